@@ -1,0 +1,57 @@
+PYTHON ?= python3
+BIN := .venv/bin
+ENV := .venv/.ready
+PROTO_ENV := .venv-proto/.ready
+FRAMEWORKS_ENV := .venv-frameworks/.ready
+# Tests mostly wait for leases and processes, so more of them run at once than there are cores.
+TEST_JOBS ?= 4
+
+.PHONY: help demo test test-slow test-frameworks check proto fmt
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s %s\n", $$1, $$2}' Makefile
+
+demo: $(ENV) ## Train a model, kill its worker, and watch it resume elsewhere
+	$(BIN)/python examples/demo.py
+
+test: $(ENV) ## Run the tests, on real etcd, MinIO and processes
+	$(BIN)/pytest -n $(TEST_JOBS) --dist worksteal
+
+test-slow: $(ENV) ## Run the tests that take minutes each
+	$(BIN)/pytest -n $(TEST_JOBS) -m slow
+
+test-frameworks: $(FRAMEWORKS_ENV) ## Resume PyTorch, Hugging Face and Lightning jobs on CPU
+	.venv-frameworks/bin/pytest -m frameworks
+
+check: $(ENV) $(PROTO_ENV) ## Lint, check types and imports, and check the contracts
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+	$(BIN)/buf format --diff --exit-code protos
+	.venv-proto/bin/python scripts/generate_protos.py --check
+
+proto: $(PROTO_ENV) ## Generate Python code from protos/
+	.venv-proto/bin/python scripts/generate_protos.py
+
+fmt: $(ENV) ## Format the code and the contracts
+	$(BIN)/buf format -w protos
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format --quiet .
+
+$(ENV): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+# An old generator in an environment of its own: its code runs on protobuf 5.29 to 7.
+$(PROTO_ENV):
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0 protobuf==5.29.5
+	touch $@
+
+$(FRAMEWORKS_ENV): pyproject.toml constraints.txt examples/recipes/requirements.txt
+	$(PYTHON) -m venv .venv-frameworks
+	.venv-frameworks/bin/pip install --quiet -e '.[dev]' -r examples/recipes/requirements.txt
+	touch $@
