@@ -1,0 +1,39 @@
+"""The Python client of gpuq. The names in __all__, and gpuq_sdk.errors, are its public surface.
+
+from gpuq_sdk import Client
+
+with Client() as client:
+    job = client.submit(["python", "train.py"], workdir=".", gpus=1)
+    job = client.wait(job.id)
+    client.fetch(job.id, "results/")
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpuq_sdk.client import Client
+    from gpuq_sdk.errors import GpuqError
+    from gpuq_sdk.models import Attempt, Job, JobState, LogPart, Outcome, Worker, WorkerState
+    from gpuq_sdk.selection import Jobs
+
+__all__ = [
+    "Attempt",
+    "Client",
+    "GpuqError",
+    "Job",
+    "JobState",
+    "Jobs",
+    "LogPart",
+    "Outcome",
+    "Worker",
+    "WorkerState",
+]
+
+
+def __getattr__(name: str) -> object:
+    # On first use, so that importing one small module of this package does not load gRPC.
+    if name not in __all__:
+        raise AttributeError(f"module 'gpuq_sdk' has no attribute {name!r}")
+    module = {"Client": "client", "GpuqError": "errors", "Jobs": "selection"}.get(name, "models")
+    return getattr(import_module(f"gpuq_sdk.{module}"), name)

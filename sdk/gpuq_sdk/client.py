@@ -1,0 +1,276 @@
+"""The client."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Self, Unpack, cast
+
+from gpuq_sdk import join as joins
+from gpuq_sdk import submission
+from gpuq_sdk.admin import FleetCalls
+from gpuq_sdk.connection import PATIENCE, Connection
+from gpuq_sdk.errors import NotFoundError, WaitTimeoutError
+from gpuq_sdk.models import Attempt, Job, LogPart
+from gpuq_sdk.selection import Ids, Jobs, selector, utf8
+from gpuq_sdk.submission import Duration, Options, PathLike, SweepOptions
+from gpuq_sdk.units import format_duration, parse_duration
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1 import job_service_pb2 as api
+
+log = logging.getLogger("gpuq_sdk")
+
+Progress = Callable[[str, int, int], None]
+"""Takes what is being transferred, the bytes done, and the bytes in all."""
+
+
+class Client(FleetCalls):
+    """A connection to a cluster. Safe to share between threads.
+
+    `join` defaults to GPUQ_JOIN, then to the saved login. A call waits `patience` seconds for a
+    coordinator that is away. Warnings go to `on_note`, or else to the logger `gpuq_sdk`.
+    """
+
+    def __init__(
+        self,
+        join: str | None = None,
+        *,
+        patience: float = PATIENCE,
+        on_note: Callable[[str], None] | None = None,
+        on_progress: Progress | None = None,
+    ) -> None:
+        self._connection = Connection(joins.find(join), patience)
+        self._note = on_note or (lambda note: log.warning("%s", note))
+        self._progress = on_progress or (lambda what, done, total: None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def submit(
+        self,
+        command: Sequence[str] = (),
+        *,
+        script: PathLike | None = None,
+        **options: Unpack[Options],
+    ) -> Job:
+        """Queues a command, or a script with `command` as its arguments."""
+        scripts = [] if script is None else [script]
+        return self.submit_many(command, scripts=scripts, **cast(SweepOptions, options))[0]
+
+    def submit_many(
+        self,
+        command: Sequence[str] = (),
+        *,
+        scripts: Sequence[PathLike] = (),
+        **options: Unpack[SweepOptions],
+    ) -> list[Job]:
+        """Queues a sweep, a chain or several scripts. It returns once their inputs are stored."""
+        request, paths = submission.build(command, scripts, options)
+        if paths:
+            from gpuq_sdk import inputs
+
+            # Scanned first, so that a tree which cannot be sent makes no job.
+            trees = {name: inputs.scan(name, path, self._note) for name, path in paths.items()}
+        response = self._connection.call(lambda to: to.jobs.SubmitJob, request)
+        for warning in response.warnings:
+            self._note(warning)
+        if not response.awaited_inputs:
+            return _jobs(response.jobs)
+        first, last = response.jobs[0].id, response.jobs[-1].id
+        for name in response.awaited_inputs:
+            inputs.send(self._connection, first, trees[name], self._note, self._progress)
+        return self.jobs(f"{first}-{last}")
+
+    def get(self, job_id: int) -> Job:
+        """One job, with its spec."""
+        return Job.of(self._get(job_id))
+
+    def jobs(self, jobs: Jobs | Ids = (), *, limit: int | None = None) -> list[Job]:
+        """Jobs in the order of their ids; with no argument, all of them."""
+        request, found = api.ListJobsRequest(selector=selector(jobs), page_size=limit or 0), []
+        while True:
+            page = self._connection.call(lambda to: to.jobs.ListJobs, request)
+            found += _jobs(page.jobs)
+            if not page.next_page_token or (limit and len(found) >= limit):
+                return found[:limit]
+            request.page_token = page.next_page_token
+
+    def recently_finished(self) -> list[Job]:
+        """The 20 jobs that ended last."""
+        request = api.ListJobsRequest(recently_finished=True)
+        return _jobs(self._connection.call(lambda to: to.jobs.ListJobs, request).jobs)
+
+    def watch(self, job_id: int, *, timeout: Duration | None = None) -> Iterator[Job]:
+        """The job now and after each change, until it ends. It outlasts any outage."""
+        return self._watch(self._get(job_id), _deadline(timeout))
+
+    def wait(self, job_id: int, *, timeout: Duration | None = None) -> Job:
+        """Returns the job once it has ended, in whatever way. It outlasts any outage."""
+        return self.wait_all(job_id, timeout=timeout)[0]
+
+    def wait_all(self, jobs: Jobs | Ids, *, timeout: Duration | None = None) -> list[Job]:
+        """Waits for the jobs that match now."""
+        until, found = _deadline(timeout), self.jobs(jobs)
+        for index, job in enumerate(found):
+            try:
+                if not job.state.final:
+                    *_, found[index] = self._watch(pb.Job(id=job.id), until)
+            except WaitTimeoutError:
+                waited = format_duration(parse_duration(timeout or 0))
+                raise WaitTimeoutError(f"job {job.id} has not ended after {waited}") from None
+        return found
+
+    def logs(
+        self,
+        job_id: int,
+        *,
+        follow: bool = False,
+        attempt: int | None = None,
+        tail: int | None = None,
+    ) -> Iterator[LogPart]:
+        """All attempts in order. With `follow` it ends with the job, and outlasts any outage."""
+        request = api.ReadLogRequest(
+            job_id=self._get(job_id).id,
+            attempt=attempt or 0,
+            single_attempt=bool(attempt),
+            follow=follow,
+            tail_lines=tail,
+        )
+        began = 0
+        for part in self._connection.stream(
+            lambda to: to.jobs.ReadLog, lambda: request, persist=follow
+        ):
+            # The request now says where to go on if the stream breaks.
+            request.attempt, request.offset = part.attempt, part.next_offset
+            request.ClearField("tail_lines")
+            if part.HasField("ended"):
+                request.attempt, request.offset = part.attempt + 1, 0
+                yield LogPart(part.attempt, ended=Attempt.of(part.ended))
+                if attempt:
+                    return
+            elif not part.HasField("began"):
+                yield LogPart(part.attempt, part.data)
+            elif part.attempt > began:
+                began = part.attempt
+                yield LogPart(part.attempt, began=Attempt.of(part.began))
+
+    def cancel(self, jobs: Jobs | Ids, *, dry_run: bool = False) -> list[Job]:
+        """Returns the jobs that are cancelled or stopping now; ended ones stay as they are."""
+        request = api.CancelJobsRequest(selector=selector(jobs), dry_run=dry_run)
+        return _jobs(self._connection.call(lambda to: to.jobs.CancelJobs, request).jobs)
+
+    def retry(self, jobs: Jobs | Ids, *, fresh: bool = False, dry_run: bool = False) -> list[Job]:
+        request = api.RetryJobsRequest(selector=selector(jobs), fresh=fresh, dry_run=dry_run)
+        return _jobs(self._connection.call(lambda to: to.jobs.RetryJobs, request).jobs)
+
+    def update(
+        self,
+        jobs: Jobs | Ids,
+        *,
+        priority: int | None = None,
+        time_limit: Duration | None = None,
+        classes: Sequence[str] = (),
+        worker: str | None = None,
+        dry_run: bool = False,
+    ) -> list[Job]:
+        """`classes` or `worker` replaces both old values; worker="" lets a job run anywhere."""
+        request = api.UpdateJobsRequest(
+            selector=selector(jobs),
+            priority=priority,
+            time_limit_seconds=None if time_limit is None else parse_duration(time_limit),
+            classes=map(utf8, classes),
+            target=worker and utf8(worker),
+            dry_run=dry_run,
+        )
+        response = self._connection.call(lambda to: to.jobs.UpdateJobs, request)
+        for warning in response.warnings:
+            self._note(warning)
+        return _jobs(response.jobs)
+
+    def remove(self, jobs: Jobs | Ids, *, dry_run: bool = False) -> list[Job]:
+        """Deletes finished jobs and their data."""
+        request = api.RemoveJobsRequest(selector=selector(jobs), dry_run=dry_run)
+        return _jobs(self._connection.call(lambda to: to.jobs.RemoveJobs, request).jobs)
+
+    def reviews(self) -> list[Job]:
+        """The jobs in PENDING_REVIEW that this token may decide, with their specs."""
+        request = api.ListReviewsRequest()
+        return _jobs(self._connection.call(lambda to: to.jobs.ListReviews, request).jobs)
+
+    def approve(self, job_id: int) -> Job:
+        return self._review(api.ReviewJobRequest(job_id=job_id, approve=True))
+
+    def reject(self, job_id: int) -> Job:
+        return self._review(api.ReviewJobRequest(job_id=job_id))
+
+    def files(self, job_id: int, *, include: Sequence[str] = ()) -> dict[str, int]:
+        """The sizes of the files that `fetch` would bring, by path."""
+        from gpuq_sdk import outputs
+
+        return outputs.sizes(self._connection, self._get(job_id), include)
+
+    def fetch(
+        self,
+        job_id: int,
+        destination: PathLike,
+        *,
+        include: Sequence[str] = (),
+        force: bool = False,
+    ) -> Path:
+        """Brings a job's result, or its newest checkpoint, into a folder or a .tar.gz file.
+
+        A differing local file is an error, unless `force` lets it be overwritten.
+        """
+        self._fetch({"": self._get(job_id)}, destination, include, force)
+        return Path(destination)
+
+    def fetch_all(
+        self,
+        jobs: Jobs | Ids,
+        destination: PathLike,
+        *,
+        include: Sequence[str] = (),
+        force: bool = False,
+    ) -> list[int]:
+        """Like `fetch`, with each job under its id. Returns those that had something to bring."""
+        chosen = {str(job.id): self._get(job.id) for job in self.jobs(jobs)}
+        if not chosen:
+            raise NotFoundError("no job matches; `gpuqctl status --all` lists the jobs")
+        return self._fetch(chosen, destination, include, force)
+
+    def _fetch(
+        self, jobs: dict[str, pb.Job], destination: PathLike, include: Sequence[str], force: bool
+    ) -> list[int]:
+        from gpuq_sdk import outputs
+
+        fetch = outputs.Fetch(self._connection, include, force, self._note, self._progress)
+        return fetch.run(jobs, Path(destination).expanduser())
+
+    def _get(self, job_id: int) -> pb.Job:
+        if not 0 < job_id < 1 << 63:
+            raise NotFoundError(f"there is no job {job_id}; ids start at 1")
+        request = api.GetJobRequest(job_id=job_id)
+        return self._connection.call(lambda to: to.jobs.GetJob, request).job
+
+    def _watch(self, job: pb.Job, until: float) -> Iterator[Job]:
+        request = api.WatchJobRequest(job_id=job.id)
+        stream = self._connection.stream(lambda to: to.jobs.WatchJob, lambda: request, until, True)
+        return (Job.of(response.job) for response in stream)
+
+    def _review(self, request: api.ReviewJobRequest) -> Job:
+        return Job.of(self._connection.call(lambda to: to.jobs.ReviewJob, request).job)
+
+
+def _jobs(jobs: Iterable[pb.Job]) -> list[Job]:
+    return [Job.of(job) for job in jobs]
+
+
+def _deadline(timeout: Duration | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + parse_duration(timeout)

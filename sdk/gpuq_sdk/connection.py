@@ -1,0 +1,244 @@
+"""Calls to a cluster: it finds the leader, and retries what is safe to retry."""
+
+import math
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import grpc
+
+from gpuq_sdk.contract import LEADER_METADATA
+from gpuq_sdk.errors import (
+    AuthenticationError,
+    GpuqError,
+    LimitError,
+    UnavailableError,
+    WaitTimeoutError,
+    error_for,
+)
+from gpuq_sdk.join import ca_pem
+from gpuq_sdk.v1.fleet_pb2 import Join
+
+if TYPE_CHECKING:
+    from gpuq_sdk.v1.fleet_service_pb2_grpc import FleetServiceStub
+    from gpuq_sdk.v1.job_service_pb2_grpc import JobServiceStub
+    from gpuq_sdk.v1.snapshot_service_pb2_grpc import SnapshotServiceStub
+    from gpuq_sdk.v1.worker_service_pb2_grpc import WorkerServiceStub
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+PATIENCE = 15.0
+DEADLINE = 120.0
+_RETRIED = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED,
+)
+
+
+def channel_arguments(join: Join, ping_seconds: float) -> tuple[grpc.ChannelCredentials, list[Any]]:
+    """A frozen coordinator is noticed after twice `ping_seconds`."""
+    ping = int(ping_seconds * 1000)
+    options: list[tuple[str, Any]] = [
+        ("grpc.max_receive_message_length", -1),
+        # Its own TCP connection: a log's bytes must not queue in front of a heartbeat.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 400),
+        ("grpc.min_reconnect_backoff_ms", ping),  # In fact the time-out for connecting.
+        ("grpc.keepalive_time_ms", ping),
+        ("grpc.keepalive_timeout_ms", ping),
+        ("grpc.http2.ping_timeout_ms", ping),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+    if join.server_name:
+        options.append(("grpc.ssl_target_name_override", join.server_name))
+    return grpc.ssl_channel_credentials(ca_pem(join).encode()), options
+
+
+def authorization(join: Join) -> tuple[tuple[str, str]]:
+    return (("authorization", f"Bearer {join.token}"),)
+
+
+class Route:
+    """Which coordinator to try next."""
+
+    def __init__(self, addresses: list[str], follow_leader: bool = True) -> None:
+        self._addresses, self._follow_leader = addresses, follow_leader
+        self._turn = 0
+        self.address = addresses[0]
+
+    def failed(self, address: str, error: Any = None) -> None:
+        if address != self.address:
+            return
+        metadata = dict(error.trailing_metadata() or ()) if error is not None else {}
+        if self._follow_leader and (leader := metadata.get(LEADER_METADATA, address)) != address:
+            self.address = leader
+            if leader not in self._addresses:
+                self._addresses.append(leader)
+        else:
+            self._turn = (self._turn + 1) % len(self._addresses)
+            if self._addresses[self._turn] == address:
+                self._turn = (self._turn + 1) % len(self._addresses)
+            self.address = self._addresses[self._turn]
+
+
+def translate(error: Any, address: str) -> GpuqError:
+    """The error of ours that a failed call stands for."""
+    code, details = error.code(), error.details() or ""
+    if "CERTIFICATE_VERIFY_FAILED" in details or "ostname verification" in details.lower():
+        return AuthenticationError(
+            f"the certificate of {address} is not this cluster's, or has expired; check the "
+            "address and this machine's clock, or get a new join string"
+        )
+    if "larger than max" in details:
+        return LimitError("the request is over 8 MiB; send large files with --workdir or --input")
+    if code not in _RETRIED:
+        return error_for(code.name, details)
+    if any(key == "grpc-status-details-bin" for key, _ in error.trailing_metadata() or ()):
+        return UnavailableError(details)
+    cause = "connection refused" if "refused" in details else "no answer"
+    cause = "unknown host" if "resolv" in details.lower() or "DNS" in details else cause
+    return UnavailableError(
+        f"cannot reach the coordinator at {address} ({cause}); check that it runs (`gpuqctl up`) "
+        "and that its port is open"
+    )
+
+
+class Stubs:
+    """Each service's code is imported on first use, to keep short commands quick."""
+
+    def __init__(self, channel: grpc.Channel) -> None:
+        self.channel = channel
+
+    @cached_property
+    def jobs(self) -> "JobServiceStub":
+        from gpuq_sdk.v1.job_service_pb2_grpc import JobServiceStub
+
+        return JobServiceStub(self.channel)
+
+    @cached_property
+    def fleet(self) -> "FleetServiceStub":
+        from gpuq_sdk.v1.fleet_service_pb2_grpc import FleetServiceStub
+
+        return FleetServiceStub(self.channel)
+
+    @cached_property
+    def snapshots(self) -> "SnapshotServiceStub":
+        from gpuq_sdk.v1.snapshot_service_pb2_grpc import SnapshotServiceStub
+
+        return SnapshotServiceStub(self.channel)
+
+    @cached_property
+    def workers(self) -> "WorkerServiceStub":
+        from gpuq_sdk.v1.worker_service_pb2_grpc import WorkerServiceStub
+
+        return WorkerServiceStub(self.channel)
+
+
+class Patience:
+    """Paces retries, with jitter, until time runs out or `stop` is set."""
+
+    def __init__(self, seconds: float, stop: threading.Event | None = None) -> None:
+        self._seconds, self._stop = seconds, stop
+        self._failed_at: float | None = None
+
+    def wait(self, error: GpuqError) -> None:
+        now = time.monotonic()
+        self._failed_at = now if self._failed_at is None else self._failed_at
+        waited = now - self._failed_at
+        if waited >= self._seconds:
+            raise error from None
+        pause = min(0.05 + waited / 20, 2) * random.uniform(0.5, 1.5)
+        if (self._stop or threading.Event()).wait(pause):
+            raise error from None
+
+
+class Connection:
+    """Safe to share between threads."""
+
+    def __init__(
+        self,
+        join: Join,
+        patience: float = PATIENCE,
+        ping_seconds: float = 2,
+        route: Route | None = None,
+        dial: Callable[[str], grpc.Channel] | None = None,
+    ) -> None:
+        self.join, self.patience = join, patience
+        self.route = route or Route(list(join.addresses))
+        self._dial = dial or (
+            lambda to: grpc.secure_channel(to, *channel_arguments(join, ping_seconds))
+        )
+        self._metadata = authorization(join)
+        self._stubs: dict[str, Stubs] = {}
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        with self._lock:
+            while self._stubs:
+                self._stubs.popitem()[1].channel.close()
+
+    def call(
+        self,
+        method: "Callable[[Stubs], grpc.UnaryUnaryMultiCallable[Request, Response]]",
+        request: Request,
+        patience: Patience | None = None,
+    ) -> Response:
+        patience = patience or Patience(self.patience)
+        while True:
+            address = self.route.address
+            try:
+                return method(self._at(address))(request, timeout=DEADLINE, metadata=self._metadata)
+            except grpc.RpcError as error:
+                self._recover(error, address, patience)
+
+    def stream(
+        self,
+        method: "Callable[[Stubs], grpc.UnaryStreamMultiCallable[Request, Response]]",
+        request: Callable[[], Request],
+        until: float = math.inf,
+        persist: bool = False,
+    ) -> Iterator[Response]:
+        """After a break it calls `request` again, which must say where to go on.
+
+        With `persist` it waits for the cluster however long that is away.
+        `until` is a time on the monotonic clock.
+        """
+        seconds = math.inf if persist else self.patience
+        patience = Patience(seconds)
+        while (left := until - time.monotonic()) > 0:
+            address = self.route.address
+            timeout = left if left < math.inf else None
+            responses = method(self._at(address))(
+                request(), timeout=timeout, metadata=self._metadata
+            )
+            try:
+                for response in responses:
+                    patience = Patience(seconds)
+                    yield response
+                return
+            except grpc.RpcError as error:
+                if time.monotonic() < until:
+                    self._recover(error, address, patience)
+            finally:
+                responses.cancel()
+        raise WaitTimeoutError("the time for waiting ran out")
+
+    def _recover(self, error: grpc.RpcError, address: str, patience: Patience) -> None:
+        translated = translate(error, address)
+        if not isinstance(translated, UnavailableError):
+            raise translated from None
+        self.route.failed(address, error)
+        patience.wait(translated)
+
+    def _at(self, address: str) -> Stubs:
+        with self._lock:
+            if address not in self._stubs:
+                self._stubs[address] = Stubs(self._dial(address))
+            return self._stubs[address]

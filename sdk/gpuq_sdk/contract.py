@@ -1,0 +1,31 @@
+"""Constants that both ends of a call must agree on."""
+
+import re
+
+from gpuq_sdk.errors import InvalidArgumentError
+
+VERSION = "0.1.0"
+WORKER_PROTOCOL = 1
+DEFAULT_PORT = 7440
+MIN_WORKER_TTL = 2
+LEADER_METADATA = "gpuq-leader"
+BEATS_PER_TTL = 5
+MAX_NAME = 128
+MAX_SIGNED = 1000
+LOG_BLOCK = 256 << 10
+WORKDIR = "."
+"""The name of the input that is a job's working folder."""
+MANIFEST = "manifest"
+"""The name of the object that holds an upload's manifest."""
+
+_NAME = re.compile(rf"[A-Za-z0-9_][A-Za-z0-9_.@-]{{0,{MAX_NAME - 1}}}")
+
+
+def check_name(kind: str, name: str) -> str:
+    """Worker, node, class, token and input names end up in keys and paths, so they are plain."""
+    if not _NAME.fullmatch(name):
+        raise InvalidArgumentError(
+            f"{name[:40]!r} is not a valid {kind} name; use up to {MAX_NAME} letters, digits "
+            "and . _ - @, starting with a letter or digit"
+        )
+    return name

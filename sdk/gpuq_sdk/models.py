@@ -1,0 +1,258 @@
+"""What the client returns. `to_json` gives each as `gpuqctl --json` prints it."""
+
+from dataclasses import dataclass, field, fields, is_dataclass
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+from gpuq_sdk.v1 import fleet_pb2
+from gpuq_sdk.v1 import job_pb2 as pb
+
+
+class JobState(StrEnum):
+    QUEUED = "QUEUED"
+    PENDING_REVIEW = "PENDING_REVIEW"
+    RUNNING = "RUNNING"
+    COMPLETED = "COMPLETED"
+    FAILED = "FAILED"
+    CANCELLED = "CANCELLED"
+
+    @property
+    def final(self) -> bool:
+        return self in (JobState.COMPLETED, JobState.FAILED, JobState.CANCELLED)
+
+
+class Outcome(StrEnum):
+    COMPLETED = "COMPLETED"
+    FAILED = "FAILED"
+    TIMED_OUT = "TIMED_OUT"
+    CANCELLED = "CANCELLED"
+    LOST = "LOST"
+    INTERRUPTED = "INTERRUPTED"
+    REJECTED = "REJECTED"
+
+
+class WorkerState(StrEnum):
+    IDLE = "IDLE"
+    BUSY = "BUSY"
+    OCCUPIED = "OCCUPIED"
+    DRAINING = "DRAINING"
+    DRAINED = "DRAINED"
+    UNHEALTHY = "UNHEALTHY"
+    LOST = "LOST"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    number: int
+    worker: str
+    partners: list[str]
+    outcome: Outcome | None
+    exit_code: int | None
+    signal: int | None
+    message: str
+    refused_writes: int
+    started_at: datetime | None
+    finished_at: datetime | None
+
+    @classmethod
+    def of(cls, attempt: pb.Attempt) -> "Attempt":
+        outcome = _name(pb.Outcome, attempt.outcome, "OUTCOME_")
+        return cls(
+            number=attempt.number,
+            worker=attempt.worker,
+            partners=list(attempt.partners),
+            outcome=Outcome(outcome) if outcome else None,
+            exit_code=_optional(attempt, "exit_code"),
+            signal=attempt.signal or None,
+            message=attempt.message,
+            refused_writes=attempt.refused_writes,
+            started_at=_time(attempt, "started_at"),
+            finished_at=_time(attempt, "finished_at"),
+        )
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    attempt: int
+    created_at: datetime | None
+    files: int
+    bytes: int
+    uploaded_bytes: int
+    open_files: int
+    damaged: bool
+
+    @classmethod
+    def of(cls, each: pb.Snapshot) -> "Snapshot":
+        created_at = _time(each, "created_at")
+        sizes = (each.files, each.bytes, each.uploaded_bytes, each.open_files)
+        return cls(each.attempt, created_at, *sizes, each.damaged)
+
+
+@dataclass(frozen=True)
+class Job:
+    id: int
+    name: str
+    user: str
+    params: dict[str, str]
+    state: JobState
+    reason: str | None
+    message: str
+    worker: str | None
+    """Where it runs, or where it ended."""
+    attempt: int | None
+    exit_code: int | None
+    submitted_at: datetime | None
+    started_at: datetime | None
+    """When its first attempt began."""
+    finished_at: datetime | None
+    attempts: list[Attempt]
+    checkpoint: Snapshot | None
+    """The one that it would resume from."""
+    checkpoints: list[Snapshot]
+    result: Snapshot | None
+    notes: list[str]
+    spec: pb.JobSpec | None = field(default=None, metadata={"json": False})
+    """From Client.get, Client.reviews and dry runs only."""
+
+    @classmethod
+    def of(cls, job: pb.Job) -> "Job":
+        state = JobState(_name(pb.JobState, job.state, "JOB_STATE_") or "")
+        attempts = [Attempt.of(attempt) for attempt in job.attempts]
+        checkpoints = [Snapshot.of(checkpoint) for checkpoint in job.checkpoints]
+        last = attempts[-1] if attempts and state is not JobState.QUEUED else None
+        return cls(
+            id=job.id,
+            name=job.name,
+            user=job.user,
+            params=dict(sorted(job.params.items())),
+            state=state,
+            reason=_name(pb.Reason, job.reason, "REASON_"),
+            message=job.message,
+            worker=last.worker if last else None,
+            attempt=len(attempts) or None,
+            exit_code=last.exit_code if last else None,
+            submitted_at=_time(job, "submitted_at"),
+            started_at=attempts[0].started_at if attempts else None,
+            finished_at=_time(job, "finished_at"),
+            attempts=attempts,
+            checkpoint=next((each for each in checkpoints if not each.damaged), None),
+            checkpoints=checkpoints,
+            result=Snapshot.of(job.result) if job.HasField("result") else None,
+            notes=list(job.notes),
+            spec=_optional(job, "spec"),
+        )
+
+
+@dataclass(frozen=True)
+class LogPart:
+    """Some of a job's output, or the start or the end of one of its attempts."""
+
+    attempt: int
+    data: bytes = b""
+    began: Attempt | None = None
+    ended: Attempt | None = None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    uuid: str
+    model: str
+    memory_bytes: int
+    memory_used_bytes: int | None
+    utilization: int | None
+    temperature: int | None
+
+
+@dataclass(frozen=True)
+class Worker:
+    name: str
+    node: str
+    state: WorkerState
+    message: str
+    job: int | None
+    classes: list[str]
+    heartbeat_at: datetime | None
+    gpu: Gpu | None
+    pid: int
+    pinned_jobs: int
+    node_pinned_jobs: int
+    ram_bytes: int
+    disk_free_bytes: int
+    shm_free_bytes: int
+    uptime_seconds: int
+
+    @classmethod
+    def of(cls, worker: fleet_pb2.Worker) -> "Worker":
+        info, readings, card = worker.info, worker.readings, worker.info.gpu
+        measured = (
+            _optional(readings, n) for n in ("memory_used_bytes", "utilization", "temperature")
+        )
+        gpu = Gpu(card.index, card.uuid, card.model, card.memory_bytes, *measured)
+        return cls(
+            name=info.name,
+            node=info.node,
+            state=WorkerState(_name(fleet_pb2.WorkerState, worker.state, "WORKER_STATE_") or ""),
+            message=worker.message,
+            job=worker.job_id or None,
+            classes=list(info.classes),
+            heartbeat_at=_time(worker, "heartbeat_at"),
+            gpu=gpu if info.HasField("gpu") else None,
+            pid=info.pid,
+            pinned_jobs=worker.pinned_jobs,
+            node_pinned_jobs=worker.node_pinned_jobs,
+            ram_bytes=info.ram_bytes,
+            disk_free_bytes=readings.disk_free_bytes,
+            shm_free_bytes=readings.shm_free_bytes,
+            uptime_seconds=readings.uptime_seconds,
+        )
+
+
+@dataclass(frozen=True)
+class Token:
+    name: str
+    role: str
+    created_at: datetime | None
+    expires_at: datetime | None
+
+    @classmethod
+    def of(cls, token: fleet_pb2.Token) -> "Token":
+        role = (_name(fleet_pb2.Role, token.role, "ROLE_") or "").lower()
+        return cls(token.name, role, _time(token, "created_at"), _time(token, "expires_at"))
+
+
+@dataclass(frozen=True)
+class Cluster:
+    id: str
+    version: str
+    caller: Token
+    queued_jobs: int
+    running_jobs: int
+    worker_ttl: float
+
+
+def to_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [to_json(each) for each in value]
+    if isinstance(value, datetime):
+        return value.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    if is_dataclass(value):
+        shown = (each.name for each in fields(value) if each.metadata.get("json", True))
+        return {name: to_json(getattr(value, name)) for name in shown}
+    return value
+
+
+def _name(enum: Any, number: int, prefix: str) -> str | None:
+    """A newer coordinator may send a value that this client has no name for."""
+    value = enum.DESCRIPTOR.values_by_number.get(number)
+    return (value.name.removeprefix(prefix) if value else str(number)) if number else None
+
+
+def _optional(message: Any, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None
+
+
+def _time(message: Any, name: str) -> datetime | None:
+    stamp = _optional(message, name)
+    return None if stamp is None else datetime.fromtimestamp(stamp.seconds + stamp.nanos / 1e9, UTC)

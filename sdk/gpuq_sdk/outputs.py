@@ -1,0 +1,181 @@
+"""Brings jobs' outputs from the store into a folder or an archive."""
+
+import os
+import stat
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuq_sdk.connection import Connection
+from gpuq_sdk.errors import AlreadyExistsError, DamagedError, NotFoundError
+from gpuq_sdk.files import remove_tree
+from gpuq_sdk.snapshot import archive, restore
+from gpuq_sdk.snapshot.reader import Reader
+from gpuq_sdk.snapshot.remote import Remote
+from gpuq_sdk.units import format_ids, plural
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FOLDER, ENTRY_KIND_SYMLINK, Entry
+from gpuq_sdk.v1.snapshot_service_pb2 import Scope
+
+STORE_PATIENCE = 20
+ARCHIVES = (".tar.gz", ".tgz", ".tar")
+
+
+def sizes(connection: Connection, job: pb.Job, include: Sequence[str]) -> dict[str, int]:
+    if not _candidates(job):
+        raise _nothing_saved([job])
+    with Remote(connection, STORE_PATIENCE) as remote:
+        entries = _open(remote, job, _candidates(job)[0], include).entries
+    return {os.fsdecode(e.path): e.size for e in entries if e.kind != ENTRY_KIND_FOLDER}
+
+
+@dataclass
+class Fetch:
+    connection: Connection
+    include: Sequence[str]
+    force: bool
+    note: Callable[[str], None]
+    progress: Callable[[str, int, int], None]
+
+    def run(self, jobs: dict[str, pb.Job], destination: Path) -> list[int]:
+        """`jobs` are keyed by the subfolder that each goes to. Returns the ids of those brought."""
+        saved = {folder: job for folder, job in jobs.items() if _candidates(job)}
+        empty = [job for folder, job in jobs.items() if folder not in saved]
+        if not saved:
+            raise _nothing_saved(empty)
+        if empty:
+            self.note(str(_nothing_saved(empty)))
+        with Remote(self.connection, STORE_PATIENCE) as remote:
+            readers = {
+                f: _open(remote, j, _candidates(j)[0], self.include) for f, j in saved.items()
+            }
+            readers = {folder: reader for folder, reader in readers.items() if reader.entries}
+            if not readers:
+                raise NotFoundError(
+                    f"no file matches {' or '.join(self.include)}; `gpuqctl fetch --list` names them"
+                )
+            if destination.name.endswith(ARCHIVES):
+                self._into_archive(readers, destination)
+            else:
+                # Every conflict is found before anything is written.
+                plans = {f: self._plan(reader, destination / f) for f, reader in readers.items()}
+                for folder, reader in readers.items():
+                    self._bring(remote, saved[folder], reader, plans[folder], destination / folder)
+        return [saved[folder].id for folder in readers]
+
+    def _bring(
+        self, remote: Remote, job: pb.Job, reader: Reader, plan: list[Entry], folder: Path
+    ) -> None:
+        # An older checkpoint can stand in for the newest, but never for a result.
+        older = [] if job.HasField("finished_at") and job.result.id else _candidates(job)[1:]
+        while True:
+            try:
+                return self._into_folder(reader, plan, folder, f"job {job.id}")
+            except DamagedError as error:
+                if not older:
+                    raise DamagedError(f"the output of job {job.id} is damaged: {error}") from None
+                self.note(f"a checkpoint of job {job.id} is damaged; fetching the one before it")
+                reader = _open(remote, job, older.pop(0), self.include)
+                plan = self._plan(reader, folder)
+
+    def _plan(self, reader: Reader, folder: Path) -> list[Entry]:
+        """The entries to write: all but the files that are there already."""
+        if folder.exists() and not folder.is_dir():
+            raise AlreadyExistsError(
+                f"{folder} is a file; give a folder, or a name like out.tar.gz"
+            )
+        root, plan, differing, replaced = os.fsencode(folder), [], [], set()
+        for entry in reader.entries:
+            path = os.path.join(root, entry.path)
+            if os.path.dirname(entry.path) in replaced or not os.path.lexists(path):
+                replaced.add(entry.path)
+            elif not _same(entry, path):
+                differing.append(os.fsdecode(path))
+                replaced.add(entry.path)
+            elif entry.kind != ENTRY_KIND_FOLDER:
+                continue
+            plan.append(entry)
+        if differing and not self.force:
+            more = f" (as do {plural(len(differing) - 1, 'other')})" if differing[1:] else ""
+            raise AlreadyExistsError(
+                f"{differing[0]} exists and differs{more}; add --force to overwrite, or choose "
+                "another -o. Nothing was changed"
+            )
+        return plan
+
+    def _into_folder(self, reader: Reader, plan: list[Entry], folder: Path, label: str) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".gpuq-fetch-", dir=os.fsdecode(folder)) as partial:
+            restore.restore(reader, Path(partial), plan, self._meter(label, plan))
+            moved = set()
+            for entry in plan:
+                source, target = (
+                    os.path.join(os.fsencode(p), entry.path) for p in (partial, folder)
+                )
+                if os.path.dirname(entry.path) in moved:
+                    moved.add(entry.path)
+                elif not (entry.kind == ENTRY_KIND_FOLDER and _same(entry, target)):
+                    if entry.kind == ENTRY_KIND_FOLDER or os.path.isdir(target):
+                        remove_tree(target)
+                    os.replace(source, target)
+                    moved.add(entry.path)
+
+    def _into_archive(self, readers: dict[str, Reader], file: Path) -> None:
+        if os.path.lexists(file) and not self.force:
+            raise AlreadyExistsError(f"{file} exists; add --force to overwrite it")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        partial = file.with_name(f".{file.name}.{os.getpid()}")
+        entries = [entry for reader in readers.values() for entry in reader.entries]
+        parts = [(folder.encode(), reader) for folder, reader in readers.items()]
+        with ExitStack() as cleanup:
+            cleanup.callback(partial.unlink, missing_ok=True)
+            with partial.open("wb") as stream:
+                archive.write_tar(
+                    parts, stream, file.suffix != ".tar", self._meter(file.name, entries)
+                )
+            partial.replace(file)
+
+    def _meter(self, label: str, entries: list[Entry]) -> Callable[[int], None]:
+        done, total = 0, sum(entry.size for entry in entries)
+
+        def advance(count: int) -> None:
+            nonlocal done
+            self.progress(label, done := done + count, total)
+
+        return advance
+
+
+def _candidates(job: pb.Job) -> list[pb.Snapshot]:
+    """The result of a finished job, else its good checkpoints, newest first."""
+    if job.HasField("finished_at") and job.HasField("result"):
+        return [job.result]
+    if job.state == pb.JOB_STATE_COMPLETED:
+        return []
+    return [checkpoint for checkpoint in job.checkpoints if not checkpoint.damaged]
+
+
+def _open(remote: Remote, job: pb.Job, snapshot: pb.Snapshot, include: Sequence[str]) -> Reader:
+    patterns = [include] if isinstance(include, str) else include
+    return Reader(snapshot, remote.download(Scope(job_id=job.id), snapshot.id), patterns)
+
+
+def _nothing_saved(jobs: list[pb.Job]) -> NotFoundError:
+    yet = "" if all(job.HasField("finished_at") for job in jobs) else " yet"
+    return NotFoundError(
+        f"nothing saved{yet} by {format_ids([job.id for job in jobs])}; gpuq keeps only what a "
+        "job writes to output/"
+    )
+
+
+def _same(entry: Entry, path: bytes) -> bool:
+    try:
+        found = os.lstat(path)
+    except FileNotFoundError:
+        return False
+    if entry.kind == ENTRY_KIND_FOLDER:
+        return stat.S_ISDIR(found.st_mode)
+    if entry.kind == ENTRY_KIND_SYMLINK:
+        return stat.S_ISLNK(found.st_mode) and os.readlink(path) == entry.target
+    return stat.S_ISREG(found.st_mode) and restore.has_content(path, entry)

@@ -1,0 +1,108 @@
+"""What gpuq's three programs share: option types, logging, and how errors become exit codes."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import click
+
+from gpuq_sdk.errors import GpuqError, InvalidArgumentError, UnavailableError
+from gpuq_sdk.units import parse_duration, parse_size
+
+REFUSED, BAD_USAGE, UNREACHABLE, INTERRUPTED, BROKEN_PIPE = 1, 2, 3, 130, 141
+_CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
+_BIDI = {code: f"\\u{code:x}" for code in (*range(0x2028, 0x202F), *range(0x2066, 0x206A))}
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]
+    """An option whose text a function of ours reads."""
+
+    def __init__(self, name: str, parse: Callable[[Any], Any]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value)
+        except InvalidArgumentError as error:
+            self.fail(str(error), param, ctx)
+
+
+DURATION = Parsed("duration", parse_duration)
+SIZE = Parsed("size", parse_size)
+
+
+def setting(flag: str, *name: str, also: str = "", **options: Any) -> Callable[[Any], Any]:
+    """A flag that can also be given as its GPUQ_* variable."""
+    variable = "GPUQ_" + flag.lstrip("-").replace("-", "_").upper()
+    variables = [variable, also] if also else variable
+    return click.option(flag, *name, envvar=variables, show_envvar=True, **options)
+
+
+def printable(text: str) -> str:
+    """Users' text with anything that a terminal would act on spelled out."""
+    if text.isprintable():
+        return text
+    return text.translate(_CONTROLS | _BIDI).encode(errors="backslashreplace").decode()
+
+
+def exit_code(error: Exception) -> int:
+    if isinstance(error, InvalidArgumentError):
+        return BAD_USAGE
+    return UNREACHABLE if isinstance(error, UnavailableError) else REFUSED
+
+
+def complain(message: object) -> None:
+    click.echo(f"error: {printable(str(message))}", err=True)
+
+
+def run(command: click.Command) -> NoReturn:
+    try:
+        code = command.main(standalone_mode=False)
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        code = BAD_USAGE
+    except click.UsageError as error:
+        where = error.ctx.command_path if error.ctx else os.path.basename(sys.argv[0])
+        complain(f"{' '.join(error.format_message().split()).rstrip('.')} (see `{where} --help`)")
+        code = BAD_USAGE
+    except (click.Abort, KeyboardInterrupt):
+        # Without waiting for transfers that are still in their threads.
+        os._exit(INTERRUPTED)
+    except BrokenPipeError:
+        os._exit(BROKEN_PIPE)
+    except OSError as error:
+        where = (
+            f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
+        )
+        complain(f"{where}{error.strerror or error}")
+        code = REFUSED
+    except GpuqError as error:
+        complain(error)
+        code = exit_code(error)
+    sys.exit(code if isinstance(code, int) else 0)
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": record.created,
+            "level": record.levelname,
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def start_logging(as_json: bool) -> None:
+    handler = logging.StreamHandler()
+    plain = logging.Formatter("%(asctime)s %(levelname)-7s %(message)s")
+    handler.setFormatter(_JsonFormatter() if as_json else plain)
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    # Its warnings about retries hold signed URLs.
+    logging.getLogger("urllib3").setLevel(logging.ERROR)

@@ -1,0 +1,105 @@
+"""One GET or PUT on a signed URL."""
+
+import re
+import ssl
+import threading
+from collections.abc import Callable, Iterator
+from urllib.parse import urlsplit
+
+import urllib3
+
+from gpuq_sdk.errors import UnavailableError
+from gpuq_sdk.join import split_address
+from gpuq_sdk.units import KIB
+
+STEP = 512 * KIB
+CONNECTIONS = 8
+
+
+class Http:
+    """Safe to share between threads."""
+
+    def __init__(self, store_address: str = "", timeout: float = 30) -> None:
+        """With `store_address` it connects there, as through a tunnel, but speaks to the URL's host."""
+        self._store_address, self._timeout = store_address, timeout
+        self._pools: dict[tuple[str, str, str], urllib3.HTTPConnectionPool] = {}
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        with self._lock:
+            while self._pools:
+                self._pools.popitem()[1].close()
+
+    def put(self, url: str, ca: str, data: bytes, on_step: Callable[[], None]) -> None:
+        def steps() -> Iterator[bytes]:
+            # In steps, so that the time-out means "no progress" and not "too slow".
+            view = memoryview(data)
+            for start in range(0, len(data), STEP):
+                on_step()
+                yield view[start : start + STEP]  # type: ignore[misc]
+
+        self._request("PUT", url, ca, steps(), len(data))
+
+    def get(self, url: str, ca: str, most: int) -> bytes | None:
+        """None only if the store itself says that there is no such object."""
+        return self._request("GET", url, ca, None, most)
+
+    def _request(
+        self, method: str, url: str, ca: str, body: Iterator[bytes] | None, size: int
+    ) -> bytes | None:
+        parts = urlsplit(url)
+        where = self._store_address or parts.netloc
+        headers = {"Host": parts.netloc, **({"Content-Length": str(size)} if body else {})}
+        try:
+            response = self._pool(parts.scheme, parts.netloc, ca).urlopen(
+                method,
+                f"{parts.path}?{parts.query}",
+                body=body,
+                headers=headers,
+                retries=False,
+                redirect=False,
+                preload_content=False,
+                decode_content=False,
+            )
+            try:
+                wanted = size if response.status == 200 and not body else 64 * KIB
+                whole = (
+                    response.length_remaining is not None and response.length_remaining <= wanted
+                )
+                content = response.read(None if whole else wanted)
+            finally:
+                if not response.closed:
+                    response.close()
+                response.release_conn()
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            cause = re.sub(r"^.*(?:\[Errno -?\d+\] |\): )", "", str(error))[:120]
+            raise UnavailableError(
+                f"cannot reach the store at {where} ({cause}); check that it runs and that its "
+                "port is open"
+            ) from None
+        if response.status == 200:
+            return content
+        code = re.search(rb"<Code>(\w+)</Code>", content)
+        if method == "GET" and code and code[1] == b"NoSuchKey":
+            return None
+        why = f"{response.status} {code[1].decode() if code else response.reason}"
+        raise UnavailableError(f"the store at {where} answered {why}; check its space and its keys")
+
+    def _pool(self, scheme: str, netloc: str, ca: str) -> urllib3.HTTPConnectionPool:
+        with self._lock:
+            if (scheme, netloc, ca) not in self._pools:
+                host, port = split_address(self._store_address or netloc)
+                pool: urllib3.HTTPConnectionPool
+                if scheme == "https":
+                    pool = urllib3.HTTPSConnectionPool(
+                        host,
+                        port,
+                        timeout=self._timeout,
+                        maxsize=CONNECTIONS,
+                        ssl_context=ssl.create_default_context(cadata=ca or None),
+                        server_hostname=split_address(netloc)[0].strip("[]"),
+                    )
+                else:
+                    pool = urllib3.HTTPConnectionPool(host, port, self._timeout, CONNECTIONS)
+                self._pools[scheme, netloc, ca] = pool
+            return self._pools[scheme, netloc, ca]

@@ -1,0 +1,77 @@
+"""Reads a snapshot: its manifest, checked, and its chunks, verified."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from typing import Protocol, TypeVar
+
+from gpuq_sdk.contract import MANIFEST
+from gpuq_sdk.errors import DamagedError
+from gpuq_sdk.snapshot import codec
+from gpuq_sdk.snapshot import manifest as manifests
+from gpuq_sdk.v1.job_pb2 import Snapshot
+from gpuq_sdk.v1.manifest_pb2 import Entry
+
+T = TypeVar("T")
+THREADS = 4
+SIGN_AHEAD = 64
+
+
+class Source(Protocol):
+    def get(self, key: str, most: int, upcoming: Sequence[str] = ()) -> bytes | None:
+        """At most `most` bytes of an object, or None if it is missing. Called from several threads."""
+
+
+class Reader:
+    def __init__(self, snapshot: Snapshot, source: Source, include: Sequence[str] = ()) -> None:
+        self._source = source
+        stored = source.get(f"{snapshot.id}/{MANIFEST}", manifests.MAX_MANIFEST)
+        self.manifest = manifests.decode(stored, snapshot.manifest_hash)
+        manifests.validate(self.manifest)
+        if manifests.digest(self.manifest) != snapshot.digest:
+            raise DamagedError("its manifest does not match its digest")
+        self.entries = _matching(self.manifest.entries, include)
+        """Those that `include` names, with the folders above them."""
+
+    def chunks(self, order: Sequence[int], use: Callable[[int, memoryview], T]) -> Iterator[T]:
+        """Fetches chunks a few at a time, calls `use` in those threads, and yields in order."""
+        chunks = self.manifest.chunks
+        keys = [manifests.key_of(chunks[index]) for index in order]
+
+        def fetch(place: int) -> T:
+            chunk = chunks[order[place]]
+            stored = self._source.get(
+                keys[place], chunk.size + 1, keys[place + 1 : place + SIGN_AHEAD]
+            )
+            return use(order[place], memoryview(codec.decode(stored, chunk)))
+
+        pending: deque[Future[T]] = deque()
+        with ThreadPoolExecutor(THREADS, thread_name_prefix="download") as threads:
+            try:
+                for place in range(len(order)):
+                    pending.append(threads.submit(fetch, place))
+                    if len(pending) > THREADS + 1:
+                        yield pending.popleft().result()
+                while pending:
+                    yield pending.popleft().result()
+            finally:
+                threads.shutdown(cancel_futures=True)
+
+
+def _matching(entries: Sequence[Entry], include: Sequence[str]) -> list[Entry]:
+    """A pattern names a path, a file or folder at any depth, or everything under such a folder."""
+    if not include:
+        return list(entries)
+    patterns = [os.fsencode(pattern).removeprefix(b"./").rstrip(b"/") for pattern in include]
+    named: set[bytes] = set()
+    above: set[bytes] = set()
+    for entry in entries:
+        folder, _, name = entry.path.rpartition(b"/")
+        if folder in named or any(fnmatchcase(t, p) for p in patterns for t in (entry.path, name)):
+            named.add(entry.path)
+            while folder and folder not in above:
+                above.add(folder)
+                folder = folder.rpartition(b"/")[0]
+    return [entry for entry in entries if entry.path in named or entry.path in above]

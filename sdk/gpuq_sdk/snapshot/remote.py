@@ -1,0 +1,187 @@
+"""Uploads and downloads through URLs that the coordinator signs, with retries."""
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
+
+from gpuq_sdk.connection import Connection, Patience, Stubs
+from gpuq_sdk.errors import DamagedError, GpuqError, UnavailableError
+from gpuq_sdk.snapshot.codec import Link
+from gpuq_sdk.snapshot.http import Http
+from gpuq_sdk.snapshot.reader import Reader
+from gpuq_sdk.snapshot.writer import Stored, Writer
+from gpuq_sdk.v1 import snapshot_service_pb2 as api
+from gpuq_sdk.v1.job_pb2 import Snapshot
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+URL_REUSE_SECONDS = 60
+PROGRESS_SECONDS = 0.5
+
+
+class StoppedError(GpuqError):
+    """The transfer's owner has called it off."""
+
+
+class Remote:
+    """A series of transfers. Each step waits `patience` seconds for a store that is away."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        patience: float,
+        http: Http | None = None,
+        link: Link | None = None,
+        on_trouble: Callable[[str], None] = lambda trouble: None,
+    ) -> None:
+        self._connection, self._patience, self._on_trouble = connection, patience, on_trouble
+        self._own_http = http is None
+        self.http = http or Http(connection.join.store_address)
+        self.link = link or Link()
+        self.stop = threading.Event()
+        """Set it to end the transfers, from any thread."""
+        self._downloads: list[str] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop.set()
+        self.end_downloads()
+        if self._own_http:
+            self.http.close()
+
+    def upload(
+        self, scope: api.Scope, parent: Stored | None = None, hints: Sequence[bytes] = ()
+    ) -> "Upload":
+        parent_id = parent.snapshot.id if parent else ""
+        request = api.BeginUploadRequest(scope=scope, parent_id=parent_id, hints=hints)
+        begun = self.call(lambda to: to.snapshots.BeginUpload, request)
+        parents = []
+        for snapshot in begun.parents:
+            if parent is not None and snapshot.id == parent_id:
+                parents.append(parent)
+                continue
+            try:
+                reader = Reader(snapshot, self.download(scope, snapshot.id))
+                parents.append(Stored(snapshot, reader.manifest))
+            except DamagedError as error:
+                log.warning("an earlier upload cannot be reused: %s", error)
+        return Upload(self, scope, begun, parents)
+
+    def download(self, scope: api.Scope, snapshot_id: str) -> "Download":
+        self._downloads.append(secrets.token_hex(8))
+        request = api.SignDownloadRequest(
+            scope=scope, snapshot_id=snapshot_id, download_id=self._downloads[-1]
+        )
+        return Download(self, request)
+
+    def end_downloads(self) -> None:
+        """Lets the store collect what was downloaded. If that fails, it does so a little later."""
+        try:
+            while self._downloads:
+                request = api.EndDownloadRequest(download_id=self._downloads.pop())
+                self._connection.call(lambda to: to.snapshots.EndDownload, request, Patience(0))
+        except GpuqError as error:
+            log.debug("a download was not ended: %s", error)
+
+    def call(self, method: Callable[[Stubs], Any], request: Any) -> Any:
+        return self.retry(lambda again: self._connection.call(method, request, Patience(0)))
+
+    def retry(self, step: Callable[[bool], T]) -> T:
+        """`step` is told whether it has failed before, and then asks for a new URL."""
+        patience, again = Patience(self._patience, self.stop), False
+        while True:
+            self.check()
+            try:
+                result = step(again)
+            except UnavailableError as error:
+                self._on_trouble(str(error))
+                self.check()
+                patience.wait(error)
+                again = True
+            else:
+                if again:
+                    self._on_trouble("")
+                return result
+
+    def check(self) -> None:
+        if self.stop.is_set():
+            raise StoppedError("the transfer was called off")
+
+
+class Upload:
+    def __init__(
+        self,
+        remote: Remote,
+        scope: api.Scope,
+        begun: api.BeginUploadResponse,
+        parents: list[Stored],
+    ) -> None:
+        self._remote, self._scope, self._begun, self._parents = remote, scope, begun, parents
+        self._signed_at = time.monotonic()
+
+    @property
+    def has_parent(self) -> bool:
+        return bool(self._parents)
+
+    def writer(self, advance: Callable[[int], None] = lambda count: None) -> Writer:
+        begun = self._begun
+        return Writer(
+            begun.upload_id, self, self._parents, begun.leftovers, self._remote.link, advance
+        )
+
+    def put(self, name: str, data: bytes) -> None:
+        def step(again: bool) -> None:
+            signed = self._sign([name])
+            self._remote.http.put(signed.urls[0], signed.access.ca, data, self.show_progress)
+
+        self._remote.retry(step)
+
+    def show_progress(self) -> None:
+        """An input that is slow but moving must not run into the upload time-out."""
+        self._remote.check()
+        if self._scope.input and time.monotonic() - self._signed_at > PROGRESS_SECONDS:
+            self._sign([])
+
+    def commit(self, snapshot: Snapshot, **kind: bool) -> None:
+        request = api.CommitUploadRequest(
+            scope=self._scope, upload_id=self._begun.upload_id, snapshot=snapshot, **kind
+        )
+        self._remote.call(lambda to: to.snapshots.CommitUpload, request)
+
+    def _sign(self, names: list[str]) -> Any:
+        self._signed_at = time.monotonic()
+        request = api.SignUploadRequest(
+            scope=self._scope, upload_id=self._begun.upload_id, names=names
+        )
+        return self._remote.call(lambda to: to.snapshots.SignUpload, request)
+
+
+class Download:
+    def __init__(self, remote: Remote, request: api.SignDownloadRequest) -> None:
+        self._remote, self._request = remote, request
+        self._urls: dict[str, str] = {}
+        self._ca, self._signed_at = "", 0.0
+        self._lock = threading.Lock()
+
+    def get(self, key: str, most: int, upcoming: Sequence[str] = ()) -> bytes | None:
+        def step(again: bool) -> bytes | None:
+            with self._lock:
+                stale = time.monotonic() - self._signed_at > URL_REUSE_SECONDS
+                if again or stale or key not in self._urls:
+                    self._sign([key, *upcoming])
+                url = self._urls[key]
+            return self._remote.http.get(url, self._ca, most)
+
+        return self._remote.retry(step)
+
+    def _sign(self, keys: list[str]) -> None:
+        self._request.keys[:] = keys
+        signed = self._remote.call(lambda to: to.snapshots.SignDownload, self._request)
+        self._urls = dict(zip(keys, signed.urls, strict=True))
+        self._ca, self._signed_at = signed.access.ca, time.monotonic()

@@ -1,0 +1,104 @@
+"""Writes a snapshot's entries into a folder."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from blake3 import blake3
+
+from gpuq_sdk.snapshot.reader import Reader
+from gpuq_sdk.v1.manifest_pb2 import (
+    ENTRY_KIND_FILE,
+    ENTRY_KIND_FOLDER,
+    ENTRY_KIND_SYMLINK,
+    Entry,
+    Piece,
+)
+
+_WRITE = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+_Use = tuple[bytes, Entry, int, Piece]
+"""A file's path and entry, and a piece with its place in that file."""
+
+
+def restore(
+    reader: Reader,
+    folder: Path,
+    entries: Sequence[Entry] | None = None,
+    advance: Callable[[int], None] = lambda count: None,
+    resume: bool = False,
+) -> None:
+    """The folder must be empty, or with `resume` hold an unfinished restore of the same snapshot.
+
+    The reader has checked the paths, and symlinks are made last, so nothing lands outside it.
+    """
+    root = os.fsencode(folder) + b"/"
+    chosen = [
+        (root + entry.path, entry) for entry in (reader.entries if entries is None else entries)
+    ]
+    uses: dict[int, list[_Use]] = {}
+    unfinished = []
+    for path, entry in chosen:
+        if entry.kind == ENTRY_KIND_FOLDER:
+            os.makedirs(path, 0o700, exist_ok=True)
+        elif entry.kind == ENTRY_KIND_FILE:
+            if len(entry.pieces) != 1 or resume:
+                unfinished.append((path, entry))
+                _create(path, resume)
+            offset = 0
+            for piece in entry.pieces:
+                if resume and _has_piece(path, offset, piece):
+                    advance(piece.size)
+                else:
+                    uses.setdefault(piece.chunk, []).append((path, entry, offset, piece))
+                offset += piece.size
+
+    for count in reader.chunks(list(uses), lambda index, plain: _write(uses[index], plain)):
+        advance(count)
+
+    for path, entry in unfinished:
+        _set_attributes(path, entry)
+    for path, entry in chosen:
+        if entry.kind == ENTRY_KIND_SYMLINK and not (resume and os.path.islink(path)):
+            os.symlink(entry.target, path)
+    for path, entry in reversed(chosen):
+        if entry.kind == ENTRY_KIND_FOLDER:
+            _set_attributes(path, entry)
+
+
+def has_content(path: bytes, entry: Entry) -> bool:
+    with open(path, "rb") as file:
+        return os.fstat(file.fileno()).st_size == entry.size and all(
+            blake3(file.read(piece.size)).digest() == piece.hash for piece in entry.pieces
+        )
+
+
+def _has_piece(path: bytes, offset: int, piece: Piece) -> bool:
+    with open(path, "rb") as file:
+        return blake3(os.pread(file.fileno(), piece.size, offset)).digest() == piece.hash
+
+
+def _create(path: bytes, resume: bool) -> None:
+    if resume and os.path.isfile(path):
+        os.chmod(path, 0o600)
+    os.close(os.open(path, _WRITE, 0o600))
+
+
+def _write(uses: list[_Use], plain: memoryview) -> int:
+    for path, entry, offset, piece in uses:
+        descriptor = os.open(path, _WRITE, 0o600)
+        try:
+            data = plain[piece.offset : piece.offset + piece.size]
+            while data:
+                count = os.pwrite(descriptor, data, offset)
+                data, offset = data[count:], offset + count
+            if len(entry.pieces) == 1:
+                _set_attributes(descriptor, entry)
+        finally:
+            os.close(descriptor)
+    return sum(piece.size for _, _, _, piece in uses)
+
+
+def _set_attributes(file: bytes | int, entry: Entry) -> None:
+    # A folder stays open to its owner, or it could not be moved or cleaned up.
+    os.chmod(file, entry.mode & 0o777 | 0o700 * (entry.kind == ENTRY_KIND_FOLDER))
+    os.utime(file, ns=(entry.mtime_ns, entry.mtime_ns))

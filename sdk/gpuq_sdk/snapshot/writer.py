@@ -1,0 +1,204 @@
+"""Builds a snapshot: it hashes pieces, packs the small ones, and sends only what is new."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import IO, Protocol, Self
+
+from blake3 import blake3
+
+from gpuq_sdk.contract import MANIFEST
+from gpuq_sdk.snapshot import codec
+from gpuq_sdk.snapshot import manifest as manifests
+from gpuq_sdk.units import MIB
+from gpuq_sdk.v1.job_pb2 import Snapshot
+from gpuq_sdk.v1.manifest_pb2 import CODEC_RAW, Chunk, Codec, Entry, Manifest, Piece
+from gpuq_sdk.v1.snapshot_service_pb2 import Leftover
+
+THREADS = 4
+OWN_CHUNK = MIB
+PACK = 4 * MIB
+
+
+class Sink(Protocol):
+    def put(self, name: str, data: bytes) -> None:
+        """Stores one of the upload's objects. Called from several threads."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    snapshot: Snapshot
+    manifest: Manifest
+
+
+@dataclass(frozen=True)
+class _Sent:
+    upload_id: str
+    codec: Codec.ValueType
+    size: int
+
+
+class Writer:
+    """Memory stays at a few chunks: adding waits while the threads are busy."""
+
+    def __init__(
+        self,
+        upload_id: str,
+        sink: Sink,
+        parents: Sequence[Stored] = (),
+        leftovers: Iterable[Leftover] = (),
+        link: codec.Link | None = None,
+        advance: Callable[[int], None] = lambda count: None,
+    ) -> None:
+        self._upload_id, self._sink, self._parents = upload_id, sink, parents
+        self._link, self._advance = link or codec.Link(), advance
+        self._leftovers = {leftover.hash: leftover for leftover in leftovers}
+        self._manifest = Manifest(version=manifests.VERSION)
+        self._old_files = {
+            (entry.path, entry.stamp): (entry, parent.manifest)
+            for parent in parents
+            for entry in parent.manifest.entries
+            if entry.stamp
+        }
+        self._old_pieces: dict[bytes, tuple[Chunk, int]] | None = None
+        self._placed: dict[bytes, tuple[int, int]] = {}
+        """Each new piece's chunk and offset, by its hash."""
+        self._adopted: dict[str, int] = {}
+        self._pack, self._pack_index = bytearray(), 0
+        self._own: dict[bytes, int] = {}
+        self._twins: list[tuple[int, int]] = []
+        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="upload")
+        self._sending: dict[Future[_Sent], int] = {}
+        self._sent_bytes = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def add(self, entry: Entry) -> None:
+        """Adds a folder or a symlink."""
+        self._append(entry)
+
+    def reuse(self, path: bytes, stamp: int) -> bool:
+        """Adds a file without reading it, if a parent has it with this stamp."""
+        if (found := self._old_files.get((path, stamp))) is None:
+            return False
+        entry = self._append(found[0])
+        for piece in entry.pieces:
+            piece.chunk = self._adopt(found[1].chunks[piece.chunk])
+        self._advance(entry.size)
+        return True
+
+    def add_file(self, entry: Entry, file: IO[bytes], lengths: Iterable[int]) -> None:
+        """Reads pieces of these lengths, or as many as the file has."""
+        entry = self._append(entry)
+        for length in lengths:
+            if not (data := file.read(length)):
+                break
+            entry.pieces.append(self._place(data))
+            entry.size += len(data)
+            self._advance(len(data))
+
+    def finish(self, single_file: bool = False) -> Stored:
+        """Stores the manifest after every chunk. If a parent has the same content, returns that."""
+        self._send_pack()
+        while self._sending:
+            self._collect()
+        manifest = self._manifest
+        manifest.single_file = single_file
+        for twin, original in self._twins:
+            manifest.chunks[twin].CopyFrom(manifest.chunks[original])
+        data, snapshot = manifests.encode(manifest, self._upload_id)
+        for parent in () if self._own else self._parents:
+            if parent.snapshot.digest == snapshot.digest:
+                return Stored(parent.snapshot, manifest)
+        self._sink.put(MANIFEST, data)
+        snapshot.uploaded_bytes = self._sent_bytes
+        return Stored(snapshot, manifest)
+
+    def _append(self, entry: Entry) -> Entry:
+        manifests.check_count(len(self._manifest.entries) + 1)
+        added = self._manifest.entries.add()
+        added.CopyFrom(entry)
+        return added
+
+    def _place(self, data: bytes) -> Piece:
+        digest = blake3(data).digest()
+        if digest not in self._placed:
+            if old := self._reusable().get(digest):
+                self._placed[digest] = self._adopt(old[0]), old[1]
+            elif len(data) >= OWN_CHUNK:
+                self._placed[digest] = self._new_chunk(), 0
+                self._send(self._placed[digest][0], data, digest, is_pack=False)
+            else:
+                if len(self._pack) + len(data) > PACK:
+                    self._send_pack()
+                if not self._pack:
+                    self._pack_index = self._new_chunk()
+                self._placed[digest] = self._pack_index, len(self._pack)
+                self._pack += data
+        chunk, offset = self._placed[digest]
+        return Piece(chunk=chunk, offset=offset, size=len(data), hash=digest)
+
+    def _reusable(self) -> dict[bytes, tuple[Chunk, int]]:
+        """The parents' pieces, less those in packs that are mostly dead weight by now."""
+        if self._old_pieces is None:
+            self._old_pieces = {}
+            for manifest in (parent.manifest for parent in self._parents):
+                pieces = {piece.hash: piece for entry in manifest.entries for piece in entry.pieces}
+                live: Counter[int] = Counter()
+                for piece in pieces.values():
+                    live[piece.chunk] += piece.size
+                for digest, piece in pieces.items():
+                    chunk = manifest.chunks[piece.chunk]
+                    if 2 * live[piece.chunk] >= chunk.size:
+                        self._old_pieces[digest] = chunk, piece.offset
+        return self._old_pieces
+
+    def _adopt(self, chunk: Chunk) -> int:
+        key = manifests.key_of(chunk)
+        if key not in self._adopted:
+            self._adopted[key] = len(self._manifest.chunks)
+            self._manifest.chunks.append(chunk)
+        return self._adopted[key]
+
+    def _new_chunk(self) -> int:
+        self._manifest.chunks.add()
+        return len(self._manifest.chunks) - 1
+
+    def _send_pack(self) -> None:
+        if self._pack:
+            data, self._pack = bytes(self._pack), bytearray()
+            self._send(self._pack_index, data, blake3(data).digest(), is_pack=True)
+
+    def _send(self, index: int, data: bytes, digest: bytes, is_pack: bool) -> None:
+        chunk = self._manifest.chunks[index]
+        chunk.hash, chunk.size = digest, len(data)
+        # A pack can equal another chunk, and a second PUT might store it with another codec.
+        if self._own.setdefault(digest, index) != index:
+            self._twins.append((index, self._own[digest]))
+            return
+        while len(self._sending) > THREADS:
+            self._collect()
+        self._sending[self._threads.submit(self._store, data, digest, is_pack)] = index
+
+    def _collect(self) -> None:
+        for future in wait(self._sending, return_when=FIRST_COMPLETED).done:
+            sent, chunk = future.result(), self._manifest.chunks[self._sending.pop(future)]
+            chunk.upload_id, chunk.codec = sent.upload_id, sent.codec
+            self._sent_bytes += sent.size
+
+    def _store(self, plain: bytes, digest: bytes, is_pack: bool) -> _Sent:
+        leftover = self._leftovers.get(digest)
+        if leftover and (known := codec.codec_of(plain, leftover.stored_size)):
+            return _Sent(leftover.upload_id, known, 0)
+        chosen = codec.choose(plain, self._link.slow, is_pack)
+        data = codec.encode(plain, chosen)
+        if len(data) >= len(plain):
+            chosen, data = CODEC_RAW, plain
+        with self._link.sending(len(data)):
+            self._sink.put(digest.hex(), data)
+        return _Sent(self._upload_id, chosen, len(data))
