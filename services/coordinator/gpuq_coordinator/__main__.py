@@ -1,0 +1,3 @@
+from gpuq_coordinator.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The gRPC services: thin handlers over the rules, behind one gate."""

@@ -1,0 +1,127 @@
+"""What every call passes: is this the leader, whose token is it, and may that role make the call.
+
+It is also the one place where errors become gRPC statuses.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import grpc
+from google.protobuf import any_pb2
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message_factory import GetMessageClass
+from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
+
+from gpuq_coordinator import clock
+from gpuq_coordinator.rules import admin
+from gpuq_coordinator.rules.state import Caller
+from gpuq_coordinator.term import Term, hash_secret
+from gpuq_sdk.contract import LEADER_METADATA
+from gpuq_sdk.errors import GpuqError, PermissionDeniedError, UnavailableError
+from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, ROLE_USER, ROLE_WORKER, Role, Token
+
+log = logging.getLogger(__name__)
+
+Roles = frozenset[int]
+ADMINS: Roles = frozenset({ROLE_ADMIN})
+USERS: Roles = frozenset({ROLE_ADMIN, ROLE_USER})
+WORKERS: Roles = frozenset({ROLE_WORKER})
+REVIEWERS: Roles = frozenset({ROLE_ADMIN, ROLE_WORKER})
+ANYONE: Roles = USERS | WORKERS
+
+Handler = Callable[..., Awaitable[Any]]
+"""Takes a Call and the request or requests, then a `send` function if it streams its answer."""
+Routes = dict[str, tuple[Roles, Handler]]
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    term: Term
+    token: Token
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.token.name, self.token.role == ROLE_ADMIN)
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.term: Term | None = None
+        self.leader = ""
+        """The leader's address, while another coordinator is it."""
+
+    def admit(self, secret: str, roles: Roles, what: str) -> Call:
+        if self.term is None:
+            where = f"the leader is {self.leader}" if self.leader else "none leads yet; try again"
+            raise UnavailableError(f"this coordinator is standing by; {where}")
+        token = admin.authenticate(self.term.engine.state, clock.now(), hash_secret(secret))
+        if token.role not in roles:
+            has, *needs = (_role_name(role) for role in (token.role, *sorted(roles)))
+            raise PermissionDeniedError(
+                f"the token {token.name} has the role {has}, and {what} needs "
+                f"{' or '.join(needs)}; get one from `gpuqctl token create --role {needs[-1]}`"
+            )
+        return Call(self.term, token)
+
+    def service(self, service: ServiceDescriptor, routes: Routes) -> grpc.GenericRpcHandler:
+        handlers = {m.name: self._method(m, *routes[m.name]) for m in service.methods}
+        return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+    def _method(self, method: MethodDescriptor, roles: Roles, handler: Handler) -> Any:
+        async def serve(request: Any, context: Context) -> Any:
+            metadata = dict(context.invocation_metadata() or ())
+            secret = str(metadata.get("authorization", "")).partition(" ")[2].strip()
+            try:
+                call = self.admit(secret, roles, method.name)
+                if not (method.client_streaming or method.server_streaming):
+                    return await handler(call, request)
+                send = [context.write] if method.server_streaming else []
+                return await self._stream(call, secret, roles, handler(call, request, *send))
+            except GpuqError as error:
+                await self._abort(context, error)
+            except Exception:
+                if context.done() or context.cancelled():
+                    return None
+                log.exception("%s failed", method.name)
+                await self._abort(context, GpuqError("the coordinator failed; its log says how"))
+
+        kind = "_".join(
+            "stream" if streams else "unary"
+            for streams in (method.client_streaming, method.server_streaming)
+        )
+        return getattr(grpc, f"{kind}_rpc_method_handler")(
+            serve,
+            request_deserializer=GetMessageClass(method.input_type).FromString,
+            response_serializer=GetMessageClass(method.output_type).SerializeToString,
+        )
+
+    async def _stream(self, call: Call, secret: str, roles: Roles, work: Awaitable[Any]) -> Any:
+        """Runs a streaming call, which ends early if its token or the term does."""
+        try:
+            async with asyncio.timeout(None) as scope:
+                call.term.streams[scope] = hash_secret(secret)
+                try:
+                    return await work
+                finally:
+                    del call.term.streams[scope]
+        except TimeoutError:
+            self.admit(secret, roles, "this call")
+            raise UnavailableError("the coordinator has stepped down; try again") from None
+
+    async def _abort(self, context: Context, error: GpuqError) -> NoReturn:
+        code, details = grpc.StatusCode[error.code], any_pb2.Any()
+        details.Pack(error_details_pb2.ErrorInfo(domain="gpuq", reason=error.code))
+        status = status_pb2.Status(code=code.value[0], message=str(error)[:1500], details=[details])
+        metadata = [*rpc_status.to_status(status).trailing_metadata]
+        if self.leader:
+            metadata.append((LEADER_METADATA, self.leader))
+        await context.abort(code, status.message, tuple(metadata))
+
+
+def _role_name(role: int) -> str:
+    return Role.Name(Role.ValueType(role)).removeprefix("ROLE_").lower()

@@ -1,0 +1,99 @@
+"""Reads a job's log across its attempts, and follows it."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from gpuq_coordinator.api.gate import Call
+from gpuq_coordinator.rules.state import FINAL, State
+from gpuq_coordinator.storage.logs import LogId, Logs
+from gpuq_sdk.contract import LOG_BLOCK
+from gpuq_sdk.errors import NotFoundError
+from gpuq_sdk.units import plural
+from gpuq_sdk.v1.job_service_pb2 import ReadLogRequest, ReadLogResponse
+from gpuq_sdk.v1.records_pb2 import JobRecord
+
+Send = Callable[[ReadLogResponse], Awaitable[None]]
+
+
+@dataclass
+class _Place:
+    attempt: int
+    offset: int
+    announced: bool = False
+
+
+async def read_log(call: Call, request: ReadLogRequest, send: Send) -> None:
+    term = call.term
+    following = term.sessions.following(request.job_id) if request.follow else nullcontext()
+    with term.watching(request.job_id) as changed, following:
+        job = await term.engine.apply(_copy_of, request.job_id)
+        place = _Place(max(request.attempt, 1), request.offset)
+        last = place.attempt if request.single_attempt else None
+        if last and last > len(job.attempts) and (job.state in FINAL or not request.follow):
+            raise NotFoundError(f"job {job.id} has had {plural(len(job.attempts), 'attempt')}")
+        if request.HasField("tail_lines"):
+            await _send_tail(term.logs, job, place, last, request.tail_lines, send)
+        while True:
+            # The record was read before the bytes, so an attempt that it shows closed has no more.
+            await _send_new(term.logs, job, place, last, request.follow, send)
+            if not request.follow or job.state in FINAL or (last and place.attempt > last):
+                return
+            await changed.wait()
+            changed.clear()
+            job = await term.engine.apply(_copy_of, request.job_id)
+
+
+def _copy_of(state: State, now: float, job_id: int) -> JobRecord:
+    job = state.job(job_id)
+    return JobRecord(
+        id=job.id, area=job.area, state=job.state, attempts=job.attempts, reopenable=job.reopenable
+    )
+
+
+async def _announce(job: JobRecord, place: _Place, send: Send) -> None:
+    if not place.announced:
+        began = job.attempts[place.attempt - 1]
+        await send(ReadLogResponse(attempt=place.attempt, next_offset=place.offset, began=began))
+        place.announced = True
+
+
+async def _send_new(
+    logs: Logs, job: JobRecord, place: _Place, last: int | None, follow: bool, send: Send
+) -> None:
+    while place.attempt <= min(last or len(job.attempts), len(job.attempts)):
+        await _announce(job, place, send)
+        while data := await logs.read(LogId(job.area, place.attempt), place.offset):
+            place.offset += len(data)
+            await send(ReadLogResponse(attempt=place.attempt, next_offset=place.offset, data=data))
+        attempt = job.attempts[place.attempt - 1]
+        may_reopen = follow and job.reopenable and place.attempt == len(job.attempts)
+        if not attempt.outcome or may_reopen:
+            return
+        await send(ReadLogResponse(attempt=place.attempt, next_offset=place.offset, ended=attempt))
+        place.attempt, place.offset, place.announced = place.attempt + 1, 0, False
+
+
+async def _send_tail(
+    logs: Logs, job: JobRecord, place: _Place, last: int | None, count: int, send: Send
+) -> None:
+    """Sends the last lines, and leaves `place` at the present end."""
+    parts: list[tuple[int, int, bytes]] = []
+    for number in range(min(last or len(job.attempts), len(job.attempts)), place.attempt - 1, -1):
+        size = await logs.size(LogId(job.area, number))
+        lines = await logs.tail(LogId(job.area, number), size, count)
+        parts.insert(0, (number, size, b"".join(lines)))
+        count -= len(lines)
+        if not count:
+            break
+    for number, size, text in parts:
+        if place.announced:
+            ended = job.attempts[place.attempt - 1]
+            await send(
+                ReadLogResponse(attempt=place.attempt, next_offset=place.offset, ended=ended)
+            )
+        place.attempt, place.offset, place.announced = number, size, False
+        await _announce(job, place, send)
+        for start in range(0, len(text), LOG_BLOCK):
+            data = text[start : start + LOG_BLOCK]
+            await send(ReadLogResponse(attempt=number, next_offset=size, data=data))

@@ -1,0 +1,27 @@
+"""WorkerService."""
+
+from collections.abc import AsyncIterator
+
+from gpuq_coordinator.api.gate import WORKERS, Call, Routes
+from gpuq_coordinator.api.sessions import Send
+from gpuq_coordinator.rules import attempts
+from gpuq_coordinator.storage.logs import LogId
+from gpuq_sdk.v1 import worker_service_pb2 as wire
+
+
+async def connect(call: Call, requests: AsyncIterator[wire.ConnectRequest], send: Send) -> None:
+    await call.term.sessions.serve(call.token.name, requests, send)
+
+
+async def append_log(call: Call, request: wire.AppendLogRequest) -> wire.AppendLogResponse:
+    term, fence = call.term, request.fence
+    job = await term.engine.apply(attempts.check_fence, call.token.name, fence)
+    log_id = LogId(job.area, fence.generation)
+    try:
+        size = await term.logs.append(log_id, request.offset, request.data, request.store)
+    finally:
+        term.notify(fence.job_id)
+    return wire.AppendLogResponse(next_offset=size)
+
+
+ROUTES: Routes = {"Connect": (WORKERS, connect), "AppendLog": (WORKERS, append_log)}

@@ -1,0 +1,151 @@
+"""gpuq-coordinator: its flags, and their checks."""
+
+import asyncio
+import os
+import ssl
+from pathlib import Path
+from typing import Any
+
+import click
+import grpc
+
+from gpuq_coordinator.rules.state import Settings
+from gpuq_coordinator.server import Server
+from gpuq_coordinator.settings import Config, ConfiguredToken
+from gpuq_coordinator.storage.store import StoreSettings
+from gpuq_sdk import program
+from gpuq_sdk.contract import DEFAULT_PORT, MIN_WORKER_TTL, VERSION, check_name
+from gpuq_sdk.errors import InvalidArgumentError
+from gpuq_sdk.join import with_port
+from gpuq_sdk.program import DURATION, SIZE, setting
+from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, ROLE_WORKER
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+MIN_TOKEN = 24
+
+
+@click.command(context_settings={"show_default": True})
+@click.version_option(VERSION)
+@setting("--etcd", required=True, help="etcd's members, as HOST:PORT,HOST:PORT.")
+@setting("--etcd-ca", type=FILE, help="etcd's CA certificate. Without it, etcd is plain text.")
+@setting("--etcd-cert", type=FILE, help="A client certificate for etcd.")
+@setting("--etcd-key", type=FILE, help="Its key.")
+@setting("--etcd-quota", type=SIZE, default="2G", help="etcd's quota; submits stop at 80% of it.")
+@setting("--store", required=True, help="The S3 store's URL.")
+@setting("--store-public-url", default="", help="Its URL for workers and clients, if different.")
+@setting("--store-ca", type=FILE, help="Its CA certificate, if the system does not trust it.")
+@setting("--store-region", also="AWS_REGION", default="us-east-1", help="Its region.")
+@setting("--store-access-key", also="AWS_ACCESS_KEY_ID", required=True, help="Its access key.")
+@setting("--store-secret-key", also="AWS_SECRET_ACCESS_KEY", required=True, help="Its secret key.")
+@setting("--bucket", default="gpuq", help="The bucket; made if it does not exist.")
+@setting("--prefix", default="gpuq", help="The start of every key, in etcd and in the bucket.")
+@setting("--listen", default=f"127.0.0.1:{DEFAULT_PORT}", help="The address to serve gRPC on.")
+@setting("--advertise", default="", help="This coordinator's address, then the others', by commas.")
+@setting("--tls-cert", type=FILE, required=True, help="The certificate; reread when it changes.")
+@setting("--tls-key", type=FILE, required=True, help="Its key.")
+@setting("--tls-ca", type=FILE, required=True, help="The CA that signed it, for join strings.")
+@setting("--tls-server-name", default="", help="The name in it for clients to expect.")
+@setting(
+    "--admin-token-file", type=FILE, required=True, help="Holds the secret of the token admin."
+)
+@setting("--local-token-file", type=FILE, help="Holds the secret for this machine's own workers.")
+@setting("--worker-ttl", type=DURATION, default="15s", help="How long a worker may be silent.")
+@setting("--upload-timeout", type=DURATION, default="10m", help="How long an upload may stall.")
+@setting(
+    "--keep", type=DURATION, default="0", help="Remove jobs this long after they end; 0: never."
+)
+@setting("--log-json", is_flag=True, help="Log as JSON lines.")
+def command(log_json: bool, **flags: Any) -> None:
+    """Runs a gpuq coordinator. Run several on one etcd for fail-over."""
+    program.start_logging(log_json)
+    config = _configure(flags)
+
+    async def serve() -> None:
+        await Server(config).run()
+
+    asyncio.run(serve())
+
+
+def main() -> None:
+    program.run(command)
+
+
+def _configure(flags: dict[str, Any]) -> Config:
+    if flags["worker_ttl"] < MIN_WORKER_TTL:
+        raise InvalidArgumentError(f"--worker-ttl must be at least {MIN_WORKER_TTL}s, etcd's least")
+    if flags["upload_timeout"] < 1:
+        raise InvalidArgumentError("--upload-timeout must be at least 1s")
+    listen = with_port(flags["listen"], DEFAULT_PORT)
+    port = int(listen.rpartition(":")[2])
+    if not flags["advertise"] and listen.startswith(("0.0.0.0:", "[::]:")):
+        raise InvalidArgumentError(f"give --advertise HOST:{port}, the address that workers dial")
+    files = (("admin", ROLE_ADMIN, "admin_token_file"), ("local", ROLE_WORKER, "local_token_file"))
+    members = [each.strip().rpartition("://")[2] for each in flags["etcd"].split(",")]
+    return Config(
+        listen=listen,
+        addresses=[with_port(each, port) for each in (flags["advertise"] or listen).split(",")],
+        server_name=flags["tls_server_name"],
+        ca=_der(flags["tls_ca"]),
+        credentials=_server_credentials(flags["tls_cert"], flags["tls_key"]),
+        etcd=[with_port(each, 2379) for each in members],
+        etcd_credentials=_etcd_credentials(flags),
+        etcd_quota=flags["etcd_quota"],
+        store=StoreSettings(
+            url=flags["store"],
+            public_url=flags["store_public_url"],
+            bucket=flags["bucket"],
+            prefix=check_name("prefix", flags["prefix"]),
+            region=flags["store_region"],
+            access_key=flags["store_access_key"],
+            secret_key=flags["store_secret_key"],
+            ca=flags["store_ca"],
+        ),
+        tokens=[ConfiguredToken(n, role, _secret(flags[f])) for n, role, f in files if flags[f]],
+        rules=Settings(flags["worker_ttl"], flags["upload_timeout"]),
+        keep=flags["keep"],
+    )
+
+
+def _secret(file: Path) -> str:
+    secret = file.read_text(errors="replace").strip()
+    if len(secret) < MIN_TOKEN or not (secret.isascii() and secret.isprintable()):
+        raise InvalidArgumentError(
+            f"{file} must hold a secret of at least {MIN_TOKEN} characters; "
+            "make one with `openssl rand -hex 24`"
+        )
+    return secret
+
+
+def _der(file: Path) -> bytes:
+    try:
+        return ssl.PEM_cert_to_DER_cert(file.read_text().strip())
+    except ValueError:
+        raise InvalidArgumentError(f"{file} must hold one certificate in PEM") from None
+
+
+def _server_credentials(certificate: Path, key: Path) -> grpc.ServerCredentials:
+    """Each new connection checks whether the certificate has been renewed."""
+    loaded_at = 0
+
+    def fetch() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal loaded_at
+        changed_at = max(os.stat(file).st_mtime_ns for file in (certificate, key))
+        if changed_at == loaded_at:
+            return None
+        loaded_at = changed_at
+        return grpc.ssl_server_certificate_configuration(
+            [(key.read_bytes(), certificate.read_bytes())]
+        )
+
+    first = fetch()
+    assert first is not None
+    return grpc.dynamic_ssl_server_credentials(first, fetch)  # type: ignore[arg-type]
+
+
+def _etcd_credentials(flags: dict[str, Any]) -> grpc.ChannelCredentials | None:
+    ca, key, cert = (flags[name] for name in ("etcd_ca", "etcd_key", "etcd_cert"))
+    if bool(key) != bool(cert):
+        raise InvalidArgumentError("give both --etcd-cert and --etcd-key, or neither")
+    if not (ca or cert or "https://" in flags["etcd"]):
+        return None
+    return grpc.ssl_channel_credentials(*(file and file.read_bytes() for file in (ca, key, cert)))

@@ -1,0 +1,191 @@
+"""Turns a submit request into jobs."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Iterator
+
+from gpuq_coordinator.rules import jobs, outputs, reasons, specs, views
+from gpuq_coordinator.rules.state import Caller, State, Submission, Table
+from gpuq_sdk.contract import WORKDIR
+from gpuq_sdk.errors import AlreadyExistsError, LimitError, NotFoundError, StateError
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1.job_service_pb2 import SubmitJobRequest, SubmitJobResponse
+from gpuq_sdk.v1.records_pb2 import JobRecord, RequestRecord, SubmissionRecord
+
+MAX_JOBS_PER_SUBMIT = 100_000
+MAX_UNFINISHED = 1_000_000
+
+
+def submit(
+    state: State, now: float, caller: Caller, request: SubmitJobRequest, entropy: bytes
+) -> SubmitJobResponse:
+    """`entropy` is random, and keeps the jobs' keys in the store from being guessed."""
+    specs.check_request(request)
+    key = hashlib.sha256(f"{caller.name}/{request.request_id}".encode()).hexdigest()[:32]
+    if request.request_id and not request.dry_run:
+        state.recall(Table.REQUESTS, [key])
+        if key in state.requests:
+            return _repeat(state, now, request, state.requests[key])
+
+    _check_count(state, request)
+    _check_references(state, request)
+    record, warnings = _submission(state, caller, request)
+    made = list(_expand(state, now, request, record, entropy))
+    record.count = len(made)
+    warnings += _order_warnings(request)
+    if request.dry_run:
+        previews = [views.preview(job, record) for job in made]
+        return SubmitJobResponse(jobs=previews, warnings=warnings)
+
+    state.submissions[record.id] = Submission(record)
+    state.touch(Table.SUBMISSIONS, record.id)
+    state.cluster.last_job_id = made[-1].id
+    state.touch(Table.CLUSTER)
+    if request.request_id:
+        state.requests[key] = RequestRecord(
+            fingerprint=_fingerprint(request), submission_id=record.id
+        )
+        state.touch(Table.REQUESTS, key)
+        state.passing.add((Table.REQUESTS, key))
+    for job in made:
+        state.jobs[job.id] = job
+        state.save(job)
+        jobs.track(state, now, job)
+    for job in made:
+        if job.state == pb.JOB_STATE_QUEUED:
+            jobs.enqueue(state, now, job)
+    if made[0].state == pb.JOB_STATE_FAILED:
+        warnings.append(f"job {made[0].id} has failed: it {made[0].message}")
+    elif unmet := reasons.unmet(state, jobs.needs_of(state, made[0])):
+        warnings.append(f"{unmet}; it waits until a worker that fits joins")
+    return _response(state, now, record, made, warnings)
+
+
+def _response(
+    state: State, now: float, record: SubmissionRecord, made: list[JobRecord], warnings: list[str]
+) -> SubmitJobResponse:
+    awaited = sorted(record.awaited) if record.id in state.awaiting_upload else []
+    return SubmitJobResponse(
+        jobs=views.after_change(state, now, made), warnings=warnings, awaited_inputs=awaited
+    )
+
+
+def _fingerprint(request: SubmitJobRequest) -> bytes:
+    essence = SubmitJobRequest()
+    essence.CopyFrom(request)
+    essence.spec.git_commit = ""
+    return hashlib.sha256(essence.SerializeToString(deterministic=True)).digest()[:16]
+
+
+def _repeat(
+    state: State, now: float, request: SubmitJobRequest, earlier: RequestRecord
+) -> SubmitJobResponse:
+    first = earlier.submission_id
+    if earlier.fingerprint != _fingerprint(request):
+        raise AlreadyExistsError(
+            f"request id {request.request_id!r} made job {first}, from a different spec; "
+            "use a new --request-id"
+        )
+    state.recall(Table.SUBMISSIONS, [first])
+    if first not in state.submissions:
+        raise NotFoundError(
+            f"request id {request.request_id!r} made job {first}, which has been removed; "
+            "use a new --request-id"
+        )
+    record = state.submissions[first].record
+    ids = range(first, first + record.count)
+    state.recall(Table.JOBS, ids)
+    return _response(state, now, record, [state.jobs[i] for i in ids if i in state.jobs], [])
+
+
+def _check_count(state: State, request: SubmitJobRequest) -> None:
+    grid = math.prod(len(param.values) for param in request.params)
+    count = grid * max(len(request.scripts), 1) * max(len(request.each), 1)
+    if count > MAX_JOBS_PER_SUBMIT:
+        raise LimitError(
+            f"this would make {count:,} jobs, and the limit is {MAX_JOBS_PER_SUBMIT:,} a submit; "
+            "use a smaller grid, or several submits"
+        )
+    if len(state.unfinished) + count > MAX_UNFINISHED:
+        raise LimitError(
+            f"the queue holds {len(state.unfinished):,} unfinished jobs, and the limit is "
+            f"{MAX_UNFINISHED:,}; wait for some or cancel them"
+        )
+
+
+def _check_references(state: State, request: SubmitJobRequest) -> None:
+    named = [*jobs.named_jobs(request.spec), *request.each]
+    state.recall(Table.JOBS, (i for i in named if 0 < i <= state.cluster.last_job_id))
+    for job_id in named:
+        state.job(job_id)
+    source = request.spec.resume_from
+    if source and not outputs.resume_points(state.jobs[source]):
+        raise StateError(
+            f"job {source} has no good checkpoint to resume from; "
+            "wait for its first one, or leave out --resume-from"
+        )
+
+
+def _submission(
+    state: State, caller: Caller, request: SubmitJobRequest
+) -> tuple[SubmissionRecord, list[str]]:
+    record = SubmissionRecord(
+        id=state.cluster.last_job_id + 1,
+        user=caller.name,
+        spec=request.spec,
+        max_parallel=request.max_parallel,
+    )
+    record.spec.ClearField("script")
+    record.spec.classes[:] = sorted({name.lower() for name in request.spec.classes})
+    notes = []
+    for script in specs.scripts_of(request):
+        mended, faults = specs.mend(script)
+        record.scripts.append(mended)
+        notes += faults
+    uploads = [each.name for each in request.spec.inputs if not each.job_id]
+    for name in [WORKDIR] * request.spec.workdir + uploads:
+        record.awaited.get_or_create(name)
+    return record, notes
+
+
+def _expand(
+    state: State, now: float, request: SubmitJobRequest, record: SubmissionRecord, entropy: bytes
+) -> Iterator[JobRecord]:
+    spec = record.spec
+    keys = [param.name for param in request.params]
+    grid = list(itertools.product(*(param.values for param in request.params)))
+    names = [spec.name or specs.default_name(spec, s) for s in record.scripts or [None]]
+    template = JobRecord(
+        submission_id=record.id,
+        user=record.user,
+        state=pb.JOB_STATE_QUEUED,
+        priority=spec.priority,
+        time_limit_seconds=spec.time_limit_seconds,
+        classes=spec.classes,
+        target=spec.target,
+        submitted_at=now,
+    )
+    ids = itertools.count(record.id)
+    for upstream, values in itertools.product(request.each or [0], grid):
+        params = dict(state.jobs[upstream].params) if upstream else {}
+        params.update(zip(keys, values, strict=True))
+        previous = upstream
+        for index, name in enumerate(names):
+            job = JobRecord()
+            job.CopyFrom(template)
+            job.id, job.script, job.previous = next(ids), index, previous
+            job.name = specs.check_job_name(specs.fill(name, params))
+            job.area = hashlib.blake2b(b"%d" % job.id, key=entropy, digest_size=16).hexdigest()
+            for key, value in params.items():
+                job.params[key] = value
+            yield job
+            if request.chain:
+                previous = job.id
+
+
+def _order_warnings(request: SubmitJobRequest) -> list[str]:
+    ordered = request.chain or request.spec.target or request.max_parallel == 1
+    if len(request.scripts) > 1 and not ordered:
+        return ["these scripts will run side by side; --chain or --worker runs them in order"]
+    return []

@@ -1,0 +1,195 @@
+"""Uploads and downloads of snapshots: who may begin, sign and commit what.
+
+An upload reuses only chunks of the parents that it named when it began, and those stay safe from
+collection until it closes. So deleting never races a reuse.
+"""
+
+from dataclasses import dataclass
+
+from gpuq_coordinator.rules import attempts, jobs, outputs, selection
+from gpuq_coordinator.rules.state import Caller, State, Submission, Table, set_time
+from gpuq_sdk.errors import FencedError, InvalidArgumentError, NotFoundError, StateError
+from gpuq_sdk.v1.job_pb2 import Snapshot
+from gpuq_sdk.v1.records_pb2 import InputRecord, JobRecord, UploadRecord
+from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadRequest, Scope
+
+KEPT_CHECKPOINTS = 3
+MAX_HINTS = 4
+MAX_DONORS = 8
+
+
+@dataclass(frozen=True)
+class Opened:
+    area: str
+    upload: UploadRecord
+
+
+def begin(
+    state: State, now: float, caller: Caller, request: BeginUploadRequest, entropy: str
+) -> Opened:
+    """`entropy` is 48 random hex digits: the upload's id, and a first upload's area."""
+    upload = UploadRecord(id=entropy[:16])
+    if request.scope.HasField("fence"):
+        job = attempts.check_fence(state, now, caller.name, request.scope.fence)
+        upload.parents.extend(s for s in outputs.resume_points(job) if s.id == request.parent_id)
+        if job.HasField("upload"):
+            state.changes.untidy_jobs.add(job.id)
+        job.upload.CopyFrom(upload)
+        state.save(job)
+        return Opened(outputs.job_area(job.area), upload)
+
+    if len(request.hints) > MAX_HINTS or any(len(hint) > 32 for hint in request.hints):
+        raise InvalidArgumentError(f"give at most {MAX_HINTS} hints of at most 32 bytes")
+    submission = _awaiting(state, now, caller, request.scope)
+    user = submission.record.user
+    if user not in state.cluster.user_areas:
+        state.cluster.user_areas[user] = entropy[16:]
+        state.touch(Table.CLUSTER)
+    upload.hints.extend(request.hints)
+    upload.parents.extend(_similar_inputs(state, user, list(request.hints)))
+    for other in open_inputs(state, user):
+        if not set(other.hints).isdisjoint(request.hints):
+            upload.donors.extend(i for i in (other.id, *other.donors) if i not in upload.donors)
+    del upload.donors[MAX_DONORS:]
+    submission.record.awaited[request.scope.input].CopyFrom(upload)
+    state.touch(Table.SUBMISSIONS, submission.record.id)
+    return Opened(outputs.user_area(state, user), upload)
+
+
+def area_for_upload(state: State, now: float, caller: Caller, scope: Scope, upload_id: str) -> str:
+    if scope.HasField("fence"):
+        job = attempts.check_fence(state, now, caller.name, scope.fence)
+        _check_open(job.upload, upload_id)
+        return outputs.job_area(job.area)
+    record = _awaiting(state, now, caller, scope).record
+    _check_open(record.awaited[scope.input], upload_id)
+    return outputs.user_area(state, record.user)
+
+
+def commit(state: State, now: float, caller: Caller, request: CommitUploadRequest) -> None:
+    if request.scope.HasField("fence"):
+        job = attempts.check_fence(state, now, caller.name, request.scope.fence)
+        repeated = any(s.id == request.snapshot.id for s in outputs.snapshots_of(job))
+        if job.upload.id == request.upload_id or not repeated:
+            _commit_output(state, now, job, request)
+        return
+    record = state.submission(state.job(request.scope.job_id)).record
+    name = request.scope.input
+    if name not in record.inputs or record.inputs[name].id != request.snapshot.id:
+        _commit_input(state, now, _awaiting(state, now, caller, request.scope), request)
+
+
+def _commit_output(state: State, now: float, job: JobRecord, request: CommitUploadRequest) -> None:
+    snapshot = _accept(now, job.upload, request, attempt=len(job.attempts))
+    before = {each.id for each in outputs.snapshots_of(job)}
+    job.ClearField("upload")
+    if request.result:
+        job.result.CopyFrom(snapshot)
+    if request.checkpoint and snapshot.id not in before:
+        older = outputs.resume_points(job)[1 if request.logs_only else 0 :]
+        kept = [_copy(each) for each in [snapshot, *older][:KEPT_CHECKPOINTS]]
+        del job.checkpoints[:]
+        job.checkpoints.extend(kept)
+        if not request.logs_only:
+            job.saved_at, job.losses = now, 0
+    if before - {each.id for each in outputs.snapshots_of(job)}:
+        state.changes.untidy_jobs.add(job.id)
+    state.save(job)
+
+
+def _commit_input(
+    state: State, now: float, submission: Submission, request: CommitUploadRequest
+) -> None:
+    record, name = submission.record, request.scope.input
+    upload = record.awaited[name]
+    snapshot = _accept(now, upload, request, attempt=0)
+    stored = state.inputs.setdefault(snapshot.id, InputRecord(snapshot=snapshot, user=record.user))
+    stored.hints[:] = list(dict.fromkeys([*upload.hints, *stored.hints]))[: 4 * MAX_HINTS]
+    if record.id not in stored.submission_ids:
+        stored.submission_ids.append(record.id)
+    state.touch(Table.INPUTS, snapshot.id)
+    record.inputs[name].CopyFrom(snapshot)
+    del record.awaited[name]
+    state.touch(Table.SUBMISSIONS, record.id)
+    if not record.awaited:
+        state.awaiting_upload.remove(record.id)
+        jobs.admit_all(state, now, submission)
+
+
+def _accept(
+    now: float, upload: UploadRecord, request: CommitUploadRequest, attempt: int
+) -> Snapshot:
+    _check_open(upload, request.upload_id)
+    for parent in upload.parents:
+        if parent.id == request.snapshot.id:
+            return _copy(parent)
+    snapshot = _copy(request.snapshot)
+    if snapshot.id != upload.id or {len(snapshot.manifest_hash), len(snapshot.digest)} != {32}:
+        raise InvalidArgumentError("the snapshot must be this upload's own, or one of its parents")
+    snapshot.attempt, snapshot.damaged = attempt, False
+    set_time(snapshot.created_at, now)
+    return snapshot
+
+
+def _copy(snapshot: Snapshot) -> Snapshot:
+    return Snapshot.FromString(snapshot.SerializeToString())
+
+
+def _check_open(upload: UploadRecord, upload_id: str) -> None:
+    if not upload_id or upload.id != upload_id:
+        raise StateError("this upload has been committed, or replaced by a later one")
+
+
+def _awaiting(state: State, now: float, caller: Caller, scope: Scope) -> Submission:
+    """The submission that awaits this input. Any call about it counts as progress."""
+    job = state.job(scope.job_id)
+    selection.check_owner(caller, [job])
+    submission = state.submission(job)
+    if scope.input not in submission.record.awaited:
+        awaited = ", ".join(sorted(submission.record.awaited)) or "none"
+        raise StateError(f"job {job.id} awaits no input {scope.input[:40]!r}; it awaits: {awaited}")
+    if not submission.unfinished:
+        raise FencedError(f"job {job.id} ended before its upload did: {job.message}")
+    submission.upload_progress_at = now
+    return submission
+
+
+def _similar_inputs(state: State, user: str, hints: list[bytes]) -> list[Snapshot]:
+    """For each hint, the user's input that was sent with it last."""
+    found = {}
+    for hint in hints:
+        alike = [each for each in state.inputs.values() if each.user == user and hint in each.hints]
+        if alike:
+            newest = max(alike, key=lambda each: each.submission_ids[-1]).snapshot
+            found[newest.id] = newest
+    return list(found.values())
+
+
+def open_inputs(state: State, user: str) -> list[UploadRecord]:
+    records = (state.submissions[i].record for i in sorted(state.awaiting_upload, reverse=True))
+    return [u for record in records if record.user == user for u in record.awaited.values() if u.id]
+
+
+def locate(
+    state: State, now: float, caller: Caller, scope: Scope, snapshot_id: str
+) -> outputs.Located | None:
+    """The snapshot, if it is one that the caller may read through this scope."""
+    if scope.HasField("fence"):
+        job = attempts.check_fence(state, now, caller.name, scope.fence)
+        readable = [*outputs.restores_of(state, job), *outputs.inputs_of(state, job).values()]
+    elif scope.input:
+        record = _awaiting(state, now, caller, scope).record
+        area = outputs.user_area(state, record.user)
+        readable = [(area, parent) for parent in record.awaited[scope.input].parents]
+    else:
+        job = state.job(scope.job_id)
+        readable = [(outputs.job_area(job.area), each) for each in outputs.snapshots_of(job)]
+    return next(((area, _copy(each)) for area, each in readable if each.id == snapshot_id), None)
+
+
+def locate_output(state: State, now: float, job_id: int) -> outputs.Located:
+    job = state.job(job_id)
+    snapshot = outputs.output_of(job)
+    if snapshot is None:
+        raise NotFoundError(f"job {job_id} has nothing saved; gpuq keeps what it writes to output/")
+    return outputs.job_area(job.area), _copy(snapshot)

@@ -1,0 +1,156 @@
+"""Serves gRPC for the life of the process, and leads whenever it can."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from gpuq_coordinator.api import fleet, jobs, snapshots, workers
+from gpuq_coordinator.api.gate import ANYONE, Call, Gate, Routes
+from gpuq_coordinator.settings import Config
+from gpuq_coordinator.state.database import Database
+from gpuq_coordinator.state.etcd import Etcd, EtcdError
+from gpuq_coordinator.state.layout import Layout
+from gpuq_coordinator.state.leader import Deposed, Leadership
+from gpuq_coordinator.state.upkeep import Upkeep
+from gpuq_coordinator.storage.store import Store
+from gpuq_coordinator.term import Term
+from gpuq_sdk.errors import StateError
+from gpuq_sdk.units import MIB
+from gpuq_sdk.v1 import fleet_service_pb2, job_service_pb2, snapshot_service_pb2, worker_service_pb2
+
+log = logging.getLogger(__name__)
+
+SERVICES: list[tuple[Any, Routes]] = [
+    (job_service_pb2.DESCRIPTOR.services_by_name["JobService"], jobs.ROUTES),
+    (fleet_service_pb2.DESCRIPTOR.services_by_name["FleetService"], fleet.ROUTES),
+    (worker_service_pb2.DESCRIPTOR.services_by_name["WorkerService"], workers.ROUTES),
+    (snapshot_service_pb2.DESCRIPTOR.services_by_name["SnapshotService"], snapshots.ROUTES),
+]
+_OPTIONS = [
+    # Otherwise a second coordinator could share the port unnoticed.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", 8 * MIB),
+    # Clients ping to notice a frozen leader; we ping to drop the streams of vanished nodes.
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+]
+
+
+class Server:
+    def __init__(self, config: Config) -> None:
+        self._config, self._gate = config, Gate()
+        self._store = Store(config.store)
+        self._etcd = Etcd(config.etcd, config.etcd_credentials)
+        self._layout = Layout(config.store.prefix)
+        self._health = health.aio.HealthServicer()
+
+    async def run(self) -> None:
+        server = self._grpc_server()
+        await self._set_serving(False)
+        await server.start()
+        log.info("listening on %s", self._config.listen)
+        preparation = asyncio.create_task(self._store.prepare())
+        work = asyncio.create_task(self._lead_whenever_possible())
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, work.cancel)
+        try:
+            await work
+        except asyncio.CancelledError:
+            log.info("stopping")
+        finally:
+            preparation.cancel()
+            await server.stop(0.5)
+            await self._etcd.close()
+
+    def _grpc_server(self) -> grpc.aio.Server:
+        server = grpc.aio.server(options=_OPTIONS)
+        names = [service.full_name for service, _ in SERVICES] + [health.SERVICE_NAME]
+        mirror: Any = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
+        for service, routes in [*SERVICES, (mirror, _reflection_routes(names))]:
+            server.add_generic_rpc_handlers([self._gate.service(service, routes)])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        try:
+            server.add_secure_port(self._config.listen, self._config.credentials)
+        except RuntimeError:
+            raise StateError(
+                f"cannot listen on {self._config.listen}; the port is in use, the address is not "
+                "this machine's, or the TLS key does not match the certificate"
+            ) from None
+        return server
+
+    async def _set_serving(self, serving: bool) -> None:
+        status = health_pb2.HealthCheckResponse
+        for name in ("", *(service.full_name for service, _ in SERVICES)):
+            await self._health.set(name, status.SERVING if serving else status.NOT_SERVING)
+
+    async def _lead_whenever_possible(self) -> None:
+        # Only one process can hold a port in one network namespace, so whoever has it now may
+        # take the lead from whoever had it before, without waiting for the lease.
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        seat = f"{boot} {os.readlink('/proc/self/ns/net')} {self._config.listen}"
+        upkeep = Upkeep(self._etcd, self._config.etcd_quota)
+        while True:
+            leadership = Leadership(self._etcd, self._layout, self._config.addresses[0], seat)
+            await leadership.campaign(self._note_leader, upkeep.free_space)
+            try:
+                await self._lead(leadership, upkeep)
+            except* (Deposed, EtcdError) as ended:
+                log.warning("no longer the leader: %s", ended.exceptions[0])
+            except* Exception:
+                log.exception("the term failed; starting again from etcd")
+                await asyncio.sleep(0.5)
+            finally:
+                await leadership.resign()
+
+    def _note_leader(self, address: str) -> None:
+        if address and address != self._gate.leader:
+            log.info("standing by; the leader is %s", address)
+        self._gate.leader = address
+
+    async def _lead(self, leadership: Leadership, upkeep: Upkeep) -> None:
+        term = None
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(leadership.hold())
+                group.create_task(upkeep.run())
+                database = Database(self._etcd, self._layout, leadership)
+                state = await database.load(self._config.rules)
+                term = Term(self._config, state, database, self._store, upkeep)
+                term.start(group)
+                await term.engine.apply(lambda state, now: None)
+                self._gate.term = term
+                await self._set_serving(True)
+                log.info(
+                    "leading cluster %s: %d unfinished jobs",
+                    state.cluster.id,
+                    len(state.unfinished),
+                )
+        finally:
+            self._gate.term = None
+            if term is not None:
+                term.end_streams()
+            await self._set_serving(False)
+
+
+def _reflection_routes(names: list[str]) -> Routes:
+    servicer: Any = reflection.aio.ReflectionServicer(names)
+
+    async def reflect(
+        call: Call, requests: AsyncIterator[Any], send: Callable[[Any], Awaitable[None]]
+    ) -> None:
+        async for response in servicer.ServerReflectionInfo(requests, None):
+            await send(response)
+
+    return {"ServerReflectionInfo": (ANYONE, reflect)}

@@ -1,0 +1,1 @@
+"""The state in etcd: its layout, the leader key, the leases and the commit loop."""

@@ -1,0 +1,190 @@
+"""Reads records from etcd into the state, and writes the state's changes back."""
+
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpuq_coordinator import clock
+from gpuq_coordinator.rules import recovery
+from gpuq_coordinator.rules.state import FINAL, Changes, Key, NotInMemory, Settings, State, Table
+from gpuq_coordinator.state import etcd as ops
+from gpuq_coordinator.state.etcd import Etcd, end_of
+from gpuq_coordinator.state.layout import RECORDS, Layout
+from gpuq_coordinator.state.leader import Leadership
+from gpuq_sdk.units import MIB
+from gpuq_sdk.v1.records_pb2 import ClusterRecord, JobRecord
+
+# etcd takes 128 operations and 1.5 MiB in a transaction; the fence needs two of the operations.
+MAX_OPS = 126
+MAX_BYTES = MIB
+
+# A commit too large for one transaction is cut in this order, so that a crash between two leaves
+# nothing that a start cannot mend. An input comes before the submission that points to it.
+_ORDER = (Table.JOBS, Table.INPUTS, Table.SUBMISSIONS, Table.TRASH)
+_ORDER_LAST = (Table.WORKERS, Table.TARGETS, Table.TOKENS)
+
+
+@dataclass
+class _Transaction:
+    compares: list[Any] = field(default_factory=list)
+    writes: list[Any] = field(default_factory=list)
+    size: int = 0
+    jobs: list[tuple[int, bool]] = field(default_factory=list)
+
+    def write(self, key: bytes, record: Any) -> None:
+        value = b"" if record is None else record.SerializeToString()
+        self.writes.append(ops.delete(key) if record is None else ops.put(key, value))
+        self.size += len(key) + len(value)
+
+    def absorb(self, other: "_Transaction") -> bool:
+        full = len(self.writes) + len(other.writes) > MAX_OPS or self.size + other.size > MAX_BYTES
+        if full and self.writes:
+            return False
+        self.compares += other.compares
+        self.writes += other.writes
+        self.size += other.size
+        self.jobs += other.jobs
+        return True
+
+
+class Database:
+    def __init__(self, etcd: Etcd, layout: Layout, leadership: Leadership) -> None:
+        self.etcd, self.layout, self.leadership = etcd, layout, leadership
+        self._stored: dict[int, tuple[int, bool]] = {}
+        """For each job in memory: its revision in etcd, and whether it is among the finished."""
+
+    async def load(self, settings: Settings) -> State:
+        layout = self.layout
+        pairs = (await self.etcd.range(layout.key(Table.CLUSTER, ""))).kvs
+        cluster = ClusterRecord.FromString(pairs[0].value if pairs else b"")
+        state = State(settings, cluster)
+        if not cluster.id:
+            cluster.id = secrets.token_hex(8)
+            state.touch(Table.CLUSTER)
+        tables = (layout.table(Table.JOBS), layout.finished, layout.table(Table.SUBMISSIONS))
+        first_unused = b"%012d" % (cluster.last_job_id + 1)
+        await self.leadership.commit([], [ops.delete(t + first_unused, end_of(t)) for t in tables])
+
+        async for pair in self.etcd.scan(tables[0], end_of(tables[0])):
+            job = JobRecord.FromString(pair.value)
+            state.jobs[job.id] = job
+            self._stored[job.id] = pair.mod_revision, False
+        state.inputs = {each.snapshot.id: each async for each in self._all(Table.INPUTS)}
+        state.trash = {each.job_id: each async for each in self._all(Table.TRASH)}
+        state.targets = {each.name: each async for each in self._all(Table.TARGETS)}
+        state.tokens = {each.token.name: each async for each in self._all(Table.TOKENS)}
+        workers = [each async for each in self._all(Table.WORKERS)]
+        while True:
+            try:
+                recovery.rebuild(state, clock.now(), workers)
+            except NotInMemory as missing:
+                await self.recall(state, missing.keys)
+            else:
+                return state
+
+    async def recall(self, state: State, keys: list[Key]) -> None:
+        """Reads records that are not in memory. A job that is not there has finished."""
+        wanted = {
+            self.layout.job(int(name), True)
+            if table is Table.JOBS
+            else self.layout.key(table, name): (
+                table,
+                name,
+            )
+            for table, name in keys
+        }
+        async for pair in self._read(sorted(wanted)):
+            if key := wanted.pop(pair.key, None):
+                state.remember(key, RECORDS[key[0]].FromString(pair.value))
+                if key[0] is Table.JOBS:
+                    self._stored[int(key[1])] = pair.mod_revision, True
+        for key in wanted.values():
+            state.remember(key, None)
+
+    async def finished_jobs(self, span: range) -> AsyncIterator[JobRecord]:
+        start, end = self.layout.job(span.start, True), self.layout.job(span.stop, True)
+        async for pair in self.etcd.scan(start, end):
+            yield JobRecord.FromString(pair.value)
+
+    async def has_jobs(self, span: range) -> bool:
+        reads = [
+            ops.get(self.layout.job(span.start, done), self.layout.job(span.stop, done), limit=1)
+            for done in (False, True)
+        ]
+        answer = await self.etcd.txn([], reads, [])
+        return any(response.response_range.kvs for response in answer.responses)
+
+    async def commit(self, state: State, changes: Changes) -> None:
+        for transaction in self._transactions(state, changes):
+            revision = await self.leadership.commit(transaction.compares, transaction.writes)
+            for job_id, finished in transaction.jobs:
+                self._stored[job_id] = revision, finished
+
+    def forget(self, state: State) -> None:
+        for table, name in state.forget():
+            if table is Table.JOBS:
+                self._stored.pop(int(name), None)
+
+    async def _all(self, table: Table) -> AsyncIterator[Any]:
+        prefix = self.layout.table(table)
+        async for pair in self.etcd.scan(prefix, end_of(prefix)):
+            yield RECORDS[table].FromString(pair.value)
+
+    async def _read(self, keys: list[bytes]) -> AsyncIterator[Any]:
+        """The pairs at these sorted keys, perhaps with others that lie between them."""
+        while keys:
+            run = keys[: ops.PAGE]
+            first, last = (key.rpartition(b"/") for key in (run[0], run[-1]))
+            numbered = first[0] == last[0] and len(last[2]) == 12
+            if len(run) > MAX_OPS and numbered and int(last[2]) - int(first[2]) < 2 * len(run):
+                async for pair in self.etcd.scan(run[0], run[-1] + b"\0"):
+                    yield pair
+            else:
+                run = run[:MAX_OPS]
+                answer = await self.etcd.txn([], [ops.get(key) for key in run], [])
+                for response in answer.responses:
+                    for pair in response.response_range.kvs:
+                        yield pair
+            keys = keys[len(run) :]
+
+    def _transactions(self, state: State, changes: Changes) -> Iterator[_Transaction]:
+        current = _Transaction()
+        for step in self._steps(state, changes):
+            if not current.absorb(step):
+                yield current
+                current = step
+        if current.writes:
+            yield current
+
+    def _steps(self, state: State, changes: Changes) -> Iterator[_Transaction]:
+        """The writes, in groups that must not be torn apart."""
+        names: dict[Table, dict[int | str, None]] = {table: {} for table in Table}
+        for table, name in changes.records:
+            names[table][name] = None
+        for table in (*_ORDER, *_ORDER_LAST):
+            for name in names[table]:
+                step = _Transaction()
+                if table is not Table.JOBS:
+                    step.write(self.layout.key(table, name), state.record(table, name))
+                else:
+                    self._write_job(step, int(name), state.jobs.get(int(name)))
+                    if names[Table.TRASH].pop(name, 0) is None:
+                        step.write(self.layout.key(Table.TRASH, name), state.trash.get(int(name)))
+                yield step
+        # The last job id is what makes a submit exist, and its request id must appear with it.
+        step = _Transaction()
+        for table in (Table.REQUESTS, Table.CLUSTER):
+            for name in names[table]:
+                step.write(self.layout.key(table, name), state.record(table, name))
+        yield step
+
+    def _write_job(self, step: _Transaction, job_id: int, job: JobRecord | None) -> None:
+        revision, was_finished = self._stored.get(job_id, (0, False))
+        finished = was_finished if job is None else job.state in FINAL
+        old_key = self.layout.job(job_id, was_finished)
+        step.compares.append(ops.has_revision(old_key, revision))
+        if revision and finished != was_finished:
+            step.write(old_key, None)
+        step.write(self.layout.job(job_id, finished), job)
+        step.jobs.append((job_id, finished))

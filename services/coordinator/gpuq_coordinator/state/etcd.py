@@ -1,0 +1,238 @@
+"""A small asyncio client of etcd, on the stubs of etcd-sdk-python."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from pyetcd import etcdrpc
+
+from gpuq_sdk.errors import UnavailableError
+
+log = logging.getLogger(__name__)
+
+DEADLINE = 2.0
+RENEW_DEADLINE = 1.0
+PAGE = 2000
+# Without this, a member that is cut off from its quorum would keep a stream open in silence.
+_NEEDS_LEADER = (("hasleader", "true"),)
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    # etcd drops a connection that pings more often than every 10 s.
+    ("grpc.keepalive_time_ms", 15_000),
+    ("grpc.keepalive_timeout_ms", 5_000),
+]
+
+
+class EtcdError(UnavailableError):
+    """A call failed. If it was a write, it may have been committed all the same."""
+
+    def __init__(self, details: str) -> None:
+        super().__init__(f"the coordinator cannot use etcd ({details}); try again")
+        self.details = details
+
+
+@dataclass
+class _Member:
+    address: str
+    channel: grpc.aio.Channel
+    kv: Any
+    lease: Any
+    maintenance: Any
+
+
+def end_of(prefix: bytes) -> bytes:
+    """The first key after all those that start with `prefix`."""
+    return prefix[:-1] + bytes([prefix[-1] + 1])
+
+
+class Etcd:
+    """One channel for each member, rotated on failure: gRPC's balancing sticks to a frozen one."""
+
+    def __init__(self, addresses: list[str], credentials: grpc.ChannelCredentials | None) -> None:
+        self.members: deque[_Member] = deque()
+        for address in addresses:
+            channel = (
+                grpc.aio.secure_channel(address, credentials, _OPTIONS)
+                if credentials
+                else grpc.aio.insecure_channel(address, _OPTIONS)
+            )
+            stubs = (etcdrpc.KVStub, etcdrpc.LeaseStub, etcdrpc.MaintenanceStub)
+            self.members.append(_Member(address, channel, *(stub(channel) for stub in stubs)))
+        self._renewals: _Renewals | None = None
+
+    async def close(self) -> None:
+        if self._renewals is not None:
+            self._renewals.close()
+        for member in self.members:
+            await member.channel.close()
+
+    async def call(
+        self,
+        service: str,
+        method: str,
+        request: Any,
+        deadline: float = DEADLINE,
+        only: _Member | None = None,
+    ) -> Any:
+        """Tries each member once. So every request must be safe to apply twice, or late."""
+        details = ""
+        for _ in range(1 if only else len(self.members)):
+            member = only or self.members[0]
+            try:
+                rpc = getattr(getattr(member, service), method)
+                return await rpc(request, timeout=deadline, metadata=_NEEDS_LEADER)
+            except grpc.aio.AioRpcError as error:
+                details = f"{member.address}: {error.details()}"
+                self._pass_over(member)
+        raise EtcdError(details)
+
+    async def txn(
+        self, compare: list[Any], success: list[Any], failure: list[Any], deadline: float = DEADLINE
+    ) -> Any:
+        request = etcdrpc.TxnRequest(compare=compare, success=success, failure=failure)
+        return await self.call("kv", "Txn", request, deadline)
+
+    async def range(self, key: bytes, range_end: bytes = b"", **options: Any) -> Any:
+        request = etcdrpc.RangeRequest(key=key, range_end=range_end, **options)
+        deadline = DEADLINE * (5 if range_end else 1)
+        return await self.call("kv", "Range", request, deadline)
+
+    async def scan(self, start: bytes, end: bytes, revision: int = 0) -> AsyncIterator[Any]:
+        """Every key-value pair in a range, in pages that are all read at one revision."""
+        while True:
+            page = await self.range(start, end, limit=PAGE, revision=revision)
+            revision = revision or page.header.revision
+            for pair in page.kvs:
+                yield pair
+            if not page.more:
+                return
+            start = page.kvs[-1].key + b"\0"
+
+    async def grant(self, ttl: int) -> int:
+        granted = await self.call("lease", "LeaseGrant", etcdrpc.LeaseGrantRequest(TTL=ttl))
+        return int(granted.ID)
+
+    async def renew(self, lease: int) -> bool:
+        """False if the lease has expired. An error says nothing about the lease."""
+        for _ in range(len(self.members) + 1):
+            if self._renewals is None or self._renewals.member is not self.members[0]:
+                self._drop_renewals()
+                self._renewals = _Renewals(self.members[0])
+            renewals = self._renewals
+            try:
+                async with asyncio.timeout(RENEW_DEADLINE):
+                    ttl = await renewals.ask(lease)
+            except TimeoutError:
+                ttl = None
+            if ttl is not None:
+                return ttl > 0
+            if renewals is self._renewals:
+                self._drop_renewals()
+                self._pass_over(renewals.member)
+        raise EtcdError("a lease could not be renewed")
+
+    async def deletions(self, prefix: bytes) -> AsyncIterator[bytes]:
+        """The keys under a prefix that are deleted from now on, until the watch breaks."""
+        create = etcdrpc.WatchCreateRequest(
+            key=prefix, range_end=end_of(prefix), filters=[etcdrpc.WatchCreateRequest.NOPUT]
+        )
+        stream = etcdrpc.WatchStub(self.members[0].channel).Watch(metadata=_NEEDS_LEADER)
+        try:
+            await stream.write(etcdrpc.WatchRequest(create_request=create))
+            async for response in stream:
+                if response.canceled:
+                    return
+                for event in response.events:
+                    yield event.kv.key
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError) as error:
+            raise EtcdError("a watch broke") from error
+        finally:
+            stream.cancel()
+
+    def _pass_over(self, member: _Member) -> None:
+        if self.members[0] is member:
+            self.members.rotate(-1)
+
+    def _drop_renewals(self) -> None:
+        if self._renewals is not None:
+            self._renewals.close()
+            self._renewals = None
+
+
+class _Renewals:
+    """One stream that carries every lease's renewals. etcd answers them in order."""
+
+    def __init__(self, member: _Member) -> None:
+        self.member = member
+        self._leases: asyncio.Queue[int | None] = asyncio.Queue()
+        self._answers: deque[asyncio.Future[int | None]] = deque()
+        self._stream = member.lease.LeaseKeepAlive(self._requests(), metadata=_NEEDS_LEADER)
+        self._reader = asyncio.create_task(self._read())
+
+    def ask(self, lease: int) -> asyncio.Future[int | None]:
+        """The lease's new TTL, or None if the stream broke."""
+        answer: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
+        if self._reader.done():
+            answer.set_result(None)
+        else:
+            self._answers.append(answer)
+            self._leases.put_nowait(lease)
+        return answer
+
+    def close(self) -> None:
+        self._leases.put_nowait(None)
+        self._reader.cancel()
+        self._stream.cancel()
+
+    async def _requests(self) -> AsyncIterator[Any]:
+        while (lease := await self._leases.get()) is not None:
+            yield etcdrpc.LeaseKeepAliveRequest(ID=lease)
+
+    async def _read(self) -> None:
+        try:
+            async for response in self._stream:
+                answer = self._answers.popleft()
+                if not answer.done():
+                    answer.set_result(response.TTL)
+        except grpc.aio.AioRpcError as error:
+            log.debug("the renewal stream to %s broke: %s", self.member.address, error.details())
+        finally:
+            for answer in self._answers:
+                if not answer.done():
+                    answer.set_result(None)
+
+
+def put(key: bytes, value: bytes, lease: int = 0) -> Any:
+    return etcdrpc.RequestOp(request_put=etcdrpc.PutRequest(key=key, value=value, lease=lease))
+
+
+def get(key: bytes, range_end: bytes = b"", **options: Any) -> Any:
+    request = etcdrpc.RangeRequest(key=key, range_end=range_end, **options)
+    return etcdrpc.RequestOp(request_range=request)
+
+
+def delete(key: bytes, range_end: bytes = b"") -> Any:
+    request = etcdrpc.DeleteRangeRequest(key=key, range_end=range_end)
+    return etcdrpc.RequestOp(request_delete_range=request)
+
+
+def has_value(key: bytes, value: bytes) -> Any:
+    return etcdrpc.Compare(key=key, target=etcdrpc.Compare.VALUE, value=value)
+
+
+def has_revision(key: bytes, revision: int) -> Any:
+    """Revision 0 means that the key does not exist."""
+    return etcdrpc.Compare(key=key, target=etcdrpc.Compare.MOD, mod_revision=revision)
+
+
+def value_of(response: Any) -> bytes:
+    """What a `get` in a transaction found, or nothing."""
+    pairs = response.response_range.kvs
+    return bytes(pairs[0].value) if pairs else b""

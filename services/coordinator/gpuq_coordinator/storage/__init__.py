@@ -1,0 +1,1 @@
+"""The object store: signed URLs, logs and the collection of garbage."""

@@ -1,0 +1,100 @@
+"""Everything that exists only while this coordinator leads."""
+
+import asyncio
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gpuq_coordinator import clock
+from gpuq_coordinator.api.sessions import Sessions
+from gpuq_coordinator.rules import admin, timers
+from gpuq_coordinator.rules.state import Changes, State, Table
+from gpuq_coordinator.settings import Config
+from gpuq_coordinator.state.database import Database
+from gpuq_coordinator.state.engine import Engine
+from gpuq_coordinator.state.upkeep import Upkeep
+from gpuq_coordinator.storage.collector import Collector
+from gpuq_coordinator.storage.logs import Logs
+from gpuq_coordinator.storage.store import Store
+from gpuq_sdk.errors import AuthenticationError
+
+
+def hash_secret(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode()).digest()
+
+
+class Term:
+    def __init__(
+        self, config: Config, state: State, database: Database, store: Store, upkeep: Upkeep
+    ) -> None:
+        self.config, self.database, self.store, self.upkeep = config, database, store, upkeep
+        self.engine = Engine(state, database)
+        self.sessions = Sessions(self.engine, database)
+        self.logs = Logs(store)
+        self.collector = Collector(self.engine, database, store, self.logs)
+        self.streams: dict[asyncio.Timeout, bytes] = {}
+        """Open streaming calls, each with its token's hash. Expiring the time-out ends one."""
+        self._watchers: dict[int, set[asyncio.Event]] = {}
+        self.engine.listeners.append(self._announce)
+
+    def start(self, group: asyncio.TaskGroup) -> None:
+        for name, role, secret in self.config.tokens:
+            self.engine.post(admin.configure_token, name, role, hash_secret(secret))
+        group.create_task(self.engine.run())
+        group.create_task(self._tick())
+        group.create_task(self._expire_streams())
+        group.create_task(self.sessions.watch_leases())
+        group.create_task(self.sessions.sweep_leases())
+        group.create_task(self.logs.run())
+        group.create_task(self.collector.run())
+        if self.config.keep:
+            group.create_task(self.collector.expire(self.config.keep))
+
+    def end_streams(self, only_unauthenticated: bool = False) -> None:
+        ended = set(self.streams.values())
+        for secret_hash in list(ended) if only_unauthenticated else ():
+            try:
+                admin.authenticate(self.engine.state, clock.now(), secret_hash)
+                ended.remove(secret_hash)
+            except AuthenticationError:
+                continue
+        for scope, secret_hash in self.streams.items():
+            if secret_hash in ended and not scope.expired():
+                scope.reschedule(0)
+
+    @contextmanager
+    def watching(self, job_id: int) -> Iterator[asyncio.Event]:
+        """The event is set whenever the job or its log has changed."""
+        changed = asyncio.Event()
+        watchers = self._watchers.setdefault(job_id, set())
+        watchers.add(changed)
+        try:
+            yield changed
+        finally:
+            watchers.remove(changed)
+            if not watchers:
+                del self._watchers[job_id]
+
+    def notify(self, job_id: int) -> None:
+        for changed in self._watchers.get(job_id, ()):
+            changed.set()
+
+    def _announce(self, changes: Changes) -> None:
+        for job_id in changes.observed:
+            self.notify(job_id)
+        for table, name in changes.records:
+            if table is Table.JOBS:
+                self.notify(int(name))
+            elif table is Table.TOKENS:
+                self.end_streams(only_unauthenticated=True)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(timers.TICK_SECONDS)
+            if self.database.leadership.fresh:
+                await self.engine.apply(timers.tick)
+
+    async def _expire_streams(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self.end_streams(only_unauthenticated=True)
