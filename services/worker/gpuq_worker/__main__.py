@@ -1,0 +1,3 @@
+from gpuq_worker.main import main
+
+main()

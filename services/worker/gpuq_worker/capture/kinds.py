@@ -1,0 +1,67 @@
+"""What a file's name and size say about how it is written."""
+
+import re
+from enum import Enum, auto
+
+from gpuq_sdk.snapshot.tree import Node, Tree
+from gpuq_sdk.units import MIB
+
+_CHECKPOINT = re.compile(
+    rb"\.(pt|pth|ckpt|safetensors|bin|npz|npy|pkl|pickle|joblib|h5|hdf5|keras|msgpack|distcp|onnx"
+    rb"|gguf|pb|tar|pdparams|index|data-\d+-of-\d+)([._-]?(tmp|temp|part)\w*)?$",
+    re.I,
+)
+_LOG = re.compile(
+    rb"\.(log(\.\d+)?|out|err|csv|tsv|jsonl|ndjson|wandb)$|tfevents|^std(out|err)(\.txt)?$"
+    rb"|(^|[._-])logs?([._-].*)?\.txt$",
+    re.I,
+)
+_DATABASE = re.compile(rb"\.(db|sqlite3?)(-wal|-shm|-journal)?$", re.I)
+_TRAINER_FOLDER = re.compile(rb"((?:.*/)?)checkpoint-\d+", re.S)
+_TRAINER_FILES = (b"/trainer_state.json", b"/training_args.bin")
+
+
+class Kind(Enum):
+    LOG = auto()
+    """It only grows, so any prefix will do."""
+    OPEN = auto()
+    """Held open for the whole run; copied as it is, and flagged."""
+    HEAVY = auto()
+    """A checkpoint format, or large: it must have been still for the quiet period."""
+    LIGHT = auto()
+    RESTLESS = auto()
+    """A small file that is rewritten all the time. It is copied whole, from any moment."""
+
+
+def is_checkpoint_format(path: bytes) -> bool:
+    return _CHECKPOINT.search(path) is not None
+
+
+def by_name(path: bytes, node: Node) -> Kind:
+    if is_checkpoint_format(path):
+        return Kind.HEAVY
+    if _LOG.search(path.rpartition(b"/")[2]):
+        return Kind.LOG
+    if _DATABASE.search(path):
+        return Kind.OPEN
+    return Kind.HEAVY if node.size > MIB else Kind.LIGHT
+
+
+def without_unfinished_saves(tree: Tree) -> Tree:
+    """Leaves out a checkpoint-N/ that a Hugging Face Trainer has not finished.
+
+    The Trainer writes trainer_state.json last, and resumes from the highest N without a check.
+    """
+    nodes = tree.nodes
+    matches = (_TRAINER_FOLDER.fullmatch(path) for path in nodes if b"checkpoint-" in path)
+    folders = [(match[0], match[1]) for match in matches if match and not nodes[match[0]].is_file]
+    trainers = {home for path, home in folders if any(path + f in nodes for f in _TRAINER_FILES)}
+    unfinished = tuple(
+        path + b"/"
+        for path, home in folders
+        if home in trainers and path + _TRAINER_FILES[0] not in nodes
+    )
+    if not unfinished:
+        return tree
+    kept = {path: node for path, node in nodes.items() if not (path + b"/").startswith(unfinished)}
+    return Tree(kept, tree.skipped)

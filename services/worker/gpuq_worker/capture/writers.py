@@ -1,0 +1,83 @@
+"""Tells whether anyone has a file open for writing.
+
+The kernel refuses a read lease while anyone has, and holds back a new writer while we keep one.
+Comparing stat or reading /proc leaves gaps, so /proc serves only where there are no leases.
+"""
+
+import fcntl
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gpuq_sdk.snapshot.tree import open_file
+from gpuq_worker.keeper import tree as processes
+
+
+class Writers:
+    def __init__(self, scratch: Path, keeper_pid: Callable[[], int]) -> None:
+        """`scratch` is a folder on the same file system as the files."""
+        self._keeper_pid = keeper_pid
+        self._frozen_writers: set[int] | None = None
+        probe = scratch / "lease-probe"
+        probe.touch()
+        with probe.open("rb") as file:
+            self.has_leases = _lease(file.fileno()) is True
+        probe.unlink()
+
+    def exclude(self, descriptor: int) -> bool:
+        """False if the file is open for writing. Else writers wait until the descriptor is closed."""
+        granted = _lease(descriptor) if self.has_leases else None
+        if granted is not None:
+            return granted
+        known = self._frozen_writers
+        return os.fstat(descriptor).st_ino not in (self._from_proc() if known is None else known)
+
+    def is_open(self, path: bytes) -> bool:
+        try:
+            with open_file(path) as file:
+                return not self.exclude(file.fileno())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    @contextmanager
+    def standstill(self) -> Iterator[None]:
+        """Without leases, only stopping the job keeps it from opening a file meanwhile."""
+        if self.has_leases or self._frozen_writers is not None:
+            yield
+            return
+        tree = processes.descendants(self._keeper_pid())
+        try:
+            processes.stop(tree)
+            self._frozen_writers = self._from_proc()
+            yield
+        finally:
+            self._frozen_writers = None
+            processes.send(tree, signal.SIGCONT)
+
+    def _from_proc(self) -> set[int]:
+        inodes = set()
+        for process in processes.descendants(self._keeper_pid()):
+            with suppress(OSError):
+                for link in Path(f"/proc/{process.pid}/fd").iterdir():
+                    with suppress(OSError):
+                        if link.lstat().st_mode & 0o200:
+                            inodes.add(link.stat().st_ino)
+                for line in Path(f"/proc/{process.pid}/maps").read_bytes().splitlines():
+                    if (fields := line.split())[1][1::2] == b"ws":
+                        inodes.add(int(fields[4]))
+        return inodes
+
+
+def _lease(descriptor: int) -> bool | None:
+    """None where leases are not to be had, as on another user's file."""
+    try:
+        # A writer's arrival is signalled to us. SIGIO would kill us; SIGURG is ignored.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True

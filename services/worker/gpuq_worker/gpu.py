@@ -1,0 +1,147 @@
+"""Reads GPUs through NVML. Any call may hang, and any field may be unsupported."""
+
+import os
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pynvml
+
+from gpuq_sdk.errors import StateError
+from gpuq_sdk.units import GIB, format_size
+from gpuq_sdk.v1.fleet_pb2 import Gpu
+from gpuq_worker.node import ram_bytes
+
+T = TypeVar("T")
+HANG_SECONDS = 5
+FOREIGN_MEMORY = GIB
+FOREIGN_LOAD = 15
+_UNSUPPORTED = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+)
+_NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_BRANDS = {"nvidia", "geforce", "tesla", "quadro"}
+
+
+@dataclass(frozen=True)
+class Reading:
+    utilization: int | None = None
+    memory_used: int | None = None
+    temperature: int | None = None
+    processes: int = 0
+    """Their ids are the host's, which mean nothing in a container, so they are only counted."""
+    fault: str = ""
+
+    @property
+    def use(self) -> str:
+        """What shows that the GPU is in use, if anything."""
+        signs = [f"{self.processes} other process(es)"] * bool(self.processes)
+        if (self.memory_used or 0) > FOREIGN_MEMORY:
+            signs.append(f"{format_size(self.memory_used or 0)} of memory in use")
+        if (self.utilization or 0) >= FOREIGN_LOAD:
+            signs.append(f"{self.utilization}% load")
+        return ", ".join(signs)
+
+
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """In a thread that can be left behind, since a hung driver never lets go of it."""
+    future: Future[T] = Future()
+
+    def work() -> None:
+        future.set_running_or_notify_cancel()
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="nvml", daemon=True).start()
+    return future
+
+
+def discover() -> list[Gpu]:
+    """All GPUs, in PCI bus order; none on a machine without a driver."""
+    try:
+        return in_background(_discover).result(4 * HANG_SECONDS)
+    except TimeoutError:
+        raise StateError("NVML does not answer; check the driver with nvidia-smi") from None
+    except pynvml.NVMLError as error:
+        if error.value in _NO_DRIVER:
+            return []
+        raise StateError(f"NVML failed ({error}); check the driver with nvidia-smi") from None
+
+
+def visible(gpus: list[Gpu]) -> list[Gpu]:
+    """Those that this process's own CUDA_VISIBLE_DEVICES leaves it."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return gpus
+    words = [word.strip() for word in listed.split(",")]
+    uuids = tuple(word for word in words if word.startswith("GPU-"))
+    return [gpu for gpu in gpus if str(gpu.index) in words or gpu.uuid.startswith(uuids)]
+
+
+def model_class(model: str) -> str:
+    """h100 for "NVIDIA H100 80GB HBM3", a100 for "NVIDIA A100-SXM4-40GB", rtx4090, rtx3080ti."""
+    words = [word for word in re.findall(r"[a-z0-9]+", model.lower()) if word not in _BRANDS]
+    number = next((i for i, word in enumerate(words) if re.search(r"\d", word)), len(words))
+    suffixes = [word for word in words[number + 1 : number + 3] if word in ("ti", "super", "ada")]
+    return "".join([*words[: number + 1], *suffixes]) or "gpu"
+
+
+def read(gpu: Gpu) -> Reading:
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+        load, memory = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle), _memory(handle)
+        kinds = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
+        ecc_errors = _optional(pynvml.nvmlDeviceGetTotalEccErrors, handle, *kinds)
+        return Reading(
+            utilization=load.gpu if load else None,
+            memory_used=memory.used if memory else None,
+            temperature=_optional(
+                pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU
+            ),
+            processes=len(_optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()),
+            fault=f"the GPU has {ecc_errors} uncorrectable ECC errors; reset it"
+            if ecc_errors
+            else "",
+        )
+    except pynvml.NVMLError as error:
+        return Reading(fault=f"NVML cannot read the GPU ({error}); check it with nvidia-smi")
+
+
+def _discover() -> list[Gpu]:
+    pynvml.nvmlInit()
+    found = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            memory = _memory(handle)
+            uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+        except pynvml.NVMLError as error:
+            # One GPU that has fallen off the bus must not take its neighbours out of service.
+            if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_UNKNOWN):
+                continue
+            raise
+        # A GPU that reports no memory, like the GB10, shares the system's.
+        size = memory.total if memory else ram_bytes()
+        found.append(Gpu(index=index, uuid=uuid, model=model, memory_bytes=size))
+    return found
+
+
+def _memory(handle: Any) -> Any:
+    # The first version counts what the driver reserves as used, up to a gigabyte on a large card.
+    newer = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    return newer or _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+
+
+def _optional(call: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return call(*args)
+    except pynvml.NVMLError as error:
+        if error.value in _UNSUPPORTED:
+            return None
+        raise

@@ -1,0 +1,198 @@
+"""One job under the keeper, from its locks to its last process."""
+
+import errno
+import math
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from gpuq_worker.keeper import tree
+from gpuq_worker.keeper.locks import Locks, Superseded
+from gpuq_worker.keeper.spool import Spool
+
+POLL_SECONDS = 0.02
+# What a job leaves behind gets a moment to end by itself, as a `tee` does, and then a short grace.
+LINGER_SECONDS = 0.2
+LEFTOVER_GRACE = 5.0
+
+
+def now() -> float:
+    """Shared with the agent, and counts a suspend."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+@dataclass
+class Order:
+    command: list[str]
+    env: dict[str, str]
+    secrets: list[str]
+    log: str
+    prepared: str
+    """Where the agent keeps the job's folder before and after the run."""
+    folder: str
+    """Where it is while the job runs, which is the same for every attempt on this node."""
+    locks: list[str]
+    rank: int
+    grace: float
+    deadline: float = math.inf
+
+
+@dataclass
+class Exit:
+    started: bool = False
+    status: int = 0
+    """The exit code, or minus the signal."""
+    at: float = 0
+    """When the main process ended, by the wall clock."""
+    asked: bool = False
+    """It was still running when it was told to stop."""
+    handled: bool = False
+    """A process caught the SIGTERM."""
+    killed: bool = False
+    cause: str = ""
+    """Why the keeper, unasked, killed it or did not start it."""
+    errno: int = 0
+    disk_was_full: bool = False
+
+
+@dataclass
+class Run:
+    order: Order
+    locks: Locks
+    exit: Exit = field(default_factory=Exit)
+    done: bool = False
+    output: int | None = None
+    """The pipe that the job writes to."""
+    _mark: str = field(default_factory=lambda: os.urandom(12).hex())
+    _main: subprocess.Popen[bytes] | None = None
+    _spool: Spool | None = None
+    _term_at: float = math.inf
+    _kill_at: float = math.inf
+    _told: set[tuple[int, int]] = field(default_factory=set)
+
+    @property
+    def timeout(self) -> float | None:
+        """How long the keeper may sleep. No signal tells of a grandchild's end, so that is polled."""
+        if self._main is None or self._kill_at < math.inf:
+            return POLL_SECONDS
+        return None if self.order.deadline == math.inf else min(self.order.deadline - now(), 1)
+
+    def stop(self, grace: float) -> None:
+        self._reap()
+        self.exit.asked |= not self.exit.at
+        self._term_at, self._kill_at = now(), min(self._kill_at, now() + grace)
+
+    def is_intact(self) -> bool:
+        """No process is dying, which would close a half-written file as if it were whole."""
+        self._reap()
+        dying = any(process.exiting for process in tree.descendants(os.getpid()))
+        return self._main is not None and self._kill_at == math.inf and not dying
+
+    def check_eviction(self) -> None:
+        if self.locks.is_evicted(self._mark):
+            self._kill_for("a later attempt on this node took its place")
+
+    def pump(self) -> bool:
+        """Moves some of the job's output to the spool. False if there is none right now."""
+        if self.output is None or self._spool is None:
+            return False
+        try:
+            data = os.read(self.output, 1 << 20)
+        except BlockingIOError:
+            return False
+        self._spool.write(data)
+        if not data:
+            os.close(self.output)
+            self.output = None
+        return bool(data)
+
+    def advance(self) -> None:
+        if now() >= self.order.deadline and not self.exit.at:
+            self._kill_for("it has --no-overlap, and its worker lost touch with the coordinator")
+        if self._main is None:
+            self._try_to_start()
+        elif not self._reap():
+            self._finish()
+        elif now() >= self._kill_at:
+            self.exit.killed = True
+            tree.send(tree.descendants(os.getpid()), signal.SIGKILL)
+        elif now() >= self._term_at:
+            self.exit.handled |= tree.terminate(os.getpid(), self._told)
+
+    def _kill_for(self, cause: str) -> None:
+        if not self.exit.at:
+            self.exit.cause = self.exit.cause or cause
+        self._kill_at = now()
+
+    def _try_to_start(self) -> None:
+        order = self.order
+        try:
+            if self._kill_at < math.inf:
+                self._finish()
+            elif self.locks.take(order.locks, order.rank):
+                self._start()
+        except Superseded:
+            self.exit.cause = "a later attempt on this node has its place"
+            self._finish()
+        except (OSError, ValueError) as error:
+            self.exit.errno = getattr(error, "errno", None) or errno.EINVAL
+            self._finish()
+
+    def _start(self) -> None:
+        order = self.order
+        self.locks.sign(order.rank, self._mark, order.folder)
+        self._spool = Spool(order.log, order.secrets)
+        self.locks.discard(order.folder)
+        os.rename(order.prepared, order.folder)
+        self.output, write_end = os.pipe()
+        os.set_blocking(self.output, False)
+        try:
+            self._main = subprocess.Popen(
+                order.command,
+                env={**order.env, tree.MARK: self._mark},
+                cwd=order.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=write_end,
+                stderr=write_end,
+                start_new_session=True,
+            )
+        finally:
+            os.close(write_end)
+        self.exit.started = True
+        with suppress(OSError):  # On a full disk, the mark alone must do.
+            self.locks.sign(order.rank, self._mark, order.folder, tree.look_up(self._main.pid))
+
+    def _reap(self) -> bool:
+        """Whether any descendant is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if not pid:
+                return True
+            if self._main is not None and pid == self._main.pid and not self.exit.at:
+                self.exit.status = self._main.returncode = os.waitstatus_to_exitcode(status)
+                self.exit.at = time.time()
+                if self._kill_at == math.inf:
+                    self._term_at = now() + LINGER_SECONDS
+                    self._kill_at = self._term_at + min(self.order.grace, LEFTOVER_GRACE)
+
+    def _finish(self) -> None:
+        while self.pump():
+            pass
+        if self.output is not None:
+            os.close(self.output)
+        if self._spool is not None:
+            self._spool.close()
+            self.exit.disk_was_full = self._spool.disk_was_full
+            try:
+                os.rename(self.order.folder, self.order.prepared)
+            except OSError:
+                self.locks.discard(self.order.folder)
+        self.locks.is_evicted(self._mark)
+        self.locks.release()
+        self.done = True

@@ -1,0 +1,74 @@
+"""Writes a job's log to the node's disk, with its secrets masked and its size bounded."""
+
+import os
+import re
+from collections.abc import Iterable
+
+MASK = b"***"
+MAX_LOG = 1 << 30
+KEPT_END = 8 << 20
+
+
+class Spool:
+    def __init__(
+        self, path: str, secrets: Iterable[str], most: int = MAX_LOG, end: int = KEPT_END
+    ) -> None:
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._room, self._kept_end = most - end - os.fstat(self._file).st_size, end
+        self._secrets = sorted({each.encode() for each in secrets if each}, key=len, reverse=True)
+        self._pattern = re.compile(b"|".join(map(re.escape, self._secrets)))
+        self._undecided = b""
+        self._end, self._skipped = bytearray(), 0
+        self.disk_was_full = False
+
+    def write(self, data: bytes) -> None:
+        self._keep(self._mask(data) if self._secrets else data)
+
+    def close(self) -> None:
+        if self._undecided:
+            self._keep(self._pattern.sub(MASK, self._undecided))
+        skipped = self._skipped + max(len(self._end) - self._kept_end, 0)
+        if skipped:
+            self._append(b"\n[gpuq: %d bytes are left out here; the log's end follows]\n" % skipped)
+        self._append(bytes(self._end[-self._kept_end :]))
+        os.close(self._file)
+
+    def _mask(self, data: bytes) -> bytes:
+        """Holds back an end that could be the start of a secret, until the next write tells."""
+        text = self._undecided + data
+        decided = min(_unfinished_at(text, secret) for secret in self._secrets)
+        parts: list[bytes] = []
+        done = 0
+        for match in self._pattern.finditer(text):
+            if match.start() >= decided:
+                break
+            parts += (text[done : match.start()], MASK)
+            done = match.end()
+        self._undecided = text[max(done, decided) :]
+        return b"".join([*parts, text[done:decided]])
+
+    def _keep(self, data: bytes) -> None:
+        # Nothing more is written once something has been held back, or the order would be lost.
+        written = 0 if self._end else self._append(data[: max(self._room, 0)])
+        self._room -= written
+        self._end += data[written:]
+        if len(self._end) > 2 * self._kept_end:
+            self._skipped += len(self._end) - self._kept_end
+            del self._end[: -self._kept_end]
+
+    def _append(self, data: bytes) -> int:
+        try:
+            written = os.write(self._file, data) if data else 0
+        except OSError:
+            written = 0
+        self.disk_was_full |= written < len(data)
+        return written
+
+
+def _unfinished_at(text: bytes, secret: bytes) -> int:
+    start = max(len(text) - len(secret) + 1, 0)
+    while (start := text.find(secret[:1], start)) >= 0:
+        if secret.startswith(text[start:]):
+            return start
+        start += 1
+    return len(text)

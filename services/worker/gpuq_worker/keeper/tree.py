@@ -1,0 +1,133 @@
+"""Finds and signals processes through /proc: by descent or by a mark, never by name."""
+
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+MARK = "GPUQ_TREE"
+"""A variable that tells a job's processes once their keeper is dead."""
+SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "busybox"}
+_PR_SET_CHILD_SUBREAPER = 36
+_PF_EXITING = 4
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    session: int
+    born: int
+    zombie: bool
+    active: bool
+    exiting: bool
+    catches_term: bool
+
+
+def become_subreaper() -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a child subreaper")
+
+
+def look_up(pid: int) -> Process | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+        # The first thread shows as a zombie while others may still run.
+        zombie = fields[0] in b"ZX" and int(fields[17]) <= 1
+        exiting = bool(int(fields[6]) & _PF_EXITING) and not zombie
+        catches = bool(int(fields[31]) >> (signal.SIGTERM - 1) & 1)
+        ids, active = (int(fields[i]) for i in (1, 3, 19)), fields[0] not in b"TtZX"
+        parent, session, born = ids
+        return Process(pid, parent, session, born, zombie, active, exiting, catches)
+    except (OSError, IndexError):
+        return None
+
+
+def everyone() -> list[Process]:
+    found = (look_up(int(name)) for name in os.listdir("/proc") if name.isdigit())
+    return [process for process in found if process is not None]
+
+
+def _by_parent(processes: Iterable[Process]) -> dict[int, list[Process]]:
+    children: dict[int, list[Process]] = {}
+    for process in processes:
+        children.setdefault(process.parent, []).append(process)
+    return children
+
+
+def descendants(pid: int) -> list[Process]:
+    return _with_descendants(lambda process: process.parent == pid)
+
+
+def _with_descendants(is_root: Callable[[Process], bool]) -> list[Process]:
+    processes = everyone()
+    children, found = _by_parent(processes), list(filter(is_root, processes))
+    for process in found:
+        found += children.pop(process.pid, ())
+    return list(dict.fromkeys(found))
+
+
+def send(processes: Iterable[Process], number: int) -> None:
+    for process in processes:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(process.pid, number)
+
+
+def stop(processes: list[Process]) -> None:
+    """SIGSTOP, and a short wait for it to take hold."""
+    send(processes, signal.SIGSTOP)
+    for _ in range(200):
+        if not any((now := look_up(process.pid)) and now.active for process in processes):
+            return
+        time.sleep(0.001)
+
+
+def terminate(root: int, told: set[tuple[int, int]]) -> bool:
+    """Sends SIGTERM top-down to those of root's children that were not told yet.
+
+    It stops at a process that catches the signal, whose children get it when it has exited:
+    signalling a trainer's data loaders along with it spoils its last save. A shell is passed
+    through, since it runs its trap only after its command. Returns whether any process caught it.
+    """
+    children = _by_parent(everyone())
+    front, caught = children.get(root, []), False
+    for process in front:
+        if (process.pid, process.born) in told or process.zombie:
+            continue
+        told.add((process.pid, process.born))
+        caught |= process.catches_term
+        if not process.catches_term or _is_shell(process.pid):
+            front += children.get(process.pid, ())
+        send([process], signal.SIGTERM)
+        send([process], signal.SIGCONT)
+    return caught
+
+
+def kill_until_gone(is_root: Callable[[Process], bool]) -> None:
+    """Kills the processes that match, with their descendants, and those born meanwhile."""
+    doomed: set[tuple[int, int]] = set()
+    while True:
+        found = _with_descendants(lambda p: (p.pid, p.born) in doomed or is_root(p))
+        if not (alive := [process for process in found if not process.zombie]):
+            return
+        doomed.update((process.pid, process.born) for process in alive)
+        send(alive, signal.SIGKILL)
+        time.sleep(0.005)
+
+
+def has_mark(pid: int, mark: str) -> bool:
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            return f"{MARK}={mark}".encode() in file.read().split(b"\0")
+    except OSError:
+        return False
+
+
+def _is_shell(pid: int) -> bool:
+    try:
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe")) in SHELLS
+    except OSError:
+        return False

@@ -1,0 +1,78 @@
+"""Sends an attempt's spooled log to the coordinator: every few seconds, or live while followed."""
+
+import asyncio
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from gpuq_sdk.contract import LOG_BLOCK
+from gpuq_sdk.snapshot.remote import Remote
+from gpuq_sdk.v1.worker_service_pb2 import AppendLogRequest, Fence
+from gpuq_worker.keeper.run import now
+
+FIRST_STORE_SECONDS = 0.5
+STORE_SECONDS = 5.0
+LIVE_SECONDS = 0.05
+
+
+class LogSender:
+    def __init__(self, spool: Path, fence: Fence, remote: Remote) -> None:
+        self._spool, self._fence, self._remote = spool, fence, remote
+        self._sent = self._stored = 0
+        self._followed = self._ended = False
+        self._store_at = now() + FIRST_STORE_SECONDS
+        self._stirred = asyncio.Event()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._size()
+
+    def set_followed(self, followed: bool) -> None:
+        if followed != self._followed:
+            self._followed = followed
+            self._stirred.set()
+
+    def store_soon(self) -> None:
+        """So that the stored log reaches as far as a checkpoint does."""
+        self._store_at = now()
+        self._stirred.set()
+
+    def end(self) -> None:
+        self._ended = True
+        self._stirred.set()
+
+    async def run(self) -> None:
+        """Returns once end() has been called and the whole log is in the store."""
+        while True:
+            self._stirred.clear()
+            size, ended = self._size(), self._ended
+            store = size > self._stored and (ended or now() >= self._store_at)
+            if store or (self._followed and size != self._sent):
+                await asyncio.to_thread(self._send, size, store)
+                if store:
+                    self._store_at = now() + STORE_SECONDS
+            if ended and self._stored >= size:
+                return
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LIVE_SECONDS if self._followed else FIRST_STORE_SECONDS):
+                    await self._stirred.wait()
+
+    def _size(self) -> int:
+        try:
+            return self._spool.stat().st_size
+        except FileNotFoundError:
+            return 0
+
+    def _send(self, size: int, store: bool) -> None:
+        with self._spool.open("rb") as file:
+            while True:
+                offset = min(self._sent, size)
+                data = os.pread(file.fileno(), min(LOG_BLOCK, size - offset), offset)
+                last = offset + len(data) >= size
+                request = AppendLogRequest(
+                    fence=self._fence, offset=offset, data=data, store=store and last
+                )
+                self._sent = self._remote.call(lambda to: to.workers.AppendLog, request).next_offset
+                if last and self._sent >= size:
+                    self._stored = size if store else self._stored
+                    return

@@ -1,0 +1,71 @@
+"""The state folder, which a node's workers share."""
+
+import os
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from gpuq_sdk.errors import StateError
+from gpuq_sdk.files import remove_tree, write_private
+from gpuq_sdk.units import MIB
+
+FORMAT = "1"
+DISK_RESERVE = 16 * MIB
+"""With less than this free, the disk counts as full."""
+
+
+class Node:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.jobs, self.cache, self.trash = root / "jobs", root / "cache", root / "trash"
+        root.mkdir(parents=True, exist_ok=True, mode=0o700)
+        if (found := self._settle("format", FORMAT)) != FORMAT:
+            raise StateError(
+                f"{root} has format {found}, and this release reads format {FORMAT}; upgrade "
+                "gpuqctl, or give another --state-dir"
+            )
+        for folder in (self.jobs, self.cache, self.trash, root / "locks", root / "workers"):
+            folder.mkdir(exist_ok=True)
+        self.id = self._settle("id", secrets.token_hex(8))
+        self.boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+    def worker_dir(self, name: str) -> Path:
+        return self.root / "workers" / name
+
+    def disk_free(self) -> int:
+        return shutil.disk_usage(self.root).free
+
+    def empty_trash(self) -> None:
+        for path in self.trash.iterdir():
+            with suppress(OSError):  # Another worker is at it too; the next round finishes.
+                remove_tree(path)
+
+    def _settle(self, name: str, proposal: str) -> str:
+        """A file's content, which of several workers that start at once the first one decides."""
+        file = self.root / name
+        if not file.exists():
+            draft = self.root / f".{name}-{secrets.token_hex(4)}"
+            write_private(draft, proposal)
+            with suppress(FileExistsError):
+                os.link(draft, file)
+            draft.unlink()
+        return file.read_text().strip()
+
+
+def ram_bytes() -> int:
+    """The machine's memory, or its container's limit."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            base, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+            if controllers in ("", "memory"):
+                for group in (Path(path), *Path(path).parents):
+                    with suppress(OSError, ValueError):
+                        limits.append(
+                            int(Path(f"/sys/fs/cgroup/{base}/{group}/{name}").read_text())
+                        )
+    return min(limits)

@@ -1,0 +1,45 @@
+"""What a worker's attempts share."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpuq_sdk.connection import Connection
+from gpuq_sdk.snapshot.codec import Link
+from gpuq_sdk.snapshot.http import Http
+from gpuq_sdk.snapshot.remote import Remote
+from gpuq_worker.cache import Cache
+from gpuq_worker.health import Health
+from gpuq_worker.keeper_link import KeeperLink
+from gpuq_worker.node import Node
+
+
+@dataclass
+class Site:
+    name: str
+    node: Node
+    attempts: Path
+    cache: Cache
+    keeper: KeeperLink
+    health: Health
+    connection: Connection
+    """For logs and URLs. The stream has a connection of its own, which they cannot delay."""
+    http: Http
+    python: str
+    job_env: dict[str, str]
+    on_change: Callable[[bool], None]
+    """Tells the coordinator of a change: at once if given True, else in a moment."""
+    link: Link = field(default_factory=Link)
+    acknowledged_at: float = 0
+    """When the last beat that the coordinator acknowledged was sent."""
+
+    def remote(self) -> Remote:
+        """Transfers that wait for the store however long it is away."""
+        loop = asyncio.get_running_loop()
+
+        def doubt(trouble: str) -> None:
+            loop.call_soon_threadsafe(self.health.doubt_store)
+
+        return Remote(self.connection, math.inf, self.http, self.link, doubt)

@@ -1,0 +1,21 @@
+"""Blocking work that a task owns."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def blocking(work: Callable[..., T], *args: Any) -> T:
+    """Like to_thread, but a cancelled task waits for its thread before its files are removed."""
+    future = asyncio.get_running_loop().run_in_executor(None, work, *args)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        while not future.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
+        future.exception()
+        raise
