@@ -1,0 +1,3 @@
+from gpuq_cli.main import main
+
+main()

@@ -1,0 +1,89 @@
+"""gpuqctl cancel, retry, update and rm."""
+
+import click
+
+from gpuq_cli import job_views
+from gpuq_cli.output import Format, formatted, say
+from gpuq_cli.session import connect, require_some, selects_jobs
+from gpuq_sdk.models import Job
+from gpuq_sdk.program import DURATION
+from gpuq_sdk.selection import Jobs
+from gpuq_sdk.units import format_ids
+
+
+@click.command()
+@selects_jobs(changes=True)
+@formatted
+def cancel(format: Format, jobs: Jobs, dry_run: bool) -> None:
+    """Stops jobs: SIGTERM, then SIGKILL after their grace period. Their output is kept."""
+    require_some(jobs)
+    with connect() as client:
+        _report(format, client.cancel(jobs, dry_run=dry_run), dry_run, "Cancelled", "unfinished")
+
+
+@click.command()
+@selects_jobs(changes=True)
+@click.option("--fresh", is_flag=True, help="Start from nothing, not from the checkpoint.")
+@formatted
+def retry(format: Format, jobs: Jobs, dry_run: bool, fresh: bool) -> None:
+    """Queues failed or cancelled jobs again, with the jobs that failed by depending on them."""
+    require_some(jobs)
+    with connect() as client:
+        changed = client.retry(jobs, fresh=fresh, dry_run=dry_run)
+    _report(format, changed, dry_run, "Queued", "failed or cancelled")
+
+
+@click.command()
+@selects_jobs(changes=True)
+@click.option(
+    "--priority", type=click.IntRange(-(10**9), 10**9), metavar="N", help="Higher runs first."
+)
+@click.option("--time-limit", type=DURATION, help="Also for a running attempt; 0 lifts it.")
+@click.option("--class", "classes", multiple=True, metavar="C", help="Move them to this class.")
+@click.option("--worker", metavar="TARGET", help="Pin them here; '' lets them run anywhere.")
+@formatted
+def update(
+    format: Format,
+    jobs: Jobs,
+    dry_run: bool,
+    priority: int | None,
+    time_limit: float | None,
+    classes: tuple[str, ...],
+    worker: str | None,
+) -> None:
+    """Changes unfinished jobs. `update --on node2 --worker node3-gpu0` rescues a dead node's queue."""
+    require_some(jobs)
+    with connect() as client:
+        changed = client.update(
+            jobs,
+            priority=priority,
+            time_limit=time_limit,
+            classes=classes,
+            worker=worker,
+            dry_run=dry_run,
+        )
+    _report(format, changed, dry_run, "Updated", "unfinished")
+
+
+@click.command()
+@selects_jobs(changes=True)
+@formatted
+def rm(format: Format, jobs: Jobs, dry_run: bool) -> None:
+    """Deletes finished jobs, with their outputs, logs and inputs."""
+    require_some(jobs)
+    with connect() as client:
+        _report(format, client.remove(jobs, dry_run=dry_run), dry_run, "Removed", "finished")
+
+
+def _report(format: Format, jobs: list[Job], dry_run: bool, done: str, kind: str) -> None:
+    def tell() -> None:
+        if not jobs:
+            say(f"No {kind} job matches, so nothing changed.")
+        elif dry_run:
+            job_views.job_table(jobs)
+        else:
+            stopping = [job.id for job in jobs if job.reason in ("STOPPING", "UPLOADING")]
+            rest = f"; {format_ids(stopping)} will end once the output is stored" * bool(stopping)
+            say(f"{done} {format_ids([job.id for job in jobs])}{rest * (done == 'Cancelled')}")
+
+    format.jobs(jobs, tell)

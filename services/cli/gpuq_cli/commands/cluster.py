@@ -1,0 +1,123 @@
+"""gpuqctl up, down and login."""
+
+import sys
+from typing import Any
+
+import click
+
+from gpuq_cli.local import control
+from gpuq_cli.local.cluster import Cluster
+from gpuq_cli.output import Format, formatted, note, say
+from gpuq_sdk import join as joins
+from gpuq_sdk.client import Client
+from gpuq_sdk.models import to_json
+from gpuq_sdk.program import DURATION, setting
+
+option = click.option
+
+
+@click.command()
+@option(
+    "--workers",
+    type=click.IntRange(0, 256),
+    metavar="N",
+    help="Default: one for each GPU, or two without.",
+)
+@option(
+    "--port",
+    type=click.IntRange(0, 65533),
+    metavar="P",
+    help="7440; the store takes P+1. 0 picks free ports.",
+)
+@option(
+    "--advertise",
+    metavar="HOST[:PORT]",
+    help="Open it to other machines, which dial this; '' closes it.",
+)
+@option("--python", metavar="PATH", help="What `python` means to jobs on this machine.")
+@option("--store", metavar="URL", help="Use this S3 store, and start no MinIO.")
+@option("--bucket", metavar="B", help="The bucket in that store (gpuq).")
+@option("--prefix", metavar="P", help="The start of every key in the bucket (gpuq).")
+@option(
+    "--store-public-url", metavar="URL", help="That store's URL for other machines, if different."
+)
+@option(
+    "--store-ca",
+    type=click.Path(exists=True, resolve_path=True),
+    help="That store's CA certificate.",
+)
+@setting("--store-region", also="AWS_REGION", metavar="R", help="That store's region.")
+@setting(
+    "--store-access-key", also="AWS_ACCESS_KEY_ID", metavar="K", help="That store's access key."
+)
+@setting(
+    "--store-secret-key", also="AWS_SECRET_ACCESS_KEY", metavar="K", help="That store's secret key."
+)
+@setting("--worker-ttl", type=DURATION, help="How long a worker may be silent (15s).")
+@setting("--upload-timeout", type=DURATION, help="How long an input's upload may stall (10m).")
+@setting("--keep", type=DURATION, help="Remove jobs this long after they end (0: never).")
+@option("--foreground", is_flag=True, help="Stay attached; Ctrl-C is then `gpuqctl down`.")
+@formatted
+def up(format: Format, foreground: bool, **flags: Any) -> None:
+    """Starts a cluster on this machine: etcd, MinIO, a coordinator and workers.
+
+    Safe to repeat. It applies the flags that have changed, and remembers them.
+    """
+    cluster = Cluster(joins.home() / "cluster")
+    config = control.up(
+        cluster, {name: value for name, value in flags.items() if value is not None}, note
+    )
+    summary = control.summary(cluster, config)
+
+    def tell() -> None:
+        reach = (
+            f"open to others as {config.public_address}"
+            if config.advertise
+            else "this machine only"
+        )
+        kind = "GPU" if config.gpus else "CPU"
+        say(
+            f"gpuq is up at {summary['coordinator']} ({reach}), with {config.worker_count} {kind} worker(s)."
+        )
+        say(f"Data and logs are in {cluster.root}. Next: gpuqctl submit train.sh")
+
+    format.show(summary, [summary["coordinator"]], tell)
+    if foreground:
+        sys.stdout.flush()
+        control.attend(cluster, note)
+
+
+@click.command()
+@formatted
+def down(format: Format) -> None:
+    """Stops the cluster on this machine. Its jobs are checkpointed, and all data is kept."""
+    stopped = control.down(Cluster(joins.home() / "cluster"), note)
+    message = (
+        "gpuq is down; `gpuqctl up` goes on from here." if stopped else "gpuq was not running."
+    )
+    format.show({"stopped": stopped}, [], lambda: say(message))
+
+
+@click.command()
+@click.argument("join", required=False)
+@formatted
+def login(format: Format, join: str | None) -> None:
+    """Saves a join string, from the argument or stdin, for later commands."""
+    if join is None:
+        join = click.prompt("Join string", hide_input=True) if sys.stdin.isatty() else _from_stdin()
+    parsed = joins.decode(join)
+    with Client(join) as client:
+        caller = client.cluster().caller
+    control.save_login(parsed, note)
+    where = parsed.addresses[0]
+    shown = {**to_json(caller), "addresses": list(parsed.addresses)}
+    format.show(
+        shown, [caller.name], lambda: say(f"Logged in to {where} as {caller.name} ({caller.role})")
+    )
+
+
+def _from_stdin() -> str:
+    content = sys.stdin.buffer.read(1 << 20)
+    return content.decode(
+        "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace"
+    )

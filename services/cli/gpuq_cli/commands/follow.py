@@ -1,0 +1,130 @@
+"""gpuqctl logs and gpuqctl wait."""
+
+import json
+import sys
+from collections.abc import Iterable
+
+import click
+
+from gpuq_cli import job_views
+from gpuq_cli.output import Format, formatted, note
+from gpuq_cli.session import JOB, connect, require_some, selects_jobs
+from gpuq_sdk import program
+from gpuq_sdk.client import Client
+from gpuq_sdk.errors import GpuqError, InvalidArgumentError, NotFoundError, WaitTimeoutError
+from gpuq_sdk.models import Job, JobState, LogPart, to_json
+from gpuq_sdk.program import DURATION
+from gpuq_sdk.selection import Ids, Jobs
+from gpuq_sdk.units import format_ids
+
+TIMED_OUT, GPUQ_FAILED = 124, 125
+MOST_NAMED = 10
+
+
+@click.command()
+@JOB
+@click.option("-f", "--follow", is_flag=True, help="Go on across requeues until the job ends.")
+@click.option("--attempt", type=click.IntRange(1, 10**9), metavar="N", help="Only this attempt.")
+@click.option("--tail", type=click.IntRange(0, 10**9), metavar="N", help="Only the last N lines.")
+@formatted
+def logs(format: Format, job: int, follow: bool, attempt: int | None, tail: int | None) -> None:
+    """Prints a job's log. The job's bytes go to stdout, and gpuq's notes to stderr."""
+    with connect() as client:
+        if (found := client.get(job)).state is JobState.QUEUED and not format.quiet:
+            note(f"job {job} is queued: {found.message}")
+        parts = client.logs(job, follow=follow, attempt=attempt, tail=tail)
+        if format.json:
+            _print_json_lines(parts)
+        else:
+            _print_log(parts, format.quiet)
+
+
+@click.command()
+@selects_jobs()
+@click.option("--timeout", type=DURATION, help="Give up after this long, with exit code 124.")
+@formatted
+def wait(format: Format, jobs: Jobs, timeout: float | None) -> int:
+    """Waits for jobs to end.
+
+    Exits 0 if all completed, else with the first unsuccessful job's exit code (1 if it has none),
+    or 125 if gpuq itself failed.
+    """
+    require_some(jobs)
+    try:
+        with connect() as client:
+            return wait_for(client, format, jobs, timeout=timeout)
+    except GpuqError as error:
+        return _failed(error)
+
+
+def wait_for(
+    client: Client,
+    format: Format,
+    jobs: Jobs | Ids,
+    show_logs: bool = False,
+    timeout: float | None = None,
+) -> int:
+    try:
+        for job in client.jobs(jobs) if show_logs else ():
+            if job.state is JobState.QUEUED:
+                note(f"job {job.id} is queued: {job.message}")
+            _print_log(client.logs(job.id, follow=True), format.quiet, to_stderr=format.json)
+        ended = client.wait_all(jobs, timeout=timeout)
+        if not ended:
+            raise NotFoundError("no job matches; `gpuqctl status --all` lists the jobs")
+    except KeyboardInterrupt:
+        ids = jobs.ids if isinstance(jobs, Jobs) else jobs
+        first, _, last = ids.partition("-") if isinstance(ids, str) else ("", "", "")
+        named = (first if first == last else ids) if isinstance(ids, str) else "JOBS"
+        note(f"detached; the work goes on. To stop it, run `gpuqctl cancel {named}`")
+        raise
+    except GpuqError as error:
+        return _failed(error)
+    if not (show_logs and format.quiet):
+        format.jobs(ended, lambda: _summarise(ended))
+    unsuccessful = [job for job in ended if job.state is not JobState.COMPLETED]
+    return (unsuccessful[0].exit_code or 1) if unsuccessful else 0
+
+
+def _failed(error: GpuqError) -> int:
+    program.complain(error)
+    if isinstance(error, InvalidArgumentError):
+        return program.BAD_USAGE
+    return TIMED_OUT if isinstance(error, WaitTimeoutError) else GPUQ_FAILED
+
+
+def _summarise(jobs: list[Job]) -> None:
+    if completed := [job.id for job in jobs if job.state is JobState.COMPLETED]:
+        note(f"{format_ids(completed)} COMPLETED")
+    others = [job for job in jobs if job.state is not JobState.COMPLETED]
+    for job in others[:MOST_NAMED]:
+        note(f"job {job.id} {job.state}: {job.message}")
+    if others[MOST_NAMED:]:
+        note(f"{format_ids([job.id for job in others[MOST_NAMED:]])} did not complete either")
+
+
+def _print_log(parts: Iterable[LogPart], quiet: bool, to_stderr: bool = False) -> None:
+    stream, mid_line = (sys.stderr if to_stderr else sys.stdout).buffer, False
+    for part in parts:
+        if part.data:
+            stream.write(part.data)
+            stream.flush()
+            mid_line = not part.data.endswith(b"\n")
+        elif not quiet:
+            if mid_line and sys.stderr.isatty():
+                click.echo(err=True)
+            mid_line = False
+            if part.began:
+                note(f"attempt {part.attempt} began on {part.began.worker}")
+            elif part.ended:
+                note(f"attempt {part.attempt} ended: {job_views.ending(part.ended)}")
+
+
+def _print_json_lines(parts: Iterable[LogPart]) -> None:
+    import codecs
+
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    for part in parts:
+        text = decoder.decode(part.data, final=part.ended is not None)
+        line = {"text": text, "began": to_json(part.began), "ended": to_json(part.ended)}
+        click.echo(json.dumps({"attempt": part.attempt, **line}))

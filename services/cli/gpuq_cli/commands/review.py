@@ -1,0 +1,46 @@
+"""gpuqctl reviews, approve and reject: for the owner of a node that runs with --require-approval."""
+
+import click
+
+from gpuq_cli import job_views
+from gpuq_cli.output import Format, formatted, say
+from gpuq_cli.session import JOB, connect
+
+
+@click.command()
+@formatted
+def reviews(format: Format) -> None:
+    """Shows the jobs that await your approval, with their commands and scripts."""
+    with connect() as client:
+        jobs = client.reviews()
+
+    def tell() -> None:
+        if not jobs:
+            say("No job awaits review.")
+        for job in jobs:
+            job_views.story(job)
+            if job.spec is not None:
+                job_views.show_code(job.spec)
+            click.echo()
+
+    format.jobs(jobs, tell)
+
+
+@click.command()
+@JOB
+@formatted
+def approve(format: Format, job: int) -> None:
+    """Lets a job in PENDING_REVIEW run. Needs that worker's token, or an admin's."""
+    with connect() as client:
+        decided = client.approve(job)
+    format.jobs([decided], lambda: say(f"Approved job {job}; it starts on {decided.worker}"))
+
+
+@click.command()
+@JOB
+@formatted
+def reject(format: Format, job: int) -> None:
+    """Sends a job in PENDING_REVIEW back to the queue, for other workers only."""
+    with connect() as client:
+        decided = client.reject(job)
+    format.jobs([decided], lambda: say(f"Rejected job {job}; it is left to other workers"))

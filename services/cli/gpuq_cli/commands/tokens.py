@@ -1,0 +1,110 @@
+"""gpuqctl token."""
+
+import json
+import shlex
+from importlib import metadata
+
+import click
+
+from gpuq_cli import output
+from gpuq_cli.output import Format, formatted, note, say
+from gpuq_cli.session import connect
+from gpuq_sdk import join as joins
+from gpuq_sdk.admin import ROLES
+from gpuq_sdk.contract import VERSION
+from gpuq_sdk.program import DURATION
+
+VENV = "~/.gpuq-venv"
+
+
+@click.group()
+def token() -> None:
+    """Makes, lists and revokes the tokens of users and nodes."""
+
+
+@token.command()
+@click.option("--role", required=True, type=click.Choice(ROLES), help="What it may do.")
+@click.option("--name", required=True, metavar="N", help="Its name; for a person, their user name.")
+@click.option(
+    "--expires", type=DURATION, default="0", help="Its life, such as 7d. Default: no end."
+)
+@formatted
+def create(format: Format, role: str, name: str, expires: float) -> None:
+    """Makes a token, and prints what to paste on the machine that will use it."""
+    with connect() as client:
+        text = client.create_token(name, role, expires=expires)
+    join = joins.decode(text)
+    details = {
+        "name": name,
+        "role": role,
+        "join": text,
+        "addresses": list(join.addresses),
+        "ca": joins.ca_pem(join),
+        "token": join.token,
+        "server_name": join.server_name or None,
+    }
+
+    def tell() -> None:
+        requirement, remark = _requirement()
+        note("paste these two lines on the other machine; they are safe to run twice")
+        # In an environment of its own, so that it changes no training library's version.
+        say(f"python3 -m venv {VENV} && {VENV}/bin/pip install --quiet {shlex.quote(requirement)}")
+        if role == "worker":
+            say(f"GPUQ_JOIN={text} {VENV}/bin/gpuq-worker --detach")
+        else:
+            say(f"echo {text} | {VENV}/bin/gpuqctl login")
+        if remark:
+            note(remark)
+        if join.addresses[0].startswith(("127.", "localhost:")):
+            note(
+                "this cluster is on loopback; for other machines, first run `gpuqctl up --advertise HOST`"
+            )
+
+    format.show(details, [text], tell)
+
+
+@token.command("list")
+@formatted
+def list_tokens(format: Format) -> None:
+    """Lists the tokens, without their secrets."""
+    with connect() as client:
+        tokens = client.tokens()
+    rows = [
+        (
+            t.name,
+            t.role,
+            *(
+                f"{at.astimezone():%Y-%m-%d %H:%M}" if at else "never"
+                for at in (t.created_at, t.expires_at)
+            ),
+        )
+        for t in tokens
+    ]
+    names = [each.name for each in tokens]
+    format.show(tokens, names, lambda: output.table(("NAME", "ROLE", "CREATED", "EXPIRES"), rows))
+
+
+@token.command()
+@click.argument("name")
+@click.option("--force", is_flag=True, help="Also while its workers run jobs, which are requeued.")
+@formatted
+def revoke(format: Format, name: str, force: bool) -> None:
+    """Deletes a token, and disconnects whoever uses it."""
+    with connect() as client:
+        client.revoke_token(name, force=force)
+    format.show({"name": name}, [name], lambda: say(f"Revoked {name}"))
+
+
+def _requirement() -> tuple[str, str]:
+    """How to install what runs here, and a remark if another machine cannot do just that."""
+    origin = json.loads(metadata.distribution("gpuqctl").read_text("direct_url.json") or "{}")
+    if not origin:
+        return f"gpuqctl=={VERSION}", ""
+    url, git = origin["url"], origin.get("vcs_info")
+    requirement = f"git+{url}@{git['commit_id']}" if git else url
+    if url.startswith("file:"):
+        return (
+            requirement,
+            "gpuqctl was installed from a local path; copy that over first, or put its git URL in the line",
+        )
+    return requirement, ""

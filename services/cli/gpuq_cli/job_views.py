@@ -1,0 +1,136 @@
+"""Jobs for people: a table of many, and the whole story of one."""
+
+import shlex
+from datetime import datetime
+
+import click
+
+from gpuq_cli import output
+from gpuq_cli.output import age, say
+from gpuq_sdk.models import Attempt, Job, JobState, Snapshot
+from gpuq_sdk.units import format_duration, format_size, plural
+from gpuq_sdk.v1.job_pb2 import JobSpec
+
+
+def job_table(jobs: list[Job]) -> None:
+    several_users = len({job.user for job in jobs}) > 1
+    output.table(
+        ("ID", "NAME", "PARAMS", "USER", "STATE", "WORKER", "TRY", "TIME", "SAVED", "DETAIL"),
+        (
+            (
+                job.id,
+                job.name,
+                params(job),
+                job.user * several_users,
+                job.state,
+                job.worker,
+                job.attempt,
+                age(job.started_at or job.submitted_at, job.finished_at),
+                saved(job),
+                job.message or (job.notes[-1] if job.notes else ""),
+            )
+            for job in jobs
+        ),
+    )
+
+
+def params(job: Job) -> str:
+    return " ".join(f"{name}={value}" for name, value in job.params.items())
+
+
+def saved(job: Job) -> str:
+    if job.state.final and job.result:
+        return format_size(job.result.bytes)
+    if job.checkpoint and job.state is not JobState.COMPLETED:
+        return f"{age(job.checkpoint.created_at)} ago"
+    return "nothing saved" if job.attempts else ""
+
+
+def command_line(spec: JobSpec) -> str:
+    return shlex.join([*([spec.script.name] if spec.HasField("script") else []), *spec.command])
+
+
+def ending(attempt: Attempt) -> str:
+    """Such as "FAILED, rc=1" or "LOST: node2-gpu0 was silent for 15s"."""
+    text = f"{attempt.outcome or 'open'}"
+    if attempt.exit_code is not None:
+        text += f", rc={attempt.exit_code}"
+    if attempt.signal and "signal" not in attempt.message:
+        text += f" (signal {attempt.signal})"
+    if attempt.message:
+        text += f": {attempt.message}"
+    if attempt.refused_writes:
+        text += f"; {plural(attempt.refused_writes, 'late write')} refused"
+    return text
+
+
+def story(job: Job) -> None:
+    why = f" ({job.reason})" * bool(job.reason) + f": {job.message}" * bool(job.message)
+    lines = [("job", f"{job.id}  {job.name}"), ("state", f"{job.state}{why}"), ("user", job.user)]
+    if job.spec is not None:
+        lines += _spec_lines(job.spec)
+    lines += [("params", params(job)), ("submitted", _when(job.submitted_at))]
+    lines += [("finished", _when(job.finished_at))]
+    for attempt in job.attempts:
+        where = ", ".join([attempt.worker, *attempt.partners])
+        took = age(attempt.started_at, attempt.finished_at)
+        lines.append((f"attempt {attempt.number}", f"{where}, {took}, {ending(attempt)}"))
+    lines += [("checkpoint", _snapshot(each)) for each in job.checkpoints]
+    if job.result:
+        lines.append(("result", _snapshot(job.result)))
+    elif saved(job) == "nothing saved":
+        lines.append(("output", "nothing saved; gpuq keeps only what a job writes to output/"))
+    lines += [("note", note) for note in job.notes]
+    for label, text in lines:
+        if text:
+            say(f"{label:<11} {text}")
+
+
+def show_code(spec: JobSpec) -> None:
+    """Everything inline that will run, for the one who must approve it."""
+    texts = {"requirements": spec.requirements}
+    texts[f"script {spec.script.name}"] = spec.script.content.decode(errors="backslashreplace")
+    for title, text in texts.items():
+        if text:
+            click.echo()
+            say(f"{title}:")
+            for line in text.removesuffix("\n").split("\n"):
+                say(f"  | {line.expandtabs(4)}")
+
+
+def _spec_lines(spec: JobSpec) -> list[tuple[str, str]]:
+    sizes = (("GPU memory", spec.vram_bytes), ("RAM", spec.ram_bytes), ("disk", spec.disk_bytes))
+    needs = [plural(spec.gpus, "GPU")] * bool(spec.gpus)
+    needs += [f"{format_size(size)} {what}" for what, size in sizes if size]
+    needs += [f"class {name}" for name in spec.classes] + [f"on {spec.target}"] * bool(spec.target)
+    flags = {
+        f"priority {spec.priority}": spec.priority,
+        f"{spec.retries} retries": spec.retries,
+        f"time limit {format_duration(spec.time_limit_seconds)}": spec.time_limit_seconds,
+        "preemptible": spec.preemptible,
+        "no requeue": spec.no_requeue,
+        "no overlap": spec.no_overlap,
+        f"resumes from job {spec.resume_from}": spec.resume_from,
+    }
+    inputs = [e.name + f" (job {e.job_id})" * bool(e.job_id) for e in spec.inputs]
+    variables = [f"{name}={shlex.quote(value)}" for name, value in sorted(spec.env.items())]
+    return [
+        ("command", command_line(spec)),
+        ("env", " ".join([*variables, *(f"{name}=(secret)" for name in sorted(spec.secrets))])),
+        ("inputs", ", ".join(["a workdir"] * spec.workdir + inputs)),
+        ("git commit", spec.git_commit),
+        ("needs", ", ".join(needs)),
+        ("options", ", ".join(text for text, is_set in flags.items() if is_set)),
+    ]
+
+
+def _when(moment: datetime | None) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S} ({age(moment)} ago)" if moment else ""
+
+
+def _snapshot(each: Snapshot) -> str:
+    text = f"{plural(each.files, 'file')}, {format_size(each.bytes)}"
+    text += f" ({format_size(each.uploaded_bytes)} sent), by attempt {each.attempt}"
+    text += f", {age(each.created_at)} ago"
+    text += f", {each.open_files} copied while open" * bool(each.open_files)
+    return text + ", DAMAGED" * each.damaged

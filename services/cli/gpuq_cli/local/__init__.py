@@ -1,0 +1,1 @@
+"""The embedded cluster: etcd, MinIO, a coordinator and workers, under one supervisor."""

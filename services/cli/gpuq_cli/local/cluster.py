@@ -1,0 +1,117 @@
+"""The embedded cluster's folder, and the settings that it remembers."""
+
+import json
+import secrets
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from gpuq_sdk.contract import DEFAULT_PORT
+from gpuq_sdk.errors import StateError
+from gpuq_sdk.files import write_private
+from gpuq_sdk.join import split_address
+
+FORMAT = 1
+LOOPBACK = "127.0.0.1"
+SERVER_NAME = "coordinator.gpuq.internal"
+"""In the certificate whatever the address, so that a tunnel or a new host name breaks nothing."""
+
+
+@dataclass(frozen=True)
+class Config:
+    port: int = DEFAULT_PORT
+    store_port: int = DEFAULT_PORT + 1
+    web_port: int = DEFAULT_PORT + 2
+    etcd_port: int = 0
+    etcd_peer_port: int = 0
+    advertise: str = ""
+    node: str = ""
+    workers: int | None = None
+    """As asked for; None is the default."""
+    gpus: list[int] = field(default_factory=list)
+    python: str = ""
+    etcd_program: str = ""
+    minio_program: str = ""
+    store: str = ""
+    """Empty for the embedded MinIO."""
+    store_public_url: str = ""
+    store_ca: str = ""
+    store_region: str = "us-east-1"
+    store_access_key: str = ""
+    store_secret_key: str = ""
+    bucket: str = "gpuq"
+    prefix: str = "gpuq"
+    worker_ttl: float = 15
+    upload_timeout: float = 600
+    keep: float = 0
+
+    @property
+    def host(self) -> str:
+        return split_address(self.advertise)[0] if self.advertise else LOOPBACK
+
+    @property
+    def listen_host(self) -> str:
+        if self.host.startswith("127.") or self.host == "localhost":
+            return LOOPBACK
+        return "[::]" if self.host.startswith("[") else "0.0.0.0"
+
+    @property
+    def public_address(self) -> str:
+        return f"{self.host}:{self._forwarded_port or self.port}"
+
+    @property
+    def public_store(self) -> str:
+        forwarded = self._forwarded_port not in (None, self.port) and self._forwarded_port
+        return f"https://{self.host}:{forwarded + 1 if forwarded else self.store_port}"
+
+    @property
+    def worker_count(self) -> int:
+        default = len(self.gpus) or (0 if self.advertise else 2)
+        return default if self.workers is None else self.workers
+
+    @property
+    def _forwarded_port(self) -> int | None:
+        return split_address(self.advertise)[1] if self.advertise else None
+
+
+class Cluster:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.config_file, self.tls = root / "config.json", root / "tls"
+        self.processes, self.logs = root / "processes", root / "logs"
+        self.supervisor_record, self.status_file = root / "supervisor", root / "status.json"
+        self.stopped = root / "stopped"
+        # MinIO looks for these two names.
+        self.certificate, self.key = self.tls / "public.crt", self.tls / "private.key"
+        self.ca, self.ca_key = self.tls / "ca.crt", self.tls / "ca.key"
+
+    def load(self) -> Config | None:
+        try:
+            stored = json.loads(self.config_file.read_text())
+            if (found := stored.pop("format")) != FORMAT:
+                raise StateError(
+                    f"{self.root} has format {found}, and this release reads format {FORMAT}; "
+                    "upgrade gpuqctl"
+                )
+            return Config(**stored)
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise StateError(
+                f"{self.config_file} is damaged; delete it, and give `gpuqctl up` its flags again"
+            ) from None
+
+    def save(self, config: Config) -> None:
+        write_private(self.config_file, json.dumps({"format": FORMAT, **asdict(config)}, indent=2))
+
+    def secret_file(self, name: str) -> Path:
+        """Made on first use."""
+        file = self.root / "secrets" / name
+        if not file.exists():
+            write_private(file, secrets.token_hex(24))
+        return file
+
+    def secret(self, name: str) -> str:
+        return self.secret_file(name).read_text().strip()
+
+    def log(self, part: str) -> Path:
+        return self.logs / f"{part}.log"

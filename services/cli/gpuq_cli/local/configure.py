@@ -1,0 +1,133 @@
+"""Merges the flags of `up` into the remembered settings, and checks them before anything starts."""
+
+import os
+import random
+import re
+import shutil
+import socket
+import subprocess
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from gpuq_cli.local import parts, programs
+from gpuq_cli.local.cluster import LOOPBACK, Cluster, Config
+from gpuq_sdk import supervision
+from gpuq_sdk.contract import MIN_WORKER_TTL, check_name
+from gpuq_sdk.errors import InvalidArgumentError, StateError
+from gpuq_sdk.join import host_as_node, split_address
+
+_ONLY_WITH_STORE = ("store_public_url", "store_ca")
+_FROM_ENVIRONMENT = ("store_access_key", "store_secret_key", "store_region")
+
+
+def configure(cluster: Cluster, flags: dict[str, Any], note: Callable[[str], None]) -> Config:
+    old, flags = cluster.load(), dict(flags)
+    port = flags.pop("port", None)
+    # A shell's AWS_* variables may be for anything, so they count only beside --store.
+    for name in () if flags.get("store") else _FROM_ENVIRONMENT:
+        flags.pop(name, None)
+    config = replace(old or Config(node=host_as_node()), **flags)
+    _check(config, old, flags)
+    if config.python and not (found := shutil.which(os.path.expanduser(config.python))):
+        raise InvalidArgumentError(f"--python {config.python} is not a program; give its path")
+    if config.python and found:
+        config = replace(config, python=os.path.abspath(found))
+
+    running = supervision.recorded(cluster.processes)
+    config = _with_ports(config, old, port, set(running))
+    gpus = _list_gpus()
+    if gpus and config.workers is not None and config.workers > len(gpus):
+        raise InvalidArgumentError(
+            f"this machine has {len(gpus)} GPUs; give --workers {len(gpus)} or fewer"
+        )
+    return replace(
+        config,
+        gpus=gpus,
+        etcd_program=_program(config.etcd_program, "etcd", note),
+        minio_program="" if config.store else _program(config.minio_program, "minio", note),
+    )
+
+
+def _program(remembered: str, name: str, note: Callable[[str], None]) -> str:
+    # The one that wrote the data comes first: another release might not read it.
+    return remembered if os.access(remembered, os.X_OK) else programs.find(name, note)
+
+
+def _check(config: Config, old: Config | None, flags: dict[str, Any]) -> None:
+    if config.advertise and split_address(config.advertise)[0] in ("0.0.0.0", "[::]"):
+        raise InvalidArgumentError("--advertise takes the name or address that other machines dial")
+    if config.worker_ttl < MIN_WORKER_TTL or config.upload_timeout < 1:
+        raise InvalidArgumentError(
+            f"--worker-ttl must be at least {MIN_WORKER_TTL}s, and --upload-timeout 1s"
+        )
+    check_name("prefix", config.prefix)
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", config.bucket):
+        raise InvalidArgumentError(
+            "a bucket's name has 3 to 63 lower-case letters, digits, . and -"
+        )
+    if config.store and not (config.store_access_key and config.store_secret_key):
+        raise InvalidArgumentError(
+            "--store needs keys; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        )
+    if not config.store and (given := [name for name in _ONLY_WITH_STORE if flags.get(name)]):
+        raise InvalidArgumentError(f"--{given[0].replace('_', '-')} needs --store URL")
+    places = [(bool(each.store), each.bucket, each.prefix) for each in (config, old or config)]
+    if places[0] != places[1]:
+        raise StateError(
+            "this cluster's jobs have their data in another store, bucket or prefix; for a new "
+            "cluster beside it, set GPUQ_HOME to another folder"
+        )
+
+
+def _with_ports(config: Config, old: Config | None, port: int | None, running: set[str]) -> Config:
+    def ours(part: str, number: int) -> bool:
+        return (
+            old is not None
+            and part in running
+            and number in (old.port, old.store_port, old.web_port)
+        )
+
+    taken = not (is_free(config.port) and is_free(config.store_port))
+    if port == 0 and (old is None or (taken and not running)):
+        port = free_ports(3)
+    if port:
+        config = replace(config, port=port, store_port=port + 1, web_port=port + 2)
+    needed = {"coordinator": config.port} | ({} if config.store else {"store": config.store_port})
+    for part, number in needed.items():
+        if not (ours(part, number) or is_free(number, config.listen_host)):
+            raise StateError(
+                f"port {number}, for the {part}, is in use or not allowed; stop what uses it, or "
+                "give `--port P` (0 picks free ones)"
+            )
+    usable = config.etcd_port and is_free(config.etcd_port) and is_free(config.etcd_peer_port)
+    if not (usable or "etcd" in running):
+        first = free_ports(2)
+        config = replace(config, etcd_port=first, etcd_peer_port=first + 1)
+    return config
+
+
+def is_free(port: int, host: str = LOOPBACK) -> bool:
+    with socket.socket(socket.AF_INET6 if host.startswith("[") else socket.AF_INET) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((host.strip("[]"), port))
+        except OSError:
+            return False
+    return True
+
+
+def free_ports(count: int) -> int:
+    """The first of some free ports in a row, below the range that outgoing connections draw from."""
+    while True:
+        first = random.randrange(20_000, 32_000)
+        if all(is_free(port) for port in range(first, first + count)):
+            return first
+
+
+def _list_gpus() -> list[int]:
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GPUQ_")}
+    done = subprocess.run([*parts.WORKER, "--list-gpus"], capture_output=True, text=True, env=env)
+    if done.returncode:
+        raise StateError(done.stderr.strip().splitlines()[-1].removeprefix("error: "))
+    return [int(index) for index in done.stdout.split()]

@@ -1,0 +1,182 @@
+"""Brings the embedded cluster up and down."""
+
+import fcntl
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from gpuq_cli.local import certificates, parts, supervisor
+from gpuq_cli.local.cluster import LOOPBACK, Cluster, Config
+from gpuq_cli.local.configure import configure
+from gpuq_sdk import join as joins
+from gpuq_sdk import supervision
+from gpuq_sdk.client import Client
+from gpuq_sdk.errors import GpuqError, StateError, UnavailableError
+from gpuq_sdk.files import write_private
+from gpuq_sdk.supervision import Part, Process, Supervisor
+from gpuq_sdk.v1.fleet_pb2 import Join
+
+Note = Callable[[str], None]
+READY_SECONDS = 120
+EXTERNAL_STORE_SECONDS = 10
+
+
+def up(cluster: Cluster, flags: dict[str, Any], note: Note) -> Config:
+    if sys.platform != "linux":
+        raise StateError("a cluster runs on Linux only; join one with `gpuqctl login JOIN`")
+    with _alone(cluster):
+        old, was_running = cluster.load(), bool(supervision.recorded(cluster.processes))
+        config = configure(cluster, flags, note)
+        certificates.ensure(cluster, config.host)
+        wanted = parts.servers(cluster, config) + parts.workers(cluster, config)
+        cluster.save(config)
+        try:
+            _start_supervisor(cluster, config)
+            _await_ready(cluster, config, wanted)
+        except (GpuqError, KeyboardInterrupt):
+            # Flags that do not work are not remembered.
+            if not was_running:
+                _stop(cluster)
+            if old is not None:
+                cluster.save(old)
+            else:
+                cluster.config_file.unlink()
+            raise
+        cluster.stopped.unlink(missing_ok=True)
+        save_login(parts.local_join(cluster, config, "admin"), note)
+    if os.environ.get("GPUQ_JOIN"):
+        note("GPUQ_JOIN is set, and overrides this cluster's login; unset it to use this cluster")
+    return config
+
+
+def down(cluster: Cluster, note: Note) -> bool:
+    if not cluster.root.exists():
+        return False
+    with _alone(cluster):
+        running = supervision.recorded(cluster.processes)
+        if any((cluster.root / "node" / "jobs").glob("*")):
+            note("checkpointing the running jobs")
+        _stop(cluster)
+    return bool(running)
+
+
+def attend(cluster: Cluster, note: Note) -> None:
+    """Stays until Ctrl-C or SIGTERM, which stop the cluster, or until something else stops it."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.default_int_handler)
+    try:
+        while Process.read(cluster.supervisor_record):
+            time.sleep(0.5)
+    except KeyboardInterrupt:
+        down(cluster, note)
+
+
+def summary(cluster: Cluster, config: Config) -> dict[str, Any]:
+    pids = {name: process.pid for name, process in supervision.recorded(cluster.processes).items()}
+    return {
+        "coordinator": f"{LOOPBACK}:{config.port}",
+        "store": config.store.partition("://")[2].rstrip("/") or f"{LOOPBACK}:{config.store_port}",
+        "etcd": f"{LOOPBACK}:{config.etcd_port}",
+        "web": None,
+        "pids": {name: pids.get(name) for name in parts.SERVERS},
+    }
+
+
+def save_login(join: Join, note: Note) -> None:
+    """A join string cannot be had again, so the one that this replaces is kept."""
+    file = joins.home() / "login"
+    with suppress(FileNotFoundError, GpuqError):
+        if joins.decode(text := file.read_text()).token != join.token:
+            write_private(file.with_name("login.previous"), text)
+            note(f"to go back to the earlier login, run `gpuqctl login < {file}.previous`")
+    joins.save(join)
+
+
+@contextmanager
+def _alone(cluster: Cluster) -> Iterator[None]:
+    cluster.root.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with (cluster.root / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _start_supervisor(cluster: Cluster, config: Config) -> None:
+    if Process.read(cluster.supervisor_record):
+        return
+    # Jobs inherit this environment, and etcd and MinIO would read settings from it.
+    keys = {config.store_access_key, config.store_secret_key} - {""}
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("GPUQ_", "ETCD_", "MINIO_"))
+        and not (name.startswith("AWS_") and value in keys)
+    }
+    command = [sys.executable, "-P", "-m", supervisor.__name__, str(cluster.root)]
+    child = supervision.spawn(Part("supervisor", command, log=cluster.log("supervisor")), env)
+    Process.record(cluster.supervisor_record, child.pid)
+    child.returncode = 0  # It outlives us, and that is no leak.
+
+
+def _stop(cluster: Cluster) -> None:
+    if process := Process.read(cluster.supervisor_record):
+        supervision.stop([process], supervisor.WORKERS_PATIENCE + 60)
+    if supervision.recorded(cluster.processes):  # Its supervisor had died.
+        supervisor.shut_down(cluster, cluster.load(), Supervisor(cluster.processes))
+    if cluster.ca.exists():
+        write_private(cluster.stopped, parts.local_join(cluster, Config(), "admin").ca)
+
+
+def _await_ready(cluster: Cluster, config: Config, wanted: list[Part]) -> None:
+    began, store_deadline = time.monotonic(), None
+    with Client(joins.encode(parts.local_join(cluster, config, "admin")), patience=0) as client:
+        while True:
+            try:
+                running = _check_processes(cluster, wanted)
+                client.cluster()
+                if config.store:
+                    store_deadline = store_deadline or time.monotonic() + EXTERNAL_STORE_SECONDS
+                client.check_store()
+                store_deadline = None
+                _check_workers(client, running)
+            except UnavailableError as obstacle:
+                if store_deadline and time.monotonic() > store_deadline:
+                    raise StateError(
+                        f"{obstacle}. The log is {cluster.log('coordinator')}"
+                    ) from None
+                if time.monotonic() > began + READY_SECONDS:
+                    raise StateError(
+                        f"not ready: {obstacle}. The logs are in {cluster.logs}"
+                    ) from None
+                time.sleep(0.05)
+            else:
+                return
+
+
+def _check_processes(cluster: Cluster, wanted: list[Part]) -> dict[str, Process]:
+    failed = [] if Process.read(cluster.supervisor_record) else ["supervisor"]
+    with suppress(FileNotFoundError):
+        status = json.loads(cluster.status_file.read_text())
+        if status["applied"] == cluster.config_file.stat().st_mtime_ns:
+            failed += status["failed"]
+    for name in failed:
+        why = supervision.last_words(cluster.log(name))[:300]
+        raise StateError(f"{name} does not start: {why} (the log is {cluster.log(name)})")
+    running = supervision.recorded(cluster.processes)
+    if {n: p.fingerprint for n, p in running.items()} != {p.name: p.fingerprint for p in wanted}:
+        raise UnavailableError("its processes are still starting or stopping")
+    return running
+
+
+def _check_workers(client: Client, running: dict[str, Process]) -> None:
+    joined = {worker.name: worker for worker in client.workers()}
+    for name in running.keys() - {*parts.SERVERS}:
+        worker = joined.get(name)
+        if worker is None or worker.pid != running[name].pid or worker.state == "LOST":
+            raise UnavailableError(f"{name} has not joined")
+        if "the store" in worker.message or worker.message == "not connected":
+            raise UnavailableError(f"{name}: {worker.message}")

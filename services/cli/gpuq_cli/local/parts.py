@@ -1,0 +1,125 @@
+"""The command line of each process in the embedded cluster."""
+
+import hashlib
+import ssl
+import sys
+
+from gpuq_cli.local.cluster import LOOPBACK, SERVER_NAME, Cluster, Config
+from gpuq_sdk import join as joins
+from gpuq_sdk.contract import VERSION
+from gpuq_sdk.supervision import Part
+from gpuq_sdk.v1.fleet_pb2 import Join
+
+SERVERS = ("coordinator", "store", "etcd")
+"""In the order in which they stop."""
+WORKER = [sys.executable, "-P", "-m", "gpuq_worker"]
+
+
+def local_join(cluster: Cluster, config: Config, token: str) -> Join:
+    """For this machine, which may not be able to reach its own advertised name."""
+    return Join(
+        addresses=[f"{LOOPBACK}:{config.port}"],
+        ca=ssl.PEM_cert_to_DER_cert(cluster.ca.read_text()),
+        token=cluster.secret(token),
+        server_name=SERVER_NAME,
+        store_address="" if config.store else f"{LOOPBACK}:{config.store_port}",
+    )
+
+
+def servers(cluster: Cluster, config: Config) -> list[Part]:
+    minio = [] if config.store else [store(cluster, config)]
+    return [etcd(cluster, config), *minio, coordinator(cluster, config)]
+
+
+def etcd(cluster: Cluster, config: Config) -> Part:
+    client, peer = (f"https://{LOOPBACK}:{p}" for p in (config.etcd_port, config.etcd_peer_port))
+    flags = {
+        "name": "gpuq",
+        "data-dir": cluster.root / "etcd",
+        "listen-client-urls": client,
+        "advertise-client-urls": client,
+        "listen-peer-urls": peer,
+        "initial-advertise-peer-urls": peer,
+        "initial-cluster": f"gpuq={peer}",
+        "logger": "zap",
+        "log-level": "warn",
+        # It would dial itself with the server's certificate, and so admit requests in its name.
+        "enable-grpc-gateway": "false",
+        # etcd keeps this many entries in memory; its default of 100,000 can take gigabytes.
+        "snapshot-count": 5000,
+    }
+    for side in ("", "peer-"):
+        flags[f"{side}cert-file"], flags[f"{side}key-file"] = cluster.certificate, cluster.key
+        flags[f"{side}trusted-ca-file"], flags[f"{side}client-cert-auth"] = cluster.ca, "true"
+    command = [config.etcd_program, *(f"--{name}={value}" for name, value in flags.items())]
+    return Part("etcd", command, {}, cluster.log("etcd"))
+
+
+def store(cluster: Cluster, config: Config) -> Part:
+    address = f"{config.listen_host}:{config.store_port}"
+    flags = ["--address", address, "--certs-dir", str(cluster.tls), "--quiet"]
+    env = {
+        "MINIO_ROOT_USER": "gpuq",
+        "MINIO_ROOT_PASSWORD": cluster.secret("store"),
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+        **_restart_on_renewal(cluster),
+    }
+    command = [config.minio_program, "server", *flags, str(cluster.root / "store")]
+    return Part("store", command, env, cluster.log("store"))
+
+
+def coordinator(cluster: Cluster, config: Config) -> Part:
+    external = bool(config.store)
+    settings = {
+        "etcd": f"{LOOPBACK}:{config.etcd_port}",
+        "etcd_ca": cluster.ca,
+        "etcd_cert": cluster.certificate,
+        "etcd_key": cluster.key,
+        "store": config.store or f"https://{LOOPBACK}:{config.store_port}",
+        "store_public_url": config.store_public_url if external else config.public_store,
+        "store_ca": config.store_ca if external else cluster.ca,
+        "store_region": config.store_region,
+        "store_access_key": config.store_access_key if external else "gpuq",
+        "store_secret_key": config.store_secret_key if external else cluster.secret("store"),
+        "bucket": config.bucket,
+        "prefix": config.prefix,
+        "listen": f"{config.listen_host}:{config.port}",
+        "advertise": config.public_address,
+        "tls_cert": cluster.certificate,
+        "tls_key": cluster.key,
+        "tls_ca": cluster.ca,
+        "tls_server_name": SERVER_NAME,
+        "admin_token_file": cluster.secret_file("admin"),
+        "local_token_file": cluster.secret_file("local"),
+        "worker_ttl": f"{config.worker_ttl:f}",
+        "upload_timeout": f"{config.upload_timeout:f}",
+        "keep": f"{config.keep:f}",
+        "release": VERSION,
+    }
+    env = {f"GPUQ_{name.upper()}": str(value) for name, value in settings.items()}
+    command = [sys.executable, "-P", "-m", "gpuq_coordinator"]
+    return Part(
+        "coordinator", command, env | _restart_on_renewal(cluster), cluster.log("coordinator")
+    )
+
+
+def workers(cluster: Cluster, config: Config) -> list[Part]:
+    env = {
+        "GPUQ_JOIN": joins.encode(local_join(cluster, config, "local")),
+        "GPUQ_NODE": config.node,
+        "GPUQ_STATE_DIR": str(cluster.root / "node"),
+        "GPUQ_PYTHON": config.python,
+    }
+    if config.gpus:
+        kinds = {f"gpu{i}": ["--gpu", str(i)] for i in config.gpus[: config.worker_count]}
+    else:
+        kinds = {f"cpu{i}": ["--cpu"] for i in range(config.worker_count)}
+    named = {f"{config.node}-{suffix}": flags for suffix, flags in kinds.items()}
+    return [
+        Part(n, [*WORKER, *flags, "--name", n], env, cluster.log(n)) for n, flags in named.items()
+    ]
+
+
+def _restart_on_renewal(cluster: Cluster) -> dict[str, str]:
+    return {"GPUQ_CERTIFICATE": hashlib.sha256(cluster.certificate.read_bytes()).hexdigest()}

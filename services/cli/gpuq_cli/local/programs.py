@@ -1,0 +1,78 @@
+"""Finds etcd and MinIO, or installs conda-forge's builds of them into the user's cache."""
+
+import fcntl
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from gpuq_sdk.errors import StateError
+from gpuq_sdk.files import remove_tree
+
+INSTALL_SECONDS = 600
+_PACKAGES = {"etcd": "etcd>=3.4", "minio": "minio-server"}
+_REMEDIES = {
+    "etcd": "install it (`apt install etcd-server`, or `conda install -c conda-forge etcd`)",
+    "minio": "install it (`conda install -c conda-forge minio-server`), or give `--store URL --bucket B`",
+}
+
+
+def find(program: str, note: Callable[[str], None], package: str = "") -> str:
+    """The program's path."""
+    if found := shutil.which(program):
+        return os.path.abspath(found)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "gpuq"
+    prefix = cache / program
+    cache.mkdir(parents=True, exist_ok=True)
+    with (cache / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not ((prefix / "installed").exists() and (prefix / "bin" / program).exists()):
+            _install(program, package or _PACKAGES[program], prefix, note)
+    return str(prefix / "bin" / program)
+
+
+def _install(program: str, package: str, prefix: Path, note: Callable[[str], None]) -> None:
+    remedy = _REMEDIES.get(program, "install it")
+    if program == "etcd" and platform.machine() != "x86_64":
+        raise StateError(
+            f"etcd is not on PATH, and conda-forge has none for {platform.machine()}; {remedy}"
+        )
+    note(f"installing {program} from conda-forge into {prefix}")
+    remove_tree(prefix)
+    # In a process of its own: the installer's threads outlive it, and can crash a later exit.
+    command = [sys.executable, "-P", "-m", __name__, package, str(prefix)]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=INSTALL_SECONDS)
+        cause = done.returncode and (done.stdout.strip() or "the installer failed")
+    except subprocess.TimeoutExpired:
+        cause = "it took too long"
+    if cause:
+        raise StateError(
+            f"{program} is not on PATH, and could not be downloaded ({cause}); {remedy}"
+        )
+    (prefix / "installed").touch()
+
+
+async def _solve_and_install(package: str, prefix: Path) -> None:
+    from rattler import Gateway, VirtualPackage, install, solve
+
+    downloads = prefix.parent / "downloads"
+    gateway = Gateway(cache_dir=downloads / "index")
+    records = await solve(
+        ["conda-forge"], [package], gateway, virtual_packages=VirtualPackage.detect()
+    )
+    await install(records, prefix, cache_dir=downloads / "packages", show_progress=False)
+
+
+if __name__ == "__main__":
+    import asyncio
+
+    try:
+        asyncio.run(_solve_and_install(sys.argv[1], Path(sys.argv[2])))
+    except Exception as error:
+        print(str(error).strip().partition("\n")[0][:100], flush=True)
+        os._exit(1)
+    os._exit(0)

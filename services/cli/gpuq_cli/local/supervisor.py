@@ -1,0 +1,65 @@
+"""The process that `up` leaves behind. It keeps running whatever the settings call for."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from gpuq_cli.local import certificates, parts
+from gpuq_cli.local.cluster import Cluster, Config
+from gpuq_sdk import program, supervision
+from gpuq_sdk.files import write_private
+from gpuq_sdk.supervision import Supervisor
+
+log = logging.getLogger(__name__)
+
+RENEWAL_CHECK_SECONDS = 3600
+WORKERS_PATIENCE = 900
+SERVER_PATIENCE = 10
+
+
+def supervise(cluster: Cluster) -> None:
+    supervisor, leaving = Supervisor(cluster.processes), []
+    signal.signal(signal.SIGTERM, lambda number, frame: leaving.append(number))
+    applied, checked_at, published = 0, 0.0, None
+    while not leaving:
+        changed_at = cluster.config_file.stat().st_mtime_ns
+        if changed_at != applied or time.time() - checked_at > RENEWAL_CHECK_SECONDS:
+            config = cluster.load()
+            assert config is not None
+            certificates.ensure(cluster, config.host)
+            wanted = parts.servers(cluster, config) + parts.workers(cluster, config)
+            applied, checked_at = changed_at, time.time()
+            supervisor.forgive()
+        supervisor.reconcile(wanted)
+        status = {"applied": applied, "failed": supervisor.failed()}
+        if status != published:
+            with suppress(OSError):  # A full disk must not end the supervision.
+                write_private(cluster.status_file, json.dumps(status))
+                published = status
+        time.sleep(supervision.POLL_SECONDS)
+    shut_down(cluster, cluster.load(), supervisor)
+
+
+def shut_down(cluster: Cluster, config: Config | None, supervisor: Supervisor) -> None:
+    """Workers first, with the servers kept up for their last checkpoints."""
+    deadline = time.monotonic() + WORKERS_PATIENCE
+    while config and supervisor.running().keys() - {*parts.SERVERS} and time.monotonic() < deadline:
+        supervisor.reconcile(parts.servers(cluster, config))
+        time.sleep(supervision.POLL_SECONDS / 2)
+    running = dict(supervisor.running())
+    supervision.stop([p for name, p in running.items() if name not in parts.SERVERS], 1)
+    for name in parts.SERVERS:
+        if name in running:
+            supervision.stop([running[name]], SERVER_PATIENCE)
+    supervisor.running()
+
+
+if __name__ == "__main__":
+    program.start_logging(as_json=False)
+    os.chdir("/")
+    supervise(Cluster(Path(sys.argv[1])))

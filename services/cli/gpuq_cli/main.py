@@ -1,0 +1,48 @@
+"""gpuqctl's entry point."""
+
+from importlib import import_module
+
+import click
+
+from gpuq_sdk import program
+from gpuq_sdk.contract import VERSION
+
+_MODULES = {
+    "cluster": ("up", "down", "login"),
+    "submit": ("submit",),
+    "status": ("status",),
+    "follow": ("logs", "wait"),
+    "fetch": ("fetch",),
+    "change": ("cancel", "retry", "update", "rm"),
+    "review": ("reviews", "approve", "reject"),
+    "fleet": ("workers", "drain", "undrain", "class"),
+    "tokens": ("token",),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_HOMES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _HOMES:
+            return None
+        module = import_module(f"gpuq_cli.commands.{_HOMES[cmd_name]}")
+        commands = (each for each in vars(module).values() if isinstance(each, click.Command))
+        return next(command for command in commands if command.name == cmd_name)
+
+
+@click.group("gpuqctl", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, prog_name="gpuqctl")
+@click.option("--json", "as_json", is_flag=True, hidden=True)
+@click.option("-q", "--quiet", is_flag=True, hidden=True)
+def gpuqctl(as_json: bool, quiet: bool) -> None:
+    """A GPU job queue that checkpoints a job's output/ and resumes it when its node dies.
+
+    Start with `gpuqctl up`, then `gpuqctl submit train.sh`.
+    """
+
+
+def main() -> None:
+    program.run(gpuqctl)

@@ -1,0 +1,110 @@
+"""How results reach the user: as a table, as JSON, or as bare ids."""
+
+import json
+import os
+import shutil
+import sys
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import wraps
+from typing import Any
+
+import click
+
+from gpuq_sdk.models import Job, to_json
+from gpuq_sdk.program import printable
+from gpuq_sdk.units import format_duration
+
+GAP = "  "
+NARROWEST = 8
+_COLOURS = {
+    **dict.fromkeys(("COMPLETED", "IDLE", "ok"), "green"),
+    **dict.fromkeys(("RUNNING", "BUSY"), "cyan"),
+    **dict.fromkeys(("PENDING_REVIEW", "OCCUPIED", "DRAINING", "DRAINED", "INTERRUPTED"), "yellow"),
+    **dict.fromkeys(("FAILED", "LOST", "UNHEALTHY", "TIMED_OUT"), "red"),
+}
+
+
+@dataclass(frozen=True)
+class Format:
+    json: bool
+    quiet: bool
+
+    def show(self, value: Any, bare: Iterable[object], for_people: Callable[[], None]) -> None:
+        if self.json:
+            click.echo(json.dumps(to_json(value), indent=2 if sys.stdout.isatty() else None))
+        elif self.quiet:
+            click.echo("".join(f"{each}\n" for each in bare), nl=False)
+        else:
+            for_people()
+
+    def jobs(self, jobs: list[Job], for_people: Callable[[], None]) -> None:
+        self.show(jobs, (job.id for job in jobs), for_people)
+
+
+def formatted(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds --json and -q, and passes them to the command as its first argument."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+    @click.option("-q", "--quiet", is_flag=True, help="Print bare ids or names, one a line.")
+    @wraps(command)
+    def wrapper(as_json: bool, quiet: bool, **arguments: Any) -> Any:
+        early = click.get_current_context().find_root().params
+        as_json, quiet = as_json or early.get("as_json", False), quiet or early.get("quiet", False)
+        return command(Format(as_json, quiet), **arguments)
+
+    return wrapper
+
+
+def say(text: str) -> None:
+    click.echo(printable(text))
+
+
+def note(text: str) -> None:
+    """gpuq's own remarks go to stderr, so that stdout can be piped."""
+    click.echo(f"gpuq: {printable(text)}", err=True)
+
+
+def age(moment: datetime | None, until: datetime | None = None) -> str:
+    if moment is None:
+        return ""
+    return format_duration(((until or datetime.now(UTC)) - moment).total_seconds())
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """On a terminal the widest columns are cut to fit. In a pipe nothing is."""
+    cells = [[printable("" if each is None else str(each)) for each in row] for row in rows]
+    shown = [i for i in range(len(header)) if any(row[i] for row in cells)]
+    cells = [[row[i] for i in shown] for row in [list(header), *cells]]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    terminal = sys.stdout.isatty()
+    if terminal:
+        excess = sum(widths) + len(GAP) * (len(widths) - 1) - shutil.get_terminal_size().columns
+        while excess > 0 and max(widths) > NARROWEST:
+            widths[widths.index(max(widths))] -= 1
+            excess -= 1
+    colour = terminal and not os.environ.get("NO_COLOR")
+    lines = []
+    for row in cells:
+        parts = (_cell(text, width, colour) for text, width in zip(row, widths, strict=True))
+        lines.append(GAP.join(parts).rstrip())
+    click.echo("\n".join(lines))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    wide = sum(unicodedata.east_asian_width(each) in "WF" for each in text)
+    return len(text) + wide - sum(map(bool, map(unicodedata.combining, text)))
+
+
+def _cell(text: str, width: int, colour: bool) -> str:
+    if _width(text) > width:
+        text = text[: width - 1]
+        while _width(text) >= width:
+            text = text[:-1]
+        text += "…"
+    padding = " " * (width - _width(text))
+    return (click.style(text, fg=_COLOURS[text]) if colour and text in _COLOURS else text) + padding

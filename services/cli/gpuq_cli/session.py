@@ -1,0 +1,103 @@
+"""A command's client, with progress bars, and the options that name jobs."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+
+import click
+
+from gpuq_cli import output
+from gpuq_sdk import join as joins
+from gpuq_sdk.client import Client, Progress
+from gpuq_sdk.errors import UnavailableError
+from gpuq_sdk.program import printable
+from gpuq_sdk.selection import Jobs, id_ranges
+from gpuq_sdk.units import MIB
+
+
+@contextmanager
+def connect() -> Iterator[Client]:
+    # The embedded cluster leaves this file while it is down, which saves waiting for an answer.
+    stopped = joins.home() / "cluster" / "stopped"
+    if (
+        not os.environ.get("GPUQ_JOIN")
+        and stopped.exists()
+        and joins.find().ca == stopped.read_bytes()
+    ):
+        raise UnavailableError("the cluster is not running; start it with `gpuqctl up`")
+    with ExitStack() as stack:
+        progress = _bars(stack) if sys.stderr.isatty() else None
+        yield stack.enter_context(Client(on_note=output.note, on_progress=progress))
+
+
+def _bars(stack: ExitStack) -> Progress:
+    shown: dict[str, Any] = {}
+
+    def update(what: str, done: int, total: int) -> None:
+        if what not in shown and done < total > 4 * MIB:
+            from rich import console, progress
+
+            columns = (progress.BarColumn(), progress.DownloadColumn(binary_units=True))
+            pace = (progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
+            label = progress.TextColumn("{task.description}", markup=False)
+            bar = progress.Progress(label, *columns, *pace, console=console.Console(stderr=True))
+            shown[what] = stack.enter_context(bar), bar.add_task(printable(what), total=total)
+        if what in shown:
+            bar, task = shown[what]
+            bar.update(task, completed=done)
+            if done >= total:
+                shown.pop(what)[0].stop()
+
+    return update
+
+
+def selects_jobs(changes: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Adds JOBS and the filters, and passes them to the command as `jobs`."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(command)
+        def wrapper(*first: Any, ids: tuple[str, ...], **arguments: Any) -> Any:
+            id_ranges(ids)
+            filters = {name: arguments.pop(name) for name in ("name", "states", "user", "on")}
+            jobs = Jobs(ids, **filters, all_users=arguments.pop("all_users", False))
+            return command(*first, jobs=jobs, **arguments)
+
+        options = [
+            click.argument("ids", nargs=-1, metavar="[JOBS]..."),
+            click.option("--name", default="", metavar="GLOB", help="Jobs with such a name."),
+            click.option(
+                "--state", "states", multiple=True, metavar="S", help="Jobs in this state."
+            ),
+            click.option("--user", default="", metavar="U", help="This user's jobs."),
+            click.option(
+                "--on",
+                default="",
+                metavar="TARGET",
+                help="Jobs on, or pinned to, this worker or node.",
+            ),
+        ]
+        if changes:
+            options += [
+                click.option("--all-users", is_flag=True, help="Let filters match others' jobs."),
+                click.option("--dry-run", is_flag=True, help="Only list the jobs."),
+            ]
+        decorated: Callable[..., Any] = wrapper
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+def require_some(jobs: Jobs) -> Jobs:
+    if jobs == Jobs():
+        raise click.UsageError(
+            "say which jobs: ids such as 7 12-19, or --name, --state, --user or --on"
+        )
+    return jobs
+
+
+JOB = click.argument("job", type=click.IntRange(0, (1 << 63) - 1), metavar="JOB")
