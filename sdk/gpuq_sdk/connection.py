@@ -15,6 +15,7 @@ from gpuq_sdk.errors import (
     AuthenticationError,
     GpuqError,
     LimitError,
+    StateError,
     UnavailableError,
     WaitTimeoutError,
     error_for,
@@ -177,10 +178,12 @@ class Connection:
         )
         self._metadata = authorization(join)
         self._stubs: dict[str, Stubs] = {}
-        self._lock = threading.Lock()
+        self._lock, self._closed = threading.Lock(), False
 
     def close(self) -> None:
+        """Calls that other threads have under way fail."""
         with self._lock:
+            self._closed = True
             while self._stubs:
                 self._stubs.popitem()[1].channel.close()
 
@@ -239,6 +242,8 @@ class Connection:
 
     def _at(self, address: str) -> Stubs:
         with self._lock:
+            if self._closed:
+                raise StateError("this client has been closed; make a new one")
             if address not in self._stubs:
                 self._stubs[address] = Stubs(self._dial(address))
             return self._stubs[address]

@@ -64,7 +64,8 @@ def release(state: State, job: JobRecord) -> None:
     submission.running -= 1
     state.lanes.woken.update(state.lanes.by_sweep.get(submission.record.id, {}))
     state.gpus_in_use[job.user] -= len(run.workers)
-    spare_from_preemption(state, job)
+    if spare_from_preemption(state, job) and not run.workers[0].connected:
+        state.lanes.woken.update(dict.fromkeys(state.lanes.by_needs.values()))
     for worker in run.workers:
         worker.using.discard(job.id)
         if worker is not run.workers[0]:

@@ -10,6 +10,11 @@ from gpuq_sdk.v1.worker_service_pb2 import STOP_INTERRUPT
 def make_room(state: State, now: float, lane: Lane, room: int) -> None:
     if not any(priority < lane.needs.priority for priority in state.preemptible):
         return
+    # Claims are not stored, so after a restart the room may be in the making on a worker yet to return.
+    for job_id in set().union(*state.preemptible.values()):
+        lead = state.runs[job_id].workers[0]
+        if state.jobs[job_id].stop and lead.spared_until > now and not lead.connected:
+            return
     if lane.needs.gpus > 1:
         _vacate_node(state, now, lane)
     elif len(lane.claims) < room:
@@ -77,7 +82,9 @@ def _victims(state: State, lane: Lane, pool: list[Worker]) -> list[tuple[JobReco
             continue
         job = state.jobs[next(iter(worker.using))]
         yields = state.spec(job).preemptible and job.priority < lane.needs.priority
-        if job.stop or yields:
+        # Requeued, it would be ahead in the same worker's line, and take its place back.
+        in_line = job.target == lane.needs.target in state.workers and job.id < lane.jobs[0]
+        if (job.stop or yields) and not in_line:
             found.setdefault(job.id, []).append(worker)
     victims = [(state.jobs[job_id], workers) for job_id, workers in found.items()]
     return sorted(victims, key=lambda v: (not v[0].stop, v[0].priority, -v[0].saved_at, -v[0].id))

@@ -1,0 +1,96 @@
+"""Trains a model twice on a throwaway cluster, kills one run's worker, and compares the weights."""
+
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+TRAIN = os.path.relpath(Path(__file__).with_name("train.py"))
+SUBMIT = ["submit", "--checkpoint-every", "1s", "--env", "OPENBLAS_NUM_THREADS=1", TRAIN]
+
+
+def heading(text: str) -> None:
+    print(f"\n== {text}", flush=True)
+
+
+def gpuqctl(*arguments: str, show: bool = True) -> str:
+    if show:
+        print(f"$ gpuqctl {shlex.join(arguments)}", flush=True)
+    done = subprocess.run(
+        [BIN / "gpuqctl", *arguments], stdout=subprocess.PIPE, text=True, timeout=700
+    )
+    print(done.stdout * show, end="", flush=True)
+    if done.returncode:
+        sys.exit(f"gpuqctl {arguments[0]} exited with {done.returncode}")
+    return done.stdout.strip()
+
+
+def start(stack: ExitStack, *command: str | Path, **options: object) -> subprocess.Popen[bytes]:
+    process = stack.enter_context(subprocess.Popen(command, **options))
+    stack.callback(process.terminate)
+    return process
+
+
+def await_checkpoints(job: str) -> dict:
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        (status,) = json.loads(gpuqctl("status", job, "--json", show=False))
+        if len(status["checkpoints"]) >= 2:
+            return status
+        time.sleep(0.3)
+    sys.exit("the job took no checkpoints")
+
+
+def demo(stack: ExitStack, folder: Path) -> None:
+    heading("Start a cluster, and join two nodes to it")
+    stack.callback(gpuqctl, "down")
+    gpuqctl("up", "--port", "0", "--workers", "0")
+    join = gpuqctl("token", "create", "--role", "worker", "--name", "demo", "-q", show=False)
+    workers = {}
+    for node in ("node1", "node2"):
+        command = [BIN / "gpuq-worker", "--cpu", "--node", node, "--python", sys.executable]
+        print(f"$ GPUQ_JOIN=... gpuq-worker --cpu --node {node} &")
+        log = stack.enter_context((folder / f"{node}.log").open("w"))
+        workers[f"{node}-cpu"] = start(
+            stack, *command, env=os.environ | {"GPUQ_JOIN": join}, stderr=log
+        )
+
+    heading("Train, and kill the worker in mid-training")
+    job = gpuqctl(*SUBMIT)
+    print(f"$ gpuqctl logs -f {job}", flush=True)
+    follower = start(stack, BIN / "gpuqctl", "logs", "-f", job)
+    victim = await_checkpoints(job)["worker"]
+    workers[victim].kill()
+    heading(f"Killed {victim}. Its lease runs out after 15 s of silence")
+    follower.wait(120)
+    gpuqctl("status", job)
+
+    heading("Train again, undisturbed, and compare")
+    reference = gpuqctl(*SUBMIT)
+    gpuqctl("wait", job, reference)
+    gpuqctl("fetch", job, reference, "-o", str(folder / "results"))
+    files = [folder / "results" / each / "weights.npy" for each in (job, reference)]
+    hashes = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+    print(f"resumed:       {hashes[0]}\nuninterrupted: {hashes[1]}")
+    if "resumed from step" not in gpuqctl("logs", "-q", job, show=False):
+        sys.exit("the job did not resume from a checkpoint")
+    if hashes[0] != hashes[1]:
+        sys.exit("the weights differ")
+    print("The weights are identical.")
+    heading("Clean up")
+
+
+if __name__ == "__main__":
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="gpuq-demo-") as scratch, ExitStack() as cleanup:
+        os.environ.pop("GPUQ_JOIN", None)
+        os.environ["GPUQ_HOME"] = scratch
+        demo(cleanup, Path(scratch))
+    print(f"The demo took {time.monotonic() - began:.0f} s.")

@@ -1,0 +1,55 @@
+from contextlib import ExitStack, closing
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.rig import Rig, Servers
+
+settings.register_profile("gpuq", deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("gpuq")
+
+
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    with closing(Servers(tmp_path_factory.mktemp("servers"))) as shared:
+        yield shared
+
+
+@pytest.fixture
+def make_rig(request, tmp_path):
+    """With own_servers, the test may kill etcd and MinIO."""
+    with ExitStack() as stack:
+
+        def make(own_servers=False, etcd_flags=(), **settings):
+            if own_servers:
+                servers = stack.enter_context(closing(Servers(tmp_path / "servers", etcd_flags)))
+            else:
+                servers = request.getfixturevalue("servers")
+            return stack.enter_context(closing(Rig(tmp_path, servers, **settings))).ready()
+
+        yield make
+
+
+@pytest.fixture
+def rig(make_rig):
+    """A coordinator of the test's own, with no workers."""
+    return make_rig()
+
+
+@pytest.fixture(scope="session")
+def _shared(servers, tmp_path_factory):
+    with closing(Rig(tmp_path_factory.mktemp("shared"), servers)) as shared:
+        shared.ready().add_workers("w1", "w2", node="box")
+        yield shared
+
+
+@pytest.fixture
+def cluster(_shared, tmp_path):
+    """A cluster with two workers that tests share, so they must break nothing in it."""
+    _shared.folder, home = tmp_path, _shared.folder
+    _shared.notes.clear()
+    _shared.node_dir = home / "nodes" / "box"
+    yield _shared
+    _shared.folder = home
+    _shared.client.cancel(_shared.unfinished)
+    _shared.client.wait_all(_shared.unfinished, timeout=60)

@@ -1,0 +1,95 @@
+"""A network link on loopback that can be slowed or cut."""
+
+import socket
+import threading
+import time
+from contextlib import suppress
+
+
+class Link:
+    """Forwards ports. All its connections share one `rate`, in bytes a second, each way."""
+
+    def __init__(self, rate=None):
+        self.rate = rate
+        self.sent = 0
+        self.received = 0
+        self._up, self._down = threading.Event(), threading.Event()
+        self._free_at = {self._up: 0.0, self._down: 0.0}
+        self._lock = threading.Lock()
+        self._listeners, self._connections = [], []
+        self.mend()
+
+    def to(self, port):
+        """An address that leads to this port."""
+        listener = socket.socket()
+        # Small buffers, or a slow link would swallow megabytes at full speed.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+        listener.bind(("127.0.0.1", 0))
+        listener.listen(64)
+        self._listeners.append(listener)
+        threading.Thread(target=self._accept, args=(listener, port), daemon=True).start()
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+    def cut(self):
+        """Nothing passes, and nobody is told."""
+        self._up.clear()
+        self._down.clear()
+
+    def hold_replies(self):
+        self._down.clear()
+
+    def mend(self):
+        self._up.set()
+        self._down.set()
+
+    def reset(self):
+        """Breaks the open connections, with whatever they still carry."""
+        with self._lock:
+            doomed, self._connections = self._connections, []
+        for each in doomed:
+            _shut(each)
+
+    def close(self):
+        for listener in self._listeners:
+            _shut(listener)
+        self.reset()
+        self.mend()
+
+    def _accept(self, listener, port):
+        with listener, suppress(OSError):
+            while True:
+                near, _ = listener.accept()
+                threading.Thread(target=self._join, args=(near, port), daemon=True).start()
+
+    def _join(self, near, port):
+        with near, socket.socket() as far, suppress(OSError):
+            far.connect(("127.0.0.1", port))
+            for each in (near, far):
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with self._lock:
+                self._connections += [near, far]
+            back = threading.Thread(target=self._pump, args=(far, near, self._down), daemon=True)
+            back.start()
+            self._pump(near, far, self._up)
+            back.join()
+
+    def _pump(self, source, target, gate):
+        with suppress(OSError):
+            while data := source.recv(1 << 15):
+                gate.wait()
+                with self._lock:
+                    self.sent += len(data) * (gate is self._up)
+                    self.received += len(data) * (gate is self._down)
+                    due = max(self._free_at[gate], time.monotonic() - 0.01)
+                    self._free_at[gate] = due = due + (len(data) / self.rate if self.rate else 0)
+                if (pause := due - time.monotonic()) > 0:
+                    time.sleep(pause)
+                target.sendall(data)
+        gate.wait()
+        _shut(source)
+        _shut(target)
+
+
+def _shut(connection):
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,336 @@
+"""Starts the product's own processes, with the embedded cluster's own command lines."""
+
+import itertools
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import grpc
+import psutil
+import urllib3
+from minio import Minio
+from pyetcd import etcdrpc
+
+from gpuq_cli.local import certificates, parts, programs
+from gpuq_cli.local.cluster import Cluster, Config
+from gpuq_cli.local.configure import is_free
+from gpuq_coordinator.state.etcd import end_of
+from gpuq_sdk import Client, Jobs
+from gpuq_sdk import join as joins
+from gpuq_sdk.errors import UnavailableError
+from gpuq_sdk.supervision import Part, spawn
+from tests.rig.link import Link
+
+BIN = Path(sys.executable).parent
+# Each pytest process draws ports from a range of its own.
+_lane = int(os.environ.get("PYTEST_XDIST_WORKER", f"gw{os.getpid() % 4 + 8}")[2:]) % 12
+_ports = itertools.cycle(range(8000 + 1000 * _lane, 9000 + 1000 * _lane, 3))
+
+
+def free_port():
+    """It and the next two are free."""
+    return next(p for p in _ports if all(is_free(p + i) for i in range(3)))
+
+
+def until(condition, timeout=45, what=None):
+    """Polls until the condition is true, and returns its value."""
+    deadline = time.monotonic() + timeout
+    while True:
+        with suppress(UnavailableError):
+            if value := condition():
+                return value
+        if time.monotonic() > deadline:
+            code = condition.__code__ if hasattr(condition, "__code__") else None
+            raise AssertionError(f"timed out waiting for {what or code}")
+        time.sleep(0.05)
+
+
+@contextmanager
+def background():
+    """Threads that a failing test does not wait for: closing its rig ends their calls."""
+    pool = ThreadPoolExecutor()
+    try:
+        yield pool
+    finally:
+        pool.shutdown(wait=False)
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Processes:
+    """A set of named processes. All that they start carries a mark, so that none is missed."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.mark = secrets.token_hex(8)
+        foreign = ("GPUQ_", "AWS_", "CUDA_", "PYTEST_")
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(foreign)}
+        self.env |= {"RIG_MARK": self.mark, "GPUQ_HOME": str(folder / "home")}
+        self.parts, self.children, self._may_end = {}, {}, set()
+
+    def start(self, part):
+        """Takes a Part, or the name of one that has run before."""
+        part = self.parts[part] if isinstance(part, str) else part
+        self.parts[part.name] = part = replace(part, log=self.folder / f"{part.name}.log")
+        self.children[part.name] = spawn(part, self.env)
+        self._may_end.discard(part.name)
+
+    def pid(self, name):
+        return self.children[name].pid
+
+    def log(self, name):
+        return self.parts[name].log.read_text(errors="replace")
+
+    def signal(self, name, number):
+        if number not in (signal.SIGSTOP, signal.SIGCONT):
+            self._may_end.add(name)
+        self.children[name].send_signal(number)
+
+    def kill(self, name):
+        self.signal(name, signal.SIGKILL)
+        self.children[name].wait()
+
+    def freeze(self, name):
+        self.signal(name, signal.SIGSTOP)
+
+    def thaw(self, name):
+        self.signal(name, signal.SIGCONT)
+
+    def terminate(self, name):
+        self.signal(name, signal.SIGTERM)
+        return self.exit_code(name)
+
+    def exit_code(self, name):
+        self._may_end.add(name)
+        return self.children[name].wait(60)
+
+    def marked(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if process.environ().get("RIG_MARK") == self.mark:
+                    found.append(process)
+        return found
+
+    def close(self):
+        """Fails if a process died unasked, logged a traceback, or outlives those that started it."""
+        died = [
+            n for n, c in self.children.items() if c.poll() is not None and n not in self._may_end
+        ]
+        crashed = [name for name in self.parts if "Traceback (most" in self.log(name)]
+        for name in self.children:
+            self.kill(name)
+        try:
+            until(lambda: not self.marked(), 15, "processes that were left behind to end")
+        finally:
+            for process in self.marked():
+                with suppress(psutil.Error):
+                    process.kill()
+        logs = "\n".join(self.log(name)[-3000:] for name in {*died, *crashed})
+        assert not (died or crashed), f"died: {died}; crashed: {crashed}\n{logs}"
+
+
+class Servers(Processes):
+    """An etcd and a MinIO, which any number of rigs can share under prefixes of their own."""
+
+    def __init__(self, folder, etcd_flags=(), etcd=True):
+        super().__init__(folder)
+        self.cluster, port = Cluster(folder), free_port()
+        self.config = Config(
+            store_port=port,
+            etcd_port=port + 1,
+            etcd_peer_port=port + 2,
+            etcd_program=programs.find("etcd", print),
+            minio_program=programs.find("minio", print),
+        )
+        certificates.ensure(self.cluster, self.config.host)
+        self.start(parts.store(self.cluster, self.config))
+        if etcd:
+            part = parts.etcd(self.cluster, self.config)
+            self.start(replace(part, command=[*part.command, *etcd_flags]))
+        self._pool = urllib3.PoolManager(ca_certs=str(self.cluster.ca))
+        keys = {"access_key": "gpuq", "secret_key": self.cluster.secret("store")}
+        self.minio = Minio(f"127.0.0.1:{port}", **keys, region="us-east-1", http_client=self._pool)
+
+    def etcd_channel(self):
+        files = (self.cluster.ca, self.cluster.key, self.cluster.certificate)
+        credentials = grpc.ssl_channel_credentials(*(file.read_bytes() for file in files))
+        return grpc.secure_channel(f"127.0.0.1:{self.config.etcd_port}", credentials)
+
+    def close(self):
+        self._pool.clear()
+        super().close()
+
+
+class Rig(Processes):
+    """A coordinator, and the workers that a test adds."""
+
+    unfinished = Jobs(states=["QUEUED", "PENDING_REVIEW", "RUNNING"], all_users=True)
+
+    def __init__(self, folder, servers, env=None, **settings):
+        super().__init__(folder)
+        self.servers, self.links, self._clients = servers, [], []
+        self.config = replace(servers.config, port=free_port(), prefix=f"t{self.mark}", **settings)
+        self.join = parts.local_join(servers.cluster, self.config, "admin")
+        self.env["GPUQ_JOIN"] = joins.encode(self.join)
+        self.notes = []
+        self.client = self.client_for(self.env["GPUQ_JOIN"])
+        coordinator = parts.coordinator(servers.cluster, self.config)
+        self.start(replace(coordinator, env=coordinator.env | (env or {})))
+        self._worker_join = None
+
+    def ready(self):
+        until(lambda: is_listening(self.config.port))
+        until(lambda: self.client.check_store() or True)
+        return self
+
+    def close(self):
+        for each in (*self._clients, *self.links):
+            each.close()
+        super().close()
+
+    def client_for(self, join, **options):
+        self._clients.append(
+            Client(join, **{"on_note": self.notes.append, "patience": 30, **options})
+        )
+        return self._clients[-1]
+
+    def link(self, rate=None):
+        self.links.append(Link(rate))
+        return self.links[-1]
+
+    def through(self, link, join=None):
+        """A join string whose every connection crosses this link."""
+        parsed = joins.decode(join or self.env["GPUQ_JOIN"])
+        parsed.addresses[:] = [link.to(self.config.port)]
+        parsed.store_address = link.to(self.config.store_port)
+        return joins.encode(parsed)
+
+    @property
+    def worker_join(self):
+        self._worker_join = self._worker_join or self.client.create_token("nodes", "worker")
+        return self._worker_join
+
+    def add_worker(
+        self, name, *flags, node=None, link=None, env=None, join=None, wait=True, prefix=()
+    ):
+        """A CPU worker unless the flags say otherwise, on a node of its own unless one is given."""
+        node, join = node or f"{name}-node", join or self.worker_join
+        kind = [] if "--gpu" in flags else ["--cpu"]
+        variables = {
+            "GPUQ_JOIN": self.through(link, join) if link else join,
+            "GPUQ_STATE_DIR": str(self.state_dir(node)),
+            "GPUQ_PYTHON": sys.executable,
+        }
+        command = [*prefix, *parts.WORKER, *kind, "--name", name, "--node", node, *flags]
+        self.start(Part(name, command, variables | (env or {})))
+        if wait:
+            self.await_workers(name)
+        return name
+
+    def add_workers(self, *names, **options):
+        for name in names:
+            self.add_worker(name, wait=False, **options)
+        self.await_workers(*names)
+
+    def await_workers(self, *names):
+        def joined():
+            ready = {w.name: w.pid for w in self.client.workers() if "the store" not in w.message}
+            return all(ready.get(name) == self.pid(name) for name in names)
+
+        until(joined)
+
+    def state_dir(self, node):
+        return self.folder / "nodes" / node
+
+    def worker(self, name):
+        return self.client.workers(name)[0]
+
+    def keeper(self, name):
+        children = psutil.Process(self.pid(name)).children()
+        return next(child for child in children if "gpuq_worker.keeper" in child.cmdline())
+
+    def sh(self, script, **options):
+        """Submits a line of bash, and returns the job's id."""
+        return self.client.submit(["bash", "-c", script], **options).id
+
+    def py(self, source, **options):
+        return self.client.submit(["python", "-c", source], **options).id
+
+    def job(self, job_id):
+        return self.client.get(job_id)
+
+    def wait(self, job_id):
+        return self.client.wait(job_id, timeout=90)
+
+    def output(self, job_id, **options):
+        return b"".join(part.data for part in self.client.logs(job_id, **options)).decode()
+
+    def outcomes(self, job_id):
+        return [attempt.outcome for attempt in self.job(job_id).attempts]
+
+    def fetch(self, job_id):
+        return self.client.fetch(job_id, self.folder / "fetched" / secrets.token_hex(4))
+
+    def flag(self, name):
+        """A path that a job and its test both know, for one to signal the other."""
+        return self.folder / f"flag-{name}"
+
+    def read_flag(self, name):
+        """Waits for a job to write a line there."""
+        file = self.flag(name)
+        return until(
+            lambda: file.exists() and file.read_text().endswith("\n") and file.read_text().strip()
+        )
+
+    def gate(self, name="go"):
+        """A line of bash that waits until the test touches this flag."""
+        return f"until [ -e {self.flag(name)} ]; do sleep 0.05; done"
+
+    def objects(self):
+        """The sizes of this rig's objects in the store, by key."""
+        found = self.servers.minio.list_objects("gpuq", f"{self.config.prefix}/", recursive=True)
+        return {
+            each.object_name: each.size for each in found if not each.object_name.endswith("/probe")
+        }
+
+    def etcd_count(self, table):
+        """How many keys a table has in etcd itself."""
+        key = f"/{self.config.prefix}/v1/{table}".encode()
+        request = etcdrpc.RangeRequest(key=key, range_end=end_of(key), count_only=True)
+        with self.servers.etcd_channel() as channel:
+            return etcdrpc.KVStub(channel).Range(request, timeout=10).count
+
+    def ctl(self, *arguments, expect=0, env=None, **options):
+        options.setdefault("cwd", self.folder)
+        return gpuqctl(*arguments, expect=expect, env=self.env | (env or {}), **options)
+
+    def json(self, *arguments, **options):
+        return json.loads(self.ctl("--json", *arguments, **options).stdout)
+
+
+def gpuqctl(*arguments, expect=0, text=True, program=BIN / "gpuqctl", **options):
+    command = [program, *(os.fsdecode(a) if isinstance(a, bytes) else str(a) for a in arguments)]
+    done = subprocess.run(command, capture_output=True, text=text, timeout=150, **options)
+    assert done.returncode == expect, f"{command} exited {done.returncode}: {done.stderr}"
+    assert "Traceback" not in str(done.stderr)
+    return done

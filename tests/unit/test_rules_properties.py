@@ -1,0 +1,441 @@
+"""Random events drive the rules, over links that lose, repeat and delay; the promises must hold."""
+
+import itertools
+import os
+from collections import Counter
+from contextlib import suppress
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from gpuq_coordinator.rules import admin, attempts, commands, jobs, timers, uploads, views, workers
+from gpuq_coordinator.rules.state import FINAL, OPEN, Caller, Table
+from gpuq_sdk.errors import FencedError, GpuqError, UnavailableError
+from gpuq_sdk.selection import selector
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1 import job_service_pb2 as api
+from gpuq_sdk.v1 import worker_service_pb2 as wire
+from gpuq_sdk.v1.fleet_service_pb2 import EditClassRequest, SetDrainRequest
+from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadRequest, Scope
+from tests.unit.world import ADMIN, READINGS, TTL, World, info
+
+FLEET = [
+    info("a0", "a", 80, ["big"]),
+    info("a1", "a", 80, ["big"]),
+    info("a2", "a", 24),
+    info("b0", "b", 24),
+    info("b1", "b", 24, approval_timeout_seconds=40),
+    info("c0", "c", 0, allowed_users=["ann"]),
+]
+NAMES = st.sampled_from([each.name for each in FLEET])
+TARGETS = st.sampled_from(["a0", "a2", "b0", "b1", "a", "b"])
+PICK = st.integers(0, 50)
+NODES = Caller("nodes")
+STOPS = {wire.STOP_CANCEL: pb.OUTCOME_CANCELLED, wire.STOP_INTERRUPT: pb.OUTCOME_INTERRUPTED}
+OPTIONS = st.fixed_dictionaries(
+    {},
+    optional={
+        "priority": st.integers(0, 2),
+        "preemptible": st.just(True),
+        "retries": st.just(1),
+        "params": st.just({"seed": "1..3"}),
+        "max_parallel": st.integers(1, 2),
+    },
+)
+NEEDS = st.sampled_from(
+    [
+        {},
+        {},
+        {"gpus": 1},
+        {"gpus": 2},
+        {"gpus": 3},
+        {"vram": "80G"},
+        {"vram": "999G"},
+        {"classes": ["big"]},
+    ]
+) | st.fixed_dictionaries({"worker": TARGETS, "gpus": st.sampled_from([0, 0, 2])})
+CARE = st.sampled_from([{}, {}, {}, {"no_overlap": True}, {"no_requeue": True}, {"lost_after": 4}])
+
+
+class Agent:
+    """A worker as the protocol describes it. What it has sent or been sent may arrive any time."""
+
+    def __init__(self, info):
+        self.info, self.processes = info, itertools.count()
+        self.held, self.sent, self.received = {}, [], []
+        self.silent = False
+        self.restart()
+
+    def restart(self):
+        self.process = f"{self.info.name}/{next(self.processes)}"
+        self.held = {key: held for key, held in self.held.items() if held.phase == wire.PHASE_DONE}
+        self.sequence, self.revision, self.stops = itertools.count(), 0, {}
+        self.received.clear()
+
+    def report(self):
+        report = wire.Report(sequence=next(self.sequence), attempts=self.held.values())
+        self.sent.append((self.process, report))
+        return report
+
+    def hear(self, message):
+        if message.revision < self.revision:
+            return
+        self.revision = message.revision
+        wanted = {(each.fence.job_id, each.fence.generation): each for each in message.assignments}
+        self.held = {key: held for key, held in self.held.items() if key in wanted}
+        self.stops = {key: each.stop for key, each in wanted.items()}
+        for key, each in wanted.items():
+            if each.HasField("launch") and key not in self.held:
+                self.held[key] = wire.AttemptReport(fence=each.fence, phase=wire.PHASE_RUNNING)
+        self.report()
+
+    def finish(self, outcome):
+        for key, held in self.held.items():
+            if held.phase != wire.PHASE_DONE:
+                held.phase, held.ending.started = wire.PHASE_DONE, True
+                held.ending.outcome = STOPS.get(self.stops.get(key), outcome)
+        self.report()
+
+
+class Fleet(World):
+    def __init__(self):
+        self.agents = {each.name: Agent(each) for each in FLEET}
+        self.seen, self.retried, self.reordered = {}, set(), set()
+        super().__init__()
+
+    def committed(self, changes):
+        for name in changes.dispatch - changes.hang_up:
+            worker = self.state.workers.get(name)
+            if worker is not None and worker.connected:
+                message = views.assignments(self.state, worker, ())
+                message.revision = self.revision
+                self.agents[name].received.append(message)
+        for table, job_id in changes.records:
+            if table is Table.JOBS and (job := self.stored.get((table, job_id))):
+                self._check_step(self.seen.get(job_id), job)
+                self.seen[job_id] = job
+
+    def _check_step(self, old, new):
+        attempts_before = list(old.attempts) if old else []
+        if old is not None and old.state in FINAL and new.id not in self.retried:
+            assert (new.state, new.finished_at) == (old.state, old.finished_at), (
+                "a final state changed"
+            )
+        assert len(new.attempts) >= len(attempts_before), "a generation went back"
+        for before, after in zip(attempts_before, new.attempts, strict=False):
+            reopened = before.outcome == pb.OUTCOME_LOST and before.number == len(attempts_before)
+            assert before.outcome in (0, after.outcome) or reopened, "a closed attempt changed"
+        if len(new.attempts) > len(attempts_before):
+            self._check_start(new, attempts_before)
+
+    def _check_start(self, job, earlier):
+        record = self.stored[Table.SUBMISSIONS, job.submission_id]
+        for other in filter(None, (job.previous, *jobs.must_succeed(record.spec))):
+            upstream = self.stored.get((Table.JOBS, other))
+            assert upstream is None or upstream.state == pb.JOB_STATE_COMPLETED, "started too early"
+        for other in record.spec.after_any:
+            upstream = self.stored.get((Table.JOBS, other))
+            assert upstream is None or upstream.state in FINAL, "started too early"
+        needs, attempt = jobs.needs_of(self.state, job), job.attempts[-1]
+        team = [self.state.workers[name] for name in (attempt.worker, *attempt.partners)]
+        assert len(team) == max(needs.gpus, 1) and len({worker.node for worker in team}) == 1
+        assert all(worker.fits(needs) and not worker.drained for worker in team)
+        assert not job.target or job.target in (team[0].node, *(worker.name for worker in team))
+
+
+class Promises(RuleBasedStateMachine):
+    @initialize()
+    def start(self):
+        self.world = Fleet()
+        self.agents, self.acknowledged, self.removed = self.world.agents, {}, set()
+        for name in self.agents:
+            self.connect(name)
+
+    @property
+    def state(self):
+        return self.world.state
+
+    def some_job(self, pick):
+        return pick % max(self.state.cluster.last_job_id, 1) + 1
+
+    def attempt(self, rule, *args):
+        """A refusal must leave no trace, which the invariants would find."""
+        with suppress(GpuqError):
+            return self.world.apply(rule, *args)
+        return None
+
+    @rule(
+        user=st.sampled_from(["ann", "bob"]),
+        options=OPTIONS,
+        needs=NEEDS,
+        care=CARE,
+        link=st.sampled_from([None, None, "after", "after_any", "each", "chain"]),
+        pick=PICK,
+    )
+    def submit(self, user, options, needs, care, link, pick):
+        options = {**options, **needs, **care, "request_id": f"r{len(self.acknowledged)}"}
+        if link == "chain":
+            options |= {"chain": True, "scripts": ["1.sh", "2.sh"]}
+        elif link:
+            options[link] = self.some_job(pick)
+        with suppress(GpuqError):
+            self.world.submit(user, **options)
+            ids = [job.id for job in self.world.response.jobs]
+            self.acknowledged[options["request_id"]] = (user, options, ids)
+
+    @rule(pick=PICK)
+    def repeat_a_submit(self, pick):
+        if self.acknowledged:
+            user, options, ids = self.acknowledged[f"r{pick % len(self.acknowledged)}"]
+            last_id = self.state.cluster.last_job_id
+            self.world.submit(user, **options)
+            assert [job.id for job in self.world.response.jobs] == [
+                i for i in ids if i not in self.removed
+            ]
+            assert self.state.cluster.last_job_id == last_id
+
+    @rule(pick=PICK, verb=st.sampled_from(["cancel", "retry", "remove", "approve", "reject"]))
+    def command(self, pick, verb):
+        job_id = self.some_job(pick)
+        chosen = selector(job_id)
+        if verb == "cancel":
+            self.attempt(commands.cancel, ADMIN, api.CancelJobsRequest(selector=chosen))
+        elif verb == "retry":
+            self.world.retried = set(range(job_id, self.state.cluster.last_job_id + 1))
+            self.attempt(commands.retry, ADMIN, api.RetryJobsRequest(selector=chosen), [job_id])
+            self.world.retried = set()
+        elif verb == "remove":
+            gone = self.attempt(
+                commands.remove, ADMIN, api.RemoveJobsRequest(selector=chosen), [job_id]
+            )
+            self.removed.update(job.id for job in gone or ())
+        else:
+            self.attempt(
+                commands.review, ADMIN, min(self.state.in_review, default=1), verb == "approve"
+            )
+
+    @rule(
+        pick=PICK,
+        change=st.sampled_from(
+            [{"priority": 3}, {"priority": -1}, {"target": "a0"}, {"target": ""}]
+        ),
+    )
+    def update(self, pick, change):
+        request = api.UpdateJobsRequest(selector=selector(self.some_job(pick)), **change)
+        self.attempt(commands.update, ADMIN, request)
+
+    @rule(
+        target_name=TARGETS,
+        verb=st.sampled_from(["drain", "now", "undrain", "add", "remove", "forget"]),
+    )
+    def administer(self, target_name, verb):
+        if verb in ("add", "remove"):
+            request = EditClassRequest(name="big", targets=[target_name], remove=verb == "remove")
+            self.attempt(admin.edit_class, request)
+        elif verb == "forget":
+            self.attempt(admin.forget, target_name)
+        else:
+            request = SetDrainRequest(
+                target=target_name, drained=verb != "undrain", now=verb == "now"
+            )
+            self.attempt(admin.set_drain, request)
+
+    @rule(name=NAMES)
+    def connect(self, name):
+        agent = self.agents[name]
+        agent.received.clear()
+        agent.silent = False
+        hello = wire.Hello(
+            protocol=1,
+            cluster_id="cluster",
+            process_id=agent.process,
+            node_id=agent.info.node,
+            info=agent.info,
+            report=agent.report(),
+            readings=READINGS,
+        )
+        self.world.apply(workers.hello, "nodes", hello)
+
+    @rule(name=NAMES)
+    def restart_worker(self, name):
+        self.agents[name].restart()
+        self.world.apply(workers.disconnected, name)
+        self.connect(name)
+
+    @rule(name=NAMES, whole_node=st.booleans(), stream_closes=st.booleans())
+    def fall_silent(self, name, whole_node, stream_closes):
+        for other in self.agents:
+            if other == name or (whole_node and other[0] == name[0]):
+                self.agents[other].silent = True
+                if stream_closes:
+                    self.world.apply(workers.disconnected, other)
+
+    @rule(name=NAMES, age=PICK, to_worker=st.booleans())
+    def deliver_any_message(self, name, age, to_worker):
+        agent = self.agents[name]
+        if to_worker and agent.received:
+            agent.hear(agent.received[-1 - age % len(agent.received)])
+        elif not to_worker:
+            self.world.apply(workers.report, name, *agent.sent[-1 - age % len(agent.sent)])
+
+    @rule()
+    def deliver_the_latest_messages(self):
+        for name, agent in self.agents.items():
+            if not agent.silent:
+                if agent.received:
+                    agent.hear(agent.received[-1])
+                self.world.apply(workers.report, name, *agent.sent[-1])
+
+    @rule(name=NAMES, outcome=st.sampled_from([pb.OUTCOME_COMPLETED, pb.OUTCOME_FAILED, None]))
+    def finish(self, name, outcome):
+        agent = self.agents[name]
+        if agent.received:
+            agent.hear(agent.received[-1])
+        if outcome:
+            agent.finish(outcome)
+        else:
+            for held in agent.held.values():
+                held.phase = max(held.phase, wire.PHASE_UPLOADING)
+        if not agent.silent:
+            self.world.apply(workers.report, name, agent.process, agent.report())
+
+    @rule(pick=PICK, generation=st.integers(1, 3))
+    def commit_a_checkpoint(self, pick, generation):
+        job_id, upload_id = self.some_job(pick), f"{self.world.revision:016x}"
+        before = self.world.stored.get((Table.JOBS, job_id))
+        holds = (
+            before and before.state == pb.JOB_STATE_RUNNING and len(before.attempts) == generation
+        )
+        scope = Scope(fence=wire.Fence(job_id=job_id, generation=generation))
+        snapshot = pb.Snapshot(id=upload_id, manifest_hash=bytes(32), digest=bytes(32))
+        commit = CommitUploadRequest(
+            scope=scope, upload_id=upload_id, snapshot=snapshot, checkpoint=True
+        )
+        try:
+            self.world.apply(uploads.begin, NODES, BeginUploadRequest(scope=scope), upload_id * 3)
+            self.world.apply(uploads.commit, NODES, commit)
+        except (FencedError, UnavailableError):
+            assert not holds
+            assert (
+                not before
+                or self.world.stored[Table.JOBS, job_id].checkpoints == before.checkpoints
+            )
+        else:
+            assert holds, "a stale attempt committed"
+            assert self.world.stored[Table.JOBS, job_id].checkpoints[0].id == upload_id
+
+    @rule(seconds=st.sampled_from([1, 5, TTL + 1, 3 * TTL]))
+    def pass_time(self, seconds):
+        self.world.silent = {name for name, agent in self.agents.items() if agent.silent}
+        self.world.pass_time(seconds)
+        for run_id, run in self.state.runs.items():
+            for worker in run.workers:
+                limit = max(attempts.lost_after(self.state, self.state.jobs[run_id], worker), TTL)
+                due = max(worker.heard_at + limit, worker.spared_until)
+                assert self.world.now <= due + 2, "a silent worker's job was not requeued"
+
+    @rule(seconds=st.sampled_from([0, 6, 1000]), restart=st.booleans())
+    def suffer_an_outage(self, seconds, restart):
+        running = {job_id: len(self.state.jobs[job_id].attempts) for job_id in self.state.runs}
+        reviewed = set(self.state.in_review)
+        self.world.now += seconds
+        if restart:
+            self.world.restart()
+        if restart or seconds:
+            self.world.apply(timers.tick)
+            for job_id in running.keys() - reviewed:
+                job = self.state.jobs[job_id]
+                assert job.state in OPEN and len(job.attempts) == running[job_id], (
+                    "an outage restarted a job"
+                )
+        for name, agent in self.agents.items():
+            if restart and not agent.silent:
+                self.connect(name)
+
+    @invariant()
+    def acknowledged_jobs_are_stored(self):
+        for _, _, ids in self.acknowledged.values():
+            assert all((Table.JOBS, i) in self.world.stored or i in self.removed for i in ids)
+
+    @invariant()
+    def memory_is_what_was_stored(self):
+        for job_id, job in self.state.jobs.items():
+            assert job == self.world.stored[Table.JOBS, job_id]
+        unfinished = [
+            k for (t, k), r in self.world.stored.items() if t is Table.JOBS and r.state not in FINAL
+        ]
+        assert list(self.state.unfinished) == sorted(unfinished)
+
+    @invariant()
+    def a_job_has_at_most_one_open_attempt(self):
+        for job in self.state.jobs.values():
+            open_ones = [attempt.number for attempt in job.attempts if not attempt.outcome]
+            assert open_ones == ([len(job.attempts)] if job.state in OPEN else [])
+            assert (job.id in self.state.runs) == (job.state in OPEN)
+
+    @invariant()
+    def no_gpu_is_given_twice(self):
+        launched = Counter()
+        for job_id, run in self.state.runs.items():
+            generation = len(self.state.jobs[job_id].attempts)
+            held = self.agents[run.workers[0].name].held.get((job_id, generation))
+            # After a restart the coordinator assumes that an upload still has its GPU.
+            if not run.released and (held is None or held.phase < wire.PHASE_UPLOADING):
+                launched.update(worker.name for worker in run.workers)
+        assert max(launched.values(), default=0) <= 1
+
+    @invariant()
+    def no_idle_worker_could_start_a_waiting_job(self):
+        state = self.state
+        idle = [w for w in state.workers.values() if w.usable and not w.holding and not w.clearing]
+        for job in (state.jobs[i] for i in state.unfinished):
+            if job.state != pb.JOB_STATE_QUEUED or jobs.hold(state, self.world.now - 0.5, job):
+                continue
+            described = self.world.job(job.id)
+            assert described.reason and described.message
+            submission, needs = state.submission(job), jobs.needs_of(state, job)
+            line = state.lines.get(job.target, [job.id])
+            if 0 < submission.record.max_parallel <= submission.running:
+                continue
+            if job.target in state.workers and line[0] != job.id:
+                continue
+            for node in {worker.node for worker in idle} - state.reservations.keys():
+                able = [w.name for w in idle if w.node == node and w.fits(needs)]
+                placed = not job.target or job.target == node or job.target in able
+                assert not (placed and len(able) >= max(needs.gpus, 1)), f"job {job.id} could start"
+
+    def teardown(self):
+        """With every fault mended, every job that can run does."""
+        if not hasattr(self, "world"):
+            return
+        for name in self.agents:
+            self.connect(name)
+        for name in "abc":
+            self.attempt(admin.set_drain, SetDrainRequest(target=name))
+        for _ in range(3 * len(self.state.unfinished) + 10):
+            self.deliver_the_latest_messages()
+            for job_id in list(self.state.in_review):
+                self.attempt(commands.review, ADMIN, job_id, True)
+            for name in self.agents:
+                self.finish(name, pb.OUTCOME_COMPLETED)
+            if not self.state.runs:
+                if not (
+                    self.state.pauses or any(w.aside_until for w in self.state.workers.values())
+                ):
+                    break
+                self.pass_time(TTL)
+        hopeless = {"NO_MATCHING_WORKER", "REJECTED", "DEPENDENCY", "IN_LINE"}
+        for job in [self.world.job(job_id) for job_id in list(self.state.unfinished)]:
+            assert job.reason in hopeless, f"job {job.id} is stuck: {job.reason} {job.message}"
+        if self.state.unfinished:
+            assert self.world.job(self.state.unfinished[0]).reason in (
+                "NO_MATCHING_WORKER",
+                "REJECTED",
+            )
+
+
+TestPromises = Promises.TestCase
+TestPromises.settings = settings(
+    max_examples=int(os.environ.get("EXAMPLES", 200)), stateful_step_count=80
+)
