@@ -6,7 +6,7 @@ FRAMEWORKS_ENV := .venv-frameworks/.ready
 # Tests mostly wait for leases and processes, so more of them run at once than there are cores.
 TEST_JOBS ?= 4
 
-.PHONY: help demo test test-slow test-frameworks check proto fmt
+.PHONY: help demo test test-slow test-frameworks bench-checkpoint bench-scheduler check proto fmt
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s %s\n", $$1, $$2}' Makefile
@@ -22,6 +22,12 @@ test-slow: $(ENV) ## Run the tests that take minutes each
 
 test-frameworks: $(FRAMEWORKS_ENV) ## Resume PyTorch, Hugging Face and Lightning jobs on CPU
 	.venv-frameworks/bin/pytest -m frameworks
+
+bench-checkpoint: $(ENV) ## Time checkpoints beside bare PUTs, tar, mc and restic (needs 45 GB of disk)
+	$(BIN)/python -m benchmarks.checkpoint
+
+bench-scheduler: $(ENV) ## Time placements and large sweeps
+	$(BIN)/python -m benchmarks.scheduler
 
 check: $(ENV) $(PROTO_ENV) ## Lint, check types and imports, and check the contracts
 	$(BIN)/ruff check .

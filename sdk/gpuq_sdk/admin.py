@@ -1,12 +1,14 @@
 """The client's calls about the fleet: workers, classes and tokens."""
 
+import os
 from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 
 from gpuq_sdk import join as joins
 from gpuq_sdk.connection import Connection
 from gpuq_sdk.errors import InvalidArgumentError, UnavailableError
-from gpuq_sdk.models import Cluster, Token, Worker
+from gpuq_sdk.models import Cluster, Finding, Token, Worker
 from gpuq_sdk.selection import utf8
 from gpuq_sdk.units import parse_duration
 from gpuq_sdk.v1 import fleet_service_pb2 as api
@@ -87,6 +89,24 @@ class FleetCalls:
     def revoke_token(self, name: str, *, force: bool = False) -> None:
         request = api.RevokeTokenRequest(name=utf8(name), force=force)
         self._connection.call(lambda to: to.fleet.RevokeToken, request)
+
+    def backup(self, file: str | os.PathLike[str]) -> None:
+        """Saves the queue's state: jobs with their secrets, workers and tokens, but no outputs."""
+        from gpuq_sdk import backups
+
+        backups.save(self._connection, Path(file))
+
+    def restore(self, file: str | os.PathLike[str]) -> int:
+        """Fills a cluster that has never had a job. Returns how many jobs it has now."""
+        from gpuq_sdk import backups
+
+        return backups.load(self._connection, Path(file))
+
+    def diagnose(self) -> list[Finding]:
+        """Checks every link: from here to the coordinators and the store, theirs, and the workers'."""
+        from gpuq_sdk import doctor
+
+        return list(doctor.examine(self, self._connection))
 
     def _set_drain(self, request: api.SetDrainRequest) -> list[Worker]:
         response = self._connection.call(lambda to: to.fleet.SetDrain, request)

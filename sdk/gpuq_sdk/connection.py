@@ -201,6 +201,15 @@ class Connection:
             except grpc.RpcError as error:
                 self._recover(error, address, patience)
 
+    def once(self, method: Callable[[Stubs], Any], request: Any) -> Iterator[Any]:
+        """A streaming call that cannot be resumed or repeated. It yields the response or responses."""
+        address = self.route.address
+        try:
+            answer = method(self._at(address))(request, metadata=self._metadata)
+            yield from answer if isinstance(answer, Iterator) else [answer]
+        except grpc.RpcError as error:
+            raise translate(error, address) from None
+
     def stream(
         self,
         method: "Callable[[Stubs], grpc.UnaryStreamMultiCallable[Request, Response]]",

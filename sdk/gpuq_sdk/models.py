@@ -232,6 +232,14 @@ class Cluster:
     worker_ttl: float
 
 
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    detail: str
+    remedy: str | None = None
+    """None if all is well."""
+
+
 def to_json(value: Any) -> Any:
     if isinstance(value, list):
         return [to_json(each) for each in value]

@@ -27,9 +27,12 @@ ALLOWED = {
         ["SubmitJob", "GetJob", "ListJobs", "WatchJob", "ReadLog", "ListWorkers"], PEOPLE
     ),
     **dict.fromkeys(["CancelJob", "CancelJobs", "RetryJobs", "UpdateJobs", "RemoveJobs"], PEOPLE),
-    **dict.fromkeys(["SendInput", "ReceiveOutput"], PEOPLE),
+    **dict.fromkeys(["SendInput", "ReceiveOutput", "Diagnose"], PEOPLE),
     **{name: {"admin"} for name in ["SetDrain", "ForgetWorkers", "EditClass"]},
-    **{name: {"admin"} for name in ["CreateToken", "ListTokens", "RevokeToken"]},
+    **{
+        name: {"admin"}
+        for name in ["CreateToken", "ListTokens", "RevokeToken", "Backup", "Restore"]
+    },
     **{name: {"admin", "worker"} for name in ["ListReviews", "ReviewJob"]},
     **{name: {"worker"} for name in ["Connect", "AppendLog"]},
     **dict.fromkeys(["BeginUpload", "SignUpload", "CommitUpload", "SignDownload"], EVERYONE),

@@ -27,7 +27,8 @@ from gpuq_coordinator.state.etcd import end_of
 from gpuq_sdk import Client, Jobs
 from gpuq_sdk import join as joins
 from gpuq_sdk.errors import UnavailableError
-from gpuq_sdk.supervision import Part, spawn
+from gpuq_sdk.supervision import Part, recorded, spawn
+from tests.rig.gpus import Gpus
 from tests.rig.link import Link
 
 BIN = Path(sys.executable).parent
@@ -171,10 +172,28 @@ class Servers(Processes):
         keys = {"access_key": "gpuq", "secret_key": self.cluster.secret("store")}
         self.minio = Minio(f"127.0.0.1:{port}", **keys, region="us-east-1", http_client=self._pool)
 
-    def etcd_channel(self):
+    def start_members(self, count, peer_address=lambda name, port: f"127.0.0.1:{port}"):
+        """An etcd cluster, etcd0 and so on. Returns each member's client port."""
+        ports = {f"etcd{index}": free_port() for index in range(count)}
+        peers = {name: f"https://{peer_address(name, port + 1)}" for name, port in ports.items()}
+        for name, port in ports.items():
+            part = parts.etcd(
+                self.cluster, replace(self.config, etcd_port=port, etcd_peer_port=port + 1)
+            )
+            flags = [
+                f"--name={name}",
+                f"--data-dir={self.folder / name}",
+                f"--initial-advertise-peer-urls={peers[name]}",
+                "--initial-cluster=" + ",".join(map("=".join, peers.items())),
+            ]
+            self.start(replace(part, name=name, command=[*part.command, *flags]))
+        self.config = replace(self.config, etcd_port=ports["etcd0"])
+        return ports
+
+    def etcd_channel(self, port=None):
         files = (self.cluster.ca, self.cluster.key, self.cluster.certificate)
         credentials = grpc.ssl_channel_credentials(*(file.read_bytes() for file in files))
-        return grpc.secure_channel(f"127.0.0.1:{self.config.etcd_port}", credentials)
+        return grpc.secure_channel(f"127.0.0.1:{port or self.config.etcd_port}", credentials)
 
     def close(self):
         self._pool.clear()
@@ -186,26 +205,46 @@ class Rig(Processes):
 
     unfinished = Jobs(states=["QUEUED", "PENDING_REVIEW", "RUNNING"], all_users=True)
 
-    def __init__(self, folder, servers, env=None, **settings):
+    def __init__(self, folder, servers, coordinators=None, launcher=None, **settings):
+        """`coordinators` maps each one's name to its own variables."""
         super().__init__(folder)
         self.servers, self.links, self._clients = servers, [], []
-        self.config = replace(servers.config, port=free_port(), prefix=f"t{self.mark}", **settings)
+        self._worker_join, self._supervised, self.notes = None, [], []
+        coordinators = coordinators or {"coordinator": {}}
+        self.ports = {name: free_port() for name in coordinators}
+        self.config = replace(
+            servers.config, port=min(self.ports.values()), prefix=f"t{self.mark}", **settings
+        )
         self.join = parts.local_join(servers.cluster, self.config, "admin")
+        self.join.addresses[:] = [f"127.0.0.1:{port}" for port in self.ports.values()]
         self.env["GPUQ_JOIN"] = joins.encode(self.join)
-        self.notes = []
         self.client = self.client_for(self.env["GPUQ_JOIN"])
-        coordinator = parts.coordinator(servers.cluster, self.config)
-        self.start(replace(coordinator, env=coordinator.env | (env or {})))
-        self._worker_join = None
+        for name, variables in coordinators.items():
+            part = parts.coordinator(servers.cluster, replace(self.config, port=self.ports[name]))
+            own_first = sorted(
+                self.join.addresses, key=lambda a, own=part.env["GPUQ_LISTEN"]: a != own
+            )
+            env = part.env | {"GPUQ_ADVERTISE": ",".join(own_first)} | variables
+            self.start(replace(part, name=name, command=launcher or part.command, env=env))
+
+    def leader(self):
+        self.client.cluster()
+        port = int(self.client._connection.route.address.rpartition(":")[2])
+        return next(name for name in self.ports if self.ports[name] == port)
 
     def ready(self):
-        until(lambda: is_listening(self.config.port))
+        until(lambda: all(map(is_listening, self.ports.values())))
         until(lambda: self.client.check_store() or True)
         return self
 
     def close(self):
         for each in (*self._clients, *self.links):
             each.close()
+        # Workers outlive their supervisor.
+        for node in self._supervised:
+            self.kill(node)
+            for process in recorded(self.state_dir(node) / "processes").values():
+                process.signal(signal.SIGKILL)
         super().close()
 
     def client_for(self, join, **options):
@@ -221,7 +260,7 @@ class Rig(Processes):
     def through(self, link, join=None):
         """A join string whose every connection crosses this link."""
         parsed = joins.decode(join or self.env["GPUQ_JOIN"])
-        parsed.addresses[:] = [link.to(self.config.port)]
+        parsed.addresses[:] = [link.to(port) for port in self.ports.values()]
         parsed.store_address = link.to(self.config.store_port)
         return joins.encode(parsed)
 
@@ -246,6 +285,21 @@ class Rig(Processes):
         if wait:
             self.await_workers(name)
         return name
+
+    def add_node(self, node, *cards, flags=(), env=None):
+        """A supervisor, with one worker for each of these stand-in GPUs."""
+        gpus = Gpus(self.folder / f"{node}-gpus", *cards)
+        variables = {"GPUQ_JOIN": self.worker_join, "GPUQ_STATE_DIR": str(self.state_dir(node))}
+        command = [*parts.WORKER, "--node", node, "--python", sys.executable, *flags]
+        self.start(Part(node, command, variables | gpus.env | (env or {})))
+        self._supervised.append(node)
+        until(
+            lambda: (
+                sum(w.node == node and w.state == "IDLE" for w in self.client.workers())
+                == len(cards)
+            )
+        )
+        return gpus
 
     def add_workers(self, *names, **options):
         for name in names:

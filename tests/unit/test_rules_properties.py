@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from gpuq_coordinator.rules import admin, attempts, commands, jobs, timers, uploads, views, workers
 from gpuq_coordinator.rules.state import FINAL, OPEN, Caller, Table
-from gpuq_sdk.errors import FencedError, GpuqError, UnavailableError
+from gpuq_sdk.errors import FencedError, GpuqError, NotFoundError, UnavailableError
 from gpuq_sdk.selection import selector
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
@@ -189,10 +189,11 @@ class Promises(RuleBasedStateMachine):
         if self.acknowledged:
             user, options, ids = self.acknowledged[f"r{pick % len(self.acknowledged)}"]
             last_id = self.state.cluster.last_job_id
-            self.world.submit(user, **options)
-            assert [job.id for job in self.world.response.jobs] == [
-                i for i in ids if i not in self.removed
-            ]
+            self.world.response.Clear()
+            with suppress(NotFoundError):
+                self.world.submit(user, **options)
+            left = [job_id for job_id in ids if job_id not in self.removed]
+            assert [job.id for job in self.world.response.jobs] == left
             assert self.state.cluster.last_job_id == last_id
 
     @rule(pick=PICK, verb=st.sampled_from(["cancel", "retry", "remove", "approve", "reject"]))

@@ -380,3 +380,181 @@ class RevokeTokenResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___RevokeTokenResponse = RevokeTokenResponse
+
+@typing.final
+class DiagnoseRequest(google.protobuf.message.Message):
+    """Asks for the coordinator's checks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DiagnoseRequest = DiagnoseRequest
+
+@typing.final
+class Finding(google.protobuf.message.Message):
+    """The outcome of one check."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUBJECT_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    REMEDY_FIELD_NUMBER: builtins.int
+    subject: builtins.str
+    """What was checked."""
+    detail: builtins.str
+    """What was found."""
+    remedy: builtins.str
+    """What to do about it; empty if all is well."""
+    def __init__(
+        self,
+        *,
+        subject: builtins.str = ...,
+        detail: builtins.str = ...,
+        remedy: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "remedy", b"remedy", "subject", b"subject"]) -> None: ...
+
+global___Finding = Finding
+
+@typing.final
+class DiagnoseResponse(google.protobuf.message.Message):
+    """The coordinator's checks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FINDINGS_FIELD_NUMBER: builtins.int
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Finding]:
+        """One for each etcd member, and for the quota, the store and the certificate."""
+
+    def __init__(
+        self,
+        *,
+        findings: collections.abc.Iterable[global___Finding] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings"]) -> None: ...
+
+global___DiagnoseResponse = DiagnoseResponse
+
+@typing.final
+class BackupPart(google.protobuf.message.Message):
+    """Some of a backup. A backup file is these, each after its length as 4 big-endian bytes, in gzip."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class RecordsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    FORMAT_FIELD_NUMBER: builtins.int
+    PREFIX_FIELD_NUMBER: builtins.int
+    RECORDS_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
+    format: builtins.int
+    """The format of the records, which is that of etcd: 1."""
+    prefix: builtins.str
+    """The start of the cluster's keys in the store."""
+    last: builtins.bool
+    """Nothing follows. A backup without it was cut off."""
+    @property
+    def records(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
+        """Records, by their keys below the format's root."""
+
+    def __init__(
+        self,
+        *,
+        format: builtins.int = ...,
+        prefix: builtins.str = ...,
+        records: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
+        last: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["format", b"format", "last", b"last", "prefix", b"prefix", "records", b"records"]) -> None: ...
+
+global___BackupPart = BackupPart
+
+@typing.final
+class BackupRequest(google.protobuf.message.Message):
+    """Asks for a backup."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___BackupRequest = BackupRequest
+
+@typing.final
+class BackupResponse(google.protobuf.message.Message):
+    """Some of a backup."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PART_FIELD_NUMBER: builtins.int
+    @property
+    def part(self) -> global___BackupPart:
+        """The next part."""
+
+    def __init__(
+        self,
+        *,
+        part: global___BackupPart | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["part", b"part"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["part", b"part"]) -> None: ...
+
+global___BackupResponse = BackupResponse
+
+@typing.final
+class RestoreRequest(google.protobuf.message.Message):
+    """Some of a backup to restore."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PART_FIELD_NUMBER: builtins.int
+    @property
+    def part(self) -> global___BackupPart:
+        """The next part."""
+
+    def __init__(
+        self,
+        *,
+        part: global___BackupPart | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["part", b"part"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["part", b"part"]) -> None: ...
+
+global___RestoreRequest = RestoreRequest
+
+@typing.final
+class RestoreResponse(google.protobuf.message.Message):
+    """The outcome of Restore."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: builtins.int
+    jobs: builtins.int
+    """How many jobs it brought back."""
+    def __init__(
+        self,
+        *,
+        jobs: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["jobs", b"jobs"]) -> None: ...
+
+global___RestoreResponse = RestoreResponse

@@ -75,6 +75,21 @@ class FleetServiceStub(object):
                 request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.RevokeTokenRequest.SerializeToString,
                 response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.RevokeTokenResponse.FromString,
                 _registered_method=True)
+        self.Diagnose = channel.unary_unary(
+                '/gpuq.v1.FleetService/Diagnose',
+                request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.DiagnoseRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.DiagnoseResponse.FromString,
+                _registered_method=True)
+        self.Backup = channel.unary_stream(
+                '/gpuq.v1.FleetService/Backup',
+                request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.BackupRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.BackupResponse.FromString,
+                _registered_method=True)
+        self.Restore = channel.stream_unary(
+                '/gpuq.v1.FleetService/Restore',
+                request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.RestoreRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.RestoreResponse.FromString,
+                _registered_method=True)
 
 
 class FleetServiceServicer(object):
@@ -137,6 +152,27 @@ class FleetServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Diagnose(self, request, context):
+        """Checks the coordinator's own links.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Backup(self, request, context):
+        """Streams all that etcd holds, as of one moment, secrets included. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Restore(self, request_iterator, context):
+        """Fills a cluster that has never had a job from a backup, under a new cluster id. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FleetServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -179,6 +215,21 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.RevokeToken,
                     request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.RevokeTokenRequest.FromString,
                     response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.RevokeTokenResponse.SerializeToString,
+            ),
+            'Diagnose': grpc.unary_unary_rpc_method_handler(
+                    servicer.Diagnose,
+                    request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.DiagnoseRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.DiagnoseResponse.SerializeToString,
+            ),
+            'Backup': grpc.unary_stream_rpc_method_handler(
+                    servicer.Backup,
+                    request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.BackupRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.BackupResponse.SerializeToString,
+            ),
+            'Restore': grpc.stream_unary_rpc_method_handler(
+                    servicer.Restore,
+                    request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.RestoreRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.RestoreResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -398,6 +449,87 @@ class FleetService(object):
             '/gpuq.v1.FleetService/RevokeToken',
             gpuq_dot_v1_dot_fleet__service__pb2.RevokeTokenRequest.SerializeToString,
             gpuq_dot_v1_dot_fleet__service__pb2.RevokeTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Diagnose(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.FleetService/Diagnose',
+            gpuq_dot_v1_dot_fleet__service__pb2.DiagnoseRequest.SerializeToString,
+            gpuq_dot_v1_dot_fleet__service__pb2.DiagnoseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Backup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gpuq.v1.FleetService/Backup',
+            gpuq_dot_v1_dot_fleet__service__pb2.BackupRequest.SerializeToString,
+            gpuq_dot_v1_dot_fleet__service__pb2.BackupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Restore(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/gpuq.v1.FleetService/Restore',
+            gpuq_dot_v1_dot_fleet__service__pb2.RestoreRequest.SerializeToString,
+            gpuq_dot_v1_dot_fleet__service__pb2.RestoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -69,6 +69,24 @@ class FleetServiceStub:
     ]
     """Deletes a token and closes its streams. For admins."""
 
+    Diagnose: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.DiagnoseRequest,
+        gpuq_sdk.v1.fleet_service_pb2.DiagnoseResponse,
+    ]
+    """Checks the coordinator's own links."""
+
+    Backup: grpc.UnaryStreamMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.BackupRequest,
+        gpuq_sdk.v1.fleet_service_pb2.BackupResponse,
+    ]
+    """Streams all that etcd holds, as of one moment, secrets included. For admins."""
+
+    Restore: grpc.StreamUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.RestoreRequest,
+        gpuq_sdk.v1.fleet_service_pb2.RestoreResponse,
+    ]
+    """Fills a cluster that has never had a job from a backup, under a new cluster id. For admins."""
+
 class FleetServiceAsyncStub:
     """Shows and manages workers and tokens. A target is a worker's or a node's name."""
 
@@ -119,6 +137,24 @@ class FleetServiceAsyncStub:
         gpuq_sdk.v1.fleet_service_pb2.RevokeTokenResponse,
     ]
     """Deletes a token and closes its streams. For admins."""
+
+    Diagnose: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.DiagnoseRequest,
+        gpuq_sdk.v1.fleet_service_pb2.DiagnoseResponse,
+    ]
+    """Checks the coordinator's own links."""
+
+    Backup: grpc.aio.UnaryStreamMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.BackupRequest,
+        gpuq_sdk.v1.fleet_service_pb2.BackupResponse,
+    ]
+    """Streams all that etcd holds, as of one moment, secrets included. For admins."""
+
+    Restore: grpc.aio.StreamUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.RestoreRequest,
+        gpuq_sdk.v1.fleet_service_pb2.RestoreResponse,
+    ]
+    """Fills a cluster that has never had a job from a backup, under a new cluster id. For admins."""
 
 class FleetServiceServicer(metaclass=abc.ABCMeta):
     """Shows and manages workers and tokens. A target is a worker's or a node's name."""
@@ -186,5 +222,29 @@ class FleetServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.RevokeTokenResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.RevokeTokenResponse]]:
         """Deletes a token and closes its streams. For admins."""
+
+    @abc.abstractmethod
+    def Diagnose(
+        self,
+        request: gpuq_sdk.v1.fleet_service_pb2.DiagnoseRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.DiagnoseResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.DiagnoseResponse]]:
+        """Checks the coordinator's own links."""
+
+    @abc.abstractmethod
+    def Backup(
+        self,
+        request: gpuq_sdk.v1.fleet_service_pb2.BackupRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[gpuq_sdk.v1.fleet_service_pb2.BackupResponse], collections.abc.AsyncIterator[gpuq_sdk.v1.fleet_service_pb2.BackupResponse]]:
+        """Streams all that etcd holds, as of one moment, secrets included. For admins."""
+
+    @abc.abstractmethod
+    def Restore(
+        self,
+        request_iterator: _MaybeAsyncIterator[gpuq_sdk.v1.fleet_service_pb2.RestoreRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.RestoreResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.RestoreResponse]]:
+        """Fills a cluster that has never had a job from a backup, under a new cluster id. For admins."""
 
 def add_FleetServiceServicer_to_server(servicer: FleetServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

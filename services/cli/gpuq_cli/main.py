@@ -17,6 +17,7 @@ _MODULES = {
     "review": ("reviews", "approve", "reject"),
     "fleet": ("workers", "drain", "undrain", "class"),
     "tokens": ("token",),
+    "operations": ("backup", "restore", "doctor"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

@@ -86,6 +86,7 @@ def _configure(flags: dict[str, Any]) -> Config:
         addresses=[with_port(each, port) for each in (flags["advertise"] or listen).split(",")],
         server_name=flags["tls_server_name"],
         ca=_der(flags["tls_ca"]),
+        certificate=flags["tls_cert"],
         credentials=_server_credentials(flags["tls_cert"], flags["tls_key"]),
         etcd=[with_port(each, 2379) for each in members],
         etcd_credentials=_etcd_credentials(flags),

@@ -1,6 +1,7 @@
 """The coordinator's settings, once they have been read and checked."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import grpc
@@ -24,6 +25,7 @@ class Config:
     server_name: str
     ca: bytes
     """In DER."""
+    certificate: Path
     credentials: grpc.ServerCredentials
     etcd: list[str]
     etcd_credentials: grpc.ChannelCredentials | None

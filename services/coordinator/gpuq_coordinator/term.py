@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from gpuq_coordinator import clock
 from gpuq_coordinator.api.sessions import Sessions
@@ -16,7 +16,7 @@ from gpuq_coordinator.state.upkeep import Upkeep
 from gpuq_coordinator.storage.collector import Collector
 from gpuq_coordinator.storage.logs import Logs
 from gpuq_coordinator.storage.store import Store
-from gpuq_sdk.errors import AuthenticationError
+from gpuq_sdk.errors import AuthenticationError, UnavailableError
 
 
 def hash_secret(secret: str) -> bytes:
@@ -92,7 +92,10 @@ class Term:
         while True:
             await asyncio.sleep(timers.TICK_SECONDS)
             if self.database.leadership.fresh:
-                await self.engine.apply(timers.tick)
+                with suppress(
+                    UnavailableError
+                ):  # Overloaded, which the next tick takes for an outage.
+                    await self.engine.apply(timers.tick)
 
     async def _expire_streams(self) -> None:
         while True:

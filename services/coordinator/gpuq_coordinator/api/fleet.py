@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterable
 
+from gpuq_coordinator.api import operations
 from gpuq_coordinator.api.gate import ADMINS, ANYONE, USERS, Call, Routes
 from gpuq_coordinator.rules import admin, views
 from gpuq_coordinator.rules.state import State
@@ -93,4 +94,7 @@ ROUTES: Routes = {
     "CreateToken": (ADMINS, create_token),
     "ListTokens": (ADMINS, list_tokens),
     "RevokeToken": (ADMINS, revoke_token),
+    "Diagnose": (USERS, operations.diagnose),
+    "Backup": (ADMINS, operations.backup),
+    "Restore": (ADMINS, operations.restore),
 }

@@ -6,6 +6,7 @@ It is also the one place where errors become gRPC statuses.
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -37,6 +38,7 @@ Handler = Callable[..., Awaitable[Any]]
 """Takes a Call and the request or requests, then a `send` function if it streams its answer."""
 Routes = dict[str, tuple[Roles, Handler]]
 Context = grpc.aio.ServicerContext[Any, Any]
+_scope: ContextVar[asyncio.Timeout] = ContextVar("scope")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Call:
     @property
     def caller(self) -> Caller:
         return Caller(self.token.name, self.token.role == ROLE_ADMIN)
+
+    def outlive_term(self) -> None:
+        """For a streaming call that itself ends the term, and must still be answered."""
+        self.term.streams.pop(_scope.get(), None)
 
 
 class Gate:
@@ -105,10 +111,11 @@ class Gate:
         try:
             async with asyncio.timeout(None) as scope:
                 call.term.streams[scope] = hash_secret(secret)
+                _scope.set(scope)
                 try:
                     return await work
                 finally:
-                    del call.term.streams[scope]
+                    call.term.streams.pop(scope, None)
         except TimeoutError:
             self.admit(secret, roles, "this call")
             raise UnavailableError("the coordinator has stepped down; try again") from None

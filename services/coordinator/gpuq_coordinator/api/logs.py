@@ -63,7 +63,7 @@ async def _send_new(
 ) -> None:
     while place.attempt <= min(last or len(job.attempts), len(job.attempts)):
         await _announce(job, place, send)
-        while data := await logs.read(LogId(job.area, place.attempt), place.offset):
+        while data := await logs.read(LogId.of(job, place.attempt), place.offset):
             place.offset += len(data)
             await send(ReadLogResponse(attempt=place.attempt, next_offset=place.offset, data=data))
         attempt = job.attempts[place.attempt - 1]
@@ -80,8 +80,8 @@ async def _send_tail(
     """Sends the last lines, and leaves `place` at the present end."""
     parts: list[tuple[int, int, bytes]] = []
     for number in range(min(last or len(job.attempts), len(job.attempts)), place.attempt - 1, -1):
-        size = await logs.size(LogId(job.area, number))
-        lines = await logs.tail(LogId(job.area, number), size, count)
+        size = await logs.size(LogId.of(job, number))
+        lines = await logs.tail(LogId.of(job, number), size, count)
         parts.insert(0, (number, size, b"".join(lines)))
         count -= len(lines)
         if not count:

@@ -16,7 +16,7 @@ async def connect(call: Call, requests: AsyncIterator[wire.ConnectRequest], send
 async def append_log(call: Call, request: wire.AppendLogRequest) -> wire.AppendLogResponse:
     term, fence = call.term, request.fence
     job = await term.engine.apply(attempts.check_fence, call.token.name, fence)
-    log_id = LogId(job.area, fence.generation)
+    log_id = LogId.of(job, fence.generation)
     try:
         size = await term.logs.append(log_id, request.offset, request.data, request.store)
     finally:

@@ -54,6 +54,8 @@ def unmet(state: State, needs: Needs) -> str:
                 f"`gpuqctl update --on {needs.target} --worker OTHER`"
             )
         pool = [w for w in (state.nodes[known[0].node] if needs.gpus > 1 else known) if not w.lost]
+        if needs.gpus > 1 and len(known) == 1 and (alone := unmet(state, needs._replace(gpus=1))):
+            return alone
     if not pool:
         return "no worker is connected"
     for passes, complaint in _tests(needs):
@@ -169,14 +171,15 @@ def _explain_lane(state: State, needs: Needs) -> Explanation:
             return pb.REASON_MAX_PARALLEL, f"its sweep runs {running}, which is its --max-parallel"
     pool = pinned if needs.gpus <= 1 else [w for n in pinned[:1] for w in state.nodes[n.node]]
     fitting = [w for w in pool or state.workers.values() if not w.lost and w.fits(needs)]
-    if not fitting:
+    most = max(map(len, _by_node(fitting).values()), default=0)
+    if most < max(needs.gpus, 1) or needs.target in needs.rejected_by:
         return pb.REASON_REJECTED, (
-            f"rejected by {', '.join(needs.rejected_by[:5])}, and no other worker fits; "
+            f"rejected by {', '.join(needs.rejected_by[:5])}, and too few other workers fit; "
             "`gpuqctl update` with --worker or --class offers it again"
         )
     usable = [worker for worker in fitting if worker.usable]
     crews = [crew for crew in _by_node(usable).values() if len(crew) >= needs.gpus]
-    if not crews:
+    if not crews or (len(pinned) == 1 and not pinned[0].usable):
         return _explain_unusable(fitting)
     if needs.gpus > 1:
         crew = max(crews, key=lambda crew: sum(map(state.is_idle, crew)))

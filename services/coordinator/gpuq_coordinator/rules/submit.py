@@ -88,15 +88,15 @@ def _repeat(
             "use a new --request-id"
         )
     state.recall(Table.SUBMISSIONS, [first])
-    if first not in state.submissions:
+    record = state.submissions[first].record if first in state.submissions else SubmissionRecord()
+    ids = range(first, first + record.count)
+    state.recall(Table.JOBS, ids)
+    if not (made := [state.jobs[i] for i in ids if i in state.jobs]):
         raise NotFoundError(
             f"request id {request.request_id!r} made job {first}, which has been removed; "
             "use a new --request-id"
         )
-    record = state.submissions[first].record
-    ids = range(first, first + record.count)
-    state.recall(Table.JOBS, ids)
-    return _response(state, now, record, [state.jobs[i] for i in ids if i in state.jobs], [])
+    return _response(state, now, record, made, [])
 
 
 def _check_count(state: State, request: SubmitJobRequest) -> None:

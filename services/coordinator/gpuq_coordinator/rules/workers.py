@@ -200,6 +200,7 @@ def _end_blackout(state: State, now: float, first: Worker) -> None:
             if job is not None and job.reopenable:
                 jobs.dequeue(state, job)
                 job.not_before = max(job.not_before, now + state.settings.worker_ttl)
+                state.save(job)
                 jobs.enqueue(state, now, job)
 
 

@@ -1,7 +1,7 @@
 """Reads records from etcd into the state, and writes the state's changes back."""
 
 import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +46,16 @@ class _Transaction:
         self.size += other.size
         self.jobs += other.jobs
         return True
+
+
+def _packed(steps: Iterable[_Transaction]) -> Iterator[_Transaction]:
+    current = _Transaction()
+    for step in steps:
+        if not current.absorb(step):
+            yield current
+            current = step
+    if current.writes:
+        yield current
 
 
 class Database:
@@ -116,10 +126,18 @@ class Database:
         return any(response.response_range.kvs for response in answer.responses)
 
     async def commit(self, state: State, changes: Changes) -> None:
-        for transaction in self._transactions(state, changes):
+        for transaction in _packed(self._steps(state, changes)):
             revision = await self.leadership.commit(transaction.compares, transaction.writes)
             for job_id, finished in transaction.jobs:
                 self._stored[job_id] = revision, finished
+
+    async def write_raw(self, records: list[tuple[bytes, Any]]) -> None:
+        """Writes records by their etcd keys, in order, past the state in memory."""
+        steps = [_Transaction() for _ in records]
+        for step, (key, record) in zip(steps, records, strict=True):
+            step.write(key, record)
+        for transaction in _packed(steps):
+            await self.leadership.commit([], transaction.writes)
 
     def forget(self, state: State) -> None:
         for table, name in state.forget():
@@ -147,15 +165,6 @@ class Database:
                     for pair in response.response_range.kvs:
                         yield pair
             keys = keys[len(run) :]
-
-    def _transactions(self, state: State, changes: Changes) -> Iterator[_Transaction]:
-        current = _Transaction()
-        for step in self._steps(state, changes):
-            if not current.absorb(step):
-                yield current
-                current = step
-        if current.writes:
-            yield current
 
     def _steps(self, state: State, changes: Changes) -> Iterator[_Transaction]:
         """The writes, in groups that must not be torn apart."""

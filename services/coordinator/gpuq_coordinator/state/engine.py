@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -12,6 +12,7 @@ from gpuq_coordinator.rules.schedule import schedule
 from gpuq_coordinator.rules.state import Changes, Key, NotInMemory, State
 from gpuq_coordinator.state.database import Database
 from gpuq_coordinator.state.etcd import EtcdError
+from gpuq_coordinator.state.leader import Deposed
 from gpuq_sdk.errors import GpuqError, UnavailableError
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Engine:
         self._batch: list[_Event] = []
         self._stirred = asyncio.Event()
         self._stopped = False
+        self._successor: Callable[[], Awaitable[None]] | None = None
 
     async def apply(self, rule: Rule[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs a rule, and returns its result once everything it saw or changed is in etcd."""
@@ -59,6 +61,15 @@ class Engine:
         self._waiting.append(_Event(lambda state, now: rule(state, now, *args, **kwargs), None))
         self._stirred.set()
 
+    async def hand_over(self, check: Rule[[], None], work: Callable[[], Awaitable[None]]) -> None:
+        """If `check` passes, runs `work` with etcd to itself. Then the term ends, to load anew."""
+
+        def take_over(state: State, now: float) -> None:
+            check(state, now)
+            self._successor, self._stopped = work, True
+
+        await self.apply(take_over)
+
     async def run(self) -> None:
         try:
             while True:
@@ -70,6 +81,10 @@ class Engine:
                 self._batch = [self._waiting.popleft() for _ in range(count)]
                 await self._decide(self._batch)
                 await self._commit()
+                if self._successor is not None:
+                    await self._successor()
+                    self._reply(self._batch)
+                    raise Deposed("the state has been replaced")
                 self._reply(self._batch)
                 if self._waiting:
                     await asyncio.sleep(0)
@@ -99,6 +114,9 @@ class Engine:
 
     def _run(self, event: _Event) -> list[Key]:
         if event.reply is not None and event.reply.cancelled():
+            return []
+        if self._stopped:
+            event.error = UnavailableError("the coordinator is loading its state; try again")
             return []
         now = clock.now()
         try:

@@ -14,6 +14,7 @@ from gpuq_coordinator.storage.store import Store
 from gpuq_sdk.contract import LOG_BLOCK
 from gpuq_sdk.errors import LimitError, UnavailableError
 from gpuq_sdk.units import GIB, MIB
+from gpuq_sdk.v1.records_pb2 import JobRecord
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,12 @@ FLUSH_SECONDS = 6
 
 class LogId(NamedTuple):
     area: str
-    attempt: int
+    attempt: str
+
+    @classmethod
+    def of(cls, job: JobRecord, number: int) -> "LogId":
+        # With the time, since after a backup is restored an attempt's number is given out again.
+        return cls(job.area, f"{number}-{job.attempts[number - 1].started_at.seconds}")
 
     @property
     def prefix(self) -> str:

@@ -1,0 +1,51 @@
+"""What the benchmarks share: a cluster, a stopwatch, and one way to print a figure."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from tests.rig import Rig, Servers
+
+
+@contextmanager
+def cluster(**settings: object) -> Iterator[Rig]:
+    """As `gpuqctl up` runs it: TLS, tokens and synced commits, on loopback."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuq-bench-")))
+        servers = stack.enter_context(closing(Servers(folder / "servers")))
+        yield stack.enter_context(closing(Rig(folder, servers, **settings))).ready()
+
+
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def medians(rounds: int, **contenders: Callable[[], float]) -> dict[str, float]:
+    """In turns, so that a slow spell of the machine falls on all alike."""
+    results: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, measure in contenders.items():
+            os.sync()
+            results[name].append(measure())
+    return {name: statistics.median(seconds) for name, seconds in results.items()}
+
+
+def show(
+    what: str,
+    figures: str,
+    value: float | None = None,
+    most: float | None = None,
+    least: float | None = None,
+) -> None:
+    verdict = ""
+    if value is not None:
+        met = value <= most if most is not None else value >= least
+        target = f"at most {most:g}" if most is not None else f"at least {least:g}"
+        verdict = f" -> {value:.3g} ({target}: {'met' if met else 'MISSED'})"
+    print(f"{what}: {figures}{verdict}", flush=True)

@@ -1,0 +1,83 @@
+"""Checks each link of a cluster, and names a remedy for each that is broken."""
+
+import socket
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from gpuq_sdk.connection import Connection, Patience
+from gpuq_sdk.contract import DEFAULT_PORT, VERSION
+from gpuq_sdk.errors import GpuqError
+from gpuq_sdk.join import split_address
+from gpuq_sdk.models import Finding, Worker, WorkerState
+from gpuq_sdk.units import GIB, format_size, plural
+from gpuq_sdk.v1.fleet_service_pb2 import DiagnoseRequest, GetClusterRequest
+
+if TYPE_CHECKING:
+    from gpuq_sdk.admin import FleetCalls
+
+DIAL_SECONDS = 5
+
+
+def examine(client: "FleetCalls", connection: Connection) -> Iterator[Finding]:
+    ports = [_port(address) for address in connection.join.addresses]
+    yield from ports
+    if all(finding.remedy for finding in ports):
+        return
+    try:
+        connection.call(lambda to: to.fleet.GetCluster, GetClusterRequest(), Patience(DIAL_SECONDS))
+        cluster = client.cluster()
+    except GpuqError as error:
+        yield _failure(
+            "the leader", error, "see the coordinator's log; it needs most of etcd's members"
+        )
+        return
+    caller = cluster.caller
+    yield Finding("the leader", f"{connection.route.address} knows {caller.name} as {caller.role}")
+    same = None if cluster.version == VERSION else f"install gpuqctl {cluster.version} here"
+    yield Finding("releases", f"{cluster.version} there, {VERSION} here", same)
+    try:
+        client.check_store()
+        yield Finding("the store, from here", "answers")
+    except GpuqError as error:
+        yield _failure("the store, from here", error, "open its port")
+    if caller.role != "worker":
+        for each in connection.call(lambda to: to.fleet.Diagnose, DiagnoseRequest()).findings:
+            yield Finding(each.subject, each.detail, each.remedy or None)
+        yield from _workers(client.workers())
+
+
+def _failure(subject: str, error: GpuqError, otherwise: str) -> Finding:
+    detail, _, remedy = str(error).partition("; ")
+    return Finding(subject, detail, otherwise if not remedy or "try again" in remedy else remedy)
+
+
+def _port(address: str) -> Finding:
+    host, port = split_address(address)
+    try:
+        socket.create_connection((host.strip("[]"), port or DEFAULT_PORT), DIAL_SECONDS).close()
+    except OSError as error:
+        remedy = "start it (`gpuqctl up`), and open or forward that port"
+        return Finding(f"coordinator at {address}", error.strerror or "no answer", remedy)
+    return Finding(f"coordinator at {address}", "accepts connections")
+
+
+def _workers(workers: list[Worker]) -> Iterator[Finding]:
+    live = [worker for worker in workers if worker.state is not WorkerState.LOST]
+    remedy = None if live else "add one; `gpuqctl token create --role worker --name N` prints how"
+    yield Finding("workers", f"{len(live)} of {plural(len(workers), 'worker')} live", remedy)
+    for worker in workers:
+        if worker.state is WorkerState.UNHEALTHY:
+            yield _failure(
+                worker.name,
+                GpuqError(worker.message),
+                "see its log; it returns by itself once mended",
+            )
+        elif worker.state is WorkerState.LOST and worker.message != "shut down":
+            remedy = f"start gpuq-worker there, or run `gpuqctl workers forget {worker.name}`"
+            yield Finding(worker.name, worker.message, remedy)
+    for node, worker in {each.node: each for each in live if each.gpu}.items():
+        if 0 < worker.shm_free_bytes < GIB:
+            detail = f"/dev/shm has {format_size(worker.shm_free_bytes)} free"
+            yield Finding(
+                node, detail, "data loaders need more; start the container with --shm-size"
+            )

@@ -1,0 +1,49 @@
+"""gpuqctl backup, restore and doctor."""
+
+from pathlib import Path
+
+import click
+
+from gpuq_cli.output import Format, formatted, say
+from gpuq_cli.session import connect
+from gpuq_sdk.models import Finding
+from gpuq_sdk.program import REFUSED, UNREACHABLE
+from gpuq_sdk.units import plural
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@formatted
+def backup(format: Format, file: Path) -> None:
+    """Saves the queue's state to FILE. It holds jobs' secrets; their outputs stay in the store."""
+    with connect() as client:
+        client.backup(file)
+    format.show({"path": str(file)}, [file], lambda: say(f"Saved the queue's state to {file}"))
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@formatted
+def restore(format: Format, file: Path) -> None:
+    """Loads a backup into a cluster that has never had a job, and uses the same bucket."""
+    with connect() as client:
+        count = client.restore(file)
+    format.show({"jobs": count}, [], lambda: say(f"Restored {plural(count, 'job')}"))
+
+
+@click.command()
+@formatted
+def doctor(format: Format) -> int:
+    """Checks every link of the cluster, with a remedy for each fault. Exits 1 if it finds any."""
+    with connect() as client:
+        findings = client.diagnose()
+    faults = [finding for finding in findings if finding.remedy]
+    format.show(findings, (fault.subject for fault in faults), lambda: _tell(findings))
+    return UNREACHABLE if faults == findings else REFUSED if faults else 0
+
+
+def _tell(findings: list[Finding]) -> None:
+    for finding in findings:
+        say(f"{'FAULT' if finding.remedy else 'ok':<6} {finding.subject}: {finding.detail}")
+        if finding.remedy:
+            say(f"{'':<6} {finding.remedy}")
