@@ -5,8 +5,9 @@ PROTO_ENV := .venv-proto/.ready
 FRAMEWORKS_ENV := .venv-frameworks/.ready
 # Tests mostly wait for leases and processes, so more of them run at once than there are cores.
 TEST_JOBS ?= 4
+FAULTS ?= 200
 
-.PHONY: help demo test test-slow test-frameworks bench-checkpoint bench-scheduler check proto fmt
+.PHONY: help demo test test-slow test-frameworks chaos bench bench-checkpoint bench-scheduler check proto fmt
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s %s\n", $$1, $$2}' Makefile
@@ -22,6 +23,12 @@ test-slow: $(ENV) ## Run the tests that take minutes each
 
 test-frameworks: $(FRAMEWORKS_ENV) ## Resume PyTorch, Hugging Face and Lightning jobs on CPU
 	.venv-frameworks/bin/pytest -m frameworks
+
+chaos: $(ENV) ## Break real processes at random, and check every promise (FAULTS=200, SEED=N)
+	$(BIN)/python -m tests.chaos --faults $(FAULTS) $(if $(SEED),--seed $(SEED))
+
+bench: $(ENV) ## Time a job's start: after its submit, after the job before, and after a failure
+	$(BIN)/python -m benchmarks.dispatch
 
 bench-checkpoint: $(ENV) ## Time checkpoints beside bare PUTs, tar, mc and restic (needs 45 GB of disk)
 	$(BIN)/python -m benchmarks.checkpoint

@@ -27,7 +27,7 @@ def sizes(connection: Connection, job: pb.Job, include: Sequence[str]) -> dict[s
     if not _candidates(job):
         raise _nothing_saved([job])
     with Remote(connection, STORE_PATIENCE) as remote:
-        entries = _open(remote, job, _candidates(job)[0], include).entries
+        entries = _Output(remote, job, include, lambda note: None).reader.entries
     return {os.fsdecode(e.path): e.size for e in entries if e.kind != ENTRY_KIND_FOLDER}
 
 
@@ -48,10 +48,8 @@ class Fetch:
         if empty:
             self.note(str(_nothing_saved(empty)))
         with Remote(self.connection, STORE_PATIENCE) as remote:
-            readers = {
-                f: _open(remote, j, _candidates(j)[0], self.include) for f, j in saved.items()
-            }
-            readers = {folder: reader for folder, reader in readers.items() if reader.entries}
+            found = {f: _Output(remote, job, self.include, self.note) for f, job in saved.items()}
+            readers = {folder: each.reader for folder, each in found.items() if each.reader.entries}
             if not readers:
                 raise NotFoundError(
                     f"no file matches {' or '.join(self.include)}; `gpuqctl fetch --list` names them"
@@ -61,24 +59,17 @@ class Fetch:
             else:
                 # Every conflict is found before anything is written.
                 plans = {f: self._plan(reader, destination / f) for f, reader in readers.items()}
-                for folder, reader in readers.items():
-                    self._bring(remote, saved[folder], reader, plans[folder], destination / folder)
+                for folder in readers:
+                    self._bring(found[folder], plans[folder], destination / folder)
         return [saved[folder].id for folder in readers]
 
-    def _bring(
-        self, remote: Remote, job: pb.Job, reader: Reader, plan: list[Entry], folder: Path
-    ) -> None:
-        # An older checkpoint can stand in for the newest, but never for a result.
-        older = [] if job.HasField("finished_at") and job.result.id else _candidates(job)[1:]
+    def _bring(self, output: "_Output", plan: list[Entry], folder: Path) -> None:
         while True:
             try:
-                return self._into_folder(reader, plan, folder, f"job {job.id}")
-            except DamagedError as error:
-                if not older:
-                    raise DamagedError(f"the output of job {job.id} is damaged: {error}") from None
-                self.note(f"a checkpoint of job {job.id} is damaged; fetching the one before it")
-                reader = _open(remote, job, older.pop(0), self.include)
-                plan = self._plan(reader, folder)
+                return self._into_folder(output.reader, plan, folder, f"job {output.job.id}")
+            except DamagedError as damage:
+                output.fall_back(damage)
+                plan = self._plan(output.reader, folder)
 
     def _plan(self, reader: Reader, folder: Path) -> list[Entry]:
         """The entries to write: all but the files that are there already."""
@@ -156,9 +147,30 @@ def _candidates(job: pb.Job) -> list[pb.Snapshot]:
     return [checkpoint for checkpoint in job.checkpoints if not checkpoint.damaged]
 
 
-def _open(remote: Remote, job: pb.Job, snapshot: pb.Snapshot, include: Sequence[str]) -> Reader:
-    patterns = [include] if isinstance(include, str) else include
-    return Reader(snapshot, remote.download(Scope(job_id=job.id), snapshot.id), patterns)
+class _Output:
+    """A job's best snapshot. An older checkpoint can stand in for a newer, but none for a result."""
+
+    def __init__(
+        self, remote: Remote, job: pb.Job, include: Sequence[str], note: Callable[[str], None]
+    ) -> None:
+        self.job, self._remote, self._note = job, remote, note
+        self._include = [include] if isinstance(include, str) else include
+        self._untried = _candidates(job)
+        self._open_next()
+
+    def fall_back(self, damage: DamagedError) -> None:
+        if not self._untried:
+            raise DamagedError(f"the output of job {self.job.id} is damaged: {damage}") from None
+        self._note(f"a checkpoint of job {self.job.id} is damaged; fetching the one before it")
+        self._open_next()
+
+    def _open_next(self) -> None:
+        snapshot = self._untried.pop(0)
+        source = self._remote.download(Scope(job_id=self.job.id), snapshot.id)
+        try:
+            self.reader = Reader(snapshot, source, self._include)
+        except DamagedError as damage:
+            self.fall_back(damage)
 
 
 def _nothing_saved(jobs: list[pb.Job]) -> NotFoundError:

@@ -79,6 +79,7 @@ def build(
         request = SubmitJobRequest(
             spec=_spec(command, options),
             request_id=utf8(options.get("request_id") or secrets.token_hex(16)),
+            request_id_is_random=not options.get("request_id"),
             each=id_list(options.get("each", ())),
             chain=options.get("chain", False),
             max_parallel=options.get("max_parallel", 0),

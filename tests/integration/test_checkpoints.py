@@ -88,12 +88,13 @@ def test_a_kill_in_the_middle_of_an_upload_resumes_from_the_checkpoint_before(ri
     )
 
 
-@pytest.mark.parametrize("harm", ["altered", "missing"])
+@pytest.mark.parametrize("harm", ["altered", "missing", "no manifest"])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(cluster, harm):
     job = stepper(cluster, 2)
     key = chunks_of(cluster, snapshot_ids(cluster, job)[0])[0]
-    if harm == "missing":
-        cluster.servers.minio.remove_object("gpuq", key)
+    if harm != "altered":
+        name = "manifest" if harm == "no manifest" else key.rpartition("/")[2]
+        cluster.servers.minio.remove_object("gpuq", f"{key.rpartition('/')[0]}/{name}")
     else:
         size = cluster.objects()[key]
         cluster.servers.minio.put_object("gpuq", key, io.BytesIO(bytes(size)), size)
@@ -248,7 +249,10 @@ def test_rm_leaves_nothing_of_a_job_and_every_other_job_whole(rig):
     until(lambda: not rig.objects())
     until(
         lambda: (
-            not any(rig.etcd_count(t) for t in ("finished/", "submissions/", "inputs/", "trash/"))
+            not any(
+                rig.etcd_count(t)
+                for t in ("finished/", "submissions/", "inputs/", "trash/", "requests/")
+            )
         )
     )
     with pytest.raises(NotFoundError, match="has been removed"):
@@ -321,3 +325,43 @@ def test_fetch_does_not_write_through_a_local_symlink(cluster):
     cluster.ctl("fetch", job, "-o", out, expect=1)
     cluster.ctl("fetch", job, "-o", out, "--force")
     assert ((out / "d" / "f").read_text(), list(elsewhere.iterdir())) == ("new\n", [])
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "trap 'echo bye' EXIT; echo 2 > output/a.pt; {wait}",
+        "trap 'echo bye' EXIT; (echo 2; {wait}) > output/a.pt",
+        "rm output/a.pt; echo oops > output/train.log; {up}; exit 1",
+    ],
+    ids=["cancelled between files", "cancelled inside a file", "crashed after deleting"],
+)
+def test_an_ending_in_the_middle_of_a_save_is_no_resume_point(cluster, ending):
+    up = f"echo up > {cluster.flag('up')}"
+    first = f"echo 1 | tee output/a.pt > output/b.pt; {cluster.gate()}; "
+    script = (
+        "cat output/a.pt output/b.pt && exit; "
+        + first
+        + ending.format(up=up, wait=f"{up}; sleep 600")
+    )
+    job = cluster.sh(script, checkpoint_every=6)
+    until(lambda: cluster.job(job).checkpoint)
+    cluster.flag("go").touch()
+    cluster.read_flag("up")
+    if "wait" in ending:
+        cluster.client.cancel(job)
+    cluster.wait(job)
+    cluster.client.retry(job)
+    until(lambda: cluster.job(job).attempt == 2 and cluster.output(job, attempt=2))
+    assert cluster.output(job, attempt=2) == "1\n1\n"
+
+
+def test_an_interruption_while_the_store_is_away_only_hands_the_job_back(rig):
+    link = rig.link()
+    rig.add_worker("w", "--store-address", link.to(rig.config.store_port))
+    job = stepper(rig, 1)
+    link.close()
+    rig.keeper("w").kill()
+    until(lambda: rig.job(job).reason == "PREPARING" and rig.worker("w").state == "UNHEALTHY")
+    rig.terminate("w")
+    assert (rig.job(job).state, rig.outcomes(job)) == ("QUEUED", ["LOST", "INTERRUPTED"])

@@ -13,7 +13,7 @@ from pyetcd import etcdrpc
 
 from gpuq_sdk.errors import LimitError
 from gpuq_sdk.units import MIB
-from tests.rig import Rig, Servers, background, until
+from tests.rig import Link, Rig, Servers, background, until
 
 
 @pytest.fixture
@@ -177,3 +177,19 @@ def test_a_backup_restored_onto_an_empty_etcd_has_the_same_jobs_and_outputs(make
     rig.flag("go").touch()
     rig.wait(running)
     assert (rig.outcomes(running), rig.sh("true")) == (["LOST", "COMPLETED"], 303)
+
+
+def test_a_leader_cut_off_from_etcd_sends_its_callers_on(tmp_path, servers):
+    with closing(Link()) as link:
+        variables = {"cut": {"GPUQ_ETCD": link.to(servers.config.etcd_port)}, "other": {}}
+        with closing(Rig(tmp_path, servers, variables)) as rig, background() as pool:
+            if rig.ready().leader() == "other":
+                rig.terminate("other")
+                assert rig.leader() == "cut"
+                rig.start("other")
+            job = rig.sh("true")
+            next(states := rig.client.watch(job))
+            link.cut()
+            cancelled = pool.submit(rig.client.cancel, job)
+            assert list(states)[-1].state == "CANCELLED"
+            assert [each.id for each in cancelled.result(60)] == [job]

@@ -231,3 +231,14 @@ def test_the_cache_is_bounded_spares_what_is_in_use_and_checks_for_space(tmp_pat
         assert built == ["in-use", "old", "new", "old"]
         with pytest.raises(OSError, match="are needed"):
             get("huge", held, size=1 << 60)
+
+
+def test_an_input_that_is_damaged_in_the_store_is_uploaded_anew(rig):
+    data = make_files(rig.folder / "data", {"f": "content"})
+    first = rig.sh("true", dataset=data)
+    rig.servers.minio.remove_object(
+        "gpuq", next(key for key in rig.objects() if "manifest" not in key)
+    )
+    rig.add_worker("w")
+    assert "damaged in the store" in rig.wait(first).message
+    assert rig.wait(rig.sh("grep content input/dataset/f", dataset=data)).state == "COMPLETED"

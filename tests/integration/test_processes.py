@@ -28,6 +28,7 @@ def load():
 
 def save(*_):
     time.sleep(0.5)
+    print("saving", flush=True)
     if all(loader.is_alive() for loader in loaders):
         pathlib.Path("output/model.pt").write_text("saved on SIGTERM")
     os._exit(0)
@@ -97,11 +98,13 @@ def test_a_starting_worker_ends_what_a_killed_worker_and_keeper_left(rig):
     assert rig.wait(job).state == "CANCELLED"
 
 
-@pytest.mark.parametrize("wrapper", ["", "trap 'echo wrapper' TERM;"])
+@pytest.mark.parametrize(
+    "wrapper", ["{}; true", "trap 'echo wrapper' TERM; {}; true", "{} 2>&1 | tee log"]
+)
 def test_a_save_on_sigterm_under_a_bash_wrapper_is_what_the_next_attempt_resumes(rig, wrapper):
     rig.add_worker("a")
     (rig.folder / "trainer.py").write_text(TRAINER)
-    job = rig.sh(f"{wrapper} python {rig.folder}/trainer.py {rig.flag('ready')}; true")
+    job = rig.sh(wrapper.format(f"python {rig.folder}/trainer.py {rig.flag('ready')}"))
     rig.read_flag("ready")
     rig.add_worker("b")
     assert rig.terminate("a") == 0

@@ -58,7 +58,7 @@ def until(condition, timeout=45, what=None):
 @contextmanager
 def background():
     """Threads that a failing test does not wait for: closing its rig ends their calls."""
-    pool = ThreadPoolExecutor()
+    pool = ThreadPoolExecutor(16)
     try:
         yield pool
     finally:

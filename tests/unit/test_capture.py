@@ -189,3 +189,32 @@ def test_one_long_save_of_many_files_is_not_taken_for_many_quick_saves(tmp_path)
             assert watch.poll()
     now[0] += 10
     assert not watch.poll()
+
+
+SAVES = """
+import itertools, pathlib, sys, threading, time
+def side():
+    for n in itertools.count():
+        pathlib.Path(sys.argv[1].format(n)).write_text("x")
+        time.sleep(float(sys.argv[2]))
+threading.Thread(target=side, daemon=True).start()
+for step in itertools.count():
+    for name in ("state.json", "model.pt", "optimizer.pt"):
+        pathlib.Path(name).write_text(str(step))
+        time.sleep(0.1)
+    time.sleep(1.2)
+"""
+
+
+@pytest.mark.parametrize(
+    "side", [("losses.npy", 0.03), ("sample-{}.npy", 0.01), ("{}.png", 0.01)], ids=str
+)
+def test_busy_side_files_neither_starve_captures_nor_hurry_them_into_a_save(tmp_path, side):
+    bench = Bench(tmp_path, quiet=0.7)
+    (bench.output / "base.pt").touch()
+    with bench.job("-c", SAVES, *side):
+        steps = set()
+        while len(steps) < 3:
+            files = bench.capture()
+            assert files["state.json"] == files["model.pt"] == files["optimizer.pt"]
+            steps.add(files["model.pt"])

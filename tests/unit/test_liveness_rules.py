@@ -143,3 +143,23 @@ def test_a_broken_sweep_benches_nobody(world):
         world.end(max(running), pb.OUTCOME_FAILED)
     assert not world.state.unfinished
     assert all(worker.usable for worker in world.state.workers.values())
+
+
+def test_a_short_lost_after_is_not_taken_for_a_blackout_of_nodes_between_beats(world):
+    job = world.submit(lost_after=3)
+    for name in "bcd":
+        world.join(name)
+    world.pass_time(4)
+    world.silent.add("a")
+    world.pass_time(1)
+    world.silent |= set("bcd")
+    world.pass_time(2.5)
+    assert world.job(job).attempts[0].outcome == "LOST"
+
+
+def test_cancel_does_not_wait_for_a_lost_worker(world):
+    job = world.submit(lost_after="1d")
+    world.silent.add("a")
+    world.pass_time(TTL + 1)
+    assert (world.job(job).state, world.job(job).reason) == ("RUNNING", "WORKER_LOST")
+    assert world.cancel(job)[0].state == pb.JOB_STATE_CANCELLED

@@ -266,6 +266,7 @@ def test_filters_change_only_the_callers_jobs_and_others_ids_are_refused(world):
         ({"inputs": {"../x": 1}}, "not a valid input name"),
         ({"env": {"CUDA_VISIBLE_DEVICES": "0"}}, "choose GPUs with --gpus"),
         ({"env": {"BIG": "x" * 300_000}}, "the limit is 256 KiB"),
+        ({"classes": [f"c{i}" for i in range(17)]}, "at most 16 classes"),
         ({"scripts": ["../up.sh"]}, "cannot be named"),
         ({"time_limit": float("nan")}, "between 0 and ten years"),
         ({"request_id": "first", "name": "other"}, "different spec"),

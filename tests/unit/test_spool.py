@@ -1,3 +1,5 @@
+import errno
+import os
 import re
 import tempfile
 from pathlib import Path
@@ -27,5 +29,19 @@ def test_a_log_past_its_limit_keeps_its_start_and_its_end(tmp_path):
         spool.write(line := b"%d\n" % number)
         whole += line
     spool.close()
-    note = b"\n[gpuq: %d bytes are left out here; the log's end follows]\n" % (len(whole) - 1000)
+    note = b"\n[gpuq: %d bytes are left out here]\n" % (len(whole) - 1000)
     assert (tmp_path / "log").read_bytes() == whole[:800] + note + whole[-200:]
+
+
+def test_the_log_goes_on_after_a_full_disk(tmp_path, monkeypatch):
+    def full(descriptor, data):
+        raise OSError(errno.ENOSPC, "full")
+
+    spool = Spool(str(tmp_path / "log"), [])
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", full)
+        spool.write(b"during\n")
+    assert spool.disk_was_full
+    spool.write(b"after\n")
+    assert ((tmp_path / "log").read_bytes(), spool.disk_was_full) == (b"during\nafter\n", False)
+    spool.close()

@@ -101,8 +101,10 @@ class Remote:
                 result = step(again)
             except UnavailableError as error:
                 self._on_trouble(str(error))
-                self.check()
-                patience.wait(error)
+                try:
+                    patience.wait(error)
+                finally:
+                    self.check()
                 again = True
             else:
                 if again:

@@ -115,6 +115,7 @@ class SubmitJobRequest(google.protobuf.message.Message):
     CHAIN_FIELD_NUMBER: builtins.int
     MAX_PARALLEL_FIELD_NUMBER: builtins.int
     DRY_RUN_FIELD_NUMBER: builtins.int
+    REQUEST_ID_IS_RANDOM_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The same id from the same user never makes more jobs; with another request it is refused."""
     chain: builtins.bool
@@ -123,6 +124,8 @@ class SubmitJobRequest(google.protobuf.message.Message):
     """How many of the jobs may run at once; 0 is no limit."""
     dry_run: builtins.bool
     """Only check the request and return the jobs it would make, with ids of 0."""
+    request_id_is_random: builtins.bool
+    """The client made up request_id for its own retries, so it is forgotten with the jobs."""
     @property
     def spec(self) -> gpuq_sdk.v1.job_pb2.JobSpec:
         """What the jobs share. At most 256 KiB with its script."""
@@ -150,9 +153,10 @@ class SubmitJobRequest(google.protobuf.message.Message):
         chain: builtins.bool = ...,
         max_parallel: builtins.int = ...,
         dry_run: builtins.bool = ...,
+        request_id_is_random: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chain", b"chain", "dry_run", b"dry_run", "each", b"each", "max_parallel", b"max_parallel", "params", b"params", "request_id", b"request_id", "scripts", b"scripts", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chain", b"chain", "dry_run", b"dry_run", "each", b"each", "max_parallel", b"max_parallel", "params", b"params", "request_id", b"request_id", "request_id_is_random", b"request_id_is_random", "scripts", b"scripts", "spec", b"spec"]) -> None: ...
 
 global___SubmitJobRequest = SubmitJobRequest
 

@@ -117,6 +117,7 @@ class SubmissionRecord(google.protobuf.message.Message):
     MAX_PARALLEL_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     AWAITED_FIELD_NUMBER: builtins.int
+    REQUEST_KEY_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id of its first job."""
     count: builtins.int
@@ -125,6 +126,8 @@ class SubmissionRecord(google.protobuf.message.Message):
     """Who submitted it."""
     max_parallel: builtins.int
     """As in SubmitJobRequest."""
+    request_key: builtins.str
+    """The key of a request record to delete with it."""
     @property
     def spec(self) -> gpuq_sdk.v1.job_pb2.JobSpec:
         """Without its script, and before parameters are filled in."""
@@ -152,9 +155,10 @@ class SubmissionRecord(google.protobuf.message.Message):
         max_parallel: builtins.int = ...,
         inputs: collections.abc.Mapping[builtins.str, gpuq_sdk.v1.job_pb2.Snapshot] | None = ...,
         awaited: collections.abc.Mapping[builtins.str, global___UploadRecord] | None = ...,
+        request_key: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "id", b"id", "inputs", b"inputs", "max_parallel", b"max_parallel", "scripts", b"scripts", "spec", b"spec", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "id", b"id", "inputs", b"inputs", "max_parallel", b"max_parallel", "request_key", b"request_key", "scripts", b"scripts", "spec", b"spec", "user", b"user"]) -> None: ...
 
 global___SubmissionRecord = SubmissionRecord
 

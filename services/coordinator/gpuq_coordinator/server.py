@@ -140,7 +140,7 @@ class Server:
         finally:
             self._gate.term = None
             if term is not None:
-                term.end_streams()
+                term.end_calls()
             await self._set_serving(False)
 
 

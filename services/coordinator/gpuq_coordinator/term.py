@@ -32,8 +32,8 @@ class Term:
         self.sessions = Sessions(self.engine, database)
         self.logs = Logs(store)
         self.collector = Collector(self.engine, database, store, self.logs)
-        self.streams: dict[asyncio.Timeout, bytes] = {}
-        """Open streaming calls, each with its token's hash. Expiring the time-out ends one."""
+        self.calls: dict[asyncio.Timeout, bytes] = {}
+        """Open calls, each with its token's hash. Expiring the time-out ends one."""
         self._watchers: dict[int, set[asyncio.Event]] = {}
         self.engine.listeners.append(self._announce)
 
@@ -42,7 +42,7 @@ class Term:
             self.engine.post(admin.configure_token, name, role, hash_secret(secret))
         group.create_task(self.engine.run())
         group.create_task(self._tick())
-        group.create_task(self._expire_streams())
+        group.create_task(self._expire_calls())
         group.create_task(self.sessions.watch_leases())
         group.create_task(self.sessions.sweep_leases())
         group.create_task(self.logs.run())
@@ -50,15 +50,15 @@ class Term:
         if self.config.keep:
             group.create_task(self.collector.expire(self.config.keep))
 
-    def end_streams(self, only_unauthenticated: bool = False) -> None:
-        ended = set(self.streams.values())
+    def end_calls(self, only_unauthenticated: bool = False) -> None:
+        ended = set(self.calls.values())
         for secret_hash in list(ended) if only_unauthenticated else ():
             try:
                 admin.authenticate(self.engine.state, clock.now(), secret_hash)
                 ended.remove(secret_hash)
             except AuthenticationError:
                 continue
-        for scope, secret_hash in self.streams.items():
+        for scope, secret_hash in self.calls.items():
             if secret_hash in ended and not scope.expired():
                 scope.reschedule(0)
 
@@ -86,7 +86,7 @@ class Term:
             if table is Table.JOBS:
                 self.notify(int(name))
             elif table is Table.TOKENS:
-                self.end_streams(only_unauthenticated=True)
+                self.end_calls(only_unauthenticated=True)
 
     async def _tick(self) -> None:
         while True:
@@ -97,7 +97,10 @@ class Term:
                 ):  # Overloaded, which the next tick takes for an outage.
                     await self.engine.apply(timers.tick)
 
-    async def _expire_streams(self) -> None:
+    async def _expire_calls(self) -> None:
+        lapsed = 0
         while True:
-            await asyncio.sleep(1)
-            self.end_streams(only_unauthenticated=True)
+            await asyncio.sleep(0.5)
+            # Twice in a row, since after a stall of its own this loop may run before the renewal.
+            lapsed = lapsed + 1 if self.database.leadership.lapsed else 0
+            self.end_calls(only_unauthenticated=lapsed < 2)

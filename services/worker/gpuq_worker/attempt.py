@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 
-from gpuq_sdk.errors import FencedError, GpuqError
+from gpuq_sdk.errors import FencedError, GpuqError, StateError
 from gpuq_sdk.snapshot.remote import StoppedError
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
@@ -172,7 +172,7 @@ class Attempt:
             self._set_phase(wire.PHASE_UPLOADING)
         if not (record.stored or fault):
             with suppress(OSError, GpuqError):  # Storing the result fails too, and says why.
-                record.resumable = await blocking(output.is_resumable, exit)
+                record.resumable = await output.is_resumable(exit)
         self._save_record()
         output.end_checkpoints()
         await uploading
@@ -263,7 +263,11 @@ class Attempt:
         try:
             if self._output is None:
                 self._output = Output(self._site, Scope(fence=self.fence), self._uploads, work, 0)
-            await blocking(self._output.store_result, record.resumable)
+            try:
+                await blocking(self._output.store_result, record.resumable)
+            except StateError:
+                # A BeginUpload that had timed out arrived late, and closed the upload after it.
+                await blocking(self._output.store_result, record.resumable)
         except (FencedError, StoppedError):
             raise
         except (GpuqError, OSError) as error:

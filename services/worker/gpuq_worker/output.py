@@ -10,7 +10,6 @@ from pathlib import Path
 
 from gpuq_sdk.errors import FencedError, GpuqError, StateError
 from gpuq_sdk.files import remove_tree
-from gpuq_sdk.snapshot import cuts
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.snapshot.tree import Tree
@@ -19,8 +18,9 @@ from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 from gpuq_worker.capture import kinds
 from gpuq_worker.capture.kinds import Kind
+from gpuq_worker.capture.resume import ended_between_saves
 from gpuq_worker.capture.staging import Deferred, Staged, Stager
-from gpuq_worker.capture.watch import LIGHT_QUIET_SECONDS, Watch, differences, quiet_period
+from gpuq_worker.capture.watch import Watch, differences, quiet_period
 from gpuq_worker.capture.writers import Writers
 from gpuq_worker.keeper.run import Exit, now
 from gpuq_worker.site import Site
@@ -115,37 +115,12 @@ class Output:
         except (FileNotFoundError, NotADirectoryError):
             return True
 
-    def is_resumable(self, exit: Exit) -> bool:
-        """Whether the job ended between saves. A crash between two files leaves both readable."""
-        tree = trees.scan(self._root)
+    async def is_resumable(self, exit: Exit) -> bool:
         if exit.status == 0 and not exit.asked:
             return True
-        if exit.killed or kinds.without_unfinished_saves(tree) is not tree:
-            return False
-        watch, stager = self._parts()
-        changed = [
-            p for p in differences(stager.saved, tree) if p in tree.nodes and tree.nodes[p].is_file
-        ]
-        heavy = [path for path in changed if watch.kind(path, tree.nodes[path]) is Kind.HEAVY]
-        for path in heavy:
-            with trees.open_file(self._root + b"/" + path) as file:
-                if cuts.is_cut_short(file, tree.nodes[path].size):
-                    return False
-        if exit.asked and exit.handled:
-            return True
-        # A process that exits by itself has written its small files; a signal can cut one short.
-        signalled = exit.asked or not 0 <= exit.status <= 128
-        if watch.being_written() or (signalled and not self._every):
-            return False
-        quiet = quiet_period(self._every)
-        needed = {Kind.HEAVY: quiet}
-        if signalled:
-            needed |= dict.fromkeys([Kind.LIGHT, Kind.RESTLESS], min(quiet, LIGHT_QUIET_SECONDS))
-        return all(
-            exit.at - tree.nodes[path].ctime_ns / 1e9
-            >= needed.get(watch.kind(path, tree.nodes[path]), -math.inf)
-            for path in changed
-        )
+        async with self._turn:  # A cancelled poll may still be in its thread.
+            watch, stager = self._parts()
+            return await blocking(ended_between_saves, watch, stager.saved, exit, self._every)
 
     def store_result(self, resumable: bool) -> None:
         """With the job gone nothing changes any more, so the files are read where they lie."""

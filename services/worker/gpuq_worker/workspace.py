@@ -50,7 +50,9 @@ class Workspace:
         self.save_lock.touch()
         self.work.mkdir()
         if WORKDIR in launch.inputs:
-            self._copy_workdir(self._input(launch.inputs[WORKDIR], remote))
+            cached = self._input(launch.inputs[WORKDIR], remote)
+            self._site.cache.make_room(launch.inputs[WORKDIR].bytes)
+            self._copy_workdir(cached)
         (self.work / "input").mkdir()
         (self.work / "output").mkdir()
         self._restore(launch, remote)
@@ -124,7 +126,7 @@ class Workspace:
                 f"run `gpuqctl retry --fresh {self._fence.job_id}`"
             )
 
-    def _input(self, snapshot: Snapshot, remote: Remote, name: str = "the workdir") -> Path:
+    def _input(self, snapshot: Snapshot, remote: Remote, name: str = "workdir") -> Path:
         def download(folder: Path, alive: Callable[[], None]) -> None:
             reader = Reader(snapshot, remote.download(self._scope, snapshot.id))
             restore(reader, folder, advance=lambda count: alive(), resume=any(folder.iterdir()))
@@ -135,7 +137,10 @@ class Workspace:
         try:
             folder = self._site.cache.get(key, snapshot.bytes, download, remote.check, self.uses)
         except DamagedError as damage:
-            raise DamagedError(f"the input {name} is damaged in the store: {damage}") from None
+            self.damaged.append(snapshot.id)
+            raise DamagedError(
+                f"its input {name} is damaged in the store ({damage}); submit again"
+            ) from None
         single = folder.with_name("file")
         return folder / os.fsdecode(single.read_bytes()) if single.exists() else folder
 

@@ -76,6 +76,7 @@ async def list_tokens(call: Call, request: api.ListTokensRequest) -> api.ListTok
 
 
 async def revoke_token(call: Call, request: api.RevokeTokenRequest) -> api.RevokeTokenResponse:
+    call.outlive_term()  # Or revoking its own token would end it unanswered.
     await call.term.engine.apply(admin.revoke_token, request)
     return api.RevokeTokenResponse()
 

@@ -51,8 +51,8 @@ class Call:
         return Caller(self.token.name, self.token.role == ROLE_ADMIN)
 
     def outlive_term(self) -> None:
-        """For a streaming call that itself ends the term, and must still be answered."""
-        self.term.streams.pop(_scope.get(), None)
+        """For a call that itself ends the term, and must still be answered."""
+        self.term.calls.pop(_scope.get(), None)
 
 
 class Gate:
@@ -65,6 +65,8 @@ class Gate:
         if self.term is None:
             where = f"the leader is {self.leader}" if self.leader else "none leads yet; try again"
             raise UnavailableError(f"this coordinator is standing by; {where}")
+        if self.term.database.leadership.lapsed:
+            raise UnavailableError("the coordinator cannot reach etcd; see its log, and try again")
         token = admin.authenticate(self.term.engine.state, clock.now(), hash_secret(secret))
         if token.role not in roles:
             has, *needs = (_role_name(role) for role in (token.role, *sorted(roles)))
@@ -84,10 +86,8 @@ class Gate:
             secret = str(metadata.get("authorization", "")).partition(" ")[2].strip()
             try:
                 call = self.admit(secret, roles, method.name)
-                if not (method.client_streaming or method.server_streaming):
-                    return await handler(call, request)
                 send = [context.write] if method.server_streaming else []
-                return await self._stream(call, secret, roles, handler(call, request, *send))
+                return await self._run(call, secret, roles, handler(call, request, *send))
             except GpuqError as error:
                 await self._abort(context, error)
             except Exception:
@@ -106,16 +106,16 @@ class Gate:
             response_serializer=GetMessageClass(method.output_type).SerializeToString,
         )
 
-    async def _stream(self, call: Call, secret: str, roles: Roles, work: Awaitable[Any]) -> Any:
-        """Runs a streaming call, which ends early if its token or the term does."""
+    async def _run(self, call: Call, secret: str, roles: Roles, work: Awaitable[Any]) -> Any:
+        """Runs a call, which ends early if its token or the term does."""
         try:
             async with asyncio.timeout(None) as scope:
-                call.term.streams[scope] = hash_secret(secret)
+                call.term.calls[scope] = hash_secret(secret)
                 _scope.set(scope)
                 try:
                     return await work
                 finally:
-                    call.term.streams.pop(scope, None)
+                    call.term.calls.pop(scope, None)
         except TimeoutError:
             self.admit(secret, roles, "this call")
             raise UnavailableError("the coordinator has stepped down; try again") from None

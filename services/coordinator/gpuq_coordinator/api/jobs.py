@@ -15,12 +15,16 @@ from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.job_pb2 import Job
 
 MAX_PAGE = 1000
+RECORD_BYTES = 200
 # A reason can change although the job's record does not, as when a worker joins.
 REFRESH_SECONDS = 2
 
 
 async def submit_job(call: Call, request: api.SubmitJobRequest) -> api.SubmitJobResponse:
-    call.term.upkeep.check_room()
+    call.term.upkeep.check_room(
+        request.ByteSize()
+        + RECORD_BYTES * min(submit.count_of(request), submit.MAX_JOBS_PER_SUBMIT)
+    )
     return await call.term.engine.apply(
         submit.submit, call.caller, request, secrets.token_bytes(32)
     )

@@ -52,6 +52,12 @@ async def commit_upload(call: Call, request: api.CommitUploadRequest) -> api.Com
 async def sign_download(call: Call, request: api.SignDownloadRequest) -> api.SignDownloadResponse:
     _check_scope(call, request.scope)
     _check_names(request.keys, _KEY)
+    # Another manifest would name chunks that are not this snapshot's, and cannot be guessed.
+    if any(
+        key.endswith(MANIFEST) and key != f"{request.snapshot_id}/{MANIFEST}"
+        for key in request.keys
+    ):
+        raise PermissionDeniedError("a download can read only its own snapshot's manifest")
     store, collector = call.term.store, call.term.collector
     download_id = _download_id(call, request.download_id)
 

@@ -10,6 +10,9 @@ from gpuq_sdk.v1.records_pb2 import JobRecord
 
 MAX_LOSSES = 10
 MAX_BACKOFF = 300
+# These keep a job's record within what etcd takes.
+MAX_ATTEMPTS = 2000
+EXPLAINED_ATTEMPTS = 50
 
 
 def open_attempt(state: State, now: float, job: JobRecord, team: list[Worker]) -> None:
@@ -19,6 +22,8 @@ def open_attempt(state: State, now: float, job: JobRecord, team: list[Worker]) -
         number=len(job.attempts) + 1, worker=team[0].name, partners=[w.name for w in team[1:]]
     )
     set_time(attempt.started_at, now)
+    if attempt.number > EXPLAINED_ATTEMPTS:
+        job.attempts[-EXPLAINED_ATTEMPTS - 1].message = ""
     review = team[0].record.info.approval_timeout_seconds > 0
     job.state = pb.JOB_STATE_PENDING_REVIEW if review else pb.JOB_STATE_RUNNING
     job.saved_at, job.reopenable, job.message = now, False, ""
@@ -103,6 +108,8 @@ def request_stop(
         cancel = stop == wire.STOP_CANCEL
         outcome = pb.OUTCOME_CANCELLED if cancel else pb.OUTCOME_INTERRUPTED
         close(state, now, job, wire.Ending(outcome=outcome))
+    elif stop == wire.STOP_CANCEL and (lead := state.runs[job.id].workers[0]).lost:
+        lose(state, now, job, lead, f"{lead.name} was lost")
 
 
 def lose(
@@ -165,6 +172,11 @@ def _spend_budget(
 ) -> tuple[pb.Reason.ValueType, str] | None:
     """Returns why the job fails, or None if it runs again."""
     spec, attempt = state.spec(job), job.attempts[-1]
+    if attempt.number >= MAX_ATTEMPTS:
+        return (
+            pb.REASON_NOT_REQUEUED,
+            f"has had {MAX_ATTEMPTS:,} attempts; go on with --resume-from",
+        )
     if ending.outcome in (pb.OUTCOME_FAILED, pb.OUTCOME_TIMED_OUT):
         if job.failures >= spec.retries or ending.reason == pb.REASON_RESTORE_FAILED:
             return _failure(job, ending)

@@ -122,13 +122,21 @@ def retry(
     for job in named:
         _check_retriable(state, job, chosen)
     # A dependant that cannot run again stays failed, and must not hold back its cause.
-    revived = [chosen[i] for i in sorted(chosen) if not _missing_source(state, chosen[i])]
+    able = (job for _, job in sorted(chosen.items()) if not _lacks_uploads(state, job))
+    revived = [job for job in able if not _missing_source(state, job)]
+    for job in revived if request.fresh else ():
+        for other in (state.submissions[i] for i in state.dependants.get(job.id, ())):
+            if other.record.spec.resume_from == job.id:
+                raise StateError(
+                    f"job {min(other.unfinished)} resumes from job {job.id}, whose checkpoints "
+                    "--fresh would drop; wait for it or cancel it first"
+                )
     if not request.dry_run:
         for job in revived:
             _reset(state, job, fresh=request.fresh)
         for job in revived:
             jobs.track(state, now, job)
-            jobs.regate(state, now, job)
+        jobs.regate(state, now, revived)
         for job in revived:
             if job.state == pb.JOB_STATE_QUEUED:
                 jobs.enqueue(state, now, job)
@@ -145,6 +153,11 @@ def _with_dependants(state: State, named: list[JobRecord]) -> dict[int, JobRecor
     return chosen
 
 
+def _lacks_uploads(state: State, job: JobRecord) -> bool:
+    submission = state.submission(job)
+    return bool(submission.record.awaited) and not submission.unfinished
+
+
 def _missing_source(state: State, job: JobRecord) -> int:
     """A removed job that this one cannot do without."""
     spec = state.spec(job)
@@ -157,7 +170,7 @@ def _check_retriable(state: State, job: JobRecord, chosen: dict[int, JobRecord])
     if missing := _missing_source(state, job):
         raise StateError(f"job {job.id} needs job {missing}, which has been removed; submit again")
     submission = state.submission(job)
-    if submission.record.awaited and not submission.unfinished:
+    if _lacks_uploads(state, job):
         raise StateError(f"the inputs of job {job.id} never arrived; submit it again")
     for source_id in (job.previous, *jobs.must_succeed(submission.record.spec)):
         source = state.jobs.get(source_id)

@@ -48,5 +48,7 @@ def empty_trash(state: State, now: float, job_ids: list[int], unused: list[int])
                 del state.inputs[snapshot.id]
                 state.changes.untidy_users.add(record.user)
         state.delete(Table.SUBMISSIONS, record.id)
+        if record.request_key:
+            state.delete(Table.REQUESTS, record.request_key)
     for job_id in job_ids:
         state.delete(Table.TRASH, job_id)

@@ -13,6 +13,7 @@ from gpuq_sdk.v1.records_pb2 import JobRecord
 
 RECENT = 20
 MAX_NOTES = 10
+MAX_REMEMBERED_DEPENDANTS = 100_000
 
 
 def must_succeed(spec: pb.JobSpec) -> list[int]:
@@ -117,9 +118,9 @@ def finish(
         _release_dependants(state, now, job)
 
 
-def regate(state: State, now: float, job: JobRecord) -> None:
-    """Makes the jobs that name this one wait for it again, now that it has been retried."""
-    for submission_id in state.dependants.get(job.id, ()):
+def regate(state: State, now: float, retried: list[JobRecord]) -> None:
+    """Makes the jobs that name these wait for them again."""
+    for submission_id in sorted({i for job in retried for i in state.dependants.get(job.id, ())}):
         submission = state.submissions[submission_id]
         _gate(state, submission)
         admit_all(state, now, submission)
@@ -216,10 +217,17 @@ def _end(
 
 def _fail_for(state: State, now: float, job: JobRecord, cause_id: int) -> None:
     cause = state.jobs[cause_id]
-    cause.dependants_failed.append(job.id)
-    state.save(cause)
+    if len(cause.dependants_failed) < MAX_REMEMBERED_DEPENDANTS:
+        cause.dependants_failed.append(job.id)
+        state.save(cause)
     how = "was cancelled" if cause.state == pb.JOB_STATE_CANCELLED else "failed"
-    message = f"depends on job {cause_id}, which {how}; `gpuqctl retry {cause_id}` queues both"
+    uploaded = not state.submission(job).record.awaited
+    remedy = (
+        f"`gpuqctl retry {cause_id}` queues both"
+        if uploaded
+        else "retry that, and submit this again"
+    )
+    message = f"depends on job {cause_id}, which {how}; {remedy}"
     _end(state, now, job, pb.JOB_STATE_FAILED, pb.REASON_DEPENDENCY_FAILED, message)
 
 

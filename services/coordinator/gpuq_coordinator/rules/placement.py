@@ -38,11 +38,15 @@ def room(state: State, lane: Lane) -> int:
 
 def first_in_line(state: State, worker: Worker) -> int:
     """The earliest queued job pinned to this worker. One that can never run there blocks nobody."""
-    for job_id in state.lines.get(worker.name, ()):
+    line, passed = state.lines.get(worker.name), 0
+    while line and (job_id := next(line.irange(passed + 1), 0)):
         needs = jobs.needs_of(state, state.jobs[job_id])
         peers = sum(peer.suits(needs) for peer in state.nodes[worker.node])
         if worker.fits(needs) and peers >= needs.gpus:
             return job_id
+        # A sweep's other jobs fit no better, so pass it in one step.
+        record = state.submission(state.jobs[job_id]).record
+        passed = job_id if needs.rejected_by or needs.classes else record.id + record.count - 1
     return 0
 
 

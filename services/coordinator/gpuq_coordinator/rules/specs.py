@@ -3,7 +3,7 @@
 import codecs
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from gpuq_sdk.contract import MAX_NAME, check_name
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
@@ -16,6 +16,7 @@ MAX_SPEC = 256 * KIB
 MAX_SCRIPTS = MIB
 MAX_PARAMS = 4 * KIB
 MAX_RETRIES = 1000
+MAX_CLASSES = 16
 MAX_SECONDS = 10 * 365 * 86400
 MIN_LOST_AFTER = 1.0
 DEFAULT_GRACE = 30.0
@@ -65,7 +66,9 @@ def check_request(request: SubmitJobRequest) -> None:
         raise InvalidArgumentError(f"--lost-after must be at least {MIN_LOST_AFTER:g}s")
 
 
-def check_placement(classes: Iterable[str], target: str) -> None:
+def check_placement(classes: Sequence[str], target: str) -> None:
+    if len(classes) > MAX_CLASSES:
+        raise LimitError(f"a job can ask for at most {MAX_CLASSES} classes")
     for name in classes:
         check_name("class", name)
     if target:

@@ -236,8 +236,8 @@ class State:
             value = Submission(record) if table is Table.SUBMISSIONS else record
             getattr(self, table.value)[name] = value
 
-    def delete(self, table: Table, key: int) -> None:
-        del getattr(self, table.value)[key]
+    def delete(self, table: Table, key: int | str) -> None:
+        getattr(self, table.value).pop(key, None)
         self.absent.add((table, key))
         self.touch(table, key)
 

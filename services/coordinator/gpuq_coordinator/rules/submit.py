@@ -46,6 +46,7 @@ def submit(
         state.requests[key] = RequestRecord(
             fingerprint=_fingerprint(request), submission_id=record.id
         )
+        record.request_key = key * request.request_id_is_random
         state.touch(Table.REQUESTS, key)
         state.passing.add((Table.REQUESTS, key))
     for job in made:
@@ -99,12 +100,16 @@ def _repeat(
     return _response(state, now, record, made, [])
 
 
-def _check_count(state: State, request: SubmitJobRequest) -> None:
+def count_of(request: SubmitJobRequest) -> int:
     grid = math.prod(len(param.values) for param in request.params)
-    count = grid * max(len(request.scripts), 1) * max(len(request.each), 1)
+    return grid * max(len(request.scripts), 1) * max(len(request.each), 1)
+
+
+def _check_count(state: State, request: SubmitJobRequest) -> None:
+    count = count_of(request)
     if count > MAX_JOBS_PER_SUBMIT:
         raise LimitError(
-            f"this would make {count:,} jobs, and the limit is {MAX_JOBS_PER_SUBMIT:,} a submit; "
+            f"this would make {min(count, 10**18):,} jobs, and the limit is {MAX_JOBS_PER_SUBMIT:,} a submit; "
             "use a smaller grid, or several submits"
         )
     if len(state.unfinished) + count > MAX_UNFINISHED:
@@ -143,6 +148,10 @@ def _submission(
         mended, faults = specs.mend(script)
         record.scripts.append(mended)
         notes += faults
+    if record.ByteSize() > specs.MAX_SCRIPTS + specs.MAX_SPEC:
+        raise LimitError(
+            "the scripts are over 1 MiB together in UTF-8; submit them in several goes"
+        )
     uploads = [each.name for each in request.spec.inputs if not each.job_id]
     for name in [WORKDIR] * request.spec.workdir + uploads:
         record.awaited.get_or_create(name)

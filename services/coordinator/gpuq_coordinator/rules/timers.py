@@ -4,9 +4,10 @@ from heapq import heappop
 
 from gpuq_coordinator.rules import attempts, jobs, suspects, workers
 from gpuq_coordinator.rules.state import State, Worker, seconds_of
+from gpuq_sdk.contract import BEATS_PER_TTL
 from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1 import job_pb2 as pb
-from gpuq_sdk.v1.worker_service_pb2 import Ending
+from gpuq_sdk.v1.worker_service_pb2 import STOP_CANCEL, Ending
 
 TICK_SECONDS = 0.2
 # Beats that arrived during a short stall are still in the socket; this is time to read them.
@@ -56,6 +57,7 @@ def _judge_silence(state: State, now: float, worker: Worker) -> None:
     overdue = []
     for job_id in sorted(worker.holding):
         limit = attempts.lost_after(state, state.jobs[job_id], worker)
+        limit = min(limit, ttl) if state.jobs[job_id].stop == STOP_CANCEL else limit
         if silence >= limit and (expired or worker.lost or limit < ttl):
             overdue.append(state.jobs[job_id])
     if not (expired or overdue):
@@ -73,13 +75,14 @@ def _judge_silence(state: State, now: float, worker: Worker) -> None:
 
 def _begins_blackout(state: State, now: float, worker: Worker) -> bool:
     """When most remote nodes fall silent together, it is likelier our own link than theirs."""
-    if state.blackout or worker.spared_until or workers.is_local(state, worker):
+    if worker.spared_until or workers.is_local(state, worker):
         return False
     remote = silent = 0
+    long_enough = max((now - worker.heard_at) / 2, 2 * state.settings.worker_ttl / BEATS_PER_TTL)
     for peers in state.nodes.values():
         heard = [w.heard_at for w in peers if not w.lost and not workers.is_local(state, w)]
         remote += bool(heard)
-        silent += bool(heard) and now - max(heard) >= (now - worker.heard_at) / 2
+        silent += bool(heard) and now - max(heard) >= long_enough
     if silent < 2 or silent * 2 <= remote:
         return False
     state.blackout = True

@@ -161,7 +161,8 @@ def _similar_inputs(state: State, user: str, hints: list[bytes]) -> list[Snapsho
         alike = [each for each in state.inputs.values() if each.user == user and hint in each.hints]
         if alike:
             newest = max(alike, key=lambda each: each.submission_ids[-1]).snapshot
-            found[newest.id] = newest
+            if not newest.damaged:
+                found[newest.id] = newest
     return list(found.values())
 
 

@@ -1,6 +1,7 @@
 """What a worker's stream brings: its hello, its beats, its reports, and its end."""
 
 from gpuq_coordinator.rules import attempts, fleet, jobs
+from gpuq_coordinator.rules.specs import check_seconds
 from gpuq_coordinator.rules.state import State, Table, Worker
 from gpuq_sdk.contract import BEATS_PER_TTL, VERSION, WORKER_PROTOCOL, check_name
 from gpuq_sdk.errors import AlreadyExistsError, LimitError, StateError
@@ -123,6 +124,7 @@ def _check_hello(state: State, now: float, token: str, message: wire.Hello) -> N
     info = message.info
     check_name("worker", info.name)
     check_name("node", info.node)
+    check_seconds("--approval-timeout", info.approval_timeout_seconds)
     if info.ByteSize() + len(message.process_id) + len(message.node_id) > 16 * KIB:
         raise LimitError("the worker's description is over 16 KiB; give it fewer classes or users")
     other = state.workers.get(info.name)
@@ -178,7 +180,13 @@ def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport)
 
 
 def _mark_damaged(state: State, job: JobRecord, snapshot_id: str) -> None:
-    note = f"checkpoint {snapshot_id[:40]} is damaged in the store, and was passed over"
+    if any(each.id == snapshot_id for each in state.submission(job).record.inputs.values()):
+        # So that the next submit of the same data uploads it anew.
+        if not state.inputs[snapshot_id].snapshot.damaged:
+            state.inputs[snapshot_id].snapshot.damaged = True
+            state.touch(Table.INPUTS, snapshot_id)
+        return
+    note = f"snapshot {snapshot_id[:40]} is damaged in the store, and was passed over"
     if note in job.notes:
         return
     jobs.add_note(job, note)

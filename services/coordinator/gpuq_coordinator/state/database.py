@@ -20,8 +20,8 @@ MAX_OPS = 126
 MAX_BYTES = MIB
 
 # A commit too large for one transaction is cut in this order, so that a crash between two leaves
-# nothing that a start cannot mend. An input comes before the submission that points to it.
-_ORDER = (Table.JOBS, Table.INPUTS, Table.SUBMISSIONS, Table.TRASH)
+# nothing that a start cannot mend. Each comes before what points to it.
+_ORDER = (Table.INPUTS, Table.SUBMISSIONS, Table.JOBS, Table.TRASH)
 _ORDER_LAST = (Table.WORKERS, Table.TARGETS, Table.TOKENS)
 
 
@@ -182,11 +182,14 @@ class Database:
                         step.write(self.layout.key(Table.TRASH, name), state.trash.get(int(name)))
                 yield step
         # The last job id is what makes a submit exist, and its request id must appear with it.
-        step = _Transaction()
+        last = _Transaction()
         for table in (Table.REQUESTS, Table.CLUSTER):
             for name in names[table]:
+                step = _Transaction() if state.record(table, name) is None else last
                 step.write(self.layout.key(table, name), state.record(table, name))
-        yield step
+                if step is not last:
+                    yield step
+        yield last
 
     def _write_job(self, step: _Transaction, job_id: int, job: JobRecord | None) -> None:
         revision, was_finished = self._stored.get(job_id, (0, False))

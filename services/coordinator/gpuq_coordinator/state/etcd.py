@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -16,7 +17,9 @@ log = logging.getLogger(__name__)
 
 DEADLINE = 2.0
 RENEW_DEADLINE = 1.0
+ELECTION_SECONDS = 5.0
 PAGE = 2000
+_FINAL = ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "OUT_OF_RANGE", "NOT_FOUND")
 # Without this, a member that is cut off from its quorum would keep a stream open in silence.
 _NEEDS_LEADER = (("hasleader", "true"),)
 _OPTIONS = [
@@ -81,17 +84,24 @@ class Etcd:
         deadline: float = DEADLINE,
         only: _Member | None = None,
     ) -> Any:
-        """Tries each member once. So every request must be safe to apply twice, or late."""
-        details = ""
-        for _ in range(1 if only else len(self.members)):
+        """Tries the members in turn, for long enough to outlast an election.
+
+        So every request must be safe to apply twice, or late.
+        """
+        give_up_at = time.monotonic() + ELECTION_SECONDS
+        tries = 0
+        while True:
+            tries += 1
             member = only or self.members[0]
             try:
                 rpc = getattr(getattr(member, service), method)
                 return await rpc(request, timeout=deadline, metadata=_NEEDS_LEADER)
             except grpc.aio.AioRpcError as error:
-                details = f"{member.address}: {error.details()}"
-                self._pass_over(member)
-        raise EtcdError(details)
+                tried_all = tries >= len(self.members) and time.monotonic() > give_up_at
+                if only or tried_all or error.code().name in _FINAL:
+                    raise EtcdError(f"{member.address}: {error.details()}") from None
+            self._pass_over(member)
+            await asyncio.sleep(0.05 * (tries % len(self.members) == 0))
 
     async def txn(
         self, compare: list[Any], success: list[Any], failure: list[Any], deadline: float = DEADLINE

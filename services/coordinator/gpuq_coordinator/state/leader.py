@@ -49,6 +49,11 @@ class Leadership:
         """It was the leader, and reached etcd, a moment ago."""
         return clock.now() - self._renewed_at < FRESH_SECONDS
 
+    @property
+    def lapsed(self) -> bool:
+        """It has been out of touch with etcd for so long that another may lead by now."""
+        return clock.now() - self._renewed_at > LEADER_TTL
+
     async def campaign(
         self, on_leader: Callable[[str], None], free_space: Callable[[], Awaitable[None]]
     ) -> None:
@@ -97,9 +102,10 @@ class Leadership:
         """Spares a standby the wait for the lease."""
         leader = self._layout.leader
         try:
-            await self._etcd.txn([ops.has_value(leader, self._claim)], [ops.delete(leader)], [], 1)
-        except EtcdError as error:
-            log.warning("could not hand over the lead: %s", error.details)
+            async with asyncio.timeout(1):
+                await self._etcd.txn([ops.has_value(leader, self._claim)], [ops.delete(leader)], [])
+        except (EtcdError, TimeoutError):
+            log.warning("could not hand over the lead, since etcd does not answer")
 
     async def commit(self, compares: list[Any], writes: list[Any]) -> int:
         """Applies a transaction exactly once, however long etcd is away. Returns its revision."""
@@ -112,6 +118,8 @@ class Leadership:
             try:
                 answer = await self._etcd.txn([*fence, *compares], writes, look, deadline)
             except EtcdError as error:
+                if "too large" in error.details or "too many operations" in error.details:
+                    raise Deposed(f"etcd will never take this commit: {error.details}") from error
                 if deadline == ops.DEADLINE:
                     log.warning("a commit waits for etcd: %s", error.details)
                 deadline = min(deadline * 1.1, MAX_COMMIT_DEADLINE)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from typing import Any
 
 from pyetcd import etcdrpc
@@ -26,14 +27,19 @@ class Upkeep:
         self.size = 0
         self._marked = (clock.now(), 0)
         self._shrunk = (0.0, 0)
+        self._accepted = deque([0], maxlen=2)
+        self._refused = False
 
-    def check_room(self) -> None:
+    def check_room(self, incoming: int = 0) -> None:
         """Submits stop before etcd is full, so that results always fit."""
-        if self.size > self.quota * SUBMIT_SHARE:
+        # A burst can fill etcd between two looks at it, and takes more there than its own size.
+        if self.size + 2 * (sum(self._accepted) + incoming) > self.quota * SUBMIT_SHARE:
+            self._refused = True
             raise LimitError(
                 f"etcd holds {format_size(self.size)} of its {format_size(self.quota)} quota; "
                 "delete finished jobs with `gpuqctl rm`, or raise the quota and --etcd-quota"
             )
+        self._accepted[-1] += incoming
 
     async def run(self) -> None:
         while True:
@@ -49,8 +55,13 @@ class Upkeep:
     async def _check(self) -> None:
         status = await self._etcd.call("maintenance", "Status", etcdrpc.StatusRequest())
         self.size, revision, now = status.dbSize, status.header.revision, clock.now()
-        if self.size > self.quota * SUBMIT_SHARE or await self._alarms(status):
-            if now - self._shrunk[0] > SHRINK_SECONDS and revision != self._shrunk[1]:
+        self._accepted.append(0)
+        crowded = (
+            self._refused or self.size > self.quota * SUBMIT_SHARE
+        ) and revision != self._shrunk[1]
+        if crowded or await self._alarms(status):
+            if now - self._shrunk[0] > SHRINK_SECONDS:
+                self._refused = False
                 await self._shrink(revision)
         elif now - self._marked[0] > COMPACT_SECONDS:
             # A minute of history stays, for reads that page through one revision.

@@ -13,7 +13,7 @@ from gpuq_coordinator.state.engine import Engine
 from gpuq_coordinator.storage.logs import Logs
 from gpuq_coordinator.storage.store import URL_SECONDS, Store
 from gpuq_sdk.contract import MANIFEST
-from gpuq_sdk.errors import DamagedError, LimitError, NotFoundError, UnavailableError
+from gpuq_sdk.errors import DamagedError, LimitError, NotFoundError, StateError, UnavailableError
 from gpuq_sdk.snapshot import manifest as manifests
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.records_pb2 import TrashRecord
@@ -130,6 +130,9 @@ class Collector:
                 log.warning("snapshot %s has no usable manifest: %s", snapshot_id, error)
                 live.uploads.add(snapshot_id)
                 continue
+            except StateError as error:
+                log.warning("not collecting beside snapshot %s: %s", snapshot_id, error)
+                return
             used.add(f"{snapshot_id}/{MANIFEST}")
             used.update(manifests.key_of(chunk) for chunk in manifest.chunks)
         unused = [k for k in keys if k not in used and k.partition("/")[0] not in live.uploads]

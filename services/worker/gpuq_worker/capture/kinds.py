@@ -29,8 +29,10 @@ class Kind(Enum):
     HEAVY = auto()
     """A checkpoint format, or large: it must have been still for the quiet period."""
     LIGHT = auto()
-    RESTLESS = auto()
-    """A small file that is rewritten all the time. It is copied whole, from any moment."""
+
+
+SAVED = (Kind.HEAVY, Kind.LIGHT)
+"""The kinds that are captured only whole, and only together."""
 
 
 def is_checkpoint_format(path: bytes) -> bool:

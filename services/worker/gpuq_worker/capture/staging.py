@@ -13,16 +13,17 @@ from typing import IO
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.files import remove_tree, try_lock
 from gpuq_sdk.snapshot import cuts
-from gpuq_sdk.snapshot.tree import CLOCK_TICK_NS, Node, Tree, open_file
+from gpuq_sdk.snapshot.tree import Node, Tree, open_file
 from gpuq_sdk.snapshot.writer import Writer
 from gpuq_sdk.units import MIB
-from gpuq_worker.capture.kinds import Kind
+from gpuq_worker.capture.kinds import SAVED, Kind
 from gpuq_worker.capture.watch import Watch, differences
 from gpuq_worker.capture.writers import Writers
 
 SPOILED_BEFORE_HOLDING = 3
 MAX_HELD = 500
-SMALL_ROUNDS = 4
+MISSED_BEFORE_ANY_MOMENT = 8
+OPEN_FILE_TRIES = 4
 _FICLONE = 0x40049409
 
 
@@ -79,7 +80,7 @@ class Stager:
         self._watch, self._writers, self._folder = watch, writers, folder
         self._save_lock, self._make_room = save_lock, make_room
         self._names = itertools.count()
-        self._spoiled = 0
+        self._spoiled = self._missed = 0
         self.saved = watch.tree
         """output/ as of the last capture, or as it was restored."""
         self.stamps: dict[bytes, int] = {}
@@ -114,130 +115,94 @@ class Stager:
             on_failure.callback(remove_tree, staged.folder)
             staged.folder.mkdir()
             small = stack.enter_context((staged.folder / "small").open("wb"))
-            self._spoiled += 1
             try:
                 self._copy_all(staged, small, stack)
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 raise Deferred("output/ keeps changing") from None
             small.flush()
             on_failure.pop_all()
-        self._spoiled = 0
+        self._spoiled = self._missed = 0
         nodes = self.saved.nodes | staged.tree.nodes
         news = {self._watch.kind(p, nodes[p]) for p in differences(self.saved, staged.tree)}
         staged.logs_only = bool(self.stamps) and news <= {Kind.LOG}
         return staged
 
     def _copy_all(self, staged: Staged, small: IO[bytes], stack: ExitStack) -> None:
-        watch, first = self._watch, self._watch.tree
-        wanted = self._wanted(first, staged)
-        self._make_room(sum(first.nodes[path].size for path in wanted))
-        heavy = [path for path, kind in wanted.items() if kind is Kind.HEAVY]
-        # A held lease stalls the job's next save, so it is the last resort.
-        hasty = watch.heavy.quiet(time.time()) < 2 * CLOCK_TICK_NS / 1e9
-        hold = (self._spoiled > SPOILED_BEFORE_HOLDING or hasty) and len(heavy) <= MAX_HELD
-        if hold:
-            stack.enter_context(self._writers.standstill())
-        held = {path: stack.enter_context(self._open_closed(path)) for path in heavy if hold}
-        for path in () if hold else heavy:
-            self._open_closed(path).close()
-            with open_file(watch.root + b"/" + path) as file:
-                self._copy(staged, small, path, file)
-
-        # Small files last, and again if need be: they may change far more often than large ones.
-        staged.tree = first
-        for _ in range(SMALL_ROUNDS):
-            with self._writers.standstill():
-                if self._copy_small(staged, small, [] if hold else heavy):
-                    break
-            self._await_small_pause(staged)
-        else:
-            raise Deferred("small files in output/ keep changing")
-
-        for path, file in held.items():
-            self._copy(staged, small, path, file)
-            # Renamed or deleted since, it is still the file that was there; rewritten, it is not.
-            before, after = first.nodes[path], Node.of(file.fileno())
-            if (after.inode, after.size, after.mtime_ns) != (
-                before.inode,
-                before.size,
-                before.mtime_ns,
-            ):
-                raise Deferred(f"{os.fsdecode(path)!r} changed while it was being copied")
-        with self._writers.standstill():
-            self._copy_loose(staged, small)
-
-    def _copy_small(self, staged: Staged, small: IO[bytes], to_probe: list[bytes]) -> bool:
-        """True if the tree is now as `staged` has it. Raises if a large file has changed."""
-        watch, tree = self._watch, staged.tree
-        with suppress(FileNotFoundError):  # The scan below shows it gone.
-            for path, kind in self._wanted(tree, staged).items():
-                if kind is Kind.LIGHT:
-                    with self._open_closed(path) as file:
-                        self._copy(staged, small, path, file)
-        for path in to_probe:
-            self._open_closed(path).close()
-        self._rescan(staged)
-        nodes = tree.nodes | staged.tree.nodes
-        return all(
-            watch.kind(p, nodes[p]) is not Kind.LIGHT for p in differences(tree, staged.tree)
-        )
-
-    def _await_small_pause(self, staged: Staged) -> None:
-        """A small file has changed, which may be the start of a save: lets that come to its end."""
-        watch = self._watch
-        for _ in range(4 * SMALL_ROUNDS):
-            time.sleep(watch.light.quiet(time.time()) / 4)
-            newest = max(
-                (
-                    n.ctime_ns
-                    for p, n in self._rescan(staged).items()
-                    if watch.kind(p, n) is Kind.LIGHT
-                ),
-                default=0,
-            )
-            if time.time() - newest / 1e9 >= watch.light.quiet(time.time()):
-                return
-        raise Deferred("small files in output/ keep changing")
-
-    def _rescan(self, staged: Staged) -> dict[bytes, Node]:
-        """Brings `staged` up to the tree as it is now. Raises if a large file has changed."""
-        before, staged.tree = staged.tree, self._watch.scan()
-        nodes = before.nodes | staged.tree.nodes
-        if any(
-            self._watch.kind(p, nodes[p]) is Kind.HEAVY for p in differences(before, staged.tree)
-        ):
-            raise Deferred("a save began while the last one was being copied")
-        return {path: node for path, node in staged.tree.nodes.items() if node.is_file}
-
-    def _copy_loose(self, staged: Staged, small: IO[bytes]) -> None:
-        """Logs, and files that are always open or always changing: none of them spoils a capture."""
-        for path, kind in self._wanted(staged.tree, staged).items():
-            if kind in (Kind.HEAVY, Kind.LIGHT):
-                if path not in staged.copies:
-                    raise Deferred("output/ keeps changing")
-                continue
-            try:
-                with self._open_loose(path, kind) as file:
-                    was_open = kind is Kind.OPEN and not self._writers.exclude(file.fileno())
-                    for _ in range(SMALL_ROUNDS if was_open else 1):
-                        self._copy(staged, small, path, file, was_open)
-                        if Node.of(file.fileno()) == staged.copies[path].node:
-                            break
-            except FileNotFoundError:
-                staged.tree.nodes.pop(path)
-
-    def _wanted(self, tree: Tree, staged: Staged) -> dict[bytes, Kind]:
-        """The files of which neither the last capture nor this one has the present content."""
-        return {
-            path: self._watch.kind(path, node)
-            for path, node in tree.nodes.items()
-            if node.is_file
-            and (
-                staged.copies[path].node != node
-                if path in staged.copies
-                else self.stamps.get(path) != node.stamp
-            )
+        """Gets each saved file exactly as the last poll saw it, which was a moment between saves."""
+        watch, nodes = self._watch, self._watch.tree.nodes
+        staged.tree = Tree(dict(nodes))
+        wanted = {
+            path: watch.kind(path, node)
+            for path, node in nodes.items()
+            if node.is_file and self.stamps.get(path) != node.stamp
         }
+        sizes = [nodes[path].size for path in wanted]
+        # And the largest again: the job's next save may need that much before it frees any.
+        self._make_room(sum(sizes) + max(sizes, default=0))
+        # The latest first, since those are the likeliest to change again.
+        saved = sorted((p for p in wanted if wanted[p] in SAVED), key=lambda p: -nodes[p].ctime_ns)
+        large = [path for path in saved if nodes[path].size > MIB]
+
+        # A held lease stalls the job's next save, so it is the last resort.
+        insist = self._spoiled >= SPOILED_BEFORE_HOLDING
+        to_hold = [path for path in large if insist or not nodes[path].settled_stamp()][:MAX_HELD]
+        with ExitStack() as moment:
+            (stack if to_hold else moment).enter_context(self._writers.standstill())
+            held = {path: stack.enter_context(self._open_closed(path)) for path in to_hold}
+            self._missed += 1
+            for path in saved:
+                if nodes[path].size <= MIB:
+                    self._copy_small(staged, small, path)
+            self._missed -= 1
+        self._spoiled += 1
+        for path in large:
+            with held.get(path) or open_file(watch.root + b"/" + path) as file:
+                self._copy(staged, small, path, file)
+                with self._writers.standstill():
+                    closed = path in held or self._writers.exclude(file.fileno())
+                    if not (closed and _is_same_content(Node.of(file.fileno()), nodes[path])):
+                        raise Deferred(f"{os.fsdecode(path)!r} changed while it was being copied")
+        if not insist:
+            self._check_that_no_save_goes_on()
+        for path in wanted.keys() - {*saved}:
+            self._copy_as_it_is(staged, small, path, wanted[path])
+
+    def _copy_small(self, staged: Staged, small: IO[bytes], path: bytes) -> None:
+        # One that changes faster than a scan can be had whole, but not from that moment.
+        any_moment = self._missed > MISSED_BEFORE_ANY_MOMENT and self._watch.is_hurried(path)
+        for _ in range(500 * any_moment):
+            try:
+                with self._open_closed(path) as file:
+                    return self._copy(staged, small, path, file)
+            except FileNotFoundError:
+                del staged.tree.nodes[path]
+                return None
+            except Deferred:
+                time.sleep(0.0005)
+        with self._open_closed(path) as file:
+            if not _is_same_content(Node.of(file.fileno()), staged.tree.nodes[path]):
+                raise Deferred(f"{os.fsdecode(path)!r} keeps changing")
+            return self._copy(staged, small, path, file)
+
+    def _check_that_no_save_goes_on(self) -> None:
+        """A change so soon may belong to the same save, with a pause longer than the quiet period."""
+        watch, tree = self._watch, self._watch.scan()
+        nodes = watch.tree.nodes | tree.nodes
+        for path in differences(watch.tree, tree):
+            if watch.kind(path, nodes[path]) in SAVED and not watch.is_hurried(path):
+                raise Deferred("a save began while the last one was being copied")
+
+    def _copy_as_it_is(self, staged: Staged, small: IO[bytes], path: bytes, kind: Kind) -> None:
+        """A log, or a file that is always open: it never spoils a capture."""
+        try:
+            with open_file(self._watch.root + b"/" + path) as file:
+                was_open = kind is Kind.OPEN and not self._writers.exclude(file.fileno())
+                for _ in range(OPEN_FILE_TRIES if was_open else 1):
+                    self._copy(staged, small, path, file, was_open)
+                    if Node.of(file.fileno()) == staged.copies[path].node:
+                        break
+        except FileNotFoundError:
+            del staged.tree.nodes[path]
 
     def _open_closed(self, path: bytes) -> IO[bytes]:
         """Opens a file that nobody is writing, and keeps writers out until it is closed."""
@@ -246,15 +211,6 @@ class Stager:
             file.close()
             raise Deferred(f"{os.fsdecode(path)!r} is open for writing")
         return file
-
-    def _open_loose(self, path: bytes, kind: Kind) -> IO[bytes]:
-        if kind is not Kind.RESTLESS:
-            return open_file(self._watch.root + b"/" + path)
-        for _ in range(500):
-            with suppress(Deferred):
-                return self._open_closed(path)
-            time.sleep(0.0005)
-        return self._open_closed(path)
 
     def _copy(
         self,
@@ -279,6 +235,11 @@ class Stager:
             file = earlier.file if earlier and reusable else staged.folder / str(next(self._names))
             offset, size = 0, _copy_large(source.fileno(), file, node.size)
         staged.copies[path] = Copy(node, stamp, was_open, file, offset, size)
+
+
+def _is_same_content(now: Node, before: Node) -> bool:
+    """A file that has been renamed or deleted since is still the one that was there."""
+    return (now.inode, now.size, now.mtime_ns) == (before.inode, before.size, before.mtime_ns)
 
 
 def _copy_large(source: int, target: Path, size: int) -> int:

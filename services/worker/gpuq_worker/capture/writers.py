@@ -8,7 +8,7 @@ import fcntl
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from gpuq_sdk.snapshot.tree import open_file
@@ -57,17 +57,8 @@ class Writers:
             processes.send(tree, signal.SIGCONT)
 
     def _from_proc(self) -> set[int]:
-        inodes = set()
-        for process in processes.descendants(self._keeper_pid()):
-            with suppress(OSError):
-                for link in Path(f"/proc/{process.pid}/fd").iterdir():
-                    with suppress(OSError):
-                        if link.lstat().st_mode & 0o200:
-                            inodes.add(link.stat().st_ino)
-                for line in Path(f"/proc/{process.pid}/maps").read_bytes().splitlines():
-                    if (fields := line.split())[1][1::2] == b"ws":
-                        inodes.add(int(fields[4]))
-        return inodes
+        tree = processes.descendants(self._keeper_pid())
+        return set().union(*(processes.open_for_writing(process.pid) for process in tree))
 
 
 def _lease(descriptor: int) -> bool | None:

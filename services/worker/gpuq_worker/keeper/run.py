@@ -17,6 +17,7 @@ POLL_SECONDS = 0.02
 # What a job leaves behind gets a moment to end by itself, as a `tee` does, and then a short grace.
 LINGER_SECONDS = 0.2
 LEFTOVER_GRACE = 5.0
+_CLOCK_REALTIME_COARSE = 5
 
 
 def now() -> float:
@@ -49,8 +50,11 @@ class Exit:
     """When the main process ended, by the wall clock."""
     asked: bool = False
     """It was still running when it was told to stop."""
+    told_at: float = 0
+    """When it was sent SIGTERM, by the clock that stamps files."""
     handled: bool = False
-    """A process caught the SIGTERM."""
+    cut_off: list[int] = field(default_factory=list)
+    """As in tree.Termination."""
     killed: bool = False
     cause: str = ""
     """Why the keeper, unasked, killed it or did not start it."""
@@ -71,7 +75,7 @@ class Run:
     _spool: Spool | None = None
     _term_at: float = math.inf
     _kill_at: float = math.inf
-    _told: set[tuple[int, int]] = field(default_factory=set)
+    _termination: tree.Termination = field(default_factory=tree.Termination)
 
     @property
     def timeout(self) -> float | None:
@@ -110,7 +114,7 @@ class Run:
         return bool(data)
 
     def advance(self) -> None:
-        if now() >= self.order.deadline and not self.exit.at:
+        if now() >= self.order.deadline:
             self._kill_for("it has --no-overlap, and its worker lost touch with the coordinator")
         if self._main is None:
             self._try_to_start()
@@ -120,7 +124,10 @@ class Run:
             self.exit.killed = True
             tree.send(tree.descendants(os.getpid()), signal.SIGKILL)
         elif now() >= self._term_at:
-            self.exit.handled |= tree.terminate(os.getpid(), self._told)
+            self.exit.told_at = self.exit.told_at or time.clock_gettime(_CLOCK_REALTIME_COARSE)
+            self._termination.advance(os.getpid())
+            self.exit.handled = self._termination.handled
+            self.exit.cut_off = sorted(self._termination.cut_off)[:2000]
 
     def _kill_for(self, cause: str) -> None:
         if not self.exit.at:

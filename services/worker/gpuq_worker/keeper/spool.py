@@ -7,6 +7,7 @@ from collections.abc import Iterable
 MASK = b"***"
 MAX_LOG = 1 << 30
 KEPT_END = 8 << 20
+_GAP = b"\n[gpuq: %d bytes are left out here]\n"
 
 
 class Spool:
@@ -29,7 +30,7 @@ class Spool:
             self._keep(self._pattern.sub(MASK, self._undecided))
         skipped = self._skipped + max(len(self._end) - self._kept_end, 0)
         if skipped:
-            self._append(b"\n[gpuq: %d bytes are left out here; the log's end follows]\n" % skipped)
+            self._append(_GAP % skipped)
         self._append(bytes(self._end[-self._kept_end :]))
         os.close(self._file)
 
@@ -48,20 +49,25 @@ class Spool:
         return b"".join([*parts, text[done:decided]])
 
     def _keep(self, data: bytes) -> None:
-        # Nothing more is written once something has been held back, or the order would be lost.
-        written = 0 if self._end else self._append(data[: max(self._room, 0)])
-        self._room -= written
-        self._end += data[written:]
+        self._end += data
+        # What a full disk has held back goes first, unless some of it has been dropped since.
+        if self._room > 0:
+            if self._skipped and self._append(_GAP % self._skipped):
+                self._skipped = 0
+            written = 0 if self._skipped else self._append(self._end[: self._room])
+            self._room -= written
+            del self._end[:written]
         if len(self._end) > 2 * self._kept_end:
             self._skipped += len(self._end) - self._kept_end
             del self._end[: -self._kept_end]
 
-    def _append(self, data: bytes) -> int:
+    def _append(self, data: bytes | bytearray) -> int:
         try:
             written = os.write(self._file, data) if data else 0
         except OSError:
             written = 0
-        self.disk_was_full |= written < len(data)
+        if data:
+            self.disk_was_full = written < len(data)
         return written
 
 

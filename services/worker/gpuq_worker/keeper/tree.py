@@ -85,25 +85,69 @@ def stop(processes: list[Process]) -> None:
         time.sleep(0.001)
 
 
-def terminate(root: int, told: set[tuple[int, int]]) -> bool:
-    """Sends SIGTERM top-down to those of root's children that were not told yet.
+class Termination:
+    """Sends SIGTERM top-down.
 
     It stops at a process that catches the signal, whose children get it when it has exited:
     signalling a trainer's data loaders along with it spoils its last save. A shell is passed
-    through, since it runs its trap only after its command. Returns whether any process caught it.
+    through, since it runs its trap only after its command.
     """
-    children = _by_parent(everyone())
-    front, caught = children.get(root, []), False
-    for process in front:
-        if (process.pid, process.born) in told or process.zombie:
-            continue
-        told.add((process.pid, process.born))
-        caught |= process.catches_term
-        if not process.catches_term or _is_shell(process.pid):
-            front += children.get(process.pid, ())
-        send([process], signal.SIGTERM)
-        send([process], signal.SIGCONT)
-    return caught
+
+    def __init__(self) -> None:
+        self.handled = False
+        """A program with only shells above it caught the signal."""
+        self.cut_off: set[int] = set()
+        """Inodes that were open for writing in the processes that did not."""
+        self._told: set[tuple[int, int]] = set()
+        self._savers: set[int] = set()
+
+    def advance(self, root: int) -> None:
+        """Signals those that are due. Call it again whenever one may have exited."""
+        processes, first = everyone(), not self._told
+        children, due = _by_parent(processes), []
+        self._savers &= {process.pid for process in processes if not process.zombie}
+        front = [(process, first) for process in children.get(root, ())]
+        for process, only_shells_above in front:
+            if (process.pid, process.born) in self._told or process.zombie:
+                continue
+            due.append(process)
+            shell = _is_shell(process.pid)
+            if process.catches_term and not shell:
+                self._savers.add(process.pid)
+                self.handled |= only_shells_above
+            else:
+                front += [
+                    (child, only_shells_above and shell) for child in children.get(process.pid, ())
+                ]
+        for process in due:
+            if not process.catches_term:
+                # Killing the `tee` in `train | tee log` would break the trainer's pipe in mid-save.
+                if self._savers and _reads_a_pipe(process.pid):
+                    continue
+                self.cut_off |= open_for_writing(process.pid)
+            self._told.add((process.pid, process.born))
+            send([process], signal.SIGTERM)
+            send([process], signal.SIGCONT)
+
+
+def open_for_writing(pid: int) -> set[int]:
+    """The inodes of the files that a process can write to."""
+    inodes = set()
+    with suppress(OSError):
+        for link in (f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd")):
+            with suppress(OSError):
+                if os.lstat(link).st_mode & 0o200 and os.readlink(link).startswith("/"):
+                    inodes.add(os.stat(link).st_ino)
+        with open(f"/proc/{pid}/maps", "rb") as maps:
+            inodes.update(int(f[4]) for f in map(bytes.split, maps) if f[1][1::2] == b"ws")
+    return inodes
+
+
+def _reads_a_pipe(pid: int) -> bool:
+    try:
+        return os.readlink(f"/proc/{pid}/fd/0").startswith("pipe:")
+    except OSError:
+        return False
 
 
 def kill_until_gone(is_root: Callable[[Process], bool]) -> None:

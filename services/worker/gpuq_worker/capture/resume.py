@@ -1,0 +1,65 @@
+"""Decides whether a job that did not complete ended between saves, so that it may resume from there."""
+
+import os
+import stat
+
+from gpuq_sdk.snapshot import cuts
+from gpuq_sdk.snapshot import tree as trees
+from gpuq_sdk.snapshot.tree import Tree
+from gpuq_worker.capture import kinds
+from gpuq_worker.capture.kinds import SAVED, Kind
+from gpuq_worker.capture.watch import LIGHT_QUIET_SECONDS, Watch, differences, quiet_period
+from gpuq_worker.keeper.run import Exit
+
+
+def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> bool:
+    """A crash between two files of one save leaves both readable, and from different steps."""
+    tree = trees.scan(watch.root)
+    if exit.killed or kinds.without_unfinished_saves(tree) is not tree:
+        return False
+    nodes = saved.nodes | tree.nodes
+    changes = {
+        path: (kind, _changed_at(watch.root, tree, path))
+        for path in differences(saved, tree)
+        if not stat.S_ISDIR(nodes[path].mode) and (kind := watch.kind(path, nodes[path])) in SAVED
+    }
+    present = [path for path in changes if path in tree.nodes and nodes[path].is_file]
+    if any(
+        nodes[path].inode in exit.cut_off or _is_cut_short(watch, path, tree) for path in present
+    ):
+        return False
+
+    # What a handler wrote counts: all of it if the program itself caught the signal.
+    by_handler = {path for path, (_, at) in changes.items() if exit.asked and at >= exit.told_at}
+    if exit.handled and any(changes[path][0] is Kind.HEAVY for path in by_handler):
+        return True
+    if set(watch.being_written()) - by_handler:
+        return False
+    # A process that exits by itself has written its small files; a signal can cut one short.
+    crashed = not exit.asked and not 0 <= exit.status <= 128
+    if crashed and not every:
+        return False  # Nobody watched for open files.
+    quiet = quiet_period(every)
+    needed = {
+        Kind.HEAVY: quiet,
+        Kind.LIGHT: min(quiet, LIGHT_QUIET_SECONDS) * (crashed or exit.asked),
+    }
+    ended_at = exit.told_at if exit.asked else exit.at
+    return all(
+        path in by_handler or not needed[kind] or ended_at - at >= needed[kind]
+        for path, (kind, at) in changes.items()
+    )
+
+
+def _changed_at(root: bytes, tree: Tree, path: bytes) -> float:
+    """For a path that is gone, the time of the nearest folder that is not."""
+    while path and path not in tree.nodes:
+        path = os.path.dirname(path)
+    return (tree.nodes[path].ctime_ns if path else os.stat(root).st_ctime_ns) / 1e9
+
+
+def _is_cut_short(watch: Watch, path: bytes, tree: Tree) -> bool:
+    if watch.kind(path, tree.nodes[path]) is not Kind.HEAVY:
+        return False
+    with trees.open_file(watch.root + b"/" + path) as file:
+        return cuts.is_cut_short(file, tree.nodes[path].size)

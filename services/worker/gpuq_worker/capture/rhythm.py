@@ -1,0 +1,89 @@
+"""How long files must have been still, given how often the job writes their like."""
+
+import math
+import re
+from collections import Counter, deque
+
+_NUMBERED = re.compile(rb"[A-Za-z]*[0-9][0-9A-Za-z]*")
+# A family that has been still for this many quiet periods is forgotten.
+MEMORY = 3
+MAX_FAMILIES_IN_FOLDER = 20
+
+
+class Rhythm:
+    """The pace of one family of files, such as step-N/model.pt."""
+
+    def __init__(self, since: float) -> None:
+        self.since = self.changed_at = since
+        self.repeats = False
+        """It has replaced a file of its own. One long save of many files never does."""
+        self._longest: deque[tuple[float, float]] = deque()
+        """When pauses were seen, and their lengths, the longest first."""
+
+    def note_pause(self, now: float, quiet: float) -> None:
+        pause = now - self.changed_at
+        while self._longest and self._longest[-1][1] <= pause:
+            self._longest.pop()
+        self._longest.append((now, pause))
+        while self._longest[0][0] < now - MEMORY * quiet:
+            self._longest.popleft()
+
+    def needed(self, quiet: float, haste: float) -> float:
+        """The quiet period, or most of the longest pause if the files are written more often."""
+        if self.changed_at - self.since < (1 if self.repeats else 12) * quiet or not self._longest:
+            return quiet
+        longest = self._longest[0][1]
+        return haste * (quiet if longest >= quiet else 0.6 * longest)
+
+
+class Rhythms:
+    """Each family has its own, so a busy side file does not hurry the wait for the weights."""
+
+    def __init__(self) -> None:
+        self._families: dict[tuple[bytes, bytes], Rhythm] = {}
+        self._crowds: Counter[bytes] = Counter()
+        self._starved = 0.0
+        self._looked_at = math.inf
+
+    def note_change(self, path: bytes, at: float, replaces: float, small: bool) -> None:
+        """`replaces` is when the file that this change replaces was written, if there is one."""
+        family = self._family(path)
+        if family not in self._families:
+            self._families[family] = Rhythm(at)
+            self._crowds[family[0]] += 1
+        else:
+            rhythm = self._families[family]
+            rhythm.repeats |= small or replaces >= rhythm.since - 1
+            rhythm.changed_at = max(rhythm.changed_at, at)
+
+    def is_hurried(self, path: bytes, quiet: float) -> bool:
+        rhythm = self._families.get(self._family(path))
+        return rhythm is not None and rhythm.needed(quiet, 1) < quiet
+
+    def skip(self, now: float) -> None:
+        """A file is being written, so this moment says nothing of the pauses."""
+        self._looked_at = now
+
+    def are_settled(self, now: float, quiet: float) -> bool:
+        # If the families' pauses never overlap, ask for less and less: the first moment to pass
+        # is then in the longest pause that they share.
+        self._starved += max(now - self._looked_at, 0)
+        self._looked_at = now
+        haste, settled = min(1, MEMORY * quiet / max(self._starved, 1e-9)) ** 2, True
+        for family, rhythm in list(self._families.items()):
+            rhythm.note_pause(now, quiet)
+            settled &= now - rhythm.changed_at >= rhythm.needed(quiet, haste)
+            if now - rhythm.changed_at > MEMORY * quiet:
+                del self._families[family]
+                self._crowds -= Counter([family[0]])
+        if settled:
+            self._starved = 0
+        return settled
+
+    def _family(self, path: bytes) -> tuple[bytes, bytes]:
+        folder, _, name = _NUMBERED.sub(b"#", path).rpartition(b"/")
+        # Random names follow no pattern, so in a crowded folder only the ending counts.
+        crowded = (
+            self._crowds[folder] > MAX_FAMILIES_IN_FOLDER and (folder, name) not in self._families
+        )
+        return folder, b"*." + name.partition(b".")[2] if crowded else name

@@ -1,0 +1,29 @@
+# A checkpointing job that writes down what it sees. Arguments: the history folder, and its steps.
+# Its files' length is 100 plus its attempt's number, so that a record in etcd shows who wrote them.
+history=$1 steps=$2
+say() { echo "$EPOCHREALTIME $GPUQ_JOB_ID $GPUQ_ATTEMPT $GPUQ_WORKER $*" >> "$history/jobs"; }
+
+if read -r last < "$history/$GPUQ_WORKER.pid" && [ -e "/proc/$last/cwd" ]; then
+    grep -qz "GPUQ_WORKER=$GPUQ_WORKER" "/proc/$last/environ" && say overlap "$last"
+fi 2> /dev/null
+echo $$ > "$history/$GPUQ_WORKER.pid"
+
+step=0
+if [ "$GPUQ_RESUMED" = 1 ]; then
+    read -r step _ < output/a.pt
+    say resumed $(cat output/a.pt output/b.pt) $(cat output/a.pt output/b.pt | wc -c)
+else
+    say fresh
+fi
+exec 9> "$GPUQ_SAVE_LOCK"
+while ((step++ < steps)); do
+    flock 9
+    for file in a b; do
+        printf "%-$((99 + GPUQ_ATTEMPT))s\n" "$step $GPUQ_JOB_ID $GPUQ_ATTEMPT" > "output/$file.pt"
+        sleep 0.02
+    done
+    flock -u 9
+    echo "step $step"
+    sleep 0.7
+done
+say finished
