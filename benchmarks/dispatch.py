@@ -16,7 +16,9 @@ STAMP = ["date", "+%s.%N"]
 
 def started(rig: Rig, job: int, attempt: int = 1) -> float:
     """When the job's own process ran, by its own word."""
-    return float(until(lambda: rig.job(job).attempt == attempt and rig.output(job, attempt=attempt), 60))
+    return float(
+        until(lambda: rig.job(job).attempt == attempt and rig.output(job, attempt=attempt), 60)
+    )
 
 
 def submit_to_start(rig: Rig) -> None:
@@ -33,10 +35,15 @@ def submit_to_start(rig: Rig) -> None:
 
 def gap(rig: Rig) -> None:
     stamps = rig.flag("stamps")
-    jobs = rig.client.submit_many(["sh", "-c", f"exec date +%s.%N >> {stamps}"], params={"i": f"1..{SAMPLES}"})
+    jobs = rig.client.submit_many(
+        ["sh", "-c", f"exec date +%s.%N >> {stamps}"], params={"i": f"1..{SAMPLES}"}
+    )
     rig.wait(jobs[-1].id)
     gaps = [b - a for a, b in itertools.pairwise(map(float, stamps.read_text().split()))]
-    show("start to start of no-op jobs, one worker", f"median {statistics.median(gaps) * 1000:.1f} ms")
+    show(
+        "start to start of no-op jobs, one worker",
+        f"median {statistics.median(gaps) * 1000:.1f} ms",
+    )
 
 
 def checkpointed_job(rig: Rig) -> int:
@@ -66,7 +73,12 @@ def killed_worker(rig: Rig) -> None:
     began = time.time()
     os.kill(rig.worker("box-gpu0").pid, signal.SIGKILL)
     seconds = started(rig, job, 2) - began
-    show("killed worker, restarted by its supervisor, to running again", f"{seconds:.2f} s", seconds, 2)
+    show(
+        "killed worker, restarted by its supervisor, to running again",
+        f"{seconds:.2f} s",
+        seconds,
+        2,
+    )
 
 
 def lost_leader() -> None:
@@ -76,7 +88,12 @@ def lost_leader() -> None:
             rig.signal(leader, number)
             rig.client.submit(["true"])
             seconds = time.time() - began
-            show(f"{number.name} of the leader to an acknowledged submit", f"{seconds:.1f} s", seconds, 10)
+            show(
+                f"{number.name} of the leader to an acknowledged submit",
+                f"{seconds:.1f} s",
+                seconds,
+                10,
+            )
 
 
 if __name__ == "__main__":

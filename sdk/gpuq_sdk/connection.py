@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
-PATIENCE = 15.0
+PATIENCE = 20.0
 DEADLINE = 120.0
 _RETRIED = (
     grpc.StatusCode.UNAVAILABLE,

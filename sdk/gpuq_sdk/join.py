@@ -33,7 +33,12 @@ def decode(text: str) -> Join:
         join = Join.FromString(base64.urlsafe_b64decode(word.removeprefix(PREFIX) + "=="))
     except (binascii.Error, DecodeError, ValueError):
         join = Join()
-    if not (word.startswith(PREFIX) and join.addresses and join.ca and join.token):
+    if not (
+        word.startswith(PREFIX)
+        and join.addresses
+        and join.ca
+        and re.fullmatch(r"[!-~]+", join.token)
+    ):
         raise InvalidArgumentError(
             f"that is not a whole join string; copy all of the word that starts with {PREFIX} "
             "from `gpuqctl token create`"
@@ -56,6 +61,16 @@ def find(given: str | None = None) -> Join:
 
 def save(join: Join) -> None:
     write_private(home() / "login", encode(join) + "\n")
+
+
+def read_ca(file: Path) -> bytes:
+    """A certificate file's content, as a join string carries it."""
+    import ssl
+
+    try:
+        return ssl.PEM_cert_to_DER_cert(file.read_text().strip())
+    except ValueError:
+        raise InvalidArgumentError(f"{file} must hold one certificate in PEM") from None
 
 
 def ca_pem(join: Join) -> str:

@@ -13,12 +13,16 @@ from tests.chaos.run import run
 parser = argparse.ArgumentParser()
 parser.add_argument("--seed", type=int, default=random.randrange(10**6))
 parser.add_argument("--faults", type=int, default=200)
-parser.add_argument("--without-generation-check", action="store_true", help="The checker must then fail.")
+parser.add_argument(
+    "--without-generation-check", action="store_true", help="The checker must then fail."
+)
 arguments = parser.parse_args()
 
 folder = Path(tempfile.mkdtemp(prefix=f"gpuq-chaos-{arguments.seed}-"))
 print(f"seed {arguments.seed}, in {folder}", flush=True)
-violations, figures = run(folder, arguments.seed, faults=arguments.faults, fenced=not arguments.without_generation_check)
+violations, figures = run(
+    folder, arguments.seed, faults=arguments.faults, fenced=not arguments.without_generation_check
+)
 print(json.dumps(figures, indent=1), *violations, sep="\n")
 if violations:
     sys.exit(f"{len(violations)} violations; the history is in {folder}/history")

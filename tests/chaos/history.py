@@ -38,12 +38,21 @@ class History:
     def sightings(self):
         """What the jobs themselves wrote: (time, job, attempt, event, its words)."""
         lines = (line.split() for line in (self.folder / "jobs").read_text().splitlines())
-        return [(float(at), int(job), int(attempt), event, rest) for at, job, attempt, _, event, *rest in lines]
+        return [
+            (float(at), int(job), int(attempt), event, rest)
+            for at, job, attempt, _, event, *rest in lines
+        ]
 
     def figures(self):
         final = [versions[-1] for versions in self.versions().values()]
         attempts = [attempt for job in final for attempt in job.attempts]
-        kind = lambda target: target.rstrip("012") if target[0] in "es" else "worker" if target[0] == "n" else "coordinator"  # noqa: E731
+        kind = lambda target: (
+            target.rstrip("012")
+            if target[0] in "es"
+            else "worker"
+            if target[0] == "n"
+            else "coordinator"
+        )  # noqa: E731
         return {
             "faults": len(self.read("faults")),
             "by target": dict(Counter(kind(fault["target"]) for fault in self.read("faults"))),
@@ -60,14 +69,21 @@ class History:
         yield from self._fencing(versions, sightings)
         yield from self._losses(versions)
         yield from self._resumes(versions, sightings)
-        yield from (f"promise 6: job {j} started beside the last" for _, j, _, e, _ in sightings if e == "overlap")
+        yield from (
+            f"promise 6: job {j} started beside the last"
+            for _, j, _, e, _ in sightings
+            if e == "overlap"
+        )
         (end,) = self.read("end")
         yield from (f"promise 6: process {pid} was left behind" for pid in end["processes"])
         yield from (f"promise 7: {path} holds a key" for path in end["leaks"])
 
     def _submits(self, versions):
         final = {job_id: each[-1] for job_id, each in versions.items()}
-        names, results = Counter(job.name for job in final.values()), {r["id"]: r["saved"] for r in self.read("results")}
+        names, results = (
+            Counter(job.name for job in final.values()),
+            {r["id"]: r["saved"] for r in self.read("results")},
+        )
         for submit in self.read("submits"):
             job = final.get(submit["id"])
             if job is None or job.name != submit["name"] or names[job.name] != 1:
@@ -76,14 +92,21 @@ class History:
                 yield f"job {job.id} is stuck"
             elif job.state == pb.JOB_STATE_FAILED and job.reason != pb.REASON_TOO_MANY_LOSSES:
                 yield f"promise 4: job {job.id} failed: {job.message}"
-            elif job.state == pb.JOB_STATE_COMPLETED and results.get(job.id, "").split()[:2] != [str(submit["steps"]), str(job.id)]:
+            elif job.state == pb.JOB_STATE_COMPLETED and results.get(job.id, "").split()[:2] != [
+                str(submit["steps"]),
+                str(job.id),
+            ]:
                 yield f"promise 4: job {job.id} lost its result"
 
     def _fencing(self, versions, sightings):
-        finished = {(job, attempt) for _, job, attempt, event, _ in sightings if event == "finished"}
+        finished = {
+            (job, attempt) for _, job, attempt, event, _ in sightings if event == "finished"
+        }
         for job_id, records in versions.items():
             for old, new in pairwise(records):
-                if [a.number for a in new.attempts if not a.outcome] != [len(new.attempts)] * (new.state in OPEN):
+                if [a.number for a in new.attempts if not a.outcome] != [len(new.attempts)] * (
+                    new.state in OPEN
+                ):
                     yield f"promise 2: job {job_id} has an open attempt that is not its last"
                 if old.state in FINAL and new.state != old.state:
                     yield f"promise 2: job {job_id} left a final state"
@@ -91,11 +114,16 @@ class History:
                 for added in (each for each in new.checkpoints if each.id not in known):
                     writer = added.bytes / 2 - 100
                     # A result whose files were restored, and never rewritten, bears an earlier length.
-                    stale = writer != added.attempt and added.digest not in {c.digest for c in old.checkpoints}
+                    stale = writer != added.attempt and added.digest not in {
+                        c.digest for c in old.checkpoints
+                    }
                     if stale or added.attempt != len(old.attempts) or old.attempts[-1].outcome:
                         yield f"promise 2: attempt {writer:g} of job {job_id} committed as {added.attempt}"
             last = records[-1]
-            if last.state == pb.JOB_STATE_COMPLETED and (job_id, len(last.attempts)) not in finished:
+            if (
+                last.state == pb.JOB_STATE_COMPLETED
+                and (job_id, len(last.attempts)) not in finished
+            ):
                 yield f"promise 2: job {job_id} was completed by a stale attempt"
 
     def _losses(self, versions):
@@ -104,26 +132,41 @@ class History:
         for job in (records[-1] for records in versions.values()):
             for attempt in (each for each in job.attempts if each.outcome == pb.OUTCOME_LOST):
                 began, ended = seconds_of(attempt.started_at), seconds_of(attempt.finished_at)
-                during = [f for f in faults if f["began"] <= ended and f["ended"] + RESTART_SECONDS >= began]
+                during = [
+                    f
+                    for f in faults
+                    if f["began"] <= ended and f["ended"] + RESTART_SECONDS >= began
+                ]
                 own = [fault for fault in during if fault["target"] == attempt.worker]
                 if not own and job.id not in no_overlap:
                     yield f"promise 4: attempt {attempt.number} of job {job.id} was lost for no fault of its worker"
                 if own and "silent" in attempt.message:
                     # Another fault may have been an outage, or part of a blackout: both give grace.
-                    graces = (f["ended"] + RESTART_SECONDS + LEADER_TTL + 2 * TTL for f in faults if f not in own and f["began"] < ended and _gives_grace(f))
+                    graces = (
+                        f["ended"] + RESTART_SECONDS + LEADER_TTL + 2 * TTL
+                        for f in faults
+                        if f not in own and f["began"] < ended and _gives_grace(f)
+                    )
                     if ended > max([own[-1]["began"] + TTL, *graces]) + 2:
                         yield f"promise 3: attempt {attempt.number} of job {job.id} was given up late"
 
     def _resumes(self, versions, sightings):
         for _, job_id, attempt, event, words in sightings:
-            assigned = next(record for record in versions[job_id] if len(record.attempts) >= attempt)
+            assigned = next(
+                record for record in versions[job_id] if len(record.attempts) >= attempt
+            )
             if event == "fresh" and assigned.checkpoints:
                 yield f"promise 5: attempt {attempt} of job {job_id} ignored its checkpoint"
             elif event == "resumed":
                 whole = len(words) == 7 and words[:3] == words[3:6] and int(words[1]) == job_id
-                if not whole or not int(words[6]) == assigned.checkpoints[0].bytes == 2 * (100 + int(words[2])):
+                if not whole or not int(words[6]) == assigned.checkpoints[0].bytes == 2 * (
+                    100 + int(words[2])
+                ):
                     yield f"promise 5: attempt {attempt} of job {job_id} resumed from {words}"
 
 
 def _gives_grace(fault):
-    return not fault["target"].startswith(("node", "store")) or fault["ended"] - fault["began"] > TTL / 2
+    return (
+        not fault["target"].startswith(("node", "store"))
+        or fault["ended"] - fault["began"] > TTL / 2
+    )

@@ -35,8 +35,13 @@ class Chaos:
         self._busy, self._lock, self._over = set(), threading.Lock(), threading.Event()
         self._count = 0
         # The link of a member carries what its peers send it; a coordinator's, its calls to etcd.
-        self._links = {n: stack.enter_context(closing(Link())) for n in (*WORKERS, *COORDINATORS, *MEMBERS, "store")}
-        self.servers = servers = stack.enter_context(closing(Servers(folder / "servers", etcd=False)))
+        self._links = {
+            n: stack.enter_context(closing(Link()))
+            for n in (*WORKERS, *COORDINATORS, *MEMBERS, "store")
+        }
+        self.servers = servers = stack.enter_context(
+            closing(Servers(folder / "servers", etcd=False))
+        )
         self._members = servers.start_members(3, lambda name, port: self._links[name].to(port))
         store = {"GPUQ_STORE": f"https://{self._links['store'].to(servers.config.store_port)}"}
         variables = {
@@ -44,12 +49,16 @@ class Chaos:
             for name in COORDINATORS
         }
         launcher = None if fenced else [sys.executable, "-c", WITHOUT_GENERATION_CHECK]
-        self.rig = rig = stack.enter_context(closing(Rig(folder, servers, variables, launcher, worker_ttl=TTL)))
+        self.rig = rig = stack.enter_context(
+            closing(Rig(folder, servers, variables, launcher, worker_ttl=TTL))
+        )
         rig.ready()
         for name in WORKERS:
             # With --coordinator, a worker follows no standby's pointer around its link.
             tunnel = ",".join(map(self._links[name].to, rig.ports.values()))
-            rig.add_worker(name, "--coordinator", tunnel, node=name[:5], link=self._links[name], wait=False)
+            rig.add_worker(
+                name, "--coordinator", tunnel, node=name[:5], link=self._links[name], wait=False
+            )
         rig.await_workers(*WORKERS)
 
     def run(self, seconds, faults, lanes):
@@ -59,7 +68,10 @@ class Chaos:
         with background() as pool:
             recorder, traffic = pool.submit(self._record), pool.submit(self._submit_and_cancel)
             try:
-                tasks = [pool.submit(lane, self, random.Random(f"{self.seed}/{i}")) for i, lane in enumerate(lanes)]
+                tasks = [
+                    pool.submit(lane, self, random.Random(f"{self.seed}/{i}"))
+                    for i, lane in enumerate(lanes)
+                ]
                 for task in (*tasks, traffic):
                     task.result()
                 self._settle()
@@ -70,20 +82,32 @@ class Chaos:
 
     def workers_lane(self, generator):
         while self._goes_on():
-            how = generator.choice(["kill", "freeze", "cut", "reset", "kill keeper", "kill both", "stop"])
-            self._fault(generator.choice(WORKERS), how, generator.choice([0.2, 0.5, 1, 1, 2, TTL + 3]))
+            how = generator.choice(
+                ["kill", "freeze", "cut", "reset", "kill keeper", "kill both", "stop"]
+            )
+            self._fault(
+                generator.choice(WORKERS), how, generator.choice([0.2, 0.5, 1, 1, 2, TTL + 3])
+            )
             time.sleep(generator.uniform(0, 0.6))
 
     def servers_lane(self, generator):
         while self._goes_on():
             target = generator.choice([*COORDINATORS, *COORDINATORS, *MEMBERS, "store"])
-            self._fault(target, generator.choice(["kill", "freeze", "cut"]), generator.choice([0.3, 1, 2, 7, 3 * TTL]))
+            self._fault(
+                target,
+                generator.choice(["kill", "freeze", "cut"]),
+                generator.choice([0.3, 1, 2, 7, 3 * TTL]),
+            )
             time.sleep(generator.choice([0.5, 3, 4 * TTL]))
 
     def zombies_lane(self, generator):
         """Only the fault that the generation check exists for."""
         while self._goes_on():
-            self._fault(generator.choice(WORKERS[::2] + WORKERS[1:2]), "freeze", TTL + generator.uniform(2, 4))
+            self._fault(
+                generator.choice(WORKERS[::2] + WORKERS[1:2]),
+                "freeze",
+                TTL + generator.uniform(2, 4),
+            )
 
     def _fault(self, target, how, seconds):
         with self._lock:
@@ -117,16 +141,32 @@ class Chaos:
             self._busy.remove(target)
 
     def _submit_and_cancel(self):
-        generator, client = random.Random(self.seed), self.rig.client_for(self.rig.env["GPUQ_JOIN"], patience=120)
+        generator, client = (
+            random.Random(self.seed),
+            self.rig.client_for(self.rig.env["GPUQ_JOIN"], patience=120),
+        )
         for number in itertools.count():
-            while len(waiting := client.jobs(self.rig.unfinished)) >= UNFINISHED and self._goes_on():
+            while (
+                len(waiting := client.jobs(self.rig.unfinished)) >= UNFINISHED and self._goes_on()
+            ):
                 time.sleep(0.3)
             if not self._goes_on():
                 return
-            arguments, name = [str(self.history.folder), str(generator.randint(2, 8))], f"job{number}"
+            arguments, name = (
+                [str(self.history.folder), str(generator.randint(2, 8))],
+                f"job{number}",
+            )
             options = {"checkpoint_every": 0.5, "grace": 2, "no_overlap": generator.random() < 0.1}
-            job = client.submit(arguments, script=Path(__file__).with_name("job.sh"), name=name, **options)
-            self.history.note("submits", id=job.id, name=name, steps=int(arguments[1]), no_overlap=options["no_overlap"])
+            job = client.submit(
+                arguments, script=Path(__file__).with_name("job.sh"), name=name, **options
+            )
+            self.history.note(
+                "submits",
+                id=job.id,
+                name=name,
+                steps=int(arguments[1]),
+                no_overlap=options["no_overlap"],
+            )
             if waiting and generator.random() < 0.1:
                 client.cancel(generator.choice(waiting).id)
 
@@ -135,14 +175,24 @@ class Chaos:
         root, revision = f"/{self.rig.config.prefix}/v1/".encode(), 1
         for port in itertools.cycle(self._members.values()):
             last_round = self._over.is_set()
-            create = etcdrpc.WatchCreateRequest(key=root, range_end=end_of(root), start_revision=revision)
+            create = etcdrpc.WatchCreateRequest(
+                key=root, range_end=end_of(root), start_revision=revision
+            )
             with self.servers.etcd_channel(port) as channel, suppress(grpc.RpcError):
-                for response in etcdrpc.WatchStub(channel).Watch(iter([etcdrpc.WatchRequest(create_request=create)]), timeout=3):
-                    assert not response.compact_revision, "the recorder fell behind etcd's compaction"
+                for response in etcdrpc.WatchStub(channel).Watch(
+                    iter([etcdrpc.WatchRequest(create_request=create)]), timeout=3
+                ):
+                    assert not response.compact_revision, (
+                        "the recorder fell behind etcd's compaction"
+                    )
                     for event in response.events:
                         revision = event.kv.mod_revision + 1
-                        if event.kv.value and event.kv.key[len(root) :].startswith((b"jobs/", b"finished/")):
-                            self.history.note("records", revision=revision - 1, record=event.kv.value.hex())
+                        if event.kv.value and event.kv.key[len(root) :].startswith(
+                            (b"jobs/", b"finished/")
+                        ):
+                            self.history.note(
+                                "records", revision=revision - 1, record=event.kv.value.hex()
+                            )
             if last_round:
                 return
             self._over.wait(0.05)
@@ -154,7 +204,9 @@ class Chaos:
         for job in rig.client.jobs():
             with suppress(NotFoundError, UnavailableError):
                 if job.state == "COMPLETED":
-                    self.history.note("results", id=job.id, saved=(rig.fetch(job.id) / "b.pt").read_text())
+                    self.history.note(
+                        "results", id=job.id, saved=(rig.fetch(job.id) / "b.pt").read_text()
+                    )
 
         def leftovers():
             found = []
@@ -173,7 +225,9 @@ class Chaos:
 
 def run(folder, seed, seconds=0, faults=0, fenced=True):
     """Returns the violations and the figures. The history stays in the folder."""
-    lanes = [Chaos.workers_lane] * 4 + [Chaos.servers_lane] * 2 if fenced else [Chaos.zombies_lane] * 2
+    lanes = (
+        [Chaos.workers_lane] * 4 + [Chaos.servers_lane] * 2 if fenced else [Chaos.zombies_lane] * 2
+    )
     with ExitStack() as stack:
         chaos = Chaos(folder, seed, stack, fenced)
         chaos.run(seconds, faults, lanes)

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import ssl
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from gpuq_coordinator.storage.store import StoreSettings
 from gpuq_sdk import program
 from gpuq_sdk.contract import DEFAULT_PORT, MIN_WORKER_TTL, VERSION, check_name
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.join import with_port
+from gpuq_sdk.join import read_ca, with_port
 from gpuq_sdk.program import DURATION, SIZE, setting
 from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, ROLE_WORKER
 
@@ -83,9 +82,9 @@ def _configure(flags: dict[str, Any]) -> Config:
     members = [each.strip().rpartition("://")[2] for each in flags["etcd"].split(",")]
     return Config(
         listen=listen,
-        addresses=[with_port(each, port) for each in (flags["advertise"] or listen).split(",")],
+        addresses=[*{with_port(a, port): None for a in (flags["advertise"] or listen).split(",")}],
         server_name=flags["tls_server_name"],
-        ca=_der(flags["tls_ca"]),
+        ca=read_ca(flags["tls_ca"]),
         certificate=flags["tls_cert"],
         credentials=_server_credentials(flags["tls_cert"], flags["tls_key"]),
         etcd=[with_port(each, 2379) for each in members],
@@ -115,13 +114,6 @@ def _secret(file: Path) -> str:
             "make one with `openssl rand -hex 24`"
         )
     return secret
-
-
-def _der(file: Path) -> bytes:
-    try:
-        return ssl.PEM_cert_to_DER_cert(file.read_text().strip())
-    except ValueError:
-        raise InvalidArgumentError(f"{file} must hold one certificate in PEM") from None
 
 
 def _server_credentials(certificate: Path, key: Path) -> grpc.ServerCredentials:

@@ -1,6 +1,7 @@
 """gpuqctl up, down and login."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,8 +11,10 @@ from gpuq_cli.local.cluster import Cluster
 from gpuq_cli.output import Format, formatted, note, say
 from gpuq_sdk import join as joins
 from gpuq_sdk.client import Client
+from gpuq_sdk.contract import DEFAULT_PORT
 from gpuq_sdk.models import to_json
 from gpuq_sdk.program import DURATION, setting
+from gpuq_sdk.v1.fleet_pb2 import Join
 
 option = click.option
 
@@ -100,11 +103,25 @@ def down(format: Format) -> None:
 
 @click.command()
 @click.argument("join", required=False)
+@option(
+    "--address", metavar="HOST[:PORT],...", help="For a first login: the coordinators. Needs --ca."
+)
+@option("--ca", type=click.Path(exists=True, dir_okay=False), help="Their CA certificate.")
 @formatted
-def login(format: Format, join: str | None) -> None:
-    """Saves a join string, from the argument or stdin, for later commands."""
+def login(format: Format, join: str | None, address: str | None, ca: str | None) -> None:
+    """Saves a join string, from the argument or stdin, for later commands.
+
+    With --address and --ca it takes a bare token instead, such as a coordinator's admin token.
+    """
+    if bool(address) != bool(ca):
+        raise click.UsageError("give both --address and --ca, or neither")
     if join is None:
         join = click.prompt("Join string", hide_input=True) if sys.stdin.isatty() else _from_stdin()
+    if address and ca:
+        addresses = [joins.with_port(each, DEFAULT_PORT) for each in address.split(",")]
+        join = joins.encode(
+            Join(addresses=addresses, ca=joins.read_ca(Path(ca)), token=join.strip())
+        )
     parsed = joins.decode(join)
     with Client(join) as client:
         caller = client.cluster().caller

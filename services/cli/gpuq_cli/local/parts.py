@@ -1,7 +1,6 @@
 """The command line of each process in the embedded cluster."""
 
 import hashlib
-import ssl
 import sys
 
 from gpuq_cli.local.cluster import LOOPBACK, SERVER_NAME, Cluster, Config
@@ -19,7 +18,7 @@ def local_join(cluster: Cluster, config: Config, token: str) -> Join:
     """For this machine, which may not be able to reach its own advertised name."""
     return Join(
         addresses=[f"{LOOPBACK}:{config.port}"],
-        ca=ssl.PEM_cert_to_DER_cert(cluster.ca.read_text()),
+        ca=joins.read_ca(cluster.ca),
         token=cluster.secret(token),
         server_name=SERVER_NAME,
         store_address="" if config.store else f"{LOOPBACK}:{config.store_port}",

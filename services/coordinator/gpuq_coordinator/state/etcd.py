@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 DEADLINE = 2.0
 RENEW_DEADLINE = 1.0
-ELECTION_SECONDS = 5.0
+ELECTION_SECONDS = 9.0
 PAGE = 2000
 _FINAL = ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "OUT_OF_RANGE", "NOT_FOUND")
 # Without this, a member that is cut off from its quorum would keep a stream open in silence.

@@ -52,7 +52,8 @@ class Leadership:
     @property
     def lapsed(self) -> bool:
         """It has been out of touch with etcd for so long that another may lead by now."""
-        return clock.now() - self._renewed_at > LEADER_TTL
+        # Twice the TTL, since an election in etcd can take several seconds, and renews every lease.
+        return clock.now() - self._renewed_at > 2 * LEADER_TTL
 
     async def campaign(
         self, on_leader: Callable[[str], None], free_space: Callable[[], Awaitable[None]]
