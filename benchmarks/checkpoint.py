@@ -25,7 +25,7 @@ from gpuq_worker.capture.writers import Writers
 from tests.rig import Rig, until
 from tests.unit.snapshots import safetensors, torch_zip
 
-ROUNDS = 3
+ROUNDS = 5
 WIDTH, LAYERS = 768, 12
 SHAPES = [
     3 * WIDTH * WIDTH,

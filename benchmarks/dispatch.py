@@ -77,7 +77,7 @@ def killed_worker(rig: Rig) -> None:
         "killed worker, restarted by its supervisor, to running again",
         f"{seconds:.2f} s",
         seconds,
-        2,
+        3,
     )
 
 

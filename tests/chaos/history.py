@@ -52,7 +52,7 @@ class History:
             else "worker"
             if target[0] == "n"
             else "coordinator"
-        )  # noqa: E731
+        )
         return {
             "faults": len(self.read("faults")),
             "by target": dict(Counter(kind(fault["target"]) for fault in self.read("faults"))),

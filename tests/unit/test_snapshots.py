@@ -28,7 +28,7 @@ NAMES = st.sampled_from(
 ) | st.binary(min_size=1, max_size=4).filter(
     lambda name: manifests.is_safe_path(name) and b"/" not in name
 )
-SIZES = st.sampled_from([0, 1, 511, 512, 70_000, MIB, MIB + 1]) | st.integers(0, 2000)
+SIZES = st.sampled_from([0, 1, 511, 512, 70_000, MIB + 1, 4 * MIB]) | st.integers(0, 2000)
 FILES = st.tuples(SIZES, st.sampled_from([0o644, 0o755, 0o400]), st.integers(0, 3))
 LINKS = st.sampled_from([b"../../etc/passwd", b"/", b"missing", b"\xff"])
 TREES = st.dictionaries(
@@ -165,7 +165,7 @@ def test_a_half_written_checkpoint_is_known_by_its_header(tmp_path, container):
     "harm", [lambda data: None, lambda data: data[:-9], lambda data: data[::-1]]
 )
 def test_any_damaged_object_is_noticed(tmp_path, harm):
-    plant(tmp_path / "source", {b"large": (2 * MIB, 0o644, 0), b"small": (100, 0o644, 1)})
+    plant(tmp_path / "source", {b"large": (5 * MIB, 0o644, 0), b"small": (100, 0o644, 1)})
     (tmp_path / "source" / "text").write_text("compressible " * 200_000)
     stored = (bucket := Bucket()).store(tmp_path / "source")
     whole = bucket.objects

@@ -25,7 +25,9 @@ from gpuq_sdk.v1.manifest_pb2 import (
 PLANES = {CODEC_ZSTD: 1, CODEC_PLANES_2: 2, CODEC_PLANES_4: 4}
 SAMPLE = 64 * KIB
 # Above this, in bytes a second, compressing floats costs more time than sending them saves.
-SLOW_LINK = 80e6
+SLOW_LINK = 60e6
+# Handshakes, and the bytes of PUTs that are still open, make any link look slow at first.
+WARM_UP_SECONDS = 0.25
 
 
 class Link:
@@ -39,7 +41,7 @@ class Link:
     @property
     def slow(self) -> bool:
         """Until it is known: a wrong guess costs far more on a slow link than on a fast one."""
-        return self._bytes < MIB or self._bytes < SLOW_LINK * self._seconds
+        return self._bytes < MIB or self._bytes < SLOW_LINK * (self._seconds - WARM_UP_SECONDS)
 
     @contextmanager
     def sending(self, size: int) -> Iterator[None]:
@@ -65,7 +67,7 @@ def choose(plain: bytes, slow: bool, is_pack: bool) -> Codec.ValueType:
     middle = max(len(plain) - SAMPLE, 0) // 8 * 4
     sample = plain[middle : middle + SAMPLE]
     size, best = min((len(encode(sample, c)), c) for c in (PLANES if slow else [CODEC_ZSTD]))
-    return best if size < len(sample) * (0.95 if slow else 0.8) else CODEC_RAW
+    return best if size < len(sample) * (0.95 if slow else 0.7) else CODEC_RAW
 
 
 def encode(plain: bytes, codec: Codec.ValueType) -> bytes:

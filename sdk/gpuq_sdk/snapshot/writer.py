@@ -17,8 +17,9 @@ from gpuq_sdk.v1.manifest_pb2 import CODEC_RAW, Chunk, Codec, Entry, Manifest, P
 from gpuq_sdk.v1.snapshot_service_pb2 import Leftover
 
 THREADS = 4
-OWN_CHUNK = MIB
-PACK = 4 * MIB
+# Each object costs the store as much as several megabytes do.
+OWN_CHUNK = 4 * MIB
+PACK = 8 * MIB
 
 
 class Sink(Protocol):
@@ -65,7 +66,8 @@ class Writer:
         self._placed: dict[bytes, tuple[int, int]] = {}
         """Each new piece's chunk and offset, by its hash."""
         self._adopted: dict[str, int] = {}
-        self._pack, self._pack_index = bytearray(), 0
+        self._pack: list[bytes] = []
+        self._pack_index = self._pack_size = 0
         self._own: dict[bytes, int] = {}
         self._twins: list[tuple[int, int]] = []
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="upload")
@@ -134,12 +136,13 @@ class Writer:
                 self._placed[digest] = self._new_chunk(), 0
                 self._send(self._placed[digest][0], data, digest, is_pack=False)
             else:
-                if len(self._pack) + len(data) > PACK:
+                if self._pack_size + len(data) > PACK:
                     self._send_pack()
                 if not self._pack:
                     self._pack_index = self._new_chunk()
-                self._placed[digest] = self._pack_index, len(self._pack)
-                self._pack += data
+                self._placed[digest] = self._pack_index, self._pack_size
+                self._pack.append(data)
+                self._pack_size += len(data)
         chunk, offset = self._placed[digest]
         return Piece(chunk=chunk, offset=offset, size=len(data), hash=digest)
 
@@ -171,7 +174,7 @@ class Writer:
 
     def _send_pack(self) -> None:
         if self._pack:
-            data, self._pack = bytes(self._pack), bytearray()
+            data, self._pack, self._pack_size = b"".join(self._pack), [], 0
             self._send(self._pack_index, data, blake3(data).digest(), is_pack=True)
 
     def _send(self, index: int, data: bytes, digest: bytes, is_pack: bool) -> None:

@@ -1,6 +1,7 @@
 """gpuq-worker: its flags, and which of its three forms they ask for."""
 
 import asyncio
+import ctypes
 import os
 import sys
 from pathlib import Path
@@ -21,6 +22,7 @@ from gpuq_worker import gpu as gpus
 from gpuq_worker.node import Node
 
 SELF = [sys.executable, "-P", "-m", "gpuq_worker"]
+_M_ARENA_MAX = -8
 
 
 @click.command(context_settings={"show_default": True})
@@ -142,6 +144,8 @@ def _variables(flags: dict[str, Any], **changes: Any) -> dict[str, str]:
 
 
 def _work(flags: dict[str, Any], join: Join, node: Node, name: str, gpu: Gpu | None) -> None:
+    # With one for each thread, glibc keeps a transfer's buffers many times over.
+    getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(_M_ARENA_MAX, 1)
     from gpuq_worker.agent import Agent, Settings
 
     settings = Settings(

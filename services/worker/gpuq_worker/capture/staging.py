@@ -5,6 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ from gpuq_worker.capture.writers import Writers
 
 SPOILED_BEFORE_HOLDING = 3
 MAX_HELD = 500
+COPY_THREADS = 4
 MISSED_BEFORE_ANY_MOMENT = 8
 OPEN_FILE_TRIES = 4
 _FICLONE = 0x40049409
@@ -155,13 +157,17 @@ class Stager:
                     self._copy_small(staged, small, path)
             self._missed -= 1
         self._spoiled += 1
-        for path in large:
+
+        def copy_large(path: bytes) -> None:
             with held.get(path) or open_file(watch.root + b"/" + path) as file:
                 self._copy(staged, small, path, file)
                 with self._writers.standstill():
                     closed = path in held or self._writers.exclude(file.fileno())
                     if not (closed and _is_same_content(Node.of(file.fileno()), nodes[path])):
                         raise Deferred(f"{os.fsdecode(path)!r} changed while it was being copied")
+
+        with ThreadPoolExecutor(COPY_THREADS if self._writers.has_leases else 1) as threads:
+            list(threads.map(copy_large, large))
         if not insist:
             self._check_that_no_save_goes_on()
         for path in wanted.keys() - {*saved}:
@@ -225,7 +231,7 @@ class Stager:
             raise Deferred("output/ keeps changing")
         # Writes through a memory map change no time, so an open file is never skipped.
         stamp = 0 if was_open else node.settled_stamp()
-        if node.size <= MIB:
+        if node.size <= MIB and staged.tree.nodes[path].size <= MIB:
             # In one file: making thousands would cost more than all the rest.
             file, offset = staged.folder / "small", small.tell()
             size = small.write(os.pread(source.fileno(), node.size, 0))
