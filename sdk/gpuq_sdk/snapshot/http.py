@@ -4,6 +4,7 @@ import re
 import ssl
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 from urllib.parse import urlsplit
 
 import urllib3
@@ -14,6 +15,20 @@ from gpuq_sdk.units import KIB
 
 STEP = 512 * KIB
 CONNECTIONS = 8
+
+
+class _BulkSocket(ssl.SSLSocket):
+    """Fills a large buffer in one loop, instead of climbing http.client's layers for each TLS record."""
+
+    def recv_into(self, buffer: Any, nbytes: int | None = None, flags: int = 0) -> int:
+        # A buffer this large is the rest of a body of known length, so those bytes are on their way.
+        if nbytes or flags or len(buffer) < 64 * KIB:
+            return super().recv_into(buffer, nbytes, flags)
+        view, done = memoryview(buffer), 0
+        read: Any = self.read
+        while done < len(view) and (count := read(len(view) - done, view[done:])):
+            done += count
+        return done
 
 
 class Http:
@@ -91,12 +106,14 @@ class Http:
                 host, port = split_address(self._store_address or netloc)
                 pool: urllib3.HTTPConnectionPool
                 if scheme == "https":
+                    context = ssl.create_default_context(cadata=ca or None)
+                    context.sslsocket_class = _BulkSocket
                     pool = urllib3.HTTPSConnectionPool(
                         host,
                         port,
                         timeout=self._timeout,
                         maxsize=CONNECTIONS,
-                        ssl_context=ssl.create_default_context(cadata=ca or None),
+                        ssl_context=context,
                         server_hostname=split_address(netloc)[0].strip("[]"),
                     )
                 else:
