@@ -81,7 +81,7 @@ class Job:
             stored = writer.finish()
         upload.commit(stored.snapshot, checkpoint=True)
         self.sent = stored.snapshot.uploaded_bytes * (stored.snapshot.id == upload._begun.upload_id)
-        self._parent, self._staged = stored, staged
+        self._parent = stored
 
     def restore(self) -> float:
         return fresh_folder(self._rig, lambda folder: self._rig.client.fetch(self.id, folder))
@@ -266,7 +266,8 @@ def slow_link(rig: Rig, peers: Peers, output: Path) -> None:
 
 def memory(rig: Rig, gigabytes: int) -> None:
     """The peak of a real worker that checkpoints this much, dies, and restores it."""
-    write = f"import numpy; [numpy.random.default_rng(i).standard_normal(1 << 26, 'f').tofile(f'output/{{i}}.pt') for i in range({4 * gigabytes})]"
+    save = "numpy.random.default_rng(i).standard_normal(1 << 26, 'f').tofile(f'output/{i}.pt')"
+    write = f"import numpy; [{save} for i in range({4 * gigabytes})]"
     name = rig.add_worker(f"memory{gigabytes}")
     script = (
         f'[ $GPUQ_RESUMED = 1 ] || {{ flock $GPUQ_SAVE_LOCK python -c "{write}"; sleep 3600; }}'

@@ -46,16 +46,9 @@ class History:
     def figures(self):
         final = [versions[-1] for versions in self.versions().values()]
         attempts = [attempt for job in final for attempt in job.attempts]
-        kind = lambda target: (
-            target.rstrip("012")
-            if target[0] in "es"
-            else "worker"
-            if target[0] == "n"
-            else "coordinator"
-        )
         return {
             "faults": len(self.read("faults")),
-            "by target": dict(Counter(kind(fault["target"]) for fault in self.read("faults"))),
+            "by target": dict(Counter(_role(fault["target"]) for fault in self.read("faults"))),
             "by kind": dict(Counter(fault["how"] for fault in self.read("faults"))),
             "jobs": dict(Counter(pb.JobState.Name(job.state)[10:] for job in final)),
             "attempts": dict(Counter(pb.Outcome.Name(each.outcome)[8:] for each in attempts)),
@@ -139,7 +132,7 @@ class History:
                 ]
                 own = [fault for fault in during if fault["target"] == attempt.worker]
                 if not own and job.id not in no_overlap:
-                    yield f"promise 4: attempt {attempt.number} of job {job.id} was lost for no fault of its worker"
+                    yield f"promise 4: attempt {attempt.number} of job {job.id} was lost for no fault"
                 if own and "silent" in attempt.message:
                     # Another fault may have been an outage, or part of a blackout: both give grace.
                     graces = (
@@ -163,6 +156,10 @@ class History:
                     100 + int(words[2])
                 ):
                     yield f"promise 5: attempt {attempt} of job {job_id} resumed from {words}"
+
+
+def _role(target):
+    return {"node": "worker", "etcd": "etcd", "stor": "store"}.get(target[:4], "coordinator")
 
 
 def _gives_grace(fault):

@@ -142,7 +142,7 @@ def test_a_job_moves_between_two_nodes_behind_nat(home, hub):
                 )
             )
 
-        listener = "import socket, time; s = socket.create_server(('', 9000)); print('up', flush=True); time.sleep(600)"
+        listener = "import socket, time; s = socket.create_server(('', 9000)); time.sleep(600)"
         home.start(Part("listener", [*network.on("n1"), sys.executable, "-c", listener]))
         until(lambda: network.can_connect("n1", "127.0.0.1", 9000))
         assert not any(

@@ -68,7 +68,7 @@ def test_a_command_that_the_worker_lacks_fails_with_its_name(cluster):
 
 
 def test_wait_exits_as_the_first_unsuccessful_job_did(cluster):
-    good, bad, worse = (cluster.sh(f"exit {code}") for code in (0, 3, 4))
+    good, _, worse = (cluster.sh(f"exit {code}") for code in (0, 3, 4))
     cancelled, endless = cluster.sh("true", classes=["absent"]), cluster.sh("sleep 600")
     cluster.client.cancel(cancelled)
     cluster.ctl("wait", good)

@@ -157,7 +157,8 @@ def test_a_backup_restored_onto_an_empty_etcd_has_the_same_jobs_and_outputs(make
     rig.client.cancel("100-200")
     before, cluster_id = rig.client.jobs(f"{done} 3-302"), rig.client.cluster().id
     rig.ctl("backup", "queue.backup")
-    assert stat.S_IMODE((file := rig.folder / "queue.backup").stat().st_mode) == 0o600
+    file = rig.folder / "queue.backup"
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600
     assert "empty etcd" in rig.ctl("restore", file, expect=1).stderr
 
     rig.freeze("w")

@@ -10,8 +10,10 @@ from tests.rig.gpus import A10, GPU_IS_LOST, H100, NOT_SUPPORTED, Gpus
 
 HOLD_MEMORY = """
 import ctypes, sys, time
-cuda, context, memory, uuid = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64(), (ctypes.c_ubyte * 16)()
-assert not (cuda.cuInit(0) or cuda.cuCtxCreate_v2(ctypes.byref(context), 0, 0) or cuda.cuDeviceGetUuid(uuid, 0))
+cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+memory, uuid = ctypes.c_uint64(), (ctypes.c_ubyte * 16)()
+assert not (cuda.cuInit(0) or cuda.cuCtxCreate_v2(ctypes.byref(context), 0, 0))
+assert not cuda.cuDeviceGetUuid(uuid, 0)
 assert not cuda.cuMemAlloc_v2(ctypes.byref(memory), ctypes.c_size_t(2 << 30))
 print(bytes(uuid).hex(), flush=True)
 time.sleep(float(sys.argv[1]))

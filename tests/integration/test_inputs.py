@@ -103,7 +103,7 @@ def test_a_job_cannot_alter_an_input_for_the_next(cluster):
 def test_a_worker_that_has_the_input_is_preferred(rig):
     rig.add_workers("a", "b", "c")
     data = make_files(rig.folder / "data", {"f": "x"})
-    rig.wait(rig.sh("sleep 1.5", dataset=data, worker="b"))
+    rig.wait(rig.sh("true", dataset=data, worker="b"))
     assert [rig.wait(rig.sh("true", dataset=data)).worker for _ in range(3)] == ["b"] * 3
 
 

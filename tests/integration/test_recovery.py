@@ -75,7 +75,8 @@ def test_a_short_link_failure_changes_nothing(rig, fault):
     link = rig.link()
     rig.add_worker("a", link=link)
     rig.add_worker("spare")
-    count = f"i=0; until [ -e {rig.flag('go')} ]; do ((i+=1)); echo $i | tee {rig.flag('i')}; sleep 0.01; done"
+    step = f"((i+=1)); echo $i | tee {rig.flag('i')}; sleep 0.01"
+    count = f"i=0; until [ -e {rig.flag('go')} ]; do {step}; done"
     job = rig.sh(count)
     with background() as pool:
         follower = rig.client_for(rig.through(link))

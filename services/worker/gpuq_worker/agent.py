@@ -81,7 +81,7 @@ class Agent:
         self._attempts: dict[tuple[int, int], Attempt] = {}
         self._reserved: set[int] = set()
         """Jobs that have this GPU without running here: in review, or led by a neighbour."""
-        self._revision = self._sequence = 0
+        self._revision = self._sequence = self._cache_count = 0
         self._cached: list[bytes] = []
         self._busy_at = now()
         self._leaving = asyncio.Event()
@@ -145,6 +145,8 @@ class Agent:
 
     def report(self) -> wire.Report:
         self._sequence += 1
+        if (count := self._site.cache.handed_out) != self._cache_count:
+            self._cached, self._cache_count = self._site.cache.inputs()[:MAX_CACHED], count
         return wire.Report(
             sequence=self._sequence,
             attempts=[attempt.report() for attempt in self._held()],

@@ -32,6 +32,7 @@ Build = Callable[[Path, Callable[[], None]], None]
 class Cache:
     def __init__(self, node: Node, limit: int) -> None:
         self._node, self._folder = node, node.cache
+        self.handed_out = 0
         self._limit = limit or shutil.disk_usage(node.root).total // 2
 
     def inputs(self) -> list[bytes]:
@@ -46,8 +47,13 @@ class Cache:
         self, key: str, size: int, build: Build, check: Callable[[], None], uses: ExitStack
     ) -> Path:
         """The entry's folder, safe from eviction until `uses` closes. `check` raises to give up."""
-        if found := self._find(key, uses):
-            return found
+        folder = self._find(key, uses) or self._build_once(key, size, build, check, uses)
+        self.handed_out += 1
+        return folder
+
+    def _build_once(
+        self, key: str, size: int, build: Build, check: Callable[[], None], uses: ExitStack
+    ) -> Path:
         turn = self._folder / f"{key}.lock"
         with ExitStack() as building:
             give_up_at = time.time() + STALL_SECONDS

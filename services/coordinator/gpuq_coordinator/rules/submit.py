@@ -109,8 +109,8 @@ def _check_count(state: State, request: SubmitJobRequest) -> None:
     count = count_of(request)
     if count > MAX_JOBS_PER_SUBMIT:
         raise LimitError(
-            f"this would make {min(count, 10**18):,} jobs, and the limit is {MAX_JOBS_PER_SUBMIT:,} a submit; "
-            "use a smaller grid, or several submits"
+            f"this would make {min(count, 10**18):,} jobs, and the limit is "
+            f"{MAX_JOBS_PER_SUBMIT:,} a submit; use a smaller grid, or several submits"
         )
     if len(state.unfinished) + count > MAX_UNFINISHED:
         raise LimitError(
