@@ -90,11 +90,11 @@ class FleetCalls:
         request = api.RevokeTokenRequest(name=utf8(name), force=force)
         self._connection.call(lambda to: to.fleet.RevokeToken, request)
 
-    def backup(self, file: str | os.PathLike[str]) -> None:
+    def backup(self, file: str | os.PathLike[str], *, force: bool = False) -> None:
         """Saves the queue's state: jobs with their secrets, workers and tokens, but no outputs."""
         from gpuq_sdk import backups
 
-        backups.save(self._connection, Path(file))
+        backups.save(self._connection, Path(file), force)
 
     def restore(self, file: str | os.PathLike[str]) -> int:
         """Fills a cluster that has never had a job. Returns how many jobs it has now."""

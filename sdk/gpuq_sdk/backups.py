@@ -8,12 +8,18 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from gpuq_sdk.connection import Connection
-from gpuq_sdk.errors import InvalidArgumentError
+from gpuq_sdk.errors import AlreadyExistsError, InvalidArgumentError
 from gpuq_sdk.files import write_private
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 
 
-def save(connection: Connection, file: Path) -> None:
+def save(connection: Connection, file: Path, force: bool) -> None:
+    if file.exists() and not force:
+        raise AlreadyExistsError(
+            f"{file} exists; add --force to overwrite it, or choose another name"
+        )
+    if not file.parent.is_dir():
+        raise InvalidArgumentError(f"there is no folder {file.parent}; make it first")
     _find_leader(connection)
     content = io.BytesIO()
     with gzip.GzipFile("", "wb", 1, content) as stream:

@@ -13,7 +13,7 @@ from gpuq_sdk.admin import FleetCalls
 from gpuq_sdk.connection import PATIENCE, Connection
 from gpuq_sdk.errors import NotFoundError, WaitTimeoutError
 from gpuq_sdk.models import Attempt, Job, LogPart
-from gpuq_sdk.selection import Ids, Jobs, selector, utf8
+from gpuq_sdk.selection import Ids, Jobs, one_id, selector, utf8
 from gpuq_sdk.submission import Duration, Options, PathLike, SweepOptions
 from gpuq_sdk.units import format_duration, parse_duration
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -21,6 +21,7 @@ from gpuq_sdk.v1 import job_service_pb2 as api
 
 log = logging.getLogger("gpuq_sdk")
 
+EVERY_JOB = Jobs()
 Progress = Callable[[str, int, int], None]
 """Takes what is being transferred, the bytes done, and the bytes in all."""
 
@@ -73,6 +74,11 @@ class Client(FleetCalls):
     ) -> list[Job]:
         """Queues a sweep, a chain or several scripts. It returns once their inputs are stored."""
         request, paths = submission.build(command, scripts, options)
+        names = [script.name.rpartition("/")[2] for script in request.scripts]
+        if len(names) > 1 and names != [Path(script).name for script in scripts]:
+            self._note(
+                f"scripts go in file-name order: {', '.join(names[:9])}{', ...' * (len(names) > 9)}"
+            )
         if paths:
             from gpuq_sdk import inputs
 
@@ -88,13 +94,15 @@ class Client(FleetCalls):
             inputs.send(self._connection, first, trees[name], self._note, self._progress)
         return self.jobs(f"{first}-{last}")
 
-    def get(self, job_id: int) -> Job:
+    def get(self, job_id: int | Job) -> Job:
         """One job, with its spec."""
         return Job.of(self._get(job_id))
 
-    def jobs(self, jobs: Jobs | Ids = (), *, limit: int | None = None) -> list[Job]:
+    def jobs(self, jobs: Jobs | Ids = EVERY_JOB, *, limit: int | None = None) -> list[Job]:
         """Jobs in the order of their ids; with no argument, all of them."""
         request, found = api.ListJobsRequest(selector=selector(jobs), page_size=limit or 0), []
+        if not (request.selector.ids or isinstance(jobs, Jobs)):
+            return []
         while True:
             page = self._connection.call(lambda to: to.jobs.ListJobs, request)
             found += _jobs(page.jobs)
@@ -107,11 +115,11 @@ class Client(FleetCalls):
         request = api.ListJobsRequest(recently_finished=True)
         return _jobs(self._connection.call(lambda to: to.jobs.ListJobs, request).jobs)
 
-    def watch(self, job_id: int, *, timeout: Duration | None = None) -> Iterator[Job]:
+    def watch(self, job_id: int | Job, *, timeout: Duration | None = None) -> Iterator[Job]:
         """The job now and after each change, until it ends. It outlasts any outage."""
         return self._watch(self._get(job_id), _deadline(timeout))
 
-    def wait(self, job_id: int, *, timeout: Duration | None = None) -> Job:
+    def wait(self, job_id: int | Job, *, timeout: Duration | None = None) -> Job:
         """Returns the job once it has ended, in whatever way. It outlasts any outage."""
         return self.wait_all(job_id, timeout=timeout)[0]
 
@@ -129,7 +137,7 @@ class Client(FleetCalls):
 
     def logs(
         self,
-        job_id: int,
+        job_id: int | Job,
         *,
         follow: bool = False,
         attempt: int | None = None,
@@ -204,13 +212,13 @@ class Client(FleetCalls):
         request = api.ListReviewsRequest()
         return _jobs(self._connection.call(lambda to: to.jobs.ListReviews, request).jobs)
 
-    def approve(self, job_id: int) -> Job:
-        return self._review(api.ReviewJobRequest(job_id=job_id, approve=True))
+    def approve(self, job_id: int | Job) -> Job:
+        return self._review(api.ReviewJobRequest(job_id=one_id(job_id), approve=True))
 
-    def reject(self, job_id: int) -> Job:
-        return self._review(api.ReviewJobRequest(job_id=job_id))
+    def reject(self, job_id: int | Job) -> Job:
+        return self._review(api.ReviewJobRequest(job_id=one_id(job_id)))
 
-    def files(self, job_id: int, *, include: Sequence[str] = ()) -> dict[str, int]:
+    def files(self, job_id: int | Job, *, include: Sequence[str] = ()) -> dict[str, int]:
         """The sizes of the files that `fetch` would bring, by path."""
         from gpuq_sdk import outputs
 
@@ -218,7 +226,7 @@ class Client(FleetCalls):
 
     def fetch(
         self,
-        job_id: int,
+        job_id: int | Job,
         destination: PathLike,
         *,
         include: Sequence[str] = (),
@@ -253,10 +261,8 @@ class Client(FleetCalls):
         fetch = outputs.Fetch(self._connection, include, force, self._note, self._progress)
         return fetch.run(jobs, Path(destination).expanduser())
 
-    def _get(self, job_id: int) -> pb.Job:
-        if not 0 < job_id < 1 << 63:
-            raise NotFoundError(f"there is no job {job_id}; ids start at 1")
-        request = api.GetJobRequest(job_id=job_id)
+    def _get(self, job_id: int | Job) -> pb.Job:
+        request = api.GetJobRequest(job_id=one_id(job_id))
         return self._connection.call(lambda to: to.jobs.GetJob, request).job
 
     def _watch(self, job: pb.Job, until: float) -> Iterator[Job]:

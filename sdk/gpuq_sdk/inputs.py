@@ -92,6 +92,13 @@ def send(
             upload.commit(writer.finish(source.single_file).snapshot)
 
 
+def is_left_out(workdir: str, relative: str) -> bool:
+    """Whether a path in a workdir, or a folder above it, is ignored."""
+    keep, parts = _WorkdirFilter(os.fsencode(workdir), lambda note: None), Path(relative).parts
+    paths = ("/".join(parts[: depth + 1]) for depth in range(len(parts)))
+    return not all(keep(os.fsencode(path), Path(workdir, path).is_dir()) for path in paths)
+
+
 def _check_files(source: Input, note: Note) -> None:
     outside = []
     for relative, node in source.tree.nodes.items():
@@ -105,8 +112,8 @@ def _check_files(source: Input, note: Note) -> None:
     if outside:
         more = f" and {len(outside) - 1} more" if len(outside) > 1 else ""
         note(
-            f"{source.label}: links travel as links, and {outside[0]}{more} point outside it; "
-            "send what they point to with --input"
+            f"{source.label}: links travel as links, so {outside[0]}{more} will lead nowhere; "
+            "send what lies outside with --input"
         )
 
 

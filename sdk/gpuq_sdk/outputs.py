@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuq_sdk.connection import Connection
-from gpuq_sdk.errors import AlreadyExistsError, DamagedError, NotFoundError
+from gpuq_sdk.errors import AlreadyExistsError, DamagedError, InvalidArgumentError, NotFoundError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot import archive, restore
 from gpuq_sdk.snapshot.reader import Reader
@@ -21,6 +21,7 @@ from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 
 STORE_PATIENCE = 20
 ARCHIVES = (".tar.gz", ".tgz", ".tar")
+OTHER_ARCHIVES = (".zip", ".7z", ".tar.xz", ".tar.bz2", ".tar.zst")
 
 
 def sizes(connection: Connection, job: pb.Job, include: Sequence[str]) -> dict[str, int]:
@@ -41,12 +42,20 @@ class Fetch:
 
     def run(self, jobs: dict[str, pb.Job], destination: Path) -> list[int]:
         """`jobs` are keyed by the subfolder that each goes to. Returns the ids of those brought."""
+        if str(destination) == "-" or destination.name.endswith(OTHER_ARCHIVES):
+            raise InvalidArgumentError(
+                f"cannot write {destination}; give a folder, or a .tar.gz or .tar file"
+            )
         saved = {folder: job for folder, job in jobs.items() if _candidates(job)}
         empty = [job for folder, job in jobs.items() if folder not in saved]
         if not saved:
             raise _nothing_saved(empty)
         if empty:
             self.note(str(_nothing_saved(empty)))
+        if partial := [job.id for job in saved.values() if job.state != pb.JOB_STATE_COMPLETED]:
+            self.note(
+                f"{format_ids(partial)} did not complete, or not yet; this is the last that was saved"
+            )
         with Remote(self.connection, STORE_PATIENCE) as remote:
             found = {f: _Output(remote, job, self.include, self.note) for f, job in saved.items()}
             readers = {folder: each.reader for folder, each in found.items() if each.reader.entries}
@@ -174,6 +183,10 @@ class _Output:
 
 
 def _nothing_saved(jobs: list[pb.Job]) -> NotFoundError:
+    if not any(job.attempts for job in jobs):
+        return NotFoundError(
+            f"nothing saved by {format_ids([job.id for job in jobs])}, which never started"
+        )
     yet = "" if all(job.HasField("finished_at") for job in jobs) else " yet"
     return NotFoundError(
         f"nothing saved{yet} by {format_ids([job.id for job in jobs])}; gpuq keeps only what a "

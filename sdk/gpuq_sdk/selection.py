@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
-from gpuq_sdk.models import JobState
+from gpuq_sdk.models import Job, JobState
 from gpuq_sdk.v1.job_pb2 import JobState as WireState
 from gpuq_sdk.v1.job_service_pb2 import IdRange, Selector
 
-Ids = int | str | Iterable[int | str]
-"""7, "12-19", "7 12-19", or a list of those."""
+Ids = int | str | Job | Iterable[int | str | Job]
+"""7, "12-19", "7 12-19", a job, or a list of those."""
 MAX_LISTED = 100_000
 _RANGE = re.compile(r"([0-9]{1,12})(?:-([0-9]{1,12}))?")
 
@@ -31,7 +31,8 @@ class Jobs:
 
 
 def id_ranges(ids: Ids) -> list[tuple[int, int]]:
-    words = [ids] if isinstance(ids, int | str) else ids
+    given = [ids] if isinstance(ids, int | str | Job) else ids
+    words = (each.id if isinstance(each, Job) else each for each in given)
     found = []
     for word in (part for each in words for part in str(each).replace(",", " ").split()):
         match = _RANGE.fullmatch(word)
@@ -44,6 +45,12 @@ def id_ranges(ids: Ids) -> list[tuple[int, int]]:
     return found
 
 
+def one_id(job: int | str | Job) -> int:
+    if len(ids := id_list(job)) != 1:
+        raise InvalidArgumentError(f"{job!r} is not one job's id")
+    return ids[0]
+
+
 def id_list(ids: Ids) -> list[int]:
     ranges = id_ranges(ids)
     if sum(last - first + 1 for first, last in ranges) > MAX_LISTED:
@@ -53,10 +60,11 @@ def id_list(ids: Ids) -> list[int]:
 
 def selector(jobs: Jobs | Ids) -> Selector:
     jobs = jobs if isinstance(jobs, Jobs) else Jobs(ids=jobs)
+    states = [jobs.states] if isinstance(jobs.states, str) else jobs.states
     return Selector(
         ids=[IdRange(first=first, last=last) for first, last in id_ranges(jobs.ids)],
         name=utf8(jobs.name),
-        states=[_state(each) for state in jobs.states for each in state.split(",")],
+        states=[_state(each) for state in states for each in state.split(",")],
         user=utf8(jobs.user),
         target=utf8(jobs.on),
         all_users=jobs.all_users,

@@ -71,6 +71,11 @@ def build(
     command: Sequence[str], scripts: Sequence[PathLike], options: SweepOptions
 ) -> tuple[SubmitJobRequest, dict[str, Path]]:
     """The request, and the local paths to upload, by input name."""
+    if isinstance(scripts, str | os.PathLike):
+        raise InvalidArgumentError('scripts is a list, like ["train.py"]')
+    for name in ("env", "secrets", "inputs", "params"):
+        if not isinstance(options.get(name, {}), Mapping):
+            raise InvalidArgumentError(f"{name} is a mapping from names to values")
     if isinstance(command, str):
         raise InvalidArgumentError('a command is a list of arguments, like ["python", "train.py"]')
     if unknown := options.keys() - SweepOptions.__optional_keys__:
@@ -85,8 +90,8 @@ def build(
             max_parallel=options.get("max_parallel", 0),
             dry_run=options.get("dry_run", False),
         )
-    except ValueError as error:
-        raise InvalidArgumentError(f"a number is negative or too large ({error})") from None
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"an option has the wrong type or size ({error})") from None
     for name, values in options.get("params", {}).items():
         listed = param_values(name, values) if isinstance(values, str) else map(str, values)
         request.params.add(name=utf8(name), values=map(utf8, listed))

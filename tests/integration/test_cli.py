@@ -36,6 +36,7 @@ BAD_INPUT = [
     (["workers", "w11"], 1, "did you mean w1?"),
     (["token", "create", "--role", "user", "--name", "a/b"], 2, "not a valid token name"),
     (["login", "gpuq1_cut"], 2, "not a whole join string"),
+    (["submit", "train.py", "--seed", "3"], 2, "arguments go after --"),
     (["frobnicate"], 2, "No such command"),
 ]
 
@@ -175,3 +176,23 @@ def test_a_coordinator_on_a_port_in_use_says_so(rig):
         part.command, env=rig.env | part.env, capture_output=True, text=True, timeout=60
     )
     assert done.returncode == 1 and "the port is in use" in done.stderr
+
+
+def test_likely_mistakes_in_a_submit_get_a_note(cluster):
+    (cluster.folder / "data").mkdir()
+    for name, text in {"train.sh": "", "eval.sh": "", ".gitignore": "data/", "data/d": ""}.items():
+        (cluster.folder / name).write_text(text)
+    for arguments, note in [
+        (["--chain", "train.sh", "eval.sh"], "file-name order: eval.sh, train.sh"),
+        (["--workdir", ".", "--", "cat", "data/d"], "data/d is ignored"),
+        (["--param", "s=1,2", "--", "echo", "{seed}"], "did you mean {s}?"),
+        (["--worker", "w11", "train.sh"], "did you mean w1?"),
+        (["--secret", "PIN", "train.sh"], "so short"),
+    ]:
+        assert note in cluster.ctl("submit", "--dry-run", *arguments, env={"PIN": "1"}).stderr
+
+
+def test_the_sdk_takes_jobs_for_ids_and_an_empty_list_for_none(cluster):
+    job = cluster.client.submit(["true"])
+    assert cluster.client.wait(job).id == cluster.client.get(job).id == job.id
+    assert cluster.client.jobs([]) == cluster.client.wait_all([]) == []

@@ -159,6 +159,7 @@ def test_a_backup_restored_onto_an_empty_etcd_has_the_same_jobs_and_outputs(make
     rig.ctl("backup", "queue.backup")
     file = rig.folder / "queue.backup"
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
+    assert "--force" in rig.ctl("backup", file, expect=1).stderr
     assert "empty etcd" in rig.ctl("restore", file, expect=1).stderr
 
     rig.freeze("w")

@@ -399,7 +399,8 @@ class Promises(RuleBasedStateMachine):
             line = state.lines.get(job.target, [job.id])
             if 0 < submission.record.max_parallel <= submission.running:
                 continue
-            if job.target in state.workers and line[0] != job.id:
+            ahead = [i for i in state.moved if not state.runs[i].workers[0].connected]
+            if job.target in state.workers and min([line[0], *ahead]) != job.id:
                 continue
             for node in {worker.node for worker in idle} - state.reservations.keys():
                 able = [w.name for w in idle if w.node == node and w.fits(needs)]

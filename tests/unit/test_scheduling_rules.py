@@ -1,6 +1,6 @@
 import pytest
 
-from gpuq_coordinator.rules import commands
+from gpuq_coordinator.rules import commands, workers
 from gpuq_coordinator.rules.state import Caller
 from gpuq_sdk import Jobs
 from gpuq_sdk.errors import GpuqError, PermissionDeniedError, StateError
@@ -267,6 +267,7 @@ def test_filters_change_only_the_callers_jobs_and_others_ids_are_refused(world):
         ({"env": {"CUDA_VISIBLE_DEVICES": "0"}}, "choose GPUs with --gpus"),
         ({"env": {"BIG": "x" * 300_000}}, "the limit is 256 KiB"),
         ({"classes": [f"c{i}" for i in range(17)]}, "at most 16 classes"),
+        ({"vram": "24"}, "like 24G"),
         ({"scripts": ["../up.sh"]}, "cannot be named"),
         ({"time_limit": float("nan")}, "between 0 and ten years"),
         ({"request_id": "first", "name": "other"}, "different spec"),
@@ -278,3 +279,21 @@ def test_a_bad_submit_is_refused_with_the_cause_and_makes_no_job(world, options,
     with pytest.raises(GpuqError, match=cause):
         world.submit(**options)
     assert world.stored == before
+
+
+def test_a_line_that_is_moved_before_its_running_job_is_given_up_stays_in_order(world):
+    world.join("dead")
+    world.submit(worker="dead", params={"i": "1..2"})
+    world.join("new")
+    world.silent.add("dead")
+    world.apply(workers.disconnected, "dead")
+    world.update(Jobs(on="dead"), target="new")
+    assert world.job(2).reason == "IN_LINE"
+    world.pass_time(TTL + 1)
+    assert order_of_starts(world) == [1, 2]
+
+
+def test_a_worker_that_needs_no_approval_is_preferred(world):
+    world.join("owned", approval_timeout_seconds=60)
+    world.join("free", vram=80)
+    assert world.job(world.submit()).worker == "free"

@@ -76,7 +76,7 @@ def story(job: Job) -> None:
         took = age(attempt.started_at, attempt.finished_at)
         lines.append((f"attempt {attempt.number}", f"{where}, {took}, {ending(attempt)}"))
     lines += [("checkpoint", _snapshot(each)) for each in job.checkpoints]
-    if job.result:
+    if job.result and job.state.final:
         lines.append(("result", _snapshot(job.result)))
     elif saved(job) == "nothing saved":
         lines.append(("output", "nothing saved; gpuq keeps only what a job writes to output/"))

@@ -100,4 +100,4 @@ def require_some(jobs: Jobs) -> Jobs:
     return jobs
 
 
-JOB = click.argument("job", type=click.IntRange(0, (1 << 63) - 1), metavar="JOB")
+JOB = click.argument("job", type=click.IntRange(0, 10**12 - 1), metavar="JOB")

@@ -78,7 +78,7 @@ def rm(format: Format, jobs: Jobs, dry_run: bool) -> None:
 def _report(format: Format, jobs: list[Job], dry_run: bool, done: str, kind: str) -> None:
     def tell() -> None:
         if not jobs:
-            say(f"No {kind} job matches, so nothing changed.")
+            say(f"Nothing changed: no job that matches is {kind}.")
         elif dry_run:
             job_views.job_table(jobs)
         else:

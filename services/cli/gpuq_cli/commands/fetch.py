@@ -47,8 +47,6 @@ def fetch(
         if single:
             job, destination = client.get(ranges[0][0]), destination or Path(f"job-{ranges[0][0]}")
             client.fetch(job.id, destination, include=include, force=force)
-            if not (job.state.final and job.result):
-                note(f"job {job.id} is {job.state}, so this is its newest checkpoint")
             places = {job.id: destination}
         else:
             destination = destination or Path("jobs")

@@ -14,7 +14,7 @@ from gpuq_sdk.client import Client
 from gpuq_sdk.errors import GpuqError, InvalidArgumentError, NotFoundError, WaitTimeoutError
 from gpuq_sdk.models import Job, JobState, LogPart, to_json
 from gpuq_sdk.program import DURATION
-from gpuq_sdk.selection import Ids, Jobs
+from gpuq_sdk.selection import Ids, Jobs, id_ranges
 from gpuq_sdk.units import format_ids
 
 TIMED_OUT, GPUQ_FAILED = 124, 125
@@ -32,6 +32,8 @@ def logs(format: Format, job: int, follow: bool, attempt: int | None, tail: int 
     with connect() as client:
         if (found := client.get(job)).state is JobState.QUEUED and not format.quiet:
             note(f"job {job} is queued: {found.message}")
+        elif not (found.attempts or format.quiet):
+            note(f"job {job} never started: {found.message}")
         parts = client.logs(job, follow=follow, attempt=attempt, tail=tail)
         if format.json:
             _print_json_lines(parts)
@@ -73,9 +75,8 @@ def wait_for(
         if not ended:
             raise NotFoundError("no job matches; `gpuqctl status --all` lists the jobs")
     except KeyboardInterrupt:
-        ids = jobs.ids if isinstance(jobs, Jobs) else jobs
-        first, _, last = ids.partition("-") if isinstance(ids, str) else ("", "", "")
-        named = (first if first == last else ids) if isinstance(ids, str) else "JOBS"
+        ranges = id_ranges(jobs.ids if isinstance(jobs, Jobs) else jobs)
+        named = " ".join(str(a) if a == b else f"{a}-{b}" for a, b in ranges) or "JOBS"
         note(f"detached; the work goes on. To stop it, run `gpuqctl cancel {named}`")
         raise
     except GpuqError as error:

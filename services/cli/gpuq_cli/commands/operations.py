@@ -13,11 +13,12 @@ from gpuq_sdk.units import plural
 
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--force", is_flag=True, help="Overwrite FILE if it exists.")
 @formatted
-def backup(format: Format, file: Path) -> None:
+def backup(format: Format, file: Path, force: bool) -> None:
     """Saves the queue's state to FILE. It holds jobs' secrets; their outputs stay in the store."""
     with connect() as client:
-        client.backup(file)
+        client.backup(file, force=force)
     format.show({"path": str(file)}, [file], lambda: say(f"Saved the queue's state to {file}"))
 
 

@@ -16,6 +16,7 @@ from gpuq_sdk.program import DURATION, SIZE, Parsed
 from gpuq_sdk.submission import parse_interval
 from gpuq_sdk.units import format_ids, plural
 
+PATH = click.Path(readable=False, path_type=Path)
 COUNT = click.IntRange(0, 1_000_000)
 INTERVAL = Parsed("duration", lambda text: parse_interval(text) or "off")
 option = click.option
@@ -27,11 +28,17 @@ class _SplitAtDashes(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)
         ctx.meta["command"] = args[split + 1 :]
-        return super().parse_args(ctx, args[:split])
+        try:
+            return super().parse_args(ctx, args[:split])
+        except click.NoSuchOption as error:
+            hint = "a script's own arguments go after --"
+            raise click.UsageError(
+                f"{error.format_message()} If it is the job's: {hint}", ctx
+            ) from None
 
 
 @click.command(cls=_SplitAtDashes)
-@click.argument("scripts", nargs=-1, metavar="[SCRIPT]... [-- COMMAND_OR_ARGS...]", type=Path)
+@click.argument("scripts", nargs=-1, metavar="[SCRIPT]... [-- COMMAND_OR_ARGS...]", type=PATH)
 @option("--name", metavar="N", help="Default: the script's or the program's name.")
 @option("--env", multiple=True, metavar="K[=V]", help="A variable; without =V, its value here.")
 @option(
@@ -42,14 +49,25 @@ class _SplitAtDashes(click.Command):
 )
 @option(
     "--workdir",
+    type=click.Path(readable=False),
     metavar="DIR",
     help="Upload this folder, less what .gitignore and .gpuqignore name.",
 )
-@option("--requirements", metavar="FILE", help="Run in a virtual environment built from this file.")
+@option(
+    "--requirements",
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="Run in a virtual environment built from this file.",
+)
 @option(
     "--input", "inputs", multiple=True, metavar="NAME=PATH|job:ID", help="Appears at input/NAME."
 )
-@option("--dataset", metavar="PATH", help="The same as --input dataset=PATH.")
+@option(
+    "--dataset",
+    type=click.Path(readable=False),
+    metavar="PATH",
+    help="The same as --input dataset=PATH.",
+)
 @option("--dataset-ref", metavar="TEXT", help="A name that the job loads itself: GPUQ_DATASET_REF.")
 @option("--resume-from", type=click.IntRange(1), metavar="JOB", help="Start from its checkpoint.")
 @option("--gpus", type=COUNT, metavar="N", help="GPUs, on one node.")
@@ -87,7 +105,7 @@ class _SplitAtDashes(click.Command):
     "--preemptible", is_flag=True, help="May be checkpointed and requeued for a higher priority."
 )
 @option("--retries", type=COUNT, metavar="N", help="Further attempts after a failure (0).")
-@option("--time-limit", type=DURATION, help="Run time allowed to each attempt.")
+@option("--time-limit", type=DURATION, help="Run time allowed to each attempt; 0: no limit.")
 @option("--grace", type=DURATION, help="Time from SIGTERM to SIGKILL (30s).")
 @option("--checkpoint-every", type=INTERVAL, help="Least time between checkpoints (60s), or off.")
 @option("--lost-after", type=DURATION, help="How long its worker may be silent.")
@@ -204,6 +222,11 @@ def _warn_of_local_files(command: list[str], workdir: str | None) -> None:
             note(f"{path} is a file here, and will not travel with the job; add --workdir .")
         elif path.startswith("..") or not os.path.exists(os.path.join(workdir, path)):
             note(f"{path} is a file here, but not in --workdir {workdir}, where the job starts")
+        else:
+            from gpuq_sdk.inputs import is_left_out
+
+            if is_left_out(workdir, path):
+                note(f"{path} is ignored in the workdir, and will not travel; send it with --input")
 
 
 def _announce(jobs: list[Job]) -> None:

@@ -61,7 +61,7 @@ class Gate:
         self.leader = ""
         """The leader's address, while another coordinator is it."""
 
-    def admit(self, secret: str, roles: Roles, what: str) -> Call:
+    def admit(self, secret: str, roles: Roles) -> Call:
         if self.term is None:
             where = f"the leader is {self.leader}" if self.leader else "none leads yet; try again"
             raise UnavailableError(f"this coordinator is standing by; {where}")
@@ -71,7 +71,7 @@ class Gate:
         if token.role not in roles:
             has, *needs = (_role_name(role) for role in (token.role, *sorted(roles)))
             raise PermissionDeniedError(
-                f"the token {token.name} has the role {has}, and {what} needs "
+                f"the token {token.name} has the role {has}, and this needs "
                 f"{' or '.join(needs)}; get one from `gpuqctl token create --role {needs[-1]}`"
             )
         return Call(self.term, token)
@@ -85,7 +85,7 @@ class Gate:
             metadata = dict(context.invocation_metadata() or ())
             secret = str(metadata.get("authorization", "")).partition(" ")[2].strip()
             try:
-                call = self.admit(secret, roles, method.name)
+                call = self.admit(secret, roles)
                 send = [context.write] if method.server_streaming else []
                 return await self._run(call, secret, roles, handler(call, request, *send))
             except GpuqError as error:
@@ -117,7 +117,7 @@ class Gate:
                 finally:
                     call.term.calls.pop(scope, None)
         except TimeoutError:
-            self.admit(secret, roles, "this call")
+            self.admit(secret, roles)
             raise UnavailableError("the coordinator has stepped down; try again") from None
 
     async def _abort(self, context: Context, error: GpuqError) -> NoReturn:

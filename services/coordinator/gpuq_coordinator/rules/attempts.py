@@ -52,7 +52,13 @@ def occupy(state: State, job: JobRecord, team: list[Worker]) -> None:
         worker.holding.add(job.id)
         worker.using.add(job.id)
         fleet.refresh(state, worker)
+    note_move(state, job)
     redispatch(state, job)
+
+
+def note_move(state: State, job: JobRecord) -> None:
+    if job.target not in ("", *(worker.name for worker in state.runs[job.id].workers)):
+        state.moved.add(job.id)
 
 
 def redispatch(state: State, job: JobRecord) -> None:
@@ -148,6 +154,9 @@ def close(state: State, now: float, job: JobRecord, ending: wire.Ending) -> None
     worker = state.runs.pop(job.id).workers[0]
     worker.holding.discard(job.id)
     state.in_review.discard(job.id)
+    if job.id in state.moved:
+        state.moved.remove(job.id)
+        jobs.wake_line(state, job.target)
     state.changes.dispatch.add(worker.name)
     suspects.judge(state, now, worker, job, ending)
     fleet.refresh(state, worker)

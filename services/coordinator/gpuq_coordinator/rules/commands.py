@@ -59,6 +59,7 @@ def _change(
     state: State, now: float, job: JobRecord, request: api.UpdateJobsRequest, moves: bool
 ) -> None:
     jobs.dequeue(state, job)
+    jobs.wake_line(state, job.target)
     preemptible = attempts.spare_from_preemption(state, job)
     if request.HasField("priority"):
         job.priority = request.priority
@@ -75,6 +76,7 @@ def _change(
     if job.state == pb.JOB_STATE_QUEUED:
         jobs.enqueue(state, now, job)
     else:
+        attempts.note_move(state, job)
         attempts.redispatch(state, job)
 
 

@@ -84,6 +84,7 @@ def _kind(state: State, record: WorkerRecord) -> Kind:
             member.update(state.targets[name].classes)
     return Kind(
         cpu_only=not info.HasField("gpu"),
+        reviewed=info.approval_timeout_seconds > 0,
         vram=info.gpu.memory_bytes,
         # Like machines differ by a few pages, which must not make each a kind of its own.
         ram=info.ram_bytes // (64 * MIB) * (64 * MIB),

@@ -9,7 +9,7 @@ from gpuq_coordinator.rules import fleet
 from gpuq_coordinator.rules.lanes import Needs
 from gpuq_coordinator.rules.state import FINAL, State, Submission, Table
 from gpuq_sdk.v1 import job_pb2 as pb
-from gpuq_sdk.v1.records_pb2 import JobRecord
+from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 
 RECENT = 20
 MAX_NOTES = 10
@@ -26,7 +26,10 @@ def named_jobs(spec: pb.JobSpec) -> list[int]:
 
 
 def needs_of(state: State, job: JobRecord) -> Needs:
-    record = state.submission(job).record
+    return needs_from(job, state.submission(job).record)
+
+
+def needs_from(job: JobRecord, record: SubmissionRecord) -> Needs:
     spec = record.spec
     return Needs(
         max(spec.gpus, 1) if spec.vram_bytes else spec.gpus,
@@ -72,7 +75,7 @@ def dequeue(state: State, job: JobRecord) -> None:
     if line is not None and job.id in line:
         line.remove(job.id)
         if line:
-            _wake_line(state, job.target)
+            wake_line(state, job.target)
         else:
             del state.lines[job.target]
 
@@ -265,5 +268,5 @@ def _leave_lane(state: State, job_id: int) -> None:
         state.lanes.remove(job_id)
 
 
-def _wake_line(state: State, target: str) -> None:
+def wake_line(state: State, target: str) -> None:
     state.lanes.woken.update(state.lanes.by_target.get(target, {}))

@@ -15,9 +15,10 @@ MEMORY_SLACK = 0.93
 
 
 class Kind(NamedTuple):
-    """What a worker offers. Kinds sort in the order of preference: GPUs first, smallest first."""
+    """What a worker offers. Kinds sort by preference: a GPU, no review, then the smallest."""
 
     cpu_only: bool
+    reviewed: bool
     vram: int
     ram: int
     classes: tuple[str, ...]

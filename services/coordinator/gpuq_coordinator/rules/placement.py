@@ -43,11 +43,18 @@ def first_in_line(state: State, worker: Worker) -> int:
         needs = jobs.needs_of(state, state.jobs[job_id])
         peers = sum(peer.suits(needs) for peer in state.nodes[worker.node])
         if worker.fits(needs) and peers >= needs.gpus:
-            return job_id
+            return min([job_id, *_on_their_way(state, worker)])
         # A sweep's other jobs fit no better, so pass it in one step.
         record = state.submission(state.jobs[job_id]).record
         passed = job_id if needs.rejected_by or needs.classes else record.id + record.count - 1
     return 0
+
+
+def _on_their_way(state: State, worker: Worker) -> Iterator[int]:
+    """Jobs moved to this worker from one that is out of touch, which are about to be requeued."""
+    for job_id in state.moved:
+        if state.jobs[job_id].target == worker.name and not state.runs[job_id].workers[0].connected:
+            yield job_id
 
 
 def nodes_for(state: State, needs: Needs) -> Iterable[str]:
@@ -98,11 +105,11 @@ def _by_preference(state: State, lane: Lane) -> Iterator[Worker]:
     kinds = [kind for kind in lane.kinds if kind in state.idle]
     if not kinds:
         return
-    # A cached input is worth a larger GPU, but not going without one.
+    # A cached input is worth a larger GPU, but not going without one, or through a review.
     near = [
         worker
         for worker in _holders(state, lane)
-        if state.is_idle(worker) and worker.kind.cpu_only == kinds[0].cpu_only
+        if state.is_idle(worker) and worker.kind[:2] == kinds[0][:2]
     ]
     yield from sorted(near, key=lambda worker: (worker.kind, worker.name))
     for kind in kinds:

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 from gpuq_coordinator.rules import jobs, placement
 from gpuq_coordinator.rules.lanes import MEMORY_SLACK, Needs
-from gpuq_coordinator.rules.state import FINAL, State, Worker
+from gpuq_coordinator.rules.state import FINAL, State, Worker, seconds_of
 from gpuq_sdk.contract import WORKDIR
 from gpuq_sdk.units import format_duration, format_ids, format_size, plural
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -31,7 +31,7 @@ def explain(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation
     if worker is not None and memo[lane][0] == pb.REASON_WORKERS_BUSY:
         first = placement.first_in_line(state, worker)
         if first not in (0, job.id):
-            ahead = plural(state.lines[job.target].index(job.id), "job")
+            ahead = plural(max(state.lines[job.target].index(job.id), 1), "job")
             return pb.REASON_IN_LINE, f"behind {ahead} pinned to {worker.name}; job {first} is next"
     return memo[lane]
 
@@ -126,9 +126,10 @@ def _explain_open(state: State, now: float, job: JobRecord) -> Explanation:
         silence = format_duration(now - worker.heard_at)
         return pb.REASON_WORKER_LOST, f"{worker.name} has been silent for {silence}"
     if job.state == pb.JOB_STATE_PENDING_REVIEW:
-        limit = format_duration(worker.record.info.approval_timeout_seconds)
+        waited = now - seconds_of(job.attempts[-1].started_at)
+        limit = format_duration(worker.record.info.approval_timeout_seconds - waited)
         return pb.REASON_AWAITING_APPROVAL, (
-            f"the owner of {worker.name} has {limit} to run `gpuqctl approve {job.id}`"
+            f"the owner of {worker.name} has {limit} left to run `gpuqctl approve {job.id}`"
         )
     if run.released:
         return pb.REASON_UPLOADING, "its output and log are being stored"
@@ -210,7 +211,7 @@ def _explain_unusable(fitting: list[Worker]) -> Explanation:
     worker = next(
         (worker for worker in stuck if worker.occupied), stuck[0] if stuck else fitting[0]
     )
-    count = f"{len(stuck)} of {plural(len(fitting), 'worker')} that fit cannot take it"
+    count = f"of {plural(len(fitting), 'suitable worker')}, {len(stuck)} cannot take it"
     if worker.occupied:
         return pb.REASON_GPU_OCCUPIED, f"{count}; {worker.name} is occupied: {worker.occupied}"
     trouble = worker.unhealthy or worker.aside_message

@@ -17,6 +17,7 @@ MAX_SCRIPTS = MIB
 MAX_PARAMS = 4 * KIB
 MAX_RETRIES = 1000
 MAX_CLASSES = 16
+MIN_SECRET = 6
 MAX_SECONDS = 10 * 365 * 86400
 MIN_LOST_AFTER = 1.0
 DEFAULT_GRACE = 30.0
@@ -58,6 +59,12 @@ def check_request(request: SubmitJobRequest) -> None:
     check_placement(spec.classes, spec.target)
     _check_inputs(request)
     _check_params(request)
+    sizes = {"--vram": spec.vram_bytes, "--ram": spec.ram_bytes, "--disk": spec.disk_bytes}
+    for option, size in sizes.items():
+        if 0 < size < MIB:
+            raise InvalidArgumentError(
+                f"{option} {size} means {size} bytes; give a unit, like {size}G"
+            )
     check_seconds("--time-limit", spec.time_limit_seconds)
     check_seconds("--grace", spec.grace_seconds)
     check_seconds("--checkpoint-every", spec.checkpoint_every_seconds)
@@ -86,6 +93,28 @@ def check_job_name(name: str) -> str:
             f"the name has {len(name)} characters, and the limit is {MAX_NAME}; shorten --name"
         )
     return name
+
+
+def likely_mistakes(record: SubmissionRecord, job: JobRecord) -> list[str]:
+    spec, warnings = record.spec, []
+    texts = (*spec.command, spec.name, *spec.env.values())
+    used = {
+        m[1]
+        for text in texts
+        for m in _PLACEHOLDER.finditer(text)
+        if text[m.start() - 1 : m.start()] != "$"
+    }
+    if (unknown := used - {*job.params}) and (unused := {*job.params} - used):
+        warnings.append(
+            f"{{{min(unknown)}}} is no parameter and stays as it is; did you mean {{{min(unused)}}}?"
+        )
+    if short := [
+        name for name, value in sorted(spec.secrets.items()) if 0 < len(value) < MIN_SECRET
+    ]:
+        warnings.append(
+            f"the secret {short[0]} is so short that masking it will hide other text too"
+        )
+    return warnings
 
 
 def scripts_of(request: SubmitJobRequest) -> list[Script]:

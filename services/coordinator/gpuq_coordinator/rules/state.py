@@ -183,6 +183,8 @@ class State:
         self.lanes = Lanes()
         self.lines: dict[str, SortedList[int]] = {}
         """Queued jobs by the target that they are pinned to, ready or not."""
+        self.moved: set[int] = set()
+        """Jobs that were pinned elsewhere while their open attempt stays where it is."""
         self.dependants: dict[int, set[int]] = {}
         """Submissions with unfinished jobs, by each job that their spec names."""
         self.successors: dict[int, set[int]] = {}

@@ -33,7 +33,9 @@ def submit(
     record, warnings = _submission(state, caller, request)
     made = list(_expand(state, now, request, record, entropy))
     record.count = len(made)
-    warnings += _order_warnings(request)
+    warnings += _order_warnings(request) + specs.likely_mistakes(record, made[0])
+    if unmet := reasons.unmet(state, jobs.needs_from(made[0], record)):
+        warnings.append(f"{unmet}; it waits until a worker that fits joins")
     if request.dry_run:
         previews = [views.preview(job, record) for job in made]
         return SubmitJobResponse(jobs=previews, warnings=warnings)
@@ -58,8 +60,6 @@ def submit(
             jobs.enqueue(state, now, job)
     if made[0].state == pb.JOB_STATE_FAILED:
         warnings.append(f"job {made[0].id} has failed: it {made[0].message}")
-    elif unmet := reasons.unmet(state, jobs.needs_of(state, made[0])):
-        warnings.append(f"{unmet}; it waits until a worker that fits joins")
     return _response(state, now, record, made, warnings)
 
 

@@ -53,6 +53,8 @@ def hello(state: State, now: float, token: str, message: wire.Hello) -> None:
     for held in message.report.attempts:
         _take_back(state, now, worker, held)
     worker.orphans.clear()
+    for job_id in state.moved & worker.holding:
+        jobs.wake_line(state, state.jobs[job_id].target)
     report(state, now, worker.name, message.process_id, message.report)
 
 
