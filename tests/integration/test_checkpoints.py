@@ -365,3 +365,14 @@ def test_an_interruption_while_the_store_is_away_only_hands_the_job_back(rig):
     until(lambda: rig.job(job).reason == "PREPARING" and rig.worker("w").state == "UNHEALTHY")
     rig.terminate("w")
     assert (rig.job(job).state, rig.outcomes(job)) == ("QUEUED", ["LOST", "INTERRUPTED"])
+
+
+def test_a_write_just_before_sigterm_is_not_taken_for_the_handlers(cluster):
+    for index in range(6):
+        up = f"echo up > {cluster.flag(index)}"
+        job = cluster.sh(
+            f"trap : EXIT; echo 1 > output/a.pt; {up}; while :; do chmod 644 output/a.pt; done"
+        )
+        cluster.read_flag(index)
+        cluster.client.cancel(job)
+        assert cluster.wait(job).checkpoint is None

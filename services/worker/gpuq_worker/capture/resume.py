@@ -30,7 +30,9 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
         return False
 
     # What a handler wrote counts: all of it if the program itself caught the signal.
-    by_handler = {path for path, (_, at) in changes.items() if exit.asked and at >= exit.told_at}
+    by_handler = {
+        path for path, (_, at) in changes.items() if exit.asked and at >= exit.told_at > 0
+    }
     if exit.handled and any(changes[path][0] is Kind.HEAVY for path in by_handler):
         return True
     if set(watch.being_written()) - by_handler:
@@ -44,7 +46,7 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
         Kind.HEAVY: quiet,
         Kind.LIGHT: min(quiet, LIGHT_QUIET_SECONDS) * (crashed or exit.asked),
     }
-    ended_at = exit.told_at if exit.asked else exit.at
+    ended_at = exit.told_at or exit.at
     return all(
         path in by_handler or not needed[kind] or ended_at - at >= needed[kind]
         for path, (kind, at) in changes.items()

@@ -124,10 +124,23 @@ class Run:
             self.exit.killed = True
             tree.send(tree.descendants(os.getpid()), signal.SIGKILL)
         elif now() >= self._term_at:
-            self.exit.told_at = self.exit.told_at or time.clock_gettime(_CLOCK_REALTIME_COARSE)
-            self._termination.advance(os.getpid())
-            self.exit.handled = self._termination.handled
-            self.exit.cut_off = sorted(self._termination.cut_off)[:2000]
+            self._terminate()
+
+    def _terminate(self) -> None:
+        stopped: list[int] = []
+        if self.exit.asked and not self.exit.told_at:
+            # With the tree stopped across a tick of the clock that stamps files, a file's time
+            # tells for certain whether it was written before the signal or by a handler.
+            while moving := [p for p in tree.descendants(os.getpid()) if p.pid not in stopped]:
+                tree.stop(moving)
+                stopped += [process.pid for process in moving]
+            time.sleep(2 * time.clock_getres(_CLOCK_REALTIME_COARSE))
+            self.exit.told_at = time.clock_gettime(_CLOCK_REALTIME_COARSE)
+        self._termination.advance(os.getpid())
+        if stopped:
+            tree.send(tree.descendants(os.getpid()), signal.SIGCONT)
+        self.exit.handled = self._termination.handled
+        self.exit.cut_off = sorted(self._termination.cut_off)[:2000]
 
     def _kill_for(self, cause: str) -> None:
         if not self.exit.at:
