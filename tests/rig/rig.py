@@ -23,11 +23,14 @@ from pyetcd import etcdrpc
 from gpuq_cli.local import certificates, parts, programs
 from gpuq_cli.local.cluster import Cluster, Config
 from gpuq_cli.local.configure import is_free
+from gpuq_coordinator.rules.state import Table
 from gpuq_coordinator.state.etcd import end_of
+from gpuq_coordinator.state.layout import Layout
 from gpuq_sdk import Client, Jobs
 from gpuq_sdk import join as joins
 from gpuq_sdk.errors import UnavailableError
 from gpuq_sdk.supervision import Part, recorded, spawn
+from gpuq_sdk.v1.records_pb2 import SubmissionRecord
 from tests.rig.gpus import Gpus
 from tests.rig.link import Link
 
@@ -373,6 +376,14 @@ class Rig(Processes):
         request = etcdrpc.RangeRequest(key=key, range_end=end_of(key), count_only=True)
         with self.servers.etcd_channel() as channel:
             return etcdrpc.KVStub(channel).Range(request, timeout=10).count
+
+    def submission(self, first_job):
+        request = etcdrpc.RangeRequest(
+            key=Layout(self.config.prefix).key(Table.SUBMISSIONS, first_job)
+        )
+        with self.servers.etcd_channel() as channel:
+            (pair,) = etcdrpc.KVStub(channel).Range(request, timeout=10).kvs
+        return SubmissionRecord.FromString(pair.value)
 
     def ctl(self, *arguments, expect=0, env=None, **options):
         options.setdefault("cwd", self.folder)

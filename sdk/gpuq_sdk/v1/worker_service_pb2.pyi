@@ -98,7 +98,9 @@ class Fence(google.protobuf.message.Message):
     job_id: builtins.int
     """The job."""
     generation: builtins.int
-    """The attempt's number."""
+    """The attempt's number. With 0, the job is the caller's Assignments.next, and only its inputs
+    can be read.
+    """
     def __init__(
         self,
         *,
@@ -410,21 +412,52 @@ class Assignments(google.protobuf.message.Message):
 
     REVISION_FIELD_NUMBER: builtins.int
     ASSIGNMENTS_FIELD_NUMBER: builtins.int
+    NEXT_FIELD_NUMBER: builtins.int
     revision: builtins.int
     """The etcd revision that this reflects; a lower one than already seen is ignored."""
     @property
     def assignments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Assignment]:
         """Open attempts."""
 
+    @property
+    def next(self) -> global___NextJob:
+        """The job that is likely to follow, if it has inputs to fetch meanwhile."""
+
     def __init__(
         self,
         *,
         revision: builtins.int = ...,
         assignments: collections.abc.Iterable[global___Assignment] | None = ...,
+        next: global___NextJob | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["assignments", b"assignments", "revision", b"revision"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["next", b"next"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignments", b"assignments", "next", b"next", "revision", b"revision"]) -> None: ...
 
 global___Assignments = Assignments
+
+@typing.final
+class NextJob(google.protobuf.message.Message):
+    """A queued job that is given to a busy worker ahead of its turn. It may yet run elsewhere."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """The job."""
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.job_pb2.Snapshot]:
+        """Its inputs and its workdir."""
+
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+        inputs: collections.abc.Iterable[gpuq_sdk.v1.job_pb2.Snapshot] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "job_id", b"job_id"]) -> None: ...
+
+global___NextJob = NextJob
 
 @typing.final
 class Assignment(google.protobuf.message.Message):

@@ -25,6 +25,7 @@ from gpuq_worker.attempt import Attempt
 from gpuq_worker.cache import Cache
 from gpuq_worker.gpu import model_class
 from gpuq_worker.health import Health
+from gpuq_worker.inputs import Prefetcher
 from gpuq_worker.keeper.run import now
 from gpuq_worker.keeper_link import KeeperLink
 from gpuq_worker.node import Node, ram_bytes
@@ -75,6 +76,7 @@ class Agent:
             on_change=self._on_change,
         )
         self._site.attempts.mkdir(exist_ok=True)
+        self._prefetcher = Prefetcher(self._site)
         self._cluster_file = self._folder / "cluster"
         self._cluster_id = self._cluster_file.read_text() if self._cluster_file.exists() else ""
         self._process_id = secrets.token_hex(8)
@@ -101,6 +103,7 @@ class Agent:
                 self._hold(Attempt(site, wire.Fence(job_id=job_id, generation=generation), None))
             for chore in (site.health.watch_node(), site.health.watch_store(), self._do_chores()):
                 group.create_task(chore)
+            group.create_task(self._prefetcher.run())
             await self._stay(group.create_task(self._converse()))
             await asyncio.wait(
                 [group.create_task(self._await_clean_up())], timeout=CLEAN_UP_SECONDS
@@ -191,6 +194,7 @@ class Agent:
                 if assignment.in_review and key[0] not in self._reserved:
                     log.warning("job %d awaits your review; see `gpuqctl reviews`", key[0])
         self._reserved = reserved
+        self._prefetcher.want(message.next)
         self._note_use()
 
     def on_acknowledged(self, sent_at: float) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -17,8 +16,7 @@ from gpuq_sdk.snapshot.writer import Stored
 from gpuq_sdk.v1.job_pb2 import Script, Snapshot
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 from gpuq_sdk.v1.worker_service_pb2 import Fence, Launch
-from gpuq_worker import environments
-from gpuq_worker.cache import INPUT
+from gpuq_worker import environments, inputs
 from gpuq_worker.site import Site
 
 
@@ -127,22 +125,13 @@ class Workspace:
             )
 
     def _input(self, snapshot: Snapshot, remote: Remote, name: str = "workdir") -> Path:
-        def download(folder: Path, alive: Callable[[], None]) -> None:
-            reader = Reader(snapshot, remote.download(self._scope, snapshot.id))
-            restore(reader, folder, advance=lambda count: alive(), resume=any(folder.iterdir()))
-            if reader.manifest.single_file:
-                folder.with_name("file").write_bytes(reader.entries[0].path)
-
-        key = INPUT + snapshot.digest.hex()
         try:
-            folder = self._site.cache.get(key, snapshot.bytes, download, remote.check, self.uses)
+            return inputs.fetch(self._site.cache, remote, self._scope, snapshot, self.uses)
         except DamagedError as damage:
             self.damaged.append(snapshot.id)
             raise DamagedError(
                 f"its input {name} is damaged in the store ({damage}); submit again"
             ) from None
-        single = folder.with_name("file")
-        return folder / os.fsdecode(single.read_bytes()) if single.exists() else folder
 
     def _copy_workdir(self, source: Path) -> None:
         def copy(old: str, new: str) -> None:

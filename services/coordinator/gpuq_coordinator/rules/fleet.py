@@ -46,6 +46,13 @@ def refresh(state: State, worker: Worker) -> None:
         state.woken[worker] = None
     if not worker.usable and (lane := state.reservations.get(worker.node)):
         state.lanes.woken[lane] = None
+    if worker.next_job and not (worker.usable and worker.using):
+        withdraw_next(state, worker)
+
+
+def withdraw_next(state: State, worker: Worker) -> None:
+    worker.next_job = 0
+    state.changes.dispatch.add(worker.name)
 
 
 def set_cached(state: State, worker: Worker, digests: frozenset[bytes]) -> None:

@@ -266,6 +266,8 @@ def _leave_lane(state: State, job_id: int) -> None:
         if lane.reserved_node and lane.jobs[0] == job_id:
             fleet.unreserve(state, lane)
         state.lanes.remove(job_id)
+        if (worker := state.sent_ahead.pop(job_id, None)) and worker.next_job == job_id:
+            fleet.withdraw_next(state, worker)
 
 
 def wake_line(state: State, target: str) -> None:

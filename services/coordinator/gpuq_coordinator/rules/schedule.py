@@ -10,14 +10,14 @@ from gpuq_coordinator.rules.state import State
 def schedule(state: State, now: float) -> None:
     """After a pass nothing can start, so the next need only look at what has woken since."""
     while lanes := _take_woken(state):
-        heap = [(_rank(state, lane), lane) for lane in lanes]
+        heap = [(rank(state, lane), lane) for lane in lanes]
         heapify(heap)
         while heap and (state.idle or state.preemptible or state.reservations):
-            rank, lane = heappop(heap)
+            ranked, lane = heappop(heap)
             # Each start changes its user's share, and with it the rank of that user's lanes.
-            again = rank != _rank(state, lane) or _serve(state, now, lane)
+            again = ranked != rank(state, lane) or _serve(state, now, lane)
             if again and lane.jobs:
-                heappush(heap, (_rank(state, lane), lane))
+                heappush(heap, (rank(state, lane), lane))
             # What a start or a reservation has woken must compete with the lanes still waiting.
             if state.woken or any(woken is not lane for woken in state.lanes.woken):
                 state.lanes.woken.update((waiting, None) for _, waiting in heap)
@@ -41,7 +41,7 @@ def _take_woken(state: State) -> list[Lane]:
     return [lane for lane in lanes if lane.jobs]
 
 
-def _rank(state: State, lane: Lane) -> tuple[int, int, int]:
+def rank(state: State, lane: Lane) -> tuple[int, int, int]:
     return -lane.needs.priority, state.gpus_in_use[lane.needs.user], lane.jobs[0]
 
 

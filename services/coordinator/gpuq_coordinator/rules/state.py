@@ -96,7 +96,8 @@ class Worker:
     orphans: set[int] = field(default_factory=set)
     """Jobs that were requeued because it went silent."""
     claimed_by: Lane | None = None
-
+    next_job: int = 0
+    """The queued job whose inputs it may fetch while it is busy."""
     # Observed: what it last reported.
     sequence: int = -1
     reported: set[tuple[int, int]] = field(default_factory=set)
@@ -205,6 +206,8 @@ class State:
         self.holders: dict[bytes, set[Worker]] = {}
         """Workers by the digests of the inputs that they have cached."""
         self.reservations: dict[str, Lane] = {}
+        self.sent_ahead: dict[int, Worker] = {}
+        """Ready jobs that are, or were, some worker's next_job."""
         self.ticked_at = 0.0
         self.blackout = False
 

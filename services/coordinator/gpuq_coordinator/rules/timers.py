@@ -2,7 +2,7 @@
 
 from heapq import heappop
 
-from gpuq_coordinator.rules import attempts, jobs, suspects, workers
+from gpuq_coordinator.rules import attempts, jobs, lookahead, suspects, workers
 from gpuq_coordinator.rules.state import State, Worker, seconds_of
 from gpuq_sdk.contract import BEATS_PER_TTL
 from gpuq_sdk.units import format_duration
@@ -33,6 +33,8 @@ def tick(state: State, now: float) -> None:
             jobs.admit(state, now, job)
     _expire_reviews(state, now)
     _expire_uploads(state, now)
+    if int(now) != int(now - gap):
+        lookahead.plan(state)
 
 
 def begin_grace(state: State, now: float, seconds: float) -> None:

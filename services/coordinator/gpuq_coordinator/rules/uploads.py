@@ -6,7 +6,7 @@ collection until it closes. So deleting never races a reuse.
 
 from dataclasses import dataclass
 
-from gpuq_coordinator.rules import attempts, jobs, outputs, selection
+from gpuq_coordinator.rules import attempts, jobs, lookahead, outputs, selection
 from gpuq_coordinator.rules.state import Caller, State, Submission, Table, set_time
 from gpuq_sdk.errors import FencedError, InvalidArgumentError, NotFoundError, StateError
 from gpuq_sdk.v1.job_pb2 import Snapshot
@@ -175,7 +175,10 @@ def locate(
     state: State, now: float, caller: Caller, scope: Scope, snapshot_id: str
 ) -> outputs.Located | None:
     """The snapshot, if it is one that the caller may read through this scope."""
-    if scope.HasField("fence"):
+    if scope.HasField("fence") and not scope.fence.generation:
+        job = lookahead.check_next(state, caller.name, scope.fence.job_id)
+        readable = [*outputs.inputs_of(state, job).values()]
+    elif scope.HasField("fence"):
         job = attempts.check_fence(state, now, caller.name, scope.fence)
         readable = [*outputs.restores_of(state, job), *outputs.inputs_of(state, job).values()]
     elif scope.input:

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable
 
-from gpuq_coordinator.rules import outputs, reasons, specs
+from gpuq_coordinator.rules import lookahead, outputs, reasons, specs
 from gpuq_coordinator.rules.schedule import schedule
 from gpuq_coordinator.rules.state import State, Worker, set_time
 from gpuq_sdk.units import format_duration
@@ -128,6 +128,9 @@ def assignments(state: State, worker: Worker, followed: Container[int]) -> wire.
         known = (job_id, len(job.attempts)) in worker.reported
         if worker is team[0] and not known and not assignment.in_review:
             _fill_launch(state, job, team, assignment.launch)
+    if worker.next_job:
+        message.next.job_id = worker.next_job
+        message.next.inputs.extend(lookahead.inputs_to_fetch(state, worker.next_job))
     return message
 
 

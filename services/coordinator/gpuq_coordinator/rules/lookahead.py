@@ -1,0 +1,63 @@
+"""Gives each busy worker the job that is likely to follow, so that it can fetch the inputs.
+
+It is only a guess, and changes no order: the job still goes to the first worker that is free.
+"""
+
+from collections.abc import Iterable, Iterator
+from heapq import nsmallest
+from itertools import islice
+
+from gpuq_coordinator.rules import outputs, placement
+from gpuq_coordinator.rules.lanes import Kind, Lane
+from gpuq_coordinator.rules.schedule import rank
+from gpuq_coordinator.rules.state import State, Worker
+from gpuq_sdk.errors import FencedError
+from gpuq_sdk.v1.job_pb2 import Snapshot
+from gpuq_sdk.v1.records_pb2 import JobRecord
+
+WORKERS_AT_ONCE = 32
+
+
+def plan(state: State) -> None:
+    """Pairs the queue's first jobs with the workers whose jobs began first, and so may end first."""
+    leads = (run.workers[0] for run in state.runs.values() if not run.released)
+    open_to_one = (w for w in leads if w.usable and not (w.next_job or w.kind.reviewed))
+    queues: dict[Kind, Iterator[int]] = {}
+    paired: set[int] = set()
+    for worker in islice(open_to_one, WORKERS_AT_ONCE if state.lanes.by_job else 0):
+        if worker.kind not in queues:
+            queues[worker.kind] = _upcoming(state, state.lanes.by_kind[worker.kind], paired)
+        by_target = state.lanes.by_target
+        pinned = [*by_target.get(worker.name, ()), *by_target.get(worker.node, ())]
+        job_id = next(_upcoming(state, pinned, paired), 0) or next(queues[worker.kind], 0)
+        paired.add(job_id)
+        if job_id and _is_worth_sending(state, job_id, worker):
+            state.sent_ahead[job_id], worker.next_job = worker, job_id
+            state.changes.dispatch.add(worker.name)
+
+
+def inputs_to_fetch(state: State, job_id: int) -> list[Snapshot]:
+    return [each for _, each in outputs.inputs_of(state, state.jobs[job_id]).values() if each.id]
+
+
+def check_next(state: State, token: str, job_id: int) -> JobRecord:
+    """Returns the job if it is the next of one of this token's workers."""
+    worker = state.sent_ahead.get(job_id)
+    given = worker is not None and (worker.next_job, worker.record.token) == (job_id, token)
+    if worker is None or not (given and worker.fits(state.lanes.by_job[job_id].needs)):
+        raise FencedError(f"job {job_id} is not the next of a worker of this token")
+    return state.jobs[job_id]
+
+
+def _upcoming(state: State, lanes: Iterable[Lane], paired: set[int]) -> Iterator[int]:
+    """A job is sent ahead once, so a wrong guess costs at most one download."""
+    for lane in nsmallest(WORKERS_AT_ONCE, lanes, key=lambda lane: rank(state, lane)):
+        for job_id in islice(lane.jobs, len(state.workers)):
+            if job_id not in state.sent_ahead and job_id not in paired:
+                yield job_id
+
+
+def _is_worth_sending(state: State, job_id: int, worker: Worker) -> bool:
+    lacking = any(each.digest not in worker.cached for each in inputs_to_fetch(state, job_id))
+    lane = state.lanes.by_job[job_id]
+    return lacking and bool(placement.crew(state, lane, worker.node)) and worker.fits(lane.needs)

@@ -1,0 +1,74 @@
+"""Brings inputs into the node's cache: for a job that starts, and ahead of time for the next one."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from gpuq_sdk.errors import GpuqError
+from gpuq_sdk.snapshot.reader import Reader
+from gpuq_sdk.snapshot.remote import Remote
+from gpuq_sdk.snapshot.restore import restore
+from gpuq_sdk.v1.job_pb2 import Snapshot
+from gpuq_sdk.v1.snapshot_service_pb2 import Scope
+from gpuq_sdk.v1.worker_service_pb2 import Fence, NextJob
+from gpuq_worker.cache import INPUT, Cache
+from gpuq_worker.site import Site
+from gpuq_worker.threads import blocking
+
+log = logging.getLogger(__name__)
+
+# A guess must not fill the disk under the job that runs.
+MOST_OF_FREE_DISK = 0.25
+
+
+def fetch(cache: Cache, remote: Remote, scope: Scope, snapshot: Snapshot, uses: ExitStack) -> Path:
+    """The input's file or folder, which stays in the cache until `uses` closes. It blocks."""
+
+    def download(folder: Path, alive: Callable[[], None]) -> None:
+        reader = Reader(snapshot, remote.download(scope, snapshot.id))
+        restore(reader, folder, advance=lambda count: alive(), resume=any(folder.iterdir()))
+        if reader.manifest.single_file:
+            folder.with_name("file").write_bytes(reader.entries[0].path)
+
+    folder = cache.get(INPUT + snapshot.digest.hex(), snapshot.bytes, download, remote.check, uses)
+    single = folder.with_name("file")
+    return folder / os.fsdecode(single.read_bytes()) if single.exists() else folder
+
+
+class Prefetcher:
+    def __init__(self, site: Site) -> None:
+        self._site, self._wanted = site, NextJob()
+        self._remote: Remote | None = None
+        self._changed = asyncio.Event()
+
+    def want(self, job: NextJob) -> None:
+        """What has been fetched of the job before stays in the cache, to be resumed or evicted."""
+        if job.job_id != self._wanted.job_id:
+            self._wanted = job
+            self._changed.set()
+            if self._remote is not None:
+                self._remote.stop.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            size = sum(snapshot.bytes for snapshot in self._wanted.inputs)
+            if self._wanted.job_id and size <= MOST_OF_FREE_DISK * self._site.node.disk_free():
+                with ExitStack() as uses:
+                    self._remote = self._site.remote()
+                    await blocking(self._fetch, self._wanted, self._remote, uses)
+                    await self._changed.wait()
+
+    def _fetch(self, job: NextJob, remote: Remote, uses: ExitStack) -> None:
+        scope = Scope(fence=Fence(job_id=job.job_id))
+        try:
+            with remote:
+                for snapshot in job.inputs:
+                    fetch(self._site.cache, remote, scope, snapshot, uses)
+        except (GpuqError, OSError) as error:
+            # The job's own attempt meets any lasting fault again, and reports it.
+            log.info("the inputs of job %d were not fetched ahead: %s", job.job_id, error)
