@@ -7,7 +7,8 @@ FRAMEWORKS_ENV := .venv-frameworks/.ready
 TEST_JOBS ?= 4
 FAULTS ?= 200
 
-.PHONY: help demo test test-slow test-frameworks chaos bench bench-checkpoint bench-scheduler check proto fmt
+.PHONY: help demo test test-slow test-frameworks chaos bench bench-goodput bench-scale \
+	bench-checkpoint bench-scheduler check proto fmt
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s %s\n", $$1, $$2}' Makefile
@@ -27,8 +28,16 @@ test-frameworks: $(FRAMEWORKS_ENV) ## Resume PyTorch, Hugging Face and Lightning
 chaos: $(ENV) ## Break real processes at random, and check every promise (FAULTS=200, SEED=N)
 	$(BIN)/python -m tests.chaos --faults $(FAULTS) $(if $(SEED),--seed $(SEED))
 
-bench: $(ENV) ## Time a job's start: after its submit, after the job before, and after a failure
+bench: $(ENV) ## Time a job's start beside HyperQueue and xargs, around transfers and after failures
+	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.dispatch
+	$(BIN)/python -m benchmarks.footprint
+
+bench-goodput: $(ENV) ## Account for eight workers' time while they keep freezing
+	$(BIN)/python -m benchmarks.goodput
+
+bench-scale: $(ENV) ## Load one coordinator with 2,000 simulated workers and 200,000 jobs
+	$(BIN)/python -m benchmarks.scale
 
 bench-checkpoint: $(ENV) ## Time checkpoints beside bare PUTs, tar, mc and restic (needs 45 GB of disk)
 	$(BIN)/python -m benchmarks.checkpoint

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from tests.rig import Rig, Servers
+from tests.rig import Rig, Servers, until
 
 
 @contextmanager
@@ -18,6 +18,33 @@ def cluster(**settings: object) -> Iterator[Rig]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuq-bench-")))
         servers = stack.enter_context(closing(Servers(folder / "servers")))
         yield stack.enter_context(closing(Rig(folder, servers, **settings))).ready()
+
+
+class Stamps:
+    """When jobs ran, by their own word. So no queue's way of waiting is timed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / "stamps"
+        self.line = f"echo $EPOCHREALTIME >> {self._file}"
+        self.command = ["bash", "-c", self.line]
+        self.reset()
+
+    def reset(self) -> float:
+        self._file.write_text("")
+        return time.time()
+
+    def until_second_run(self) -> list[str]:
+        """A command that stamps, and then stays until it has been started again."""
+        twice = f"[ $(wc -l < {self._file}) = 2 ]"
+        return [
+            "bash",
+            "-c",
+            f"{self.line}; for _ in $(seq 300); do {twice} && exit; sleep 0.5; done",
+        ]
+
+    def wait(self, count: int) -> list[float]:
+        until(lambda: self._file.read_text().count("\n") >= count, 180)
+        return sorted(map(float, self._file.read_text().replace(",", ".").split()))
 
 
 def timed(work: Callable[[], object]) -> float:

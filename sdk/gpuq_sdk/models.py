@@ -44,6 +44,8 @@ class WorkerState(StrEnum):
 
 @dataclass(frozen=True)
 class Attempt:
+    """One run of a job on one worker."""
+
     number: int
     worker: str
     partners: list[str]
@@ -74,6 +76,8 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A checkpoint or a result."""
+
     attempt: int
     created_at: datetime | None
     files: int
@@ -91,6 +95,8 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Job:
+    """A job as it was at one moment."""
+
     id: int
     name: str
     user: str
@@ -156,6 +162,8 @@ class LogPart:
 
 @dataclass(frozen=True)
 class Gpu:
+    """A worker's GPU, with its last readings."""
+
     index: int
     uuid: str
     model: str
@@ -167,6 +175,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Worker:
+    """A worker, with the readings of its node."""
+
     name: str
     node: str
     state: WorkerState
@@ -211,6 +221,8 @@ class Worker:
 
 @dataclass(frozen=True)
 class Token:
+    """A token, without its secret."""
+
     name: str
     role: str
     created_at: datetime | None
@@ -224,6 +236,8 @@ class Token:
 
 @dataclass(frozen=True)
 class Cluster:
+    """The cluster at a glance."""
+
     id: str
     version: str
     caller: Token
@@ -234,6 +248,8 @@ class Cluster:
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check."""
+
     subject: str
     detail: str
     remedy: str | None = None

@@ -3,7 +3,6 @@
 import codecs
 import os
 import re
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypedDict
@@ -83,7 +82,7 @@ def build(
     try:
         request = SubmitJobRequest(
             spec=_spec(command, options),
-            request_id=utf8(options.get("request_id") or secrets.token_hex(16)),
+            request_id=utf8(options.get("request_id") or os.urandom(16).hex()),
             request_id_is_random=not options.get("request_id"),
             each=id_list(options.get("each", ())),
             chain=options.get("chain", False),

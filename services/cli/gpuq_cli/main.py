@@ -1,5 +1,6 @@
 """gpuqctl's entry point."""
 
+import gc
 from importlib import import_module
 
 import click
@@ -46,4 +47,10 @@ def gpuqctl(as_json: bool, quiet: bool) -> None:
 
 
 def main() -> None:
-    program.run(gpuqctl)
+    # Most commands do little but import, which leaves no garbage to look for.
+    gc.set_threshold(100_000)
+    try:
+        program.run(gpuqctl)
+    finally:
+        # Spares the interpreter a last collection of everything that was imported.
+        gc.freeze()
