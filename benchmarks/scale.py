@@ -117,7 +117,7 @@ def compare() -> None:
     targets = {"submit p99, ms": 100, "status, s": 1, "memory, MB": 600, "restart, s": 10}
     targets |= {"false losses": 0, "jobs restarted": 0}
     for name, value in large.items():
-        figures = f"{value:.3g}; at a tenth of the size {small[name]:.3g}"
+        figures = f"{value:.4g}; at a tenth of the size {small[name]:.4g}"
         show(name, figures, value if name in targets else None, targets.get(name))
 
 

@@ -100,6 +100,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def start_logging(as_json: bool) -> None:
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     plain = logging.Formatter("%(asctime)s %(levelname)-7s %(message)s")
     handler.setFormatter(_JsonFormatter() if as_json else plain)

@@ -187,6 +187,13 @@ def test_a_sweep_cut_off_by_a_crash_appears_whole_or_not_at_all(rig):
     )
 
 
+def test_a_new_leader_knows_the_request_ids_of_the_last(rig):
+    first = [rig.sh("true", request_id=f"r{index}") for index in range(20)]
+    rig.kill("coordinator")
+    rig.start("coordinator")
+    assert [rig.sh("true", request_id=f"r{index}") for index in range(20)] == first
+
+
 def test_a_result_that_was_not_yet_stored_survives_a_restart_of_the_worker(rig):
     link = rig.link()
     rig.add_worker("a", "--store-address", link.to(rig.config.store_port))

@@ -203,7 +203,7 @@ class Beat(google.protobuf.message.Message):
     SENT_AT_FIELD_NUMBER: builtins.int
     READINGS_FIELD_NUMBER: builtins.int
     sent_at: builtins.float
-    """The sender's clock, returned once the worker's lease has been renewed."""
+    """The sender's clock, returned if the leader is in touch with etcd and the worker's lease stands."""
     @property
     def readings(self) -> gpuq_sdk.v1.fleet_pb2.Readings:
         """What it measures."""
@@ -360,7 +360,7 @@ class ConnectResponse(google.protobuf.message.Message):
     ASSIGNMENTS_FIELD_NUMBER: builtins.int
     BEAT_ACKNOWLEDGED_FIELD_NUMBER: builtins.int
     beat_acknowledged: builtins.float
-    """The sent_at of a beat whose renewal succeeded."""
+    """The sent_at of a beat that counted."""
     @property
     def welcome(self) -> global___Welcome:
         """The worker was admitted."""

@@ -1,6 +1,7 @@
 """gpuq-coordinator: its flags, and their checks."""
 
 import asyncio
+import gc
 import os
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,9 @@ def command(log_json: bool, **flags: Any) -> None:
     """Runs a gpuq coordinator. Run several on one etcd for fail-over."""
     program.start_logging(log_json)
     config = _configure(flags)
+
+    # A full collection walks every job and stream, and no heartbeat is answered meanwhile.
+    gc.set_threshold(50_000, 20, 100)
 
     async def serve() -> None:
         await Server(config).run()

@@ -38,6 +38,9 @@ _OPTIONS = [
     # Otherwise a second coordinator could share the port unnoticed.
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", 8 * MIB),
+    # Measuring each link would double the packets of a heartbeat, so streams get a fixed window.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 * MIB),
     # Clients ping to notice a frozen leader; we ping to drop the streams of vanished nodes.
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.http2.max_ping_strikes", 0),

@@ -23,6 +23,7 @@ from gpuq_sdk.v1.job_pb2 import OUTCOME_INTERRUPTED
 from gpuq_worker import environments
 from gpuq_worker.attempt import Attempt
 from gpuq_worker.cache import Cache
+from gpuq_worker.folders import Folders
 from gpuq_worker.gpu import model_class
 from gpuq_worker.health import Health
 from gpuq_worker.inputs import Prefetcher
@@ -66,6 +67,7 @@ class Agent:
             name=settings.name,
             node=node,
             attempts=self._folder / "attempts",
+            folders=Folders(node, self._folder / "spare"),
             cache=Cache(node, settings.cache_size),
             keeper=KeeperLink(node.root),
             health=Health(node, settings.gpu, connection, lambda: self._stream.report(True)),
@@ -101,9 +103,9 @@ class Agent:
             for folder in site.attempts.iterdir():
                 job_id, generation = map(int, folder.name.split("."))
                 self._hold(Attempt(site, wire.Fence(job_id=job_id, generation=generation), None))
-            for chore in (site.health.watch_node(), site.health.watch_store(), self._do_chores()):
-                group.create_task(chore)
-            group.create_task(self._prefetcher.run())
+            chores = (site.health.watch_node, site.health.watch_store, site.folders.run)
+            for chore in (*chores, self._prefetcher.run, self._do_chores):
+                group.create_task(chore())
             await self._stay(group.create_task(self._converse()))
             await asyncio.wait(
                 [group.create_task(self._await_clean_up())], timeout=CLEAN_UP_SECONDS
@@ -122,6 +124,7 @@ class Agent:
     async def _await_clean_up(self) -> None:
         for attempt in [each for each in self._attempts.values() if each.gone]:
             await attempt.removed.wait()
+        await asyncio.to_thread(self._site.node.empty_trash)
 
     def hello(self) -> wire.Hello:
         settings = self._settings
@@ -275,6 +278,4 @@ class Agent:
             if (cached := site.cache.inputs()[:MAX_CACHED]) != self._cached:
                 self._cached = cached
                 self._stream.report(False)
-            if os.listdir(site.node.trash):
-                await asyncio.to_thread(site.node.empty_trash)
             await asyncio.sleep(CHORE_SECONDS if self._stream.connected else CHORE_SECONDS / 10)

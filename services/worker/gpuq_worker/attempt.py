@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 from contextlib import suppress
 
 from google.protobuf.message import DecodeError
@@ -27,6 +28,8 @@ RECORD_VERSION = 1
 # With --no-overlap, the keeper kills the job at this share of its --lost-after.
 OVERLAP_MARGIN = 0.85
 LAST_LOG_SECONDS = 1.0
+# Nothing else runs while a job starts, and one that ends this soon needs no watching at all.
+UNWATCHED_SECONDS = 0.02
 _STOPS = {wire.STOP_CANCEL: pb.OUTCOME_CANCELLED, wire.STOP_INTERRUPT: pb.OUTCOME_INTERRUPTED}
 
 
@@ -48,6 +51,9 @@ class Attempt:
         self._assignment = wire.Assignment()
         self._stop = pb.OUTCOME_UNSPECIFIED
         self._tree: asyncio.Future[Exit] | None = None
+        self._sending: asyncio.Task[None] | None = None
+        self._uploading: asyncio.Task[None] | None = None
+        self._group = asyncio.TaskGroup()
         self._stirred, self._dropped = asyncio.Event(), asyncio.Event()
         if launch is None:
             self._recover()
@@ -117,27 +123,32 @@ class Attempt:
             await asyncio.wait([work])
         if self._output is not None:
             self._output.close()
-        await blocking(self._clean_up)
+        if self._launch is None or self._workspace.needs_transfers(self._launch):
+            await blocking(self._clean_up)
+        else:
+            self._workspace.discard()
         self.removed.set()
 
     async def _work_until_done(self) -> None:
         try:
-            async with asyncio.TaskGroup() as group:
-                sending = group.create_task(self._send_log())
+            async with self._group:
                 if self._launch is not None:
-                    await self._run(self._launch, group)
-                await self._store(sending)
+                    await self._run(self._launch)
+                await self._store()
         except* (FencedError, StoppedError):
             self.drop()
         except* Exception:
             log.exception("%s failed inside the worker", self)
             await self._give_up()
 
-    async def _send_log(self) -> None:
-        try:
-            await self._log.run()
-        except FencedError:
-            self.drop()
+    def _send_log(self) -> None:
+        async def send() -> None:
+            try:
+                await self._log.run()
+            except FencedError:
+                self.drop()
+
+        self._sending = self._sending or self._group.create_task(send())
 
     async def _give_up(self) -> None:
         if self._tree is not None and not self._tree.done():
@@ -146,7 +157,7 @@ class Attempt:
         self._record.ending.CopyFrom(endings.lost(f"{self._site.name} failed; its log says how"))
         self._set_phase(wire.PHASE_DONE)
 
-    async def _run(self, launch: wire.Launch, group: asyncio.TaskGroup) -> None:
+    async def _run(self, launch: wire.Launch) -> None:
         site, record = self._site, self._record
         try:
             output = await self._prepare(launch)
@@ -160,8 +171,7 @@ class Attempt:
             record.stored = True
             return
 
-        uploading = group.create_task(output.upload_checkpoints())
-        exit = await self._execute(launch, output, group)
+        exit = await self._execute(launch, output)
         failed = exit.status != 0 and not exit.asked
         fault = await site.health.check_node() if failed else ""
         fault = fault or "its disk was full" * (failed and exit.disk_was_full)
@@ -174,13 +184,15 @@ class Attempt:
             with suppress(OSError, GpuqError):  # Storing the result fails too, and says why.
                 record.resumable = await output.is_resumable(exit)
         self._save_record()
-        output.end_checkpoints()
-        await uploading
+        if self._uploading is not None:
+            output.end_checkpoints()
+            await self._uploading
 
     async def _prepare(self, launch: wire.Launch) -> Output:
         workspace = self._workspace
         self._downloads.check()
         if workspace.needs_transfers(launch):
+            self._send_log()
             await blocking(workspace.prepare, launch, self._downloads)
         else:
             workspace.prepare(launch, self._downloads)
@@ -192,7 +204,7 @@ class Attempt:
             await blocking(self._output.start_from, workspace.restored)
         return self._output
 
-    async def _execute(self, launch: wire.Launch, output: Output, group: asyncio.TaskGroup) -> Exit:
+    async def _execute(self, launch: wire.Launch, output: Output) -> Exit:
         keeper = self._site.keeper
         async with keeper.turn:
             # A short --lost-after can be over before its job has started; the next beat renews it.
@@ -204,13 +216,18 @@ class Attempt:
             await keeper.ready.wait()
             if self._stop or self._dropped.is_set():
                 return Exit(asked=True)
-            log.info("%s starts", self)
             self._tree = keeper.run(
                 self._order(launch), lambda: self._set_phase(wire.PHASE_RUNNING)
             )
+            log.info("%s starts", self)
+            await asyncio.wait([self._tree], timeout=UNWATCHED_SECONDS)
+            if self._tree.done():
+                return self._tree.result()
+            self._send_log()
+            self._uploading = self._group.create_task(output.upload_checkpoints())
             helpers = [
-                group.create_task(output.take_checkpoints(self._log.store_soon)),
-                group.create_task(self._steer(launch.spec, output)),
+                self._group.create_task(output.take_checkpoints(self._log.store_soon)),
+                self._group.create_task(self._steer(launch.spec, output)),
             ]
             try:
                 return await asyncio.shield(self._tree)
@@ -245,18 +262,21 @@ class Attempt:
             settling.cancel()
             await asyncio.wait([settling])
 
-    async def _store(self, sending: asyncio.Task[None]) -> None:
+    async def _store(self) -> None:
         record = self._record
         self._log.end()
+        if not self._log.is_empty:
+            self._send_log()
         if not record.stored:
             await self._store_result()
-        # A job that must run again does not wait long for its log.
-        hurried = record.ending.outcome == pb.OUTCOME_LOST
-        await asyncio.wait([sending], timeout=LAST_LOG_SECONDS if hurried else None)
-        sending.cancel()
+        if self._sending is not None:
+            # A job that must run again does not wait long for its log.
+            hurried = record.ending.outcome == pb.OUTCOME_LOST
+            await asyncio.wait([self._sending], timeout=LAST_LOG_SECONDS if hurried else None)
+            self._sending.cancel()
+        self._set_phase(wire.PHASE_DONE)
         outcome = pb.Outcome.Name(record.ending.outcome).removeprefix("OUTCOME_")
         log.info("%s ended: %s %s", self, outcome, record.ending.message)
-        self._set_phase(wire.PHASE_DONE)
 
     async def _store_result(self) -> None:
         record, work = self._record, self._workspace.work
@@ -319,10 +339,11 @@ class Attempt:
             self._site.on_change(self.phase != wire.PHASE_DONE)
 
     def _save_record(self) -> None:
-        draft = self._workspace.folder / "ending.new"
+        file = f"{self._workspace.folder}/ending"
         try:
-            draft.write_bytes(self._record.SerializeToString())
-            draft.rename(draft.with_suffix(""))
+            with open(f"{file}.new", "wb") as draft:
+                draft.write(self._record.SerializeToString())
+            os.rename(f"{file}.new", file)
         except OSError as error:
             log.warning("the ending of %s will not survive a restart: %s", self, error.strerror)
 
@@ -342,8 +363,7 @@ class Attempt:
     def _clean_up(self) -> None:
         try:
             self._workspace.remove()
-            if self._launch is not None and self._workspace.needs_transfers(self._launch):
-                self._downloads.end_downloads()
-                self._site.cache.trim()
+            self._downloads.end_downloads()
+            self._site.cache.trim()
         except OSError as error:
             log.warning("could not clean up after %s: %s", self, error)

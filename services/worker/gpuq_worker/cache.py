@@ -73,6 +73,7 @@ class Cache:
     def make_room(self, size: int, cached: bool = False) -> None:
         """Raises ENOSPC unless `size` more bytes fit on the disk, after evictions if need be."""
         if cached or self._node.disk_free() < size + DISK_RESERVE:
+            self._node.empty_trash()
             self.trim(size, cached)
         if (free := self._node.disk_free()) < size + DISK_RESERVE:
             raise OSError(

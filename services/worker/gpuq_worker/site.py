@@ -11,6 +11,7 @@ from gpuq_sdk.snapshot.codec import Link
 from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_worker.cache import Cache
+from gpuq_worker.folders import Folders
 from gpuq_worker.health import Health
 from gpuq_worker.keeper_link import KeeperLink
 from gpuq_worker.node import Node
@@ -21,6 +22,7 @@ class Site:
     name: str
     node: Node
     attempts: Path
+    folders: Folders
     cache: Cache
     keeper: KeeperLink
     health: Health

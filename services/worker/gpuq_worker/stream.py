@@ -42,6 +42,7 @@ class Stream:
         self.complaint = ""
         self._lost_after = float("inf")
         self._beat_at = self._report_at = float("inf")
+        self._connected_at = now()
         self._unanswered = 0
         self._stirred = asyncio.Event()
 
@@ -63,18 +64,23 @@ class Stream:
                 self._broke(address, str(translate(error, address)), error)
             except (UnavailableError, TimeoutError, asyncio.InvalidStateError) as error:
                 self._broke(address, str(error) or f"{address} does not answer")
-            # Well within a heartbeat: after an outage, the coordinator waits only two TTLs for us.
-            await asyncio.sleep(min(self.ttl / 20, 0.4) * random.uniform(0.2, 1))
+            # Slower and slower, or a large fleet would swamp a coordinator that is starting. But
+            # within a heartbeat: after an outage, the coordinator waits only two TTLs for us.
+            pause = min(0.1 + (now() - self._connected_at) / 4, self.ttl / 10)
+            await asyncio.sleep(pause * random.uniform(0.2, 1))
 
     def _broke(self, address: str, why: str, error: Any = None) -> None:
         if why != self.complaint:
             log.warning("%s", why)
+        if self.connected:
+            self._connected_at = now()
         self.connected, self.complaint = False, why
         self._route.failed(address, error)
 
     async def _session(self, address: str) -> None:
-        arguments = channel_arguments(self._join, ping_seconds=max(self.ttl / 3, 1))
-        async with grpc.aio.secure_channel(address, *arguments) as channel:
+        credentials, options = channel_arguments(self._join, ping_seconds=max(self.ttl / 3, 1))
+        options.append(("grpc.http2.bdp_probe", 0))  # Its pings would outnumber the beats.
+        async with grpc.aio.secure_channel(address, credentials, options) as channel:
             stub: Any = WorkerServiceStub(channel)
             call = stub.Connect(metadata=authorization(self._join))
             sent_at, self._report_at = now(), float("inf")

@@ -44,16 +44,13 @@ class Workspace:
 
     def prepare(self, launch: Launch, remote: Remote) -> None:
         spec = launch.spec
-        self.folder.mkdir()
-        self.save_lock.touch()
-        self.work.mkdir()
+        self._site.folders.take(self.folder)
         if WORKDIR in launch.inputs:
             cached = self._input(launch.inputs[WORKDIR], remote)
             self._site.cache.make_room(launch.inputs[WORKDIR].bytes)
             self._copy_workdir(cached)
-        (self.work / "input").mkdir()
-        (self.work / "output").mkdir()
-        self._restore(launch, remote)
+        if launch.checkpoints:
+            self._restore(launch, remote)
         for name, snapshot in launch.inputs.items():
             if name != WORKDIR and snapshot.id:
                 (self.work / "input" / name).symlink_to(self._input(snapshot, remote, name))
@@ -92,11 +89,15 @@ class Workspace:
             "GPUQ_JOB_ID": str(self._fence.job_id),
             "GPUQ_ATTEMPT": str(self._fence.generation),
             "GPUQ_WORKER": self._site.name,
-            "GPUQ_OUTPUT_DIR": str(self.job_dir / "output"),
-            "GPUQ_INPUT_DIR": str(self.job_dir / "input"),
+            "GPUQ_OUTPUT_DIR": f"{self.job_dir}/output",
+            "GPUQ_INPUT_DIR": f"{self.job_dir}/input",
             "GPUQ_RESUMED": "1" if self.restored else "0",
             "GPUQ_SAVE_LOCK": str(self.save_lock),
         }
+
+    def discard(self) -> None:
+        """Like remove, without blocking, for a job that uses nothing in the cache."""
+        self._site.folders.discard(self.folder)
 
     def remove(self) -> None:
         self.uses.close()

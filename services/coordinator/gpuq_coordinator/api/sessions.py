@@ -23,6 +23,9 @@ log = logging.getLogger(__name__)
 
 HELLO_SECONDS = 10
 SWEEP_SECONDS = 0.5
+# Every second beat renews the lease, which spares a quarter of a large fleet's messages. A lease
+# that so lapses early loses nobody: that also takes a whole TTL of silence.
+RENEW_SHARE = 1.5 / BEATS_PER_TTL
 Send = Callable[[wire.ConnectResponse], Awaitable[None]]
 
 
@@ -37,6 +40,7 @@ class _Session:
     beat: float | None = None
     report: wire.Report | None = None
     renewing: bool = False
+    renewed_at: float = field(default_factory=clock.now)
     closed: str | None = None
     """Why, or "" when the worker may leave."""
     stirred: asyncio.Event = field(default_factory=asyncio.Event)
@@ -201,8 +205,11 @@ class Sessions:
                     if queued is None:
                         self._engine.post(self._take_report, session)
                 elif self._hears(session, request.beat) and not session.renewing:
-                    session.renewing = True
-                    renewals.create_task(self._renew(session, request.beat.sent_at))
+                    if clock.now() - session.renewed_at < RENEW_SHARE * self._ttl:
+                        self._acknowledge(session, request.beat.sent_at)
+                    else:
+                        session.renewing = True
+                        renewals.create_task(self._renew(session, request.beat.sent_at))
             session.close("the worker closed its stream")
 
     def _hears(self, session: _Session, beat: wire.Beat) -> bool:
@@ -213,16 +220,23 @@ class Sessions:
         return True
 
     async def _renew(self, session: _Session, sent_at: float) -> None:
+        asked_at = clock.now()
         try:
-            if not await self._etcd.renew(session.lease):
+            if await self._etcd.renew(session.lease):
+                session.renewed_at = asked_at
+                self._acknowledge(session, sent_at)
+            else:
                 session.close("this worker's lease has lapsed; connect again")
-            elif self._leadership.fresh:
-                session.beat = sent_at
-                session.stirred.set()
         except GpuqError as error:
             log.debug("a beat of %s goes unanswered: %s", session.name, error)
         finally:
             session.renewing = False
+
+    def _acknowledge(self, session: _Session, sent_at: float) -> None:
+        """A promise that no leader will count the worker's silence from before this beat."""
+        if self._leadership.fresh:
+            session.beat = sent_at
+            session.stirred.set()
 
     @staticmethod
     async def _write(session: _Session, send: Send) -> None:

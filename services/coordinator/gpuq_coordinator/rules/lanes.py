@@ -45,7 +45,7 @@ class Needs(NamedTuple):
             not (kind.cpu_only and self.gpus)
             and kind.vram >= self.vram * MEMORY_SLACK
             and kind.ram >= self.ram * MEMORY_SLACK
-            and all(name in kind.classes for name in self.classes)
+            and (not self.classes or all(name in kind.classes for name in self.classes))
             and (not kind.allowed_users or self.user in kind.allowed_users)
         )
 

@@ -12,6 +12,7 @@ from gpuq_coordinator.state import etcd as ops
 from gpuq_coordinator.state.etcd import Etcd, end_of
 from gpuq_coordinator.state.layout import RECORDS, Layout
 from gpuq_coordinator.state.leader import Leadership
+from gpuq_coordinator.state.requests import RequestFilter
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.records_pb2 import ClusterRecord, JobRecord
 
@@ -61,6 +62,7 @@ def _packed(steps: Iterable[_Transaction]) -> Iterator[_Transaction]:
 class Database:
     def __init__(self, etcd: Etcd, layout: Layout, leadership: Leadership) -> None:
         self.etcd, self.layout, self.leadership = etcd, layout, leadership
+        self.requests = RequestFilter(etcd, layout.table(Table.REQUESTS))
         self._stored: dict[int, tuple[int, bool]] = {}
         """For each job in memory: its revision in etcd, and whether it is among the finished."""
 
@@ -95,16 +97,8 @@ class Database:
 
     async def recall(self, state: State, keys: list[Key]) -> None:
         """Reads records that are not in memory. A job that is not there has finished."""
-        wanted = {
-            self.layout.job(int(name), True)
-            if table is Table.JOBS
-            else self.layout.key(table, name): (
-                table,
-                name,
-            )
-            for table, name in keys
-        }
-        async for pair in self._read(sorted(wanted)):
+        wanted = {self._recalled_at(*key): key for key in keys}
+        async for pair in self._read(sorted(k for k in wanted if not self.requests.rules_out(k))):
             if key := wanted.pop(pair.key, None):
                 state.remember(key, RECORDS[key[0]].FromString(pair.value))
                 if key[0] is Table.JOBS:
@@ -143,6 +137,13 @@ class Database:
         for table, name in state.forget():
             if table is Table.JOBS:
                 self._stored.pop(int(name), None)
+
+    def _recalled_at(self, table: Table, name: int | str) -> bytes:
+        return (
+            self.layout.job(int(name), True)
+            if table is Table.JOBS
+            else self.layout.key(table, name)
+        )
 
     async def _all(self, table: Table) -> AsyncIterator[Any]:
         prefix = self.layout.table(table)
@@ -183,6 +184,8 @@ class Database:
                 yield step
         # The last job id is what makes a submit exist, and its request id must appear with it.
         last = _Transaction()
+        for name in names[Table.REQUESTS]:
+            self.requests.add(self.layout.key(Table.REQUESTS, name))
         for table in (Table.REQUESTS, Table.CLUSTER):
             for name in names[table]:
                 step = _Transaction() if state.record(table, name) is None else last

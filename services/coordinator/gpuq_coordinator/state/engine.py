@@ -104,7 +104,8 @@ class Engine:
                 if keys := self._run(event):
                     missing += keys
                     deferred.append(event)
-            events = deferred
+            if not (events := deferred):
+                return
             try:
                 await self._database.recall(self.state, missing)
             except EtcdError as error:

@@ -1,22 +1,20 @@
 """A small asyncio client of etcd, on the stubs of etcd-sdk-python."""
 
 import asyncio
-import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import grpc
 from pyetcd import etcdrpc
 
+from gpuq_coordinator.state.renewals import Renewals
 from gpuq_sdk.errors import UnavailableError
 
-log = logging.getLogger(__name__)
-
 DEADLINE = 2.0
-RENEW_DEADLINE = 1.0
 ELECTION_SECONDS = 9.0
 PAGE = 2000
 _FINAL = ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "OUT_OF_RANGE", "NOT_FOUND")
@@ -48,6 +46,12 @@ class _Member:
     kv: Any
     lease: Any
     maintenance: Any
+    renewals: Renewals | None = None
+
+    def stop_renewals(self) -> None:
+        if self.renewals is not None:
+            self.renewals.close()
+            self.renewals = None
 
 
 def end_of(prefix: bytes) -> bytes:
@@ -68,12 +72,10 @@ class Etcd:
             )
             stubs = (etcdrpc.KVStub, etcdrpc.LeaseStub, etcdrpc.MaintenanceStub)
             self.members.append(_Member(address, channel, *(stub(channel) for stub in stubs)))
-        self._renewals: _Renewals | None = None
 
     async def close(self) -> None:
-        if self._renewals is not None:
-            self._renewals.close()
         for member in self.members:
+            member.stop_renewals()
             await member.channel.close()
 
     async def call(
@@ -132,20 +134,16 @@ class Etcd:
     async def renew(self, lease: int) -> bool:
         """False if the lease has expired. An error says nothing about the lease."""
         for _ in range(len(self.members) + 1):
-            if self._renewals is None or self._renewals.member is not self.members[0]:
-                self._drop_renewals()
-                self._renewals = _Renewals(self.members[0])
-            renewals = self._renewals
-            try:
-                async with asyncio.timeout(RENEW_DEADLINE):
-                    ttl = await renewals.ask(lease)
-            except TimeoutError:
-                ttl = None
-            if ttl is not None:
+            member = self.members[0]
+            if member.renewals is None:
+                keep_alive = partial(member.lease.LeaseKeepAlive, metadata=_NEEDS_LEADER)
+                member.renewals = Renewals(keep_alive)
+            renewals = member.renewals
+            if (ttl := await renewals.renew(lease)) is not None:
                 return ttl > 0
-            if renewals is self._renewals:
-                self._drop_renewals()
-                self._pass_over(renewals.member)
+            if renewals is member.renewals:
+                member.stop_renewals()
+                self._pass_over(member)
         raise EtcdError("a lease could not be renewed")
 
     async def deletions(self, prefix: bytes) -> AsyncIterator[bytes]:
@@ -169,54 +167,8 @@ class Etcd:
     def _pass_over(self, member: _Member) -> None:
         if self.members[0] is member:
             self.members.rotate(-1)
-
-    def _drop_renewals(self) -> None:
-        if self._renewals is not None:
-            self._renewals.close()
-            self._renewals = None
-
-
-class _Renewals:
-    """One stream that carries every lease's renewals. etcd answers them in order."""
-
-    def __init__(self, member: _Member) -> None:
-        self.member = member
-        self._leases: asyncio.Queue[int | None] = asyncio.Queue()
-        self._answers: deque[asyncio.Future[int | None]] = deque()
-        self._stream = member.lease.LeaseKeepAlive(self._requests(), metadata=_NEEDS_LEADER)
-        self._reader = asyncio.create_task(self._read())
-
-    def ask(self, lease: int) -> asyncio.Future[int | None]:
-        """The lease's new TTL, or None if the stream broke."""
-        answer: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
-        if self._reader.done():
-            answer.set_result(None)
-        else:
-            self._answers.append(answer)
-            self._leases.put_nowait(lease)
-        return answer
-
-    def close(self) -> None:
-        self._leases.put_nowait(None)
-        self._reader.cancel()
-        self._stream.cancel()
-
-    async def _requests(self) -> AsyncIterator[Any]:
-        while (lease := await self._leases.get()) is not None:
-            yield etcdrpc.LeaseKeepAliveRequest(ID=lease)
-
-    async def _read(self) -> None:
-        try:
-            async for response in self._stream:
-                answer = self._answers.popleft()
-                if not answer.done():
-                    answer.set_result(response.TTL)
-        except grpc.aio.AioRpcError as error:
-            log.debug("the renewal stream to %s broke: %s", self.member.address, error.details())
-        finally:
-            for answer in self._answers:
-                if not answer.done():
-                    answer.set_result(None)
+            if len(self.members) > 1:
+                member.stop_renewals()
 
 
 def put(key: bytes, value: bytes, lease: int = 0) -> Any:

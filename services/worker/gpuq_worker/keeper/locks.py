@@ -56,8 +56,11 @@ class Locks:
     def release(self) -> None:
         while self._held:
             name, descriptor = self._held.popitem()
-            with suppress(FileNotFoundError):
-                os.unlink(os.path.join(self._folder, name))
+            if name.startswith("job-"):
+                with suppress(FileNotFoundError):
+                    os.unlink(os.path.join(self._folder, name))
+            else:
+                os.ftruncate(descriptor, 0)  # The next job needs it too.
             os.close(descriptor)
 
     def is_evicted(self, mark: str) -> bool:
