@@ -13,8 +13,8 @@ from pyetcd import etcdrpc
 log = logging.getLogger(__name__)
 
 STALL_SECONDS = 1.0
-# grpc.aio writes one message of a stream in a turn of the event loop, and under a large fleet a
-# turn brings many beats. On one stream they would queue until the workers gave up and redialled.
+# In grpc.aio, each write on a stream waits its turn behind the events of all other calls. On one
+# stream, a large fleet's renewals would queue until the workers gave up and redialled.
 MAX_STREAMS = 64
 
 
