@@ -7,7 +7,7 @@ FRAMEWORKS_ENV := .venv-frameworks/.ready
 TEST_JOBS ?= 4
 FAULTS ?= 200
 
-.PHONY: help demo test test-slow test-frameworks chaos bench bench-goodput bench-scale \
+.PHONY: help demo test test-web screenshots test-slow test-frameworks chaos bench bench-goodput bench-scale \
 	bench-checkpoint bench-scheduler check proto fmt
 
 help: ## List the targets
@@ -18,6 +18,12 @@ demo: $(ENV) ## Train a model, kill its worker, and watch it resume elsewhere
 
 test: $(ENV) ## Run the tests, on real etcd, MinIO and processes
 	$(BIN)/pytest -n $(TEST_JOBS) --dist worksteal
+
+test-web: $(ENV) ## Test the web page in headless Chromium, which must be on PATH
+	$(BIN)/pytest -n 2 -m web tests/web
+
+screenshots: $(ENV) ## Picture every view of the web page, into build/screenshots
+	$(BIN)/python -m tests.web.screenshots build/screenshots
 
 test-slow: $(ENV) ## Run the tests that take minutes each
 	$(BIN)/pytest -n $(TEST_JOBS) -m slow
@@ -51,6 +57,7 @@ check: $(ENV) $(PROTO_ENV) ## Lint, check types and imports, and check the contr
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint protos
+	$(foreach image,$(wildcard tests/fixtures/*/contract.binpb),$(BIN)/buf breaking protos --against $(image) &&) true
 	$(BIN)/buf format --diff --exit-code protos
 	.venv-proto/bin/python scripts/generate_protos.py --check
 

@@ -90,6 +90,12 @@ class FleetCalls:
         request = api.RevokeTokenRequest(name=utf8(name), force=force)
         self._connection.call(lambda to: to.fleet.RevokeToken, request)
 
+    def dashboard(self) -> str:
+        """A link that signs one browser in to the web page, within ten minutes."""
+        self.cluster()  # Which finds the leader.
+        request = api.CreateSignInRequest(address=self._connection.route.address)
+        return self._connection.call(lambda to: to.fleet.CreateSignIn, request).url
+
     def backup(self, file: str | os.PathLike[str], *, force: bool = False) -> None:
         """Saves the queue's state: jobs with their secrets, workers and tokens, but no outputs."""
         from gpuq_sdk import backups

@@ -12,7 +12,7 @@ from gpuq_sdk import submission
 from gpuq_sdk.admin import FleetCalls
 from gpuq_sdk.connection import PATIENCE, Connection
 from gpuq_sdk.errors import NotFoundError, WaitTimeoutError
-from gpuq_sdk.models import Attempt, Job, LogPart
+from gpuq_sdk.models import Job, LogPart
 from gpuq_sdk.selection import Ids, Jobs, one_id, selector, utf8
 from gpuq_sdk.submission import Duration, Options, PathLike, SweepOptions
 from gpuq_sdk.units import format_duration, parse_duration
@@ -160,14 +160,11 @@ class Client(FleetCalls):
             request.ClearField("tail_lines")
             if part.HasField("ended"):
                 request.attempt, request.offset = part.attempt + 1, 0
-                yield LogPart(part.attempt, ended=Attempt.of(part.ended))
-                if attempt:
-                    return
-            elif not part.HasField("began"):
-                yield LogPart(part.attempt, part.data)
-            elif part.attempt > began:
+            if not part.HasField("began") or part.attempt > began:
                 began = part.attempt
-                yield LogPart(part.attempt, began=Attempt.of(part.began))
+                yield LogPart.of(part)
+            if attempt and part.HasField("ended"):
+                return
 
     def cancel(self, jobs: Jobs | Ids, *, dry_run: bool = False) -> list[Job]:
         """Returns the jobs that are cancelled or stopping now; ended ones stay as they are."""

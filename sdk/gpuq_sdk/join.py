@@ -88,6 +88,10 @@ def split_address(address: str) -> tuple[str, int | None]:
     return match[1], int(match[2]) if match[2] else None
 
 
+def is_loopback(host: str) -> bool:
+    return bool(re.fullmatch(r"localhost|\[::1\]|127(\.[0-9]+){3}", host))
+
+
 def with_port(address: str, default: int) -> str:
     host, port = split_address(address)
     return f"{host}:{port or default}"

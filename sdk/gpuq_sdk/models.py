@@ -1,5 +1,7 @@
 """What the client returns. `to_json` gives each as `gpuqctl --json` prints it."""
 
+import codecs
+import json
 from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -7,6 +9,7 @@ from typing import Any
 
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1.job_service_pb2 import ReadLogResponse
 
 
 class JobState(StrEnum):
@@ -158,6 +161,26 @@ class LogPart:
     data: bytes = b""
     began: Attempt | None = None
     ended: Attempt | None = None
+
+    @classmethod
+    def of(cls, part: ReadLogResponse) -> "LogPart":
+        marks = (
+            Attempt.of(each) if each else None
+            for each in (_optional(part, "began"), _optional(part, "ended"))
+        )
+        return cls(part.attempt, part.data, *marks)
+
+
+class LogLines:
+    """A log as lines of JSON. A character that is split between two parts stays whole."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def encode(self, part: LogPart) -> str:
+        text = self._decoder.decode(part.data, final=part.ended is not None)
+        marks = {"began": to_json(part.began), "ended": to_json(part.ended)}
+        return json.dumps({"attempt": part.attempt, "text": text, **marks}) + "\n"
 
 
 @dataclass(frozen=True)

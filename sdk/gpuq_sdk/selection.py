@@ -37,7 +37,7 @@ def id_ranges(ids: Ids) -> list[tuple[int, int]]:
     for word in (part for each in words for part in str(each).replace(",", " ").split()):
         match = _RANGE.fullmatch(word)
         if match is None:
-            raise InvalidArgumentError(f"{word!r} is not a job id; write ids like 7 or 12-19")
+            raise InvalidArgumentError(f"{word[:40]!r} is not a job id; write ids like 7 or 12-19")
         first, last = int(match[1]), int(match[2] or match[1])
         if last < first:
             raise InvalidArgumentError(f"the range {word} is empty; write {last}-{first}")
@@ -76,7 +76,9 @@ def utf8(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise InvalidArgumentError(f"{text!r} is not valid UTF-8; rename or re-encode it") from None
+        raise InvalidArgumentError(
+            f"{text[:200]!r} is not valid UTF-8; rename or re-encode it"
+        ) from None
     return text
 
 

@@ -89,13 +89,13 @@ def build(
             max_parallel=options.get("max_parallel", 0),
             dry_run=options.get("dry_run", False),
         )
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InvalidArgumentError(f"an option has the wrong type or size ({error})") from None
     for name, values in options.get("params", {}).items():
         listed = param_values(name, values) if isinstance(values, str) else map(str, values)
         request.params.add(name=utf8(name), values=map(utf8, listed))
     uploads = _add_inputs(request.spec, options)
-    ordered = sorted(map(Path, scripts), key=_natural_order)
+    ordered = sorted(map(Path, scripts), key=natural_order)
     request.scripts.extend(_script(path, uploads.get(WORKDIR)) for path in ordered)
     return request, uploads
 
@@ -201,9 +201,9 @@ def _existing(what: str, given: PathLike) -> Path:
     return path.resolve()
 
 
-def _natural_order(path: Path) -> tuple[list[object], str]:
+def natural_order(path: PathLike) -> tuple[list[object], str]:
     """So that 2_train.sh comes before 10_eval.sh."""
-    parts = re.split(r"([0-9]+)", path.name)
+    parts = re.split(r"([0-9]+)", Path(path).name[:255])
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(path)
 
 

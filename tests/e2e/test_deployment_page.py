@@ -21,6 +21,8 @@ PAGE = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text().replac
 def test_the_deployment_page_gives_a_working_cluster(tmp_path, servers):
     port, store = free_port(), servers.config
 
+    peer_port = free_port()
+
     def localise(text, host=0):
         text = (
             text.replace("%l", f"q{host}")
@@ -33,7 +35,7 @@ def test_the_deployment_page_gives_a_working_cluster(tmp_path, servers):
         for old, new in {
             ":7440": f":{port}",
             ":2379": f":{port + 1}",
-            ":2380": f":{port + 2}",
+            ":2380": f":{peer_port}",
             "/etc/gpuq": str(tmp_path),
             "/var/lib/gpuq-etcd": f"{tmp_path}/etcd{host}",
             "/usr/bin/etcd": store.etcd_program,

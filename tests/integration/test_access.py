@@ -27,7 +27,7 @@ ALLOWED = {
         ["SubmitJob", "GetJob", "ListJobs", "WatchJob", "ReadLog", "ListWorkers"], PEOPLE
     ),
     **dict.fromkeys(["CancelJob", "CancelJobs", "RetryJobs", "UpdateJobs", "RemoveJobs"], PEOPLE),
-    **dict.fromkeys(["SendInput", "ReceiveOutput", "Diagnose"], PEOPLE),
+    **dict.fromkeys(["SendInput", "ReceiveOutput", "Diagnose", "CreateSignIn"], PEOPLE),
     **{name: {"admin"} for name in ["SetDrain", "ForgetWorkers", "EditClass"]},
     **{
         name: {"admin"}

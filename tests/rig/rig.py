@@ -31,6 +31,7 @@ from gpuq_sdk import join as joins
 from gpuq_sdk.errors import UnavailableError
 from gpuq_sdk.supervision import Part, recorded, spawn
 from gpuq_sdk.v1.records_pb2 import SubmissionRecord
+from tests.rig.curl import curl
 from tests.rig.gpus import Gpus
 from tests.rig.link import Link
 
@@ -215,9 +216,9 @@ class Rig(Processes):
         self._worker_join, self._supervised, self.notes = None, [], []
         coordinators = coordinators or {"coordinator": {}}
         self.ports = {name: free_port() for name in coordinators}
-        self.config = replace(
-            servers.config, port=min(self.ports.values()), prefix=f"t{self.mark}", **settings
-        )
+        settings = {"port": min(self.ports.values()), "prefix": f"t{self.mark}", **settings}
+        self.config = replace(servers.config, **settings)
+        self.web = f"http://127.0.0.1:{self.config.port + 2}"
         self.join = parts.local_join(servers.cluster, self.config, "admin")
         self.join.addresses[:] = [f"127.0.0.1:{port}" for port in self.ports.values()]
         self.env["GPUQ_JOIN"] = joins.encode(self.join)
@@ -304,6 +305,11 @@ class Rig(Processes):
         )
         return gpus
 
+    def add_simulated(self, count):
+        """Eight to a node, in one process. They run nothing, and never end a job."""
+        command = [sys.executable, Path(__file__).with_name("simulated.py"), str(count)]
+        self.start(Part("simulated", list(map(str, command)), {"GPUQ_JOIN": self.worker_join}))
+
     def add_workers(self, *names, **options):
         for name in names:
             self.add_worker(name, wait=False, **options)
@@ -388,6 +394,11 @@ class Rig(Processes):
     def ctl(self, *arguments, expect=0, env=None, **options):
         options.setdefault("cwd", self.folder)
         return gpuqctl(*arguments, expect=expect, env=self.env | (env or {}), **options)
+
+    def curl(self, path, *arguments, token="", **options):
+        """As the admin, unless given another token, or None."""
+        token = self.join.token if token == "" else token
+        return curl(self.web + path, *arguments, token=token, cwd=self.folder, **options)
 
     def json(self, *arguments, **options):
         return json.loads(self.ctl("--json", *arguments, **options).stdout)

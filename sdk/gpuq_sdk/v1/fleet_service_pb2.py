@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from gpuq_sdk.v1 import fleet_pb2 as gpuq_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgpuq/v1/fleet_service.proto\x12\x07gpuq.v1\x1a\x13gpuq/v1/fleet.proto\"\x13\n\x11GetClusterRequest\"\xa0\x01\n\x12GetClusterResponse\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x1e\n\x06\x63\x61ller\x18\x03 \x01(\x0b\x32\x0e.gpuq.v1.Token\x12\x13\n\x0bqueued_jobs\x18\x04 \x01(\x04\x12\x14\n\x0crunning_jobs\x18\x05 \x01(\x04\x12\x1a\n\x12worker_ttl_seconds\x18\x06 \x01(\x01\"K\n\x12ListWorkersRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"P\n\x13ListWorkersResponse\x12 \n\x07workers\x18\x01 \x03(\x0b\x32\x0f.gpuq.v1.Worker\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"?\n\x0fSetDrainRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x0f\n\x07\x64rained\x18\x02 \x01(\x08\x12\x0b\n\x03now\x18\x03 \x01(\x08\"4\n\x10SetDrainResponse\x12 \n\x07workers\x18\x01 \x03(\x0b\x32\x0f.gpuq.v1.Worker\"&\n\x14\x46orgetWorkersRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\"9\n\x15\x46orgetWorkersResponse\x12 \n\x07workers\x18\x01 \x03(\x0b\x32\x0f.gpuq.v1.Worker\"A\n\x10\x45\x64itClassRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07targets\x18\x02 \x03(\t\x12\x0e\n\x06remove\x18\x03 \x01(\x08\"5\n\x11\x45\x64itClassResponse\x12 \n\x07workers\x18\x01 \x03(\x0b\x32\x0f.gpuq.v1.Worker\"[\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1b\n\x04role\x18\x02 \x01(\x0e\x32\r.gpuq.v1.Role\x12\x1a\n\x12\x65xpires_in_seconds\x18\x03 \x01(\x01\"Q\n\x13\x43reateTokenResponse\x12\x1d\n\x05token\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Token\x12\x1b\n\x04join\x18\x02 \x01(\x0b\x32\r.gpuq.v1.Join\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"M\n\x12ListTokensResponse\x12\x1e\n\x06tokens\x18\x01 \x03(\x0b\x32\x0e.gpuq.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"1\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"\x15\n\x13RevokeTokenResponse\"\x11\n\x0f\x44iagnoseRequest\":\n\x07\x46inding\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x0e\n\x06remedy\x18\x03 \x01(\t\"6\n\x10\x44iagnoseResponse\x12\"\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x10.gpuq.v1.Finding\"\x9d\x01\n\nBackupPart\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0e\n\x06prefix\x18\x02 \x01(\t\x12\x31\n\x07records\x18\x03 \x03(\x0b\x32 .gpuq.v1.BackupPart.RecordsEntry\x12\x0c\n\x04last\x18\x04 \x01(\x08\x1a.\n\x0cRecordsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x0f\n\rBackupRequest\"3\n\x0e\x42\x61\x63kupResponse\x12!\n\x04part\x18\x01 \x01(\x0b\x32\x13.gpuq.v1.BackupPart\"3\n\x0eRestoreRequest\x12!\n\x04part\x18\x01 \x01(\x0b\x32\x13.gpuq.v1.BackupPart\"\x1f\n\x0fRestoreResponse\x12\x0c\n\x04jobs\x18\x01 \x01(\x04\x32\x8d\x06\n\x0c\x46leetService\x12\x45\n\nGetCluster\x12\x1a.gpuq.v1.GetClusterRequest\x1a\x1b.gpuq.v1.GetClusterResponse\x12H\n\x0bListWorkers\x12\x1b.gpuq.v1.ListWorkersRequest\x1a\x1c.gpuq.v1.ListWorkersResponse\x12?\n\x08SetDrain\x12\x18.gpuq.v1.SetDrainRequest\x1a\x19.gpuq.v1.SetDrainResponse\x12N\n\rForgetWorkers\x12\x1d.gpuq.v1.ForgetWorkersRequest\x1a\x1e.gpuq.v1.ForgetWorkersResponse\x12\x42\n\tEditClass\x12\x19.gpuq.v1.EditClassRequest\x1a\x1a.gpuq.v1.EditClassResponse\x12H\n\x0b\x43reateToken\x12\x1b.gpuq.v1.CreateTokenRequest\x1a\x1c.gpuq.v1.CreateTokenResponse\x12\x45\n\nListTokens\x12\x1a.gpuq.v1.ListTokensRequest\x1a\x1b.gpuq.v1.ListTokensResponse\x12H\n\x0bRevokeToken\x12\x1b.gpuq.v1.RevokeTokenRequest\x1a\x1c.gpuq.v1.RevokeTokenResponse\x12?\n\x08\x44iagnose\x12\x18.gpuq.v1.DiagnoseRequest\x1a\x19.gpuq.v1.DiagnoseResponse\x12;\n\x06\x42\x61\x63kup\x12\x16.gpuq.v1.BackupRequest\x1a\x17.gpuq.v1.BackupResponse0\x01\x12>\n\x07Restore\x12\x17.gpuq.v1.RestoreRequest\x1a\x18.gpuq.v1.RestoreResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgpuq/v1/fleet_service.proto\x12\x07gpuq.v1\x1a\x13gpuq/v1/fleet.proto\"\x13\n\x11GetClusterRequest\"\xa0\x01\n\x12GetClusterResponse\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x1e\n\x06\x63\x61ller\x18\x03 \x01(\x0b\x32\x0e.gpuq.v1.Token\x12\x13\n\x0bqueued_jobs\x18\x04 \x01(\x04\x12\x14\n\x0crunning_jobs\x18\x05 \x01(\x04\x12\x1a\n\x12worker_ttl_seconds\x18\x06 \x01(\x01\"K\n\x12ListWorkersRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"P\n\x13ListWorkersResponse\x12 \n\x07workers\x18\x01 \x03(\x0b\x32\x0f.gpuq.v1.Worker\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"?\n\x0fSetDrainRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x0f\n\x07\x64rained\x18\x02 \x01(\x08\x12\x0b\n\x03now\x18\x03 \x01(\x08\"4\n\x10SetDrainResponse\x12 \n\x07workers\x18\x01 \x03(\x0b\x32\x0f.gpuq.v1.Worker\"&\n\x14\x46orgetWorkersRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\"9\n\x15\x46orgetWorkersResponse\x12 \n\x07workers\x18\x01 \x03(\x0b\x32\x0f.gpuq.v1.Worker\"A\n\x10\x45\x64itClassRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07targets\x18\x02 \x03(\t\x12\x0e\n\x06remove\x18\x03 \x01(\x08\"5\n\x11\x45\x64itClassResponse\x12 \n\x07workers\x18\x01 \x03(\x0b\x32\x0f.gpuq.v1.Worker\"[\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1b\n\x04role\x18\x02 \x01(\x0e\x32\r.gpuq.v1.Role\x12\x1a\n\x12\x65xpires_in_seconds\x18\x03 \x01(\x01\"Q\n\x13\x43reateTokenResponse\x12\x1d\n\x05token\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Token\x12\x1b\n\x04join\x18\x02 \x01(\x0b\x32\r.gpuq.v1.Join\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"M\n\x12ListTokensResponse\x12\x1e\n\x06tokens\x18\x01 \x03(\x0b\x32\x0e.gpuq.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"1\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"\x15\n\x13RevokeTokenResponse\"&\n\x13\x43reateSignInRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"#\n\x14\x43reateSignInResponse\x12\x0b\n\x03url\x18\x01 \x01(\t\"\x11\n\x0f\x44iagnoseRequest\":\n\x07\x46inding\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x0e\n\x06remedy\x18\x03 \x01(\t\"6\n\x10\x44iagnoseResponse\x12\"\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x10.gpuq.v1.Finding\"\x9d\x01\n\nBackupPart\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0e\n\x06prefix\x18\x02 \x01(\t\x12\x31\n\x07records\x18\x03 \x03(\x0b\x32 .gpuq.v1.BackupPart.RecordsEntry\x12\x0c\n\x04last\x18\x04 \x01(\x08\x1a.\n\x0cRecordsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x0f\n\rBackupRequest\"3\n\x0e\x42\x61\x63kupResponse\x12!\n\x04part\x18\x01 \x01(\x0b\x32\x13.gpuq.v1.BackupPart\"3\n\x0eRestoreRequest\x12!\n\x04part\x18\x01 \x01(\x0b\x32\x13.gpuq.v1.BackupPart\"\x1f\n\x0fRestoreResponse\x12\x0c\n\x04jobs\x18\x01 \x01(\x04\x32\xda\x06\n\x0c\x46leetService\x12\x45\n\nGetCluster\x12\x1a.gpuq.v1.GetClusterRequest\x1a\x1b.gpuq.v1.GetClusterResponse\x12H\n\x0bListWorkers\x12\x1b.gpuq.v1.ListWorkersRequest\x1a\x1c.gpuq.v1.ListWorkersResponse\x12?\n\x08SetDrain\x12\x18.gpuq.v1.SetDrainRequest\x1a\x19.gpuq.v1.SetDrainResponse\x12N\n\rForgetWorkers\x12\x1d.gpuq.v1.ForgetWorkersRequest\x1a\x1e.gpuq.v1.ForgetWorkersResponse\x12\x42\n\tEditClass\x12\x19.gpuq.v1.EditClassRequest\x1a\x1a.gpuq.v1.EditClassResponse\x12H\n\x0b\x43reateToken\x12\x1b.gpuq.v1.CreateTokenRequest\x1a\x1c.gpuq.v1.CreateTokenResponse\x12\x45\n\nListTokens\x12\x1a.gpuq.v1.ListTokensRequest\x1a\x1b.gpuq.v1.ListTokensResponse\x12H\n\x0bRevokeToken\x12\x1b.gpuq.v1.RevokeTokenRequest\x1a\x1c.gpuq.v1.RevokeTokenResponse\x12K\n\x0c\x43reateSignIn\x12\x1c.gpuq.v1.CreateSignInRequest\x1a\x1d.gpuq.v1.CreateSignInResponse\x12?\n\x08\x44iagnose\x12\x18.gpuq.v1.DiagnoseRequest\x1a\x19.gpuq.v1.DiagnoseResponse\x12;\n\x06\x42\x61\x63kup\x12\x16.gpuq.v1.BackupRequest\x1a\x17.gpuq.v1.BackupResponse0\x01\x12>\n\x07Restore\x12\x17.gpuq.v1.RestoreRequest\x1a\x18.gpuq.v1.RestoreResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -66,24 +66,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REVOKETOKENREQUEST']._serialized_end=1108
   _globals['_REVOKETOKENRESPONSE']._serialized_start=1110
   _globals['_REVOKETOKENRESPONSE']._serialized_end=1131
-  _globals['_DIAGNOSEREQUEST']._serialized_start=1133
-  _globals['_DIAGNOSEREQUEST']._serialized_end=1150
-  _globals['_FINDING']._serialized_start=1152
-  _globals['_FINDING']._serialized_end=1210
-  _globals['_DIAGNOSERESPONSE']._serialized_start=1212
-  _globals['_DIAGNOSERESPONSE']._serialized_end=1266
-  _globals['_BACKUPPART']._serialized_start=1269
-  _globals['_BACKUPPART']._serialized_end=1426
-  _globals['_BACKUPPART_RECORDSENTRY']._serialized_start=1380
-  _globals['_BACKUPPART_RECORDSENTRY']._serialized_end=1426
-  _globals['_BACKUPREQUEST']._serialized_start=1428
-  _globals['_BACKUPREQUEST']._serialized_end=1443
-  _globals['_BACKUPRESPONSE']._serialized_start=1445
-  _globals['_BACKUPRESPONSE']._serialized_end=1496
-  _globals['_RESTOREREQUEST']._serialized_start=1498
-  _globals['_RESTOREREQUEST']._serialized_end=1549
-  _globals['_RESTORERESPONSE']._serialized_start=1551
-  _globals['_RESTORERESPONSE']._serialized_end=1582
-  _globals['_FLEETSERVICE']._serialized_start=1585
-  _globals['_FLEETSERVICE']._serialized_end=2366
+  _globals['_CREATESIGNINREQUEST']._serialized_start=1133
+  _globals['_CREATESIGNINREQUEST']._serialized_end=1171
+  _globals['_CREATESIGNINRESPONSE']._serialized_start=1173
+  _globals['_CREATESIGNINRESPONSE']._serialized_end=1208
+  _globals['_DIAGNOSEREQUEST']._serialized_start=1210
+  _globals['_DIAGNOSEREQUEST']._serialized_end=1227
+  _globals['_FINDING']._serialized_start=1229
+  _globals['_FINDING']._serialized_end=1287
+  _globals['_DIAGNOSERESPONSE']._serialized_start=1289
+  _globals['_DIAGNOSERESPONSE']._serialized_end=1343
+  _globals['_BACKUPPART']._serialized_start=1346
+  _globals['_BACKUPPART']._serialized_end=1503
+  _globals['_BACKUPPART_RECORDSENTRY']._serialized_start=1457
+  _globals['_BACKUPPART_RECORDSENTRY']._serialized_end=1503
+  _globals['_BACKUPREQUEST']._serialized_start=1505
+  _globals['_BACKUPREQUEST']._serialized_end=1520
+  _globals['_BACKUPRESPONSE']._serialized_start=1522
+  _globals['_BACKUPRESPONSE']._serialized_end=1573
+  _globals['_RESTOREREQUEST']._serialized_start=1575
+  _globals['_RESTOREREQUEST']._serialized_end=1626
+  _globals['_RESTORERESPONSE']._serialized_start=1628
+  _globals['_RESTORERESPONSE']._serialized_end=1659
+  _globals['_FLEETSERVICE']._serialized_start=1662
+  _globals['_FLEETSERVICE']._serialized_end=2520
 # @@protoc_insertion_point(module_scope)

@@ -382,6 +382,42 @@ class RevokeTokenResponse(google.protobuf.message.Message):
 global___RevokeTokenResponse = RevokeTokenResponse
 
 @typing.final
+class CreateSignInRequest(google.protobuf.message.Message):
+    """Asks for a sign-in link."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: builtins.int
+    address: builtins.str
+    """The HOST:PORT that this call dialled, beside which the page is. Default: the advertised one."""
+    def __init__(
+        self,
+        *,
+        address: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address"]) -> None: ...
+
+global___CreateSignInRequest = CreateSignInRequest
+
+@typing.final
+class CreateSignInResponse(google.protobuf.message.Message):
+    """A sign-in link."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    URL_FIELD_NUMBER: builtins.int
+    url: builtins.str
+    """It works once, within ten minutes."""
+    def __init__(
+        self,
+        *,
+        url: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["url", b"url"]) -> None: ...
+
+global___CreateSignInResponse = CreateSignInResponse
+
+@typing.final
 class DiagnoseRequest(google.protobuf.message.Message):
     """Asks for the coordinator's checks."""
 

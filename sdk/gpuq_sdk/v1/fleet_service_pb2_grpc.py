@@ -75,6 +75,11 @@ class FleetServiceStub(object):
                 request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.RevokeTokenRequest.SerializeToString,
                 response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.RevokeTokenResponse.FromString,
                 _registered_method=True)
+        self.CreateSignIn = channel.unary_unary(
+                '/gpuq.v1.FleetService/CreateSignIn',
+                request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.CreateSignInRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.CreateSignInResponse.FromString,
+                _registered_method=True)
         self.Diagnose = channel.unary_unary(
                 '/gpuq.v1.FleetService/Diagnose',
                 request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.DiagnoseRequest.SerializeToString,
@@ -152,6 +157,13 @@ class FleetServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateSignIn(self, request, context):
+        """Returns a link that signs one browser in to the web page, as the caller.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Diagnose(self, request, context):
         """Checks the coordinator's own links.
         """
@@ -215,6 +227,11 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.RevokeToken,
                     request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.RevokeTokenRequest.FromString,
                     response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.RevokeTokenResponse.SerializeToString,
+            ),
+            'CreateSignIn': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateSignIn,
+                    request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.CreateSignInRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.CreateSignInResponse.SerializeToString,
             ),
             'Diagnose': grpc.unary_unary_rpc_method_handler(
                     servicer.Diagnose,
@@ -449,6 +466,33 @@ class FleetService(object):
             '/gpuq.v1.FleetService/RevokeToken',
             gpuq_dot_v1_dot_fleet__service__pb2.RevokeTokenRequest.SerializeToString,
             gpuq_dot_v1_dot_fleet__service__pb2.RevokeTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateSignIn(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.FleetService/CreateSignIn',
+            gpuq_dot_v1_dot_fleet__service__pb2.CreateSignInRequest.SerializeToString,
+            gpuq_dot_v1_dot_fleet__service__pb2.CreateSignInResponse.FromString,
             options,
             channel_credentials,
             insecure,

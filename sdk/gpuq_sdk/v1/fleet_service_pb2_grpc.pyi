@@ -69,6 +69,12 @@ class FleetServiceStub:
     ]
     """Deletes a token and closes its streams. For admins."""
 
+    CreateSignIn: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.CreateSignInRequest,
+        gpuq_sdk.v1.fleet_service_pb2.CreateSignInResponse,
+    ]
+    """Returns a link that signs one browser in to the web page, as the caller."""
+
     Diagnose: grpc.UnaryUnaryMultiCallable[
         gpuq_sdk.v1.fleet_service_pb2.DiagnoseRequest,
         gpuq_sdk.v1.fleet_service_pb2.DiagnoseResponse,
@@ -137,6 +143,12 @@ class FleetServiceAsyncStub:
         gpuq_sdk.v1.fleet_service_pb2.RevokeTokenResponse,
     ]
     """Deletes a token and closes its streams. For admins."""
+
+    CreateSignIn: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.CreateSignInRequest,
+        gpuq_sdk.v1.fleet_service_pb2.CreateSignInResponse,
+    ]
+    """Returns a link that signs one browser in to the web page, as the caller."""
 
     Diagnose: grpc.aio.UnaryUnaryMultiCallable[
         gpuq_sdk.v1.fleet_service_pb2.DiagnoseRequest,
@@ -222,6 +234,14 @@ class FleetServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.RevokeTokenResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.RevokeTokenResponse]]:
         """Deletes a token and closes its streams. For admins."""
+
+    @abc.abstractmethod
+    def CreateSignIn(
+        self,
+        request: gpuq_sdk.v1.fleet_service_pb2.CreateSignInRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.CreateSignInResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.CreateSignInResponse]]:
+        """Returns a link that signs one browser in to the web page, as the caller."""
 
     @abc.abstractmethod
     def Diagnose(

@@ -241,12 +241,15 @@ class ListJobsRequest(google.protobuf.message.Message):
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     RECENTLY_FINISHED_FIELD_NUMBER: builtins.int
+    NEWEST_FIRST_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """At most 1000, which is the default. A page may be shorter without being the last."""
     page_token: builtins.str
     """From the page before."""
     recently_finished: builtins.bool
     """Only the 20 jobs that ended last."""
+    newest_first: builtins.bool
+    """Highest id first."""
     @property
     def selector(self) -> global___Selector:
         """Empty for all jobs."""
@@ -258,9 +261,10 @@ class ListJobsRequest(google.protobuf.message.Message):
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
         recently_finished: builtins.bool = ...,
+        newest_first: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["selector", b"selector"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "recently_finished", b"recently_finished", "selector", b"selector"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["newest_first", b"newest_first", "page_size", b"page_size", "page_token", b"page_token", "recently_finished", b"recently_finished", "selector", b"selector"]) -> None: ...
 
 global___ListJobsRequest = ListJobsRequest
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from gpuq_cli import output
+from gpuq_cli import completion, output
 from gpuq_sdk import join as joins
 from gpuq_sdk.client import Client, Progress
 from gpuq_sdk.errors import UnavailableError
@@ -66,16 +66,22 @@ def selects_jobs(changes: bool = False) -> Callable[[Callable[..., Any]], Callab
             return command(*first, jobs=jobs, **arguments)
 
         options = [
-            click.argument("ids", nargs=-1, metavar="[JOBS]..."),
+            click.argument("ids", nargs=-1, metavar="[JOBS]...", shell_complete=completion.job_ids),
             click.option("--name", default="", metavar="GLOB", help="Jobs with such a name."),
             click.option(
-                "--state", "states", multiple=True, metavar="S", help="Jobs in this state."
+                "--state",
+                "states",
+                multiple=True,
+                metavar="S",
+                shell_complete=completion.states,
+                help="Jobs in this state.",
             ),
             click.option("--user", default="", metavar="U", help="This user's jobs."),
             click.option(
                 "--on",
                 default="",
                 metavar="TARGET",
+                shell_complete=completion.targets,
                 help="Jobs on, or pinned to, this worker or node.",
             ),
         ]
@@ -100,4 +106,6 @@ def require_some(jobs: Jobs) -> Jobs:
     return jobs
 
 
-JOB = click.argument("job", type=click.IntRange(0, 10**12 - 1), metavar="JOB")
+JOB = click.argument(
+    "job", type=click.IntRange(0, 10**12 - 1), metavar="JOB", shell_complete=completion.job_ids
+)

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ import grpc
 
 from gpuq_coordinator.rules.state import Settings
 from gpuq_coordinator.server import Server
-from gpuq_coordinator.settings import Config, ConfiguredToken
+from gpuq_coordinator.settings import Config, ConfiguredToken, WebSettings
 from gpuq_coordinator.storage.store import StoreSettings
 from gpuq_sdk import program
 from gpuq_sdk.contract import DEFAULT_PORT, MIN_WORKER_TTL, VERSION, check_name
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.join import read_ca, with_port
+from gpuq_sdk.join import read_ca, split_address, with_port
 from gpuq_sdk.program import DURATION, SIZE, setting
 from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, ROLE_WORKER
 
@@ -41,6 +42,8 @@ MIN_TOKEN = 24
 @setting("--prefix", default="gpuq", help="The start of every key, in etcd and in the bucket.")
 @setting("--listen", default=f"127.0.0.1:{DEFAULT_PORT}", help="The address to serve gRPC on.")
 @setting("--advertise", default="", help="This coordinator's address, then the others', by commas.")
+@setting("--web-listen", default="", help="The address for HTTP, or off. Default: two ports above.")
+@setting("--web-url", default="", help="The web page's URL, if it is behind a proxy.")
 @setting("--tls-cert", type=FILE, required=True, help="The certificate; reread when it changes.")
 @setting("--tls-key", type=FILE, required=True, help="Its key.")
 @setting("--tls-ca", type=FILE, required=True, help="The CA that signed it, for join strings.")
@@ -90,6 +93,7 @@ def _configure(flags: dict[str, Any]) -> Config:
         server_name=flags["tls_server_name"],
         ca=read_ca(flags["tls_ca"]),
         certificate=flags["tls_cert"],
+        key=flags["tls_key"],
         credentials=_server_credentials(flags["tls_cert"], flags["tls_key"]),
         etcd=[with_port(each, 2379) for each in members],
         etcd_credentials=_etcd_credentials(flags),
@@ -104,10 +108,22 @@ def _configure(flags: dict[str, Any]) -> Config:
             secret_key=flags["store_secret_key"],
             ca=flags["store_ca"],
         ),
+        web=_web(flags, listen),
         tokens=[ConfiguredToken(n, role, _secret(flags[f])) for n, role, f in files if flags[f]],
         rules=Settings(flags["worker_ttl"], flags["upload_timeout"]),
         keep=flags["keep"],
     )
+
+
+def _web(flags: dict[str, Any], listen: str) -> WebSettings | None:
+    if flags["web_listen"] == "off":
+        return None
+    if flags["web_url"] and not re.fullmatch(r"https?://[\w.:\[\]-]+/?", flags["web_url"]):
+        raise InvalidArgumentError("write --web-url like https://gpuq.example.org, with no path")
+    own_host, _, own_port = listen.rpartition(":")
+    host, port = split_address(flags["web_listen"] or own_host)
+    port = port or int(own_port) + 2
+    return WebSettings(host, port, port - int(own_port), flags["web_url"].rstrip("/"))
 
 
 def _secret(file: Path) -> str:

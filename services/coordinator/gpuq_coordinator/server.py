@@ -1,4 +1,4 @@
-"""Serves gRPC for the life of the process, and leads whenever it can."""
+"""Serves gRPC and HTTP for the life of the process, and leads whenever it can."""
 
 import asyncio
 import logging
@@ -22,6 +22,8 @@ from gpuq_coordinator.state.leader import Deposed, Leadership
 from gpuq_coordinator.state.upkeep import Upkeep
 from gpuq_coordinator.storage.store import Store
 from gpuq_coordinator.term import Term
+from gpuq_coordinator.web import app as web
+from gpuq_coordinator.web.metrics import Metrics
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1 import fleet_service_pb2, job_service_pb2, snapshot_service_pb2, worker_service_pb2
@@ -58,9 +60,14 @@ class Server:
         self._etcd = Etcd(config.etcd, config.etcd_credentials)
         self._layout = Layout(config.store.prefix)
         self._health = health.aio.HealthServicer()
+        self._metrics = Metrics(self._gate)
 
     async def run(self) -> None:
         server = self._grpc_server()
+        async with web.serving(self._config, self._gate, self._metrics):
+            await self._serve(server)
+
+    async def _serve(self, server: grpc.aio.Server) -> None:
         await self._set_serving(False)
         await server.start()
         log.info("listening on %s", self._config.listen)
@@ -131,6 +138,7 @@ class Server:
                 database = Database(self._etcd, self._layout, leadership)
                 state = await database.load(self._config.rules)
                 term = Term(self._config, state, database, self._store, upkeep)
+                term.engine.listeners.append(self._metrics.record)
                 term.start(group)
                 await term.engine.apply(lambda state, now: None)
                 self._gate.term = term

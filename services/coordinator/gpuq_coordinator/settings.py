@@ -8,6 +8,8 @@ import grpc
 
 from gpuq_coordinator.rules.state import Settings
 from gpuq_coordinator.storage.store import StoreSettings
+from gpuq_sdk.contract import DEFAULT_PORT
+from gpuq_sdk.join import is_loopback, split_address
 from gpuq_sdk.v1.fleet_pb2 import Role
 
 
@@ -15,6 +17,29 @@ class ConfiguredToken(NamedTuple):
     name: str
     role: Role.ValueType
     secret: str
+
+
+@dataclass(frozen=True)
+class WebSettings:
+    host: str
+    port: int
+    distance: int
+    """From the gRPC port. A tunnel or a port forward is taken to keep it."""
+    url: str
+    """Where browsers find it, if not beside the gRPC port."""
+
+    @property
+    def tls(self) -> bool:
+        return not is_loopback(self.host)
+
+    def url_beside(self, address: str) -> str:
+        host, port = split_address(address)
+        if not (self.tls or is_loopback(host)):
+            host = self.host
+        beside = (
+            f"{'https' if self.tls else 'http'}://{host}:{(port or DEFAULT_PORT) + self.distance}"
+        )
+        return self.url or beside
 
 
 @dataclass(frozen=True)
@@ -26,11 +51,14 @@ class Config:
     ca: bytes
     """In DER."""
     certificate: Path
+    key: Path
     credentials: grpc.ServerCredentials
     etcd: list[str]
     etcd_credentials: grpc.ChannelCredentials | None
     etcd_quota: int
     store: StoreSettings
+    web: WebSettings | None
     tokens: list[ConfiguredToken]
+    """The admin's first."""
     rules: Settings
     keep: float

@@ -7,11 +7,13 @@ from contextlib import contextmanager, suppress
 
 from gpuq_coordinator import clock
 from gpuq_coordinator.api.sessions import Sessions
+from gpuq_coordinator.api.sign_ins import SignIns
 from gpuq_coordinator.rules import admin, timers
 from gpuq_coordinator.rules.state import Changes, State, Table
 from gpuq_coordinator.settings import Config
 from gpuq_coordinator.state.database import Database
 from gpuq_coordinator.state.engine import Engine
+from gpuq_coordinator.state.timeline import Timeline
 from gpuq_coordinator.state.upkeep import Upkeep
 from gpuq_coordinator.storage.collector import Collector
 from gpuq_coordinator.storage.logs import Logs
@@ -20,7 +22,7 @@ from gpuq_sdk.errors import AuthenticationError, UnavailableError
 
 
 def hash_secret(secret: str) -> bytes:
-    return hashlib.sha256(secret.encode()).digest()
+    return hashlib.sha256(secret.encode(errors="replace")).digest()
 
 
 class Term:
@@ -30,6 +32,8 @@ class Term:
         self.config, self.database, self.store, self.upkeep = config, database, store, upkeep
         self.engine = Engine(state, database)
         self.sessions = Sessions(self.engine, database)
+        self.sign_ins = SignIns(state, config.tokens[0].secret)
+        self.timeline = Timeline(self.engine, database)
         self.logs = Logs(store)
         self.collector = Collector(self.engine, database, store, self.logs)
         self.calls: dict[asyncio.Timeout, bytes] = {}

@@ -2,7 +2,7 @@
 
 import click
 
-from gpuq_cli import job_views
+from gpuq_cli import completion, job_views
 from gpuq_cli.output import Format, formatted, say
 from gpuq_cli.session import connect, require_some, selects_jobs
 from gpuq_sdk.models import Job
@@ -39,8 +39,20 @@ def retry(format: Format, jobs: Jobs, dry_run: bool, fresh: bool) -> None:
     "--priority", type=click.IntRange(-(10**9), 10**9), metavar="N", help="Higher runs first."
 )
 @click.option("--time-limit", type=DURATION, help="Also for a running attempt; 0 lifts it.")
-@click.option("--class", "classes", multiple=True, metavar="C", help="Move them to this class.")
-@click.option("--worker", metavar="TARGET", help="Pin them here; '' lets them run anywhere.")
+@click.option(
+    "--class",
+    "classes",
+    multiple=True,
+    metavar="C",
+    shell_complete=completion.classes,
+    help="Move them to this class.",
+)
+@click.option(
+    "--worker",
+    metavar="TARGET",
+    shell_complete=completion.targets,
+    help="Pin them here; '' lets them run anywhere.",
+)
 @formatted
 def update(
     format: Format,

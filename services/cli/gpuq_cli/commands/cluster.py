@@ -30,7 +30,7 @@ option = click.option
     "--port",
     type=click.IntRange(0, 65533),
     metavar="P",
-    help="7440; the store takes P+1. 0 picks free ports.",
+    help="7440; the store takes P+1, the web page P+2. 0 picks free ports.",
 )
 @option(
     "--advertise",
@@ -82,7 +82,8 @@ def up(format: Format, foreground: bool, **flags: Any) -> None:
         say(
             f"gpuq is up at {summary['coordinator']} ({reach}), with {config.worker_count} {kind} worker(s)."
         )
-        say(f"Data and logs are in {cluster.root}. Next: gpuqctl submit train.sh")
+        say(f"Data and logs are in {cluster.root}.")
+        say("Next: `gpuqctl submit train.sh`, and `gpuqctl dashboard` for the web page.")
 
     format.show(summary, [summary["coordinator"]], tell)
     if foreground:

@@ -5,7 +5,7 @@ from itertools import groupby
 
 import click
 
-from gpuq_cli import job_views, output
+from gpuq_cli import completion, job_views, output
 from gpuq_cli.output import Format, age, formatted, note, say
 from gpuq_cli.session import connect
 from gpuq_sdk.client import Client
@@ -18,7 +18,9 @@ POLL_SECONDS = 0.25
 
 
 @click.command()
-@click.argument("words", nargs=-1, metavar="[TARGET] | forget TARGET")
+@click.argument(
+    "words", nargs=-1, metavar="[TARGET] | forget TARGET", shell_complete=completion.targets
+)
 @formatted
 def workers(format: Format, words: tuple[str, ...]) -> None:
     """Shows workers and their nodes. `workers forget TARGET` drops lost ones."""
@@ -33,7 +35,7 @@ def workers(format: Format, words: tuple[str, ...]) -> None:
 
 
 @click.command()
-@click.argument("target")
+@click.argument("target", shell_complete=completion.targets)
 @click.option("--now", is_flag=True, help="Checkpoint and move the running jobs.")
 @click.option("--wait", is_flag=True, help="Return when the last output and log are stored.")
 @formatted
@@ -60,7 +62,7 @@ def drain(format: Format, target: str, now: bool, wait: bool) -> None:
 
 
 @click.command()
-@click.argument("target")
+@click.argument("target", shell_complete=completion.targets)
 @formatted
 def undrain(format: Format, target: str) -> None:
     """Lets a drained worker or node take jobs again."""
@@ -91,8 +93,8 @@ def list_classes(format: Format) -> None:
 
 
 @classes.command()
-@click.argument("name")
-@click.argument("targets", nargs=-1, required=True)
+@click.argument("name", shell_complete=completion.classes)
+@click.argument("targets", nargs=-1, required=True, shell_complete=completion.targets)
 @formatted
 def add(format: Format, name: str, targets: tuple[str, ...]) -> None:
     """Adds workers or nodes to a class."""
@@ -101,8 +103,8 @@ def add(format: Format, name: str, targets: tuple[str, ...]) -> None:
 
 
 @classes.command()
-@click.argument("name")
-@click.argument("targets", nargs=-1, required=True)
+@click.argument("name", shell_complete=completion.classes)
+@click.argument("targets", nargs=-1, required=True, shell_complete=completion.targets)
 @formatted
 def remove(format: Format, name: str, targets: tuple[str, ...]) -> None:
     """Takes workers or nodes out of a class, even one of their own flags or hardware."""

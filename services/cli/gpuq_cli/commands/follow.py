@@ -1,6 +1,5 @@
 """gpuqctl logs and gpuqctl wait."""
 
-import json
 import sys
 from collections.abc import Iterable
 
@@ -12,7 +11,7 @@ from gpuq_cli.session import JOB, connect, require_some, selects_jobs
 from gpuq_sdk import program
 from gpuq_sdk.client import Client
 from gpuq_sdk.errors import GpuqError, InvalidArgumentError, NotFoundError, WaitTimeoutError
-from gpuq_sdk.models import Job, JobState, LogPart, to_json
+from gpuq_sdk.models import Job, JobState, LogLines, LogPart
 from gpuq_sdk.program import DURATION
 from gpuq_sdk.selection import Ids, Jobs, id_ranges
 from gpuq_sdk.units import format_ids
@@ -36,7 +35,8 @@ def logs(format: Format, job: int, follow: bool, attempt: int | None, tail: int 
             note(f"job {job} never started: {found.message}")
         parts = client.logs(job, follow=follow, attempt=attempt, tail=tail)
         if format.json:
-            _print_json_lines(parts)
+            for line in map(LogLines().encode, parts):
+                click.echo(line, nl=False)
         else:
             _print_log(parts, format.quiet)
 
@@ -119,13 +119,3 @@ def _print_log(parts: Iterable[LogPart], quiet: bool, to_stderr: bool = False) -
                 note(f"attempt {part.attempt} began on {part.began.worker}")
             elif part.ended:
                 note(f"attempt {part.attempt} ended: {job_views.ending(part.ended)}")
-
-
-def _print_json_lines(parts: Iterable[LogPart]) -> None:
-    import codecs
-
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    for part in parts:
-        text = decoder.decode(part.data, final=part.ended is not None)
-        line = {"text": text, "began": to_json(part.began), "ended": to_json(part.ended)}
-        click.echo(json.dumps({"attempt": part.attempt, **line}))

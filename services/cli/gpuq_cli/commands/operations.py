@@ -1,10 +1,10 @@
-"""gpuqctl backup, restore and doctor."""
+"""gpuqctl backup, restore, doctor and dashboard."""
 
 from pathlib import Path
 
 import click
 
-from gpuq_cli.output import Format, formatted, say
+from gpuq_cli.output import Format, formatted, note, say
 from gpuq_cli.session import connect
 from gpuq_sdk.models import Finding
 from gpuq_sdk.program import REFUSED, UNREACHABLE
@@ -41,6 +41,20 @@ def doctor(format: Format) -> int:
     faults = [finding for finding in findings if finding.remedy]
     format.show(findings, (fault.subject for fault in faults), lambda: _tell(findings))
     return UNREACHABLE if faults == findings else REFUSED if faults else 0
+
+
+@click.command()
+@formatted
+def dashboard(format: Format) -> None:
+    """Prints a link that signs you in to the web page."""
+    with connect() as client:
+        url = client.dashboard()
+
+    def tell() -> None:
+        say(url)
+        note("it signs one browser in as you, within ten minutes")
+
+    format.show({"url": url}, [url], tell)
 
 
 def _tell(findings: list[Finding]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from gpuq_cli import job_views, output
+from gpuq_cli import completion, job_views, output
 from gpuq_cli.commands import follow
 from gpuq_cli.output import Format, formatted, note
 from gpuq_cli.session import connect
@@ -69,18 +69,44 @@ class _SplitAtDashes(click.Command):
     help="The same as --input dataset=PATH.",
 )
 @option("--dataset-ref", metavar="TEXT", help="A name that the job loads itself: GPUQ_DATASET_REF.")
-@option("--resume-from", type=click.IntRange(1), metavar="JOB", help="Start from its checkpoint.")
+@option(
+    "--resume-from",
+    type=click.IntRange(1),
+    metavar="JOB",
+    shell_complete=completion.job_ids,
+    help="Start from its checkpoint.",
+)
 @option("--gpus", type=COUNT, metavar="N", help="GPUs, on one node.")
 @option("--vram", type=SIZE, help="Least memory of each GPU, such as 80G.")
 @option("--ram", type=SIZE, help="Least memory of the node.")
 @option("--disk", type=SIZE, help="Least free disk space of the node.")
-@option("--class", "classes", multiple=True, metavar="C", help="Run on the next idle member of C.")
 @option(
-    "--worker", metavar="TARGET", help="Pin to a worker, where jobs run in order, or to a node."
+    "--class",
+    "classes",
+    multiple=True,
+    metavar="C",
+    shell_complete=completion.classes,
+    help="Run on the next idle member of C.",
 )
-@option("--after", multiple=True, metavar="JOBS", help="Start once these have completed.")
 @option(
-    "--after-any", multiple=True, metavar="JOBS", help="Start once these have ended in any way."
+    "--worker",
+    metavar="TARGET",
+    shell_complete=completion.targets,
+    help="Pin to a worker, where jobs run in order, or to a node.",
+)
+@option(
+    "--after",
+    multiple=True,
+    metavar="JOBS",
+    shell_complete=completion.job_ids,
+    help="Start once these have completed.",
+)
+@option(
+    "--after-any",
+    multiple=True,
+    metavar="JOBS",
+    shell_complete=completion.job_ids,
+    help="Start once these have ended in any way.",
 )
 @option(
     "--chain",
@@ -91,6 +117,7 @@ class _SplitAtDashes(click.Command):
     "--each",
     multiple=True,
     metavar="JOBS",
+    shell_complete=completion.job_ids,
     help="One job after each, with its parameters and output.",
 )
 @option(

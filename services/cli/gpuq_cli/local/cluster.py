@@ -8,7 +8,7 @@ from pathlib import Path
 from gpuq_sdk.contract import DEFAULT_PORT
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.files import write_private
-from gpuq_sdk.join import split_address
+from gpuq_sdk.join import is_loopback, split_address
 
 FORMAT = 1
 LOOPBACK = "127.0.0.1"
@@ -50,7 +50,7 @@ class Config:
 
     @property
     def listen_host(self) -> str:
-        if self.host.startswith("127.") or self.host == "localhost":
+        if self.host != "[::1]" and is_loopback(self.host):
             return LOOPBACK
         return "[::]" if self.host.startswith("[") else "0.0.0.0"
 

@@ -88,16 +88,19 @@ def _with_ports(config: Config, old: Config | None, port: int | None, running: s
             and number in (old.port, old.store_port, old.web_port)
         )
 
-    taken = not (is_free(config.port) and is_free(config.store_port))
+    taken = not all(map(is_free, (config.port, config.store_port, config.web_port)))
     if port == 0 and (old is None or (taken and not running)):
         port = free_ports(3)
     if port:
         config = replace(config, port=port, store_port=port + 1, web_port=port + 2)
-    needed = {"coordinator": config.port} | ({} if config.store else {"store": config.store_port})
-    for part, number in needed.items():
+    needed = [
+        ("coordinator", "coordinator", config.port),
+        ("web page", "coordinator", config.web_port),
+    ]
+    for what, part, number in needed + [("store", "store", config.store_port)] * (not config.store):
         if not (ours(part, number) or is_free(number, config.listen_host)):
             raise StateError(
-                f"port {number}, for the {part}, is in use or not allowed; stop what uses it, or "
+                f"port {number}, for the {what}, is in use or not allowed; stop what uses it, or "
                 "give `--port P` (0 picks free ones)"
             )
     usable = config.etcd_port and is_free(config.etcd_port) and is_free(config.etcd_peer_port)

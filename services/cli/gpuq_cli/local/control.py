@@ -82,7 +82,7 @@ def summary(cluster: Cluster, config: Config) -> dict[str, Any]:
         "coordinator": f"{LOOPBACK}:{config.port}",
         "store": config.store.partition("://")[2].rstrip("/") or f"{LOOPBACK}:{config.store_port}",
         "etcd": f"{LOOPBACK}:{config.etcd_port}",
-        "web": None,
+        "web": f"{'http' if config.listen_host == LOOPBACK else 'https'}://{LOOPBACK}:{config.web_port}",
         "pids": {name: pids.get(name) for name in parts.SERVERS},
     }
 

@@ -9,6 +9,7 @@ from gpuq_coordinator.rules import admin, views
 from gpuq_coordinator.rules.state import State
 from gpuq_coordinator.term import hash_secret
 from gpuq_sdk.contract import VERSION
+from gpuq_sdk.errors import StateError
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 from gpuq_sdk.v1.fleet_pb2 import ROLE_WORKER, Join
 
@@ -81,6 +82,15 @@ async def revoke_token(call: Call, request: api.RevokeTokenRequest) -> api.Revok
     return api.RevokeTokenResponse()
 
 
+async def create_sign_in(call: Call, request: api.CreateSignInRequest) -> api.CreateSignInResponse:
+    config = call.term.config
+    if config.web is None:
+        raise StateError("the coordinator serves no web page; start it without --web-listen off")
+    page = config.web.url_beside(request.address or config.addresses[0])
+    code = call.term.sign_ins.new_code(call.token.name, call.secret_hash)
+    return api.CreateSignInResponse(url=f"{page}/login?code={code}")
+
+
 def _page(names: Iterable[str], after: str, size: int) -> tuple[list[str], str]:
     rest, size = sorted(name for name in names if name > after), min(size or MAX_PAGE, MAX_PAGE)
     return rest[:size], rest[size - 1] if len(rest) > size else ""
@@ -95,6 +105,7 @@ ROUTES: Routes = {
     "CreateToken": (ADMINS, create_token),
     "ListTokens": (ADMINS, list_tokens),
     "RevokeToken": (ADMINS, revoke_token),
+    "CreateSignIn": (USERS, create_sign_in),
     "Diagnose": (USERS, operations.diagnose),
     "Backup": (ADMINS, operations.backup),
     "Restore": (ADMINS, operations.restore),

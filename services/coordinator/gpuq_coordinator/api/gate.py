@@ -8,7 +8,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import grpc
 from google.protobuf import any_pb2
@@ -27,6 +27,7 @@ from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, ROLE_USER, ROLE_WORKER, Role, Toke
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Roles = frozenset[int]
 ADMINS: Roles = frozenset({ROLE_ADMIN})
 USERS: Roles = frozenset({ROLE_ADMIN, ROLE_USER})
@@ -45,6 +46,7 @@ _scope: ContextVar[asyncio.Timeout] = ContextVar("scope")
 class Call:
     term: Term
     token: Token
+    secret_hash: bytes
 
     @property
     def caller(self) -> Caller:
@@ -61,20 +63,41 @@ class Gate:
         self.leader = ""
         """The leader's address, while another coordinator is it."""
 
-    def admit(self, secret: str, roles: Roles) -> Call:
+    def leading_term(self) -> Term:
         if self.term is None:
             where = f"the leader is {self.leader}" if self.leader else "none leads yet; try again"
             raise UnavailableError(f"this coordinator is standing by; {where}")
         if self.term.database.leadership.lapsed:
             raise UnavailableError("the coordinator cannot reach etcd; see its log, and try again")
-        token = admin.authenticate(self.term.engine.state, clock.now(), hash_secret(secret))
+        return self.term
+
+    async def run(
+        self, secret_hash: bytes, roles: Roles, work: Callable[[Call], Awaitable[T]]
+    ) -> T:
+        """Admits a call and runs it. It ends early if its token or the term does."""
+        call = self._admit(secret_hash, roles)
+        try:
+            async with asyncio.timeout(None) as scope:
+                call.term.calls[scope] = secret_hash
+                _scope.set(scope)
+                try:
+                    return await work(call)
+                finally:
+                    call.term.calls.pop(scope, None)
+        except TimeoutError:
+            self._admit(secret_hash, roles)
+            raise UnavailableError("the coordinator has stepped down; try again") from None
+
+    def _admit(self, secret_hash: bytes, roles: Roles) -> Call:
+        term = self.leading_term()
+        token = admin.authenticate(term.engine.state, clock.now(), secret_hash)
         if token.role not in roles:
             has, *needs = (_role_name(role) for role in (token.role, *sorted(roles)))
             raise PermissionDeniedError(
                 f"the token {token.name} has the role {has}, and this needs "
                 f"{' or '.join(needs)}; get one from `gpuqctl token create --role {needs[-1]}`"
             )
-        return Call(self.term, token)
+        return Call(term, token, secret_hash)
 
     def service(self, service: ServiceDescriptor, routes: Routes) -> grpc.GenericRpcHandler:
         handlers = {m.name: self._method(m, *routes[m.name]) for m in service.methods}
@@ -83,11 +106,12 @@ class Gate:
     def _method(self, method: MethodDescriptor, roles: Roles, handler: Handler) -> Any:
         async def serve(request: Any, context: Context) -> Any:
             metadata = dict(context.invocation_metadata() or ())
-            secret = str(metadata.get("authorization", "")).partition(" ")[2].strip()
+            secret_hash = bearer_hash(str(metadata.get("authorization", "")))
+            send = [context.write] if method.server_streaming else []
             try:
-                call = self.admit(secret, roles)
-                send = [context.write] if method.server_streaming else []
-                return await self._run(call, secret, roles, handler(call, request, *send))
+                return await self.run(
+                    secret_hash, roles, lambda call: handler(call, request, *send)
+                )
             except GpuqError as error:
                 await self._abort(context, error)
             except Exception:
@@ -106,20 +130,6 @@ class Gate:
             response_serializer=GetMessageClass(method.output_type).SerializeToString,
         )
 
-    async def _run(self, call: Call, secret: str, roles: Roles, work: Awaitable[Any]) -> Any:
-        """Runs a call, which ends early if its token or the term does."""
-        try:
-            async with asyncio.timeout(None) as scope:
-                call.term.calls[scope] = hash_secret(secret)
-                _scope.set(scope)
-                try:
-                    return await work
-                finally:
-                    call.term.calls.pop(scope, None)
-        except TimeoutError:
-            self.admit(secret, roles)
-            raise UnavailableError("the coordinator has stepped down; try again") from None
-
     async def _abort(self, context: Context, error: GpuqError) -> NoReturn:
         code, details = grpc.StatusCode[error.code], any_pb2.Any()
         details.Pack(error_details_pb2.ErrorInfo(domain="gpuq", reason=error.code))
@@ -128,6 +138,10 @@ class Gate:
         if self.leader:
             metadata.append((LEADER_METADATA, self.leader))
         await context.abort(code, status.message, tuple(metadata))
+
+
+def bearer_hash(authorization: str) -> bytes:
+    return hash_secret(authorization.partition(" ")[2].strip())
 
 
 def _role_name(role: int) -> str:

@@ -1,7 +1,7 @@
 """An attempt from its assignment to its close, and the fence around it."""
 
 from gpuq_coordinator.rules import fleet, jobs, suspects
-from gpuq_coordinator.rules.state import OPEN, Run, State, Table, Worker, set_time
+from gpuq_coordinator.rules.state import OPEN, Measure, Run, State, Table, Worker, set_time
 from gpuq_sdk.errors import FencedError, UnavailableError
 from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -33,6 +33,9 @@ def open_attempt(state: State, now: float, job: JobRecord, team: list[Worker]) -
         state.changes.untidy_jobs.add(job.id)
     state.save(job)
     occupy(state, job, team)
+    state.runs[job.id].sent_at = 0 if review else now
+    if attempt.number == 1:
+        state.measure(Measure.WAIT, now - job.submitted_at)
     # A worker beats faster for a short --lost-after, but only once it has heard of the job.
     for worker in team:
         if worker.patience < state.settings.worker_ttl:
@@ -173,6 +176,7 @@ def close(state: State, now: float, job: JobRecord, ending: wire.Ending) -> None
         jobs.finish(state, now, job, pb.JOB_STATE_FAILED, *failure)
     else:
         job.state = pb.JOB_STATE_QUEUED
+        state.measure(Measure.REQUEUE, ending.outcome)
         jobs.enqueue(state, now, job)
 
 
@@ -274,4 +278,5 @@ def record_refusal(state: State, job: JobRecord, generation: int) -> None:
     attempt = job.attempts[generation - 1]
     if attempt.outcome == pb.OUTCOME_LOST:
         attempt.refused_writes += 1
+        state.measure(Measure.REFUSAL)
         state.save(job)

@@ -7,7 +7,7 @@ from sortedcontainers import SortedList
 
 from gpuq_coordinator.rules import fleet
 from gpuq_coordinator.rules.lanes import Needs
-from gpuq_coordinator.rules.state import FINAL, State, Submission, Table
+from gpuq_coordinator.rules.state import FINAL, Measure, State, Submission, Table
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 
@@ -201,6 +201,7 @@ def _end(
     dequeue(state, job)
     job.state, job.reason, job.message, job.finished_at = final, reason, message, now
     job.reopenable = False
+    state.measure(Measure.JOB_ENDED, final)
     if job.HasField("upload"):
         job.ClearField("upload")
         state.changes.untidy_jobs.add(job_id)

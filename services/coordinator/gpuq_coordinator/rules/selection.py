@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 
+from sortedcontainers import SortedList
+
 from gpuq_coordinator.rules.state import FINAL, OPEN, Caller, State, Table
 from gpuq_sdk.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
 from gpuq_sdk.v1.job_service_pb2 import Selector
@@ -57,15 +59,24 @@ def wants_finished(selector: Selector) -> bool:
     return not selector.states or not FINAL.isdisjoint(selector.states)
 
 
-def unfinished(state: State, selector: Selector, after: int = 0) -> Iterator[JobRecord]:
+def around_unfinished(
+    state: State, selector: Selector, spans: list[range], gap: int
+) -> list[range]:
+    """Trims the spans to where jobs in the selector's states, all unfinished ones, can be."""
+    ids = SortedList(state.runs) if OPEN.issuperset(selector.states) else state.unfinished
+    trimmed: list[range] = []
+    for span in spans:
+        start = span.start
+        while first := next(ids.irange(start, span.stop - 1), 0):
+            last = next(ids.irange(first, min(first + gap, span.stop) - 1, reverse=True))
+            trimmed.append(range(first, start := last + 1))
+    return trimmed
+
+
+def unfinished(state: State, selector: Selector) -> Iterator[JobRecord]:
     matches = matcher(state, selector)
-    only_open = bool(selector.states) and OPEN.issuperset(selector.states)
     for span in id_ranges(state, selector):
-        start = max(span.start, after + 1)
-        if only_open:
-            ids = iter(sorted(i for i in state.runs if start <= i < span.stop))
-        else:
-            ids = state.unfinished.irange(start, span.stop - 1)
+        ids = state.unfinished.irange(span.start, span.stop - 1)
         yield from (job for job_id in ids if matches(job := state.jobs[job_id]))
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import Enum, auto
 from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -142,6 +142,21 @@ class Run:
     phase: Phase.ValueType = PHASE_UNSPECIFIED
     released: bool = False
     trouble: str = ""
+    sent_at: float = 0
+    """When it was dispatched, until its worker reports that it has started."""
+
+
+class Measure(Enum):
+    """What the metrics count or time."""
+
+    WAIT = auto()
+    DISPATCH = auto()
+    JOB_ENDED = auto()
+    REQUEUE = auto()
+    REFUSAL = auto()
+    CHECKPOINT = auto()
+    UPLOADED_BYTES = auto()
+    COMMIT = auto()
 
 
 @dataclass
@@ -157,6 +172,8 @@ class Changes:
     untidy_jobs: set[int] = field(default_factory=set)
     untidy_users: set[str] = field(default_factory=set)
     """Jobs and users whose areas of the store may hold garbage now."""
+    measured: list[tuple[Measure, float]] = field(default_factory=list)
+    """Each with an amount; a job's end with its state, and a requeue with the attempt's outcome."""
 
 
 class State:
@@ -216,6 +233,9 @@ class State:
 
     def save(self, job: JobRecord) -> None:
         self.changes.records[Table.JOBS, job.id] = None
+
+    def measure(self, what: Measure, value: float = 1) -> None:
+        self.changes.measured.append((what, value))
 
     def record(self, table: Table, key: int | str) -> Any:
         """The record as it should be stored, or None if it should not be."""

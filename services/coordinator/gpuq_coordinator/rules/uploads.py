@@ -7,7 +7,7 @@ collection until it closes. So deleting never races a reuse.
 from dataclasses import dataclass
 
 from gpuq_coordinator.rules import attempts, jobs, lookahead, outputs, selection
-from gpuq_coordinator.rules.state import Caller, State, Submission, Table, set_time
+from gpuq_coordinator.rules.state import Caller, Measure, State, Submission, Table, set_time
 from gpuq_sdk.errors import FencedError, InvalidArgumentError, NotFoundError, StateError
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.records_pb2 import InputRecord, JobRecord, UploadRecord
@@ -85,7 +85,10 @@ def _commit_output(state: State, now: float, job: JobRecord, request: CommitUplo
     job.ClearField("upload")
     if request.result:
         job.result.CopyFrom(snapshot)
+    if snapshot.id not in before:
+        state.measure(Measure.UPLOADED_BYTES, snapshot.uploaded_bytes)
     if request.checkpoint and snapshot.id not in before:
+        state.measure(Measure.CHECKPOINT)
         older = outputs.resume_points(job)[1 if request.logs_only else 0 :]
         kept = [_copy(each) for each in [snapshot, *older][:KEPT_CHECKPOINTS]]
         del job.checkpoints[:]

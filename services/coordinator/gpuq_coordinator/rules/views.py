@@ -57,6 +57,15 @@ def describe(state: State, now: float, job_id: int, with_spec: bool = False) -> 
     return view
 
 
+def job_counts(state: State, now: float) -> dict[str, int]:
+    """Unfinished jobs by state."""
+    return {
+        "QUEUED": len(state.unfinished) - len(state.runs),
+        "PENDING_REVIEW": len(state.in_review),
+        "RUNNING": len(state.runs) - len(state.in_review),
+    }
+
+
 def preview(job: JobRecord, submission: SubmissionRecord) -> pb.Job:
     """A job that a dry run would make. Scripts are left out: a sweep would repeat them."""
     view = as_stored(job)
@@ -83,12 +92,12 @@ def describe_worker(state: State, now: float, worker: Worker) -> fleet_pb2.Worke
         node_pinned_jobs=len(state.lines.get(worker.node, ())),
     )
     view.info.classes[:] = worker.kind.classes
-    view.state, view.message = _worker_state(now, worker)
+    view.state, view.message = worker_state(now, worker)
     set_time(view.heartbeat_at, worker.heard_at)
     return view
 
 
-def _worker_state(now: float, worker: Worker) -> tuple[fleet_pb2.WorkerState.ValueType, str]:
+def worker_state(now: float, worker: Worker) -> tuple[fleet_pb2.WorkerState.ValueType, str]:
     if worker.lost:
         silence = f"silent for {format_duration(now - worker.heard_at)}"
         return fleet_pb2.WORKER_STATE_LOST, "shut down" if worker.record.left else silence

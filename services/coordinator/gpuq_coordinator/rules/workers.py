@@ -2,7 +2,7 @@
 
 from gpuq_coordinator.rules import attempts, fleet, jobs
 from gpuq_coordinator.rules.specs import check_seconds
-from gpuq_coordinator.rules.state import State, Table, Worker
+from gpuq_coordinator.rules.state import Measure, State, Table, Worker
 from gpuq_sdk.contract import BEATS_PER_TTL, VERSION, WORKER_PROTOCOL, check_name
 from gpuq_sdk.errors import AlreadyExistsError, LimitError, StateError
 from gpuq_sdk.units import KIB
@@ -167,6 +167,9 @@ def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport)
     if job.state == pb.JOB_STATE_PENDING_REVIEW:
         return
     run = state.runs[job.id]
+    if run.sent_at and held.phase != wire.PHASE_PREPARING:
+        state.measure(Measure.DISPATCH, now - run.sent_at)
+        run.sent_at = 0
     if (run.phase, run.trouble) != (held.phase, held.trouble[:500]):
         run.phase, run.trouble = held.phase, held.trouble[:500]
         state.changes.observed.add(job.id)

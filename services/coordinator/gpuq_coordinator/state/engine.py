@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from gpuq_coordinator import clock
 from gpuq_coordinator.rules.schedule import schedule
-from gpuq_coordinator.rules.state import Changes, Key, NotInMemory, State
+from gpuq_coordinator.rules.state import Changes, Key, Measure, NotInMemory, State
 from gpuq_coordinator.state.database import Database
 from gpuq_coordinator.state.etcd import EtcdError
 from gpuq_coordinator.state.leader import Deposed
@@ -136,7 +136,9 @@ class Engine:
     async def _commit(self) -> None:
         changes = self.state.take_changes()
         if changes.records:
+            began = clock.now()
             await self._database.commit(self.state, changes)
+            changes.measured.append((Measure.COMMIT, clock.now() - began))
         for listener in self.listeners:
             listener(changes)
         self._database.forget(self.state)

@@ -13,8 +13,8 @@ from pyetcd import etcdrpc
 log = logging.getLogger(__name__)
 
 STALL_SECONDS = 1.0
-# In grpc.aio, each write on a stream waits its turn behind the events of all other calls. On one
-# stream, a large fleet's renewals would queue until the workers gave up and redialled.
+# grpc.aio has one write of a stream under way at a time, and on a busy event loop each takes
+# milliseconds. On one stream, a large fleet's renewals would queue until the workers redialled.
 MAX_STREAMS = 64
 
 

@@ -1,0 +1,69 @@
+"""Completes job ids, workers and classes from the cluster. Without one, it offers nothing."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import click
+from click.shell_completion import CompletionItem
+
+from gpuq_sdk.client import Client
+from gpuq_sdk.errors import GpuqError, NotFoundError
+from gpuq_sdk.models import Job, JobState
+from gpuq_sdk.program import printable
+from gpuq_sdk.selection import Jobs
+
+MOST_JOBS = 200
+
+Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
+
+
+def _completer(find: Callable[[Client, str], Iterable[tuple[str, str]]]) -> Completer:
+    """`find` gives each word with a line about it."""
+
+    def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
+        try:
+            with Client(patience=0.3) as client:
+                found = dict(find(client, typed))
+        except GpuqError:
+            return []
+        return [CompletionItem(w, help=printable(found[w])) for w in found if w.startswith(typed)]
+
+    return complete
+
+
+@_completer
+def job_ids(client: Client, typed: str) -> Iterable[tuple[str, str]]:
+    if not typed:
+        running = client.jobs(Jobs(states=["RUNNING", "PENDING_REVIEW"]), limit=MOST_JOBS)
+        queued = client.jobs(Jobs(states=["QUEUED"]), limit=MOST_JOBS)
+        jobs = [*running, *queued, *client.recently_finished()]
+    else:
+        jobs = _starting_with(client, typed)
+    return ((str(job.id), f"{job.state} {job.name}") for job in jobs)
+
+
+def _starting_with(client: Client, digits: str) -> list[Job]:
+    """12 leads to 12, 120-129, 1200-1299 and so on, until the ids run out."""
+    jobs: list[Job] = []
+    for zeros in range(12 - len(digits)) if digits.isdecimal() else ():
+        first = int(digits) * 10**zeros
+        with suppress(NotFoundError):
+            jobs += client.jobs(f"{first}-{first + 10**zeros - 1}", limit=MOST_JOBS)
+        if len(jobs) >= MOST_JOBS:
+            break
+    return jobs
+
+
+@_completer
+def targets(client: Client, typed: str) -> Iterable[tuple[str, str]]:
+    for worker in client.workers():
+        yield from ((worker.node, "node"), (worker.name, worker.state))
+
+
+@_completer
+def classes(client: Client, typed: str) -> Iterable[tuple[str, str]]:
+    return sorted((name, "class") for worker in client.workers() for name in worker.classes)
+
+
+def states(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    return [state for state in JobState if state.startswith(typed.upper())]

@@ -1,0 +1,101 @@
+"""Reads the parts of an HTTP request, and streams an answer."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from aiohttp import BodyPartReader, web
+
+from gpuq_coordinator.api.gate import Call, Roles
+from gpuq_sdk.errors import InvalidArgumentError
+from gpuq_sdk.selection import one_id
+from gpuq_sdk.units import KIB
+
+T = TypeVar("T")
+
+# A transfer holds one of a few threads, which a client that has gone quiet must give back.
+STALL_SECONDS = 120
+STREAMING = web.RequestKey("streaming", bool)
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    roles: Roles
+    handler: Callable[[Call, web.Request], Awaitable[web.StreamResponse]]
+    parameters: Sequence[str] = ()
+    for_browsers: bool = True
+    """Else it needs the token itself. So a stolen cookie cannot bring code or data to a node."""
+
+
+def job_id(request: web.Request) -> int:
+    return one_id(request.match_info["id"])
+
+
+def flag(request: web.Request, name: str) -> bool:
+    text = request.query.get(name, "false").lower()
+    if text not in ("true", "1", "", "false", "0"):
+        raise InvalidArgumentError(f"{name} must be true or false")
+    return text not in ("false", "0")
+
+
+def number(request: web.Request, name: str) -> int | None:
+    text = request.query.get(name)
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise InvalidArgumentError(f"{name} must be a whole number below a billion")
+    return None if text is None else int(text)
+
+
+async def body(request: web.Request) -> AsyncIterator[bytes]:
+    while data := await _promptly(request.content.readany()):
+        yield data
+
+
+async def form(request: web.Request) -> AsyncIterator[tuple[str, str, AsyncIterator[bytes]]]:
+    """Each field's name, its file's name, and its bytes, which must be read before the next."""
+
+    async def read(step: Awaitable[T]) -> T:
+        try:
+            return await _promptly(step)
+        except (ValueError, AssertionError, RuntimeError) as error:
+            raise InvalidArgumentError(
+                f"the form is malformed or cut off ({error})"[:200]
+            ) from None
+
+    async def content(part: BodyPartReader) -> AsyncIterator[bytes]:
+        while not part.at_eof():
+            yield await read(part.read_chunk(256 * KIB))
+
+    reader = await read(request.multipart())
+    while (part := await read(reader.next())) is not None:
+        if not isinstance(part, BodyPartReader):
+            raise InvalidArgumentError("a form cannot hold another; give each file a field")
+        yield part.name or "", part.filename or "", content(part)
+
+
+class Stream:
+    """An answer that begins with its first bytes, so that an early error still gets its status."""
+
+    def __init__(self, request: web.Request, kind: str, file_name: str = "") -> None:
+        self._request, self._response = request, web.StreamResponse(headers={"Content-Type": kind})
+        if file_name:
+            self._response.headers["Content-Disposition"] = f'attachment; filename="{file_name}"'
+
+    async def send(self, data: bytes) -> None:
+        self._request[STREAMING] = True
+        await self._response.prepare(self._request)
+        await _promptly(self._response.write(data))
+
+    async def end(self) -> web.StreamResponse:
+        await self.send(b"")
+        return self._response
+
+
+async def _promptly(step: Awaitable[T]) -> T:
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            return await step
+    except TimeoutError:
+        raise InvalidArgumentError(
+            f"the transfer stalled for {STALL_SECONDS}s; try again"
+        ) from None

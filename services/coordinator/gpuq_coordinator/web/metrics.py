@@ -1,0 +1,113 @@
+"""Prometheus metrics. None has a label for a job."""
+
+from collections import Counter as Tally
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
+
+from gpuq_coordinator import clock
+from gpuq_coordinator.api.gate import Gate
+from gpuq_coordinator.rules import views
+from gpuq_coordinator.rules.state import FINAL, Changes, Measure, State
+from gpuq_sdk.v1.fleet_pb2 import WorkerState
+from gpuq_sdk.v1.job_pb2 import JobState, Outcome
+
+_WAITS = (0.01, 0.1, 1, 10, 60, 300, 1800, 3600, 4 * 3600, 86400)
+_STARTS = (0.01, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1800)
+_COMMITS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
+_REQUEUED_AFTER = ("LOST", "INTERRUPTED", "FAILED", "TIMED_OUT", "REJECTED")
+
+
+class Metrics(Collector):
+    """Counters last as long as the process, and count what it committed while it led."""
+
+    def __init__(self, gate: Gate) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._gate, self._registry = gate, CollectorRegistry()
+        self._registry.register(self)
+        ours: dict[str, Any] = {"namespace": "gpuq", "registry": self._registry}
+        self._times = {
+            Measure.WAIT: Histogram(
+                "wait_seconds", "From a submit to the first assignment.", buckets=_WAITS, **ours
+            ),
+            Measure.DISPATCH: Histogram(
+                "dispatch_seconds",
+                "From an assignment to the report of its start.",
+                buckets=_STARTS,
+                **ours,
+            ),
+            Measure.COMMIT: Histogram(
+                "etcd_commit_seconds", "Time for a commit to etcd.", buckets=_COMMITS, **ours
+            ),
+        }
+        self._amounts = {
+            Measure.REFUSAL: Counter("refused_writes", "Writes of fenced-off attempts.", **ours),
+            Measure.CHECKPOINT: Counter("checkpoints", "Checkpoints committed.", **ours),
+            Measure.UPLOADED_BYTES: Counter(
+                "checkpoint_bytes", "Bytes sent for checkpoints and results.", **ours
+            ),
+        }
+        ended = Counter("jobs_finished", "Jobs that have ended.", ["state"], **ours)
+        requeued = Counter("requeues", "Attempts whose job was queued again.", ["outcome"], **ours)
+        self._kinds: dict[tuple[Measure, float], Counter] = {}
+        for final in sorted(FINAL):
+            name = JobState.Name(final).removeprefix("JOB_STATE_")
+            self._kinds[Measure.JOB_ENDED, final] = ended.labels(name)
+        for name in _REQUEUED_AFTER:
+            self._kinds[Measure.REQUEUE, Outcome.Value(f"OUTCOME_{name}")] = requeued.labels(name)
+
+    def record(self, changes: Changes) -> None:
+        for what, value in changes.measured:
+            if what in self._times:
+                self._times[what].observe(value)
+            elif what in self._amounts:
+                self._amounts[what].inc(value)
+            elif (what, value) in self._kinds:
+                self._kinds[what, value].inc()
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        term, now = self._gate.leading_term(), clock.now()
+        yield from _jobs(term.engine.state, now)
+        yield from _workers(term.engine.state, now)
+        yield GaugeMetricFamily("gpuq_etcd_size_bytes", "etcd's database.", term.upkeep.size)
+        yield GaugeMetricFamily("gpuq_etcd_quota_bytes", "Submits stop at 80%.", term.upkeep.quota)
+
+
+def _jobs(state: State, now: float) -> Iterator[GaugeMetricFamily]:
+    jobs = GaugeMetricFamily("gpuq_jobs", "Unfinished jobs.", labels=["state"])
+    for name, count in views.job_counts(state, now).items():
+        jobs.add_metric([name], count)
+    yield jobs
+    saves = (state.jobs[job_id].saved_at for job_id in state.runs.keys() - state.in_review)
+    yield GaugeMetricFamily(
+        "gpuq_checkpoint_age_seconds",
+        "The longest that any running job has gone since its last checkpoint, or its start.",
+        now - min(saves, default=now),
+    )
+
+
+def _workers(state: State, now: float) -> Iterator[GaugeMetricFamily]:
+    workers = GaugeMetricFamily("gpuq_workers", "Workers.", labels=["state"])
+    tally = Tally(views.worker_state(now, worker)[0] for worker in state.workers.values())
+    for name, number in WorkerState.items()[1:]:
+        workers.add_metric([name.removeprefix("WORKER_STATE_")], tally[number])
+    labels = ["node", "worker"]
+    load = GaugeMetricFamily("gpuq_gpu_utilization_ratio", "A GPU's load.", labels=labels)
+    used = GaugeMetricFamily("gpuq_gpu_memory_used_bytes", "Its memory in use.", labels=labels)
+    size = GaugeMetricFamily("gpuq_gpu_memory_bytes", "Its memory.", labels=labels)
+    for worker in state.workers.values():
+        if worker.connected and not worker.kind.cpu_only:
+            names, readings = [worker.node, worker.name], worker.readings
+            size.add_metric(names, worker.kind.vram)
+            if readings.HasField("utilization"):
+                load.add_metric(names, readings.utilization / 100)
+            if readings.HasField("memory_used_bytes"):
+                used.add_metric(names, readings.memory_used_bytes)
+    yield from (workers, load, used, size)

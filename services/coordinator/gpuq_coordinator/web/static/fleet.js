@@ -1,0 +1,65 @@
+// Every GPU, by node.
+
+import { allWorkers, getPage } from "./api.js";
+import { h } from "./dom.js";
+import { badge, duration, plural, printable, size, words } from "./format.js";
+
+export async function fleetView() {
+  const [workers, running] = await Promise.all([allWorkers(), getPage("/jobs?state=RUNNING,PENDING_REVIEW")]);
+  if (!workers.length) return [h("h1", {}, "Fleet"), noWorkers()];
+  const jobs = new Map(running.items.map((job) => [job.id, job]));
+  const nodes = Map.groupBy(workers, (worker) => worker.node);
+  const tally = [...Map.groupBy(workers, (worker) => worker.state)]
+    .sort((a, b) => b[1].length - a[1].length)
+    .map(([state, group]) => `${group.length} ${words(state)}`);
+  return [
+    h("h1", {}, "Fleet"),
+    h("p", { class: "muted" }, `${plural(workers.length, "worker")} on ${plural(nodes.size, "node")}: ${tally.join(", ")}`),
+    [...nodes].map(([name, members]) => node(name, members, jobs)),
+  ];
+}
+
+export function noWorkers() {
+  const command = h("code", {}, "gpuqctl token create --role worker --name NAME");
+  return h("p", { class: "empty" }, "No worker has joined. ", command, " prints how to add a node.");
+}
+
+function node(name, members, jobs) {
+  const live = members.find((worker) => worker.state !== "LOST" && worker.uptime_seconds);
+  const models = new Set(members.map((worker) => worker.gpu?.model.replace("NVIDIA ", "") ?? "no GPU"));
+  const pinned = members.reduce((sum, worker) => sum + worker.pinned_jobs, members[0].node_pinned_jobs);
+  const facts = [
+    printable([...models].join(", ")),
+    live && `up ${duration(live.uptime_seconds)}`,
+    live && `${size(live.disk_free_bytes)} disk free`,
+    pinned && `${plural(pinned, "pinned job")} waiting`,
+  ];
+  const title = h("a", { href: `#/jobs?on=${encodeURIComponent(name)}` }, name);
+  return h(
+    "section",
+    { class: "node", "data-key": name },
+    h("h2", {}, title, " ", h("span", { class: "muted" }, facts.filter(Boolean).join(" · "))),
+    h("ul", { class: "tiles" }, members.map((worker) => tile(worker, jobs.get(worker.job)))),
+  );
+}
+
+function tile(worker, job) {
+  const label = worker.name.startsWith(`${worker.node}-`) ? worker.name.slice(worker.node.length + 1) : worker.name;
+  const title = `${worker.job} ${printable(job?.name ?? "")}`;
+  const gpu = worker.state === "LOST" ? null : worker.gpu;
+  const gib = (bytes) => Math.round(bytes / 2 ** 30);
+  return h(
+    "li",
+    { class: `tile ${worker.state}`, "data-key": worker.name },
+    h("div", { class: "top" }, h("b", { title: `${worker.name}: ${worker.classes.join(", ")}` }, label), badge(worker.state)),
+    h("div", { class: "job" }, worker.job && h("a", { href: `#/jobs/${worker.job}`, title }, title)),
+    gpu && gauge("use", gpu.utilization, 100, `${gpu.utilization}%`),
+    gpu && gauge("mem", gpu.memory_used_bytes, gpu.memory_bytes, `${gib(gpu.memory_used_bytes)}/${gib(gpu.memory_bytes)}G`),
+    worker.message && h("div", { class: "message" }, printable(worker.message)),
+  );
+}
+
+function gauge(label, value, most, text) {
+  const fill = h("i", { style: `width: ${Math.min(Math.round((100 * value) / most) || 0, 100)}%` });
+  return h("div", { class: "gauge" }, label, h("span", { class: "track" }, fill), h("span", {}, value === null ? "n/a" : text));
+}

@@ -1,0 +1,81 @@
+// The queue, and the jobs that have left it.
+
+import { getPage } from "./api.js";
+import { h, table } from "./dom.js";
+import { age, badge, params, printable, saved, words } from "./format.js";
+
+const PAGE = 50;
+const UNFINISHED = ["QUEUED", "PENDING_REVIEW", "RUNNING"];
+const STATES = [...UNFINISHED, "COMPLETED", "FAILED", "CANCELLED"];
+const FILTERS = { name: "Name", user: "User", on: "Worker or node", ids: "Ids" };
+const HEADINGS = ["Id", "Name", "User", "State", "Worker", "Try", "Time", "Saved", "Detail"];
+
+export async function jobsView({ query }) {
+  // The queue reads from its front, and history from its end.
+  const ascending = (query.get("state") ?? "").split(",").every((state) => UNFINISHED.includes(state));
+  const backwards = query.has("before");
+  const asked = new URLSearchParams([...query].filter(([name]) => name === "state" || name in FILTERS));
+  const filters = asked.toString();
+  if (asked.has("name") && !/[*?[]/.test(asked.get("name"))) asked.set("name", `*${asked.get("name")}*`);
+  asked.set("limit", PAGE + 1);
+  asked.set("newest_first", ascending === backwards);
+  asked.set("page_token", query.get("before") ?? query.get("after") ?? "");
+  let found;
+  try {
+    found = (await getPage(`/jobs?${asked}`)).items;
+  } catch (error) {
+    if (![400, 404].includes(error.status)) throw error;
+    return [h("h1", {}, "Jobs"), form(query), h("p", { class: "empty" }, error.message)];
+  }
+  const [jobs, more] = [found.slice(0, PAGE), found.length > PAGE];
+  if (backwards) jobs.reverse();
+  const paged = backwards || query.has("after");
+  const link = (label, wanted, rest) =>
+    h("a", { class: "button", "data-key": label, href: wanted && `#/jobs?${filters}${rest}` }, label);
+  const pager = h(
+    "nav",
+    { class: "pager", "aria-label": "Pages" },
+    link("First", paged, ""),
+    link("Previous", jobs.length > 0 && (backwards ? more : paged), `&before=${jobs[0]?.id}`),
+    link("Next", jobs.length > 0 && (backwards || more), `&after=${jobs.at(-1)?.id}`),
+  );
+  const nothing = filters || paged ? "No job matches." : ["No jobs yet. Submit one with ", h("code", {}, "gpuqctl submit train.sh"), "."];
+  return [
+    h("h1", {}, "Jobs"),
+    form(query),
+    (paged || more) && pager,
+    jobs.length ? table(HEADINGS, jobs.map(row)) : h("p", { class: "empty" }, nothing),
+  ];
+}
+
+function form(query) {
+  const choices = [["", "all"], [UNFINISHED.join(), "unfinished"], ...STATES.map((s) => [s, words(s)])];
+  const options = choices.map(([value, label]) => h("option", { value, selected: value === query.get("state") }, label));
+  const hints = { name: "train*", ids: "7 12-19" };
+  return h(
+    "form",
+    { class: "toolbar", role: "search", "data-key": "filters", "data-own": true },
+    h("label", {}, "State", h("select", { name: "state" }, options)),
+    Object.entries(FILTERS).map(([name, label]) =>
+      h("label", {}, label, h("input", { name, value: query.get(name), placeholder: hints[name], autocomplete: "off" })),
+    ),
+    h("button", {}, "Filter"),
+  );
+}
+
+function row(job) {
+  const link = h("a", { href: `#/jobs/${job.id}` }, printable(job.name));
+  return h(
+    "tr",
+    { "data-key": job.id },
+    h("td", {}, job.id),
+    h("td", { class: "wide" }, link, " ", h("span", { class: "muted" }, params(job))),
+    h("td", {}, job.user),
+    h("td", {}, badge(job.state)),
+    h("td", {}, job.worker),
+    h("td", {}, job.attempt),
+    h("td", {}, age(job.started_at ?? job.submitted_at, job.finished_at)),
+    h("td", {}, saved(job)),
+    h("td", { class: "wide muted" }, printable(job.message || (job.notes.at(-1) ?? ""))),
+  );
+}
