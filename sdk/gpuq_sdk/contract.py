@@ -13,6 +13,8 @@ BEATS_PER_TTL = 5
 MAX_NAME = 128
 MAX_SIGNED = 1000
 LOG_BLOCK = 256 << 10
+AHEAD = 0
+"""In a fence, in place of a generation: the job is its worker's next, and has no attempt yet."""
 WORKDIR = "."
 """The name of the input that is a job's working folder."""
 MANIFEST = "manifest"

@@ -28,13 +28,26 @@ def remove_tree(path: Path | str | bytes) -> None:
         shutil.rmtree(path)
     except FileNotFoundError:
         return
-    except PermissionError:
-        os.chmod(path, 0o700)
-        for folder, names, _ in os.walk(path):
-            for inner in (os.path.join(folder, name) for name in names):
-                if not os.path.islink(inner):
-                    os.chmod(inner, 0o700)
-        shutil.rmtree(path)
+    except (PermissionError, RecursionError):
+        _remove_flat(path)
+
+
+def _remove_flat(root: str) -> None:
+    """Moves each folder up to the root before it is emptied, so that no depth is too great."""
+    os.chmod(root, 0o700)
+    folders = [root]
+    while folders:
+        folder = folders.pop()
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                os.chmod(entry.path, 0o700)
+                folders.append(os.path.join(root, os.urandom(8).hex()))
+                os.rename(entry.path, folders[-1])
+            else:
+                os.unlink(entry.path)
+        if folder != root:
+            os.rmdir(folder)
+    os.rmdir(root)
 
 
 def try_lock(path: Path, shared: bool = False) -> int | None:

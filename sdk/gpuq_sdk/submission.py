@@ -105,7 +105,10 @@ def param_values(name: str, text: str) -> list[str]:
     values: list[str] = []
     for item in (item.strip() for item in text.split(",")):
         span = re.fullmatch(r"(-?[0-9]{1,18})\.\.(-?[0-9]{1,18})", item)
-        looks_like_range = re.fullmatch(r"[-\d.e]*\.\.[-\w.]*", item) and item != ".."
+        start, dots, end = item.partition("..")
+        looks_like_range = (
+            dots and item != ".." and re.fullmatch(r"[-\d.e]*,[-\w.]*", f"{start},{end}")
+        )
         if span and int(span[1]) <= int(span[2]):
             first, last = int(span[1]), int(span[2])
             if len(values) + last - first >= MAX_VALUES:
@@ -117,7 +120,7 @@ def param_values(name: str, text: str) -> list[str]:
             values += (f"{number:0{width}}" for number in range(first, last + 1))
         elif not item or looks_like_range:
             raise InvalidArgumentError(
-                f"--param {name}={text} is malformed; list values like a,b,c, or give a rising "
+                f"--param {name[:40]}={text[:200]} is malformed; list values like a,b,c, or give a rising "
                 "range of whole numbers like 0..9"
             )
         else:

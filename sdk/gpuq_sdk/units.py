@@ -19,9 +19,9 @@ def parse_duration(value: str | float) -> float:
     text = value.strip().lower()
     if re.fullmatch(_NUMBER, text):
         return float(text)
-    if not text or _DURATION_PART.sub("", text):
+    if not 0 < len(text) < 100 or _DURATION_PART.sub("", text):
         raise InvalidArgumentError(
-            f"{value!r} is not a duration; write it like 90, 90s, 5m, 1h30m or 2d"
+            f"{value[:40]!r} is not a duration; write it like 90, 90s, 5m, 1h30m or 2d"
         )
     return sum(float(count) * _SECONDS[unit] for count, unit in _DURATION_PART.findall(text))
 
@@ -34,7 +34,7 @@ def parse_size(value: str | int) -> int:
         size = int(float(match[1]) * (1 << 10 * " kmgt".index(match[2] or " ")))
         if size < 1 << 63:
             return size
-    raise InvalidArgumentError(f"{value!r} is not a size; write it like 512M, 24G or 24GiB")
+    raise InvalidArgumentError(f"{value[:40]!r} is not a size; write it like 512M, 24G or 24GiB")
 
 
 def format_duration(seconds: float) -> str:

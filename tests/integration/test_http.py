@@ -150,6 +150,12 @@ def test_pages_cover_each_matching_job_once(rig, newest_first):
         (b'{"script": "x", "after": 999999}', 404, "no job 999999"),
         (b'{"script": "x", "params": {"a": "1..999", "b": "1..999"}}', 413, "100,000"),
         pytest.param(b'{"script": "%s"}' % (b"x" * 300_000), 413, "256 KiB", id="long script"),
+        pytest.param(
+            b'{"script": "x", "params": {"a": "%s!"}}' % (b"." * MIB), 413, "4 KiB", id="dots"
+        ),
+        pytest.param(
+            b'{"script": "x", "grace": "%s"}' % (b"1" * MIB), 400, "duration", id="digits"
+        ),
         pytest.param(b" " * (20 * MIB), 413, "2 MiB", id="long body"),
     ],
 )

@@ -1,12 +1,16 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 
 from gpuq_sdk import join as joins
 from gpuq_sdk.connection import Connection
 from gpuq_sdk.errors import FencedError
+from gpuq_sdk.snapshot.remote import StoppedError
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope, SignDownloadRequest
 from gpuq_sdk.v1.worker_service_pb2 import Fence
+from gpuq_worker.cache import Cache
+from gpuq_worker.node import Node
 from tests.rig import until
 
 
@@ -72,3 +76,29 @@ def test_nothing_is_sent_ahead_to_a_worker_that_reviews_jobs_or_does_not_fit(rig
     with pytest.raises(FencedError):
         sign(rig, rig.worker_join, unwelcome)
     assert not cached(rig, "careful-node")
+
+
+def test_a_download_that_was_called_off_is_resumed_although_its_caller_lingers(tmp_path):
+    cache, found = Cache(Node(tmp_path), 0), []
+
+    def break_off(folder, alive):
+        (folder / "half").touch()
+        raise StoppedError
+
+    with ExitStack() as first, ExitStack() as second:
+        with pytest.raises(StoppedError):
+            cache.get("input-ab", 1, break_off, lambda: None, first)
+        cache.get(
+            "input-ab", 1, lambda folder, _: found.extend(os.listdir(folder)), lambda: None, second
+        )
+    assert found == ["half"]
+
+
+def test_workers_with_nothing_to_fetch_do_not_keep_others_from_it(rig):
+    rig.add_simulated(40)
+    rig.client.submit_many(["train"], params={"i": "1..100"}, gpus=1)
+    until(lambda: rig.client.cluster().running_jobs == 40)
+    rig.add_worker("w", "--class", "small")
+    rig.sh(rig.gate(), classes=["small"])
+    with_data(rig, "data", classes=["small"])
+    assert until(lambda: cached(rig, "w-node")) == ["data"]

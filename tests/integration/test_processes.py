@@ -159,3 +159,14 @@ def test_a_job_that_dies_of_a_signal_says_so(cluster):
     job = cluster.wait(cluster.sh("kill -SEGV $$"))
     assert (job.state, job.exit_code, job.attempts[0].signal) == ("FAILED", 139, signal.SIGSEGV)
     assert "Segmentation fault" in job.message
+
+
+def test_a_folder_tree_of_any_depth_is_cleaned_up(rig):
+    rig.add_worker("w")
+    rig.wait(
+        rig.py("import os\nfor _ in range(3000): os.mkdir('d'); os.chdir('d')\nos.chmod('.', 0)")
+    )
+    folders = (rig.state_dir("w-node") / name for name in ("workers/w/attempts", "trash"))
+    for folder in folders:
+        until(lambda folder=folder: not any(folder.iterdir()))
+    assert rig.wait(rig.sh("true")).state == "COMPLETED"

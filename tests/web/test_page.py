@@ -45,6 +45,15 @@ def test_the_link_signs_in_once_and_the_page_loads_nothing_from_outside(rig, pag
     assert all(each.startswith(rig.web) for each in asked)
 
 
+def test_the_page_goes_on_after_an_answer_that_breaks_off(rig, page):
+    sign_in(page, rig, "jobs")
+    page.route("**/page/summary", lambda route: route.fulfill(body='{"now": '))
+    expect(page.get_by_role("alert")).to_contain_text("broke off")
+    page.unroute("**/page/summary")
+    rig.sh("true")
+    expect(ids(page)).to_have_text(["1"])
+
+
 def test_the_fleet_shows_each_gpu_as_it_changes(rig, page):
     gpus = rig.add_node("box", H100, H100)
     sign_in(page, rig)

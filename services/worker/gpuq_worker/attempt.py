@@ -3,10 +3,7 @@
 import asyncio
 import logging
 import math
-import os
 from contextlib import suppress
-
-from google.protobuf.message import DecodeError
 
 from gpuq_sdk.errors import FencedError, GpuqError, StateError
 from gpuq_sdk.snapshot.remote import StoppedError
@@ -24,7 +21,6 @@ from gpuq_worker.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-RECORD_VERSION = 1
 # With --no-overlap, the keeper kills the job at this share of its --lost-after.
 OVERLAP_MARGIN = 0.85
 LAST_LOG_SECONDS = 1.0
@@ -47,7 +43,7 @@ class Attempt:
         self._downloads, self._uploads = site.remote(), site.remote()
         self._log = LogSender(self._workspace.log, fence, self._uploads)
         self._output: Output | None = None
-        self._record = EndingRecord(version=RECORD_VERSION, boot_id=site.node.boot_id)
+        self._record = EndingRecord(version=endings.RECORD_VERSION, boot_id=site.node.boot_id)
         self._assignment = wire.Assignment()
         self._stop = pb.OUTCOME_UNSPECIFIED
         self._tree: asyncio.Future[Exit] | None = None
@@ -56,7 +52,7 @@ class Attempt:
         self._group = asyncio.TaskGroup()
         self._stirred, self._dropped = asyncio.Event(), asyncio.Event()
         if launch is None:
-            self._recover()
+            self._record = endings.recover(self._workspace.folder, site.node.boot_id, site.name)
 
     def __str__(self) -> str:
         return f"job {self.fence.job_id}, attempt {self.fence.generation}"
@@ -123,10 +119,9 @@ class Attempt:
             await asyncio.wait([work])
         if self._output is not None:
             self._output.close()
-        if self._launch is None or self._workspace.needs_transfers(self._launch):
-            await blocking(self._clean_up)
-        else:
-            self._workspace.discard()
+        self._site.folders.discard(self._workspace.folder)
+        if self._launch is not None and self._workspace.needs_transfers(self._launch):
+            await blocking(self._release_cache)
         self.removed.set()
 
     async def _work_until_done(self) -> None:
@@ -339,31 +334,15 @@ class Attempt:
             self._site.on_change(self.phase != wire.PHASE_DONE)
 
     def _save_record(self) -> None:
-        file = f"{self._workspace.folder}/ending"
         try:
-            with open(f"{file}.new", "wb") as draft:
-                draft.write(self._record.SerializeToString())
-            os.rename(f"{file}.new", file)
+            endings.save(self._record, self._workspace.folder)
         except OSError as error:
             log.warning("the ending of %s will not survive a restart: %s", self, error.strerror)
 
-    def _recover(self) -> None:
+    def _release_cache(self) -> None:
+        self._workspace.uses.close()
+        self._downloads.end_downloads()
         try:
-            found = EndingRecord.FromString((self._workspace.folder / "ending").read_bytes())
-        except (FileNotFoundError, DecodeError):
-            found = EndingRecord()
-        if found.version == RECORD_VERSION and (
-            found.stored or found.boot_id == self._record.boot_id
-        ):
-            self._record = found
-        else:
-            self._record.ending.CopyFrom(endings.lost(f"{self._site.name} was restarted"))
-            self._record.stored = True
-
-    def _clean_up(self) -> None:
-        try:
-            self._workspace.remove()
-            self._downloads.end_downloads()
             self._site.cache.trim()
         except OSError as error:
-            log.warning("could not clean up after %s: %s", self, error)
+            log.warning("could not trim the cache after %s: %s", self, error)

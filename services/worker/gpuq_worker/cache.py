@@ -68,7 +68,11 @@ class Cache:
                 turn.touch()
 
             alive()
-            return self._find(key, uses) or self._build(key, size, build, alive, uses)
+            # A build that breaks off frees its entry before the turn, so the next can go on with it.
+            with ExitStack() as claim:
+                folder = self._find(key, claim) or self._build(key, size, build, alive, claim)
+                uses.push(claim.pop_all())
+                return folder
 
     def make_room(self, size: int, cached: bool = False) -> None:
         """Raises ENOSPC unless `size` more bytes fit on the disk, after evictions if need be."""

@@ -3,15 +3,21 @@
 import errno
 import os
 import signal
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
 
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1.records_pb2 import EndingRecord
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 from gpuq_worker.keeper.run import Exit
 from gpuq_worker.workspace import RestoreError
 
 NOT_FOUND, NOT_RUNNABLE = 127, 126
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+RECORD_VERSION = 1
 
 
 def lost(why: str, node_fault: bool = False, started: bool = True) -> Ending:
@@ -80,3 +86,21 @@ def _of_failed_start(number: int, program: str, worker: str) -> Ending:
 def text(message: str) -> str:
     """File names need not be UTF-8, and the protocol's strings must."""
     return message.encode(errors="backslashreplace").decode()[:1000]
+
+
+def save(record: EndingRecord, folder: Path) -> None:
+    with open(draft := f"{folder}/ending.new", "wb") as file:
+        file.write(record.SerializeToString())
+    os.rename(draft, f"{folder}/ending")
+
+
+def recover(folder: Path, boot_id: str, worker: str) -> EndingRecord:
+    """What an earlier process saved, if its output can be trusted. Else the attempt is lost."""
+    try:
+        found = EndingRecord.FromString((folder / "ending").read_bytes())
+    except (FileNotFoundError, DecodeError):
+        found = EndingRecord()
+    if found.version == RECORD_VERSION and (found.stored or found.boot_id == boot_id):
+        return found
+    ending = lost(f"{worker} was restarted")
+    return EndingRecord(version=RECORD_VERSION, boot_id=boot_id, ending=ending, stored=True)

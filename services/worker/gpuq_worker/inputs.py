@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from gpuq_sdk.contract import AHEAD
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.remote import Remote
@@ -64,7 +65,7 @@ class Prefetcher:
                     await self._changed.wait()
 
     def _fetch(self, job: NextJob, remote: Remote, uses: ExitStack) -> None:
-        scope = Scope(fence=Fence(job_id=job.job_id))
+        scope = Scope(fence=Fence(job_id=job.job_id, generation=AHEAD))
         try:
             with remote:
                 for snapshot in job.inputs:
@@ -72,3 +73,5 @@ class Prefetcher:
         except (GpuqError, OSError) as error:
             # The job's own attempt meets any lasting fault again, and reports it.
             log.info("the inputs of job %d were not fetched ahead: %s", job.job_id, error)
+        except Exception:
+            log.exception("fetching ahead for job %d failed inside the worker", job.job_id)

@@ -95,14 +95,6 @@ class Workspace:
             "GPUQ_SAVE_LOCK": str(self.save_lock),
         }
 
-    def discard(self) -> None:
-        """Like remove, without blocking, for a job that uses nothing in the cache."""
-        self._site.folders.discard(self.folder)
-
-    def remove(self) -> None:
-        self.uses.close()
-        remove_tree(self.folder)
-
     def _restore(self, launch: Launch, remote: Remote) -> None:
         """An unreachable store is waited for. Only damage leads on to the checkpoint before."""
         output, last_damage = self.work / "output", None

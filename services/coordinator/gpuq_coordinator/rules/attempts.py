@@ -13,6 +13,7 @@ MAX_BACKOFF = 300
 # These keep a job's record within what etcd takes.
 MAX_ATTEMPTS = 2000
 EXPLAINED_ATTEMPTS = 50
+_OUTCOMES = {number: name.removeprefix("OUTCOME_") for name, number in pb.Outcome.items()}
 
 
 def open_attempt(state: State, now: float, job: JobRecord, team: list[Worker]) -> None:
@@ -176,7 +177,7 @@ def close(state: State, now: float, job: JobRecord, ending: wire.Ending) -> None
         jobs.finish(state, now, job, pb.JOB_STATE_FAILED, *failure)
     else:
         job.state = pb.JOB_STATE_QUEUED
-        state.measure(Measure.REQUEUE, ending.outcome)
+        state.measure(Measure.REQUEUE, label=_OUTCOMES.get(ending.outcome, "UNKNOWN"))
         jobs.enqueue(state, now, job)
 
 

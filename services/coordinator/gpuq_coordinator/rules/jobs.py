@@ -201,7 +201,7 @@ def _end(
     dequeue(state, job)
     job.state, job.reason, job.message, job.finished_at = final, reason, message, now
     job.reopenable = False
-    state.measure(Measure.JOB_ENDED, final)
+    state.measure(Measure.JOB_ENDED, label=pb.JobState.Name(final).removeprefix("JOB_STATE_"))
     if job.HasField("upload"):
         job.ClearField("upload")
         state.changes.untidy_jobs.add(job_id)

@@ -15,21 +15,25 @@ from gpuq_sdk.errors import FencedError
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
-WORKERS_AT_ONCE = 32
+JOBS_A_KIND = 32
 
 
 def plan(state: State) -> None:
     """Pairs the queue's first jobs with the workers whose jobs began first, and so may end first."""
-    leads = (run.workers[0] for run in state.runs.values() if not run.released)
-    open_to_one = (w for w in leads if w.usable and not (w.next_job or w.kind.reviewed))
+    by_kind, by_target = state.lanes.by_kind, state.lanes.by_target
     queues: dict[Kind, Iterator[int]] = {}
     paired: set[int] = set()
-    for worker in islice(open_to_one, WORKERS_AT_ONCE if state.lanes.by_job else 0):
+    for run in state.runs.values() if state.lanes.by_job else ():
+        worker = run.workers[0]
+        if run.released or worker.next_job or worker.kind.reviewed or not worker.usable:
+            continue
         if worker.kind not in queues:
-            queues[worker.kind] = _upcoming(state, state.lanes.by_kind[worker.kind], paired)
-        by_target = state.lanes.by_target
+            queues[worker.kind] = islice(
+                _upcoming(state, by_kind[worker.kind], paired), JOBS_A_KIND
+            )
         pinned = [*by_target.get(worker.name, ()), *by_target.get(worker.node, ())]
-        job_id = next(_upcoming(state, pinned, paired), 0) or next(queues[worker.kind], 0)
+        first_pinned = next(_upcoming(state, pinned, paired), 0) if pinned else 0
+        job_id = first_pinned or next(queues[worker.kind], 0)
         paired.add(job_id)
         if job_id and _is_worth_sending(state, job_id, worker):
             state.sent_ahead[job_id], worker.next_job = worker, job_id
@@ -51,7 +55,7 @@ def check_next(state: State, token: str, job_id: int) -> JobRecord:
 
 def _upcoming(state: State, lanes: Iterable[Lane], paired: set[int]) -> Iterator[int]:
     """A job is sent ahead once, so a wrong guess costs at most one download."""
-    for lane in nsmallest(WORKERS_AT_ONCE, lanes, key=lambda lane: rank(state, lane)):
+    for lane in nsmallest(JOBS_A_KIND, lanes, key=lambda lane: rank(state, lane)):
         for job_id in islice(lane.jobs, len(state.workers)):
             if job_id not in state.sent_ahead and job_id not in paired:
                 yield job_id

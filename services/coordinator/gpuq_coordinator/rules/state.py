@@ -172,8 +172,8 @@ class Changes:
     untidy_jobs: set[int] = field(default_factory=set)
     untidy_users: set[str] = field(default_factory=set)
     """Jobs and users whose areas of the store may hold garbage now."""
-    measured: list[tuple[Measure, float]] = field(default_factory=list)
-    """Each with an amount; a job's end with its state, and a requeue with the attempt's outcome."""
+    measured: list[tuple[Measure, float, str]] = field(default_factory=list)
+    """Each with its amount, and a label if its metric has one."""
 
 
 class State:
@@ -234,8 +234,8 @@ class State:
     def save(self, job: JobRecord) -> None:
         self.changes.records[Table.JOBS, job.id] = None
 
-    def measure(self, what: Measure, value: float = 1) -> None:
-        self.changes.measured.append((what, value))
+    def measure(self, what: Measure, amount: float = 1, label: str = "") -> None:
+        self.changes.measured.append((what, amount, label))
 
     def record(self, table: Table, key: int | str) -> Any:
         """The record as it should be stored, or None if it should not be."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from gpuq_coordinator.rules import attempts, jobs, lookahead, outputs, selection
 from gpuq_coordinator.rules.state import Caller, Measure, State, Submission, Table, set_time
+from gpuq_sdk.contract import AHEAD
 from gpuq_sdk.errors import FencedError, InvalidArgumentError, NotFoundError, StateError
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.records_pb2 import InputRecord, JobRecord, UploadRecord
@@ -178,7 +179,7 @@ def locate(
     state: State, now: float, caller: Caller, scope: Scope, snapshot_id: str
 ) -> outputs.Located | None:
     """The snapshot, if it is one that the caller may read through this scope."""
-    if scope.HasField("fence") and not scope.fence.generation:
+    if scope.HasField("fence") and scope.fence.generation == AHEAD:
         job = lookahead.check_next(state, caller.name, scope.fence.job_id)
         readable = [*outputs.inputs_of(state, job).values()]
     elif scope.HasField("fence"):

@@ -138,7 +138,7 @@ class Engine:
         if changes.records:
             began = clock.now()
             await self._database.commit(self.state, changes)
-            changes.measured.append((Measure.COMMIT, clock.now() - began))
+            changes.measured.append((Measure.COMMIT, clock.now() - began, ""))
         for listener in self.listeners:
             listener(changes)
         self._database.forget(self.state)

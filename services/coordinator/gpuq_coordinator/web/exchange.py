@@ -25,7 +25,7 @@ class Route(NamedTuple):
     handler: Callable[[Call, web.Request], Awaitable[web.StreamResponse]]
     parameters: Sequence[str] = ()
     for_browsers: bool = True
-    """Else it needs the token itself. So a stolen cookie cannot bring code or data to a node."""
+    """Else it needs the token itself. So a stolen cookie cannot bring new code or data."""
 
 
 def job_id(request: web.Request) -> int:

@@ -12,14 +12,12 @@ from prometheus_client.registry import Collector
 from gpuq_coordinator import clock
 from gpuq_coordinator.api.gate import Gate
 from gpuq_coordinator.rules import views
-from gpuq_coordinator.rules.state import FINAL, Changes, Measure, State
+from gpuq_coordinator.rules.state import Changes, Measure, State
 from gpuq_sdk.v1.fleet_pb2 import WorkerState
-from gpuq_sdk.v1.job_pb2 import JobState, Outcome
 
 _WAITS = (0.01, 0.1, 1, 10, 60, 300, 1800, 3600, 4 * 3600, 86400)
 _STARTS = (0.01, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1800)
 _COMMITS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
-_REQUEUED_AFTER = ("LOST", "INTERRUPTED", "FAILED", "TIMED_OUT", "REJECTED")
 
 
 class Metrics(Collector):
@@ -53,21 +51,21 @@ class Metrics(Collector):
         }
         ended = Counter("jobs_finished", "Jobs that have ended.", ["state"], **ours)
         requeued = Counter("requeues", "Attempts whose job was queued again.", ["outcome"], **ours)
-        self._kinds: dict[tuple[Measure, float], Counter] = {}
-        for final in sorted(FINAL):
-            name = JobState.Name(final).removeprefix("JOB_STATE_")
-            self._kinds[Measure.JOB_ENDED, final] = ended.labels(name)
-        for name in _REQUEUED_AFTER:
-            self._kinds[Measure.REQUEUE, Outcome.Value(f"OUTCOME_{name}")] = requeued.labels(name)
+        self._amounts |= {Measure.JOB_ENDED: ended, Measure.REQUEUE: requeued}
+        # A series that starts at 0 shows its first increase.
+        for name in ("COMPLETED", "FAILED", "CANCELLED"):
+            ended.labels(name)
+        for name in ("LOST", "INTERRUPTED", "FAILED", "TIMED_OUT", "REJECTED"):
+            requeued.labels(name)
 
     def record(self, changes: Changes) -> None:
-        for what, value in changes.measured:
+        for (what, amount, label), count in Tally(changes.measured).items():
             if what in self._times:
-                self._times[what].observe(value)
-            elif what in self._amounts:
-                self._amounts[what].inc(value)
-            elif (what, value) in self._kinds:
-                self._kinds[what, value].inc()
+                for _ in range(count):
+                    self._times[what].observe(amount)
+            else:
+                counter = self._amounts[what]
+                (counter.labels(label) if label else counter).inc(amount * count)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

@@ -22,22 +22,24 @@ export async function send(path, options = {}) {
 }
 
 export async function get(path) {
-  return (await send(path)).json();
+  return (await getPage(path)).items;
 }
 
 export async function getPage(path) {
   const response = await send(path);
-  const next = response.headers.get("Link")?.match(/<(.*)>/)[1];
-  return { items: await response.json(), next };
+  const items = await response.json().catch(() => {
+    throw new Refusal(503, "the coordinator's answer broke off");
+  });
+  return { items, next: response.headers.get("Link")?.match(/<(.*)>/)[1] };
+}
+
+export async function getAll(path) {
+  const page = await getPage(path);
+  return page.next ? page.items.concat(await getAll(page.next)) : page.items;
 }
 
 export async function allWorkers() {
-  const workers = [];
-  for (let path = "/workers"; path; ) {
-    const page = await getPage(path);
-    workers.push(...page.items);
-    path = page.next;
-  }
+  const workers = await getAll("/workers");
   const { compare } = new Intl.Collator("en", { numeric: true });
   return workers.sort((a, b) => compare(a.node, b.node) || compare(a.name, b.name));
 }

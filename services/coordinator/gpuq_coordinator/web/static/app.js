@@ -22,7 +22,7 @@ let refused = "";
 function place() {
   const [path, query] = location.hash.slice(2).split("?");
   const [name, id] = path.split("/");
-  const view = name === "jobs" && id ? "job" : name in TABS ? name : "fleet";
+  const view = name === "jobs" && id ? "job" : Object.hasOwn(TABS, name) ? name : "fleet";
   return { view, id, path, query: new URLSearchParams(query) };
 }
 
@@ -35,9 +35,9 @@ async function refresh() {
     setNow(summary.now);
     content = await VIEWS[here.view](here, summary);
   } catch (error) {
-    if (!(error instanceof Refusal)) throw error;
+    if (!(error instanceof Refusal)) reportError(error);
     if (error.status === 401) [summary, content] = [null, signInHelp(here)];
-    else if (error.status >= 500) outage = `Not up to date: ${error.message}. Trying again.`;
+    else if (!(error.status < 500)) outage = `Not up to date: ${error.message}. Trying again.`;
     else content = [h("h1", {}, "Nothing to show"), h("p", {}, error.message), h("a", { href: "#/jobs" }, "All jobs")];
   }
   if (mine !== turn) return;

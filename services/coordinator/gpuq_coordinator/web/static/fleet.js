@@ -1,13 +1,13 @@
 // Every GPU, by node.
 
-import { allWorkers, getPage } from "./api.js";
+import { allWorkers, getAll } from "./api.js";
 import { h } from "./dom.js";
 import { badge, duration, plural, printable, size, words } from "./format.js";
 
 export async function fleetView() {
-  const [workers, running] = await Promise.all([allWorkers(), getPage("/jobs?state=RUNNING,PENDING_REVIEW")]);
+  const [workers, running] = await Promise.all([allWorkers(), getAll("/jobs?state=RUNNING,PENDING_REVIEW")]);
   if (!workers.length) return [h("h1", {}, "Fleet"), noWorkers()];
-  const jobs = new Map(running.items.map((job) => [job.id, job]));
+  const jobs = new Map(running.map((job) => [job.id, job]));
   const nodes = Map.groupBy(workers, (worker) => worker.node);
   const tally = [...Map.groupBy(workers, (worker) => worker.state)]
     .sort((a, b) => b[1].length - a[1].length)
