@@ -3,6 +3,7 @@
 # For an https URL, also set CURL_CA_BUNDLE to the cluster's CA certificate.
 set -euo pipefail
 call() { curl --silent --show-error --fail-with-body -H "Authorization: Bearer $TOKEN" "$@"; }
+trap 'cat job.json >&2' ERR  # The body of an error says what to do.
 
 echo 'wc -w < input/dataset | tee output/count' > count.sh
 echo 'one two three' > words.txt

@@ -11,7 +11,9 @@ def test_the_shell_completes_commands_jobs_workers_and_classes(rig):
     rig.client.cancel("12 120-123")
     assert complete(rig, "d") == ["down", "drain", "doctor", "dashboard"]
     assert complete(rig, "logs 12") == ["12", *map(str, range(120, 126))]
-    assert len(complete(rig, "cancel 3 ")) == 125
+    assert len(complete(rig, "cancel 3 ")) == 120
+    assert complete(rig, "retry 1") == ["12", "120", "121", "122", "123"]
+    assert complete(rig, "approve ") == []
     assert complete(rig, "submit --after 99") == ["99"]
     assert complete(rig, "drain b") == complete(rig, "submit --worker ") == ["box", "box-a"]
     assert complete(rig, "update --class l") == complete(rig, "class add l") == ["lab"]

@@ -76,13 +76,14 @@ def test_an_upload_that_is_cut_off_or_malformed_stores_nothing(cluster):
         "-H",
         "Content-Type: multipart/form-data; boundary=b",
         "--data-binary",
-        "--b\r\n\r\nhalf",
+        '--b\r\nContent-Disposition: form-data; name="f"; filename="f"\r\n\r\nhalf',
     ]
     for query, arguments, cause in [
         ("?unpack", ["-d", "no archive"], "not a whole tar archive"),
         ("?input=other", ["-d", "x"], "it awaits: dataset"),
         ("", ["-X", "POST"], "no body"),
-        ("", ["-F", "a=1", "-F", "b=2"], "one file"),
+        ("", ["-F", f"a=@{__file__}", "-F", f"b=@{__file__}"], "one file"),
+        ("", ["-F", "file=data.bin"], "-F file=@FILE"),
         ("", cut_form, "malformed or cut off"),
     ]:
         answer = cluster.curl(path + query, *arguments)
@@ -169,7 +170,8 @@ def test_a_bad_body_is_refused_with_its_cause_and_makes_no_job(cluster, body, st
 @pytest.mark.parametrize(
     ("path", "arguments", "status", "cause"),
     [
-        ("/jobs", ["-F", "file=x"], 400, "script=@FILE"),
+        ("/jobs", ["-F", f"file=@{__file__}"], 400, "script=@FILE"),
+        ("/jobs", ["-F", "script=train.sh"], 400, "script=@FILE"),
         ("/jobs", ["-H", "Content-Type: multipart/form-data", "-d", "x"], 400, "malformed"),
         ("/jobs", ["-H", "Content-Encoding: gzip", "-d", "{}"], 400, "malformed"),
         ("/jobs", ["-X", "PUT"], 405, "GET, POST"),

@@ -168,6 +168,18 @@ time.sleep(600)
     assert page.locator("img").count() == 0
 
 
+def test_a_runaway_log_keeps_its_end_and_its_job_can_be_cancelled(rig, page):
+    rig.add_worker("w")
+    job = rig.sh(f"echo ready; {rig.gate()}; seq 2000000; sleep 600")
+    sign_in(page, rig, f"jobs/{job}")
+    expect(page.get_by_role("log")).to_contain_text("ready")
+    rig.flag("go").touch()
+    expect(page.get_by_role("log")).to_contain_text("1999999\n2000000")
+    expect(page.get_by_role("log").locator("div")).to_have_count(2001)
+    button(page, "Cancel").click()
+    assert rig.wait(job).state == "CANCELLED"
+
+
 def test_another_site_cannot_use_the_cookie(rig, page):
     rig.client.cancel(cancelled := rig.sh("true"))
     queued = rig.sh("true")
@@ -201,8 +213,13 @@ def test_ten_thousand_jobs_are_paged_and_filtered_and_every_view_fits_a_phone(ri
     expect(ids(page)).to_have_text([str(i) for i in range(10_000, 9950, -1)])
     expect(page.locator("tbody tr").first).to_contain_text("all 64 workers that fit are busy")
     for label, first in (("Next", 9950), ("Next", 9900), ("Previous", 9950), ("First", 10_000)):
-        link(page, label).click()
+        link(page, label).last.click()
         expect(ids(page).first).to_have_text(str(first))
+    link(page, "train-9955").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("Job 9955: train-9955")
+    page.go_back()
+    expect(link(page, "train-9955")).to_be_in_viewport()
+    expect(link(page, "train-9955")).to_be_focused()
     link(page, "9,936 queued").click()
     expect(ids(page).first).to_have_text("65")
     page.get_by_label("Name").fill("-777")

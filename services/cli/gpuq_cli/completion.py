@@ -1,6 +1,6 @@
 """Completes job ids, workers and classes from the cluster. Without one, it offers nothing."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 import click
@@ -13,17 +13,24 @@ from gpuq_sdk.program import printable
 from gpuq_sdk.selection import Jobs
 
 MOST_JOBS = 200
+_UNFINISHED = [state for state in JobState if not state.final]
+_STATES_FOR = {
+    "cancel": _UNFINISHED,
+    "update": _UNFINISHED,
+    "retry": [JobState.FAILED, JobState.CANCELLED],
+    "rm": [state for state in JobState if state.final],
+}
 
 Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]]
 
 
-def _completer(find: Callable[[Client, str], Iterable[tuple[str, str]]]) -> Completer:
+def _completer(find: Callable[[Client, str, str], Iterable[tuple[str, str]]]) -> Completer:
     """`find` gives each word with a line about it."""
 
     def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
         try:
             with Client(patience=0.3) as client:
-                found = dict(find(client, typed))
+                found = dict(find(client, ctx.command.name or "", typed))
         except GpuqError:
             return []
         return [CompletionItem(w, help=printable(found[w])) for w in found if w.startswith(typed)]
@@ -32,36 +39,40 @@ def _completer(find: Callable[[Client, str], Iterable[tuple[str, str]]]) -> Comp
 
 
 @_completer
-def job_ids(client: Client, typed: str) -> Iterable[tuple[str, str]]:
-    if not typed:
+def job_ids(client: Client, command: str, typed: str) -> Iterable[tuple[str, str]]:
+    states = _STATES_FOR.get(command, ())
+    if command in ("approve", "reject"):
+        jobs = client.reviews()
+    elif typed:
+        jobs = _starting_with(client, typed, states)
+    else:
         running = client.jobs(Jobs(states=["RUNNING", "PENDING_REVIEW"]), limit=MOST_JOBS)
         queued = client.jobs(Jobs(states=["QUEUED"]), limit=MOST_JOBS)
         jobs = [*running, *queued, *client.recently_finished()]
-    else:
-        jobs = _starting_with(client, typed)
-    return ((str(job.id), f"{job.state} {job.name}") for job in jobs)
+    return ((str(j.id), f"{j.state} {j.name}") for j in jobs if j.state in states or not states)
 
 
-def _starting_with(client: Client, digits: str) -> list[Job]:
-    """12 leads to 12, 120-129, 1200-1299 and so on, until the ids run out."""
+def _starting_with(client: Client, digits: str, states: Sequence[str]) -> list[Job]:
+    """12 leads to 12, 120-129, 1200-1299 and so on."""
     jobs: list[Job] = []
     for zeros in range(12 - len(digits)) if digits.isdecimal() else ():
         first = int(digits) * 10**zeros
         with suppress(NotFoundError):
-            jobs += client.jobs(f"{first}-{first + 10**zeros - 1}", limit=MOST_JOBS)
+            ids = f"{first}-{first + 10**zeros - 1}"
+            jobs += client.jobs(Jobs(ids, states=states), limit=MOST_JOBS)
         if len(jobs) >= MOST_JOBS:
             break
     return jobs
 
 
 @_completer
-def targets(client: Client, typed: str) -> Iterable[tuple[str, str]]:
+def targets(client: Client, command: str, typed: str) -> Iterable[tuple[str, str]]:
     for worker in client.workers():
         yield from ((worker.node, "node"), (worker.name, worker.state))
 
 
 @_completer
-def classes(client: Client, typed: str) -> Iterable[tuple[str, str]]:
+def classes(client: Client, command: str, typed: str) -> Iterable[tuple[str, str]]:
     return sorted((name, "class") for worker in client.workers() for name in worker.classes)
 
 

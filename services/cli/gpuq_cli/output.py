@@ -18,7 +18,21 @@ from gpuq_sdk.program import printable
 from gpuq_sdk.units import format_duration
 
 GAP = "  "
-NARROWEST = 8
+NARROWEST = 14
+_WHOLE = ("ID", "STATE")
+_DISPENSABLE = (
+    "TEMP",
+    "CLASSES",
+    "BEAT",
+    "SAVED",
+    "USER",
+    "TRY",
+    "PARAMS",
+    "MEMORY",
+    "GPU",
+    "TIME",
+    "WORKER",
+)
 _COLOURS = {
     **dict.fromkeys(("COMPLETED", "IDLE", "ok"), "green"),
     **dict.fromkeys(("RUNNING", "BUSY"), "cyan"),
@@ -77,20 +91,32 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """On a terminal the widest columns are cut to fit. In a pipe nothing is."""
     cells = [[printable("" if each is None else str(each)) for each in row] for row in rows]
     shown = [i for i in range(len(header)) if any(row[i] for row in cells)]
-    cells = [[row[i] for i in shown] for row in [list(header), *cells]]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    terminal = sys.stdout.isatty()
-    if terminal:
-        excess = sum(widths) + len(GAP) * (len(widths) - 1) - shutil.get_terminal_size().columns
-        while excess > 0 and max(widths) > NARROWEST:
-            widths[widths.index(max(widths))] -= 1
-            excess -= 1
+    cells, terminal = [list(header), *cells], sys.stdout.isatty()
+    full = {i: max(_width(row[i]) for row in cells) for i in shown}
+    fitted = _fit(header, full, shutil.get_terminal_size().columns) if terminal else full
+    cells, widths = [[row[i] for i in fitted] for row in cells], list(fitted.values())
     colour = terminal and not os.environ.get("NO_COLOR")
     lines = []
     for row in cells:
         parts = (_cell(text, width, colour) for text, width in zip(row, widths, strict=True))
         lines.append(GAP.join(parts).rstrip())
     click.echo("\n".join(lines))
+
+
+def _fit(header: Sequence[str], widths: dict[int, int], room: int) -> dict[int, int]:
+    """Leaves out the least needed columns rather than cut the rest to nothing."""
+    widths = dict(widths)
+    least = {i: w if header[i] in _WHOLE else min(w, NARROWEST) for i, w in widths.items()}
+
+    def excess(of: dict[int, int]) -> int:
+        return sum(of[i] + len(GAP) for i in widths) - len(GAP) - room
+
+    for name in _DISPENSABLE:
+        if name in header[1:] and excess(least) > 0:
+            widths.pop(header.index(name), None)
+    while excess(widths) > 0 and (loose := [i for i in widths if widths[i] > least[i]]):
+        widths[max(loose, key=widths.__getitem__)] -= 1
+    return widths
 
 
 def _width(text: str) -> int:

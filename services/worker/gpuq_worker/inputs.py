@@ -70,6 +70,7 @@ class Prefetcher:
             with remote:
                 for snapshot in job.inputs:
                     fetch(self._site.cache, remote, scope, snapshot, uses)
+            log.info("fetched the inputs of job %d ahead", job.job_id)
         except (GpuqError, OSError) as error:
             # The job's own attempt meets any lasting fault again, and reports it.
             log.info("the inputs of job %d were not fetched ahead: %s", job.job_id, error)

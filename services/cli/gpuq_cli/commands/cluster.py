@@ -82,7 +82,7 @@ def up(format: Format, foreground: bool, **flags: Any) -> None:
         say(
             f"gpuq is up at {summary['coordinator']} ({reach}), with {config.worker_count} {kind} worker(s)."
         )
-        say(f"Data and logs are in {cluster.root}.")
+        say(f"HTTP is at {summary['web']}. Data and logs are in {cluster.root}.")
         say("Next: `gpuqctl submit train.sh`, and `gpuqctl dashboard` for the web page.")
 
     format.show(summary, [summary["coordinator"]], tell)

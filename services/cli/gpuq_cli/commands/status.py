@@ -1,5 +1,6 @@
 """gpuqctl status."""
 
+import shutil
 import sys
 import time
 from collections import Counter
@@ -11,12 +12,13 @@ from gpuq_cli.output import Format, formatted, say
 from gpuq_cli.session import connect, selects_jobs
 from gpuq_sdk.client import Client
 from gpuq_sdk.errors import PermissionDeniedError
-from gpuq_sdk.models import Job
+from gpuq_sdk.models import Cluster, Job, JobState, Worker
 from gpuq_sdk.selection import Jobs
 from gpuq_sdk.units import plural
 
 QUEUED_SHOWN = 200
 WATCH_SECONDS = 1
+CLEAR = "\033[H\033[J"
 
 
 @click.command()
@@ -28,29 +30,54 @@ def status(format: Format, jobs: Jobs, everything: bool, watch: bool) -> None:
     """Shows running, queued and recently finished jobs; or the whole story of one."""
     with connect() as client:
         while True:
-            if watch and sys.stdout.isatty():
-                click.echo("\033[H\033[J", nl=False)
-            _show(client, format, jobs, everything)
+            if watch and sys.stdout.isatty() and not (format.json or format.quiet or _one(jobs)):
+                _screenful(client, jobs, everything)
+            else:
+                click.echo(CLEAR * (watch and sys.stdout.isatty()), nl=False)
+                _show(client, format, jobs, everything)
             if not watch:
                 return
             time.sleep(WATCH_SECONDS)
 
 
-def _show(client: Client, format: Format, jobs: Jobs, everything: bool) -> None:
+def _one(jobs: Jobs) -> int | None:
+    """The id, if nothing but one id was given."""
     ids = list(jobs.ids) if isinstance(jobs.ids, tuple) else []
-    if len(ids) == 1 and str(ids[0]).isdigit() and jobs == Jobs(jobs.ids):
-        _show_one(client, format, int(ids[0]))
+    alone = len(ids) == 1 and str(ids[0]).isdigit() and jobs == Jobs(jobs.ids)
+    return int(ids[0]) if alone else None
+
+
+def _screenful(client: Client, jobs: Jobs, everything: bool) -> None:
+    """Running jobs first, then the front of the queue, then the jobs that ended last."""
+    room = max(shutil.get_terminal_size().lines - 6, 1)
+    found = client.jobs(jobs) if everything or jobs != Jobs() else _current(client, room + 1)
+    order = {JobState.RUNNING: 0, JobState.PENDING_REVIEW: 0, JobState.QUEUED: 1}
+    found.sort(key=lambda job: (order.get(job.state, 2), -job.id * job.state.final))
+    summary = _summary(client.cluster(), client.workers())
+    click.echo(CLEAR, nl=False)
+    if found:
+        job_views.job_table(found[:room])
+    click.echo("... and more\n" * (len(found) > room))
+    say(summary)
+
+
+def _current(client: Client, most_queued: int | None) -> list[Job]:
+    queued = client.jobs(Jobs(states=["QUEUED"]), limit=most_queued)
+    running = client.jobs(Jobs(states=["RUNNING", "PENDING_REVIEW"]))
+    # Later reads win, so a job that moved on between them is shown once.
+    latest = {job.id: job for job in (*queued, *running, *client.recently_finished())}
+    return [latest[job_id] for job_id in sorted(latest)]
+
+
+def _show(client: Client, format: Format, jobs: Jobs, everything: bool) -> None:
+    if (job_id := _one(jobs)) is not None:
+        _show_one(client, format, job_id)
     elif everything or jobs != Jobs():
         found = client.jobs(jobs)
         format.jobs(found, lambda: job_views.job_table(found) if found else say("No job matches."))
     else:
-        for_people = not (format.json or format.quiet)
-        queued = client.jobs(Jobs(states=["QUEUED"]), limit=QUEUED_SHOWN if for_people else None)
-        running = client.jobs(Jobs(states=["RUNNING", "PENDING_REVIEW"]))
-        # Later reads win, so a job that moved on between them is shown once.
-        latest = {job.id: job for job in (*queued, *running, *client.recently_finished())}
-        found = [latest[job_id] for job_id in sorted(latest)]
-        format.jobs(found, lambda: _overview(client, found, len(queued)))
+        found = _current(client, None if format.json or format.quiet else QUEUED_SHOWN)
+        format.jobs(found, lambda: _overview(client, found))
 
 
 def _show_one(client: Client, format: Format, job_id: int) -> None:
@@ -71,17 +98,21 @@ def _show_one(client: Client, format: Format, job_id: int) -> None:
     format.jobs([job], tell)
 
 
-def _overview(client: Client, jobs: list[Job], queued_shown: int) -> None:
-    cluster, workers = client.cluster(), client.workers()
+def _overview(client: Client, jobs: list[Job]) -> None:
+    cluster = client.cluster()
     if jobs:
         job_views.job_table(jobs)
     else:
         say("No jobs yet. Submit one with `gpuqctl submit train.sh`.")
-    if queued_shown == QUEUED_SHOWN < cluster.queued_jobs:
-        say(f"... and {cluster.queued_jobs - queued_shown:,} more queued; --all lists every job")
+    if cluster.queued_jobs > QUEUED_SHOWN:
+        say(f"... and {cluster.queued_jobs - QUEUED_SHOWN:,} more queued; --all lists every job")
+    click.echo()
+    say(_summary(cluster, client.workers()))
+
+
+def _summary(cluster: Cluster, workers: list[Worker]) -> str:
     states = Counter(worker.state.lower() for worker in workers)
     tally = ", ".join(f"{count} {state}" for state, count in states.most_common())
     nodes = plural(len({worker.node for worker in workers}), "node")
     fleet = f"{plural(len(workers), 'worker')} on {nodes}: {tally}" if workers else "no workers"
-    click.echo()
-    say(f"{cluster.running_jobs:,} running, {cluster.queued_jobs:,} queued; {fleet}")
+    return f"{cluster.running_jobs:,} running, {cluster.queued_jobs:,} queued; {fleet}"

@@ -93,9 +93,10 @@ class Gate:
         token = admin.authenticate(term.engine.state, clock.now(), secret_hash)
         if token.role not in roles:
             has, *needs = (_role_name(role) for role in (token.role, *sorted(roles)))
+            least = _role_name(max(roles - WORKERS or roles))
             raise PermissionDeniedError(
                 f"the token {token.name} has the role {has}, and this needs "
-                f"{' or '.join(needs)}; get one from `gpuqctl token create --role {needs[-1]}`"
+                f"{' or '.join(needs)}; get one from `gpuqctl token create --role {least}`"
             )
         return Call(term, token, secret_hash)
 

@@ -152,7 +152,7 @@ def revoke_token(state: State, now: float, request: api.RevokeTokenRequest) -> N
 
 def authenticate(state: State, now: float, secret_hash: bytes) -> fleet_pb2.Token:
     record = state.token_by_hash.get(secret_hash)
-    remedy = "get a join string from `gpuqctl token create`"
+    remedy = "an admin can make a new one with `gpuqctl token create`"
     if record is None:
         raise AuthenticationError(f"the token is missing, unknown or revoked; {remedy}")
     token = record.token

@@ -25,6 +25,7 @@ from gpuq_sdk.errors import (
     PermissionDeniedError,
     StateError,
 )
+from gpuq_sdk.join import PREFIX as JOIN_PREFIX
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,10 @@ _HEADERS = {
     "Cache-Control": "no-store",
     "Server": "gpuq",
 }
+_NO_ROUTE = (
+    "there is no such route; there are /jobs, /jobs/ID (DELETE cancels), "
+    "/jobs/ID/{upload,logs,artifact,retry,approve,reject}, /workers and /metrics"
+)
 _MALFORMED = (HttpProcessingError, web.RequestPayloadError)
 
 
@@ -98,15 +103,18 @@ class _Site:
         return app
 
     async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
-        if "Authorization" in request.headers:
-            secret_hash = bearer_hash(request.headers["Authorization"])
+        scheme, _, secret = (authorization := request.headers.get("Authorization", "")).partition(
+            " "
+        )
+        if scheme.lower() == "bearer" and not secret.startswith(JOIN_PREFIX):
+            secret_hash = bearer_hash(authorization)
         elif self._cookie in request.cookies and route.for_browsers:
             _check_origin(request)
             sign_ins = self._gate.leading_term().sign_ins
             secret_hash = sign_ins.secret_hash(request.cookies[self._cookie])
         else:
             raise AuthenticationError(
-                "send the header `Authorization: Bearer TOKEN`, with the token from "
+                "send the header `Authorization: Bearer TOKEN`, with the field `token` of "
                 "`gpuqctl token create --role user --name N --json`"
             )
         if unknown := set(request.query) - {*route.parameters}:
@@ -178,7 +186,7 @@ async def _errors(
         headers = {"Allow": ", ".join(sorted(error.allowed_methods))}
         status, code, message = 405, "UNIMPLEMENTED", f"this route takes {headers['Allow']}"
     except web.HTTPClientError:
-        status, code, message = 404, "NOT_FOUND", "there is no such route; start at /jobs"
+        status, code, message = 404, "NOT_FOUND", _NO_ROUTE
     except (*_MALFORMED, ConnectionError):
         status, code, message = 400, "INVALID_ARGUMENT", "the body is malformed or cut off"
     except Exception:

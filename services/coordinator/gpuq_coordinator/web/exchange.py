@@ -70,6 +70,11 @@ async def form(request: web.Request) -> AsyncIterator[tuple[str, str, AsyncItera
     while (part := await read(reader.next())) is not None:
         if not isinstance(part, BodyPartReader):
             raise InvalidArgumentError("a form cannot hold another; give each file a field")
+        if part.filename is None and part.name != "options":
+            name = (part.name or "file")[:40]
+            raise InvalidArgumentError(
+                f"the field {name!r} holds no file; write -F {name}=@FILE, with the @"
+            )
         yield part.name or "", part.filename or "", content(part)
 
 

@@ -7,6 +7,7 @@ from gpuq_coordinator import clock
 from gpuq_coordinator.api import jobs
 from gpuq_coordinator.api.gate import USERS, Call
 from gpuq_coordinator.rules import views
+from gpuq_coordinator.state.timeline import Bar
 from gpuq_coordinator.web.exchange import Route, job_id, number
 from gpuq_sdk.models import Job, Token, to_json
 from gpuq_sdk.v1.job_pb2 import Outcome
@@ -32,25 +33,21 @@ async def job(call: Call, request: web.Request) -> web.Response:
 async def timeline(call: Call, request: web.Request) -> web.Response:
     seconds = number(request, "seconds") or 3600
     rows = await call.term.timeline.rows(clock.now() - seconds, seconds / BARS_A_ROW)
-    return web.json_response(
-        {
-            worker: [
-                {
-                    "job": bar.job,
-                    "name": bar.name,
-                    "attempt": bar.attempt,
-                    "outcome": Outcome.Name(bar.outcome).removeprefix("OUTCOME_")
-                    if bar.outcome
-                    else None,
-                    "start": bar.start,
-                    "end": bar.end or None,
-                    "count": bar.count,
-                }
-                for bar in bars
-            ]
-            for worker, bars in rows.items()
+    in_review = call.term.engine.state.in_review
+
+    def describe(bar: Bar) -> dict[str, object]:
+        state = "PENDING_REVIEW" if bar.job in in_review else "RUNNING"
+        return {
+            "job": bar.job,
+            "name": bar.name,
+            "attempt": bar.attempt,
+            "state": Outcome.Name(bar.outcome).removeprefix("OUTCOME_") if bar.outcome else state,
+            "start": bar.start,
+            "end": bar.end or None,
+            "count": bar.count,
         }
-    )
+
+    return web.json_response({worker: [*map(describe, bars)] for worker, bars in rows.items()})
 
 
 ROUTES = [

@@ -3,7 +3,7 @@
 import { Refusal, get, send } from "./api.js";
 import { h, update } from "./dom.js";
 import { fleetView } from "./fleet.js";
-import { setNow } from "./format.js";
+import { sentence, setNow } from "./format.js";
 import { jobView } from "./job.js";
 import { jobsView } from "./jobs.js";
 import { followLog } from "./log.js";
@@ -17,8 +17,10 @@ const [header, trouble, main] = ["header", "#trouble", "main"].map((s) => docume
 let turn = 0;
 let timer;
 let shown = "";
+let drawn = null;
 let refused = "";
-
+// Where the reader was in each list, for the way back from a job.
+const left = new Map();
 function place() {
   const [path, query] = location.hash.slice(2).split("?");
   const [name, id] = path.split("/");
@@ -38,7 +40,7 @@ async function refresh() {
     if (!(error instanceof Refusal)) reportError(error);
     if (error.status === 401) [summary, content] = [null, signInHelp(here)];
     else if (!(error.status < 500)) outage = `Not up to date: ${error.message}. Trying again.`;
-    else content = [h("h1", {}, "Nothing to show"), h("p", {}, error.message), h("a", { href: "#/jobs" }, "All jobs")];
+    else content = [h("h1", {}, "Nothing to show"), h("p", {}, sentence(error.message)), h("a", { href: "#/jobs" }, "All jobs")];
   }
   if (mine !== turn) return;
   if (content) show(here, summary, content);
@@ -51,14 +53,18 @@ async function refresh() {
 
 function show(here, summary, content) {
   update(header, navigation(here, summary));
-  const moved = shown !== here.path;
+  const [moved, acting] = [shown !== here.path, document.activeElement.closest(".actions")];
   if (moved) main.replaceChildren();
   update(main, content);
-  if (moved && shown) {
-    main.focus({ preventScroll: true });
-    scrollTo(0, 0);
+  if (drawn !== location.hash && drawn !== null) {
+    const { top = 0, link } = left.get(location.hash) ?? {};
+    const origin = [...main.querySelectorAll("a")].find((each) => each.href === link);
+    if (moved) (origin ?? main).focus({ preventScroll: true });
+    scrollTo(0, top);
+  } else if (acting && document.activeElement === document.body) {
+    acting.focus();
   }
-  shown = here.path;
+  [shown, drawn] = [here.path, location.hash];
   document.title = `${main.querySelector("h1").textContent} · gpuq`;
   followLog(document.hidden ? null : main.querySelector("[data-log]"));
 }
@@ -104,11 +110,14 @@ function applyFilters(event) {
   location.hash = `#/${place().path}?${new URLSearchParams(filled)}`;
 }
 
+history.scrollRestoration = "manual";
 document.addEventListener("submit", applyFilters);
 document.addEventListener("change", (event) => event.target.matches("select") && applyFilters(event));
 document.addEventListener("visibilitychange", refresh);
 addEventListener("hashchange", () => {
   refused = "";
+  if (place().view === "job") left.set(drawn, { top: scrollY, link: location.href });
+  else if (!shown.startsWith("jobs/")) left.clear();
   for (const field of main.querySelectorAll("form [name]")) {
     field.value = place().query.get(field.name) ?? "";
   }

@@ -47,15 +47,16 @@ function tile(worker, job) {
   const label = worker.name.startsWith(`${worker.node}-`) ? worker.name.slice(worker.node.length + 1) : worker.name;
   const title = `${worker.job} ${printable(job?.name ?? "")}`;
   const gpu = worker.state === "LOST" ? null : worker.gpu;
+  const reviewing = job?.state === "PENDING_REVIEW";
   const gib = (bytes) => Math.round(bytes / 2 ** 30);
   return h(
     "li",
-    { class: `tile ${worker.state}`, "data-key": worker.name },
+    { class: `tile ${reviewing ? job.state : worker.state}`, "data-key": worker.name },
     h("div", { class: "top" }, h("b", { title: `${worker.name}: ${worker.classes.join(", ")}` }, label), badge(worker.state)),
     h("div", { class: "job" }, worker.job && h("a", { href: `#/jobs/${worker.job}`, title }, title)),
     gpu && gauge("use", gpu.utilization, 100, `${gpu.utilization}%`),
     gpu && gauge("mem", gpu.memory_used_bytes, gpu.memory_bytes, `${gib(gpu.memory_used_bytes)}/${gib(gpu.memory_bytes)}G`),
-    worker.message && h("div", { class: "message" }, printable(worker.message)),
+    (worker.message || reviewing) && h("div", { class: "message" }, printable(worker.message || "awaits review")),
   );
 }
 

@@ -55,6 +55,11 @@ export function printable(text) {
   });
 }
 
+// One of gpuq's messages, which quote commands in backticks.
+export function sentence(text) {
+  return printable(text).split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
+}
+
 export function params(job) {
   return printable(Object.entries(job.params).map((pair) => pair.join("=")).join(" "));
 }

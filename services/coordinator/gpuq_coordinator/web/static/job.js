@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h, table } from "./dom.js";
-import { age, badge, duration, params, printable, size, words } from "./format.js";
+import { age, badge, duration, params, printable, sentence, size, words } from "./format.js";
 
 const SHOWN_ATTEMPTS = 50;
 
@@ -17,7 +17,7 @@ export async function jobView({ id }, { caller }) {
   ];
   return [
     h("h1", {}, `Job ${job.id}: ${printable(job.name)}`),
-    h("div", { class: "toolbar", "data-key": "state" }, h("p", {}, badge(job.state), " ", printable(job.message)), actions(job, caller)),
+    h("div", { class: "toolbar", "data-key": "state" }, h("p", {}, badge(job.state), " ", sentence(job.message)), actions(job, caller)),
     h("p", { class: "muted" }, [params(job), `submitted by ${job.user}, ${age(job.submitted_at)} ago`].filter(Boolean).join(" · ")),
     job.notes.map((note) => h("p", { class: "note" }, printable(note))),
     job.state === "PENDING_REVIEW" ? parts.reverse() : parts,
@@ -31,7 +31,7 @@ function actions(job, caller) {
   const output = (job.finished_at && job.result) || (job.state !== "COMPLETED" && job.checkpoint);
   return h(
     "div",
-    { class: "actions" },
+    { class: "actions", tabindex: -1 },
     admin && job.state === "PENDING_REVIEW" && [
       button("Approve", `POST ${path}/approve`, { class: "primary" }),
       button("Reject", `POST ${path}/reject`),

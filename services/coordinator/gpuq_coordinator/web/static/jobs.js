@@ -2,7 +2,7 @@
 
 import { getPage } from "./api.js";
 import { h, table } from "./dom.js";
-import { age, badge, params, printable, saved, words } from "./format.js";
+import { age, badge, params, printable, saved, sentence, words } from "./format.js";
 
 const PAGE = 50;
 const UNFINISHED = ["QUEUED", "PENDING_REVIEW", "RUNNING"];
@@ -45,6 +45,7 @@ export async function jobsView({ query }) {
     form(query),
     (paged || more) && pager,
     jobs.length ? table(HEADINGS, jobs.map(row)) : h("p", { class: "empty" }, nothing),
+    (paged || more) && pager.cloneNode(true),
   ];
 }
 
@@ -76,6 +77,6 @@ function row(job) {
     h("td", {}, job.attempt),
     h("td", {}, age(job.started_at ?? job.submitted_at, job.finished_at)),
     h("td", {}, saved(job)),
-    h("td", { class: "wide muted" }, printable(job.message || (job.notes.at(-1) ?? ""))),
+    h("td", { class: "wide muted" }, sentence(job.message || (job.notes.at(-1) ?? ""))),
   );
 }

@@ -45,29 +45,39 @@ async function follow(log) {
   }
 }
 
+// It draws a few times a second, and never more than it keeps, however fast the job writes.
 class Screen {
   constructor(element) {
     this.element = element;
     this.open = "";
+    this.waiting = [];
     this.last = h("div");
     element.replaceChildren(this.last);
   }
 
   show(parts) {
-    const { element } = this;
-    const atEnd = element.scrollHeight - element.scrollTop - element.clientHeight < 30;
     for (const { attempt, text, began, ended } of parts) {
       const lines = (this.open + text).split("\n");
       this.open = lastDrawing(lines.pop());
-      this.last.before(...lines.slice(-KEPT_LINES).map((line) => h("div", {}, shown(line), "\n")));
-      if (ended && this.open) this.last.before(h("div", {}, shown(this.open)));
+      if (ended && this.open) lines.push(this.open);
       if (ended) this.open = "";
       const mark = began ? `began on ${began.worker}` : ended && `ended: ${words(ended.outcome ?? "open")}`;
-      if (mark) this.last.before(h("div", { class: "mark" }, `attempt ${attempt} ${mark}`));
+      if (mark) lines.push({ mark: `attempt ${attempt} ${mark}` });
+      this.waiting = this.waiting.concat(lines.slice(-KEPT_LINES)).slice(-KEPT_LINES);
     }
+    this.timer ??= setTimeout(() => this.draw(), this.pause ?? 0);
+  }
+
+  draw() {
+    const [{ element }, began] = [this, performance.now()];
+    if (this.last.parentNode !== element) return;
+    const atEnd = element.scrollHeight - element.scrollTop - element.clientHeight < 30;
+    const row = (line) => (line.mark ? h("div", { class: "mark" }, line.mark) : h("div", {}, shown(line), "\n"));
+    this.last.before(...this.waiting.splice(0).map(row));
     this.last.textContent = shown(this.open);
-    while (element.childElementCount > KEPT_LINES + 100) element.firstChild.remove();
+    for (let extra = element.childElementCount - KEPT_LINES - 1; extra > 0; extra--) element.firstChild.remove();
     if (atEnd) element.scrollTop = element.scrollHeight;
+    [this.timer, this.pause] = [null, Math.max(100, 5 * (performance.now() - began))];
   }
 }
 

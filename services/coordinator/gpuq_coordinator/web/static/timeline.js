@@ -45,7 +45,7 @@ export async function timelineView({ query }) {
 }
 
 function bar(attempt, since, span) {
-  const [state, end] = [attempt.outcome ?? "RUNNING", attempt.end ?? now()];
+  const [state, end] = [attempt.state, attempt.end ?? now()];
   const percent = (time) => (100 * Math.min(Math.max(time - since, 0), span)) / span;
   const width = percent(end) - percent(attempt.start);
   const more = attempt.count > 1 ? ` and ${attempt.count - 1} more` : "";
