@@ -6,6 +6,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from gpuq_sdk.files import reserve
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.v1.manifest_pb2 import (
     ENTRY_KIND_FILE,
@@ -43,7 +44,7 @@ def restore(
         elif entry.kind == ENTRY_KIND_FILE:
             if len(entry.pieces) != 1 or resume:
                 unfinished.append((path, entry))
-                _create(path, resume)
+                _create(path, entry.size, resume)
             offset = 0
             for piece in entry.pieces:
                 if resume and _has_piece(path, offset, piece):
@@ -77,10 +78,11 @@ def _has_piece(path: bytes, offset: int, piece: Piece) -> bool:
         return blake3(os.pread(file.fileno(), piece.size, offset)).digest() == piece.hash
 
 
-def _create(path: bytes, resume: bool) -> None:
+def _create(path: bytes, size: int, resume: bool) -> None:
     if resume and os.path.isfile(path):
         os.chmod(path, 0o600)
-    os.close(os.open(path, _WRITE, 0o600))
+    with open(os.open(path, _WRITE, 0o600), "wb", buffering=0) as file:
+        reserve(file.fileno(), size)
 
 
 def _write(uses: list[_Use], plain: memoryview) -> int:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from gpuq_sdk.errors import StateError
-from gpuq_sdk.files import remove_tree, try_lock
+from gpuq_sdk.files import remove_tree, reserve, try_lock
 from gpuq_sdk.snapshot import cuts
 from gpuq_sdk.snapshot.tree import Node, Tree, open_file
 from gpuq_sdk.snapshot.writer import Writer
@@ -255,6 +255,8 @@ def _copy_large(source: int, target: Path, size: int) -> int:
             fcntl.ioctl(file.fileno(), _FICLONE, source)
             return min(size, os.fstat(file.fileno()).st_size)
         done = 0
+        reserve(file.fileno(), size)
         while done < size and (count := os.sendfile(file.fileno(), source, done, size - done)):
             done += count
+        file.truncate(done)
         return done
