@@ -13,7 +13,7 @@ from pathlib import Path
 
 BIN = Path(sys.executable).parent
 TRAIN = os.path.relpath(Path(__file__).with_name("train.py"))
-SUBMIT = ["submit", "--checkpoint-every", "1s", "--env", "OPENBLAS_NUM_THREADS=1", TRAIN]
+SUBMIT = ["submit", "--checkpoint-every", "1s", TRAIN]
 
 
 def heading(text: str) -> None:

@@ -10,6 +10,9 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
+# The matrices are tiny, and two jobs whose threads spin on the same cores all but stop each other.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import numpy as np
 
 CONTEXT, EMBEDDING, HIDDEN, BATCH = 6, 16, 128, 128
