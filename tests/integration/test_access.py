@@ -183,6 +183,7 @@ def test_the_embedded_etcd_and_minio_refuse_strangers(cluster):
             ("GET", f"gpuq/{cluster.config.prefix}/v1/probe"),
             ("PUT", "gpuq/x"),
         ]:
+            http.clear()  # After a refusal MinIO may hang up, and does not say so.
             assert (
                 http.request(method, f"https://127.0.0.1:{servers.config.store_port}/{path}").status
                 == 403
