@@ -66,6 +66,9 @@ class Server:
         server = self._grpc_server()
         async with web.serving(self._config, self._gate, self._metrics):
             await self._serve(server)
+        # A call's task can outlive gRPC's stop(), and logs a traceback if the loop's end cancels it.
+        if unfinished := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(unfinished, timeout=1)
 
     async def _serve(self, server: grpc.aio.Server) -> None:
         await self._set_serving(False)
