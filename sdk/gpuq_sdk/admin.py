@@ -24,8 +24,9 @@ class FleetCalls:
 
     def cluster(self) -> Cluster:
         found = self._connection.call(lambda to: to.fleet.GetCluster, api.GetClusterRequest())
-        counts = (found.queued_jobs, found.running_jobs, found.worker_ttl_seconds)
-        return Cluster(found.cluster_id, found.version, Token.of(found.caller), *counts)
+        caller, ttl = Token.of(found.caller), found.worker_ttl_seconds
+        counts = (found.queued_jobs, found.jobs_in_review, found.running_jobs)
+        return Cluster(found.cluster_id, found.version, caller, *counts, ttl)
 
     def check_store(self) -> None:
         """Raises UnavailableError unless the store can be read from this machine."""

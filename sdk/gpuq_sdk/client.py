@@ -210,10 +210,11 @@ class Client(FleetCalls):
         return _jobs(self._connection.call(lambda to: to.jobs.ListReviews, request).jobs)
 
     def approve(self, job_id: int | Job) -> Job:
-        return self._review(api.ReviewJobRequest(job_id=one_id(job_id), approve=True))
+        """Given a Job in PENDING_REVIEW, this and `reject` decide that review and no later one."""
+        return self._review(job_id, approve=True)
 
     def reject(self, job_id: int | Job) -> Job:
-        return self._review(api.ReviewJobRequest(job_id=one_id(job_id)))
+        return self._review(job_id, approve=False)
 
     def files(self, job_id: int | Job, *, include: Sequence[str] = ()) -> dict[str, int]:
         """The sizes of the files that `fetch` would bring, by path."""
@@ -267,7 +268,11 @@ class Client(FleetCalls):
         stream = self._connection.stream(lambda to: to.jobs.WatchJob, lambda: request, until, True)
         return (Job.of(response.job) for response in stream)
 
-    def _review(self, request: api.ReviewJobRequest) -> Job:
+    def _review(self, job: int | Job, approve: bool) -> Job:
+        request = api.ReviewJobRequest(job_id=one_id(job), approve=approve)
+        # Without its attempt, a rejection that is sent twice would also end the job's next review.
+        read = [job] if isinstance(job, Job) and job.state == "PENDING_REVIEW" else self.reviews()
+        request.attempt = next((j.attempt or 0 for j in read if j.id == request.job_id), 0)
         return Job.of(self._connection.call(lambda to: to.jobs.ReviewJob, request).job)
 
 

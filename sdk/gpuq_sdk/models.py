@@ -265,6 +265,7 @@ class Cluster:
     version: str
     caller: Token
     queued_jobs: int
+    jobs_in_review: int
     running_jobs: int
     worker_ttl: float
 

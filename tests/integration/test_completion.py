@@ -17,5 +17,6 @@ def test_the_shell_completes_commands_jobs_workers_and_classes(rig):
     assert complete(rig, "submit --after 99") == ["99"]
     assert complete(rig, "drain b") == complete(rig, "submit --worker ") == ["box", "box-a"]
     assert complete(rig, "update --class l") == complete(rig, "class add l") == ["lab"]
+    assert complete(rig, "token revoke n") == ["nodes"]
     assert complete(rig, "status --state c") == ["COMPLETED", "CANCELLED"]
     assert complete(rig, "logs ", GPUQ_JOIN="") == []

@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from tests.rig import is_alive, until
+from gpuq_sdk.errors import StateError
+from tests.rig import background, is_alive, until
 from tests.rig.gpus import A10, H100
 
 TRAIN = """
@@ -162,6 +163,39 @@ def test_nothing_of_a_job_reaches_a_node_before_its_owner_approves(rig):
     until(lambda: rig.job(second).state == "PENDING_REVIEW")
     rig.ctl("reject", second, env=owner)
     assert (rig.job(second).state, rig.job(second).reason) == ("QUEUED", "REJECTED")
+
+
+@pytest.mark.parametrize("verb", ["approve", "reject"])
+def test_a_decision_whose_reply_is_lost_counts_once(rig, verb):
+    patient = ("--require-approval", "--approval-timeout", "10m")
+    rig.add_worker("first", *patient)
+    job = rig.client.submit(["sleep", "600"])
+    rig.add_worker("second", *patient)
+    owner = rig.client_for(rig.through(link := rig.link(), rig.worker_join))
+    owner.cluster()
+    link.hold_replies()
+    with background() as pool:
+        decided = pool.submit(getattr(owner, verb), job)
+        until(lambda: rig.job(job).state == "RUNNING" or rig.job(job).attempt == 2)
+        link.reset()
+        link.mend()
+        assert decided.result(60).id == job.id
+    after = {"approve": ("RUNNING", "first"), "reject": ("PENDING_REVIEW", "second")}
+    assert (rig.job(job).state, rig.job(job).worker) == after[verb]
+
+
+def test_a_decision_on_a_review_that_is_over_leaves_the_next_alone(rig):
+    rig.add_worker("hasty", "--require-approval", "--approval-timeout", "1s")
+    seen = rig.client.submit(["true"])
+    rig.add_worker("patient", "--require-approval", "--approval-timeout", "10m")
+    until(lambda: rig.job(seen).attempt == 2)
+    with pytest.raises(StateError, match=r"attempt 1 of job 1 .*gpuqctl reviews"):
+        rig.client.approve(seen)
+    assert rig.curl("/jobs/1/approve?attempt=1", "-X", "POST").status == 409
+    assert rig.curl("/jobs/1/reject?attempt=9", "-X", "POST").status == 409
+    assert "0 running, 1 in review, 0 queued" in rig.ctl("status").stdout
+    rig.client.approve(seen.id)
+    assert rig.wait(seen).worker == "patient"
 
 
 def test_a_job_in_review_is_requeued_when_its_worker_dies(make_rig):

@@ -9,7 +9,17 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from gpuq_coordinator.rules import admin, attempts, commands, jobs, timers, uploads, views, workers
+from gpuq_coordinator.rules import (
+    admin,
+    attempts,
+    commands,
+    jobs,
+    reviews,
+    timers,
+    uploads,
+    views,
+    workers,
+)
 from gpuq_coordinator.rules.state import FINAL, OPEN, Caller, Table
 from gpuq_sdk.errors import FencedError, GpuqError, NotFoundError, UnavailableError
 from gpuq_sdk.selection import selector
@@ -213,7 +223,7 @@ class Promises(RuleBasedStateMachine):
             self.removed.update(job.id for job in gone or ())
         else:
             self.attempt(
-                commands.review, ADMIN, min(self.state.in_review, default=1), verb == "approve"
+                reviews.decide, ADMIN, min(self.state.in_review, default=1), verb == "approve"
             )
 
     @rule(
@@ -418,7 +428,7 @@ class Promises(RuleBasedStateMachine):
         for _ in range(3 * len(self.state.unfinished) + 10):
             self.deliver_the_latest_messages()
             for job_id in list(self.state.in_review):
-                self.attempt(commands.review, ADMIN, job_id, True)
+                self.attempt(reviews.decide, ADMIN, job_id, True)
             for name in self.agents:
                 self.finish(name, pb.OUTCOME_COMPLETED)
             if not self.state.runs:

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuq_coordinator.rules import commands, workers
+from gpuq_coordinator.rules import reviews, workers
 from gpuq_coordinator.rules.state import Caller
 from gpuq_sdk import Jobs
 from gpuq_sdk.errors import GpuqError, PermissionDeniedError, StateError
@@ -213,7 +213,7 @@ def test_a_review_that_ends_without_approval_requeues_the_job_at_no_cost(world, 
     job = world.submit(no_requeue=True)
     assert world.job(job).state == "PENDING_REVIEW"
     if ending == "rejected":
-        world.apply(commands.review, Caller("nodes"), job, False)
+        world.apply(reviews.decide, Caller("nodes"), job, False)
     world.silent |= {"owned"} if ending == "worker died" else set()
     world.pass_time(61)
     assert world.job(job).state == "QUEUED"
@@ -227,11 +227,11 @@ def test_cancel_ends_a_review_at_once_and_a_strangers_token_decides_nothing(worl
     world.join("owned", approval_timeout_seconds=60)
     job = world.submit("ann")
     with pytest.raises(PermissionDeniedError):
-        world.apply(commands.review, Caller("other-node"), job, True)
+        world.apply(reviews.decide, Caller("other-node"), job, True)
     world.cancel(job)
     assert world.job(job).state == "CANCELLED"
     with pytest.raises(StateError, match="CANCELLED, not PENDING_REVIEW"):
-        world.apply(commands.review, ADMIN, job, True)
+        world.apply(reviews.decide, ADMIN, job, True)
 
 
 def test_filters_change_only_the_callers_jobs_and_others_ids_are_refused(world):

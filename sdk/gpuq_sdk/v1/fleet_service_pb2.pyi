@@ -37,6 +37,7 @@ class GetClusterResponse(google.protobuf.message.Message):
     QUEUED_JOBS_FIELD_NUMBER: builtins.int
     RUNNING_JOBS_FIELD_NUMBER: builtins.int
     WORKER_TTL_SECONDS_FIELD_NUMBER: builtins.int
+    JOBS_IN_REVIEW_FIELD_NUMBER: builtins.int
     cluster_id: builtins.str
     """Random, made when the cluster first started or was restored."""
     version: builtins.str
@@ -44,9 +45,11 @@ class GetClusterResponse(google.protobuf.message.Message):
     queued_jobs: builtins.int
     """Jobs in QUEUED."""
     running_jobs: builtins.int
-    """Jobs in RUNNING or PENDING_REVIEW."""
+    """Jobs in RUNNING."""
     worker_ttl_seconds: builtins.float
     """How long a worker may be silent before it is lost."""
+    jobs_in_review: builtins.int
+    """Jobs in PENDING_REVIEW."""
     @property
     def caller(self) -> gpuq_sdk.v1.fleet_pb2.Token:
         """The token that made this call."""
@@ -60,9 +63,10 @@ class GetClusterResponse(google.protobuf.message.Message):
         queued_jobs: builtins.int = ...,
         running_jobs: builtins.int = ...,
         worker_ttl_seconds: builtins.float = ...,
+        jobs_in_review: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["caller", b"caller"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["caller", b"caller", "cluster_id", b"cluster_id", "queued_jobs", b"queued_jobs", "running_jobs", b"running_jobs", "version", b"version", "worker_ttl_seconds", b"worker_ttl_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "cluster_id", b"cluster_id", "jobs_in_review", b"jobs_in_review", "queued_jobs", b"queued_jobs", "running_jobs", b"running_jobs", "version", b"version", "worker_ttl_seconds", b"worker_ttl_seconds"]) -> None: ...
 
 global___GetClusterResponse = GetClusterResponse
 

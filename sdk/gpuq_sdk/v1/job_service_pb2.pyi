@@ -626,17 +626,23 @@ class ReviewJobRequest(google.protobuf.message.Message):
 
     JOB_ID_FIELD_NUMBER: builtins.int
     APPROVE_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """Its id."""
     approve: builtins.bool
     """False rejects it: it is queued again, for other workers only."""
+    attempt: builtins.int
+    """The attempt that was read; 0 is whichever is in review now. With it, the call is safe to
+    repeat, and never decides the job's next review.
+    """
     def __init__(
         self,
         *,
         job_id: builtins.int = ...,
         approve: builtins.bool = ...,
+        attempt: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["approve", b"approve", "job_id", b"job_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["approve", b"approve", "attempt", b"attempt", "job_id", b"job_id"]) -> None: ...
 
 global___ReviewJobRequest = ReviewJobRequest
 

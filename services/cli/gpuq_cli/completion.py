@@ -1,4 +1,4 @@
-"""Completes job ids, workers and classes from the cluster. Without one, it offers nothing."""
+"""Completes job ids, workers, classes and tokens from the cluster. Without one, it offers nothing."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -74,6 +74,11 @@ def targets(client: Client, command: str, typed: str) -> Iterable[tuple[str, str
 @_completer
 def classes(client: Client, command: str, typed: str) -> Iterable[tuple[str, str]]:
     return sorted((name, "class") for worker in client.workers() for name in worker.classes)
+
+
+@_completer
+def tokens(client: Client, command: str, typed: str) -> Iterable[tuple[str, str]]:
+    return ((token.name, token.role) for token in client.tokens())
 
 
 def states(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:

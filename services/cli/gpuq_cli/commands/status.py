@@ -115,4 +115,5 @@ def _summary(cluster: Cluster, workers: list[Worker]) -> str:
     tally = ", ".join(f"{count} {state}" for state, count in states.most_common())
     nodes = plural(len({worker.node for worker in workers}), "node")
     fleet = f"{plural(len(workers), 'worker')} on {nodes}: {tally}" if workers else "no workers"
-    return f"{cluster.running_jobs:,} running, {cluster.queued_jobs:,} queued; {fleet}"
+    reviews = f"{cluster.jobs_in_review:,} in review, " if cluster.jobs_in_review else ""
+    return f"{cluster.running_jobs:,} running, {reviews}{cluster.queued_jobs:,} queued; {fleet}"

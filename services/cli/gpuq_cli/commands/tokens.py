@@ -6,7 +6,7 @@ from importlib import metadata
 
 import click
 
-from gpuq_cli import output
+from gpuq_cli import completion, output
 from gpuq_cli.output import Format, formatted, note, say
 from gpuq_cli.session import connect
 from gpuq_sdk import join as joins
@@ -85,7 +85,7 @@ def list_tokens(format: Format) -> None:
 
 
 @token.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completion.tokens)
 @click.option("--force", is_flag=True, help="Also while its workers run jobs, which are requeued.")
 @formatted
 def revoke(format: Format, name: str, force: bool) -> None:

@@ -25,8 +25,9 @@ async def get_cluster(call: Call, request: api.GetClusterRequest) -> api.GetClus
             worker_ttl_seconds=state.settings.worker_ttl,
         )
         if call.token.role != ROLE_WORKER:
-            response.running_jobs = len(state.runs)
-            response.queued_jobs = len(state.unfinished) - len(state.runs)
+            counts = views.job_counts(state, now)
+            response.queued_jobs, response.running_jobs = counts["QUEUED"], counts["RUNNING"]
+            response.jobs_in_review = counts["PENDING_REVIEW"]
         return response
 
     return await call.term.engine.apply(summary)

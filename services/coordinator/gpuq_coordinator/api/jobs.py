@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from gpuq_coordinator.api import archives, listing, logs
 from gpuq_coordinator.api.gate import REVIEWERS, USERS, Call, Routes
-from gpuq_coordinator.rules import commands, submit, views
+from gpuq_coordinator.rules import commands, reviews, submit, views
 from gpuq_coordinator.rules.state import FINAL
 from gpuq_sdk.v1 import job_service_pb2 as api
 
@@ -78,12 +78,12 @@ async def remove_jobs(call: Call, request: api.RemoveJobsRequest) -> api.RemoveJ
 
 
 async def list_reviews(call: Call, request: api.ListReviewsRequest) -> api.ListReviewsResponse:
-    return api.ListReviewsResponse(jobs=await call.term.engine.apply(commands.reviews, call.caller))
+    return api.ListReviewsResponse(jobs=await call.term.engine.apply(reviews.waiting, call.caller))
 
 
 async def review_job(call: Call, request: api.ReviewJobRequest) -> api.ReviewJobResponse:
     job = await call.term.engine.apply(
-        commands.review, call.caller, request.job_id, request.approve
+        reviews.decide, call.caller, request.job_id, request.approve, request.attempt
     )
     return api.ReviewJobResponse(job=job)
 

@@ -1,15 +1,15 @@
-"""What users do to jobs: cancel, update, review, retry and remove."""
+"""What users do to jobs: cancel, update, retry and remove."""
 
 from collections.abc import Container
 
 from gpuq_coordinator.rules import attempts, jobs, reasons, selection, specs, views
 from gpuq_coordinator.rules.state import FINAL, Caller, State, Table
-from gpuq_sdk.errors import InvalidArgumentError, PermissionDeniedError, StateError
+from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.units import format_ids
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.records_pb2 import JobRecord, TrashRecord
-from gpuq_sdk.v1.worker_service_pb2 import STOP_CANCEL, Ending
+from gpuq_sdk.v1.worker_service_pb2 import STOP_CANCEL
 
 RETRIABLE = frozenset({pb.JOB_STATE_FAILED, pb.JOB_STATE_CANCELLED})
 
@@ -78,35 +78,6 @@ def _change(
     else:
         attempts.note_move(state, job)
         attempts.redispatch(state, job)
-
-
-def reviews(state: State, now: float, caller: Caller) -> list[pb.Job]:
-    mine = [job_id for job_id in sorted(state.in_review) if _may_review(state, caller, job_id)]
-    return [views.describe(state, now, job_id, with_spec=True) for job_id in mine]
-
-
-def review(state: State, now: float, caller: Caller, job_id: int, approve: bool) -> pb.Job:
-    if job_id not in state.in_review or not _may_review(state, caller, job_id):
-        if not caller.admin:
-            raise PermissionDeniedError(
-                f"job {job_id} awaits no review on a worker of this token; "
-                "`gpuqctl reviews` lists those that do"
-            )
-        raise StateError(f"job {job_id} is {_state_name(state.job(job_id))}, not PENDING_REVIEW")
-    job = state.jobs[job_id]
-    if approve:
-        job.state, job.saved_at = pb.JOB_STATE_RUNNING, now
-        state.in_review.remove(job_id)
-        state.save(job)
-        attempts.redispatch(state, job)
-    else:
-        why = f"rejected by {caller.name}"
-        attempts.close(state, now, job, Ending(outcome=pb.OUTCOME_REJECTED, message=why))
-    return views.after_change(state, now, [job])[0]
-
-
-def _may_review(state: State, caller: Caller, job_id: int) -> bool:
-    return caller.admin or state.runs[job_id].workers[0].record.token == caller.name
 
 
 def retry(
@@ -178,7 +149,7 @@ def _check_retriable(state: State, job: JobRecord, chosen: dict[int, JobRecord])
         source = state.jobs.get(source_id)
         if source is not None and source.state in RETRIABLE and source_id not in chosen:
             raise StateError(
-                f"job {job.id} depends on job {source_id}, which is {_state_name(source)}; "
+                f"job {job.id} depends on job {source_id}, which is {views.state_name(source)}; "
                 f"run `gpuqctl retry {source_id} {job.id}`"
             )
 
@@ -240,8 +211,6 @@ def _check_states(state: State, selector: api.Selector, allowed: Container[int],
         job = state.jobs[job_id]
         if job.state not in allowed:
             remedy = "; cancel it or wait for it first" if job.state not in FINAL else ""
-            raise StateError(f"job {job_id} is {_state_name(job)}, and this needs {what}{remedy}")
-
-
-def _state_name(job: JobRecord) -> str:
-    return pb.JobState.Name(job.state).removeprefix("JOB_STATE_")
+            raise StateError(
+                f"job {job_id} is {views.state_name(job)}, and this needs {what}{remedy}"
+            )

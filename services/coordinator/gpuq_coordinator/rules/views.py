@@ -57,6 +57,10 @@ def describe(state: State, now: float, job_id: int, with_spec: bool = False) -> 
     return view
 
 
+def state_name(job: JobRecord) -> str:
+    return pb.JobState.Name(job.state).removeprefix("JOB_STATE_")
+
+
 def job_counts(state: State, now: float) -> dict[str, int]:
     """Unfinished jobs by state."""
     return {

@@ -68,7 +68,8 @@ async def retry(call: Call, request: web.Request) -> web.Response:
 
 
 async def review(approve: bool, call: Call, request: web.Request) -> web.Response:
-    asked = api.ReviewJobRequest(job_id=job_id(request), approve=approve)
+    attempt = number(request, "attempt") or 0
+    asked = api.ReviewJobRequest(job_id=job_id(request), approve=approve, attempt=attempt)
     return _job((await jobs.review_job(call, asked)).job)
 
 
@@ -152,7 +153,7 @@ ROUTES = [
     ),
     Route("GET", "/jobs/{id}/artifact", _as("ReceiveOutput"), artifact),
     Route("POST", "/jobs/{id}/retry", _as("RetryJobs"), retry, ("fresh",)),
-    Route("POST", "/jobs/{id}/approve", _as("ReviewJob"), partial(review, True)),
-    Route("POST", "/jobs/{id}/reject", _as("ReviewJob"), partial(review, False)),
+    Route("POST", "/jobs/{id}/approve", _as("ReviewJob"), partial(review, True), ("attempt",)),
+    Route("POST", "/jobs/{id}/reject", _as("ReviewJob"), partial(review, False), ("attempt",)),
     Route("GET", "/workers", _as("ListWorkers"), list_workers, ("on", "page_token")),
 ]

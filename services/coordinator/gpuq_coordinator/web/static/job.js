@@ -33,8 +33,8 @@ function actions(job, caller) {
     "div",
     { class: "actions", tabindex: -1 },
     admin && job.state === "PENDING_REVIEW" && [
-      button("Approve", `POST ${path}/approve`, { class: "primary" }),
-      button("Reject", `POST ${path}/reject`),
+      button("Approve", `POST ${path}/approve?attempt=${job.attempt}`, { class: "primary" }),
+      button("Reject", `POST ${path}/reject?attempt=${job.attempt}`),
     ],
     output && h("a", { class: "button", "data-key": "Download", href: `${path}/artifact`, download: true }, `Download (${size(output.bytes)})`),
     mine && ["FAILED", "CANCELLED"].includes(job.state) && button("Retry", `POST ${path}/retry`),
