@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import stat
-import sys
 from contextlib import ExitStack, closing, suppress
 
 import grpc
@@ -196,31 +195,3 @@ def test_a_leader_cut_off_from_etcd_sends_its_callers_on(tmp_path, servers):
             cancelled = pool.submit(rig.client.cancel, job)
             assert list(states)[-1].state == "CANCELLED"
             assert [each.id for each in cancelled.result(60)] == [job]
-
-
-SLOW_TO_END_CALLS = """
-import asyncio
-from gpuq_coordinator import main
-from gpuq_coordinator.api.gate import Gate
-
-async def abort(*arguments, real=Gate._abort):
-    try:
-        await real(*arguments)
-    finally:
-        try:
-            await asyncio.sleep(0.1)
-        except asyncio.CancelledError:
-            print("a call was cut short", flush=True)
-            raise
-
-Gate._abort = abort
-main.main()
-"""
-
-
-def test_a_coordinator_that_stops_lets_its_calls_end(make_rig):
-    rig = make_rig(launcher=[sys.executable, "-c", SLOW_TO_END_CALLS])
-    next(states := rig.client.watch(rig.sh("true")))
-    assert rig.terminate("coordinator") == 0
-    assert "cut short" not in rig.log("coordinator")
-    states.close()

@@ -68,6 +68,9 @@ def command(log_json: bool, **flags: Any) -> None:
 
     async def serve() -> None:
         await Server(config).run()
+        # All that counts is in etcd. Ending the loop would log each call's task that has outlived
+        # gRPC's stop(), and ending Python would wait for threads that wait for the store.
+        os._exit(0)
 
     asyncio.run(serve())
 

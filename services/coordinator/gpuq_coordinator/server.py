@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from gpuq_coordinator.api import fleet, jobs, snapshots, workers
 from gpuq_coordinator.api.gate import ANYONE, Call, Gate, Routes
 from gpuq_coordinator.settings import Config
 from gpuq_coordinator.state.database import Database
-from gpuq_coordinator.state.etcd import Etcd, EtcdError
+from gpuq_coordinator.state.etcd import Etcd
 from gpuq_coordinator.state.layout import Layout
 from gpuq_coordinator.state.leader import Deposed, Leadership
 from gpuq_coordinator.state.upkeep import Upkeep
@@ -24,7 +25,7 @@ from gpuq_coordinator.storage.store import Store
 from gpuq_coordinator.term import Term
 from gpuq_coordinator.web import app as web
 from gpuq_coordinator.web.metrics import Metrics
-from gpuq_sdk.errors import StateError
+from gpuq_sdk.errors import StateError, UnavailableError
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1 import fleet_service_pb2, job_service_pb2, snapshot_service_pb2, worker_service_pb2
 
@@ -66,9 +67,6 @@ class Server:
         server = self._grpc_server()
         async with web.serving(self._config, self._gate, self._metrics):
             await self._serve(server)
-        # A call's task can outlive gRPC's stop(), and logs a traceback if the loop's end cancels it.
-        if unfinished := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(unfinished, timeout=1)
 
     async def _serve(self, server: grpc.aio.Server) -> None:
         await self._set_serving(False)
@@ -77,17 +75,24 @@ class Server:
         preparation = asyncio.create_task(self._store.prepare())
         work = asyncio.create_task(self._lead_whenever_possible())
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, work.cancel)
+            asyncio.get_running_loop().add_signal_handler(number, self._stop, work)
         try:
-            await work
-        except asyncio.CancelledError:
-            log.info("stopping")
+            with suppress(asyncio.CancelledError):
+                await work
         finally:
             preparation.cancel()
             await server.stop(0.5)
             await self._etcd.close()
 
+    def _stop(self, work: asyncio.Task[None]) -> None:
+        if not self._gate.stopping:
+            log.info("stopping")
+            # Cancelling is not enough: a term that ends just then raises its own error instead.
+            self._gate.stopping = True
+            work.cancel()
+
     def _grpc_server(self) -> grpc.aio.Server:
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_our_concern)
         server = grpc.aio.server(options=_OPTIONS)
         names = [service.full_name for service, _ in SERVICES] + [health.SERVICE_NAME]
         mirror: Any = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
@@ -114,12 +119,12 @@ class Server:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         seat = f"{boot} {os.readlink('/proc/self/ns/net')} {self._config.listen}"
         upkeep = Upkeep(self._etcd, self._config.etcd_quota)
-        while True:
+        while not self._gate.stopping:
             leadership = Leadership(self._etcd, self._layout, self._config.addresses[0], seat)
             await leadership.campaign(self._note_leader, upkeep.free_space)
             try:
                 await self._lead(leadership, upkeep)
-            except* (Deposed, EtcdError) as ended:
+            except* (Deposed, UnavailableError) as ended:
                 log.warning("no longer the leader: %s", ended.exceptions[0])
             except* Exception:
                 log.exception("the term failed; starting again from etcd")
@@ -156,6 +161,11 @@ class Server:
             if term is not None:
                 term.end_calls()
             await self._set_serving(False)
+
+
+def _is_our_concern(line: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a caller vanishes just as its answer is sent."""
+    return not (line.exc_info and isinstance(line.exc_info[1], grpc.aio.InternalError))
 
 
 def _reflection_routes(names: list[str]) -> Routes:

@@ -5,9 +5,10 @@ It is also the one place where errors become gRPC statuses.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import grpc
@@ -27,6 +28,7 @@ from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, ROLE_USER, ROLE_WORKER, Role, Toke
 
 log = logging.getLogger(__name__)
 
+CANCEL_SECONDS = 30
 T = TypeVar("T")
 Roles = frozenset[int]
 ADMINS: Roles = frozenset({ROLE_ADMIN})
@@ -62,8 +64,11 @@ class Gate:
         self.term: Term | None = None
         self.leader = ""
         """The leader's address, while another coordinator is it."""
+        self.stopping = False
 
     def leading_term(self) -> Term:
+        if self.stopping:
+            raise UnavailableError("the coordinator is stopping; try again once one runs")
         if self.term is None:
             where = f"the leader is {self.leader}" if self.leader else "none leads yet; try again"
             raise UnavailableError(f"this coordinator is standing by; {where}")
@@ -108,7 +113,9 @@ class Gate:
         async def serve(request: Any, context: Context) -> Any:
             metadata = dict(context.invocation_metadata() or ())
             secret_hash = bearer_hash(str(metadata.get("authorization", "")))
-            send = [context.write] if method.server_streaming else []
+            send = [partial(_write, context)] if method.server_streaming else []
+            if method.client_streaming and not method.server_streaming:
+                request = _whole(request, context)
             try:
                 return await self.run(
                     secret_hash, roles, lambda call: handler(call, request, *send)
@@ -139,6 +146,26 @@ class Gate:
         if self.leader:
             metadata.append((LEADER_METADATA, self.leader))
         await context.abort(code, status.message, tuple(metadata))
+
+
+async def _write(context: Context, response: Any) -> None:
+    await _unless_gone(context.write(response))
+
+
+async def _whole(requests: AsyncIterator[T], context: Context) -> AsyncIterator[T]:
+    """gRPC ends the requests of a caller that has vanished just as it ends whole ones."""
+    async for request in requests:
+        yield request
+    await _unless_gone(context.send_initial_metadata(()))
+
+
+async def _unless_gone(sending: Awaitable[None]) -> None:
+    """Sending to a caller that has vanished fails a moment before gRPC cancels the call."""
+    try:
+        await sending
+    except grpc.aio.InternalError:
+        await asyncio.sleep(CANCEL_SECONDS)
+        raise
 
 
 def bearer_hash(authorization: str) -> bytes:
