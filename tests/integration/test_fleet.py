@@ -92,13 +92,14 @@ def test_the_printed_start_line_can_be_run_twice_and_the_node_leaves_when_idle(r
     job = rig.sh(rig.gate(), gpus=2)
     env = rig.env | Gpus(rig.folder / "gpus", A10, A10).env
     runs = [
-        subprocess.run(line, shell=True, env=env, capture_output=True, text=True, timeout=60)
-        for _ in "12"
+        subprocess.run(each, shell=True, env=env, capture_output=True, text=True, timeout=60)
+        for each in (line, line, f"{line} --require-approval")
     ]
     supervisor = int(re.search(r"kill (\d+)", runs[0].stdout)[1])
     try:
         assert "rented-gpu0, rented-gpu1 joined" in runs[0].stdout
         assert "already runs" in runs[1].stdout and runs[1].returncode == 0
+        assert f"`kill {supervisor}`" in runs[2].stderr and runs[2].returncode == 1
         token = joins.decode(start.split()[0]).token
         assert not any(
             "gpuq1_" in (words := " ".join(p.cmdline())) or token in words for p in rig.marked()

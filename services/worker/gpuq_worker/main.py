@@ -46,7 +46,9 @@ _M_ARENA_MAX = -8
 @setting(
     "--exit-when-idle", type=DURATION, default="0", help="Exit after this long idle; 0: never."
 )
-@setting("--detach", is_flag=True, help="Run in the background. Safe to repeat.")
+@setting(
+    "--detach", is_flag=True, help="Run in the background. Safe to repeat with the same flags."
+)
 @setting("--log-json", is_flag=True, help="Log as JSON lines.")
 @click.option("--list-gpus", is_flag=True, hidden=True)
 def command(**flags: Any) -> None:
@@ -64,19 +66,25 @@ def command(**flags: Any) -> None:
     folder = node.worker_dir(next(iter(workers))) if single else node.root
     folder.mkdir(exist_ok=True)
 
+    part = Part("worker", SELF, _variables(flags, detach=False), folder / "worker.log")
     if (lock := try_lock(folder / "lock")) is None:
         message = f"gpuq-worker already runs here for {', '.join(workers)}"
+        running = Process.read(folder / "process")
         if not flags["detach"]:
             raise StateError(f"{message}; stop that one first, or give another --name")
-        click.echo(f"{message}; stop it first to change its flags")
+        if running is not None and running.fingerprint != part.fingerprint:
+            raise StateError(
+                f"{message}, with other settings; to change them, run `kill {running.pid}` first"
+            )
+        click.echo(message)
     elif flags["detach"]:
         os.close(lock)
-        part = Part("worker", SELF, _variables(flags, detach=False), folder / "worker.log")
         click.echo(supervisor.detach(node, part, list(workers), folder / "worker.log"))
     elif single:
-        Process.record(folder / "process", os.getpid())
+        Process.record(folder / "process", os.getpid(), part.fingerprint)
         _work(flags, join, node, *workers.popitem())
     else:
+        Process.record(folder / "process", os.getpid(), part.fingerprint)
         parts = [
             Part(name, SELF, _variables(flags, gpu=gpu.index if gpu else None, exit_when_idle=0))
             for name, gpu in workers.items()
@@ -137,7 +145,7 @@ def _workers(flags: dict[str, Any]) -> dict[str, Gpu | None]:
 def _variables(flags: dict[str, Any], **changes: Any) -> dict[str, str]:
     """The flags as the environment of another gpuq-worker, where `ps` does not show the token."""
     variables = {}
-    for name, value in (flags | changes).items():
+    for name, value in sorted((flags | changes).items()):
         text = " ".join(value) if isinstance(value, list) else "" if value is None else str(value)
         variables["GPUQ_CLASS" if name == "classes" else f"GPUQ_{name.upper()}"] = text
     return variables
