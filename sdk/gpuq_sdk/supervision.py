@@ -142,7 +142,8 @@ class Supervisor:
     def running(self) -> dict[str, Process]:
         for name, child in list(self._children.items()):
             if (code := child.poll()) is not None:
-                log.warning("%s ended with status %d", name, code)
+                level = logging.INFO if code in (0, -signal.SIGTERM) else logging.WARNING
+                log.log(level, "%s ended with status %d", name, code)
                 self.exit_codes[name] = code
                 del self._children[name]
         self._running = {n: p for n, p in self._running.items() if p.alive or n in self._children}
