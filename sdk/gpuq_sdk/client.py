@@ -11,7 +11,7 @@ from gpuq_sdk import join as joins
 from gpuq_sdk import submission
 from gpuq_sdk.admin import FleetCalls
 from gpuq_sdk.connection import PATIENCE, Connection
-from gpuq_sdk.errors import NotFoundError, WaitTimeoutError
+from gpuq_sdk.errors import NotFoundError, StateError, WaitTimeoutError
 from gpuq_sdk.models import Job, LogPart
 from gpuq_sdk.selection import Ids, Jobs, one_id, selector, utf8
 from gpuq_sdk.submission import Duration, Options, PathLike, SweepOptions
@@ -209,12 +209,12 @@ class Client(FleetCalls):
         request = api.ListReviewsRequest()
         return _jobs(self._connection.call(lambda to: to.jobs.ListReviews, request).jobs)
 
-    def approve(self, job_id: int | Job) -> Job:
-        """Given a Job in PENDING_REVIEW, this and `reject` decide that review and no later one."""
-        return self._review(job_id, approve=True)
+    def approve(self, job_id: int | Job, *, attempt: int | None = None) -> Job:
+        """Given `attempt`, or a Job in PENDING_REVIEW, this and `reject` decide no later review."""
+        return self._review(job_id, attempt, approve=True)
 
-    def reject(self, job_id: int | Job) -> Job:
-        return self._review(job_id, approve=False)
+    def reject(self, job_id: int | Job, *, attempt: int | None = None) -> Job:
+        return self._review(job_id, attempt, approve=False)
 
     def files(self, job_id: int | Job, *, include: Sequence[str] = ()) -> dict[str, int]:
         """The sizes of the files that `fetch` would bring, by path."""
@@ -268,11 +268,17 @@ class Client(FleetCalls):
         stream = self._connection.stream(lambda to: to.jobs.WatchJob, lambda: request, until, True)
         return (Job.of(response.job) for response in stream)
 
-    def _review(self, job: int | Job, approve: bool) -> Job:
-        request = api.ReviewJobRequest(job_id=one_id(job), approve=approve)
+    def _review(self, job: int | Job, attempt: int | None, approve: bool) -> Job:
+        job_id = one_id(job)
+        if not attempt and isinstance(job, Job) and job.state == "PENDING_REVIEW":
+            attempt = job.attempt
         # Without its attempt, a rejection that is sent twice would also end the job's next review.
-        read = [job] if isinstance(job, Job) and job.state == "PENDING_REVIEW" else self.reviews()
-        request.attempt = next((j.attempt or 0 for j in read if j.id == request.job_id), 0)
+        attempt = attempt or next((j.attempt for j in self.reviews() if j.id == job_id), None)
+        if not attempt:
+            raise StateError(
+                f"job {job_id} awaits no review of yours; `gpuqctl reviews` lists those that do"
+            )
+        request = api.ReviewJobRequest(job_id=job_id, approve=approve, attempt=attempt)
         return Job.of(self._connection.call(lambda to: to.jobs.ReviewJob, request).job)
 
 

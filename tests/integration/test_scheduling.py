@@ -161,7 +161,7 @@ def test_nothing_of_a_job_reaches_a_node_before_its_owner_approves(rig):
     rig.ctl("approve", first, env=owner)
     assert rig.wait(first).state == "COMPLETED"
     until(lambda: rig.job(second).state == "PENDING_REVIEW")
-    rig.ctl("reject", second, env=owner)
+    assert "for w;" in rig.ctl("reject", second, env=owner).stdout
     assert (rig.job(second).state, rig.job(second).reason) == ("QUEUED", "REJECTED")
 
 
@@ -191,8 +191,16 @@ def test_a_decision_on_a_review_that_is_over_leaves_the_next_alone(rig):
     until(lambda: rig.job(seen).attempt == 2)
     with pytest.raises(StateError, match=r"attempt 1 of job 1 .*gpuqctl reviews"):
         rig.client.approve(seen)
-    assert rig.curl("/jobs/1/approve?attempt=1", "-X", "POST").status == 409
-    assert rig.curl("/jobs/1/reject?attempt=9", "-X", "POST").status == 409
+    owner = {"GPUQ_JOIN": rig.worker_join}
+    assert "within 1s" in rig.ctl("approve", 1, "--attempt", 1, env=owner, expect=1).stderr
+    assert "approve 1 --attempt 2" in rig.ctl("reviews", env=owner).stdout
+    for path, status in (
+        ("approve?attempt=1", 409),
+        ("reject?attempt=9", 409),
+        ("reject?attempt=0", 400),
+    ):
+        assert rig.curl(f"/jobs/1/{path}", "-d", "{}").status == status
+    assert rig.curl("/jobs/1/approve", "-d", "attempt=1").status == 400
     assert "0 running, 1 in review, 0 queued" in rig.ctl("status").stdout
     rig.client.approve(seen.id)
     assert rig.wait(seen).worker == "patient"

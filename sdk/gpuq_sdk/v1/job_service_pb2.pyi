@@ -632,8 +632,8 @@ class ReviewJobRequest(google.protobuf.message.Message):
     approve: builtins.bool
     """False rejects it: it is queued again, for other workers only."""
     attempt: builtins.int
-    """The attempt that was read; 0 is whichever is in review now. With it, the call is safe to
-    repeat, and never decides the job's next review.
+    """The attempt that was read; 0 is whichever is in review now. With it, the call never
+    decides a later review, and a repeat succeeds while the decision stands.
     """
     def __init__(
         self,

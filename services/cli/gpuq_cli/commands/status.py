@@ -49,7 +49,8 @@ def _one(jobs: Jobs) -> int | None:
 
 def _screenful(client: Client, jobs: Jobs, everything: bool) -> None:
     """Running jobs first, then the front of the queue, then the jobs that ended last."""
-    room = max(shutil.get_terminal_size().lines - 6, 1)
+    columns, lines = shutil.get_terminal_size()
+    room = max(lines - 6, 1)
     found = client.jobs(jobs) if everything or jobs != Jobs() else _current(client, room + 1)
     order = {JobState.RUNNING: 0, JobState.PENDING_REVIEW: 0, JobState.QUEUED: 1}
     found.sort(key=lambda job: (order.get(job.state, 2), -job.id * job.state.final))
@@ -58,7 +59,7 @@ def _screenful(client: Client, jobs: Jobs, everything: bool) -> None:
     if found:
         job_views.job_table(found[:room])
     click.echo("... and more\n" * (len(found) > room))
-    say(summary)
+    say(summary if len(summary) <= columns else summary[: columns - 1] + "…")
 
 
 def _current(client: Client, most_queued: int | None) -> list[Job]:

@@ -108,7 +108,7 @@ class _Site:
         )
         if scheme.lower() == "bearer" and not secret.startswith(JOIN_PREFIX):
             secret_hash = bearer_hash(authorization)
-        elif self._cookie in request.cookies and route.for_browsers:
+        elif self._cookie in request.cookies and not route.takes_body:
             _check_origin(request)
             sign_ins = self._gate.leading_term().sign_ins
             secret_hash = sign_ins.secret_hash(request.cookies[self._cookie])
@@ -122,6 +122,9 @@ class _Site:
             raise InvalidArgumentError(
                 f"there is no parameter {min(unknown)[:40]!r}; it takes: {known}"
             )
+        # Some clients send {} with every POST.
+        if request.body_exists and not route.takes_body and request.content_length != len("{}"):
+            raise InvalidArgumentError("this route reads no body; put its parameters in the query")
         return await self._gate.run(secret_hash, route.roles, lambda c: route.handler(c, request))
 
     async def _get_metrics(self, call: Call, request: web.Request) -> web.Response:

@@ -24,8 +24,8 @@ class Route(NamedTuple):
     roles: Roles
     handler: Callable[[Call, web.Request], Awaitable[web.StreamResponse]]
     parameters: Sequence[str] = ()
-    for_browsers: bool = True
-    """Else it needs the token itself. So a stolen cookie cannot bring new code or data."""
+    takes_body: bool = False
+    """Then it needs the token itself, so that a stolen cookie cannot bring new code or data."""
 
 
 def job_id(request: web.Request) -> int:

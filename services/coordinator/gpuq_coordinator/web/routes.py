@@ -68,8 +68,9 @@ async def retry(call: Call, request: web.Request) -> web.Response:
 
 
 async def review(approve: bool, call: Call, request: web.Request) -> web.Response:
-    attempt = number(request, "attempt") or 0
-    asked = api.ReviewJobRequest(job_id=job_id(request), approve=approve, attempt=attempt)
+    if (attempt := number(request, "attempt")) == 0:
+        raise InvalidArgumentError("attempts count from 1; give the job's `attempt`")
+    asked = api.ReviewJobRequest(job_id=job_id(request), approve=approve, attempt=attempt or 0)
     return _job((await jobs.review_job(call, asked)).job)
 
 
@@ -139,13 +140,13 @@ def _as(rpc: str) -> Roles:
 
 _FILTERS = ("ids", "name", "state", "user", "on", "limit", "page_token", "newest_first")
 ROUTES = [
-    Route("POST", "/jobs", _as("SubmitJob"), submit, for_browsers=False),
+    Route("POST", "/jobs", _as("SubmitJob"), submit, takes_body=True),
     Route("GET", "/jobs", _as("ListJobs"), list_jobs, _FILTERS),
     Route("GET", "/jobs/{id}", _as("GetJob"), get_job),
     Route("DELETE", "/jobs/{id}", _as("CancelJob"), cancel),
     # `curl -T` sends PUT.
     *(
-        Route(method, "/jobs/{id}/upload", _as("SendInput"), upload, ("input", "unpack"), False)
+        Route(method, "/jobs/{id}/upload", _as("SendInput"), upload, ("input", "unpack"), True)
         for method in ("POST", "PUT")
     ),
     Route(
