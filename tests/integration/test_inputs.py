@@ -3,12 +3,13 @@ import os
 import tarfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
 from gpuq_sdk.connection import authorization
 from gpuq_sdk.errors import FencedError
+from gpuq_sdk.snapshot.http import STEP, Http
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_worker.cache import Cache
@@ -136,6 +137,15 @@ def test_uploads_that_are_abandoned_slow_or_overtaken_by_a_cancel(make_rig):
         assert rig.wait(slow.result(60).id).state == "COMPLETED"
         assert rig.job(cancelled.id).state == "CANCELLED"
     until(lambda: len({key.split("/")[-2] for key in rig.objects()}) == 1)
+
+
+def test_progress_on_a_slow_link_is_not_hidden_by_the_kernels_buffer(rig):
+    link, unsent = rig.link(4e6), []
+    url = rig.servers.minio.presigned_put_object("gpuq", f"{rig.config.prefix}/large")
+    with closing(Http(link.to(rig.config.store_port))) as http:
+        ca = rig.servers.cluster.ca.read_text()
+        http.put(url, ca, bytes(8 * MIB), lambda: unsent.append(len(unsent) * STEP - link.sent))
+    assert max(unsent) < 3 * STEP
 
 
 def test_an_interrupted_upload_goes_on_where_it_broke_off(rig):

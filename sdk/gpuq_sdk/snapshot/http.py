@@ -1,9 +1,11 @@
 """One GET or PUT on a signed URL."""
 
 import re
+import socket
 import ssl
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -118,5 +120,15 @@ class Http:
                     )
                 else:
                     pool = urllib3.HTTPConnectionPool(host, port, self._timeout, CONNECTIONS)
+                pool.conn_kw["socket_options"] = _socket_options()
                 self._pools[scheme, netloc, ca] = pool
             return self._pools[scheme, netloc, ca]
+
+
+def _socket_options() -> list[tuple[int, int, int]]:
+    """Behind a tunnel the kernel would take megabytes at once, and a slow link would look stalled."""
+    options = [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)]
+    with suppress(AttributeError, OSError), socket.socket() as probe:  # Not every system has it.
+        probe.setsockopt(*(little_unsent := (socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, STEP)))
+        options.append(little_unsent)
+    return options
