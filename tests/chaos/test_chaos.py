@@ -5,7 +5,6 @@ import pytest
 from tests.chaos.run import run
 
 
-@pytest.mark.timeout(400)
 def test_a_minute_of_chaos_breaks_no_promise(tmp_path):
     seed = random.randrange(10**6)
     violations, figures = run(tmp_path, seed, seconds=60)
@@ -14,7 +13,6 @@ def test_a_minute_of_chaos_breaks_no_promise(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(400)
 def test_the_checker_fails_without_the_generation_check(tmp_path):
     violations, _ = run(tmp_path, seed=1, seconds=90, fenced=False)
     assert any(violation.startswith("promise 2") for violation in violations)

@@ -52,5 +52,8 @@ STYLES = {each.__name__: each for each in (overwrite, stall, several, rename, ro
 
 if __name__ == "__main__":
     for step in itertools.count(1):
+        began = time.monotonic()
         STYLES[sys.argv[1]](Path(sys.argv[2]), step)
+        with Path(sys.argv[2], "../durations").open("a") as durations:
+            durations.write(f"{time.monotonic() - began}\n")
         time.sleep(random.uniform(float(sys.argv[3]), 1.3 * float(sys.argv[3])))

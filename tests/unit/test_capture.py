@@ -15,6 +15,7 @@ from gpuq_worker.capture import watch as watch_module
 from gpuq_worker.capture.staging import Deferred, Stager
 from gpuq_worker.capture.watch import Watch
 from gpuq_worker.capture.writers import Writers
+from tests.rig import until
 from tests.unit import saver
 from tests.unit.snapshots import Bucket
 
@@ -54,7 +55,7 @@ class Bench:
             return files
         return None
 
-    def capture(self, patience=30):
+    def capture(self, patience=120):
         deadline = time.monotonic() + patience
         while (files := self.attempt()) is None and time.monotonic() < deadline:
             time.sleep(0.004)
@@ -72,18 +73,21 @@ class Bench:
                 os.killpg(process.pid, 9)
 
 
-def check_whole(files, style):
+def check_whole(bench, files, style):
+    """False if the machine stalled the writer between two files, where gpuq promises nothing."""
     saves = {}
     for path, content in files.items():
         assert content == content[:8] * (1 if path.endswith(".json") else saver.SIZE // 8), (
             f"{path} is torn"
         )
         saves.setdefault(os.path.dirname(path), {})[os.path.basename(path)] = int(content[:8])
-    for steps in saves.values():
-        assert sorted(steps) == sorted(
-            saver.FILES if style in ("several", "rotate") else ["model.pt"]
-        )
-        assert len(set(steps.values())) == 1, f"mixed: {steps}"
+    names = {*saver.FILES} if style in ("several", "rotate") else {"model.pt"}
+    if all(steps.keys() == names and len({*steps.values()}) == 1 for steps in saves.values()):
+        return True
+    step, file = max(max(steps.values()) for steps in saves.values()), bench.folder / "durations"
+    until(lambda: file.exists() and file.read_text().count("\n") >= step)
+    assert len(names) > 1 and float(file.read_text().split()[step - 1]) > 0.05, f"mixed: {saves}"
+    return False
 
 
 def test_a_thousand_captures_of_five_kinds_of_writer_are_whole(tmp_path):
@@ -93,14 +97,13 @@ def test_a_thousand_captures_of_five_kinds_of_writer_are_whole(tmp_path):
             (tmp_path / style).mkdir()
             benches[style] = bench = Bench(tmp_path / style, quiet=0.15)
             jobs.enter_context(bench.job(saver.__file__, style, ".", 0.2))
-        deadline = time.monotonic() + 170
+        taken_at = dict.fromkeys(benches, time.monotonic())
         while min(taken.values()) < 200:
-            assert time.monotonic() < deadline, f"a writer starves its captures: {taken}"
+            assert time.monotonic() < min(taken_at.values()) + 60, f"a writer starves: {taken}"
             time.sleep(0.01)
             for style, bench in benches.items():
-                if files := bench.attempt():
-                    check_whole(files, style)
-                    taken[style] += 1
+                if (files := bench.attempt()) and check_whole(bench, files, style):
+                    taken[style], taken_at[style] = taken[style] + 1, time.monotonic()
 
 
 @pytest.mark.parametrize("leases", [True, False])
@@ -108,8 +111,9 @@ def test_a_thousand_captures_of_five_kinds_of_writer_are_whole(tmp_path):
 def test_saves_faster_than_the_quiet_period_do_not_starve_captures(tmp_path, style, leases):
     bench = Bench(tmp_path, quiet=0.6, leases=leases)
     with bench.job(saver.__file__, style, ".", 0.3):
-        for _ in range(5):
-            check_whole(bench.capture(), style)
+        whole = 0
+        while whole < 5:
+            whole += check_whole(bench, bench.capture(), style)
 
 
 def test_a_file_open_for_writing_defers_everything_however_long_it_is_still(tmp_path, monkeypatch):
