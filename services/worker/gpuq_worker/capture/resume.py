@@ -1,6 +1,5 @@
 """Decides whether a job that did not complete ended between saves, so that it may resume from there."""
 
-import os
 import stat
 
 from gpuq_sdk.snapshot import cuts
@@ -19,7 +18,7 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
         return False
     nodes = saved.nodes | tree.nodes
     changes = {
-        path: (kind, _changed_at(watch.root, tree, path))
+        path: (kind, watch.changed_at(path, tree.nodes.get(path)))
         for path in differences(saved, tree)
         if not stat.S_ISDIR(nodes[path].mode) and (kind := watch.kind(path, nodes[path])) in SAVED
     }
@@ -51,13 +50,6 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
         path in by_handler or not needed[kind] or ended_at - at >= needed[kind]
         for path, (kind, at) in changes.items()
     )
-
-
-def _changed_at(root: bytes, tree: Tree, path: bytes) -> float:
-    """For a path that is gone, the time of the nearest folder that is not."""
-    while path and path not in tree.nodes:
-        path = os.path.dirname(path)
-    return (tree.nodes[path].ctime_ns if path else os.stat(root).st_ctime_ns) / 1e9
 
 
 def _is_cut_short(watch: Watch, path: bytes, tree: Tree) -> bool:

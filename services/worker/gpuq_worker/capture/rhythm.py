@@ -7,6 +7,8 @@ from collections import Counter, deque
 _NUMBERED = re.compile(rb"[A-Za-z]*[0-9][0-9A-Za-z]*")
 # A family that has been still for this many quiet periods is forgotten.
 MEMORY = 3
+# It takes this many looks to have watched for a quiet period, however far apart they are.
+MIN_LOOKS = 8
 MAX_FAMILIES_IN_FOLDER = 20
 
 
@@ -15,22 +17,26 @@ class Rhythm:
 
     def __init__(self, since: float) -> None:
         self.since = self.changed_at = since
+        self._watched = 0.0
+        """How long its pauses could be seen: not in a stall, nor while a file was open."""
         self.repeats = False
         """It has replaced a file of its own. One long save of many files never does."""
         self._longest: deque[tuple[float, float]] = deque()
-        """When pauses were seen, and their lengths, the longest first."""
+        """When pauses were seen, in watched time, and their lengths, the longest first."""
 
-    def note_pause(self, now: float, quiet: float) -> None:
+    def note_pause(self, now: float, watched: float, quiet: float) -> None:
+        self._watched += watched
         pause = now - self.changed_at
         while self._longest and self._longest[-1][1] <= pause:
             self._longest.pop()
-        self._longest.append((now, pause))
-        while self._longest[0][0] < now - MEMORY * quiet:
+        self._longest.append((self._watched, pause))
+        while self._longest[0][0] < self._watched - MEMORY * quiet:
             self._longest.popleft()
 
     def needed(self, quiet: float, haste: float) -> float:
         """The quiet period, or most of the longest pause if the files are written more often."""
-        if self.changed_at - self.since < (1 if self.repeats else 12) * quiet or not self._longest:
+        is_new = self.changed_at - self.since < (1 if self.repeats else 12) * quiet
+        if is_new or self._watched < quiet:
             return quiet
         longest = self._longest[0][1]
         return haste * (quiet if longest >= quiet else 0.6 * longest)
@@ -65,13 +71,14 @@ class Rhythms:
         self._looked_at = now
 
     def are_settled(self, now: float, quiet: float) -> bool:
+        watched = min(max(now - self._looked_at, 0), quiet / MIN_LOOKS)
+        self._looked_at = now
         # If the families' pauses never overlap, ask for less and less: the first moment to pass
         # is then in the longest pause that they share.
-        self._starved += max(now - self._looked_at, 0)
-        self._looked_at = now
+        self._starved += watched
         haste, settled = min(1, MEMORY * quiet / max(self._starved, 1e-9)) ** 2, True
         for family, rhythm in list(self._families.items()):
-            rhythm.note_pause(now, quiet)
+            rhythm.note_pause(now, watched, quiet)
             settled &= now - rhythm.changed_at >= rhythm.needed(quiet, haste)
             if now - rhythm.changed_at > MEMORY * quiet:
                 del self._families[family]

@@ -5,6 +5,7 @@ import os
 import stat
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.tree import Node, Tree
@@ -67,6 +68,17 @@ class Watch:
             return Kind.OPEN
         return kind
 
+    def changed_at(self, path: bytes, node: Node | None) -> float:
+        """For a path that is gone, the time of the nearest folder that is not."""
+        if node:
+            return node.ctime_ns / 1e9
+        while path:
+            path = os.path.dirname(path)
+            # Afresh: a scan takes a folder's time before it lists the folder.
+            with suppress(OSError):
+                return os.stat(os.path.join(self.root, path)).st_ctime
+        return math.inf
+
     def is_hurried(self, path: bytes) -> bool:
         """The job writes this file, or its like, more often than the quiet period."""
         return self._rhythms.is_hurried(path, self.quiet)
@@ -93,11 +105,8 @@ class Watch:
             if (kind := self.kind(path, node or old.nodes[path])) not in SAVED:
                 continue
             # The file's own time is the more exact, unless it moved here with its folder.
-            at = (
-                min(max(node.ctime_ns / 1e9, self._polled_at), now)
-                if node and path not in closed
-                else now
-            )
+            at = self.changed_at(path, node)
+            at = now if path in closed else min(max(at, self._polled_at), now)
             goes_on = path in was_open or (before and not node and before.inode in inodes)
             replaces = before.mtime_ns / 1e9 if before and not goes_on else -math.inf
             self._rhythms.note_change(path, at, replaces, small=kind is Kind.LIGHT and not goes_on)
