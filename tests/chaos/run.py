@@ -23,8 +23,18 @@ COORDINATORS, MEMBERS = ["one", "two"], ["etcd0", "etcd1", "etcd2"]
 UNFINISHED = 12
 WITHOUT_GENERATION_CHECK = """
 from gpuq_coordinator import main
-from gpuq_coordinator.rules import attempts
+from gpuq_coordinator.rules import attempts, views
+
+# Else a stale copy is told to end, and only by luck writes before it hears.
+def assignments(state, worker, followed, current=views.assignments):
+    message = current(state, worker, followed)
+    for job_id, generation in worker.reported:
+        if job_id in state.runs and job_id not in worker.holding:
+            message.assignments.add(fence={"job_id": job_id, "generation": generation})
+    return message
+
 attempts.is_open = lambda state, fence, worker: fence.job_id in state.runs
+views.assignments = assignments
 main.main()
 """
 
@@ -34,6 +44,8 @@ class Chaos:
         self.seed, self.history = seed, History(folder / "history", seed)
         self._busy, self._lock, self._over = set(), threading.Lock(), threading.Event()
         self._count = 0
+        # A stale copy can do harm only while the next attempt still runs.
+        self._steps = (2, 8) if fenced else (15, 20)
         # The link of a member carries what its peers send it; a coordinator's, its calls to etcd.
         self._links = {
             n: stack.enter_context(closing(Link()))
@@ -153,7 +165,7 @@ class Chaos:
             if not self._goes_on():
                 return
             arguments, name = (
-                [str(self.history.folder), str(generator.randint(2, 8))],
+                [str(self.history.folder), str(generator.randint(*self._steps))],
                 f"job{number}",
             )
             options = {"checkpoint_every": 0.5, "grace": 2, "no_overlap": generator.random() < 0.1}

@@ -14,5 +14,5 @@ def test_a_minute_of_chaos_breaks_no_promise(tmp_path):
 
 @pytest.mark.slow
 def test_the_checker_fails_without_the_generation_check(tmp_path):
-    violations, _ = run(tmp_path, seed=1, seconds=90, fenced=False)
+    violations, _ = run(tmp_path, seed=1, seconds=60, fenced=False)
     assert any(violation.startswith("promise 2") for violation in violations)
