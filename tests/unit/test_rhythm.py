@@ -1,55 +1,122 @@
-"""The shortened quiet period, on a clock of the test's own."""
+"""The shortened quiet period: the real watch, on files and a clock that the test makes up."""
 
-import itertools
+import bisect
+import math
 import os
 import random
+import stat
 import time
+from collections import defaultdict
 
 import pytest
 
-from gpuq_sdk.snapshot.tree import Tree
-from gpuq_worker.capture.rhythm import Rhythms
+from gpuq_sdk.snapshot.tree import Node, Tree
 from gpuq_worker.capture.watch import Watch
 from gpuq_worker.capture.writers import Writers
 
 QUIET = 10
+BOTH = (b"model.pt", b"optimizer.pt")
 
 
-def captures(gaps, writing, between, pause, saves=500):
-    """For each look that would capture, whether it falls between two files of one save.
+class Job:
+    """A plan of when each file is open for writing, and a watch on it."""
 
-    A save is two files, each open for `writing` seconds, `between` seconds apart.
-    """
-    period, rhythms, seen = 2 * writing + between + pause, Rhythms(), {}
-    for now in itertools.takewhile(lambda t: t < saves * period, itertools.accumulate(gaps)):
-        is_open, ages = False, []
-        for name, offset in ((b"model.pt", 0), (b"optimizer.pt", writing + between)):
-            age = (now - offset) % period - writing
-            is_open |= age < 0
-            ages.append(age)
-            if (at := round(now - max(age, 0), 6)) != seen.get(name):
-                rhythms.note_change(name, at, seen.get(name, at), small=False)
-                seen[name] = at
-        if is_open:
-            rhythms.skip(now)
-        elif rhythms.are_settled(now, QUIET):
-            yield ages[0] < ages[1]
+    def __init__(self, seconds, seed=1):
+        self.seconds, self.now, self.luck = seconds, 0, random.Random(seed)
+        self.writes, self.saves = defaultdict(list), []
+
+    def saving(self, names, writing, between, pause):
+        """`writing` is a time for each file, or for all."""
+        at, durations = self.luck.uniform(0, min(pause, 20)), writing * len(names)
+        while at < self.seconds:
+            began = at
+            for name, duration in zip(names, durations, strict=False):
+                self.writes[name].append((at, ended := at + duration))
+                at = ended + between
+            self.saves.append((began, ended))
+            at = ended + pause * self.luck.uniform(0.9, 1.1)
+        return self
+
+    def beside(self, pattern, writing, pause):
+        at = 0
+        while at < self.seconds:
+            self.writes[pattern.format(len(self.writes)).encode()].append((at, at + writing))
+            at += writing + pause * self.luck.uniform(0.8, 1.2)
+        return self
+
+    def captures(self, gaps=(0.2,)):
+        """The times of the looks that find news, and nothing in the way."""
+        watch, saved, times = Watch(b"", QUIET, self, Tree(), lambda: self.now), Tree(), []
+        watch.scan = self.scan
+        while self.now < self.seconds:
+            if not watch.poll() and watch.tree != saved:
+                saved = watch.tree
+                times.append(self.now)
+            self.now += self.luck.choice(gaps) * self.luck.uniform(0.7, 1.3)
+        return times
+
+    def mixed(self, times):
+        return [at for at in times if any(began < at < ended for began, ended in self.saves)]
+
+    def scan(self):
+        tree = Tree()
+        for inode, name in enumerate(self.writes):
+            if (closed_at := self._closed_at(name)) is not None:
+                changed = int(min(closed_at, self.now) * 1e9)
+                tree.nodes[name] = Node(stat.S_IFREG, 1, changed, changed, inode)
+        return tree
+
+    def is_open(self, path):
+        return self.now < self._closed_at(path[1:])
+
+    def _closed_at(self, name):
+        count = bisect.bisect(self.writes[name], (self.now, math.inf))
+        return self.writes[name][count - 1][1] if count else None
 
 
 @pytest.mark.parametrize(
-    ("gaps", "writing", "between", "pause"),
+    ("gaps", "names", "writing", "between", "pause"),
     [
-        pytest.param([0.2], 20, 1, 8, id="a save outlasts what is remembered"),
-        pytest.param([0.2] * 50 + [100], 0.1, 0.5, 8, id="the worker stalls"),
-        pytest.param([25], 0.1, 0.5, 8, id="a scan outlasts several saves"),
+        pytest.param([0.5], BOTH, [35], 1, 8, id="a save outlasts what is remembered"),
+        pytest.param([0.2] * 50 + [100], BOTH, [0.1], 0.5, 8, id="the worker stalls"),
+        pytest.param([25], BOTH, [0.1], 0.5, 8, id="a scan outlasts several saves"),
+        pytest.param([5], [b"model.pt", b"a.json"], [20, 0], 0.3, 3, id="or outlasts the pause"),
     ],
 )
-def test_time_in_which_no_pause_could_be_seen_shortens_no_wait(gaps, writing, between, pause):
-    luck = random.Random(1)
-    looks = (luck.choice(gaps) * luck.uniform(0.7, 1.3) for _ in itertools.count())
-    mixed = list(captures(looks, writing, between, pause))
-    assert len(mixed) > 30
-    assert not any(mixed)
+def test_pauses_that_could_not_be_seen_shorten_no_wait(gaps, names, writing, between, pause):
+    job = Job(20_000).saving(names, writing, between, pause)
+    times = job.captures(gaps)
+    assert len(times) > 30
+    assert not job.mixed(times)
+
+
+def test_a_file_that_is_nearly_always_open_is_captured_in_its_first_pauses():
+    assert Job(70).saving([b"model.pt"], [20], 0, 1).captures()
+
+
+def test_a_side_file_that_holds_a_capture_back_does_not_hurry_it_into_a_save():
+    for seed in range(30):
+        job = Job(240, seed).saving(BOTH, [0.3], 1, 8).beside("preds-{}.npy", 0.01, 4)
+        times = job.captures()
+        assert times
+        assert not job.mixed(times), seed
+
+
+def test_busy_side_files_in_a_tree_that_is_slow_to_scan_leave_room_for_captures():
+    job = Job(7200).saving(BOTH, [0.3], 0.1, 6)
+    for name, pause in (("progress.json", 0.5), ("status.json", 1), ("metrics.json", 3)):
+        job.beside(name, 0.001, pause)
+    times = job.captures([20])
+    assert len(times) > 25
+    assert not job.mixed(times)
+
+
+def test_shards_that_are_named_so_are_one_save_however_long_it_takes():
+    shards = [b"model-%05d-of-00040.safetensors" % number for number in range(40)]
+    job = Job(1100).saving(shards, [4], 0.5, 600)
+    times = job.captures()
+    assert len(times) == 2
+    assert not job.mixed(times)
 
 
 @pytest.mark.parametrize("removed", ["model.pt", "step-1/model.pt", "step-1"])

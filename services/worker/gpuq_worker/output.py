@@ -20,7 +20,7 @@ from gpuq_worker.capture import kinds
 from gpuq_worker.capture.kinds import Kind
 from gpuq_worker.capture.resume import ended_between_saves
 from gpuq_worker.capture.staging import Deferred, Staged, Stager
-from gpuq_worker.capture.watch import Watch, differences, quiet_period
+from gpuq_worker.capture.watch import MIN_POLL_SECONDS, Watch, differences, quiet_period
 from gpuq_worker.capture.writers import Writers
 from gpuq_worker.keeper.run import Exit, now
 from gpuq_worker.site import Site
@@ -91,7 +91,8 @@ class Output:
             patience = grace if watch.being_written() else 3 * quiet_period(self._every)
             if now() - began > min(grace, patience):
                 return
-            await asyncio.sleep(watch.poll_seconds)
+            # Time is short, so even a large folder is scanned with hardly a break.
+            await asyncio.sleep(MIN_POLL_SECONDS)
 
     async def upload_checkpoints(self) -> None:
         """Runs until end_checkpoints(), and then until those already taken are stored."""

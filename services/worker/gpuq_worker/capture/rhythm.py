@@ -5,38 +5,52 @@ import re
 from collections import Counter, deque
 
 _NUMBERED = re.compile(rb"[A-Za-z]*[0-9][0-9A-Za-z]*")
-# A family that has been still for this many quiet periods is forgotten.
+_SHARD = b"#-of-#"
+# A family that has been idle for this many quiet periods is forgotten.
 MEMORY = 3
 # It takes this many looks to have watched for a quiet period, however far apart they are.
 MIN_LOOKS = 8
+# New files that keep coming for this many quiet periods are not one save.
+LONGEST_SAVE = 12
 MAX_FAMILIES_IN_FOLDER = 20
 
 
 class Rhythm:
     """The pace of one family of files, such as step-N/model.pt."""
 
-    def __init__(self, since: float) -> None:
+    def __init__(self, since: float, is_shards: bool) -> None:
         self.since = self.changed_at = since
-        self._watched = 0.0
-        """How long its pauses could be seen: not in a stall, nor while a file was open."""
         self.repeats = False
         """It has replaced a file of its own. One long save of many files never does."""
+        self.looks = 0
+        self.idle = 0.0
+        """How long it has been still while no other file was open either."""
+        self._longest_save = math.inf if is_shards else LONGEST_SAVE
+        self._watched = 0.0
+        """How long its pauses could be seen: not in a stall, nor while a file was open."""
         self._longest: deque[tuple[float, float]] = deque()
         """When pauses were seen, in watched time, and their lengths, the longest first."""
 
-    def note_pause(self, now: float, watched: float, quiet: float) -> None:
-        self._watched += watched
+    def note_pause(self, now: float, elapsed: float, quiet: float) -> None:
+        self._watched += min(elapsed, quiet / MIN_LOOKS)
         pause = now - self.changed_at
+        self.idle = min(self.idle + elapsed, pause)
         while self._longest and self._longest[-1][1] <= pause:
             self._longest.pop()
         self._longest.append((self._watched, pause))
         while self._longest[0][0] < self._watched - MEMORY * quiet:
             self._longest.popleft()
 
+    def is_known(self, quiet: float) -> bool:
+        """Enough has been seen of it to wait less than the quiet period."""
+        age = (1 if self.repeats else self._longest_save) * quiet
+        return (
+            self.changed_at - self.since >= age and self.looks > MIN_LOOKS and bool(self._longest)
+        )
+
     def needed(self, quiet: float, haste: float) -> float:
         """The quiet period, or most of the longest pause if the files are written more often."""
-        is_new = self.changed_at - self.since < (1 if self.repeats else 12) * quiet
-        if is_new or self._watched < quiet:
+        if not self.is_known(quiet):
             return quiet
         longest = self._longest[0][1]
         return haste * (quiet if longest >= quiet else 0.6 * longest)
@@ -55,7 +69,7 @@ class Rhythms:
         """`replaces` is when the file that this change replaces was written, if there is one."""
         family = self._family(path)
         if family not in self._families:
-            self._families[family] = Rhythm(at)
+            self._families[family] = Rhythm(at, is_shards=_SHARD in family[1])
             self._crowds[family[0]] += 1
         else:
             rhythm = self._families[family]
@@ -68,24 +82,32 @@ class Rhythms:
 
     def skip(self, now: float) -> None:
         """A file is being written, so this moment says nothing of the pauses."""
-        self._looked_at = now
+        self._look(now)
 
     def are_settled(self, now: float, quiet: float) -> bool:
-        watched = min(max(now - self._looked_at, 0), quiet / MIN_LOOKS)
-        self._looked_at = now
+        elapsed, in_the_way = self._look(now), []
         # If the families' pauses never overlap, ask for less and less: the first moment to pass
         # is then in the longest pause that they share.
-        self._starved += watched
-        haste, settled = min(1, MEMORY * quiet / max(self._starved, 1e-9)) ** 2, True
+        haste = min(1, MEMORY * quiet / max(self._starved, 1e-9)) ** 2
         for family, rhythm in list(self._families.items()):
-            rhythm.note_pause(now, watched, quiet)
-            settled &= now - rhythm.changed_at >= rhythm.needed(quiet, haste)
-            if now - rhythm.changed_at > MEMORY * quiet:
+            rhythm.note_pause(now, elapsed, quiet)
+            if now - rhythm.changed_at < rhythm.needed(quiet, haste):
+                in_the_way.append(rhythm)
+            if rhythm.idle > MEMORY * quiet:
                 del self._families[family]
                 self._crowds -= Counter([family[0]])
-        if settled:
+        if not in_the_way:
             self._starved = 0
-        return settled
+        elif all(rhythm.is_known(quiet) for rhythm in in_the_way):
+            self._starved += min(elapsed, quiet)
+        return not in_the_way
+
+    def _look(self, now: float) -> float:
+        """Returns the time since the last look."""
+        elapsed, self._looked_at = max(now - self._looked_at, 0), now
+        for rhythm in self._families.values():
+            rhythm.looks += 1
+        return elapsed
 
     def _family(self, path: bytes) -> tuple[bytes, bytes]:
         folder, _, name = _NUMBERED.sub(b"#", path).rpartition(b"/")

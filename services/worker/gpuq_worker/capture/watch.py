@@ -105,8 +105,8 @@ class Watch:
             if (kind := self.kind(path, node or old.nodes[path])) not in SAVED:
                 continue
             # The file's own time is the more exact, unless it moved here with its folder.
-            at = self.changed_at(path, node)
-            at = now if path in closed else min(max(at, self._polled_at), now)
+            at = now if before == node else self.changed_at(path, node)
+            at = min(max(at, self._polled_at), now)
             goes_on = path in was_open or (before and not node and before.inode in inodes)
             replaces = before.mtime_ns / 1e9 if before and not goes_on else -math.inf
             self._rhythms.note_change(path, at, replaces, small=kind is Kind.LIGHT and not goes_on)
