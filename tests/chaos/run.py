@@ -17,6 +17,7 @@ from gpuq_coordinator.state.etcd import end_of
 from gpuq_sdk.errors import NotFoundError, UnavailableError
 from tests.chaos.history import TTL, History
 from tests.rig import Link, Rig, Servers, background, until
+from tests.rig.rig import contents
 
 WORKERS = [f"node{node}-w{index}" for node in range(4) for index in range(2)]
 COORDINATORS, MEMBERS = ["one", "two"], ["etcd0", "etcd1", "etcd2"]
@@ -230,8 +231,8 @@ class Chaos:
         with suppress(AssertionError):
             until(lambda: not leftovers(), 20)
         keys = [self.servers.cluster.secret(name).encode() for name in ("store", "admin")]
-        files = [file for file in (rig.folder / "nodes").rglob("*") if file.is_file()]
-        leaks = [str(file) for file in files if any(key in file.read_bytes() for key in keys)]
+        files = contents(rig.folder / "nodes")
+        leaks = [str(file) for file in files if any(key in files[file] for key in keys)]
         self.history.note("end", processes=leftovers(), leaks=leaks)
 
 

@@ -11,7 +11,7 @@ from gpuq_cli.local import certificates, programs
 from gpuq_cli.local.cluster import Cluster
 from gpuq_sdk.supervision import Part
 from tests.rig import is_alive, until
-from tests.rig.rig import BIN, free_port, is_listening
+from tests.rig.rig import BIN, command_of, free_port, is_listening
 
 ROOT = Path(__file__).parents[2]
 RESUMING = """
@@ -51,7 +51,7 @@ def test_up_repeats_restarts_what_dies_and_down_keeps_everything(home):
 
 def test_a_new_supervisor_adopts_what_a_killed_one_left(home):
     first = home.json("up", "--port", free_port(), "--workers", 0)
-    supervisor = next(p for p in home.marked() if "gpuq_cli.local.supervisor" in p.cmdline())
+    supervisor = next(p for p in home.marked() if "gpuq_cli.local.supervisor" in command_of(p))
     supervisor.kill()
     until(lambda: not is_alive(supervisor.pid))
     assert home.json("up") == first

@@ -10,7 +10,7 @@ import pytest
 
 from gpuq_sdk.supervision import Part
 from tests.rig import until
-from tests.rig.rig import BIN
+from tests.rig.rig import BIN, contents
 
 PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 IP, SSHD = shutil.which("ip", path=PATH), shutil.which("sshd", path=PATH)
@@ -164,12 +164,9 @@ def test_a_job_moves_between_two_nodes_behind_nat(home, hub):
             and b"gpuq1_" not in seen
         )
 
-        files = [
-            file for node in addresses for file in (home.folder / node).rglob("*") if file.is_file()
-        ]
         found = [
             seen,
-            *(file.read_bytes() for file in files),
+            *(content for node in addresses for content in contents(home.folder / node).values()),
             *(home.log(node).encode() for node in addresses),
         ]
         for secret in (home.folder / "home/cluster/secrets").iterdir():

@@ -8,7 +8,7 @@ from gpuq_sdk import join as joins
 from gpuq_sdk.supervision import Process
 from tests.rig import background, is_alive, until
 from tests.rig.gpus import A10, Gpus
-from tests.rig.rig import BIN
+from tests.rig.rig import BIN, command_of
 
 
 def test_a_drain_lets_the_job_finish_starts_nothing_and_outlasts_a_restart(rig):
@@ -101,9 +101,8 @@ def test_the_printed_start_line_can_be_run_twice_and_the_node_leaves_when_idle(r
         assert "already runs" in runs[1].stdout and runs[1].returncode == 0
         assert f"`kill {supervisor}`" in runs[2].stderr and runs[2].returncode == 1
         token = joins.decode(start.split()[0]).token
-        assert not any(
-            "gpuq1_" in (words := " ".join(p.cmdline())) or token in words for p in rig.marked()
-        )
+        commands = " ".join(word for process in rig.marked() for word in command_of(process))
+        assert "rented" in commands and "gpuq1_" not in commands and token not in commands
         began = rig.worker("rented-gpu0").heartbeat_at
         until(lambda: (rig.worker("rented-gpu0").heartbeat_at - began).total_seconds() > 7)
         rig.flag("go").touch()

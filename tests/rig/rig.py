@@ -76,6 +76,25 @@ def is_alive(pid):
         return False
 
 
+def command_of(process):
+    """Empty if it has ended since it was listed."""
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
+def contents(folder):
+    """Each file below a folder that is in use, and its bytes. What vanishes meanwhile is left out."""
+    found = {}
+    for parent, _, names in os.walk(folder):
+        for file in (Path(parent, name) for name in names):
+            with suppress(FileNotFoundError):
+                if file.is_file():
+                    found[file] = file.read_bytes()
+    return found
+
+
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
@@ -330,7 +349,7 @@ class Rig(Processes):
 
     def keeper(self, name):
         children = psutil.Process(self.pid(name)).children()
-        return next(child for child in children if "gpuq_worker.keeper" in child.cmdline())
+        return next(child for child in children if "gpuq_worker.keeper" in command_of(child))
 
     def sh(self, script, **options):
         """Submits a line of bash, and returns the job's id."""
