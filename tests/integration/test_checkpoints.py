@@ -368,10 +368,11 @@ def test_an_interruption_while_the_store_is_away_only_hands_the_job_back(rig):
 
 
 def test_a_write_just_before_sigterm_is_not_taken_for_the_handlers(cluster):
+    # In one process: a shell's child that is signalled just before its exec does write afterwards.
+    writer = "import os; print('up', flush=True)\nwhile True: os.chmod('output/a.pt', 0o644)"
     for index in range(6):
-        up = f"echo up > {cluster.flag(index)}"
         job = cluster.sh(
-            f"trap : EXIT; echo 1 > output/a.pt; {up}; while :; do chmod 644 output/a.pt; done"
+            f'trap : EXIT; echo 1 > output/a.pt; python -c "{writer}" > {cluster.flag(index)}'
         )
         cluster.read_flag(index)
         cluster.client.cancel(job)
