@@ -19,9 +19,9 @@ from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
-from gpuq_worker.capture.staging import Stager
-from gpuq_worker.capture.watch import Watch
-from gpuq_worker.capture.writers import Writers
+from gpuq_worker.checkpoint.capture.staging import Stager
+from gpuq_worker.checkpoint.capture.watch import Watch
+from gpuq_worker.checkpoint.capture.writers import Writers
 from tests.rig import Rig, until
 from tests.unit.snapshots import safetensors, torch_zip
 

@@ -26,7 +26,7 @@ class FleetCalls:
         found = self._connection.call(lambda to: to.fleet.GetCluster, api.GetClusterRequest())
         caller, ttl = Token.of(found.caller), found.worker_ttl_seconds
         counts = (found.queued_jobs, found.jobs_in_review, found.running_jobs)
-        return Cluster(found.cluster_id, found.version, caller, *counts, ttl)
+        return Cluster(found.cluster_id, found.version, caller, *counts, ttl, list(found.features))
 
     def check_store(self) -> None:
         """Raises UnavailableError unless the store can be read from this machine."""

@@ -3,21 +3,25 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
-from typing import Self, Unpack, cast
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
+from gpuq_sdk import features, submission
 from gpuq_sdk import join as joins
-from gpuq_sdk import submission
+from gpuq_sdk import request as requests
 from gpuq_sdk.admin import FleetCalls
 from gpuq_sdk.connection import PATIENCE, Connection
-from gpuq_sdk.errors import NotFoundError, StateError, WaitTimeoutError
+from gpuq_sdk.errors import InvalidArgumentError, NotFoundError, StateError, WaitTimeoutError
 from gpuq_sdk.models import Job, LogPart
+from gpuq_sdk.options import Duration, Options, PathLike, SweepOptions, features_of
 from gpuq_sdk.selection import Ids, Jobs, one_id, selector, utf8
-from gpuq_sdk.submission import Duration, Options, PathLike, SweepOptions
 from gpuq_sdk.units import format_duration, parse_duration
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
+
+if TYPE_CHECKING:
+    from gpuq_sdk.outputs import Choice
 
 log = logging.getLogger("gpuq_sdk")
 
@@ -59,48 +63,70 @@ class Client(FleetCalls):
         command: Sequence[str] = (),
         *,
         script: PathLike | None = None,
+        file: PathLike | None = None,
         **options: Unpack[Options],
     ) -> Job:
-        """Queues a command, or a script with `command` as its arguments."""
+        """Queues a command, a script with `command` as its arguments, or the job in a job file."""
         scripts = [] if script is None else [script]
-        return self.submit_many(command, scripts=scripts, **cast(SweepOptions, options))[0]
+        return self.submit_many(command, scripts=scripts, file=file, **cast(SweepOptions, options))[
+            0
+        ]
 
     def submit_many(
         self,
         command: Sequence[str] = (),
         *,
         scripts: Sequence[PathLike] = (),
+        file: PathLike | None = None,
         **options: Unpack[SweepOptions],
     ) -> list[Job]:
-        """Queues a sweep, a chain or several scripts. It returns once their inputs are stored."""
-        request, paths = submission.build(command, scripts, options)
-        names = [script.name.rpartition("/")[2] for script in request.scripts]
-        if len(names) > 1 and names != [Path(script).name for script in scripts]:
-            self._note(
-                f"scripts go in file-name order: {', '.join(names[:9])}{', ...' * (len(names) > 9)}"
-            )
-        if paths:
-            from gpuq_sdk import inputs
+        """Queues a sweep, a chain or several scripts. It returns once their inputs are stored.
 
-            # Scanned first, so that a tree which cannot be sent makes no job.
-            trees = {name: inputs.scan(name, path, self._note) for name, path in paths.items()}
-        response = self._connection.call(lambda to: to.jobs.SubmitJob, request)
-        for warning in response.warnings:
-            self._note(warning)
-        if not response.awaited_inputs:
-            return _jobs(response.jobs)
-        first, last = response.jobs[0].id, response.jobs[-1].id
-        for name in response.awaited_inputs:
-            inputs.send(self._connection, first, trees[name], self._note, self._progress)
-        return self.jobs(f"{first}-{last}")
+        What is given here overrides the job file.
+        """
+        given: Mapping[str, Any] = options
+        if file is not None:
+            from gpuq_sdk.project import job_file
+
+            job = job_file.read(file).overridden(command, scripts, options)
+            command, scripts, given = job.command, job.scripts, job.options
+        gathered = submission.gather(command, scripts, given, self._note)
+        self._require(features_of(gathered.request.spec))
+        response = self._connection.call(lambda to: to.jobs.SubmitJob, gathered.request)
+        return self._upload(gathered, response)
+
+    def rerun(
+        self, job_id: int | Job, arguments: Sequence[str] = (), **options: Unpack[SweepOptions]
+    ) -> list[Job]:
+        """Queues a job's stored code, inputs and options again, as a new job or a sweep.
+
+        `options` override the job's own, and `arguments` are added to its command.
+        """
+        gathered = submission.gather(arguments, (), options, self._note)
+        changes = gathered.request
+        self._require({features.STORED_CODE, *features_of(changes.spec)})
+        job = self._get(job_id)
+        if changes.spec.workdir and job.spec.HasField("script"):
+            script = submission.script_in(options["workdir"], job.spec.script.name)
+            changes.scripts.extend([script] if script else [])
+        request = requests.rerun(job.id, changes, options)
+        response = self._connection.call(lambda to: to.jobs.RerunJob, request)
+        return self._upload(gathered, response.submitted)
 
     def get(self, job_id: int | Job) -> Job:
         """One job, with its spec."""
         return Job.of(self._get(job_id))
 
-    def jobs(self, jobs: Jobs | Ids = EVERY_JOB, *, limit: int | None = None) -> list[Job]:
+    def jobs(
+        self, jobs: Jobs | Ids = EVERY_JOB, *, limit: int | None = None, with_specs: bool = False
+    ) -> list[Job]:
         """Jobs in the order of their ids; with no argument, all of them."""
-        request, found = api.ListJobsRequest(selector=selector(jobs), page_size=limit or 0), []
+        request, found = (
+            api.ListJobsRequest(
+                selector=selector(jobs), page_size=limit or 0, with_specs=with_specs
+            ),
+            [],
+        )
         if not (request.selector.ids or isinstance(jobs, Jobs)):
             return []
         while True:
@@ -110,9 +136,9 @@ class Client(FleetCalls):
                 return found[:limit]
             request.page_token = page.next_page_token
 
-    def recently_finished(self) -> list[Job]:
+    def recently_finished(self, *, with_specs: bool = False) -> list[Job]:
         """The 20 jobs that ended last."""
-        request = api.ListJobsRequest(recently_finished=True)
+        request = api.ListJobsRequest(recently_finished=True, with_specs=with_specs)
         return _jobs(self._connection.call(lambda to: to.jobs.ListJobs, request).jobs)
 
     def watch(self, job_id: int | Job, *, timeout: Duration | None = None) -> Iterator[Job]:
@@ -171,8 +197,20 @@ class Client(FleetCalls):
         request = api.CancelJobsRequest(selector=selector(jobs), dry_run=dry_run)
         return _jobs(self._connection.call(lambda to: to.jobs.CancelJobs, request).jobs)
 
-    def retry(self, jobs: Jobs | Ids, *, fresh: bool = False, dry_run: bool = False) -> list[Job]:
-        request = api.RetryJobsRequest(selector=selector(jobs), fresh=fresh, dry_run=dry_run)
+    def retry(
+        self,
+        jobs: Jobs | Ids,
+        *,
+        fresh: bool = False,
+        checkpoint: int | None = None,
+        dry_run: bool = False,
+    ) -> list[Job]:
+        """Jobs go on from their newest checkpoints, from the one of this number, or afresh."""
+        if checkpoint is not None:
+            self._require({features.CHECKPOINT_NUMBERS})
+        request = api.RetryJobsRequest(
+            selector=selector(jobs), fresh=fresh, checkpoint=checkpoint or 0, dry_run=dry_run
+        )
         return _jobs(self._connection.call(lambda to: to.jobs.RetryJobs, request).jobs)
 
     def update(
@@ -216,11 +254,20 @@ class Client(FleetCalls):
     def reject(self, job_id: int | Job, *, attempt: int | None = None) -> Job:
         return self._review(job_id, attempt, approve=False)
 
-    def files(self, job_id: int | Job, *, include: Sequence[str] = ()) -> dict[str, int]:
+    def files(
+        self,
+        job_id: int | Job,
+        *,
+        include: Sequence[str] = (),
+        checkpoint: int | None = None,
+        code: bool = False,
+    ) -> dict[str, int]:
         """The sizes of the files that `fetch` would bring, by path."""
         from gpuq_sdk import outputs
 
-        return outputs.sizes(self._connection, self._get(job_id), include)
+        return outputs.sizes(
+            self._connection, self._get(job_id), self._choice(include, checkpoint, code)
+        )
 
     def fetch(
         self,
@@ -229,12 +276,17 @@ class Client(FleetCalls):
         *,
         include: Sequence[str] = (),
         force: bool = False,
+        checkpoint: int | None = None,
+        code: bool = False,
     ) -> Path:
         """Brings a job's result, or its newest checkpoint, into a folder or a .tar.gz file.
 
+        `checkpoint` picks one by its number, and `code` brings the workdir and script instead.
         A differing local file is an error, unless `force` lets it be overwritten.
         """
-        self._fetch({"": self._get(job_id)}, destination, include, force)
+        self._fetch(
+            {"": self._get(job_id)}, destination, self._choice(include, checkpoint, code), force
+        )
         return Path(destination)
 
     def fetch_all(
@@ -244,19 +296,53 @@ class Client(FleetCalls):
         *,
         include: Sequence[str] = (),
         force: bool = False,
+        checkpoint: int | None = None,
+        code: bool = False,
     ) -> list[int]:
         """Like `fetch`, with each job under its id. Returns those that had something to bring."""
         chosen = {str(job.id): self._get(job.id) for job in self.jobs(jobs)}
         if not chosen:
             raise NotFoundError("no job matches; `gpuqctl status --all` lists the jobs")
-        return self._fetch(chosen, destination, include, force)
+        return self._fetch(chosen, destination, self._choice(include, checkpoint, code), force)
+
+    def _require(self, needed: Set[str]) -> None:
+        """The first release drops what it does not know, so the client must ask beforehand."""
+        if needed and (lacking := needed - set((cluster := self.cluster()).features)):
+            raise StateError(
+                f"the coordinator runs gpuqctl {cluster.version}, which lacks "
+                f"{features.describe(lacking)}; upgrade it first"
+            )
+
+    def _upload(
+        self, gathered: submission.Submission, response: api.SubmitJobResponse
+    ) -> list[Job]:
+        """Sends the inputs that newly submitted jobs wait for."""
+        for warning in response.warnings:
+            self._note(warning)
+        if not response.awaited_inputs:
+            return _jobs(response.jobs)
+        from gpuq_sdk import inputs
+
+        first, last = response.jobs[0].id, response.jobs[-1].id
+        for name in response.awaited_inputs:
+            inputs.send(self._connection, first, gathered.uploads[name], self._note, self._progress)
+        return self.jobs(f"{first}-{last}")
+
+    def _choice(self, include: Sequence[str], checkpoint: int | None, code: bool) -> "Choice":
+        from gpuq_sdk.outputs import Choice
+
+        if code and checkpoint is not None:
+            raise InvalidArgumentError("give --code or --checkpoint, not both")
+        if code or checkpoint is not None:
+            self._require({features.STORED_CODE if code else features.CHECKPOINT_NUMBERS})
+        return Choice(include, checkpoint, code)
 
     def _fetch(
-        self, jobs: dict[str, pb.Job], destination: PathLike, include: Sequence[str], force: bool
+        self, jobs: dict[str, pb.Job], destination: PathLike, choice: "Choice", force: bool
     ) -> list[int]:
         from gpuq_sdk import outputs
 
-        fetch = outputs.Fetch(self._connection, include, force, self._note, self._progress)
+        fetch = outputs.Fetch(self._connection, choice, force, self._note, self._progress)
         return fetch.run(jobs, Path(destination).expanduser())
 
     def _get(self, job_id: int | Job) -> pb.Job:

@@ -4,14 +4,16 @@ import re
 
 from gpuq_sdk.errors import InvalidArgumentError
 
-VERSION = "0.1.0"
-WORKER_PROTOCOL = 1
+DISTRIBUTION = "gpuqctl"
+WORKER_PROTOCOLS = range(1, 2)
+"""The versions of the worker's stream that this release speaks."""
 DEFAULT_PORT = 7440
 MIN_WORKER_TTL = 2
 LEADER_METADATA = "gpuq-leader"
 BEATS_PER_TTL = 5
 MAX_NAME = 128
 MAX_SIGNED = 1000
+MAX_SPEC = 256 << 10
 LOG_BLOCK = 256 << 10
 AHEAD = 0
 """In a fence, in place of a generation: the job is its worker's next, and has no attempt yet."""
@@ -20,7 +22,22 @@ WORKDIR = "."
 MANIFEST = "manifest"
 """The name of the object that holds an upload's manifest."""
 
+CHECKPOINT_PLACEHOLDER = "{checkpoint}"
+VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+SET_BY_GPUQ = re.compile(
+    r"CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPUQ_(JOB_ID|ATTEMPT|WORKER|OUTPUT_DIR|INPUT_DIR"
+    r"|RESUMED|SAVE_LOCK|DATASET_REF|TREE|PARAM_.*)"
+)
+"""The variables that a job cannot set for itself."""
+
 _NAME = re.compile(rf"[A-Za-z0-9_][A-Za-z0-9_.@-]{{0,{MAX_NAME - 1}}}")
+
+
+def version() -> str:
+    """This release's version. It is looked up on demand, which costs a short command 20 ms."""
+    from importlib import metadata
+
+    return metadata.version(DISTRIBUTION)
 
 
 def check_name(kind: str, name: str) -> str:

@@ -4,11 +4,12 @@ import socket
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from gpuq_sdk import features
 from gpuq_sdk.connection import Connection, Patience
-from gpuq_sdk.contract import DEFAULT_PORT, VERSION
+from gpuq_sdk.contract import DEFAULT_PORT, version
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.join import split_address
-from gpuq_sdk.models import Finding, Worker, WorkerState
+from gpuq_sdk.models import Cluster, Finding, Worker, WorkerState
 from gpuq_sdk.units import GIB, format_size, plural
 from gpuq_sdk.v1.fleet_service_pb2 import DiagnoseRequest, GetClusterRequest
 
@@ -33,8 +34,7 @@ def examine(client: "FleetCalls", connection: Connection) -> Iterator[Finding]:
         return
     caller = cluster.caller
     yield Finding("the leader", f"{connection.route.address} knows {caller.name} as {caller.role}")
-    same = None if cluster.version == VERSION else f"install gpuqctl {cluster.version} here"
-    yield Finding("releases", f"{cluster.version} there, {VERSION} here", same)
+    yield _releases(cluster)
     try:
         client.check_store()
         yield Finding("the store, from here", "answers")
@@ -44,6 +44,15 @@ def examine(client: "FleetCalls", connection: Connection) -> Iterator[Finding]:
         for each in connection.call(lambda to: to.fleet.Diagnose, DiagnoseRequest()).findings:
             yield Finding(each.subject, each.detail, each.remedy or None)
         yield from _workers(client.workers())
+
+
+def _releases(cluster: Cluster) -> Finding:
+    """Different releases work together, so a difference is a fault only if a feature is missing."""
+    detail = f"{cluster.version} there, {version()} here"
+    if lacking := features.ALL - set(cluster.features):
+        remedy = f"upgrade the coordinator, which lacks {features.describe(lacking)}"
+        return Finding("releases", detail, remedy)
+    return Finding("releases", detail)
 
 
 def _failure(subject: str, error: GpuqError, otherwise: str) -> Finding:

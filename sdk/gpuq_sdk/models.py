@@ -5,14 +5,26 @@ import json
 from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.job_service_pb2 import ReadLogResponse
 
 
-class JobState(StrEnum):
+class _OpenEnum(StrEnum):
+    """A newer coordinator may send a value that this release has no name for. It stays a number."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        if not (isinstance(value, str) and value.isdigit()):
+            return None
+        unknown = str.__new__(cls, value)
+        unknown._name_ = unknown._value_ = value
+        return unknown
+
+
+class JobState(_OpenEnum):
     QUEUED = "QUEUED"
     PENDING_REVIEW = "PENDING_REVIEW"
     RUNNING = "RUNNING"
@@ -25,7 +37,7 @@ class JobState(StrEnum):
         return self in (JobState.COMPLETED, JobState.FAILED, JobState.CANCELLED)
 
 
-class Outcome(StrEnum):
+class Outcome(_OpenEnum):
     COMPLETED = "COMPLETED"
     FAILED = "FAILED"
     TIMED_OUT = "TIMED_OUT"
@@ -35,7 +47,7 @@ class Outcome(StrEnum):
     REJECTED = "REJECTED"
 
 
-class WorkerState(StrEnum):
+class WorkerState(_OpenEnum):
     IDLE = "IDLE"
     BUSY = "BUSY"
     OCCUPIED = "OCCUPIED"
@@ -59,6 +71,7 @@ class Attempt:
     refused_writes: int
     started_at: datetime | None
     finished_at: datetime | None
+    last_output_at: datetime | None = None
 
     @classmethod
     def of(cls, attempt: pb.Attempt) -> "Attempt":
@@ -74,6 +87,7 @@ class Attempt:
             refused_writes=attempt.refused_writes,
             started_at=_time(attempt, "started_at"),
             finished_at=_time(attempt, "finished_at"),
+            last_output_at=_time(attempt, "last_output_at"),
         )
 
 
@@ -88,12 +102,16 @@ class Snapshot:
     uploaded_bytes: int
     open_files: int
     damaged: bool
+    number: int | None = None
+    """A checkpoint's number in its job, for `fetch` and `retry`."""
+    unread: bool = False
+    """An attempt started from it and never read it, so it is kept until the job is removed."""
 
     @classmethod
     def of(cls, each: pb.Snapshot) -> "Snapshot":
         created_at = _time(each, "created_at")
         sizes = (each.files, each.bytes, each.uploaded_bytes, each.open_files)
-        return cls(each.attempt, created_at, *sizes, each.damaged)
+        return cls(each.attempt, created_at, *sizes, each.damaged, each.number or None, each.unread)
 
 
 @dataclass(frozen=True)
@@ -122,7 +140,14 @@ class Job:
     result: Snapshot | None
     notes: list[str]
     spec: pb.JobSpec | None = field(default=None, metadata={"json": False})
-    """From Client.get, Client.reviews and dry runs only."""
+    """From Client.get, Client.reviews, dry runs, and Client.jobs with `with_specs`."""
+    last_output_at: datetime | None = None
+    """When its last attempt last printed."""
+    command: list[str] | None = None
+    """With its script's name first, if it has one. This and the next two come with the spec."""
+    git_commit: str | None = None
+    options: dict[str, Any] | None = None
+    """The options that are set, by their names in the SDK. Secrets have no values."""
 
     @classmethod
     def of(cls, job: pb.Job) -> "Job":
@@ -130,6 +155,7 @@ class Job:
         attempts = [Attempt.of(attempt) for attempt in job.attempts]
         checkpoints = [Snapshot.of(checkpoint) for checkpoint in job.checkpoints]
         last = attempts[-1] if attempts and state is not JobState.QUEUED else None
+        spec = _optional(job, "spec")
         return cls(
             id=job.id,
             name=job.name,
@@ -149,7 +175,11 @@ class Job:
             checkpoints=checkpoints,
             result=Snapshot.of(job.result) if job.HasField("result") else None,
             notes=list(job.notes),
-            spec=_optional(job, "spec"),
+            spec=spec,
+            last_output_at=attempts[-1].last_output_at if attempts else None,
+            command=command_of(spec) if spec else None,
+            git_commit=job.spec.git_commit or None,
+            options=_options_of(spec) if spec else None,
         )
 
 
@@ -268,6 +298,8 @@ class Cluster:
     jobs_in_review: int
     running_jobs: int
     worker_ttl: float
+    features: list[str] = field(default_factory=list)
+    """What the coordinator can do beyond the first release."""
 
 
 @dataclass(frozen=True)
@@ -278,6 +310,16 @@ class Finding:
     detail: str
     remedy: str | None = None
     """None if all is well."""
+
+
+def command_of(spec: pb.JobSpec) -> list[str]:
+    return [spec.script.name, *spec.command] if spec.HasField("script") else list(spec.command)
+
+
+def _options_of(spec: pb.JobSpec) -> dict[str, Any]:
+    from gpuq_sdk.options import set_in  # The table of options imports this module.
+
+    return set_in(spec)
 
 
 def to_json(value: Any) -> Any:

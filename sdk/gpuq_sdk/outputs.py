@@ -8,10 +8,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpuq_sdk.checkpoints import WHAT_IS_KEPT, find_checkpoint
 from gpuq_sdk.connection import Connection
 from gpuq_sdk.errors import AlreadyExistsError, DamagedError, InvalidArgumentError, NotFoundError
 from gpuq_sdk.files import remove_tree
-from gpuq_sdk.snapshot import archive, restore
+from gpuq_sdk.snapshot import archive, code, restore
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.units import format_ids, plural
@@ -24,18 +25,39 @@ ARCHIVES = (".tar.gz", ".tgz", ".tar")
 OTHER_ARCHIVES = (".zip", ".7z", ".tar.xz", ".tar.bz2", ".tar.zst")
 
 
-def sizes(connection: Connection, job: pb.Job, include: Sequence[str]) -> dict[str, int]:
-    if not _candidates(job):
+@dataclass(frozen=True)
+class Choice:
+    """What to bring of a job. By default that is its result, or else its newest checkpoint."""
+
+    include: Sequence[str] = ()
+    checkpoint: int | None = None
+    code: bool = False
+
+    def candidates(self, job: pb.Job) -> list[pb.Snapshot]:
+        """The snapshots that will do, best first."""
+        if self.code:
+            return [job.workdir]
+        if self.checkpoint is not None:
+            return [find_checkpoint(job.id, job.checkpoints, self.checkpoint)]
+        if job.HasField("finished_at") and job.HasField("result"):
+            return [job.result]
+        if job.state == pb.JOB_STATE_COMPLETED:
+            return []
+        return [checkpoint for checkpoint in job.checkpoints if not checkpoint.damaged]
+
+
+def sizes(connection: Connection, job: pb.Job, choice: Choice) -> dict[str, int]:
+    if not choice.candidates(job):
         raise _nothing_saved([job])
     with Remote(connection, STORE_PATIENCE) as remote:
-        entries = _Output(remote, job, include, lambda note: None).reader.entries
+        entries = _Output(remote, job, choice, lambda note: None).reader.entries
     return {os.fsdecode(e.path): e.size for e in entries if e.kind != ENTRY_KIND_FOLDER}
 
 
 @dataclass
 class Fetch:
     connection: Connection
-    include: Sequence[str]
+    choice: Choice
     force: bool
     note: Callable[[str], None]
     progress: Callable[[str, int, int], None]
@@ -46,23 +68,26 @@ class Fetch:
             raise InvalidArgumentError(
                 f"cannot write {destination}; give a folder, or a .tar.gz or .tar file"
             )
-        saved = {folder: job for folder, job in jobs.items() if _candidates(job)}
+        saved = {folder: job for folder, job in jobs.items() if self.choice.candidates(job)}
         empty = [job for folder, job in jobs.items() if folder not in saved]
         if not saved:
             raise _nothing_saved(empty)
         if empty:
             self.note(str(_nothing_saved(empty)))
-        if partial := [job.id for job in saved.values() if job.state != pb.JOB_STATE_COMPLETED]:
+        partial = [job.id for job in saved.values() if job.state != pb.JOB_STATE_COMPLETED]
+        if partial and not (self.choice.code or self.choice.checkpoint):
             self.note(
                 f"{format_ids(partial)} did not complete, or not yet; this is the last that was saved"
             )
         with Remote(self.connection, STORE_PATIENCE) as remote:
-            found = {f: _Output(remote, job, self.include, self.note) for f, job in saved.items()}
+            found = {f: _Output(remote, job, self.choice, self.note) for f, job in saved.items()}
             readers = {folder: each.reader for folder, each in found.items() if each.reader.entries}
             if not readers:
                 raise NotFoundError(
-                    f"no file matches {' or '.join(self.include)}; `gpuqctl fetch --list` names them"
+                    f"no file matches {' or '.join(self.choice.include)}; `gpuqctl fetch --list` names them"
                 )
+            for reader in readers.values():
+                self._note_clashes(reader)
             if destination.name.endswith(ARCHIVES):
                 self._into_archive(readers, destination)
             else:
@@ -71,6 +96,12 @@ class Fetch:
                 for folder in readers:
                     self._bring(found[folder], plans[folder], destination / folder)
         return [saved[folder].id for folder in readers]
+
+    def _note_clashes(self, reader: Reader) -> None:
+        renamed = next((e for e in reader.entries if e.home and e.home != e.path), None)
+        if renamed is not None:
+            home, path = os.fsdecode(renamed.home), os.fsdecode(renamed.path)
+            self.note(f"output/ has a {home} too, so the job's own {home} is fetched as {path}")
 
     def _bring(self, output: "_Output", plan: list[Entry], folder: Path) -> None:
         while True:
@@ -147,24 +178,14 @@ class Fetch:
         return advance
 
 
-def _candidates(job: pb.Job) -> list[pb.Snapshot]:
-    """The result of a finished job, else its good checkpoints, newest first."""
-    if job.HasField("finished_at") and job.HasField("result"):
-        return [job.result]
-    if job.state == pb.JOB_STATE_COMPLETED:
-        return []
-    return [checkpoint for checkpoint in job.checkpoints if not checkpoint.damaged]
-
-
 class _Output:
     """A job's best snapshot. An older checkpoint can stand in for a newer, but none for a result."""
 
     def __init__(
-        self, remote: Remote, job: pb.Job, include: Sequence[str], note: Callable[[str], None]
+        self, remote: Remote, job: pb.Job, choice: Choice, note: Callable[[str], None]
     ) -> None:
         self.job, self._remote, self._note = job, remote, note
-        self._include = [include] if isinstance(include, str) else include
-        self._untried = _candidates(job)
+        self._choice, self._untried = choice, choice.candidates(job)
         self._open_next()
 
     def fall_back(self, damage: DamagedError) -> None:
@@ -176,8 +197,13 @@ class _Output:
     def _open_next(self) -> None:
         snapshot = self._untried.pop(0)
         source = self._remote.download(Scope(job_id=self.job.id), snapshot.id)
+        given = self._choice.include
+        include = [given] if isinstance(given, str) else given
         try:
-            self.reader = Reader(snapshot, source, self._include)
+            if self._choice.code:
+                self.reader = code.reader_of(self.job, source, include)
+            else:
+                self.reader = Reader(snapshot, source, include)
         except DamagedError as damage:
             self.fall_back(damage)
 
@@ -189,8 +215,7 @@ def _nothing_saved(jobs: list[pb.Job]) -> NotFoundError:
         )
     yet = "" if all(job.HasField("finished_at") for job in jobs) else " yet"
     return NotFoundError(
-        f"nothing saved{yet} by {format_ids([job.id for job in jobs])}; gpuq keeps only what a "
-        "job writes to output/"
+        f"nothing saved{yet} by {format_ids([job.id for job in jobs])}; {WHAT_IS_KEPT}"
     )
 
 

@@ -24,7 +24,8 @@ EVERYONE, PEOPLE = {"admin", "user", "worker"}, {"admin", "user"}
 # Reviews and snapshots are narrowed further, by whose job or attempt it is; tests below cover that.
 ALLOWED = {
     **dict.fromkeys(
-        ["SubmitJob", "GetJob", "ListJobs", "WatchJob", "ReadLog", "ListWorkers"], PEOPLE
+        ["SubmitJob", "RerunJob", "GetJob", "ListJobs", "WatchJob", "ReadLog", "ListWorkers"],
+        PEOPLE,
     ),
     **dict.fromkeys(["CancelJob", "CancelJobs", "RetryJobs", "UpdateJobs", "RemoveJobs"], PEOPLE),
     **dict.fromkeys(["SendInput", "ReceiveOutput", "Diagnose", "CreateSignIn"], PEOPLE),

@@ -173,7 +173,7 @@ for step in itertools.count():
 
 def test_a_job_whose_captures_keep_being_deferred_says_so(cluster):
     job = cluster.sh("exec 3> output/model.pt; sleep 600", checkpoint_every=1)
-    assert "'model.pt' is open for writing" in until(lambda: cluster.job(job).notes)[0]
+    assert "'output/model.pt' is open for writing" in until(lambda: cluster.job(job).notes)[0]
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounts a small disk, in a namespace of its own")

@@ -212,7 +212,7 @@ def test_eight_workers_build_one_environment_once(rig):
     index = f"--no-index\n--find-links {rig.folder}\n"
     make_files(rig.folder, {"good.txt": f"{index}tiny==1.0", "bad.txt": f"{index}absent==1.0"})
     rig.add_workers(*(f"w{i}" for i in range(8)), node="box")
-    command = ["python", "-c", "import tiny, sys; print(tiny.ANSWER, sys.prefix)"]
+    command = ["python", "-c", "import tiny; print(tiny.ANSWER, tiny.__file__)"]
     rig.client.submit_many(command, requirements=rig.folder / "good.txt", params={"i": "1..8"})
     assert len({job.worker for job in rig.client.wait_all("1-8")}) == 8
     logs = [rig.output(job) for job in range(1, 9)]

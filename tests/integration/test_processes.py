@@ -141,6 +141,7 @@ def test_a_job_sees_the_contract_and_none_of_gpuqs_settings(cluster):
         "CUDA_VISIBLE_DEVICES": "",
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "GPUQ_JOB_ID": str(job),
+        "GPUQ_JOB_NAME": "bash",
         "GPUQ_ATTEMPT": "1",
         "GPUQ_WORKER": "w1",
         "GPUQ_OUTPUT_DIR": f"{folder}/output",

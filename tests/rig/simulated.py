@@ -5,7 +5,7 @@ import sys
 
 from gpuq_sdk import join as joins
 from gpuq_sdk.connection import Route
-from gpuq_sdk.contract import WORKER_PROTOCOL
+from gpuq_sdk.contract import WORKER_PROTOCOLS
 from gpuq_sdk.units import GIB
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Join, Readings
@@ -23,7 +23,7 @@ class SimulatedWorker:
         node, gpu = f"node{self._index // 8}", self._index % 8
         card = {"index": gpu, "model": "simulated", "memory_bytes": 80 * GIB}
         return wire.Hello(
-            protocol=WORKER_PROTOCOL,
+            protocol=WORKER_PROTOCOLS[0],
             cluster_id=self._cluster,
             process_id=str(self._index),
             node_id=node,

@@ -11,10 +11,10 @@ import pytest
 
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot.tree import Tree
-from gpuq_worker.capture import watch as watch_module
-from gpuq_worker.capture.staging import Deferred, Stager
-from gpuq_worker.capture.watch import Watch
-from gpuq_worker.capture.writers import Writers
+from gpuq_worker.checkpoint.capture import watch as watch_module
+from gpuq_worker.checkpoint.capture.staging import Deferred, Stager
+from gpuq_worker.checkpoint.capture.watch import Watch
+from gpuq_worker.checkpoint.capture.writers import Writers
 from tests.rig import until
 from tests.unit import saver
 from tests.unit.snapshots import Bucket

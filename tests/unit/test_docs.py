@@ -12,7 +12,7 @@ from gpuq_coordinator.api import fleet, jobs
 from gpuq_coordinator.main import command as coordinator
 from gpuq_coordinator.web import routes, submits
 from gpuq_sdk import Client, models
-from gpuq_sdk.submission import SweepOptions
+from gpuq_sdk.options import SweepOptions
 from gpuq_sdk.v1.job_pb2 import Reason
 from gpuq_worker.main import command as worker
 

@@ -11,8 +11,8 @@ from collections import defaultdict
 import pytest
 
 from gpuq_sdk.snapshot.tree import Node, Tree
-from gpuq_worker.capture.watch import Watch
-from gpuq_worker.capture.writers import Writers
+from gpuq_worker.checkpoint.capture.watch import Watch
+from gpuq_worker.checkpoint.capture.writers import Writers
 
 QUIET = 10
 BOTH = (b"model.pt", b"optimizer.pt")

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.submission import param_values
 from gpuq_sdk.units import GIB, MIB, format_duration, format_ids, parse_duration, parse_size
+from gpuq_sdk.values import param_values
 from gpuq_worker.gpu import model_class
 
 

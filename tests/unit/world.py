@@ -5,7 +5,7 @@ import itertools
 from gpuq_coordinator.rules import commands, recovery, submit, timers, views, workers
 from gpuq_coordinator.rules.schedule import schedule
 from gpuq_coordinator.rules.state import FINAL, Caller, NotInMemory, Settings, State, Table
-from gpuq_sdk import submission
+from gpuq_sdk import features, submission
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.models import Job
 from gpuq_sdk.selection import id_list, selector
@@ -28,6 +28,7 @@ def copy(record):
 def info(name, node=None, vram=24, classes=(), **fields):
     """`vram` is in GiB; with 0 the worker has no GPU."""
     gpu = Gpu(uuid=name, memory_bytes=int(vram * GIB)) if vram else None
+    fields.setdefault("features", features.OF_WORKERS)
     return WorkerInfo(
         name=name, node=node or name, gpu=gpu, classes=classes, ram_bytes=64 * GIB, **fields
     )
@@ -108,7 +109,7 @@ class World:
 
     def submit(self, user="admin", scripts=(), command=("train",), **options):
         """Takes the SDK's options, and returns the first job's id."""
-        request, _ = submission.build(command, (), options)
+        request = submission.gather(command, (), options, print).request
         request.scripts.extend(pb.Script(name=name, content=name.encode()) for name in scripts)
         self.response = self.apply(submit.submit, Caller(user), request, b"entropy")
         return self.response.jobs[0].id

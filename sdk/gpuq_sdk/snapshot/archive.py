@@ -13,7 +13,7 @@ from typing import IO, cast
 
 from gpuq_sdk.errors import InvalidArgumentError, NotFoundError
 from gpuq_sdk.snapshot import cuts
-from gpuq_sdk.snapshot.manifest import MAX_CHUNK, is_safe_path
+from gpuq_sdk.snapshot.manifest import MAX_CHUNK, ancestors, is_safe_path
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.writer import Writer
 from gpuq_sdk.units import MIB
@@ -118,8 +118,7 @@ def _add_member(
         raise InvalidArgumentError(
             f"{member.name!r} leaves the archive's folder or comes twice; pack relative paths"
         )
-    for depth in range(1, path.count(b"/") + 1):
-        folder = b"/".join(path.split(b"/")[:depth])
+    for folder in ancestors(path):
         if folder not in kinds:
             kinds[folder] = ENTRY_KIND_FOLDER
             writer.add(

@@ -6,7 +6,6 @@ import ssl
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
 from urllib.parse import urlsplit
 
 import urllib3
@@ -17,20 +16,6 @@ from gpuq_sdk.units import KIB
 
 STEP = 512 * KIB
 CONNECTIONS = 8
-
-
-class _BulkSocket(ssl.SSLSocket):
-    """Fills a large buffer in one loop, instead of climbing http.client's layers for each TLS record."""
-
-    def recv_into(self, buffer: Any, nbytes: int | None = None, flags: int = 0) -> int:
-        # A buffer this large is the rest of a body of known length, so those bytes are on their way.
-        if nbytes or flags or len(buffer) < 64 * KIB:
-            return super().recv_into(buffer, nbytes, flags)
-        view, done = memoryview(buffer), 0
-        read: Any = self.read
-        while done < len(view) and (count := read(len(view) - done, view[done:])):
-            done += count
-        return done
 
 
 class Http:
@@ -109,7 +94,6 @@ class Http:
                 pool: urllib3.HTTPConnectionPool
                 if scheme == "https":
                     context = ssl.create_default_context(cadata=ca or None)
-                    context.sslsocket_class = _BulkSocket
                     pool = urllib3.HTTPSConnectionPool(
                         host,
                         port,

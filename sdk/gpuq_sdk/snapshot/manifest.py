@@ -54,6 +54,7 @@ def encode(manifest: pb.Manifest, upload_id: str) -> tuple[bytes, Snapshot]:
         files=sum(entry.kind != pb.ENTRY_KIND_FOLDER for entry in manifest.entries),
         bytes=sum(entry.size for entry in manifest.entries),
         open_files=sum(entry.was_open for entry in manifest.entries),
+        outside_output=bool(manifest.deleted) or any(entry.home for entry in manifest.entries),
     )
     return zstandard.compress(plain, 1), snapshot
 
@@ -81,6 +82,12 @@ def decode(stored: bytes | None, expected_hash: bytes) -> pb.Manifest:
 
 def is_safe_path(path: bytes) -> bool:
     return b"\0" not in path and {b"", b".", b".."}.isdisjoint(path.split(b"/"))
+
+
+def ancestors(path: bytes) -> list[bytes]:
+    """The folders above a relative path, outermost first."""
+    parts = path.split(b"/")
+    return [b"/".join(parts[:depth]) for depth in range(1, len(parts))]
 
 
 def validate(manifest: pb.Manifest) -> None:

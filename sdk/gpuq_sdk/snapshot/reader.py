@@ -12,7 +12,7 @@ from gpuq_sdk.errors import DamagedError
 from gpuq_sdk.snapshot import codec
 from gpuq_sdk.snapshot import manifest as manifests
 from gpuq_sdk.v1.job_pb2 import Snapshot
-from gpuq_sdk.v1.manifest_pb2 import Entry
+from gpuq_sdk.v1.manifest_pb2 import Entry, Manifest
 
 T = TypeVar("T")
 THREADS = 4
@@ -25,12 +25,18 @@ class Source(Protocol):
 
 
 class Reader:
-    def __init__(self, snapshot: Snapshot, source: Source, include: Sequence[str] = ()) -> None:
+    def __init__(
+        self, snapshot: Snapshot | Manifest, source: Source, include: Sequence[str] = ()
+    ) -> None:
+        """Takes the pointer to a stored snapshot, or a manifest that was put together here."""
         self._source = source
-        stored = source.get(f"{snapshot.id}/{MANIFEST}", manifests.MAX_MANIFEST)
-        self.manifest = manifests.decode(stored, snapshot.manifest_hash)
+        if isinstance(snapshot, Manifest):
+            self.manifest = snapshot
+        else:
+            stored = source.get(f"{snapshot.id}/{MANIFEST}", manifests.MAX_MANIFEST)
+            self.manifest = manifests.decode(stored, snapshot.manifest_hash)
         manifests.validate(self.manifest)
-        if manifests.digest(self.manifest) != snapshot.digest:
+        if isinstance(snapshot, Snapshot) and manifests.digest(self.manifest) != snapshot.digest:
             raise DamagedError("its manifest does not match its digest")
         self.entries = _matching(self.manifest.entries, include)
         """Those that `include` names, with the folders above them."""

@@ -15,6 +15,7 @@ from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.writer import Stored, Writer
 from gpuq_sdk.v1 import snapshot_service_pb2 as api
 from gpuq_sdk.v1.job_pb2 import Snapshot
+from gpuq_sdk.v1.manifest_pb2 import Manifest
 
 log = logging.getLogger(__name__)
 
@@ -131,10 +132,18 @@ class Upload:
     def has_parent(self) -> bool:
         return bool(self._parents)
 
-    def writer(self, advance: Callable[[int], None] = lambda count: None) -> Writer:
+    def writer(
+        self, advance: Callable[[int], None] = lambda count: None, of_job: Manifest | None = None
+    ) -> Writer:
         begun = self._begun
         return Writer(
-            begun.upload_id, self, self._parents, begun.leftovers, self._remote.link, advance
+            begun.upload_id,
+            self,
+            self._parents,
+            begun.leftovers,
+            self._remote.link,
+            advance,
+            of_job,
         )
 
     def put(self, name: str, data: bytes) -> None:
@@ -150,7 +159,7 @@ class Upload:
         if self._scope.input and time.monotonic() - self._signed_at > PROGRESS_SECONDS:
             self._sign([])
 
-    def commit(self, snapshot: Snapshot, **kind: bool) -> None:
+    def commit(self, snapshot: Snapshot, **kind: Any) -> None:
         request = api.CommitUploadRequest(
             scope=self._scope, upload_id=self._begun.upload_id, snapshot=snapshot, **kind
         )

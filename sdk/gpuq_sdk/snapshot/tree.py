@@ -75,10 +75,21 @@ class Tree:
     """By relative path, each after its folder."""
     skipped: list[bytes] = field(default_factory=list)
     """Sockets, FIFOs and devices."""
+    deleted: list[bytes] = field(default_factory=list)
+    """For a job's saved paths: what its workdir had there, and the job has deleted."""
+    sources: dict[bytes, bytes] = field(default_factory=dict)
+    """The real paths of the files that stand in for symlinks."""
 
     @property
     def size(self) -> int:
         return sum(node.size for node in self.nodes.values())
+
+
+def look_up(root: bytes, path: bytes) -> Node | None:
+    try:
+        return Node.of(root + b"/" + path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 def scan(root: bytes, keep: Callable[[bytes, bool], bool] | None = None) -> Tree:
@@ -109,8 +120,16 @@ def scan(root: bytes, keep: Callable[[bytes, bool], bool] | None = None) -> Tree
 
 
 def open_file(path: bytes) -> IO[bytes]:
-    """Neither follows a symlink nor hangs on a FIFO that has taken a file's place."""
-    return open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0)
+    """Neither follows a symlink nor hangs on a FIFO that has taken a file's place.
+
+    It leaves the access time alone, since that tells whether a job has read its checkpoint.
+    """
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    try:
+        descriptor = os.open(path, flags | getattr(os, "O_NOATIME", 0))
+    except PermissionError:  # Only a file's owner may ask for that.
+        descriptor = os.open(path, flags)
+    return open(descriptor, "rb", buffering=0)
 
 
 def write(root: bytes, tree: Tree, writer: Writer, rename: str = "") -> list[bytes]:
@@ -122,7 +141,7 @@ def write(root: bytes, tree: Tree, writer: Writer, rename: str = "") -> list[byt
             writer.add(node.entry(name))
         elif not writer.reuse(name, node.stamp):
             try:
-                file = open_file(os.path.join(root, relative))
+                file = open_file(tree.sources.get(relative) or os.path.join(root, relative))
             except FileNotFoundError:
                 changed.append(relative)
                 continue

@@ -9,7 +9,7 @@ from typing import IO, Protocol, Self
 from blake3 import blake3
 
 from gpuq_sdk.contract import MANIFEST
-from gpuq_sdk.snapshot import codec
+from gpuq_sdk.snapshot import codec, layout
 from gpuq_sdk.snapshot import manifest as manifests
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.job_pb2 import Snapshot
@@ -51,13 +51,19 @@ class Writer:
         leftovers: Iterable[Leftover] = (),
         link: codec.Link | None = None,
         advance: Callable[[int], None] = lambda count: None,
+        of_job: Manifest | None = None,
     ) -> None:
+        """With `of_job`, paths are relative to a job's folder, and the snapshot gets its fields."""
         self._upload_id, self._sink, self._parents = upload_id, sink, parents
         self._link, self._advance = link or codec.Link(), advance
         self._leftovers = {leftover.hash: leftover for leftover in leftovers}
-        self._manifest = Manifest(version=manifests.VERSION)
+        self._manifest, self._is_of_job = Manifest(version=manifests.VERSION), of_job is not None
+        self._manifest.MergeFrom(of_job or Manifest())
         self._old_files = {
-            (entry.path, entry.stamp): (entry, parent.manifest)
+            (layout.home_of(entry) if self._is_of_job else entry.path, entry.stamp): (
+                entry,
+                parent.manifest,
+            )
             for parent in parents
             for entry in parent.manifest.entries
             if entry.stamp
@@ -89,6 +95,7 @@ class Writer:
         if (found := self._old_files.get((path, stamp))) is None:
             return False
         entry = self._append(found[0])
+        entry.path, entry.home = path, b""
         for piece in entry.pieces:
             piece.chunk = self._adopt(found[1].chunks[piece.chunk])
         self._advance(entry.size)
@@ -111,11 +118,15 @@ class Writer:
             self._collect()
         manifest = self._manifest
         manifest.single_file = single_file
+        if self._is_of_job:
+            layout.arrange(manifest)
         for twin, original in self._twins:
             manifest.chunks[twin].CopyFrom(manifest.chunks[original])
         data, snapshot = manifests.encode(manifest, self._upload_id)
         for parent in () if self._own else self._parents:
-            if parent.snapshot.digest == snapshot.digest:
+            if parent.snapshot.digest == snapshot.digest and layout.is_same(
+                parent.manifest, manifest
+            ):
                 return Stored(parent.snapshot, manifest)
         self._sink.put(MANIFEST, data)
         snapshot.uploaded_bytes = self._sent_bytes

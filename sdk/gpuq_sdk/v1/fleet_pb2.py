@@ -25,27 +25,27 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13gpuq/v1/fleet.proto\x12\x07gpuq.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"G\n\x03Gpu\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04uuid\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x04\"\xad\x01\n\nWorkerInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x19\n\x03gpu\x18\x03 \x01(\x0b\x32\x0c.gpuq.v1.Gpu\x12\x0f\n\x07\x63lasses\x18\x04 \x03(\t\x12\x11\n\tram_bytes\x18\x05 \x01(\x04\x12 \n\x18\x61pproval_timeout_seconds\x18\x06 \x01(\x01\x12\x15\n\rallowed_users\x18\x07 \x03(\t\x12\x0b\n\x03pid\x18\x08 \x01(\r\"\xdd\x01\n\x08Readings\x12\x18\n\x0butilization\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x1e\n\x11memory_used_bytes\x18\x02 \x01(\x04H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x17\n\x0f\x64isk_free_bytes\x18\x04 \x01(\x04\x12\x16\n\x0eshm_free_bytes\x18\x05 \x01(\x04\x12\x16\n\x0euptime_seconds\x18\x06 \x01(\x04\x42\x0e\n\x0c_utilizationB\x14\n\x12_memory_used_bytesB\x0e\n\x0c_temperature\"\xf7\x01\n\x06Worker\x12!\n\x04info\x18\x01 \x01(\x0b\x32\x13.gpuq.v1.WorkerInfo\x12#\n\x05state\x18\x02 \x01(\x0e\x32\x14.gpuq.v1.WorkerState\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x0e\n\x06job_id\x18\x04 \x01(\x04\x12\x30\n\x0cheartbeat_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12#\n\x08readings\x18\x06 \x01(\x0b\x32\x11.gpuq.v1.Readings\x12\x13\n\x0bpinned_jobs\x18\x07 \x01(\r\x12\x18\n\x10node_pinned_jobs\x18\x08 \x01(\r\"\x92\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1b\n\x04role\x18\x02 \x01(\x0e\x32\r.gpuq.v1.Role\x12.\n\ncreated_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nexpires_at\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"`\n\x04Join\x12\x11\n\taddresses\x18\x01 \x03(\t\x12\n\n\x02\x63\x61\x18\x02 \x01(\x0c\x12\r\n\x05token\x18\x03 \x01(\t\x12\x13\n\x0bserver_name\x18\x04 \x01(\t\x12\x15\n\rstore_address\x18\x05 \x01(\t*\xdc\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11WORKER_STATE_IDLE\x10\x01\x12\x15\n\x11WORKER_STATE_BUSY\x10\x02\x12\x19\n\x15WORKER_STATE_OCCUPIED\x10\x03\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x04\x12\x18\n\x14WORKER_STATE_DRAINED\x10\x05\x12\x1a\n\x16WORKER_STATE_UNHEALTHY\x10\x06\x12\x15\n\x11WORKER_STATE_LOST\x10\x07*L\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0e\n\nROLE_ADMIN\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x0f\n\x0bROLE_WORKER\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13gpuq/v1/fleet.proto\x12\x07gpuq.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"G\n\x03Gpu\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04uuid\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x04\"\xbf\x01\n\nWorkerInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x19\n\x03gpu\x18\x03 \x01(\x0b\x32\x0c.gpuq.v1.Gpu\x12\x0f\n\x07\x63lasses\x18\x04 \x03(\t\x12\x11\n\tram_bytes\x18\x05 \x01(\x04\x12 \n\x18\x61pproval_timeout_seconds\x18\x06 \x01(\x01\x12\x15\n\rallowed_users\x18\x07 \x03(\t\x12\x0b\n\x03pid\x18\x08 \x01(\r\x12\x10\n\x08\x66\x65\x61tures\x18\t \x03(\t\"\xdd\x01\n\x08Readings\x12\x18\n\x0butilization\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x1e\n\x11memory_used_bytes\x18\x02 \x01(\x04H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x17\n\x0f\x64isk_free_bytes\x18\x04 \x01(\x04\x12\x16\n\x0eshm_free_bytes\x18\x05 \x01(\x04\x12\x16\n\x0euptime_seconds\x18\x06 \x01(\x04\x42\x0e\n\x0c_utilizationB\x14\n\x12_memory_used_bytesB\x0e\n\x0c_temperature\"\xf7\x01\n\x06Worker\x12!\n\x04info\x18\x01 \x01(\x0b\x32\x13.gpuq.v1.WorkerInfo\x12#\n\x05state\x18\x02 \x01(\x0e\x32\x14.gpuq.v1.WorkerState\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x0e\n\x06job_id\x18\x04 \x01(\x04\x12\x30\n\x0cheartbeat_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12#\n\x08readings\x18\x06 \x01(\x0b\x32\x11.gpuq.v1.Readings\x12\x13\n\x0bpinned_jobs\x18\x07 \x01(\r\x12\x18\n\x10node_pinned_jobs\x18\x08 \x01(\r\"\x92\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1b\n\x04role\x18\x02 \x01(\x0e\x32\r.gpuq.v1.Role\x12.\n\ncreated_at\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nexpires_at\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"`\n\x04Join\x12\x11\n\taddresses\x18\x01 \x03(\t\x12\n\n\x02\x63\x61\x18\x02 \x01(\x0c\x12\r\n\x05token\x18\x03 \x01(\t\x12\x13\n\x0bserver_name\x18\x04 \x01(\t\x12\x15\n\rstore_address\x18\x05 \x01(\t*\xdc\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11WORKER_STATE_IDLE\x10\x01\x12\x15\n\x11WORKER_STATE_BUSY\x10\x02\x12\x19\n\x15WORKER_STATE_OCCUPIED\x10\x03\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x04\x12\x18\n\x14WORKER_STATE_DRAINED\x10\x05\x12\x1a\n\x16WORKER_STATE_UNHEALTHY\x10\x06\x12\x15\n\x11WORKER_STATE_LOST\x10\x07*L\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0e\n\nROLE_ADMIN\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x0f\n\x0bROLE_WORKER\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpuq_sdk.v1.fleet_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_WORKERSTATE']._serialized_start=1036
-  _globals['_WORKERSTATE']._serialized_end=1256
-  _globals['_ROLE']._serialized_start=1258
-  _globals['_ROLE']._serialized_end=1334
+  _globals['_WORKERSTATE']._serialized_start=1054
+  _globals['_WORKERSTATE']._serialized_end=1274
+  _globals['_ROLE']._serialized_start=1276
+  _globals['_ROLE']._serialized_end=1352
   _globals['_GPU']._serialized_start=65
   _globals['_GPU']._serialized_end=136
   _globals['_WORKERINFO']._serialized_start=139
-  _globals['_WORKERINFO']._serialized_end=312
-  _globals['_READINGS']._serialized_start=315
-  _globals['_READINGS']._serialized_end=536
-  _globals['_WORKER']._serialized_start=539
-  _globals['_WORKER']._serialized_end=786
-  _globals['_TOKEN']._serialized_start=789
-  _globals['_TOKEN']._serialized_end=935
-  _globals['_JOIN']._serialized_start=937
-  _globals['_JOIN']._serialized_end=1033
+  _globals['_WORKERINFO']._serialized_end=330
+  _globals['_READINGS']._serialized_start=333
+  _globals['_READINGS']._serialized_end=554
+  _globals['_WORKER']._serialized_start=557
+  _globals['_WORKER']._serialized_end=804
+  _globals['_TOKEN']._serialized_start=807
+  _globals['_TOKEN']._serialized_end=953
+  _globals['_JOIN']._serialized_start=955
+  _globals['_JOIN']._serialized_end=1051
 # @@protoc_insertion_point(module_scope)

@@ -136,6 +136,7 @@ class WorkerInfo(google.protobuf.message.Message):
     APPROVAL_TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
     ALLOWED_USERS_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
+    FEATURES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique in the cluster."""
     node: builtins.str
@@ -158,6 +159,10 @@ class WorkerInfo(google.protobuf.message.Message):
     def allowed_users(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """If any, only these users' jobs run here."""
 
+    @property
+    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What it can do beyond the first release. It gets only jobs whose options it can honour."""
+
     def __init__(
         self,
         *,
@@ -169,9 +174,10 @@ class WorkerInfo(google.protobuf.message.Message):
         approval_timeout_seconds: builtins.float = ...,
         allowed_users: collections.abc.Iterable[builtins.str] | None = ...,
         pid: builtins.int = ...,
+        features: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["gpu", b"gpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowed_users", b"allowed_users", "approval_timeout_seconds", b"approval_timeout_seconds", "classes", b"classes", "gpu", b"gpu", "name", b"name", "node", b"node", "pid", b"pid", "ram_bytes", b"ram_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allowed_users", b"allowed_users", "approval_timeout_seconds", b"approval_timeout_seconds", "classes", b"classes", "features", b"features", "gpu", b"gpu", "name", b"name", "node", b"node", "pid", b"pid", "ram_bytes", b"ram_bytes"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 

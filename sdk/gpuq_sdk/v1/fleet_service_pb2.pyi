@@ -38,6 +38,7 @@ class GetClusterResponse(google.protobuf.message.Message):
     RUNNING_JOBS_FIELD_NUMBER: builtins.int
     WORKER_TTL_SECONDS_FIELD_NUMBER: builtins.int
     JOBS_IN_REVIEW_FIELD_NUMBER: builtins.int
+    FEATURES_FIELD_NUMBER: builtins.int
     cluster_id: builtins.str
     """Random, made when the cluster first started or was restored."""
     version: builtins.str
@@ -54,6 +55,12 @@ class GetClusterResponse(google.protobuf.message.Message):
     def caller(self) -> gpuq_sdk.v1.fleet_pb2.Token:
         """The token that made this call."""
 
+    @property
+    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What the coordinator can do beyond the first release, which drops unknown fields in silence.
+        A client checks these before it sends an option that needs one.
+        """
+
     def __init__(
         self,
         *,
@@ -64,9 +71,10 @@ class GetClusterResponse(google.protobuf.message.Message):
         running_jobs: builtins.int = ...,
         worker_ttl_seconds: builtins.float = ...,
         jobs_in_review: builtins.int = ...,
+        features: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["caller", b"caller"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["caller", b"caller", "cluster_id", b"cluster_id", "jobs_in_review", b"jobs_in_review", "queued_jobs", b"queued_jobs", "running_jobs", b"running_jobs", "version", b"version", "worker_ttl_seconds", b"worker_ttl_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "cluster_id", b"cluster_id", "features", b"features", "jobs_in_review", b"jobs_in_review", "queued_jobs", b"queued_jobs", "running_jobs", b"running_jobs", "version", b"version", "worker_ttl_seconds", b"worker_ttl_seconds"]) -> None: ...
 
 global___GetClusterResponse = GetClusterResponse
 
@@ -506,7 +514,7 @@ class BackupPart(google.protobuf.message.Message):
     RECORDS_FIELD_NUMBER: builtins.int
     LAST_FIELD_NUMBER: builtins.int
     format: builtins.int
-    """The format of the records, which is that of etcd: 1."""
+    """The format of the records, which is that of etcd: 1 or 2."""
     prefix: builtins.str
     """The start of the cluster's keys in the store."""
     last: builtins.bool

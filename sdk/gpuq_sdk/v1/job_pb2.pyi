@@ -116,6 +116,10 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """It lost its worker or was interrupted, and asked not to run again."""
     REASON_OUTPUT_FAILED: _Reason.ValueType  # 24
     """Its output could not be stored."""
+    REASON_NEEDS_NEWER_WORKER: _Reason.ValueType  # 25
+    """The workers that would fit are of a release that cannot honour one of its options."""
+    REASON_SILENCE_LIMIT: _Reason.ValueType  # 26
+    """It neither printed nor saved for its silence limit."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """Why a job waits, what it is doing besides running, or why it failed. More may be added."""
@@ -170,6 +174,10 @@ REASON_NOT_REQUEUED: Reason.ValueType  # 23
 """It lost its worker or was interrupted, and asked not to run again."""
 REASON_OUTPUT_FAILED: Reason.ValueType  # 24
 """Its output could not be stored."""
+REASON_NEEDS_NEWER_WORKER: Reason.ValueType  # 25
+"""The workers that would fit are of a release that cannot honour one of its options."""
+REASON_SILENCE_LIMIT: Reason.ValueType  # 26
+"""It neither printed nor saved for its silence limit."""
 global___Reason = Reason
 
 class _Outcome:
@@ -282,6 +290,15 @@ class JobSpec(google.protobuf.message.Message):
     NO_REQUEUE_FIELD_NUMBER: builtins.int
     NO_OVERLAP_FIELD_NUMBER: builtins.int
     GIT_COMMIT_FIELD_NUMBER: builtins.int
+    SAVE_FIELD_NUMBER: builtins.int
+    ON_RESUME_FIELD_NUMBER: builtins.int
+    KEEP_CHECKPOINTS_FIELD_NUMBER: builtins.int
+    REQUIREMENTS_FILE_FIELD_NUMBER: builtins.int
+    EXTRAS_FIELD_NUMBER: builtins.int
+    SETUP_FIELD_NUMBER: builtins.int
+    STOP_SIGNAL_FIELD_NUMBER: builtins.int
+    SILENCE_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
+    RESUME_CHECKPOINT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Shown in lists, at most 128 characters. Default: the script's or the program's name."""
     workdir: builtins.bool
@@ -291,7 +308,7 @@ class JobSpec(google.protobuf.message.Message):
     requirements: builtins.str
     """The text of a requirements file. The job runs in a virtual environment built from it."""
     resume_from: builtins.int
-    """A job whose newest good checkpoint fills output/ until this job has one of its own."""
+    """A job whose newest good checkpoint is restored until this job has one of its own."""
     gpus: builtins.int
     """GPUs on one node. With 0 and no vram_bytes, a worker without a GPU will do too."""
     vram_bytes: builtins.int
@@ -311,7 +328,7 @@ class JobSpec(google.protobuf.message.Message):
     time_limit_seconds: builtins.float
     """Run time allowed to each attempt; 0 is no limit."""
     grace_seconds: builtins.float
-    """Time from SIGTERM to SIGKILL. Default: 30."""
+    """Time from the stop signal to SIGKILL. Default: 30."""
     checkpoint_every_seconds: builtins.float
     """Least time between checkpoints; 0 keeps only the final output. Default: 60."""
     lost_after_seconds: builtins.float
@@ -324,6 +341,20 @@ class JobSpec(google.protobuf.message.Message):
     """A cut-off worker kills the job before it can start elsewhere."""
     git_commit: builtins.str
     """The commit of the submitter's checkout, for the record."""
+    keep_checkpoints: builtins.int
+    """How many checkpoints are kept. Default: 3."""
+    requirements_file: builtins.str
+    """A requirements list, pyproject.toml, uv.lock or conda environment.yml, by its path in the
+    workdir. If `requirements` holds the file's text, this is only its name, which gives its kind.
+    """
+    setup: builtins.str
+    """Run by bash in the job's folder and environment, before the command of each attempt."""
+    stop_signal: builtins.str
+    """Sent in place of SIGTERM, such as "USR1"."""
+    silence_limit_seconds: builtins.float
+    """An attempt that neither prints nor saves for this long is ended; 0 is no limit."""
+    resume_checkpoint: builtins.int
+    """With resume_from: the number of the checkpoint to start from; 0 is the newest good one."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The argument list, run with no shell. With a script: the script's arguments."""
@@ -356,6 +387,20 @@ class JobSpec(google.protobuf.message.Message):
     def after_any(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Jobs that must end first, in any way."""
 
+    @property
+    def save(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Folders, files or globs in the job's folder that are kept as output/ is. "." is all that the
+        job creates or changes there. With none, model files that the job writes are found and kept.
+        """
+
+    @property
+    def on_resume(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Added to the command when more than logs was restored. {checkpoint} is the save to load."""
+
+    @property
+    def extras(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Extras or dependency groups to install, from a pyproject.toml or a uv.lock."""
+
     def __init__(
         self,
         *,
@@ -387,9 +432,18 @@ class JobSpec(google.protobuf.message.Message):
         no_requeue: builtins.bool = ...,
         no_overlap: builtins.bool = ...,
         git_commit: builtins.str = ...,
+        save: collections.abc.Iterable[builtins.str] | None = ...,
+        on_resume: collections.abc.Iterable[builtins.str] | None = ...,
+        keep_checkpoints: builtins.int = ...,
+        requirements_file: builtins.str = ...,
+        extras: collections.abc.Iterable[builtins.str] | None = ...,
+        setup: builtins.str = ...,
+        stop_signal: builtins.str = ...,
+        silence_limit_seconds: builtins.float = ...,
+        resume_checkpoint: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "grace_seconds", b"grace_seconds", "script", b"script"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "git_commit", b"git_commit", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "inputs", b"inputs", "lost_after_seconds", b"lost_after_seconds", "name", b"name", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "requirements", b"requirements", "resume_from", b"resume_from", "retries", b"retries", "script", b"script", "secrets", b"secrets", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "extras", b"extras", "git_commit", b"git_commit", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "lost_after_seconds", b"lost_after_seconds", "name", b"name", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "silence_limit_seconds", b"silence_limit_seconds", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds"]) -> typing.Literal["checkpoint_every_seconds"] | None: ...
     @typing.overload
@@ -459,6 +513,7 @@ class Attempt(google.protobuf.message.Message):
     FINISHED_AT_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     REFUSED_WRITES_FIELD_NUMBER: builtins.int
+    LAST_OUTPUT_AT_FIELD_NUMBER: builtins.int
     number: builtins.int
     """From 1. It is also the generation that fences the worker's writes."""
     worker: builtins.str
@@ -485,6 +540,10 @@ class Attempt(google.protobuf.message.Message):
     def finished_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it was closed."""
 
+    @property
+    def last_output_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it last printed; absent if it has not."""
+
     def __init__(
         self,
         *,
@@ -498,9 +557,10 @@ class Attempt(google.protobuf.message.Message):
         finished_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         message: builtins.str = ...,
         refused_writes: builtins.int = ...,
+        last_output_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "finished_at", b"finished_at", "started_at", b"started_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "finished_at", b"finished_at", "message", b"message", "number", b"number", "outcome", b"outcome", "partners", b"partners", "refused_writes", b"refused_writes", "signal", b"signal", "started_at", b"started_at", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "finished_at", b"finished_at", "last_output_at", b"last_output_at", "started_at", b"started_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "finished_at", b"finished_at", "last_output_at", b"last_output_at", "message", b"message", "number", b"number", "outcome", b"outcome", "partners", b"partners", "refused_writes", b"refused_writes", "signal", b"signal", "started_at", b"started_at", "worker", b"worker"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
 
 global___Attempt = Attempt
@@ -521,6 +581,9 @@ class Snapshot(google.protobuf.message.Message):
     UPLOADED_BYTES_FIELD_NUMBER: builtins.int
     DAMAGED_FIELD_NUMBER: builtins.int
     OPEN_FILES_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    UNREAD_FIELD_NUMBER: builtins.int
+    OUTSIDE_OUTPUT_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The id of the upload that made it."""
     manifest_hash: builtins.bytes
@@ -539,6 +602,12 @@ class Snapshot(google.protobuf.message.Message):
     """A restore found part of it missing or altered."""
     open_files: builtins.int
     """Files, other than logs, that were copied while the job held them open."""
+    number: builtins.int
+    """A checkpoint's number in its job, from 1; 0 for an input, or a result that is no checkpoint."""
+    unread: builtins.bool
+    """An attempt started from this checkpoint and never read it, so it stays until the job is removed."""
+    outside_output: builtins.bool
+    """Some of it belongs outside output/, so only a worker with saved paths can restore it."""
     @property
     def created_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it was committed."""
@@ -556,9 +625,12 @@ class Snapshot(google.protobuf.message.Message):
         uploaded_bytes: builtins.int = ...,
         damaged: builtins.bool = ...,
         open_files: builtins.int = ...,
+        number: builtins.int = ...,
+        unread: builtins.bool = ...,
+        outside_output: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["created_at", b"created_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "bytes", b"bytes", "created_at", b"created_at", "damaged", b"damaged", "digest", b"digest", "files", b"files", "id", b"id", "manifest_hash", b"manifest_hash", "open_files", b"open_files", "uploaded_bytes", b"uploaded_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "bytes", b"bytes", "created_at", b"created_at", "damaged", b"damaged", "digest", b"digest", "files", b"files", "id", b"id", "manifest_hash", b"manifest_hash", "number", b"number", "open_files", b"open_files", "outside_output", b"outside_output", "unread", b"unread", "uploaded_bytes", b"uploaded_bytes"]) -> None: ...
 
 global___Snapshot = Snapshot
 
@@ -598,6 +670,7 @@ class Job(google.protobuf.message.Message):
     FINISHED_AT_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
+    WORKDIR_FIELD_NUMBER: builtins.int
     id: builtins.int
     """A small integer, never reused."""
     name: builtins.str
@@ -620,7 +693,7 @@ class Job(google.protobuf.message.Message):
 
     @property
     def checkpoints(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Snapshot]:
-        """Its resume points, newest first; at most three."""
+        """Its resume points, in the order in which they are tried: newest first, unless a retry chose one."""
 
     @property
     def result(self) -> global___Snapshot:
@@ -640,7 +713,11 @@ class Job(google.protobuf.message.Message):
 
     @property
     def spec(self) -> global___JobSpec:
-        """What it runs. Filled by GetJob, ListReviews and a dry run only."""
+        """What it runs. Filled by GetJob, ListReviews, a dry run, and ListJobs with with_specs."""
+
+    @property
+    def workdir(self) -> global___Snapshot:
+        """Its stored workdir, if it has one. Filled where the spec is."""
 
     def __init__(
         self,
@@ -659,8 +736,9 @@ class Job(google.protobuf.message.Message):
         finished_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
         spec: global___JobSpec | None = ...,
+        workdir: global___Snapshot | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["finished_at", b"finished_at", "result", b"result", "spec", b"spec", "submitted_at", b"submitted_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "finished_at", b"finished_at", "id", b"id", "message", b"message", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "result", b"result", "spec", b"spec", "state", b"state", "submitted_at", b"submitted_at", "user", b"user"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["finished_at", b"finished_at", "result", b"result", "spec", b"spec", "submitted_at", b"submitted_at", "workdir", b"workdir"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "finished_at", b"finished_at", "id", b"id", "message", b"message", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "result", b"result", "spec", b"spec", "state", b"state", "submitted_at", b"submitted_at", "user", b"user", "workdir", b"workdir"]) -> None: ...
 
 global___Job = Job

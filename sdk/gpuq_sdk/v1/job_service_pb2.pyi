@@ -193,6 +193,60 @@ class SubmitJobResponse(google.protobuf.message.Message):
 global___SubmitJobResponse = SubmitJobResponse
 
 @typing.final
+class RerunJobRequest(google.protobuf.message.Message):
+    """Names a job to run again, and what is to differ."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    CHANGES_FIELD_NUMBER: builtins.int
+    CLEARED_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """The job. The new one belongs to the same user."""
+    @property
+    def changes(self) -> global___SubmitJobRequest:
+        """What is set here replaces the job's own value, but env, secrets, inputs and params are merged
+        by name, and spec.command is added to the job's.
+        """
+
+    @property
+    def cleared(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Names of JobSpec fields that go back to their defaults."""
+
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+        changes: global___SubmitJobRequest | None = ...,
+        cleared: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["changes", b"changes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "cleared", b"cleared", "job_id", b"job_id"]) -> None: ...
+
+global___RerunJobRequest = RerunJobRequest
+
+@typing.final
+class RerunJobResponse(google.protobuf.message.Message):
+    """The outcome of RerunJob."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUBMITTED_FIELD_NUMBER: builtins.int
+    @property
+    def submitted(self) -> global___SubmitJobResponse:
+        """As for a submit."""
+
+    def __init__(
+        self,
+        *,
+        submitted: global___SubmitJobResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["submitted", b"submitted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["submitted", b"submitted"]) -> None: ...
+
+global___RerunJobResponse = RerunJobResponse
+
+@typing.final
 class GetJobRequest(google.protobuf.message.Message):
     """Names a job."""
 
@@ -242,6 +296,7 @@ class ListJobsRequest(google.protobuf.message.Message):
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     RECENTLY_FINISHED_FIELD_NUMBER: builtins.int
     NEWEST_FIRST_FIELD_NUMBER: builtins.int
+    WITH_SPECS_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """At most 1000, which is the default. A page may be shorter without being the last."""
     page_token: builtins.str
@@ -250,6 +305,8 @@ class ListJobsRequest(google.protobuf.message.Message):
     """Only the 20 jobs that ended last."""
     newest_first: builtins.bool
     """Highest id first."""
+    with_specs: builtins.bool
+    """Fill in each job's spec, less the text of its script and requirements."""
     @property
     def selector(self) -> global___Selector:
         """Empty for all jobs."""
@@ -262,9 +319,10 @@ class ListJobsRequest(google.protobuf.message.Message):
         page_token: builtins.str = ...,
         recently_finished: builtins.bool = ...,
         newest_first: builtins.bool = ...,
+        with_specs: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["selector", b"selector"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["newest_first", b"newest_first", "page_size", b"page_size", "page_token", b"page_token", "recently_finished", b"recently_finished", "selector", b"selector"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["newest_first", b"newest_first", "page_size", b"page_size", "page_token", b"page_token", "recently_finished", b"recently_finished", "selector", b"selector", "with_specs", b"with_specs"]) -> None: ...
 
 global___ListJobsRequest = ListJobsRequest
 
@@ -280,7 +338,7 @@ class ListJobsResponse(google.protobuf.message.Message):
     """Empty on the last page."""
     @property
     def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.job_pb2.Job]:
-        """Without their specs."""
+        """Without their specs, unless with_specs was set."""
 
     def __init__(
         self,
@@ -424,10 +482,13 @@ class RetryJobsRequest(google.protobuf.message.Message):
     SELECTOR_FIELD_NUMBER: builtins.int
     DRY_RUN_FIELD_NUMBER: builtins.int
     FRESH_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
     dry_run: builtins.bool
     """Only return the jobs that would change."""
     fresh: builtins.bool
     """Drop their checkpoints and start from nothing."""
+    checkpoint: builtins.int
+    """Resume from the checkpoint of this number. The selector must then match one job."""
     @property
     def selector(self) -> global___Selector:
         """Must not be empty."""
@@ -438,9 +499,10 @@ class RetryJobsRequest(google.protobuf.message.Message):
         selector: global___Selector | None = ...,
         dry_run: builtins.bool = ...,
         fresh: builtins.bool = ...,
+        checkpoint: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["selector", b"selector"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dry_run", b"dry_run", "fresh", b"fresh", "selector", b"selector"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "dry_run", b"dry_run", "fresh", b"fresh", "selector", b"selector"]) -> None: ...
 
 global___RetryJobsRequest = RetryJobsRequest
 
@@ -808,17 +870,25 @@ class ReceiveOutputRequest(google.protobuf.message.Message):
 
     JOB_ID_FIELD_NUMBER: builtins.int
     PATH_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    CODE_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     path: builtins.str
-    """One file, relative to output/. Empty for a tar archive of everything."""
+    """One file, by its path in the archive. Empty for a tar archive of everything."""
+    checkpoint: builtins.int
+    """The number of the checkpoint to give instead."""
+    code: builtins.bool
+    """Give the job's workdir and script instead, as they were submitted. For its user or an admin."""
     def __init__(
         self,
         *,
         job_id: builtins.int = ...,
         path: builtins.str = ...,
+        checkpoint: builtins.int = ...,
+        code: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "path", b"path"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "code", b"code", "job_id", b"job_id", "path", b"path"]) -> None: ...
 
 global___ReceiveOutputRequest = ReceiveOutputRequest
 

@@ -41,6 +41,11 @@ class JobServiceStub(object):
                 request_serializer=gpuq_dot_v1_dot_job__service__pb2.SubmitJobRequest.SerializeToString,
                 response_deserializer=gpuq_dot_v1_dot_job__service__pb2.SubmitJobResponse.FromString,
                 _registered_method=True)
+        self.RerunJob = channel.unary_unary(
+                '/gpuq.v1.JobService/RerunJob',
+                request_serializer=gpuq_dot_v1_dot_job__service__pb2.RerunJobRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_job__service__pb2.RerunJobResponse.FromString,
+                _registered_method=True)
         self.GetJob = channel.unary_unary(
                 '/gpuq.v1.JobService/GetJob',
                 request_serializer=gpuq_dot_v1_dot_job__service__pb2.GetJobRequest.SerializeToString,
@@ -115,6 +120,13 @@ class JobServiceServicer(object):
 
     def SubmitJob(self, request, context):
         """Queues one job or a sweep, whole or not at all. It is on disk when the call returns.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RerunJob(self, request, context):
+        """Queues a new job from a stored one's code, inputs and options, whatever its state.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -219,6 +231,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     request_deserializer=gpuq_dot_v1_dot_job__service__pb2.SubmitJobRequest.FromString,
                     response_serializer=gpuq_dot_v1_dot_job__service__pb2.SubmitJobResponse.SerializeToString,
             ),
+            'RerunJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.RerunJob,
+                    request_deserializer=gpuq_dot_v1_dot_job__service__pb2.RerunJobRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_job__service__pb2.RerunJobResponse.SerializeToString,
+            ),
             'GetJob': grpc.unary_unary_rpc_method_handler(
                     servicer.GetJob,
                     request_deserializer=gpuq_dot_v1_dot_job__service__pb2.GetJobRequest.FromString,
@@ -314,6 +331,33 @@ class JobService(object):
             '/gpuq.v1.JobService/SubmitJob',
             gpuq_dot_v1_dot_job__service__pb2.SubmitJobRequest.SerializeToString,
             gpuq_dot_v1_dot_job__service__pb2.SubmitJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RerunJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.JobService/RerunJob',
+            gpuq_dot_v1_dot_job__service__pb2.RerunJobRequest.SerializeToString,
+            gpuq_dot_v1_dot_job__service__pb2.RerunJobResponse.FromString,
             options,
             channel_credentials,
             insecure,

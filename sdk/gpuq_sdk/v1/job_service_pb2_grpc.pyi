@@ -29,6 +29,12 @@ class JobServiceStub:
     ]
     """Queues one job or a sweep, whole or not at all. It is on disk when the call returns."""
 
+    RerunJob: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.RerunJobRequest,
+        gpuq_sdk.v1.job_service_pb2.RerunJobResponse,
+    ]
+    """Queues a new job from a stored one's code, inputs and options, whatever its state."""
+
     GetJob: grpc.UnaryUnaryMultiCallable[
         gpuq_sdk.v1.job_service_pb2.GetJobRequest,
         gpuq_sdk.v1.job_service_pb2.GetJobResponse,
@@ -117,6 +123,12 @@ class JobServiceAsyncStub:
         gpuq_sdk.v1.job_service_pb2.SubmitJobResponse,
     ]
     """Queues one job or a sweep, whole or not at all. It is on disk when the call returns."""
+
+    RerunJob: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.RerunJobRequest,
+        gpuq_sdk.v1.job_service_pb2.RerunJobResponse,
+    ]
+    """Queues a new job from a stored one's code, inputs and options, whatever its state."""
 
     GetJob: grpc.aio.UnaryUnaryMultiCallable[
         gpuq_sdk.v1.job_service_pb2.GetJobRequest,
@@ -208,6 +220,14 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gpuq_sdk.v1.job_service_pb2.SubmitJobResponse, collections.abc.Awaitable[gpuq_sdk.v1.job_service_pb2.SubmitJobResponse]]:
         """Queues one job or a sweep, whole or not at all. It is on disk when the call returns."""
+
+    @abc.abstractmethod
+    def RerunJob(
+        self,
+        request: gpuq_sdk.v1.job_service_pb2.RerunJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.job_service_pb2.RerunJobResponse, collections.abc.Awaitable[gpuq_sdk.v1.job_service_pb2.RerunJobResponse]]:
+        """Queues a new job from a stored one's code, inputs and options, whatever its state."""
 
     @abc.abstractmethod
     def GetJob(

@@ -89,10 +89,17 @@ class Manifest(google.protobuf.message.Message):
     ENTRIES_FIELD_NUMBER: builtins.int
     CHUNKS_FIELD_NUMBER: builtins.int
     SINGLE_FILE_FIELD_NUMBER: builtins.int
+    DELETED_FIELD_NUMBER: builtins.int
+    FOUND_FIELD_NUMBER: builtins.int
+    JOB_FOLDER_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The format's version: 1. Any other is refused."""
     single_file: builtins.bool
     """The snapshot stands for its only entry, a file, rather than for a folder that holds it."""
+    found: builtins.bool
+    """For a job's output: the entries with a home are model files that no --save had named."""
+    job_folder: builtins.bytes
+    """For a job's output: the absolute path of the folder that the job ran in."""
     @property
     def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Entry]:
         """Each after the folder that holds it."""
@@ -101,6 +108,10 @@ class Manifest(google.protobuf.message.Message):
     def chunks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Chunk]:
         """The objects that hold the files' bytes."""
 
+    @property
+    def deleted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """For a job's output: paths of its workdir, under its saved paths, that the job had deleted."""
+
     def __init__(
         self,
         *,
@@ -108,8 +119,11 @@ class Manifest(google.protobuf.message.Message):
         entries: collections.abc.Iterable[global___Entry] | None = ...,
         chunks: collections.abc.Iterable[global___Chunk] | None = ...,
         single_file: builtins.bool = ...,
+        deleted: collections.abc.Iterable[builtins.bytes] | None = ...,
+        found: builtins.bool = ...,
+        job_folder: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "entries", b"entries", "single_file", b"single_file", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "deleted", b"deleted", "entries", b"entries", "found", b"found", "job_folder", b"job_folder", "single_file", b"single_file", "version", b"version"]) -> None: ...
 
 global___Manifest = Manifest
 
@@ -128,6 +142,7 @@ class Entry(google.protobuf.message.Message):
     PIECES_FIELD_NUMBER: builtins.int
     STAMP_FIELD_NUMBER: builtins.int
     WAS_OPEN_FIELD_NUMBER: builtins.int
+    HOME_FIELD_NUMBER: builtins.int
     path: builtins.bytes
     """Relative, with / between its parts. Not necessarily UTF-8."""
     kind: global___EntryKind.ValueType
@@ -144,6 +159,10 @@ class Entry(google.protobuf.message.Message):
     """A hash of the source file's inode, size and times, to skip it while unchanged. 0: never skip."""
     was_open: builtins.bool
     """It was copied while the job held it open, so it may not be consistent."""
+    home: builtins.bytes
+    """In a job's output: its path in the job's folder, if it lay outside output/. `path` is where a
+    fetch puts it.
+    """
     @property
     def pieces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Piece]:
         """A file's bytes, in order."""
@@ -160,8 +179,9 @@ class Entry(google.protobuf.message.Message):
         pieces: collections.abc.Iterable[global___Piece] | None = ...,
         stamp: builtins.int = ...,
         was_open: builtins.bool = ...,
+        home: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["kind", b"kind", "mode", b"mode", "mtime_ns", b"mtime_ns", "path", b"path", "pieces", b"pieces", "size", b"size", "stamp", b"stamp", "target", b"target", "was_open", b"was_open"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["home", b"home", "kind", b"kind", "mode", b"mode", "mtime_ns", b"mtime_ns", "path", b"path", "pieces", b"pieces", "size", b"size", "stamp", b"stamp", "target", b"target", "was_open", b"was_open"]) -> None: ...
 
 global___Entry = Entry
 

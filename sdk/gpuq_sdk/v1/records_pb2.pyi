@@ -10,6 +10,7 @@ import google.protobuf.internal.containers
 import google.protobuf.message
 import gpuq_sdk.v1.fleet_pb2
 import gpuq_sdk.v1.job_pb2
+import gpuq_sdk.v1.manifest_pb2
 import gpuq_sdk.v1.worker_service_pb2
 import typing
 
@@ -41,6 +42,7 @@ class ClusterRecord(google.protobuf.message.Message):
     LAST_JOB_ID_FIELD_NUMBER: builtins.int
     RECENTLY_FINISHED_FIELD_NUMBER: builtins.int
     USER_AREAS_FIELD_NUMBER: builtins.int
+    FEATURES_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Random; a restored backup gets a new one."""
     last_job_id: builtins.int
@@ -55,6 +57,10 @@ class ClusterRecord(google.protobuf.message.Message):
     def user_areas(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The random part of the store's keys for each user's inputs."""
 
+    @property
+    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The features that stored records have used. A coordinator that lacks one refuses to lead."""
+
     def __init__(
         self,
         *,
@@ -62,8 +68,9 @@ class ClusterRecord(google.protobuf.message.Message):
         last_job_id: builtins.int = ...,
         recently_finished: collections.abc.Iterable[builtins.int] | None = ...,
         user_areas: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        features: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "last_job_id", b"last_job_id", "recently_finished", b"recently_finished", "user_areas", b"user_areas"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["features", b"features", "id", b"id", "last_job_id", b"last_job_id", "recently_finished", b"recently_finished", "user_areas", b"user_areas"]) -> None: ...
 
 global___ClusterRecord = ClusterRecord
 
@@ -118,6 +125,7 @@ class SubmissionRecord(google.protobuf.message.Message):
     INPUTS_FIELD_NUMBER: builtins.int
     AWAITED_FIELD_NUMBER: builtins.int
     REQUEST_KEY_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id of its first job."""
     count: builtins.int
@@ -128,6 +136,8 @@ class SubmissionRecord(google.protobuf.message.Message):
     """As in SubmitJobRequest."""
     request_key: builtins.str
     """The key of a request record to delete with it."""
+    versions: builtins.str
+    """As in Launch. The first attempt to build the environment decides them for all of its jobs."""
     @property
     def spec(self) -> gpuq_sdk.v1.job_pb2.JobSpec:
         """Without its script, and before parameters are filled in."""
@@ -156,9 +166,10 @@ class SubmissionRecord(google.protobuf.message.Message):
         inputs: collections.abc.Mapping[builtins.str, gpuq_sdk.v1.job_pb2.Snapshot] | None = ...,
         awaited: collections.abc.Mapping[builtins.str, global___UploadRecord] | None = ...,
         request_key: builtins.str = ...,
+        versions: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "id", b"id", "inputs", b"inputs", "max_parallel", b"max_parallel", "request_key", b"request_key", "scripts", b"scripts", "spec", b"spec", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "id", b"id", "inputs", b"inputs", "max_parallel", b"max_parallel", "request_key", b"request_key", "scripts", b"scripts", "spec", b"spec", "user", b"user", "versions", b"versions"]) -> None: ...
 
 global___SubmissionRecord = SubmissionRecord
 
@@ -251,6 +262,7 @@ class JobRecord(google.protobuf.message.Message):
     NOTES_FIELD_NUMBER: builtins.int
     REOPENABLE_FIELD_NUMBER: builtins.int
     FAULTY_NODE_FIELD_NUMBER: builtins.int
+    LAST_CHECKPOINT_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id."""
     submission_id: builtins.int
@@ -295,6 +307,8 @@ class JobRecord(google.protobuf.message.Message):
     """Its last attempt was lost by silence alone, so its worker may take it up again."""
     faulty_node: builtins.str
     """The node whose fault ended its last attempt, which it takes only when no other is idle."""
+    last_checkpoint: builtins.int
+    """The highest number that one of its checkpoints has had."""
     @property
     def params(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """As in Job."""
@@ -309,7 +323,7 @@ class JobRecord(google.protobuf.message.Message):
 
     @property
     def checkpoints(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.job_pb2.Snapshot]:
-        """Newest first."""
+        """As in Job."""
 
     @property
     def result(self) -> gpuq_sdk.v1.job_pb2.Snapshot:
@@ -365,9 +379,10 @@ class JobRecord(google.protobuf.message.Message):
         notes: collections.abc.Iterable[builtins.str] | None = ...,
         reopenable: builtins.bool = ...,
         faulty_node: builtins.str = ...,
+        last_checkpoint: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["result", b"result", "upload", b"upload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["area", b"area", "attempts", b"attempts", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "losses", b"losses", "message", b"message", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "saved_at", b"saved_at", "script", b"script", "state", b"state", "stop", b"stop", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["area", b"area", "attempts", b"attempts", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "message", b"message", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "saved_at", b"saved_at", "script", b"script", "state", b"state", "stop", b"stop", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user"]) -> None: ...
 
 global___JobRecord = JobRecord
 
@@ -581,8 +596,10 @@ class EndingRecord(google.protobuf.message.Message):
     RESUMABLE_FIELD_NUMBER: builtins.int
     STORED_FIELD_NUMBER: builtins.int
     BOOT_ID_FIELD_NUMBER: builtins.int
+    SAVED_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
     version: builtins.int
-    """The format's version: 1."""
+    """The format's version: 1, or 2 if it has `saved`, which the first release would pass over."""
     resumable: builtins.bool
     """The job may resume from its output."""
     stored: builtins.bool
@@ -593,6 +610,16 @@ class EndingRecord(google.protobuf.message.Message):
     def ending(self) -> gpuq_sdk.v1.worker_service_pb2.Ending:
         """The ending to report."""
 
+    @property
+    def saved(self) -> gpuq_sdk.v1.manifest_pb2.Manifest:
+        """What the job's saved paths held at its end, as a Manifest whose entries have only their paths.
+        Absent if only output/ is to be stored.
+        """
+
+    @property
+    def start(self) -> gpuq_sdk.v1.worker_service_pb2.StartingPoint:
+        """As in AttemptReport."""
+
     def __init__(
         self,
         *,
@@ -601,8 +628,10 @@ class EndingRecord(google.protobuf.message.Message):
         resumable: builtins.bool = ...,
         stored: builtins.bool = ...,
         boot_id: builtins.str = ...,
+        saved: gpuq_sdk.v1.manifest_pb2.Manifest | None = ...,
+        start: gpuq_sdk.v1.worker_service_pb2.StartingPoint | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ending", b"ending"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["boot_id", b"boot_id", "ending", b"ending", "resumable", b"resumable", "stored", b"stored", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ending", b"ending", "saved", b"saved", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["boot_id", b"boot_id", "ending", b"ending", "resumable", b"resumable", "saved", b"saved", "start", b"start", "stored", b"stored", "version", b"version"]) -> None: ...
 
 global___EndingRecord = EndingRecord

@@ -218,6 +218,7 @@ class CommitUploadRequest(google.protobuf.message.Message):
     CHECKPOINT_FIELD_NUMBER: builtins.int
     RESULT_FIELD_NUMBER: builtins.int
     LOGS_ONLY_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
     upload_id: builtins.str
     """From BeginUpload."""
     checkpoint: builtins.bool
@@ -234,6 +235,10 @@ class CommitUploadRequest(google.protobuf.message.Message):
     def snapshot(self) -> gpuq_sdk.v1.job_pb2.Snapshot:
         """What was stored. Its id is the upload's, or a parent's if the content is the same."""
 
+    @property
+    def start(self) -> gpuq_sdk.v1.worker_service_pb2.StartingPoint:
+        """For a checkpoint: the one that the attempt started from, while the job has not read it."""
+
     def __init__(
         self,
         *,
@@ -243,9 +248,10 @@ class CommitUploadRequest(google.protobuf.message.Message):
         checkpoint: builtins.bool = ...,
         result: builtins.bool = ...,
         logs_only: builtins.bool = ...,
+        start: gpuq_sdk.v1.worker_service_pb2.StartingPoint | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["scope", b"scope", "snapshot", b"snapshot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "logs_only", b"logs_only", "result", b"result", "scope", b"scope", "snapshot", b"snapshot", "upload_id", b"upload_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["scope", b"scope", "snapshot", b"snapshot", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "logs_only", b"logs_only", "result", b"result", "scope", b"scope", "snapshot", b"snapshot", "start", b"start", "upload_id", b"upload_id"]) -> None: ...
 
 global___CommitUploadRequest = CommitUploadRequest
 

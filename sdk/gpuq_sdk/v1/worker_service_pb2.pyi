@@ -158,14 +158,17 @@ class Hello(google.protobuf.message.Message):
     INFO_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     READINGS_FIELD_NUMBER: builtins.int
+    NEWEST_PROTOCOL_FIELD_NUMBER: builtins.int
     protocol: builtins.int
-    """The version of this exchange: 1."""
+    """The oldest version of this exchange that the worker speaks."""
     cluster_id: builtins.str
     """The cluster that the reported attempts came from; empty if it never joined one."""
     process_id: builtins.str
     """Random for each process. A newer stream of the same process supersedes the older."""
     node_id: builtins.str
     """Random for each state folder: a restart keeps it, another machine has its own."""
+    newest_protocol: builtins.int
+    """The newest version that it speaks; 0 means only `protocol`."""
     @property
     def info(self) -> gpuq_sdk.v1.fleet_pb2.WorkerInfo:
         """What it offers."""
@@ -188,9 +191,10 @@ class Hello(google.protobuf.message.Message):
         info: gpuq_sdk.v1.fleet_pb2.WorkerInfo | None = ...,
         report: global___Report | None = ...,
         readings: gpuq_sdk.v1.fleet_pb2.Readings | None = ...,
+        newest_protocol: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["info", b"info", "readings", b"readings", "report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cluster_id", b"cluster_id", "info", b"info", "node_id", b"node_id", "process_id", b"process_id", "protocol", b"protocol", "readings", b"readings", "report", b"report"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster_id", b"cluster_id", "info", b"info", "newest_protocol", b"newest_protocol", "node_id", b"node_id", "process_id", b"process_id", "protocol", b"protocol", "readings", b"readings", "report", b"report"]) -> None: ...
 
 global___Hello = Hello
 
@@ -273,12 +277,21 @@ class AttemptReport(google.protobuf.message.Message):
     DAMAGED_FIELD_NUMBER: builtins.int
     TROUBLE_FIELD_NUMBER: builtins.int
     NOTE_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    SILENT_SECONDS_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
     phase: global___Phase.ValueType
     """How far it has come."""
     trouble: builtins.str
     """Why checkpoints are not being taken, if so."""
     note: builtins.str
     """Something to keep among the job's notes."""
+    silent_seconds: builtins.float
+    """How long ago it last printed; absent if it has not."""
+    versions: builtins.str
+    """As in Launch, if that had none and the environment has been built."""
     @property
     def fence(self) -> global___Fence:
         """Which one."""
@@ -291,6 +304,18 @@ class AttemptReport(google.protobuf.message.Message):
     def damaged(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Ids of checkpoints that failed to restore."""
 
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """More of those."""
+
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What the job's user should know right now. Unlike notes, these go when they no longer hold."""
+
+    @property
+    def start(self) -> global___StartingPoint:
+        """The checkpoint that it started from, while the job has not read it."""
+
     def __init__(
         self,
         *,
@@ -300,11 +325,39 @@ class AttemptReport(google.protobuf.message.Message):
         damaged: collections.abc.Iterable[builtins.str] | None = ...,
         trouble: builtins.str = ...,
         note: builtins.str = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        start: global___StartingPoint | None = ...,
+        silent_seconds: builtins.float | None = ...,
+        versions: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ending", b"ending", "fence", b"fence"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["damaged", b"damaged", "ending", b"ending", "fence", b"fence", "note", b"note", "phase", b"phase", "trouble", b"trouble"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_silent_seconds", b"_silent_seconds", "ending", b"ending", "fence", b"fence", "silent_seconds", b"silent_seconds", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_silent_seconds", b"_silent_seconds", "damaged", b"damaged", "ending", b"ending", "fence", b"fence", "note", b"note", "notes", b"notes", "phase", b"phase", "silent_seconds", b"silent_seconds", "start", b"start", "trouble", b"trouble", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_silent_seconds", b"_silent_seconds"]) -> typing.Literal["silent_seconds"] | None: ...
 
 global___AttemptReport = AttemptReport
+
+@typing.final
+class StartingPoint(google.protobuf.message.Message):
+    """The checkpoint that an attempt started from and has not read. It must not be dropped meanwhile."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    IGNORED_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """Its number; 0 if it belongs to another job."""
+    ignored: builtins.bool
+    """The job went on without it, so it is kept for good."""
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        ignored: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ignored", b"ignored", "number", b"number"]) -> None: ...
+
+global___StartingPoint = StartingPoint
 
 @typing.final
 class Ending(google.protobuf.message.Message):
@@ -390,17 +443,27 @@ class Welcome(google.protobuf.message.Message):
 
     CLUSTER_ID_FIELD_NUMBER: builtins.int
     TTL_SECONDS_FIELD_NUMBER: builtins.int
+    PROTOCOL_FIELD_NUMBER: builtins.int
+    FEATURES_FIELD_NUMBER: builtins.int
     cluster_id: builtins.str
     """If it differs from the hello's, the reported attempts are void."""
     ttl_seconds: builtins.float
     """The TTL of the worker's lease."""
+    protocol: builtins.int
+    """The newest version of this exchange that both sides speak; 0 means 1."""
+    @property
+    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in GetClusterResponse."""
+
     def __init__(
         self,
         *,
         cluster_id: builtins.str = ...,
         ttl_seconds: builtins.float = ...,
+        protocol: builtins.int = ...,
+        features: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cluster_id", b"cluster_id", "ttl_seconds", b"ttl_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster_id", b"cluster_id", "features", b"features", "protocol", b"protocol", "ttl_seconds", b"ttl_seconds"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -551,6 +614,9 @@ class Launch(google.protobuf.message.Message):
     CHECKPOINTS_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     GPUS_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
+    versions: builtins.str
+    """The packages that an earlier attempt's environment had, one on a line, to be installed again."""
     @property
     def spec(self) -> gpuq_sdk.v1.job_pb2.JobSpec:
         """With parameters and defaults filled in, and the secrets' values."""
@@ -579,9 +645,10 @@ class Launch(google.protobuf.message.Message):
         checkpoints: collections.abc.Iterable[gpuq_sdk.v1.job_pb2.Snapshot] | None = ...,
         inputs: collections.abc.Mapping[builtins.str, gpuq_sdk.v1.job_pb2.Snapshot] | None = ...,
         gpus: collections.abc.Iterable[gpuq_sdk.v1.fleet_pb2.Gpu] | None = ...,
+        versions: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "gpus", b"gpus", "inputs", b"inputs", "params", b"params", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "gpus", b"gpus", "inputs", b"inputs", "params", b"params", "spec", b"spec", "versions", b"versions"]) -> None: ...
 
 global___Launch = Launch
 
@@ -595,12 +662,15 @@ class AppendLogRequest(google.protobuf.message.Message):
     OFFSET_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     STORE_FIELD_NUMBER: builtins.int
+    SILENT_SECONDS_FIELD_NUMBER: builtins.int
     offset: builtins.int
     """Where they start in the attempt's log."""
     data: builtins.bytes
     """At most 256 KiB."""
     store: builtins.bool
     """Answer only when everything received is in the store."""
+    silent_seconds: builtins.float
+    """How long ago the job last printed."""
     @property
     def fence(self) -> global___Fence:
         """Whose."""
@@ -612,9 +682,10 @@ class AppendLogRequest(google.protobuf.message.Message):
         offset: builtins.int = ...,
         data: builtins.bytes = ...,
         store: builtins.bool = ...,
+        silent_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fence", b"fence"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "fence", b"fence", "offset", b"offset", "store", b"store"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "fence", b"fence", "offset", b"offset", "silent_seconds", b"silent_seconds", "store", b"store"]) -> None: ...
 
 global___AppendLogRequest = AppendLogRequest
 

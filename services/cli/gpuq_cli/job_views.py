@@ -1,15 +1,18 @@
 """Jobs for people: a table of many, and the whole story of one."""
 
 import shlex
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 import click
 
 from gpuq_cli import output
 from gpuq_cli.output import age, say
+from gpuq_sdk.checkpoints import WHAT_IS_KEPT
 from gpuq_sdk.models import Attempt, Job, JobState, Snapshot
 from gpuq_sdk.units import format_duration, format_size, plural
 from gpuq_sdk.v1.job_pb2 import JobSpec
+
+NOTABLE_SILENCE = timedelta(minutes=10)
 
 
 def job_table(jobs: list[Job]) -> None:
@@ -27,7 +30,7 @@ def job_table(jobs: list[Job]) -> None:
                 job.attempt,
                 age(job.started_at or job.submitted_at, job.finished_at),
                 saved(job),
-                job.message or (job.notes[-1] if job.notes else ""),
+                _detail(job),
             )
             for job in jobs
         ),
@@ -46,8 +49,19 @@ def saved(job: Job) -> str:
     return "nothing saved" if job.attempts else ""
 
 
-def command_line(spec: JobSpec) -> str:
-    return shlex.join([*([spec.script.name] if spec.HasField("script") else []), *spec.command])
+def command_line(job: Job) -> str:
+    return shlex.join(job.command or ())
+
+
+def _detail(job: Job) -> str:
+    """The one thing most worth knowing about a job in a list."""
+    if job.message:
+        return job.message
+    if job.state is JobState.RUNNING:
+        silent_since = job.last_output_at or job.attempts[-1].started_at
+        if silent_since and datetime.now(UTC) - silent_since > NOTABLE_SILENCE:
+            return f"silent for {age(silent_since)}"
+    return job.notes[-1] if job.notes else ""
 
 
 def ending(attempt: Attempt) -> str:
@@ -68,18 +82,20 @@ def story(job: Job) -> None:
     why = f" ({job.reason})" * bool(job.reason) + f": {job.message}" * bool(job.message)
     lines = [("job", f"{job.id}  {job.name}"), ("state", f"{job.state}{why}"), ("user", job.user)]
     if job.spec is not None:
-        lines += _spec_lines(job.spec)
+        lines += [("command", command_line(job)), *_spec_lines(job.spec)]
     lines += [("params", params(job)), ("submitted", _when(job.submitted_at))]
     lines += [("finished", _when(job.finished_at))]
     for attempt in job.attempts:
         where = ", ".join([attempt.worker, *attempt.partners])
         took = age(attempt.started_at, attempt.finished_at)
         lines.append((f"attempt {attempt.number}", f"{where}, {took}, {ending(attempt)}"))
-    lines += [("checkpoint", _snapshot(each)) for each in job.checkpoints]
+    if job.attempts:
+        lines.append(("last output", _when(job.last_output_at) or "nothing printed"))
+    lines += [("checkpoint", _numbered(each)) for each in job.checkpoints]
     if job.result and job.state.final:
         lines.append(("result", _snapshot(job.result)))
     elif saved(job) == "nothing saved":
-        lines.append(("output", "nothing saved; gpuq keeps only what a job writes to output/"))
+        lines.append(("output", f"nothing saved; {WHAT_IS_KEPT}"))
     lines += [("note", note) for note in job.notes]
     for label, text in lines:
         if text:
@@ -107,15 +123,22 @@ def _spec_lines(spec: JobSpec) -> list[tuple[str, str]]:
         f"priority {spec.priority}": spec.priority,
         f"{spec.retries} retries": spec.retries,
         f"time limit {format_duration(spec.time_limit_seconds)}": spec.time_limit_seconds,
+        f"silence limit {format_duration(spec.silence_limit_seconds)}": spec.silence_limit_seconds,
+        f"stop signal {spec.stop_signal}": spec.stop_signal,
+        f"keeps {spec.keep_checkpoints} checkpoints": spec.keep_checkpoints,
         "preemptible": spec.preemptible,
         "no requeue": spec.no_requeue,
         "no overlap": spec.no_overlap,
         f"resumes from job {spec.resume_from}": spec.resume_from,
+        f"its checkpoint {spec.resume_checkpoint}": spec.resume_checkpoint,
     }
     inputs = [e.name + f" (job {e.job_id})" * bool(e.job_id) for e in spec.inputs]
     variables = [f"{name}={shlex.quote(value)}" for name, value in sorted(spec.env.items())]
     return [
-        ("command", command_line(spec)),
+        ("on resume", shlex.join(spec.on_resume)),
+        ("setup", spec.setup),
+        ("installs", " + ".join(filter(None, [spec.requirements_file, *spec.extras]))),
+        ("saves", shlex.join(spec.save)),
         ("env", " ".join([*variables, *(f"{name}=(secret)" for name in sorted(spec.secrets))])),
         ("inputs", ", ".join(["a workdir"] * spec.workdir + inputs)),
         ("git commit", spec.git_commit),
@@ -126,6 +149,11 @@ def _spec_lines(spec: JobSpec) -> list[tuple[str, str]]:
 
 def _when(moment: datetime | None) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S} ({age(moment)} ago)" if moment else ""
+
+
+def _numbered(checkpoint: Snapshot) -> str:
+    number = f"{checkpoint.number}: " if checkpoint.number else ""  # The first release gave none.
+    return number + _snapshot(checkpoint) + (", never read, so kept" if checkpoint.unread else "")
 
 
 def _snapshot(each: Snapshot) -> str:

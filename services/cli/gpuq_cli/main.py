@@ -6,11 +6,11 @@ from importlib import import_module
 import click
 
 from gpuq_sdk import program
-from gpuq_sdk.contract import VERSION
+from gpuq_sdk.contract import DISTRIBUTION
 
 _MODULES = {
     "cluster": ("up", "down", "login"),
-    "submit": ("submit",),
+    "submit": ("submit", "rerun"),
     "status": ("status",),
     "follow": ("logs", "wait"),
     "fetch": ("fetch",),
@@ -36,13 +36,13 @@ class _Commands(click.Group):
 
 
 @click.group("gpuqctl", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(VERSION, prog_name="gpuqctl")
+@click.version_option(package_name=DISTRIBUTION, prog_name="gpuqctl")
 @click.option("--json", "as_json", is_flag=True, hidden=True)
 @click.option("-q", "--quiet", is_flag=True, hidden=True)
 def gpuqctl(as_json: bool, quiet: bool) -> None:
-    """A GPU job queue that checkpoints a job's output/ and resumes it when its node dies.
+    """A GPU job queue that stores what a job saves, and resumes it when its node dies.
 
-    Start with `gpuqctl up`, then `gpuqctl submit train.sh`.
+    Start with `gpuqctl up`, then `gpuqctl submit --workdir . -- python train.py`.
     """
 
 

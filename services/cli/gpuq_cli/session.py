@@ -109,3 +109,9 @@ def require_some(jobs: Jobs) -> Jobs:
 JOB = click.argument(
     "job", type=click.IntRange(0, 10**12 - 1), metavar="JOB", shell_complete=completion.job_ids
 )
+CHECKPOINT = click.option(
+    "--checkpoint",
+    type=click.IntRange(1, 10**9),
+    metavar="N",
+    help="The checkpoint of this number, as `gpuqctl status JOB` shows it.",
+)

@@ -15,7 +15,7 @@ from gpuq_coordinator.server import Server
 from gpuq_coordinator.settings import Config, ConfiguredToken, WebSettings
 from gpuq_coordinator.storage.store import StoreSettings
 from gpuq_sdk import program
-from gpuq_sdk.contract import DEFAULT_PORT, MIN_WORKER_TTL, VERSION, check_name
+from gpuq_sdk.contract import DEFAULT_PORT, DISTRIBUTION, MIN_WORKER_TTL, check_name
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.join import read_ca, split_address, with_port
 from gpuq_sdk.program import DURATION, SIZE, setting
@@ -26,7 +26,7 @@ MIN_TOKEN = 24
 
 
 @click.command(context_settings={"show_default": True})
-@click.version_option(VERSION)
+@click.version_option(package_name=DISTRIBUTION)
 @setting("--etcd", required=True, help="etcd's members, as HOST:PORT,HOST:PORT.")
 @setting("--etcd-ca", type=FILE, help="etcd's CA certificate. Without it, etcd is plain text.")
 @setting("--etcd-cert", type=FILE, help="A client certificate for etcd.")

@@ -11,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
+from gpuq_sdk import features
 from gpuq_sdk.connection import Connection, Route
-from gpuq_sdk.contract import WORKER_PROTOCOL
+from gpuq_sdk.contract import WORKER_PROTOCOLS
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.files import write_private
 from gpuq_sdk.program import REFUSED, complain
@@ -20,16 +21,17 @@ from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Join, Readings, WorkerInfo
 from gpuq_sdk.v1.job_pb2 import OUTCOME_INTERRUPTED
-from gpuq_worker import environments
 from gpuq_worker.attempt import Attempt
 from gpuq_worker.cache import Cache
 from gpuq_worker.folders import Folders
 from gpuq_worker.gpu import model_class
 from gpuq_worker.health import Health
-from gpuq_worker.inputs import Prefetcher
 from gpuq_worker.keeper.run import now
-from gpuq_worker.keeper_link import KeeperLink
 from gpuq_worker.node import Node, ram_bytes
+from gpuq_worker.prepare.environments.interpreter import inherited
+from gpuq_worker.prepare.environments.node_python import NodePython
+from gpuq_worker.prepare.inputs import Prefetcher
+from gpuq_worker.runtime.keeper_client import KeeperClient
 from gpuq_worker.site import Site
 from gpuq_worker.stream import Stream
 
@@ -62,19 +64,19 @@ class Agent:
         route = Route(list(join.addresses), follow_leader=not settings.through_tunnel)
         connection = Connection(join, ping_seconds=15, route=route)
         self._stream = Stream(join, route, self)
-        path = environments.search_path(settings.python, self._folder / "bin")
+        folders = Folders(node, self._folder / "spare")
         self._site = Site(
             name=settings.name,
             node=node,
             attempts=self._folder / "attempts",
-            folders=Folders(node, self._folder / "spare"),
+            folders=folders,
             cache=Cache(node, settings.cache_size),
-            keeper=KeeperLink(node.root),
+            keeper=KeeperClient(node.root, node.run_dir),
             health=Health(node, settings.gpu, connection, lambda: self._stream.report(True)),
             connection=connection,
             http=Http(join.store_address),
-            python=settings.python,
-            job_env=environments.inherited() | {"PATH": path},
+            python=NodePython(settings.python, self._folder / "python", folders.discard),
+            job_env=inherited(),
             on_change=self._on_change,
         )
         self._site.attempts.mkdir(exist_ok=True)
@@ -138,9 +140,11 @@ class Agent:
             approval_timeout_seconds=settings.approval_timeout,
             allowed_users=settings.allowed_users,
             pid=os.getpid(),
+            features=sorted(features.OF_WORKERS),
         )
         return wire.Hello(
-            protocol=WORKER_PROTOCOL,
+            protocol=WORKER_PROTOCOLS[0],
+            newest_protocol=WORKER_PROTOCOLS[-1],
             cluster_id=self._cluster_id,
             process_id=self._process_id,
             node_id=self._site.node.id,
@@ -166,6 +170,7 @@ class Agent:
         return self._site.health.readings()
 
     def on_welcome(self, welcome: wire.Welcome) -> None:
+        self._site.features = frozenset(welcome.features)
         if welcome.cluster_id == self._cluster_id:
             return
         # Another cluster, or one restored from a backup: its ids mean other jobs.

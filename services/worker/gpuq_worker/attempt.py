@@ -1,32 +1,41 @@
 """One attempt on this worker: prepare, run, store, and wait to be acknowledged."""
 
 import asyncio
+import concurrent.futures
 import logging
-import math
+import signal
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
+from gpuq_sdk import features
 from gpuq_sdk.errors import FencedError, GpuqError, StateError
 from gpuq_sdk.snapshot.remote import StoppedError
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
-from gpuq_sdk.v1.records_pb2 import EndingRecord
-from gpuq_sdk.v1.snapshot_service_pb2 import Scope
-from gpuq_worker import endings
-from gpuq_worker.keeper.run import Exit, Order, now
+from gpuq_worker import endings, journal
+from gpuq_worker.keeper.run import Exit, Order
 from gpuq_worker.logs import LogSender
-from gpuq_worker.output import Output
+from gpuq_worker.prepare import launch as launches
+from gpuq_worker.prepare import steps
+from gpuq_worker.prepare.workspace import Workspace
+from gpuq_worker.runtime.process import Command, ProcessRuntime
+from gpuq_worker.runtime.runner import Hooks, Runner, Task
+from gpuq_worker.saving import Saving
 from gpuq_worker.site import Site
 from gpuq_worker.threads import blocking
-from gpuq_worker.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-# With --no-overlap, the keeper kills the job at this share of its --lost-after.
-OVERLAP_MARGIN = 0.85
 LAST_LOG_SECONDS = 1.0
-# Nothing else runs while a job starts, and one that ends this soon needs no watching at all.
-UNWATCHED_SECONDS = 0.02
-_STOPS = {wire.STOP_CANCEL: pb.OUTCOME_CANCELLED, wire.STOP_INTERRUPT: pb.OUTCOME_INTERRUPTED}
+ALIVE_SECONDS = 0.2
+
+
+class _EndedEarly(Exception):
+    """A command of the preparation ended in a way that ends the attempt."""
+
+    def __init__(self, ending: wire.Ending) -> None:
+        self.ending = ending
 
 
 class Attempt:
@@ -39,20 +48,25 @@ class Attempt:
         self.gone = False
         """It need not be reported any more."""
         self.removed = asyncio.Event()
-        self._workspace = Workspace(site, fence)
+        self._loop, self._group = asyncio.get_running_loop(), asyncio.TaskGroup()
         self._downloads, self._uploads = site.remote(), site.remote()
+        self._workspace = Workspace(site, fence, launch or wire.Launch(), self._downloads)
         self._log = LogSender(self._workspace.log, fence, self._uploads)
-        self._output: Output | None = None
-        self._record = EndingRecord(version=endings.RECORD_VERSION, boot_id=site.node.boot_id)
-        self._assignment = wire.Assignment()
-        self._stop = pb.OUTCOME_UNSPECIFIED
-        self._tree: asyncio.Future[Exit] | None = None
+        self._runner = Runner(
+            site,
+            ProcessRuntime(),
+            self._workspace.spec,
+            self._group.create_task,
+            self._log.state,
+            lambda: self._set_phase(wire.PHASE_STOPPING),
+        )
+        self._saving = Saving(self._workspace, self._uploads)
+        self._record = journal.new(site.node.boot_id)
         self._sending: asyncio.Task[None] | None = None
         self._uploading: asyncio.Task[None] | None = None
-        self._group = asyncio.TaskGroup()
-        self._stirred, self._dropped = asyncio.Event(), asyncio.Event()
+        self._dropped = asyncio.Event()
         if launch is None:
-            self._record = endings.recover(self._workspace.folder, site.node.boot_id, site.name)
+            self._record = journal.recover(self._workspace.folder, site.node.boot_id, site.name)
 
     def __str__(self) -> str:
         return f"job {self.fence.job_id}, attempt {self.fence.generation}"
@@ -62,32 +76,34 @@ class Attempt:
         return not self.gone and self.phase not in (wire.PHASE_UPLOADING, wire.PHASE_DONE)
 
     def report(self) -> wire.AttemptReport:
-        output = self._output
-        return wire.AttemptReport(
+        report = wire.AttemptReport(
             fence=self.fence,
             phase=self.phase,
             ending=self._record.ending if self.phase == wire.PHASE_DONE else None,
             damaged=self._workspace.damaged,
-            trouble=endings.text(output.trouble) if output else "",
-            note=output.skipped if output else "",
+            notes=map(endings.text, self._workspace.notes),
+            silent_seconds=self._log.silent_seconds(),
+            versions=self._workspace.versions,
         )
+        self._saving.describe(report, endings.text)
+        return report
 
     def update(self, assignment: wire.Assignment) -> None:
-        self._assignment = assignment
+        self._runner.assignment = assignment
+        self._runner.wake()
         self._log.set_followed(assignment.followed)
-        self._stirred.set()
         if assignment.stop:
-            self.stop(_STOPS[assignment.stop])
+            # Whatever else a newer coordinator may ask for, handing the job back loses nothing.
+            cancelled = assignment.stop == wire.STOP_CANCEL
+            self.stop(pb.OUTCOME_CANCELLED if cancelled else pb.OUTCOME_INTERRUPTED)
 
     def stop(self, outcome: pb.Outcome.ValueType) -> None:
-        if not self._stop or outcome == pb.OUTCOME_CANCELLED:
-            self._stop = outcome
+        self._runner.stop(outcome)
         self._downloads.stop.set()
-        self._stirred.set()
 
     def note_acknowledgement(self) -> None:
-        if self._launch is not None and self._launch.spec.no_overlap:
-            self._stirred.set()
+        if self._workspace.spec.no_overlap:
+            self._runner.wake()
 
     def drop(self) -> None:
         """The coordinator has recorded its ending, or has fenced it off."""
@@ -98,8 +114,8 @@ class Attempt:
         self._dropped.set()
         self._downloads.stop.set()
         self._uploads.stop.set()
-        if self._tree is not None and not self._tree.done():
-            self._site.keeper.stop(grace=0)
+        self._runner.kill()
+        if self._runner.is_running:
             self._set_phase(wire.PHASE_DISCARDING)
         else:
             self._vanish()
@@ -109,18 +125,17 @@ class Attempt:
         work = asyncio.create_task(self._work_until_done())
         try:
             await self._dropped.wait()
-            if self._tree is not None:
-                await asyncio.wait([self._tree])
+            await self._runner.wait_until_gone()
             self._vanish()
         finally:
             self._downloads.stop.set()
             self._uploads.stop.set()
             work.cancel()
             await asyncio.wait([work])
-        if self._output is not None:
-            self._output.close()
+        self._saving.close()
+        self._workspace.uses.close()
         self._site.folders.discard(self._workspace.folder)
-        if self._launch is not None and self._workspace.needs_transfers(self._launch):
+        if steps.is_slow(self._workspace.launch):
             await blocking(self._release_cache)
         self.removed.set()
 
@@ -128,7 +143,7 @@ class Attempt:
         try:
             async with self._group:
                 if self._launch is not None:
-                    await self._run(self._launch)
+                    await self._run()
                 await self._store()
         except* (FencedError, StoppedError):
             self.drop()
@@ -146,116 +161,122 @@ class Attempt:
         self._sending = self._sending or self._group.create_task(send())
 
     async def _give_up(self) -> None:
-        if self._tree is not None and not self._tree.done():
-            self._site.keeper.stop(grace=0)
-            await asyncio.wait([self._tree])
+        self._runner.kill()
+        await self._runner.wait_until_gone()
         self._record.ending.CopyFrom(endings.lost(f"{self._site.name} failed; its log says how"))
         self._set_phase(wire.PHASE_DONE)
 
-    async def _run(self, launch: wire.Launch) -> None:
-        site, record = self._site, self._record
-        try:
-            output = await self._prepare(launch)
-        except StoppedError:
-            record.ending.outcome, record.stored = self._stop, True
-            return
-        except FencedError:
-            raise
-        except (GpuqError, OSError) as error:
-            record.ending.CopyFrom(endings.of_preparation(error, site.name))
+    async def _run(self) -> None:
+        record = self._record
+        if (ending := await self._prepare()) is not None:
+            record.ending.CopyFrom(ending)
             record.stored = True
             return
 
-        exit = await self._execute(launch, output)
-        failed = exit.status != 0 and not exit.asked
-        fault = await site.health.check_node() if failed else ""
-        fault = fault or "its disk was full" * (failed and exit.disk_was_full)
-        program = self._workspace.command(launch)[0]
-        record.ending.CopyFrom(endings.of_exit(exit, self._stop, program, site.name, fault))
-        record.stored = not exit.started or bool(exit.cause) or output.is_empty()
+        command = launches.job_command(self._workspace)
+        log.info("%s starts", self)
+        exit = await self._runner.run(command, self._order(), self._job_hooks())
+        ending = await self._ending_of(exit, command)
+        record.ending.CopyFrom(endings.with_likely_cause(ending, self._workspace))
+        record.stored = (
+            not exit.started or bool(exit.cause) or not await self._saving.finish(record)
+        )
         if not (record.stored and self._log.is_empty):
             self._set_phase(wire.PHASE_UPLOADING)
-        if not (record.stored or fault):
+        if not (record.stored or ending.node_fault):
             with suppress(OSError, GpuqError):  # Storing the result fails too, and says why.
-                record.resumable = await output.is_resumable(exit)
+                record.resumable = await self._saving.checkpointer.is_resumable(exit)
         self._save_record()
         if self._uploading is not None:
-            output.end_checkpoints()
+            self._saving.checkpointer.end_checkpoints()
             await self._uploading
 
-    async def _prepare(self, launch: wire.Launch) -> Output:
+    async def _prepare(self) -> wire.Ending | None:
+        """Returns how the attempt ends, if its command cannot be started."""
         workspace = self._workspace
-        self._downloads.check()
-        if workspace.needs_transfers(launch):
-            self._send_log()
-            await blocking(workspace.prepare, launch, self._downloads)
-        else:
-            workspace.prepare(launch, self._downloads)
-        every = launch.spec.checkpoint_every_seconds
-        self._output = Output(
-            self._site, Scope(fence=self.fence), self._uploads, workspace.work, every
-        )
-        if workspace.restored is not None:
-            await blocking(self._output.start_from, workspace.restored)
-        return self._output
+        slow = steps.is_slow(workspace.launch) or bool(workspace.spec.setup)
 
-    async def _execute(self, launch: wire.Launch, output: Output) -> Exit:
-        keeper = self._site.keeper
-        async with keeper.turn:
-            # A short --lost-after can be over before its job has started; the next beat renews it.
-            while (
-                self._deadline() - now() < self._assignment.lost_after_seconds / 2
-                and not self._stop
-            ):
-                await self._pause(None)
-            await keeper.ready.wait()
-            if self._stop or self._dropped.is_set():
-                return Exit(asked=True)
-            self._tree = keeper.run(
-                self._order(launch), lambda: self._set_phase(wire.PHASE_RUNNING)
-            )
-            log.info("%s starts", self)
-            await asyncio.wait([self._tree], timeout=UNWATCHED_SECONDS)
-            if self._tree.done():
-                return self._tree.result()
-            self._send_log()
-            self._uploading = self._group.create_task(output.upload_checkpoints())
-            helpers = [
-                self._group.create_task(output.take_checkpoints(self._log.store_soon)),
-                self._group.create_task(self._steer(launch.spec, output)),
-            ]
-            try:
-                return await asyncio.shield(self._tree)
-            finally:
-                for helper in helpers:
-                    helper.cancel()
-
-    async def _steer(self, spec: pb.JobSpec, output: Output) -> None:
-        """Passes on deadlines, and stops the job when it is asked to or runs out of time."""
-        keeper, began = self._site.keeper, now()
-        while not self._stop:
-            if spec.no_overlap:
-                keeper.set_deadline(self._deadline())
-            limit = self._assignment.time_limit_seconds
-            if limit and now() >= began + limit:
-                self._stop = pb.OUTCOME_TIMED_OUT
+        async def do(step: Callable[[], None]) -> None:
+            self._downloads.check()
+            if slow:
+                await blocking(step)
             else:
-                await self._pause(began + limit - now() if limit else None)
-        self._set_phase(wire.PHASE_STOPPING)
-        settling = asyncio.create_task(output.settle(spec.grace_seconds))
-        settling.add_done_callback(lambda _: self._stirred.set())
-        told = False
+                step()  # Handing it to a thread would take longer.
+
         try:
-            while True:
-                if not told and (settling.done() or self._stop == pb.OUTCOME_CANCELLED):
-                    keeper.stop(spec.grace_seconds)
-                    told = True
-                if spec.no_overlap:
-                    keeper.set_deadline(self._deadline())
-                await self._pause(None)
-        finally:
-            settling.cancel()
-            await asyncio.wait([settling])
+            if slow:
+                self._send_log()
+            for step in steps.plan(workspace.launch, self._run_installer):
+                await do(partial(step, workspace))
+            await do(partial(launches.announce_resume, workspace))
+            await do(self._saving.watch_restored)
+            if workspace.spec.setup:
+                await self._run_setup()
+            await do(partial(self._saving.start, features.SAVED_PATHS in self._site.features))
+        except _EndedEarly as ended:
+            return ended.ending
+        except StoppedError:
+            return wire.Ending(outcome=self._runner.stop_outcome)
+        except FencedError:
+            raise
+        except (GpuqError, OSError) as error:
+            return endings.of_preparation(
+                error, self._site.name, has_run=bool(workspace.launch.versions)
+            )
+        return None
+
+    def _run_installer(self, command: Command, alive: Callable[[], None]) -> bool:
+        """Called from the preparation's thread."""
+
+        async def run() -> bool:
+            exit = await self._runner.run(command, self._order(), Hooks())
+            if exit.asked or exit.cause or exit.errno:
+                raise _EndedEarly(endings.before_start(await self._ending_of(exit, command)))
+            return exit.status == 0
+
+        running = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        while not concurrent.futures.wait([running], ALIVE_SECONDS).done:
+            with suppress(StoppedError):  # The runner stops it, and its folder must outlast it.
+                alive()
+        return running.result()
+
+    async def _run_setup(self) -> None:
+        command = launches.setup_command(self._workspace)
+        exit = await self._runner.run(command, self._order(), Hooks(limited=True))
+        ending = await self._ending_of(exit, command)
+        if ending.outcome != pb.OUTCOME_COMPLETED:
+            raise _EndedEarly(endings.of_setup(ending))
+
+    def _job_hooks(self) -> Hooks:
+        spec, checkpointer = self._workspace.spec, self._saving.checkpointer
+
+        def beside() -> list[Task]:
+            self._send_log()
+            self._uploading = self._group.create_task(checkpointer.upload_checkpoints())
+            return [
+                checkpointer.take_checkpoints(self._log.store_soon),
+                checkpointer.watch_folder(),
+            ]
+
+        return Hooks(
+            limited=True,
+            stop_signal=signal.Signals[f"SIG{spec.stop_signal or 'TERM'}"],
+            on_start=lambda: self._set_phase(wire.PHASE_RUNNING),
+            beside=beside,
+            before_interruption=lambda: checkpointer.settle(spec.grace_seconds),
+            saved_state=checkpointer.saved_state,
+        )
+
+    async def _ending_of(self, exit: Exit, command: Command) -> wire.Ending:
+        site, runner, fault = self._site, self._runner, ""
+        if exit.status != 0 and not exit.asked:
+            fault = await site.health.check_node() or (
+                "its disk was full" if exit.disk_was_full else ""
+            )
+        ending = endings.of_exit(exit, runner.stop_outcome, command.arguments[0], site.name, fault)
+        if runner.was_silent and ending.outcome == pb.OUTCOME_TIMED_OUT:
+            ending.MergeFrom(endings.silent_for(self._workspace.spec.silence_limit_seconds))
+        return ending
 
     async def _store(self) -> None:
         record = self._record
@@ -276,13 +297,11 @@ class Attempt:
     async def _store_result(self) -> None:
         record, work = self._record, self._workspace.work
         try:
-            if self._output is None:
-                self._output = Output(self._site, Scope(fence=self.fence), self._uploads, work, 0)
             try:
-                await blocking(self._output.store_result, record.resumable)
+                await blocking(self._saving.store_result, record)
             except StateError:
                 # A BeginUpload that had timed out arrived late, and closed the upload after it.
-                await blocking(self._output.store_result, record.resumable)
+                await blocking(self._saving.store_result, record)
         except (FencedError, StoppedError):
             raise
         except (GpuqError, OSError) as error:
@@ -294,33 +313,19 @@ class Attempt:
         record.stored = True
         self._save_record()
 
-    def _order(self, launch: wire.Launch) -> Order:
-        workspace, spec = self._workspace, launch.spec
-        devices = [f"gpu-{gpu.uuid}" for gpu in launch.gpus] or [f"cpu-{self._site.name}"]
+    def _order(self) -> Order:
+        """What all of the attempt's commands share."""
+        workspace = self._workspace
+        gpus = [f"gpu-{gpu.uuid}" for gpu in workspace.launch.gpus]
         return Order(
-            command=workspace.command(launch),
-            env=workspace.environment(launch),
-            secrets=list(spec.secrets.values()),
+            secrets=list(workspace.secrets),
             log=str(workspace.log),
             prepared=str(workspace.work),
             folder=str(workspace.job_dir),
-            locks=[f"job-{self.fence.job_id}", *devices],
+            locks=[f"job-{self.fence.job_id}", *(gpus or [f"cpu-{self._site.name}"])],
             rank=self._rank,
-            grace=spec.grace_seconds,
-            deadline=self._deadline(),
+            grace=workspace.spec.grace_seconds,
         )
-
-    def _deadline(self) -> float:
-        """Counted from when the beat was sent, so it falls before the coordinator's own."""
-        if self._launch is None or not self._launch.spec.no_overlap:
-            return math.inf
-        return self._site.acknowledged_at + OVERLAP_MARGIN * self._assignment.lost_after_seconds
-
-    async def _pause(self, seconds: float | None) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._stirred.wait()
-        self._stirred.clear()
 
     def _set_phase(self, phase: wire.Phase.ValueType) -> None:
         stale = phase == wire.PHASE_RUNNING and self.phase != wire.PHASE_PREPARING
@@ -335,12 +340,11 @@ class Attempt:
 
     def _save_record(self) -> None:
         try:
-            endings.save(self._record, self._workspace.folder)
+            journal.save(self._record, self._workspace.folder)
         except OSError as error:
             log.warning("the ending of %s will not survive a restart: %s", self, error.strerror)
 
     def _release_cache(self) -> None:
-        self._workspace.uses.close()
         self._downloads.end_downloads()
         try:
             self._site.cache.trim()

@@ -11,8 +11,8 @@ import secrets
 import shutil
 import stat
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from blake3 import blake3
@@ -23,6 +23,7 @@ from gpuq_sdk.units import format_size
 from gpuq_worker.node import DISK_RESERVE, Node
 
 INPUT = "input-"
+DOWNLOADS = "downloads.0"
 # A builder that shows no sign of life for this long is frozen, and is no longer waited for.
 STALL_SECONDS = 30
 Build = Callable[[Path, Callable[[], None]], None]
@@ -32,7 +33,7 @@ Build = Callable[[Path, Callable[[], None]], None]
 class Cache:
     def __init__(self, node: Node, limit: int) -> None:
         self._node, self._folder = node, node.cache
-        self.handed_out = 0
+        self.handed_out = self._built = 0
         self._limit = limit or shutil.disk_usage(node.root).total // 2
 
     def inputs(self) -> list[bytes]:
@@ -47,9 +48,28 @@ class Cache:
         self, key: str, size: int, build: Build, check: Callable[[], None], uses: ExitStack
     ) -> Path:
         """The entry's folder, safe from eviction until `uses` closes. `check` raises to give up."""
-        folder = self._find(key, uses) or self._build_once(key, size, build, check, uses)
+        folder = self.find(key, uses) or self._build_once(key, size, build, check, uses)
         self.handed_out += 1
         return folder
+
+    @contextmanager
+    def downloads(self) -> Iterator[Path]:
+        """The installers' own download cache. It is one entry, evicted whole while not in use."""
+        entry = self._folder / DOWNLOADS
+        with ExitStack() as use:
+            while True:
+                with suppress(FileNotFoundError):  # Evicted before it was claimed.
+                    entry.mkdir(exist_ok=True)
+                    if self._claim(entry, use):
+                        break
+            (entry / "seal").touch()  # Its time is that of the entry's last use.
+            built_before = self._built
+            try:
+                yield entry / "data"
+            finally:
+                if self._built != built_before:  # Little is downloaded for anything but a build.
+                    with suppress(OSError):
+                        (entry / "size").write_text(str(_disk_use(entry)))
 
     def _build_once(
         self, key: str, size: int, build: Build, check: Callable[[], None], uses: ExitStack
@@ -70,7 +90,7 @@ class Cache:
             alive()
             # A build that breaks off frees its entry before the turn, so the next can go on with it.
             with ExitStack() as claim:
-                folder = self._find(key, claim) or self._build(key, size, build, alive, claim)
+                folder = self.find(key, claim) or self._build(key, size, build, alive, claim)
                 uses.push(claim.pop_all())
                 return folder
 
@@ -94,7 +114,8 @@ class Cache:
             if (spoiled or not room) and self._evict(entry):
                 total -= size
 
-    def _find(self, key: str, uses: ExitStack) -> Path | None:
+    def find(self, key: str, uses: ExitStack) -> Path | None:
+        """As `get`, but it builds nothing."""
         for seal in self._folder.glob(f"{key}.*/seal"):
             entry = seal.parent
             with ExitStack() as claim, suppress(FileNotFoundError):
@@ -115,6 +136,7 @@ class Cache:
         (entry / "size").write_text(str(had))
         self.make_room(max(size - had, 0), cached=True)
         (entry / "size").write_text(str(size))
+        self._built += 1
         build(entry / "data", alive)
         root = os.fsencode(entry / "data")
         tree = trees.scan(root)
@@ -197,6 +219,16 @@ def _has_stalled(turn: Path, not_before: float) -> bool:
         return time.time() > max(turn.stat().st_mtime + STALL_SECONDS, not_before)
     except FileNotFoundError:
         return False
+
+
+def _disk_use(folder: Path) -> int:
+    """Of a folder that other installers may be changing."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += os.lstat(os.path.join(parent, name)).st_size
+    return total
 
 
 def _size(entry: Path) -> int:

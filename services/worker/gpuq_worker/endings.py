@@ -2,22 +2,25 @@
 
 import errno
 import os
+import re
 import signal
-from pathlib import Path
-
-from google.protobuf.message import DecodeError
 
 from gpuq_sdk.errors import GpuqError
+from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1 import job_pb2 as pb
-from gpuq_sdk.v1.records_pb2 import EndingRecord
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 from gpuq_worker.keeper.run import Exit
-from gpuq_worker.workspace import RestoreError
+from gpuq_worker.logs import end_of
+from gpuq_worker.prepare.environments.installer import IndexAwayError
+from gpuq_worker.prepare.restore import RestoreError
+from gpuq_worker.prepare.workspace import Workspace
 
 NOT_FOUND, NOT_RUNNABLE = 127, 126
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
-
-RECORD_VERSION = 1
+_MISSING_MODULE = re.compile(rb"^ModuleNotFoundError: No module named '([\w.]+)'", re.M)
+_MISSING_FILE = re.compile(
+    rb"^FileNotFoundError: .*No such file or directory: '([^/'][^']*)'", re.M
+)
 
 
 def lost(why: str, node_fault: bool = False, started: bool = True) -> Ending:
@@ -26,11 +29,59 @@ def lost(why: str, node_fault: bool = False, started: bool = True) -> Ending:
     )
 
 
-def of_preparation(error: GpuqError | OSError, worker: str) -> Ending:
+def of_preparation(error: GpuqError | OSError, worker: str, has_run: bool = False) -> Ending:
+    """`has_run` says that the job's environment has been built before, so its file is right."""
+    if isinstance(error, IndexAwayError) and has_run:
+        return lost(f"on {worker}, {error}", node_fault=True, started=False)
     if isinstance(error, OSError) and error.errno in DISK_FULL:
         return lost(f"the disk of {worker} is too full ({error.strerror})", True, started=False)
     reason = pb.REASON_RESTORE_FAILED if isinstance(error, RestoreError) else pb.REASON_START_FAILED
     return Ending(outcome=pb.OUTCOME_FAILED, reason=reason, message=text(str(error)))
+
+
+def before_start(ending: Ending) -> Ending:
+    """The ending of a command that came before the job's own."""
+    return Ending(
+        outcome=ending.outcome,
+        reason=ending.reason,
+        message=ending.message,
+        node_fault=ending.node_fault,
+    )
+
+
+def of_setup(ending: Ending) -> Ending:
+    found = before_start(ending)
+    if ending.outcome == pb.OUTCOME_FAILED and not ending.reason:
+        found.reason, found.exit_code = pb.REASON_START_FAILED, ending.exit_code
+        found.message = f"its --setup exited with code {ending.exit_code}; the log has its output"
+    return found
+
+
+def silent_for(seconds: float) -> Ending:
+    why = f"neither printed nor saved for {format_duration(seconds)}, which is its --silence-limit"
+    return Ending(reason=pb.REASON_SILENCE_LIMIT, message=why)
+
+
+def with_likely_cause(ending: Ending, workspace: Workspace) -> Ending:
+    """Adds the remedy for the ways in which a first submit most often fails."""
+    if ending.outcome != pb.OUTCOME_FAILED or ending.message:
+        return ending
+    spec, printed = workspace.spec, end_of(workspace.log)
+    if module := _MISSING_MODULE.search(printed):
+        remedies = [] if spec.workdir else ["send the project with --workdir"]
+        installs = spec.requirements or spec.requirements_file
+        remedies.append(
+            "add it to its requirements" if installs else "install it with --requirements"
+        )
+        ending.message = f"it lacks the module {module[1].decode()}; {', or '.join(remedies)}"
+    elif file := _MISSING_FILE.search(printed):
+        remedy = "if that is a file of your project, send it with --workdir or --input"
+        if spec.workdir:
+            remedy = (
+                "if git ignores that, name it after a ! in .gpuqignore, or send it with --input"
+            )
+        ending.message = text(f"it lacks {os.fsdecode(file[1][:200])}; {remedy}")
+    return ending
 
 
 def output_failed(why: str) -> Ending:
@@ -59,11 +110,16 @@ def of_exit(
     else:
         ending.outcome = pb.OUTCOME_FAILED
         if ending.signal:
-            hint = "; the node may have run out of memory" * (ending.signal == signal.SIGKILL)
-            ending.message = (
-                f"died of signal {ending.signal} ({signal.strsignal(ending.signal)}){hint}"
-            )
+            ending.message = _death(ending.signal)
+        elif 128 < ending.exit_code < 128 + signal.SIGRTMIN:
+            # That is how a shell reports a signal, which a program could also imitate.
+            ending.message = f"a program that it ran probably {_death(ending.exit_code - 128)}"
     return ending
+
+
+def _death(number: int) -> str:
+    hint = "; the node may have run out of memory" if number == signal.SIGKILL else ""
+    return f"died of signal {number} ({signal.strsignal(number)}){hint}"
 
 
 def _of_failed_start(number: int, program: str, worker: str) -> Ending:
@@ -86,21 +142,3 @@ def _of_failed_start(number: int, program: str, worker: str) -> Ending:
 def text(message: str) -> str:
     """File names need not be UTF-8, and the protocol's strings must."""
     return message.encode(errors="backslashreplace").decode()[:1000]
-
-
-def save(record: EndingRecord, folder: Path) -> None:
-    with open(draft := f"{folder}/ending.new", "wb") as file:
-        file.write(record.SerializeToString())
-    os.rename(draft, f"{folder}/ending")
-
-
-def recover(folder: Path, boot_id: str, worker: str) -> EndingRecord:
-    """What an earlier process saved, if its output can be trusted. Else the attempt is lost."""
-    try:
-        found = EndingRecord.FromString((folder / "ending").read_bytes())
-    except (FileNotFoundError, DecodeError):
-        found = EndingRecord()
-    if found.version == RECORD_VERSION and (found.stored or found.boot_id == boot_id):
-        return found
-    ending = lost(f"{worker} was restarted")
-    return EndingRecord(version=RECORD_VERSION, boot_id=boot_id, ending=ending, stored=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,13 @@ STORE_SECONDS = 5.0
 LIVE_SECONDS = 0.05
 
 
+def end_of(spool: Path, start: int = 0) -> bytes:
+    """The last few kilobytes of a log, but nothing before `start`."""
+    with spool.open("rb") as file:
+        file.seek(max(start, os.fstat(file.fileno()).st_size - 8192))
+        return file.read()
+
+
 class LogSender:
     def __init__(self, spool: Path, fence: Fence, remote: Remote) -> None:
         self._spool, self._fence, self._remote = spool, fence, remote
@@ -26,6 +34,19 @@ class LogSender:
     @property
     def is_empty(self) -> bool:
         return not self._size()
+
+    def state(self) -> tuple[int, int]:
+        """Changes whenever the job prints, also once its log has reached the size limit."""
+        try:
+            found = self._spool.stat()
+        except FileNotFoundError:
+            return 0, 0
+        return found.st_size, found.st_mtime_ns
+
+    def silent_seconds(self) -> float | None:
+        """How long ago the job last printed, or None if it has not."""
+        size, changed_ns = self.state()
+        return max(time.time() - changed_ns / 1e9, 0) if size else None
 
     def set_followed(self, followed: bool) -> None:
         if followed != self._followed:
@@ -58,10 +79,7 @@ class LogSender:
                     await self._stirred.wait()
 
     def _size(self) -> int:
-        try:
-            return self._spool.stat().st_size
-        except FileNotFoundError:
-            return 0
+        return self.state()[0]
 
     def _send(self, size: int, store: bool) -> None:
         with self._spool.open("rb") as file:
@@ -70,7 +88,11 @@ class LogSender:
                 data = os.pread(file.fileno(), min(LOG_BLOCK, size - offset), offset)
                 last = offset + len(data) >= size
                 request = AppendLogRequest(
-                    fence=self._fence, offset=offset, data=data, store=store and last
+                    fence=self._fence,
+                    offset=offset,
+                    data=data,
+                    store=store and last,
+                    silent_seconds=self.silent_seconds() or 0,
                 )
                 self._sent = self._remote.call(lambda to: to.workers.AppendLog, request).next_offset
                 if last and self._sent >= size:

@@ -11,22 +11,23 @@ import click
 
 from gpuq_sdk import join as joins
 from gpuq_sdk import program
-from gpuq_sdk.contract import DEFAULT_PORT, VERSION, check_name
+from gpuq_sdk.contract import DEFAULT_PORT, DISTRIBUTION, check_name
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.files import try_lock
 from gpuq_sdk.program import DURATION, SIZE, setting
 from gpuq_sdk.supervision import Part, Process
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Join
-from gpuq_worker import environments, supervisor
 from gpuq_worker import gpu as gpus
+from gpuq_worker import supervisor
 from gpuq_worker.node import Node
+from gpuq_worker.prepare.environments.interpreter import find_python
 
 SELF = [sys.executable, "-P", "-m", "gpuq_worker"]
 _M_ARENA_MAX = -8
 
 
 @click.command(context_settings={"show_default": True})
-@click.version_option(VERSION)
+@click.version_option(package_name=DISTRIBUTION)
 @setting("--join", default="", help="The join string. Prefer the variable: flags show in `ps`.")
 @setting("--gpu", type=click.IntRange(0), help="Be one worker, for the GPU with this index.")
 @setting("--cpu", is_flag=True, help="Be one worker, without a GPU.")
@@ -113,7 +114,7 @@ def _check(flags: dict[str, Any]) -> Join:
     classes = (name for each in flags["classes"] for name in each.lower().split(","))
     flags["classes"] = [check_name("class", name) for name in classes]
     flags["allow_user"] = [check_name("user", n) for e in flags["allow_user"] for n in e.split(",")]
-    flags["python"] = environments.find_python(flags["python"])
+    flags["python"] = find_python(flags["python"])
     default_dir = joins.home() / "nodes" / flags["node"]
     flags["state_dir"] = (flags["state_dir"] or default_dir).expanduser().resolve()
     if flags["coordinator"]:
@@ -156,6 +157,7 @@ def _work(flags: dict[str, Any], join: Join, node: Node, name: str, gpu: Gpu | N
     getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(_M_ARENA_MAX, 1)
     from gpuq_worker.agent import Agent, Settings
 
+    node.run_jobs_in(joins.home().resolve(), join.ca)
     settings = Settings(
         name=name,
         node_name=flags["node"],

@@ -1,15 +1,17 @@
 """The state folder, which a node's workers share."""
 
+import fcntl
 import os
 import secrets
 import shutil
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 
 import psutil
 
 from gpuq_sdk.errors import StateError
-from gpuq_sdk.files import remove_tree, write_private
+from gpuq_sdk.files import remove_tree, try_lock, write_private
 from gpuq_sdk.units import MIB
 
 FORMAT = "1"
@@ -20,7 +22,9 @@ DISK_RESERVE = 16 * MIB
 class Node:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.jobs, self.cache, self.trash = root / "jobs", root / "cache", root / "trash"
+        self.cache, self.trash = root / "cache", root / "trash"
+        self.run_dir = root
+        """Holds the folders of the jobs that run, and the keepers' locks."""
         root.mkdir(parents=True, exist_ok=True, mode=0o700)
         if (found := self._settle("format", FORMAT)) != FORMAT:
             raise StateError(
@@ -31,6 +35,33 @@ class Node:
             folder.mkdir(exist_ok=True)
         self.id = self._settle("id", secrets.token_hex(8))
         self.boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+    @property
+    def jobs(self) -> Path:
+        return self.run_dir / "jobs"
+
+    def run_jobs_in(self, home: Path, cluster: bytes) -> None:
+        """Keeps the node's name out of its jobs' paths, if its state folder lies in `home`.
+
+        Trainers record absolute paths, which then hold on every node with the same home. Workers
+        can share that place only if their keepers can signal each other and their job ids mean the
+        same. So the first claims it for its machine and cluster until the last of them has exited,
+        and any other, as on a home that is mounted over the network, keeps to its state folder.
+        """
+        if not self.root.is_relative_to(home) or self.root.stat().st_dev != home.stat().st_dev:
+            return
+        claim = f"{self.boot_id} {os.readlink('/proc/self/ns/pid')} {sha256(cluster).hexdigest()}"
+        for folder in (home / "jobs", home / "locks"):
+            folder.mkdir(exist_ok=True, mode=0o700)
+        file = home / "jobs" / "claim"
+        with (home / "jobs" / "claim.lock").open("w") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            if (unclaimed := try_lock(file)) is not None:
+                os.close(unclaimed)
+                file.write_text(claim)
+            # The shared lock is held for the rest of this process's life.
+            if file.read_text() == claim and try_lock(file, shared=True) is not None:
+                self.run_dir = home
 
     def worker_dir(self, name: str) -> Path:
         return self.root / "workers" / name

@@ -13,8 +13,9 @@ from gpuq_sdk.snapshot.remote import Remote
 from gpuq_worker.cache import Cache
 from gpuq_worker.folders import Folders
 from gpuq_worker.health import Health
-from gpuq_worker.keeper_link import KeeperLink
 from gpuq_worker.node import Node
+from gpuq_worker.prepare.environments.node_python import NodePython
+from gpuq_worker.runtime.keeper_client import KeeperClient
 
 
 @dataclass
@@ -24,16 +25,18 @@ class Site:
     attempts: Path
     folders: Folders
     cache: Cache
-    keeper: KeeperLink
+    keeper: KeeperClient
     health: Health
     connection: Connection
     """For logs and URLs. The stream has a connection of its own, which they cannot delay."""
     http: Http
-    python: str
+    python: NodePython
     job_env: dict[str, str]
     on_change: Callable[[bool], None]
     """Tells the coordinator of a change: at once if given True, else in a moment."""
     link: Link = field(default_factory=Link)
+    features: frozenset[str] = frozenset()
+    """Those of the coordinator."""
     acknowledged_at: float = 0
     """When the last beat that the coordinator acknowledged was sent."""
 

@@ -4,7 +4,7 @@ import click
 
 from gpuq_cli import completion, job_views
 from gpuq_cli.output import Format, formatted, say
-from gpuq_cli.session import connect, require_some, selects_jobs
+from gpuq_cli.session import CHECKPOINT, connect, require_some, selects_jobs
 from gpuq_sdk.models import Job
 from gpuq_sdk.program import DURATION
 from gpuq_sdk.selection import Jobs
@@ -15,7 +15,7 @@ from gpuq_sdk.units import format_ids
 @selects_jobs(changes=True)
 @formatted
 def cancel(format: Format, jobs: Jobs, dry_run: bool) -> None:
-    """Stops jobs: SIGTERM, then SIGKILL after their grace period. Their output is kept."""
+    """Stops jobs: their stop signal, then SIGKILL after their grace period. Their output is kept."""
     require_some(jobs)
     with connect() as client:
         _report(format, client.cancel(jobs, dry_run=dry_run), dry_run, "Cancelled", "unfinished")
@@ -24,12 +24,13 @@ def cancel(format: Format, jobs: Jobs, dry_run: bool) -> None:
 @click.command()
 @selects_jobs(changes=True)
 @click.option("--fresh", is_flag=True, help="Start from nothing, not from the checkpoint.")
+@CHECKPOINT
 @formatted
-def retry(format: Format, jobs: Jobs, dry_run: bool, fresh: bool) -> None:
+def retry(format: Format, jobs: Jobs, dry_run: bool, fresh: bool, checkpoint: int | None) -> None:
     """Queues failed or cancelled jobs again, with the jobs that failed by depending on them."""
     require_some(jobs)
     with connect() as client:
-        changed = client.retry(jobs, fresh=fresh, dry_run=dry_run)
+        changed = client.retry(jobs, fresh=fresh, checkpoint=checkpoint, dry_run=dry_run)
     _report(format, changed, dry_run, "Queued", "failed or cancelled")
 
 

@@ -1,12 +1,13 @@
 """gpuqctl fetch."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from gpuq_cli import output
 from gpuq_cli.output import Format, formatted, note, say
-from gpuq_cli.session import connect, require_some, selects_jobs
+from gpuq_cli.session import CHECKPOINT, connect, require_some, selects_jobs
 from gpuq_sdk.client import Client
 from gpuq_sdk.errors import NotFoundError
 from gpuq_sdk.program import printable
@@ -24,6 +25,8 @@ from gpuq_sdk.units import format_ids, format_size
     metavar="DIR|FILE.tar.gz",
     help="Default: job-ID, or jobs.",
 )
+@CHECKPOINT
+@click.option("--code", is_flag=True, help="The workdir and script as they were submitted.")
 @click.option("--include", multiple=True, metavar="GLOB", help="Only these files or folders.")
 @click.option("--list", "only_list", is_flag=True, help="Only list the files.")
 @click.option("--force", is_flag=True, help="Overwrite local files that differ.")
@@ -32,9 +35,9 @@ def fetch(
     format: Format,
     jobs: Jobs,
     destination: Path | None,
-    include: tuple[str, ...],
     only_list: bool,
     force: bool,
+    **choice: Any,
 ) -> None:
     """Brings a job's final output, or its newest checkpoint. Several jobs go to DIR/ID."""
     ranges = id_ranges(require_some(jobs).ids)
@@ -42,27 +45,25 @@ def fetch(
     single = len(ranges) == 1 and ranges[0][0] == ranges[0][1] and jobs == Jobs(jobs.ids)
     with connect() as client:
         if only_list:
-            _list(client, format, jobs, include, single)
+            _list(client, format, jobs, choice, single)
             return
         if single:
             job, destination = client.get(ranges[0][0]), destination or Path(f"job-{ranges[0][0]}")
-            client.fetch(job.id, destination, include=include, force=force)
+            client.fetch(job.id, destination, force=force, **choice)
             places = {job.id: destination}
         else:
             destination = destination or Path("jobs")
-            ids = client.fetch_all(jobs, destination, include=include, force=force)
+            ids = client.fetch_all(jobs, destination, force=force, **choice)
             places = {i: destination / str(i) if destination.is_dir() else destination for i in ids}
     shown = [{"id": job_id, "path": str(path)} for job_id, path in places.items()]
     format.show(shown, places, lambda: say(f"Fetched {format_ids(list(places))} to {destination}"))
 
 
-def _list(
-    client: Client, format: Format, jobs: Jobs, include: tuple[str, ...], single: bool
-) -> None:
+def _list(client: Client, format: Format, jobs: Jobs, choice: dict[str, Any], single: bool) -> None:
     files = []
     for job in client.jobs(jobs):
         try:
-            sizes = client.files(job.id, include=include)
+            sizes = client.files(job.id, **choice)
         except NotFoundError as nothing:
             if single:
                 raise

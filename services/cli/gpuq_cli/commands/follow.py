@@ -74,6 +74,8 @@ def wait_for(
         ended = client.wait_all(jobs, timeout=timeout)
         if not ended:
             raise NotFoundError("no job matches; `gpuqctl status --all` lists the jobs")
+        if format.json:
+            ended = _with_specs(client, ended)
     except KeyboardInterrupt:
         ranges = id_ranges(jobs.ids if isinstance(jobs, Jobs) else jobs)
         named = " ".join(str(a) if a == b else f"{a}-{b}" for a, b in ranges) or "JOBS"
@@ -85,6 +87,13 @@ def wait_for(
         format.jobs(ended, lambda: _summarise(ended))
     unsuccessful = [job for job in ended if job.state is not JobState.COMPLETED]
     return (unsuccessful[0].exit_code or 1) if unsuccessful else 0
+
+
+def _with_specs(client: Client, jobs: list[Job]) -> list[Job]:
+    """The same jobs with their commands and options, unless one has been removed meanwhile."""
+    listed = client.jobs(f"{jobs[0].id}-{jobs[-1].id}", with_specs=True)
+    found = {job.id: job for job in listed if job.state.final}
+    return [found.get(job.id, job) for job in jobs]
 
 
 def _failed(error: GpuqError) -> int:

@@ -62,11 +62,13 @@ def _screenful(client: Client, jobs: Jobs, everything: bool) -> None:
     say(summary if len(summary) <= columns else summary[: columns - 1] + "…")
 
 
-def _current(client: Client, most_queued: int | None) -> list[Job]:
-    queued = client.jobs(Jobs(states=["QUEUED"]), limit=most_queued)
-    running = client.jobs(Jobs(states=["RUNNING", "PENDING_REVIEW"]))
+def _current(client: Client, most_queued: int | None, with_specs: bool = False) -> list[Job]:
+    queued = client.jobs(Jobs(states=["QUEUED"]), limit=most_queued, with_specs=with_specs)
+    running = client.jobs(Jobs(states=["RUNNING", "PENDING_REVIEW"]), with_specs=with_specs)
     # Later reads win, so a job that moved on between them is shown once.
-    latest = {job.id: job for job in (*queued, *running, *client.recently_finished())}
+    latest = {
+        job.id: job for job in (*queued, *running, *client.recently_finished(with_specs=with_specs))
+    }
     return [latest[job_id] for job_id in sorted(latest)]
 
 
@@ -74,10 +76,10 @@ def _show(client: Client, format: Format, jobs: Jobs, everything: bool) -> None:
     if (job_id := _one(jobs)) is not None:
         _show_one(client, format, job_id)
     elif everything or jobs != Jobs():
-        found = client.jobs(jobs)
+        found = client.jobs(jobs, with_specs=format.json)
         format.jobs(found, lambda: job_views.job_table(found) if found else say("No job matches."))
     else:
-        found = _current(client, None if format.json or format.quiet else QUEUED_SHOWN)
+        found = _current(client, None if format.json or format.quiet else QUEUED_SHOWN, format.json)
         format.jobs(found, lambda: _overview(client, found))
 
 

@@ -11,7 +11,7 @@ from gpuq_cli.output import Format, formatted, note, say
 from gpuq_cli.session import connect
 from gpuq_sdk import join as joins
 from gpuq_sdk.admin import ROLES
-from gpuq_sdk.contract import VERSION
+from gpuq_sdk.contract import DISTRIBUTION, version
 from gpuq_sdk.program import DURATION
 
 VENV = "~/.gpuq-venv"
@@ -97,9 +97,9 @@ def revoke(format: Format, name: str, force: bool) -> None:
 
 def _requirement() -> tuple[str, str]:
     """How to install what runs here, and a remark if another machine cannot do just that."""
-    origin = json.loads(metadata.distribution("gpuqctl").read_text("direct_url.json") or "{}")
+    origin = json.loads(metadata.distribution(DISTRIBUTION).read_text("direct_url.json") or "{}")
     if not origin:
-        return f"gpuqctl=={VERSION}", ""
+        return f"{DISTRIBUTION}=={version()}", ""
     url, git = origin["url"], origin.get("vcs_info")
     requirement = f"git+{url}@{git['commit_id']}" if git else url
     if url.startswith("file:"):

@@ -5,7 +5,7 @@ import sys
 
 from gpuq_cli.local.cluster import LOOPBACK, SERVER_NAME, Cluster, Config
 from gpuq_sdk import join as joins
-from gpuq_sdk.contract import VERSION
+from gpuq_sdk.contract import version
 from gpuq_sdk.supervision import Part
 from gpuq_sdk.v1.fleet_pb2 import Join
 
@@ -94,7 +94,7 @@ def coordinator(cluster: Cluster, config: Config) -> Part:
         "worker_ttl": f"{config.worker_ttl:f}",
         "upload_timeout": f"{config.upload_timeout:f}",
         "keep": f"{config.keep:f}",
-        "release": VERSION,
+        "release": version(),
     }
     env = {f"GPUQ_{name.upper()}": str(value) for name, value in settings.items()}
     command = [sys.executable, "-P", "-m", "gpuq_coordinator"]

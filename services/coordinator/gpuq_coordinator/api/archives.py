@@ -13,18 +13,18 @@ from typing import Any, TypeVar
 
 from gpuq_coordinator.api import snapshots
 from gpuq_coordinator.api.gate import Call
-from gpuq_coordinator.rules import uploads
+from gpuq_coordinator.rules import uploads, views
 from gpuq_coordinator.rules.state import State
 from gpuq_coordinator.storage.collector import Download
 from gpuq_coordinator.storage.store import Store
 from gpuq_sdk.contract import WORKDIR
 from gpuq_sdk.errors import InvalidArgumentError, UnavailableError
-from gpuq_sdk.snapshot import archive
+from gpuq_sdk.snapshot import archive, code
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.writer import Writer
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1 import job_service_pb2 as api
-from gpuq_sdk.v1.job_pb2 import Snapshot
+from gpuq_sdk.v1.job_pb2 import Job, Snapshot
 from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadRequest, Scope
 
 T = TypeVar("T")
@@ -86,34 +86,46 @@ async def receive_output(
     async def send_part(part: bytes) -> None:
         await send(api.ReceiveOutputResponse(data=part))
 
-    await stream_output(call, request.job_id, request.path, send_part)
+    await stream_output(call, request, send_part)
 
 
 async def stream_output(
-    call: Call, job_id: int, path: str, send: Callable[[bytes], Awaitable[None]], gzip: bool = False
+    call: Call,
+    request: api.ReceiveOutputRequest,
+    send: Callable[[bytes], Awaitable[None]],
+    gzip: bool = False,
 ) -> None:
     collector, download_id = call.term.collector, secrets.token_hex(8)
+    if request.code and request.checkpoint:
+        raise InvalidArgumentError("ask for the code or for a checkpoint, not both")
 
-    def locate(state: State, now: float) -> Download:
-        download = Download(*uploads.locate_output(state, now, job_id))
+    def locate(state: State, now: float) -> tuple[Download, Job]:
+        job = views.describe(state, now, request.job_id, with_spec=request.code)
+        if request.code:
+            download = Download(*uploads.locate_workdir(state, call.caller, state.job(job.id)))
+        else:
+            download = Download(*uploads.locate_output(state, now, job.id, request.checkpoint))
         collector.spare(download_id, download)
-        return download
+        return download, job
 
     async def send_part(part: bytes) -> None:
         collector.spare(download_id, download)
         await send(part)
 
     def read(bridge: _Bridge) -> None:
-        reader = Reader(download.snapshot, _Objects(call.term.store, download.area))
+        objects = _Objects(call.term.store, download.area)
+        reader = (
+            code.reader_of(job, objects) if request.code else Reader(download.snapshot, objects)
+        )
         stream = io.BufferedWriter(_Outgoing(lambda part: bridge.wait(send_part(part))), MIB)
-        if path:
-            archive.write_file(reader, path, stream)
+        if request.path:
+            archive.write_file(reader, request.path, stream)
         else:
             archive.write_tar([(b"", reader)], stream, gzip)
         stream.flush()
 
     try:
-        download = await call.term.engine.apply(locate)
+        download, job = await call.term.engine.apply(locate)
         await _Bridge().run(read)
     finally:
         collector.downloads.pop(download_id, None)

@@ -8,12 +8,14 @@ from gpuq_coordinator.api.gate import ADMINS, ANYONE, USERS, Call, Routes
 from gpuq_coordinator.rules import admin, views
 from gpuq_coordinator.rules.state import State
 from gpuq_coordinator.term import hash_secret
-from gpuq_sdk.contract import VERSION
+from gpuq_sdk import features
+from gpuq_sdk.contract import version
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 from gpuq_sdk.v1.fleet_pb2 import ROLE_WORKER, Join
 
 MAX_PAGE = 1000
+VERSION = version()
 
 
 async def get_cluster(call: Call, request: api.GetClusterRequest) -> api.GetClusterResponse:
@@ -21,6 +23,7 @@ async def get_cluster(call: Call, request: api.GetClusterRequest) -> api.GetClus
         response = api.GetClusterResponse(
             cluster_id=state.cluster.id,
             version=VERSION,
+            features=sorted(features.ALL),
             caller=call.token,
             worker_ttl_seconds=state.settings.worker_ttl,
         )

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from gpuq_coordinator.api import archives, listing, logs
 from gpuq_coordinator.api.gate import REVIEWERS, USERS, Call, Routes
-from gpuq_coordinator.rules import commands, reviews, submit, views
+from gpuq_coordinator.rules import commands, rerun, reviews, submit, views
 from gpuq_coordinator.rules.state import FINAL
 from gpuq_sdk.v1 import job_service_pb2 as api
 
@@ -17,13 +17,21 @@ REFRESH_SECONDS = 2
 
 
 async def submit_job(call: Call, request: api.SubmitJobRequest) -> api.SubmitJobResponse:
-    call.term.upkeep.check_room(
-        request.ByteSize()
-        + RECORD_BYTES * min(submit.count_of(request), submit.MAX_JOBS_PER_SUBMIT)
-    )
+    _check_room(call, request)
     return await call.term.engine.apply(
         submit.submit, call.caller, request, secrets.token_bytes(32)
     )
+
+
+async def rerun_job(call: Call, request: api.RerunJobRequest) -> api.RerunJobResponse:
+    _check_room(call, request.changes)
+    made = await call.term.engine.apply(rerun.rerun, call.caller, request, secrets.token_bytes(32))
+    return api.RerunJobResponse(submitted=made)
+
+
+def _check_room(call: Call, request: api.SubmitJobRequest) -> None:
+    count = min(submit.count_of(request), submit.MAX_JOBS_PER_SUBMIT)
+    call.term.upkeep.check_room(request.ByteSize() + RECORD_BYTES * count)
 
 
 async def get_job(call: Call, request: api.GetJobRequest) -> api.GetJobResponse:
@@ -90,6 +98,7 @@ async def review_job(call: Call, request: api.ReviewJobRequest) -> api.ReviewJob
 
 ROUTES: Routes = {
     "SubmitJob": (USERS, submit_job),
+    "RerunJob": (USERS, rerun_job),
     "GetJob": (USERS, get_job),
     "ListJobs": (USERS, listing.list_jobs),
     "WatchJob": (USERS, watch_job),

@@ -13,9 +13,19 @@ from gpuq_sdk.v1.records_pb2 import JobRecord
 
 MAX_PAGE = 1000
 WIDEST_WINDOW = 2000
+MAX_SPEC_BYTES = 8 << 20
 
 
 async def list_jobs(call: Call, request: api.ListJobsRequest) -> api.ListJobsResponse:
+    page = await _page(call, request)
+    if not request.with_specs:
+        return page
+    jobs = await call.term.engine.apply(views.add_specs, list(page.jobs), MAX_SPEC_BYTES)
+    token = page.next_page_token if len(jobs) == len(page.jobs) else str(jobs[-1].id)
+    return api.ListJobsResponse(jobs=jobs, next_page_token=token)
+
+
+async def _page(call: Call, request: api.ListJobsRequest) -> api.ListJobsResponse:
     engine, selector = call.term.engine, request.selector
     if request.recently_finished:
         return api.ListJobsResponse(jobs=await engine.apply(_recently_finished, selector))

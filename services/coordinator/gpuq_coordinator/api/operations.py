@@ -12,7 +12,7 @@ from pyetcd import etcdrpc
 from gpuq_coordinator.api.gate import Call
 from gpuq_coordinator.rules.state import State, Table
 from gpuq_coordinator.state.etcd import EtcdError, end_of
-from gpuq_coordinator.state.layout import FORMAT, RECORDS
+from gpuq_coordinator.state.layout import FORMATS, RECORDS, check_features, format_of
 from gpuq_coordinator.storage.store import PROBE
 from gpuq_sdk.errors import InvalidArgumentError, LimitError, StateError, UnavailableError
 from gpuq_sdk.units import MIB, format_size
@@ -26,8 +26,10 @@ async def backup(
     call: Call, request: api.BackupRequest, send: Callable[[api.BackupResponse], Awaitable[None]]
 ) -> None:
     database, root = call.term.database, call.term.database.layout.root
-    part, size = api.BackupPart(format=int(FORMAT), prefix=call.term.config.store.prefix), 0
+    part, size = api.BackupPart(prefix=call.term.config.store.prefix), 0
     async for pair in database.etcd.scan(root, end_of(root)):
+        # Read after the scan has begun, so it covers every record in it.
+        part.format = format_of(call.term.engine.state.cluster)
         part.records[pair.key[len(root) :].decode()] = pair.value
         if (size := size + len(pair.key) + len(pair.value)) > MIB:
             await send(api.BackupResponse(part=part))
@@ -42,6 +44,7 @@ async def restore(call: Call, requests: AsyncIterator[api.RestoreRequest]) -> ap
     await term.engine.apply(_check_empty)
     records = await _read_backup(call, requests)
     cluster = records.pop(layout.key(Table.CLUSTER, ""))
+    check_features(cluster, "the backup")
     # Ids and generations go back, so nothing that a worker still holds may count.
     cluster.id = secrets.token_hex(8)
     jobs = sum(key.startswith((layout.table(Table.JOBS), layout.finished)) for key in records)
@@ -68,9 +71,9 @@ async def _read_backup(call: Call, requests: AsyncIterator[api.RestoreRequest]) 
     part, size = api.BackupPart(), 0
     async for request in requests:
         part = request.part
-        if part.format != int(FORMAT):
+        if part.format not in FORMATS:
             raise InvalidArgumentError(
-                f"the backup has format {part.format}, and this release reads format {int(FORMAT)}"
+                f"the backup has format {part.format}, and this release reads formats up to {FORMATS[-1]}"
             )
         if part.prefix != prefix:
             raise StateError(

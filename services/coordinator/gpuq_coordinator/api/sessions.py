@@ -15,6 +15,7 @@ from gpuq_coordinator.state import etcd as ops
 from gpuq_coordinator.state.database import Database
 from gpuq_coordinator.state.engine import Engine
 from gpuq_coordinator.state.etcd import EtcdError
+from gpuq_sdk import features
 from gpuq_sdk.contract import BEATS_PER_TTL, check_name
 from gpuq_sdk.errors import AlreadyExistsError, GpuqError, InvalidArgumentError, UnavailableError
 from gpuq_sdk.v1 import worker_service_pb2 as wire
@@ -75,7 +76,12 @@ class Sessions:
         try:
             await self._admit(token, hello, session)
             log.info("%s connected", session.name)
-            welcome = wire.Welcome(cluster_id=self._engine.state.cluster.id, ttl_seconds=self._ttl)
+            welcome = wire.Welcome(
+                cluster_id=self._engine.state.cluster.id,
+                ttl_seconds=self._ttl,
+                protocol=workers.agreed_protocol(hello),
+                features=sorted(features.ALL),
+            )
             await send(wire.ConnectResponse(welcome=welcome))
             async with asyncio.TaskGroup() as group:
                 reader = group.create_task(self._read(session, requests))

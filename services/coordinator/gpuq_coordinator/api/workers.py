@@ -15,7 +15,7 @@ async def connect(call: Call, requests: AsyncIterator[wire.ConnectRequest], send
 
 async def append_log(call: Call, request: wire.AppendLogRequest) -> wire.AppendLogResponse:
     term, fence = call.term, request.fence
-    job = await term.engine.apply(attempts.check_fence, call.token.name, fence)
+    job = await term.engine.apply(attempts.on_log, call.token.name, request)
     log_id = LogId.of(job, fence.generation)
     try:
         size = await term.logs.append(log_id, request.offset, request.data, request.store)

@@ -2,6 +2,7 @@
 
 from gpuq_coordinator.rules import fleet, jobs, suspects
 from gpuq_coordinator.rules.state import OPEN, Measure, Run, State, Table, Worker, set_time
+from gpuq_sdk import features
 from gpuq_sdk.errors import FencedError, UnavailableError
 from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -13,6 +14,7 @@ MAX_BACKOFF = 300
 # These keep a job's record within what etcd takes.
 MAX_ATTEMPTS = 2000
 EXPLAINED_ATTEMPTS = 50
+OUTPUT_TIME_RESOLUTION = 0.5
 _OUTCOMES = {number: name.removeprefix("OUTCOME_") for name, number in pb.Outcome.items()}
 
 
@@ -32,6 +34,8 @@ def open_attempt(state: State, now: float, job: JobRecord, team: list[Worker]) -
         job.ClearField("result")
         job.ClearField("upload")
         state.changes.untidy_jobs.add(job.id)
+    if features.SAVED_PATHS in team[0].kind.lacks:
+        jobs.add_note(job, f"{team[0].name} runs an older release, which keeps only output/")
     state.save(job)
     occupy(state, job, team)
     state.runs[job.id].sent_at = 0 if review else now
@@ -147,7 +151,14 @@ def lost_after(state: State, job: JobRecord, worker: Worker) -> float:
 
 def close(state: State, now: float, job: JobRecord, ending: wire.Ending) -> None:
     """Closes the open attempt, and finishes or requeues its job."""
+    if ending.outcome not in _OUTCOMES:
+        # A newer worker's outcome must not reach the clients of the first release, which raise on it.
+        ending = wire.Ending(
+            outcome=pb.OUTCOME_LOST, message=ending.message, started=ending.started
+        )
     attempt = job.attempts[-1]
+    if printed_at := state.runs[job.id].last_output_at:
+        set_time(attempt.last_output_at, printed_at)
     attempt.outcome, attempt.signal = ending.outcome, ending.signal
     asked = attempt.message if ending.outcome != pb.OUTCOME_COMPLETED else ""
     attempt.message = ending.message[:1000] or asked
@@ -177,7 +188,7 @@ def close(state: State, now: float, job: JobRecord, ending: wire.Ending) -> None
         jobs.finish(state, now, job, pb.JOB_STATE_FAILED, *failure)
     else:
         job.state = pb.JOB_STATE_QUEUED
-        state.measure(Measure.REQUEUE, label=_OUTCOMES.get(ending.outcome, "UNKNOWN"))
+        state.measure(Measure.REQUEUE, label=_OUTCOMES[ending.outcome])
         jobs.enqueue(state, now, job)
 
 
@@ -212,14 +223,15 @@ def _spend_budget(
 
 
 def _failure(job: JobRecord, ending: wire.Ending) -> tuple[pb.Reason.ValueType, str]:
+    if ending.reason:
+        return ending.reason, job.attempts[-1].message
     if ending.outcome == pb.OUTCOME_TIMED_OUT:
         limit = format_duration(job.time_limit_seconds)
         return pb.REASON_TIME_LIMIT, f"ran past its time limit of {limit}"
-    if ending.reason:
-        return ending.reason, job.attempts[-1].message
     if ending.signal:
         return pb.REASON_EXIT_CODE, job.attempts[-1].message or f"died of signal {ending.signal}"
-    return pb.REASON_EXIT_CODE, f"exited with code {ending.exit_code}"
+    cause = f": {job.attempts[-1].message}" if ending.message else ""
+    return pb.REASON_EXIT_CODE, f"exited with code {ending.exit_code}{cause}"
 
 
 def can_reopen(job: JobRecord, generation: int) -> bool:
@@ -273,6 +285,21 @@ def check_fence(state: State, now: float, token: str, fence: wire.Fence) -> JobR
     raise FencedError(
         f"attempt {fence.generation} of job {fence.job_id} is not open on a worker of this token"
     )
+
+
+def on_log(state: State, now: float, token: str, request: wire.AppendLogRequest) -> JobRecord:
+    """Checks the fence of an addition to a log, and notes that the job has printed."""
+    job = check_fence(state, now, token, request.fence)
+    note_output(state.runs[job.id], now, request.silent_seconds)
+    return job
+
+
+def note_output(run: Run, now: float, silent_seconds: float) -> None:
+    """Workers report an age rather than a time, since their clocks may be wrong."""
+    printed_at = now - silent_seconds
+    # Reports of one and the same line differ by the time that each took to arrive.
+    if run.last_output_at + OUTPUT_TIME_RESOLUTION < printed_at <= now:
+        run.last_output_at = printed_at
 
 
 def record_refusal(state: State, job: JobRecord, generation: int) -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Container
 
-from gpuq_coordinator.rules import attempts, jobs, reasons, selection, specs, views
+from gpuq_coordinator.rules import attempts, checkpoints, jobs, reasons, selection, specs, views
 from gpuq_coordinator.rules.state import FINAL, Caller, State, Table
+from gpuq_sdk.checkpoints import find_checkpoint
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.units import format_ids
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -32,6 +33,7 @@ def cancel(
 def update(
     state: State, now: float, caller: Caller, request: api.UpdateJobsRequest
 ) -> api.UpdateJobsResponse:
+    specs.refuse_unknown_fields(request)
     moves = request.HasField("target") or bool(request.classes)
     if not (moves or request.HasField("priority") or request.HasField("time_limit_seconds")):
         raise InvalidArgumentError(
@@ -84,9 +86,12 @@ def retry(
     state: State, now: float, caller: Caller, request: api.RetryJobsRequest, ids: list[int]
 ) -> list[pb.Job]:
     """`ids` are the finished jobs that the selector matched when etcd was searched."""
+    specs.refuse_unknown_fields(request)
     _check_states(state, request.selector, RETRIABLE, "a failed or cancelled job")
     named = _finished(state, ids, RETRIABLE)
     selection.check_owner(caller, named)
+    if request.checkpoint:
+        _check_chosen_checkpoint(named, request)
     chosen = _with_dependants(state, named)
     state.recall(Table.SUBMISSIONS, (job.submission_id for job in chosen.values()))
     sources = {job.submission_id: jobs.named_jobs(state.spec(job)) for job in chosen.values()}
@@ -105,6 +110,8 @@ def retry(
                     "--fresh would drop; wait for it or cancel it first"
                 )
     if not request.dry_run:
+        if request.checkpoint:
+            checkpoints.put_first(named[0], request.checkpoint)
         for job in revived:
             _reset(state, job, fresh=request.fresh)
         for job in revived:
@@ -114,6 +121,16 @@ def retry(
             if job.state == pb.JOB_STATE_QUEUED:
                 jobs.enqueue(state, now, job)
     return views.after_change(state, now, revived)
+
+
+def _check_chosen_checkpoint(named: list[JobRecord], request: api.RetryJobsRequest) -> None:
+    if request.fresh:
+        raise InvalidArgumentError("--fresh contradicts --checkpoint; leave one out")
+    if len(named) != 1:
+        raise InvalidArgumentError(
+            "each job numbers its own checkpoints; give --checkpoint one job"
+        )
+    find_checkpoint(named[0].id, named[0].checkpoints, request.checkpoint)
 
 
 def _with_dependants(state: State, named: list[JobRecord]) -> dict[int, JobRecord]:
@@ -145,6 +162,10 @@ def _check_retriable(state: State, job: JobRecord, chosen: dict[int, JobRecord])
     submission = state.submission(job)
     if _lacks_uploads(state, job):
         raise StateError(f"the inputs of job {job.id} never arrived; submit it again")
+    spec = submission.record.spec
+    if spec.resume_checkpoint and not job.checkpoints:
+        source_checkpoints = state.jobs[spec.resume_from].checkpoints
+        find_checkpoint(spec.resume_from, source_checkpoints, spec.resume_checkpoint)
     for source_id in (job.previous, *jobs.must_succeed(submission.record.spec)):
         source = state.jobs.get(source_id)
         if source is not None and source.state in RETRIABLE and source_id not in chosen:
@@ -211,6 +232,8 @@ def _check_states(state: State, selector: api.Selector, allowed: Container[int],
         job = state.jobs[job_id]
         if job.state not in allowed:
             remedy = "; cancel it or wait for it first" if job.state not in FINAL else ""
+            if job.state == pb.JOB_STATE_COMPLETED and allowed is RETRIABLE:
+                remedy = f"; `gpuqctl rerun {job_id}` runs it again as a new job"
             raise StateError(
                 f"job {job_id} is {views.state_name(job)}, and this needs {what}{remedy}"
             )

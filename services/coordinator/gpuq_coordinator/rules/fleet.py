@@ -2,6 +2,7 @@
 
 from gpuq_coordinator.rules.lanes import Kind, Lane
 from gpuq_coordinator.rules.state import State, Worker
+from gpuq_sdk import features
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.records_pb2 import WorkerRecord
 
@@ -92,6 +93,7 @@ def _kind(state: State, record: WorkerRecord) -> Kind:
     return Kind(
         cpu_only=not info.HasField("gpu"),
         reviewed=info.approval_timeout_seconds > 0,
+        lacks=tuple(sorted(features.OF_WORKERS.difference(info.features))),
         vram=info.gpu.memory_bytes,
         # Like machines differ by a few pages, which must not make each a kind of its own.
         ram=info.ram_bytes // (64 * MIB) * (64 * MIB),

@@ -5,9 +5,11 @@ from heapq import heappush
 
 from sortedcontainers import SortedList
 
-from gpuq_coordinator.rules import fleet
+from gpuq_coordinator.rules import fleet, outputs
 from gpuq_coordinator.rules.lanes import Needs
 from gpuq_coordinator.rules.state import FINAL, Measure, State, Submission, Table
+from gpuq_sdk import features
+from gpuq_sdk.options import features_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 
@@ -26,11 +28,16 @@ def named_jobs(spec: pb.JobSpec) -> list[int]:
 
 
 def needs_of(state: State, job: JobRecord) -> Needs:
-    return needs_from(job, state.submission(job).record)
+    return needs_from(state, job, state.submission(job).record)
 
 
-def needs_from(job: JobRecord, record: SubmissionRecord) -> Needs:
+def needs_from(state: State, job: JobRecord, record: SubmissionRecord) -> Needs:
     spec = record.spec
+    needed = features_of(spec) & features.OF_WORKERS
+    if job.checkpoints or spec.resume_from:
+        restorable = outputs.resume_source(state, job, spec).checkpoints
+        if any(checkpoint.outside_output for checkpoint in restorable):
+            needed |= {features.SAVED_PATHS}
     return Needs(
         max(spec.gpus, 1) if spec.vram_bytes else spec.gpus,
         spec.vram_bytes,
@@ -42,6 +49,7 @@ def needs_from(job: JobRecord, record: SubmissionRecord) -> Needs:
         job.priority,
         tuple(job.rejected_by[:]),
         record.id if record.max_parallel else 0,
+        needed,
     )
 
 
@@ -105,6 +113,15 @@ def admit(state: State, now: float, job: JobRecord) -> None:
 def admit_all(state: State, now: float, submission: Submission) -> None:
     for job_id in submission.unfinished:
         admit(state, now, state.jobs[job_id])
+
+
+def readmit_borrowers(state: State, now: float, source: JobRecord) -> None:
+    """Call when the needs of the jobs that resume from this one may have changed."""
+    for submission in (state.submissions[i] for i in state.dependants.get(source.id, ())):
+        if submission.record.spec.resume_from == source.id:
+            for job_id in submission.unfinished:
+                _leave_lane(state, job_id)
+            admit_all(state, now, submission)
 
 
 def finish(

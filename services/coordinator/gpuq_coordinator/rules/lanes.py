@@ -15,10 +15,12 @@ MEMORY_SLACK = 0.93
 
 
 class Kind(NamedTuple):
-    """What a worker offers. Kinds sort by preference: a GPU, no review, then the smallest."""
+    """What a worker offers. Kinds sort by preference: a GPU, no review, the newest release, the smallest."""
 
     cpu_only: bool
     reviewed: bool
+    lacks: tuple[str, ...]
+    """The features that its release does not have."""
     vram: int
     ram: int
     classes: tuple[str, ...]
@@ -39,6 +41,7 @@ class Needs(NamedTuple):
     rejected_by: tuple[str, ...]
     sweep: int
     """The submission whose max_parallel applies, or 0."""
+    features: frozenset[str] = frozenset()
 
     def met_by(self, kind: Kind) -> bool:
         return (
@@ -46,6 +49,7 @@ class Needs(NamedTuple):
             and kind.vram >= self.vram * MEMORY_SLACK
             and kind.ram >= self.ram * MEMORY_SLACK
             and (not self.classes or all(name in kind.classes for name in self.classes))
+            and self.features.isdisjoint(kind.lacks)
             and (not kind.allowed_users or self.user in kind.allowed_users)
         )
 

@@ -2,7 +2,8 @@
 
 from gpuq_coordinator.rules.specs import PREVIOUS
 from gpuq_coordinator.rules.state import FINAL, State
-from gpuq_sdk.v1.job_pb2 import JOB_STATE_COMPLETED, Snapshot
+from gpuq_sdk.contract import WORKDIR
+from gpuq_sdk.v1.job_pb2 import JOB_STATE_COMPLETED, JobSpec, Snapshot
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
 Located = tuple[str, Snapshot]
@@ -31,11 +32,24 @@ def output_of(job: JobRecord) -> Snapshot | None:
     return None if job.state == JOB_STATE_COMPLETED else next(iter(resume_points(job)), None)
 
 
+def resume_source(state: State, job: JobRecord, spec: JobSpec) -> JobRecord:
+    """The job whose checkpoints an attempt restores: itself, as soon as it has one."""
+    return job if job.checkpoints else state.jobs.get(spec.resume_from, job)
+
+
 def restores_of(state: State, job: JobRecord) -> list[Located]:
     """What an attempt tries to restore, best first. Damaged ones last: the store may be mended."""
-    source = job if job.checkpoints else state.jobs.get(state.spec(job).resume_from, job)
+    spec = state.spec(job)
+    source = resume_source(state, job, spec)
     ordered = sorted(source.checkpoints, key=lambda checkpoint: checkpoint.damaged)
+    if source is not job and spec.resume_checkpoint:
+        ordered = [each for each in ordered if each.number == spec.resume_checkpoint]
     return [(job_area(source.area), checkpoint) for checkpoint in ordered]
+
+
+def workdir_of(state: State, job: JobRecord) -> Located:
+    """The snapshot has no id if the job has no workdir, or that has not arrived."""
+    return user_area(state, job.user), state.submission(job).record.inputs.get(WORKDIR, Snapshot())
 
 
 def inputs_of(state: State, job: JobRecord) -> dict[str, Located]:

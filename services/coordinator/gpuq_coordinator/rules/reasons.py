@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from gpuq_coordinator.rules import jobs, placement
 from gpuq_coordinator.rules.lanes import MEMORY_SLACK, Needs
 from gpuq_coordinator.rules.state import FINAL, State, Worker, seconds_of
+from gpuq_sdk import features
 from gpuq_sdk.contract import WORKDIR
 from gpuq_sdk.units import format_duration, format_ids, format_size, plural
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -102,8 +103,16 @@ def _tests(needs: Needs) -> Iterable[_Test]:
     yield at_least(needs.ram, "RAM", lambda w: w.kind.ram, MEMORY_SLACK)
     yield at_least(needs.disk, "free disk", lambda w: w.readings.disk_free_bytes, 1)
     yield (
-        lambda worker: needs.met_by(worker.kind),
+        lambda worker: needs._replace(features=frozenset()).met_by(worker.kind),
         lambda pool: f"user {needs.user} is allowed on none of {plural(len(pool), 'worker')}",
+    )
+    yield (
+        lambda worker: needs.met_by(worker.kind),
+        lambda pool: (
+            "needs a newer worker, for "
+            f"{features.describe(needs.features.intersection(pool[0].kind.lacks))}; upgrade "
+            f"gpuqctl on a node such as {pool[0].node}, and restart its workers"
+        ),
     )
 
 
@@ -136,7 +145,10 @@ def _explain_open(state: State, now: float, job: JobRecord) -> Explanation:
     if job.stop or run.phase == wire.PHASE_STOPPING:
         return pb.REASON_STOPPING, job.attempts[-1].message or "its processes are being stopped"
     if run.phase == wire.PHASE_PREPARING:
-        return pb.REASON_PREPARING, "fetching its checkpoint, inputs and environment"
+        return (
+            pb.REASON_PREPARING,
+            "fetching its checkpoint and inputs, and setting up its environment",
+        )
     return pb.REASON_UNSPECIFIED, ""
 
 
@@ -163,6 +175,8 @@ def _explain_hold(state: State, now: float, job: JobRecord, memo: Memo) -> Expla
 def _explain_lane(state: State, needs: Needs) -> Explanation:
     pinned = state.workers_of(needs.target)
     if missing := unmet(state, needs):
+        if needs.features and not unmet(state, needs._replace(features=frozenset())):
+            return pb.REASON_NEEDS_NEWER_WORKER, missing
         lost = pinned and all(worker.lost for worker in pinned)
         return pb.REASON_WORKER_LOST if lost else pb.REASON_NO_MATCHING_WORKER, missing
     if needs.sweep:

@@ -5,36 +5,48 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from gpuq_sdk.contract import MAX_NAME, check_name
+from google.protobuf.message import Message
+
+from gpuq_sdk import values
+from gpuq_sdk.contract import MAX_NAME, MAX_SPEC, SET_BY_GPUQ, VARIABLE_NAME, check_name
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
+from gpuq_sdk.options import TABLE
+from gpuq_sdk.project.formats import Format, format_of
 from gpuq_sdk.units import KIB, MIB, format_size
 from gpuq_sdk.v1.job_pb2 import JobSpec, Script
 from gpuq_sdk.v1.job_service_pb2 import SubmitJobRequest
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 
-MAX_SPEC = 256 * KIB
 MAX_SCRIPTS = MIB
 MAX_PARAMS = 4 * KIB
 MAX_RETRIES = 1000
 MAX_CLASSES = 16
-MIN_SECRET = 6
+MAX_SAVED_PATHS = 64
 MAX_SECONDS = 10 * 365 * 86400
 MIN_LOST_AFTER = 1.0
 DEFAULT_GRACE = 30.0
 DEFAULT_CHECKPOINT_EVERY = 60.0
 PREVIOUS = "previous"
 
-_IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_PLACEHOLDER = re.compile(r"\{([A-Za-z_][A-Za-z0-9_]*)\}")
-_SET_BY_GPUQ = re.compile(
-    r"CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPUQ_(JOB_ID|ATTEMPT|WORKER|OUTPUT_DIR|INPUT_DIR"
-    r"|RESUMED|SAVE_LOCK|DATASET_REF|TREE|PARAM_.*)"
-)
+PLACEHOLDER = re.compile(r"\{([A-Za-z_][A-Za-z0-9_]*)\}")
+
+
+def refuse_unknown_fields(request: Message) -> None:
+    """A newer client's option must not be dropped in silence."""
+    known = type(request)()
+    known.CopyFrom(request)
+    known.DiscardUnknownFields()
+    if known.ByteSize() != request.ByteSize():
+        raise InvalidArgumentError(
+            "the request has an option that this coordinator does not know; upgrade the "
+            "coordinator, or leave the option out"
+        )
 
 
 def check_request(request: SubmitJobRequest) -> None:
     spec = request.spec
     scripts = scripts_of(request)
+    refuse_unknown_fields(request)
     _check_sizes(request)
     _check_contradictions(request)
     if not scripts and not (spec.command and spec.command[0]):
@@ -42,23 +54,26 @@ def check_request(request: SubmitJobRequest) -> None:
     for script in scripts:
         _check_script_name(script.name)
     for name in (*spec.env, *spec.secrets):
-        if not _IDENTIFIER.fullmatch(name):
+        if not VARIABLE_NAME.fullmatch(name):
             raise InvalidArgumentError(
                 f"{name[:40]!r} is not a variable name; use letters, digits and _"
             )
-        if _SET_BY_GPUQ.fullmatch(name):
+        if SET_BY_GPUQ.fullmatch(name):
             raise InvalidArgumentError(
                 f"gpuq sets {name} itself; choose GPUs with --gpus, --class or --worker"
                 if name.startswith("CUDA")
                 else f"gpuq sets {name} itself; use another name"
             )
-    values = (value for param in request.params for value in param.values)
-    texts = (*spec.command, *spec.env.values(), *spec.secrets.values(), spec.dataset_ref, *values)
+    texts = [*spec.command, *spec.on_resume, *spec.env.values(), *spec.secrets.values()]
+    texts += [spec.name, spec.setup, spec.dataset_ref, spec.git_commit]
+    texts += (value for param in request.params for value in param.values)
     if any("\0" in text for text in texts):
         raise InvalidArgumentError("an argument or variable holds a NUL byte; remove it")
     check_placement(spec.classes, spec.target)
     _check_inputs(request)
     _check_params(request)
+    _check_saving(spec)
+    _check_environment(spec)
     sizes = {"--vram": spec.vram_bytes, "--ram": spec.ram_bytes, "--disk": spec.disk_bytes}
     for option, size in sizes.items():
         if 0 < size < MIB:
@@ -66,6 +81,7 @@ def check_request(request: SubmitJobRequest) -> None:
                 f"{option} {size} means {size} bytes; give a unit, like {size}G"
             )
     check_seconds("--time-limit", spec.time_limit_seconds)
+    check_seconds("--silence-limit", spec.silence_limit_seconds)
     check_seconds("--grace", spec.grace_seconds)
     check_seconds("--checkpoint-every", spec.checkpoint_every_seconds)
     check_seconds("--lost-after", spec.lost_after_seconds)
@@ -93,28 +109,6 @@ def check_job_name(name: str) -> str:
             f"the name has {len(name)} characters, and the limit is {MAX_NAME}; shorten --name"
         )
     return name
-
-
-def likely_mistakes(record: SubmissionRecord, job: JobRecord) -> list[str]:
-    spec, warnings = record.spec, []
-    texts = (*spec.command, spec.name, *spec.env.values())
-    used = {
-        m[1]
-        for text in texts
-        for m in _PLACEHOLDER.finditer(text)
-        if text[m.start() - 1 : m.start()] != "$"
-    }
-    if (unknown := used - {*job.params}) and (unused := {*job.params} - used):
-        warnings.append(
-            f"{{{min(unknown)}}} is no parameter and stays as it is; did you mean {{{min(unused)}}}?"
-        )
-    if short := [
-        name for name, value in sorted(spec.secrets.items()) if 0 < len(value) < MIN_SECRET
-    ]:
-        warnings.append(
-            f"the secret {short[0]} is so short that masking it will hide other text too"
-        )
-    return warnings
 
 
 def scripts_of(request: SubmitJobRequest) -> list[Script]:
@@ -156,20 +150,35 @@ def fill(text: str, params: Mapping[str, str]) -> str:
     """Replaces {K} for each parameter K. Other braces stay, and so do those inside values."""
     if "{" not in text:
         return text
-    return _PLACEHOLDER.sub(lambda match: params.get(match[1], match[0]), text)
+    return PLACEHOLDER.sub(lambda match: params.get(match[1], match[0]), text)
+
+
+def normalize(spec: JobSpec) -> None:
+    """Gives the options that can be written in several ways their one stored form."""
+    spec.classes[:] = sorted({name.lower() for name in spec.classes})
+    spec.save[:] = dict.fromkeys(map(values.parse_saved_path, spec.save))
+    spec.stop_signal = values.parse_stop_signal(spec.stop_signal)
+
+
+def apply_updates(spec: JobSpec, job: JobRecord) -> None:
+    """Sets the options that `update` can change to what they are now."""
+    spec.priority, spec.target = job.priority, job.target
+    spec.time_limit_seconds = job.time_limit_seconds
+    spec.classes[:] = job.classes
 
 
 def resolve(job: JobRecord, submission: SubmissionRecord) -> JobSpec:
     """The spec of one job of a submission, with the secrets' values."""
     spec = JobSpec()
     spec.CopyFrom(submission.spec)
-    spec.name, spec.priority, spec.target = job.name, job.priority, job.target
-    spec.time_limit_seconds = job.time_limit_seconds
-    spec.classes[:] = job.classes
+    spec.name = job.name
+    apply_updates(spec, job)
     if submission.scripts:
         spec.script.CopyFrom(submission.scripts[job.script])
     if job.params:
-        spec.command[:] = [fill(argument, job.params) for argument in spec.command]
+        for texts in (spec.command, spec.on_resume, spec.save):
+            texts[:] = [fill(text, job.params) for text in texts]
+        spec.setup = fill(spec.setup, job.params)
         spec.env.update({name: fill(value, job.params) for name, value in spec.env.items()})
     if job.previous:
         spec.inputs.add(name=PREVIOUS, job_id=job.previous)
@@ -219,10 +228,48 @@ def _check_contradictions(request: SubmitJobRequest) -> None:
         raise InvalidArgumentError(f"{min(twice)} is in --env and --secret; keep one")
 
 
-def _check_script_name(name: str) -> None:
+def check_saved_paths(spec: JobSpec, job: JobRecord) -> None:
+    """A parameter's value can make a path lead outside the job's folder, too."""
+    for path in spec.save:
+        if "{" in path:
+            values.parse_saved_path(fill(path, job.params))
+
+
+def _check_saving(spec: JobSpec) -> None:
+    if len(spec.save) > MAX_SAVED_PATHS:
+        raise LimitError(
+            f"a job can have at most {MAX_SAVED_PATHS} saved paths; use a glob or a folder"
+        )
+    if spec.keep_checkpoints:
+        TABLE["keep_checkpoints"].kind.parse(spec.keep_checkpoints)
+    if spec.resume_checkpoint and not spec.resume_from:
+        raise InvalidArgumentError("--resume-checkpoint needs --resume-from, to say whose it is")
+
+
+def _check_environment(spec: JobSpec) -> None:
+    file = spec.requirements_file
+    if file and not _is_relative_path(file):
+        raise InvalidArgumentError(f"{file[:200]!r} is not a path inside the workdir")
+    is_project = bool(file) and format_of(file) in (Format.PYPROJECT, Format.UV_LOCK)
+    if (is_project and spec.requirements) or (file and not (spec.requirements or spec.workdir)):
+        raise InvalidArgumentError(
+            f"{file[:200]} must be a file of the job's workdir; add --workdir"
+        )
+    if spec.extras and not is_project:
+        raise InvalidArgumentError(
+            "--extra needs --requirements with a pyproject.toml or a uv.lock"
+        )
+
+
+def _is_relative_path(name: str) -> bool:
+    """It lies inside the job's folder, and outside input/ and output/."""
     parts = name.split("/")
     odd = any(part in ("", ".", "..") or len(part.encode()) > 255 for part in parts)
-    if odd or "\0" in name or len(name) > 1024 or parts[0] in ("input", "output"):
+    return not (odd or "\0" in name or len(name) > 1024 or parts[0] in ("input", "output"))
+
+
+def _check_script_name(name: str) -> None:
+    if not _is_relative_path(name):
         raise InvalidArgumentError(
             f"a script cannot be named {name[:40]!r}; use a relative path outside input/ and "
             "output/, such as train.py"
@@ -245,7 +292,7 @@ def _check_inputs(request: SubmitJobRequest) -> None:
 def _check_params(request: SubmitJobRequest) -> None:
     seen, size = set(), 0
     for param in request.params:
-        if not _IDENTIFIER.fullmatch(param.name) or not param.values:
+        if not VARIABLE_NAME.fullmatch(param.name) or not param.values:
             raise InvalidArgumentError(
                 f"--param {param.name[:40]!r} needs a name of letters, digits and _ and at least "
                 "one value, such as seed=0..4"

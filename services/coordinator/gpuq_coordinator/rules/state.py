@@ -1,7 +1,7 @@
 """What the coordinator knows: the records, the indexes over them, and what has changed."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -141,7 +141,8 @@ class Run:
     workers: list[Worker]
     phase: Phase.ValueType = PHASE_UNSPECIFIED
     released: bool = False
-    trouble: str = ""
+    warnings: tuple[str, ...] = ()
+    last_output_at: float = 0
     sent_at: float = 0
     """When it was dispatched, until its worker reports that it has started."""
 
@@ -233,6 +234,12 @@ class State:
 
     def save(self, job: JobRecord) -> None:
         self.changes.records[Table.JOBS, job.id] = None
+
+    def use_features(self, names: Set[str]) -> None:
+        """Notes that a record now depends on these, so that a release without them refuses to lead."""
+        if added := names - set(self.cluster.features):
+            self.cluster.features.extend(sorted(added))
+            self.touch(Table.CLUSTER)
 
     def measure(self, what: Measure, amount: float = 1, label: str = "") -> None:
         self.changes.measured.append((what, amount, label))

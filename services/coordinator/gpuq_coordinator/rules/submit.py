@@ -3,12 +3,15 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
-from gpuq_coordinator.rules import jobs, outputs, reasons, specs, views
+from gpuq_coordinator.rules import jobs, mistakes, outputs, reasons, specs, views
 from gpuq_coordinator.rules.state import Caller, State, Submission, Table
-from gpuq_sdk.contract import WORKDIR
+from gpuq_sdk.checkpoints import find_checkpoint
+from gpuq_sdk.contract import MAX_SPEC, WORKDIR
 from gpuq_sdk.errors import AlreadyExistsError, LimitError, NotFoundError, StateError
+from gpuq_sdk.options import features_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.job_service_pb2 import SubmitJobRequest, SubmitJobResponse
 from gpuq_sdk.v1.records_pb2 import JobRecord, RequestRecord, SubmissionRecord
@@ -17,8 +20,22 @@ MAX_JOBS_PER_SUBMIT = 100_000
 MAX_UNFINISHED = 1_000_000
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Whose jobs these are, and what a rerun takes over from the job before."""
+
+    user: str
+    inputs: Mapping[str, pb.Snapshot] = field(default_factory=dict)
+    versions: str = ""
+
+
 def submit(
-    state: State, now: float, caller: Caller, request: SubmitJobRequest, entropy: bytes
+    state: State,
+    now: float,
+    caller: Caller,
+    request: SubmitJobRequest,
+    entropy: bytes,
+    origin: Origin | None = None,
 ) -> SubmitJobResponse:
     """`entropy` is random, and keeps the jobs' keys in the store from being guessed."""
     specs.check_request(request)
@@ -30,11 +47,11 @@ def submit(
 
     _check_count(state, request)
     _check_references(state, request)
-    record, warnings = _submission(state, caller, request)
+    record, warnings = _submission(state, origin or Origin(caller.name), request)
     made = list(_expand(state, now, request, record, entropy))
     record.count = len(made)
-    warnings += _order_warnings(request) + specs.likely_mistakes(record, made[0])
-    if unmet := reasons.unmet(state, jobs.needs_from(made[0], record)):
+    warnings += _order_warnings(request) + list(mistakes.find(record, made[0]))
+    if unmet := reasons.unmet(state, jobs.needs_from(state, made[0], record)):
         warnings.append(f"{unmet}; it waits until a worker that fits joins")
     if request.dry_run:
         previews = [views.preview(job, record) for job in made]
@@ -42,6 +59,11 @@ def submit(
 
     state.submissions[record.id] = Submission(record)
     state.touch(Table.SUBMISSIONS, record.id)
+    for snapshot in record.inputs.values():
+        if record.id not in state.inputs[snapshot.id].submission_ids:
+            state.inputs[snapshot.id].submission_ids.append(record.id)
+            state.touch(Table.INPUTS, snapshot.id)
+    state.use_features(features_of(record.spec))
     state.cluster.last_job_id = made[-1].id
     state.touch(Table.CLUSTER)
     if request.request_id:
@@ -130,31 +152,36 @@ def _check_references(state: State, request: SubmitJobRequest) -> None:
             f"job {source} has no good checkpoint to resume from; "
             "wait for its first one, or leave out --resume-from"
         )
+    if number := request.spec.resume_checkpoint:
+        find_checkpoint(source, state.jobs[source].checkpoints, number)
 
 
 def _submission(
-    state: State, caller: Caller, request: SubmitJobRequest
+    state: State, origin: Origin, request: SubmitJobRequest
 ) -> tuple[SubmissionRecord, list[str]]:
     record = SubmissionRecord(
         id=state.cluster.last_job_id + 1,
-        user=caller.name,
+        user=origin.user,
         spec=request.spec,
         max_parallel=request.max_parallel,
+        inputs=origin.inputs,
+        versions=origin.versions,
     )
     record.spec.ClearField("script")
-    record.spec.classes[:] = sorted({name.lower() for name in request.spec.classes})
+    specs.normalize(record.spec)
     notes = []
     for script in specs.scripts_of(request):
         mended, faults = specs.mend(script)
         record.scripts.append(mended)
         notes += faults
-    if record.ByteSize() > specs.MAX_SCRIPTS + specs.MAX_SPEC:
+    if record.ByteSize() > specs.MAX_SCRIPTS + MAX_SPEC:
         raise LimitError(
             "the scripts are over 1 MiB together in UTF-8; submit them in several goes"
         )
     uploads = [each.name for each in request.spec.inputs if not each.job_id]
     for name in [WORKDIR] * request.spec.workdir + uploads:
-        record.awaited.get_or_create(name)
+        if name not in origin.inputs:
+            record.awaited.get_or_create(name)
     return record, notes
 
 
@@ -188,6 +215,7 @@ def _expand(
             job.area = hashlib.blake2b(b"%d" % job.id, key=entropy, digest_size=16).hexdigest()
             for key, value in params.items():
                 job.params[key] = value
+            specs.check_saved_paths(spec, job)
             yield job
             if request.chain:
                 previous = job.id

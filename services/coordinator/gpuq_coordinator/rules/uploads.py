@@ -6,15 +6,22 @@ collection until it closes. So deleting never races a reuse.
 
 from dataclasses import dataclass
 
-from gpuq_coordinator.rules import attempts, jobs, lookahead, outputs, selection
+from gpuq_coordinator.rules import attempts, checkpoints, jobs, lookahead, outputs, selection
 from gpuq_coordinator.rules.state import Caller, Measure, State, Submission, Table, set_time
+from gpuq_sdk import features
+from gpuq_sdk.checkpoints import WHAT_IS_KEPT, find_checkpoint
 from gpuq_sdk.contract import AHEAD
-from gpuq_sdk.errors import FencedError, InvalidArgumentError, NotFoundError, StateError
+from gpuq_sdk.errors import (
+    FencedError,
+    InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
+    StateError,
+)
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.records_pb2 import InputRecord, JobRecord, UploadRecord
 from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadRequest, Scope
 
-KEPT_CHECKPOINTS = 3
 MAX_HINTS = 4
 MAX_DONORS = 8
 
@@ -83,19 +90,21 @@ def commit(state: State, now: float, caller: Caller, request: CommitUploadReques
 def _commit_output(state: State, now: float, job: JobRecord, request: CommitUploadRequest) -> None:
     snapshot = _accept(now, job.upload, request, attempt=len(job.attempts))
     before = {each.id for each in outputs.snapshots_of(job)}
+    was_outside = any(each.outside_output for each in job.checkpoints)
     job.ClearField("upload")
-    if request.result:
-        job.result.CopyFrom(snapshot)
+    checkpoints.note_start(state, job, request.start)
     if snapshot.id not in before:
         state.measure(Measure.UPLOADED_BYTES, snapshot.uploaded_bytes)
     if request.checkpoint and snapshot.id not in before:
         state.measure(Measure.CHECKPOINT)
-        older = outputs.resume_points(job)[1 if request.logs_only else 0 :]
-        kept = [_copy(each) for each in [snapshot, *older][:KEPT_CHECKPOINTS]]
-        del job.checkpoints[:]
-        job.checkpoints.extend(kept)
+        checkpoints.add(state, job, snapshot, request.logs_only, request.start)
         if not request.logs_only:
             job.saved_at, job.losses = now, 0
+        if snapshot.outside_output and not was_outside:
+            state.use_features({features.SAVED_PATHS})
+            jobs.readmit_borrowers(state, now, job)
+    if request.result:
+        job.result.CopyFrom(snapshot)
     if before - {each.id for each in outputs.snapshots_of(job)}:
         state.changes.untidy_jobs.add(job.id)
     state.save(job)
@@ -130,7 +139,7 @@ def _accept(
     snapshot = _copy(request.snapshot)
     if snapshot.id != upload.id or {len(snapshot.manifest_hash), len(snapshot.digest)} != {32}:
         raise InvalidArgumentError("the snapshot must be this upload's own, or one of its parents")
-    snapshot.attempt, snapshot.damaged = attempt, False
+    snapshot.attempt, snapshot.damaged, snapshot.number, snapshot.unread = attempt, False, 0, False
     set_time(snapshot.created_at, now)
     return snapshot
 
@@ -192,12 +201,28 @@ def locate(
     else:
         job = state.job(scope.job_id)
         readable = [(outputs.job_area(job.area), each) for each in outputs.snapshots_of(job)]
+        if snapshot_id == outputs.workdir_of(state, job)[1].id != "":
+            readable = [locate_workdir(state, caller, job)]
     return next(((area, _copy(each)) for area, each in readable if each.id == snapshot_id), None)
 
 
-def locate_output(state: State, now: float, job_id: int) -> outputs.Located:
+def locate_output(state: State, now: float, job_id: int, checkpoint: int = 0) -> outputs.Located:
     job = state.job(job_id)
+    if checkpoint:
+        return outputs.job_area(job.area), _copy(
+            find_checkpoint(job_id, job.checkpoints, checkpoint)
+        )
     snapshot = outputs.output_of(job)
     if snapshot is None:
-        raise NotFoundError(f"job {job_id} has nothing saved; gpuq keeps what it writes to output/")
+        raise NotFoundError(f"job {job_id} has nothing saved; {WHAT_IS_KEPT}")
     return outputs.job_area(job.area), _copy(snapshot)
+
+
+def locate_workdir(state: State, caller: Caller, job: JobRecord) -> outputs.Located:
+    """Unlike outputs, code is not for every user to read: it can hold keys."""
+    area, snapshot = outputs.workdir_of(state, job)
+    if snapshot.id and not (caller.admin or caller.name == job.user):
+        raise PermissionDeniedError(
+            f"job {job.id} belongs to {job.user}; only they or an admin can fetch its workdir"
+        )
+    return area, _copy(snapshot)

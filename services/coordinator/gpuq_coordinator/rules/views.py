@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 
 from gpuq_coordinator.rules import lookahead, outputs, reasons, specs
 from gpuq_coordinator.rules.schedule import schedule
-from gpuq_coordinator.rules.state import State, Worker, set_time
+from gpuq_coordinator.rules.state import State, Table, Worker, set_time
 from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -37,8 +37,10 @@ def describe_all(state: State, now: float, records: Iterable[JobRecord]) -> list
     for job in records:
         view = as_stored(job)
         view.reason, view.message = reasons.explain(state, now, job, memo)
-        if (run := state.runs.get(job.id)) and run.trouble:
-            view.notes.append(run.trouble)
+        if run := state.runs.get(job.id):
+            view.notes.extend(each for each in run.warnings if each not in job.notes)
+            if run.last_output_at:
+                set_time(view.attempts[-1].last_output_at, run.last_output_at)
         described.append(view)
     return described
 
@@ -54,7 +56,25 @@ def describe(state: State, now: float, job_id: int, with_spec: bool = False) -> 
     (view,) = describe_all(state, now, [job])
     if with_spec:
         view.spec.CopyFrom(_public_spec(job, state.submission(job).record))
+        if (workdir := outputs.workdir_of(state, job)[1]).id:
+            view.workdir.CopyFrom(workdir)
     return view
+
+
+def add_specs(state: State, now: float, page: list[pb.Job], most_bytes: int) -> list[pb.Job]:
+    """The first jobs of a listing that fit in `most_bytes`, with their specs less the long texts."""
+    state.recall(Table.JOBS, (view.id for view in page))
+    records = {view.id: state.jobs[view.id] for view in page if view.id in state.jobs}
+    state.recall(Table.SUBMISSIONS, (job.submission_id for job in records.values()))
+    for count, view in enumerate(page, 1):
+        if job := records.get(view.id):  # Unless it has been removed since it was listed.
+            view.spec.CopyFrom(_public_spec(job, state.submission(job).record))
+            view.spec.requirements = view.spec.requirements and "..."
+            if view.spec.HasField("script"):
+                view.spec.script.content = b""
+        if (most_bytes := most_bytes - view.spec.ByteSize()) < 0:
+            return page[:count]
+    return page
 
 
 def state_name(job: JobRecord) -> str:
@@ -150,6 +170,7 @@ def assignments(state: State, worker: Worker, followed: Container[int]) -> wire.
 def _fill_launch(state: State, job: JobRecord, team: list[Worker], launch: wire.Launch) -> None:
     launch.spec.CopyFrom(specs.resolve(job, state.submission(job).record))
     launch.params.update(job.params)
+    launch.versions = state.submission(job).record.versions
     launch.checkpoints.extend(snapshot for _, snapshot in outputs.restores_of(state, job))
     for borrowed in () if job.checkpoints else launch.checkpoints:
         borrowed.attempt = 0

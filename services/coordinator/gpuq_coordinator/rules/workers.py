@@ -1,9 +1,9 @@
 """What a worker's stream brings: its hello, its beats, its reports, and its end."""
 
-from gpuq_coordinator.rules import attempts, fleet, jobs
+from gpuq_coordinator.rules import attempts, checkpoints, fleet, jobs
 from gpuq_coordinator.rules.specs import check_seconds
 from gpuq_coordinator.rules.state import Measure, State, Table, Worker
-from gpuq_sdk.contract import BEATS_PER_TTL, VERSION, WORKER_PROTOCOL, check_name
+from gpuq_sdk.contract import BEATS_PER_TTL, WORKER_PROTOCOLS, check_name
 from gpuq_sdk.errors import AlreadyExistsError, LimitError, StateError
 from gpuq_sdk.units import KIB
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -12,6 +12,8 @@ from gpuq_sdk.v1.fleet_pb2 import Readings
 from gpuq_sdk.v1.records_pb2 import JobRecord, WorkerRecord
 
 MAX_CACHED = 64
+MAX_NOTE = 500
+MAX_VERSIONS = 64 * KIB
 _HAS_PROCESSES = (wire.PHASE_RUNNING, wire.PHASE_STOPPING, wire.PHASE_DISCARDING)
 
 
@@ -117,12 +119,20 @@ def evict(state: State, now: float, worker: Worker, why: str) -> None:
         attempts.lose(state, now, state.jobs[job_id], worker, why)
 
 
-def _check_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
-    if message.protocol != WORKER_PROTOCOL:
+def agreed_protocol(message: wire.Hello) -> int:
+    """The newest that both sides speak."""
+    newest = min(max(message.protocol, message.newest_protocol), WORKER_PROTOCOLS[-1])
+    if newest < max(message.protocol, WORKER_PROTOCOLS[0]):
+        older = "the coordinator" if message.protocol > newest else "gpuqctl on the node"
         raise StateError(
-            f"this worker speaks protocol {message.protocol} and the coordinator "
-            f"{WORKER_PROTOCOL}; install gpuqctl {VERSION} on the node"
+            f"this worker speaks protocol {message.protocol}, and the coordinator "
+            f"{WORKER_PROTOCOLS[0]} to {WORKER_PROTOCOLS[-1]}; upgrade {older}"
         )
+    return newest
+
+
+def _check_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
+    agreed_protocol(message)
     info = message.info
     check_name("worker", info.name)
     check_name("node", info.node)
@@ -170,18 +180,31 @@ def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport)
     if run.sent_at and held.phase != wire.PHASE_PREPARING:
         state.measure(Measure.DISPATCH, now - run.sent_at)
         run.sent_at = 0
-    if (run.phase, run.trouble) != (held.phase, held.trouble[:500]):
-        run.phase, run.trouble = held.phase, held.trouble[:500]
+    warnings = _bounded([held.trouble, *held.warnings])
+    if (run.phase, run.warnings) != (held.phase, warnings):
+        run.phase, run.warnings = held.phase, warnings
         state.changes.observed.add(job.id)
-    if held.note and held.note[:500] not in job.notes:
-        jobs.add_note(job, held.note[:500])
-        state.save(job)
+    for note in _bounded([held.note, *held.notes]):
+        if note not in job.notes:
+            jobs.add_note(job, note)
+            state.save(job)
+    if held.HasField("silent_seconds"):
+        attempts.note_output(run, now, held.silent_seconds)
+    checkpoints.note_start(state, job, held.start)
+    submission = state.submission(job).record
+    if not submission.versions and 0 < len(held.versions.encode()) <= MAX_VERSIONS:
+        submission.versions = held.versions
+        state.touch(Table.SUBMISSIONS, submission.id)
     for snapshot_id in held.damaged:
         _mark_damaged(state, job, snapshot_id)
     if held.phase == wire.PHASE_DONE:
         attempts.close(state, now, job, held.ending)
     elif held.phase == wire.PHASE_UPLOADING:
         attempts.release(state, job)
+
+
+def _bounded(notes: list[str]) -> tuple[str, ...]:
+    return tuple(note[:MAX_NOTE] for note in notes if note)[: jobs.MAX_NOTES]
 
 
 def _mark_damaged(state: State, job: JobRecord, snapshot_id: str) -> None:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuq_coordinator import clock
-from gpuq_coordinator.rules import recovery
+from gpuq_coordinator.rules import checkpoints, recovery
 from gpuq_coordinator.rules.state import FINAL, Changes, Key, NotInMemory, Settings, State, Table
 from gpuq_coordinator.state import etcd as ops
 from gpuq_coordinator.state.etcd import Etcd, end_of
-from gpuq_coordinator.state.layout import RECORDS, Layout
+from gpuq_coordinator.state.layout import RECORDS, Layout, format_of
 from gpuq_coordinator.state.leader import Leadership
 from gpuq_coordinator.state.requests import RequestFilter
 from gpuq_sdk.units import MIB
@@ -59,10 +59,17 @@ def _packed(steps: Iterable[_Transaction]) -> Iterator[_Transaction]:
         yield current
 
 
+def _read_job(value: bytes) -> JobRecord:
+    job = JobRecord.FromString(value)
+    checkpoints.number_old(job)
+    return job
+
+
 class Database:
     def __init__(self, etcd: Etcd, layout: Layout, leadership: Leadership) -> None:
         self.etcd, self.layout, self.leadership = etcd, layout, leadership
         self.requests = RequestFilter(etcd, layout.table(Table.REQUESTS))
+        self._marked_features = 0
         self._stored: dict[int, tuple[int, bool]] = {}
         """For each job in memory: its revision in etcd, and whether it is among the finished."""
 
@@ -76,10 +83,11 @@ class Database:
             state.touch(Table.CLUSTER)
         tables = (layout.table(Table.JOBS), layout.finished, layout.table(Table.SUBMISSIONS))
         first_unused = b"%012d" % (cluster.last_job_id + 1)
-        await self.leadership.commit([], [ops.delete(t + first_unused, end_of(t)) for t in tables])
+        unacknowledged = [ops.delete(table + first_unused, end_of(table)) for table in tables]
+        await self.leadership.commit([], [*unacknowledged, self._mark_format(cluster)])
 
         async for pair in self.etcd.scan(tables[0], end_of(tables[0])):
-            job = JobRecord.FromString(pair.value)
+            job = _read_job(pair.value)
             state.jobs[job.id] = job
             self._stored[job.id] = pair.mod_revision, False
         state.inputs = {each.snapshot.id: each async for each in self._all(Table.INPUTS)}
@@ -100,7 +108,8 @@ class Database:
         wanted = {self._recalled_at(*key): key for key in keys}
         async for pair in self._read(sorted(k for k in wanted if not self.requests.rules_out(k))):
             if key := wanted.pop(pair.key, None):
-                state.remember(key, RECORDS[key[0]].FromString(pair.value))
+                read = _read_job if key[0] is Table.JOBS else RECORDS[key[0]].FromString
+                state.remember(key, read(pair.value))
                 if key[0] is Table.JOBS:
                     self._stored[int(key[1])] = pair.mod_revision, True
         for key in wanted.values():
@@ -109,7 +118,7 @@ class Database:
     async def finished_jobs(self, span: range) -> AsyncIterator[JobRecord]:
         start, end = self.layout.job(span.start, True), self.layout.job(span.stop, True)
         async for pair in self.etcd.scan(start, end):
-            yield JobRecord.FromString(pair.value)
+            yield _read_job(pair.value)
 
     async def has_jobs(self, span: range) -> bool:
         reads = [
@@ -130,6 +139,8 @@ class Database:
         steps = [_Transaction() for _ in records]
         for step, (key, record) in zip(steps, records, strict=True):
             step.write(key, record)
+            if isinstance(record, ClusterRecord):
+                step.writes.append(self._mark_format(record))
         for transaction in _packed(steps):
             await self.leadership.commit([], transaction.writes)
 
@@ -137,6 +148,9 @@ class Database:
         for table, name in state.forget():
             if table is Table.JOBS:
                 self._stored.pop(int(name), None)
+
+    def _mark_format(self, cluster: ClusterRecord) -> Any:
+        return ops.put(self.layout.format, b"%d" % format_of(cluster))
 
     def _recalled_at(self, table: Table, name: int | str) -> bytes:
         return (
@@ -192,6 +206,9 @@ class Database:
                 step.write(self.layout.key(table, name), state.record(table, name))
                 if step is not last:
                     yield step
+        if names[Table.CLUSTER] and len(state.cluster.features) != self._marked_features:
+            last.writes.append(self._mark_format(state.cluster))
+            self._marked_features = len(state.cluster.features)
         yield last
 
     def _write_job(self, step: _Transaction, job_id: int, job: JobRecord | None) -> None:

@@ -3,9 +3,13 @@
 from google.protobuf.message import Message
 
 from gpuq_coordinator.rules.state import Table
+from gpuq_sdk import features
+from gpuq_sdk.errors import StateError
 from gpuq_sdk.v1 import records_pb2 as records
 
-FORMAT = b"1"
+FORMATS = (1, 2)
+"""Both have the same keys and records. Format 2 only marks that some record depends on a feature,
+which the cluster's record then lists. The first release refuses it, where it would misread them."""
 
 RECORDS: dict[Table, type[Message]] = {
     Table.JOBS: records.JobRecord,
@@ -20,10 +24,22 @@ RECORDS: dict[Table, type[Message]] = {
 }
 
 
+def format_of(cluster: records.ClusterRecord) -> int:
+    return 2 if cluster.features else 1
+
+
+def check_features(cluster: records.ClusterRecord, holder: str) -> None:
+    if unknown := set(cluster.features) - features.ALL:
+        raise StateError(
+            f"{holder} has jobs that use {features.describe(unknown)}, which this release lacks; "
+            "upgrade gpuqctl"
+        )
+
+
 class Layout:
     def __init__(self, prefix: str) -> None:
         self.format = f"/{prefix}/format".encode()
-        self.root = f"/{prefix}/v{FORMAT.decode()}/".encode()
+        self.root = f"/{prefix}/v1/".encode()
         self.leader = f"/{prefix}/live/leader".encode()
         self.sequence = f"/{prefix}/live/sequence".encode()
         self.alive = f"/{prefix}/live/workers/".encode()

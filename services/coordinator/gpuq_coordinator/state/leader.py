@@ -13,10 +13,12 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from gpuq_coordinator import clock
+from gpuq_coordinator.rules.state import Table
 from gpuq_coordinator.state import etcd as ops
 from gpuq_coordinator.state.etcd import Etcd, EtcdError
-from gpuq_coordinator.state.layout import FORMAT, Layout
+from gpuq_coordinator.state.layout import FORMATS, Layout, check_features
 from gpuq_sdk.errors import StateError
+from gpuq_sdk.v1.records_pb2 import ClusterRecord
 
 log = logging.getLogger(__name__)
 
@@ -149,7 +151,7 @@ class Leadership:
         lease = await self._etcd.grant(LEADER_TTL)
         writes = [ops.put(layout.leader, self._claim, lease)]
         if first:
-            writes += [ops.put(layout.sequence, self._sequence(0)), ops.put(layout.format, FORMAT)]
+            writes.append(ops.put(layout.sequence, self._sequence(0)))
         answer = await self._etcd.txn(compares, writes, [])
         if answer.succeeded:
             self._lease, self._renewed_at = lease, asked_at
@@ -158,8 +160,10 @@ class Leadership:
 
     async def _check_format(self) -> None:
         pairs = (await self._etcd.range(self._layout.format)).kvs
-        if pairs and pairs[0].value != FORMAT:
+        if pairs and pairs[0].value not in (b"%d" % each for each in FORMATS):
             raise StateError(
                 f"etcd holds gpuq's state in format {pairs[0].value.decode(errors='replace')}, "
-                f"and this release reads format {FORMAT.decode()}; upgrade gpuqctl"
+                f"and this release reads formats up to {FORMATS[-1]}; upgrade gpuqctl"
             )
+        for pair in (await self._etcd.range(self._layout.key(Table.CLUSTER, ""))).kvs:
+            check_features(ClusterRecord.FromString(pair.value), "etcd")

@@ -23,11 +23,19 @@ MAX_LISTED = listing.MAX_PAGE
 
 async def submit(call: Call, request: web.Request) -> web.Response:
     asked = await submits.read(request)
-    made = await jobs.submit_job(call, asked)
+    return _submitted(await jobs.submit_job(call, asked), asked.dry_run)
+
+
+async def rerun(call: Call, request: web.Request) -> web.Response:
+    asked = await submits.read_rerun(request)
+    return _submitted((await jobs.rerun_job(call, asked)).submitted, asked.changes.dry_run)
+
+
+def _submitted(made: api.SubmitJobResponse, dry_run: bool) -> web.Response:
     response = web.json_response([to_json(Job.of(job)) for job in made.jobs[:MAX_LISTED]])
     for warning in made.warnings[:10]:
         response.headers.add("Gpuq-Warning", json.dumps(warning[:500])[1:-1])
-    if not asked.dry_run:
+    if not dry_run:
         response.set_status(201)
         response.headers["Location"] = f"/jobs/{made.jobs[0].id}"
         if rest := made.jobs[MAX_LISTED:]:
@@ -48,6 +56,7 @@ async def list_jobs(call: Call, request: web.Request) -> web.Response:
         page_size=number(request, "limit") or 0,
         page_token=utf8(query.get("page_token", "")),
         newest_first=flag(request, "newest_first"),
+        with_specs=flag(request, "with_specs"),
     )
     page = await listing.list_jobs(call, asked)
     return _page(request, [Job.of(job) for job in page.jobs], page.next_page_token)
@@ -62,7 +71,11 @@ async def cancel(call: Call, request: web.Request) -> web.Response:
 
 
 async def retry(call: Call, request: web.Request) -> web.Response:
-    asked = api.RetryJobsRequest(selector=selector(job_id(request)), fresh=flag(request, "fresh"))
+    asked = api.RetryJobsRequest(
+        selector=selector(job_id(request)),
+        fresh=flag(request, "fresh"),
+        checkpoint=number(request, "checkpoint") or 0,
+    )
     await jobs.retry_jobs(call, asked)
     return await get_job(call, request)
 
@@ -115,7 +128,12 @@ async def read_log(call: Call, request: web.Request) -> web.StreamResponse:
 
 async def artifact(call: Call, request: web.Request) -> web.StreamResponse:
     stream = Stream(request, "application/gzip", f"job-{job_id(request)}.tar.gz")
-    await archives.stream_output(call, job_id(request), "", stream.send, gzip=True)
+    asked = api.ReceiveOutputRequest(
+        job_id=job_id(request),
+        checkpoint=number(request, "checkpoint") or 0,
+        code=flag(request, "code"),
+    )
+    await archives.stream_output(call, asked, stream.send, gzip=True)
     return await stream.end()
 
 
@@ -138,7 +156,17 @@ def _as(rpc: str) -> Roles:
     return (jobs.ROUTES | fleet.ROUTES)[rpc][0]
 
 
-_FILTERS = ("ids", "name", "state", "user", "on", "limit", "page_token", "newest_first")
+_FILTERS = (
+    "ids",
+    "name",
+    "state",
+    "user",
+    "on",
+    "limit",
+    "page_token",
+    "newest_first",
+    "with_specs",
+)
 ROUTES = [
     Route("POST", "/jobs", _as("SubmitJob"), submit, takes_body=True),
     Route("GET", "/jobs", _as("ListJobs"), list_jobs, _FILTERS),
@@ -152,8 +180,9 @@ ROUTES = [
     Route(
         "GET", "/jobs/{id}/logs", _as("ReadLog"), read_log, ("follow", "attempt", "tail", "json")
     ),
-    Route("GET", "/jobs/{id}/artifact", _as("ReceiveOutput"), artifact),
-    Route("POST", "/jobs/{id}/retry", _as("RetryJobs"), retry, ("fresh",)),
+    Route("GET", "/jobs/{id}/artifact", _as("ReceiveOutput"), artifact, ("checkpoint", "code")),
+    Route("POST", "/jobs/{id}/rerun", _as("RerunJob"), rerun, takes_body=True),
+    Route("POST", "/jobs/{id}/retry", _as("RetryJobs"), retry, ("fresh", "checkpoint")),
     Route("POST", "/jobs/{id}/approve", _as("ReviewJob"), partial(review, True), ("attempt",)),
     Route("POST", "/jobs/{id}/reject", _as("ReviewJob"), partial(review, False), ("attempt",)),
     Route("GET", "/workers", _as("ListWorkers"), list_workers, ("on", "page_token")),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import select
 import signal
 import socket
@@ -13,17 +14,22 @@ from gpuq_worker.keeper import tree
 from gpuq_worker.keeper.locks import Locks
 from gpuq_worker.keeper.run import Order, Run
 
+MAX_OPEN_FILES = 1 << 20
+
 
 class Keeper:
-    def __init__(self, state_dir: str) -> None:
+    def __init__(self, state_dir: str, run_dir: str) -> None:
         self._agent: socket.socket | None = socket.socket(fileno=0)
         self._received = b""
-        self._locks = Locks(state_dir)
+        trash = os.path.join(state_dir, "trash")
+        self._locks = Locks(os.path.join(run_dir, "locks"), trash)
+        if run_dir != state_dir:  # The node's last keeper may have had its locks there.
+            Locks(os.path.join(state_dir, "locks"), trash).sweep()
         self._run: Run | None = None
         self._signals, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
         # Only the agent decides how a job ends. Handlers, unlike SIG_IGN, do not pass to the job.
-        for name in ("CHLD", "USR1", "TERM", "INT", "HUP", "QUIT"):
+        for name in ("CHLD", "USR1", "USR2", "TERM", "INT", "HUP", "QUIT"):
             signal.signal(signal.Signals[f"SIG{name}"], lambda number, frame: None)
 
     def serve(self) -> None:
@@ -86,6 +92,20 @@ class Keeper:
                 self._agent.sendall(json.dumps(message).encode() + b"\n")
 
 
+def _raise_limits() -> None:
+    """A soft limit is an accident of how the worker was started, and 1,024 files kill a DataLoader.
+
+    The stack's limit stays, since it sets the size of every thread's stack.
+    """
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC, resource.RLIMIT_MEMLOCK):
+        soft, hard = resource.getrlimit(limit)
+        # Some programs close every possible descriptor, which takes minutes with a billion.
+        most = max(min(hard, MAX_OPEN_FILES), soft) if limit == resource.RLIMIT_NOFILE else hard
+        with suppress(OSError, ValueError):
+            resource.setrlimit(limit, (most, hard))
+
+
 if __name__ == "__main__":
     tree.become_subreaper()
-    Keeper(sys.argv[1]).serve()
+    _raise_limits()
+    Keeper(sys.argv[1], sys.argv[-1]).serve()

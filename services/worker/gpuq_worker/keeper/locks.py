@@ -19,8 +19,8 @@ class Superseded(Exception):
 
 
 class Locks:
-    def __init__(self, state_dir: str) -> None:
-        self._state_dir, self._folder = state_dir, os.path.join(state_dir, "locks")
+    def __init__(self, folder: str, trash: str) -> None:
+        self._folder, self._trash = folder, trash
         self._held: dict[str, int] = {}
         with open("/proc/sys/kernel/random/boot_id") as file:
             self._boot = file.read().strip()
@@ -73,7 +73,7 @@ class Locks:
     def discard(self, folder: str) -> None:
         """Moves a job's folder out of the way; the agent deletes it."""
         with suppress(FileNotFoundError):
-            os.rename(folder, os.path.join(self._state_dir, "trash", os.urandom(8).hex()))
+            os.rename(folder, os.path.join(self._trash, os.urandom(8).hex()))
 
     def _take(self, name: str) -> bool:
         path = os.path.join(self._folder, name)

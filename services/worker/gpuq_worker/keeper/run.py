@@ -27,8 +27,6 @@ def now() -> float:
 
 @dataclass
 class Order:
-    command: list[str]
-    env: dict[str, str]
     secrets: list[str]
     log: str
     prepared: str
@@ -38,6 +36,9 @@ class Order:
     locks: list[str]
     rank: int
     grace: float
+    command: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    stop_signal: int = signal.SIGTERM
     deadline: float = math.inf
 
 
@@ -51,7 +52,7 @@ class Exit:
     asked: bool = False
     """It was still running when it was told to stop."""
     told_at: float = 0
-    """When it was sent SIGTERM, by the clock that stamps files."""
+    """When it was sent its stop signal, by the clock that stamps files."""
     handled: bool = False
     cut_off: list[int] = field(default_factory=list)
     """As in tree.Termination."""
@@ -136,7 +137,10 @@ class Run:
                 stopped += [process.pid for process in moving]
             time.sleep(2 * time.clock_getres(_CLOCK_REALTIME_COARSE))
             self.exit.told_at = time.clock_gettime(_CLOCK_REALTIME_COARSE)
-        self._termination.advance(os.getpid())
+        # What a job leaves behind when it ends by itself has nothing to save.
+        self._termination.advance(
+            os.getpid(), self.order.stop_signal if self.exit.asked else signal.SIGTERM
+        )
         if stopped:
             tree.send(tree.descendants(os.getpid()), signal.SIGCONT)
         self.exit.handled = self._termination.handled

@@ -57,6 +57,8 @@ class Spool:
             written = 0 if self._skipped else self._append(self._end[: self._room])
             self._room -= written
             del self._end[:written]
+        else:
+            os.utime(self._file)  # The file's time is what tells that the job still prints.
         if len(self._end) > 2 * self._kept_end:
             self._skipped += len(self._end) - self._kept_end
             del self._end[: -self._kept_end]

@@ -23,7 +23,11 @@ class Process(NamedTuple):
     zombie: bool
     active: bool
     exiting: bool
-    catches_term: bool
+    caught: int
+    """A bit for each signal that it has a handler for."""
+
+    def catches(self, number: int) -> bool:
+        return bool(self.caught >> (number - 1) & 1)
 
 
 def become_subreaper() -> None:
@@ -38,10 +42,9 @@ def look_up(pid: int) -> Process | None:
         # The first thread shows as a zombie while others may still run.
         zombie = fields[0] in b"ZX" and int(fields[17]) <= 1
         exiting = bool(int(fields[6]) & _PF_EXITING) and not zombie
-        catches = bool(int(fields[31]) >> (signal.SIGTERM - 1) & 1)
         ids, active = (int(fields[i]) for i in (1, 3, 19)), fields[0] not in b"TtZX"
         parent, session, born = ids
-        return Process(pid, parent, session, born, zombie, active, exiting, catches)
+        return Process(pid, parent, session, born, zombie, active, exiting, int(fields[31]))
     except (OSError, IndexError):
         return None
 
@@ -86,7 +89,7 @@ def stop(processes: list[Process]) -> None:
 
 
 class Termination:
-    """Sends SIGTERM top-down.
+    """Sends the stop signal top-down.
 
     It stops at a process that catches the signal, whose children get it when it has exited:
     signalling a trainer's data loaders along with it spoils its last save. A shell is passed
@@ -101,7 +104,7 @@ class Termination:
         self._told: set[tuple[int, int]] = set()
         self._savers: set[int] = set()
 
-    def advance(self, root: int) -> None:
+    def advance(self, root: int, number: int) -> None:
         """Signals those that are due. Call it again whenever one may have exited."""
         processes, first = everyone(), not self._told
         children, due = _by_parent(processes), []
@@ -112,7 +115,7 @@ class Termination:
                 continue
             due.append(process)
             shell = _is_shell(process.pid)
-            if process.catches_term and not shell:
+            if process.catches(number) and not shell:
                 self._savers.add(process.pid)
                 self.handled |= only_shells_above
             else:
@@ -120,13 +123,13 @@ class Termination:
                     (child, only_shells_above and shell) for child in children.get(process.pid, ())
                 ]
         for process in due:
-            if not process.catches_term:
+            if not process.catches(number):
                 # Killing the `tee` in `train | tee log` would break the trainer's pipe in mid-save.
                 if self._savers and _reads_a_pipe(process.pid):
                     continue
                 self.cut_off |= open_for_writing(process.pid)
             self._told.add((process.pid, process.born))
-            send([process], signal.SIGTERM)
+            send([process], number)
             send([process], signal.SIGCONT)
 
 

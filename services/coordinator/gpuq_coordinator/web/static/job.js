@@ -18,7 +18,7 @@ export async function jobView({ id }, { caller }) {
   return [
     h("h1", {}, `Job ${job.id}: ${printable(job.name)}`),
     h("div", { class: "toolbar", "data-key": "state" }, h("p", {}, badge(job.state), " ", sentence(job.message)), actions(job, caller)),
-    h("p", { class: "muted" }, [params(job), `submitted by ${job.user}, ${age(job.submitted_at)} ago`].filter(Boolean).join(" · ")),
+    h("p", { class: "muted" }, [params(job), `submitted by ${job.user}, ${age(job.submitted_at)} ago`, job.state === "RUNNING" && job.last_output_at && `last printed ${age(job.last_output_at)} ago`].filter(Boolean).join(" · ")),
     job.notes.map((note) => h("p", { class: "note" }, printable(note))),
     job.state === "PENDING_REVIEW" ? parts.reverse() : parts,
   ];
@@ -60,9 +60,9 @@ function attempts(job) {
 }
 
 function checkpoints(job) {
-  const kinds = job.checkpoints.map((each) => [each.damaged ? "damaged" : "checkpoint", each]);
+  const kinds = job.checkpoints.map((each) => [`${each.damaged ? "damaged" : "checkpoint"} ${each.number}${each.unread ? ", never read" : ""}`, each]);
   if (job.finished_at && job.result) kinds.unshift(["result", job.result]);
-  if (!kinds.length) return h("p", { class: "muted" }, "Nothing saved. gpuq keeps only what a job writes to output/.");
+  if (!kinds.length) return h("p", { class: "muted" }, "Nothing saved. gpuq keeps output/, the model files that a job writes, and the paths given to --save.");
   const rows = kinds.map(([kind, each]) => {
     const cells = [kind, `${age(each.created_at)} ago`, each.attempt, each.files, size(each.bytes), size(each.uploaded_bytes)];
     return h("tr", {}, cells.map((cell) => h("td", {}, cell)));
@@ -84,7 +84,7 @@ function spec(job) {
   const line = [...(script ? [script.name] : []), ...command].map(quoted).join(" ");
   const entry = ([key, value]) => [
     h("dt", {}, words(key.replace(/_(seconds|bytes)$/, ""))),
-    h("dd", {}, h(["command", "env"].includes(key) ? "code" : "span", {}, printable(describe(key, value)))),
+    h("dd", {}, h(["command", "env", "setup", "on_resume"].includes(key) ? "code" : "span", {}, printable(describe(key, value)))),
   ];
   const texts = { requirements, script: script?.content };
   return h(
@@ -98,6 +98,7 @@ function spec(job) {
 function describe(key, value) {
   if (key.endsWith("_seconds")) return value ? duration(value) : key === "grace_seconds" ? "0s" : "off";
   if (key.endsWith("_bytes")) return size(+value);
+  if (key === "on_resume") return value.join(" ");
   if (key === "secrets") return Object.keys(value).join(", ");
   if (key === "env") return Object.entries(value).map((pair) => pair.join("=")).sort().join("\n");
   if (key === "inputs") return value.map((each) => each.name + (each.job_id ? ` (job ${each.job_id})` : "")).join(", ");

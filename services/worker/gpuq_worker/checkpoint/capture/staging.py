@@ -1,4 +1,4 @@
-"""Copies what has changed in output/ to a staging folder, and makes sure that the copy is whole."""
+"""Copies the saved files that have changed to a staging folder, and makes sure that the copy is whole."""
 
 import fcntl
 import itertools
@@ -17,9 +17,9 @@ from gpuq_sdk.snapshot import cuts
 from gpuq_sdk.snapshot.tree import Node, Tree, open_file
 from gpuq_sdk.snapshot.writer import Writer
 from gpuq_sdk.units import MIB
-from gpuq_worker.capture.kinds import SAVED, Kind
-from gpuq_worker.capture.watch import Watch, differences
-from gpuq_worker.capture.writers import Writers
+from gpuq_worker.checkpoint.capture.kinds import SAVED, Kind
+from gpuq_worker.checkpoint.capture.watch import Watch, differences
+from gpuq_worker.checkpoint.capture.writers import Writers
 
 SPOILED_BEFORE_HOLDING = 3
 MAX_HELD = 500
@@ -84,14 +84,14 @@ class Stager:
         self._names = itertools.count()
         self._spoiled = self._missed = 0
         self.saved = watch.tree
-        """output/ as of the last capture, or as it was restored."""
+        """The files as of the last capture, or as the job found them."""
         self.stamps: dict[bytes, int] = {}
         """Of the files that the next upload can reuse."""
         self._unsure = False
 
     @property
     def has_news(self) -> bool:
-        """As of the watch's last poll. An empty output/ is never a checkpoint."""
+        """As of the watch's last poll. Folders alone are never a checkpoint."""
         tree = self._watch.tree
         news = self._unsure or bool(differences(self.saved, tree))
         return news and any(node.is_file or node.target for node in tree.nodes.values())
@@ -120,7 +120,7 @@ class Stager:
             try:
                 self._copy_all(staged, small, stack)
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-                raise Deferred("output/ keeps changing") from None
+                raise Deferred("its saved files keep changing") from None
             small.flush()
             on_failure.pop_all()
         self._spoiled = self._missed = 0
@@ -132,7 +132,7 @@ class Stager:
     def _copy_all(self, staged: Staged, small: IO[bytes], stack: ExitStack) -> None:
         """Gets each saved file exactly as the last poll saw it, which was a moment between saves."""
         watch, nodes = self._watch, self._watch.tree.nodes
-        staged.tree = Tree(dict(nodes))
+        staged.tree = Tree(dict(nodes), deleted=watch.tree.deleted)
         wanted = {
             path: watch.kind(path, node)
             for path, node in nodes.items()
@@ -228,7 +228,7 @@ class Stager:
     ) -> None:
         node = Node.of(source.fileno())
         if not node.is_file:
-            raise Deferred("output/ keeps changing")
+            raise Deferred("its saved files keep changing")
         # Writes through a memory map change no time, so an open file is never skipped.
         stamp = 0 if was_open else node.settled_stamp()
         if node.size <= MIB and staged.tree.nodes[path].size <= MIB:

@@ -19,13 +19,13 @@ from gpuq_worker.keeper.run import Exit, Order
 log = logging.getLogger(__name__)
 
 
-class KeeperLink:
-    def __init__(self, state_dir: Path) -> None:
+class KeeperClient:
+    def __init__(self, state_dir: Path, run_dir: Path) -> None:
         self.pid = 0
         self.ready = asyncio.Event()
         self.turn = asyncio.Lock()
         """Held from an order until its exit: a GPU takes no job while the last has a process."""
-        self._state_dir = state_dir
+        self._folders = [str(state_dir), str(run_dir)]
         self._writer: asyncio.StreamWriter | None = None
         self._exit: asyncio.Future[Exit] | None = None
         self._on_start: Callable[[], None] = lambda: None
@@ -37,7 +37,7 @@ class KeeperLink:
         while True:
             ours, theirs = socket.socketpair()
             with theirs:
-                command = [sys.executable, "-P", "-m", "gpuq_worker.keeper", str(self._state_dir)]
+                command = [sys.executable, "-P", "-m", "gpuq_worker.keeper", *self._folders]
                 process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
             self.pid = process.pid
             reader, self._writer = await asyncio.open_unix_connection(sock=ours)

@@ -1,4 +1,4 @@
-"""Looks at output/ again and again, to tell when a save is over."""
+"""Looks at the saved files again and again, to tell when a save is over."""
 
 import math
 import os
@@ -9,10 +9,10 @@ from contextlib import suppress
 
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.tree import Node, Tree
-from gpuq_worker.capture import kinds
-from gpuq_worker.capture.kinds import SAVED, Kind
-from gpuq_worker.capture.rhythm import Rhythms
-from gpuq_worker.capture.writers import Writers
+from gpuq_worker.checkpoint.capture import kinds
+from gpuq_worker.checkpoint.capture.kinds import SAVED, Kind
+from gpuq_worker.checkpoint.capture.rhythm import Rhythms
+from gpuq_worker.checkpoint.capture.writers import Writers
 
 QUIET_SECONDS = 10.0
 LIGHT_QUIET_SECONDS = 1.0
@@ -44,7 +44,10 @@ class Watch:
         writers: Writers,
         start: Tree,
         clock: Callable[[], float] = time.time,
+        scan: Callable[[], Tree] | None = None,
     ) -> None:
+        """`scan` lists the files to watch, relative to `root`. By default those are all."""
+        self.scan_all = scan or (lambda: trees.scan(root))
         self.root, self.tree = root, start
         self.poll_seconds = MIN_POLL_SECONDS
         self._quiet, self._writers, self._clock = quiet, writers, clock
@@ -58,7 +61,7 @@ class Watch:
         return self._quiet if self._has_weights else min(self._quiet, LIGHT_QUIET_SECONDS)
 
     def scan(self) -> Tree:
-        return kinds.without_unfinished_saves(trees.scan(self.root))
+        return kinds.without_unfinished_saves(self.scan_all())
 
     def kind(self, path: bytes, node: Node) -> Kind:
         kind = kinds.by_name(path, node)
@@ -116,7 +119,7 @@ class Watch:
         if writing := self.being_written():
             self._rhythms.skip(now)
             return f"{os.fsdecode(writing[0])!r} is open for writing"
-        return "" if self._rhythms.are_settled(now, self.quiet) else "output/ keeps changing"
+        return "" if self._rhythms.are_settled(now, self.quiet) else "its saved files keep changing"
 
     def _probe(self, paths: set[bytes], now: float) -> None:
         for path in paths:

@@ -1,64 +1,85 @@
-"""An attempt's output/: its checkpoints while the job runs, and its result at the end."""
+"""Stores what an attempt saves: its checkpoints while the job runs, and its result at the end."""
 
 import asyncio
-import logging
 import math
 import os
 import random
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from gpuq_sdk.errors import FencedError, GpuqError, StateError
+from gpuq_sdk.errors import FencedError, GpuqError
 from gpuq_sdk.files import remove_tree
-from gpuq_sdk.snapshot import tree as trees
-from gpuq_sdk.snapshot.remote import Remote
+from gpuq_sdk.snapshot.layout import OUTPUT, home_of
 from gpuq_sdk.snapshot.tree import Tree
 from gpuq_sdk.snapshot.writer import Stored
 from gpuq_sdk.units import format_duration
-from gpuq_sdk.v1.snapshot_service_pb2 import Scope
-from gpuq_worker.capture import kinds
-from gpuq_worker.capture.kinds import Kind
-from gpuq_worker.capture.resume import ended_between_saves
-from gpuq_worker.capture.staging import Deferred, Staged, Stager
-from gpuq_worker.capture.watch import MIN_POLL_SECONDS, Watch, differences, quiet_period
-from gpuq_worker.capture.writers import Writers
+from gpuq_worker.checkpoint.capture import kinds
+from gpuq_worker.checkpoint.capture.kinds import Kind
+from gpuq_worker.checkpoint.capture.resume import ended_between_saves
+from gpuq_worker.checkpoint.capture.staging import Deferred, Staged, Stager
+from gpuq_worker.checkpoint.capture.watch import MIN_POLL_SECONDS, Watch, differences, quiet_period
+from gpuq_worker.checkpoint.capture.writers import Writers
+from gpuq_worker.checkpoint.resumption import Resumption
+from gpuq_worker.checkpoint.saved_paths import SavedPaths
+from gpuq_worker.checkpoint.uploader import Uploader
 from gpuq_worker.keeper.run import Exit, now
 from gpuq_worker.site import Site
 from gpuq_worker.threads import blocking
 
-log = logging.getLogger(__name__)
-
 # Long enough for a job whose writer has crashed to show it.
 CRASH_SECONDS = 0.05
 FAILURE_PAUSE = 2.0
+SEARCH_SECONDS = 0.5
+# The search for model files rests for this many times as long as it took.
+SEARCH_REST = 250
 
 
-class Output:
-    def __init__(self, site: Site, scope: Scope, remote: Remote, work: Path, every: float) -> None:
-        self._site, self._scope, self._remote, self._every = site, scope, remote, every
-        self._folder = work.parent
-        # Through a descriptor, since the keeper moves the folder, and another attempt may then
-        # take the place where it was.
-        self._work = os.open(work, os.O_RDONLY | os.O_DIRECTORY)
-        self._root = b"/proc/self/fd/%d/output" % self._work
-        self._parent: Stored | None = None
+class Checkpointer:
+    def __init__(
+        self,
+        site: Site,
+        uploader: Uploader,
+        saved: SavedPaths,
+        resumption: Resumption,
+        folder: Path,
+        every: float,
+    ) -> None:
+        """`folder` is the attempt's own. `every` is the least time between checkpoints, or 0."""
+        self._site, self._uploader, self._saved = site, uploader, saved
+        self._resumption, self._folder, self._every = resumption, folder, every
         self._start = Tree()
         self._capture: tuple[Watch, Stager] | None = None
         self._queue: asyncio.Queue[Staged | None] = asyncio.Queue()
         self._backlog = 0
         self._turn = asyncio.Lock()
+        """Held for each look at the job's folder, since those run in threads."""
         self.trouble = self.skipped = ""
+        self.unkept: list[str] = []
+        """Warnings about what the job writes and gpuq does not keep."""
 
-    def close(self) -> None:
-        os.close(self._work)
+    def note_start(self, parent: Stored | None) -> None:
+        """Call before the job starts. Restored files that it leaves alone are never read again."""
+        self._saved.search()
+        self._start = self._saved.scan()
+        for entry in parent.manifest.entries if parent else ():
+            node = self._start.nodes.get(home_of(entry))
+            # --setup may have changed a file since it was restored.
+            untouched = node and (node.size, node.mtime_ns) == (entry.size, entry.mtime_ns)
+            entry.stamp = node.stamp if node and untouched else 0
+        self._uploader.parent = parent
 
-    def start_from(self, restored: Stored) -> None:
-        """Notes the restored files as they lie here, so that unchanged ones are never read again."""
-        self._start = trees.scan(self._root)
-        for entry in restored.manifest.entries:
-            entry.stamp = self._start.nodes[entry.path].stamp
-        if restored.snapshot.attempt and not restored.snapshot.damaged:
-            self._parent = restored
+    async def watch_folder(self) -> None:
+        """Looks for model files, and for a sign that the job has resumed, until it is cancelled."""
+        rest = SEARCH_SECONDS
+        while True:
+            await asyncio.sleep(rest)
+            before = self.unkept, self._resumption.start, self._resumption.warning
+            async with self._turn:
+                rest = max(SEARCH_SECONDS, SEARCH_REST * await blocking(self._survey))
+            if self._resumption.warning or (self.unkept, self._resumption.start, "") != before:
+                self._site.on_change(False)
 
     async def take_checkpoints(self, on_taken: Callable[[], None]) -> None:
         """Runs until it is cancelled."""
@@ -86,6 +107,8 @@ class Output:
     async def settle(self, grace: float) -> None:
         """Before an interruption: lets a save in progress finish, and captures it."""
         began = now()
+        async with self._turn:
+            await blocking(self._survey)
         while self._every and await self._look(capture=True):
             watch, _ = self._parts()
             patience = grace if watch.being_written() else 3 * quiet_period(self._every)
@@ -98,7 +121,7 @@ class Output:
         """Runs until end_checkpoints(), and then until those already taken are stored."""
         while (staged := await self._queue.get()) is not None:
             try:
-                await blocking(self._store_checkpoint, staged)
+                await blocking(self._uploader.store_checkpoint, staged, self._resumption.start)
                 self._complain("")
             except FencedError:
                 raise
@@ -110,47 +133,60 @@ class Output:
     def end_checkpoints(self) -> None:
         self._queue.put_nowait(None)
 
-    def is_empty(self) -> bool:
-        try:
-            return not os.listdir(self._root)
-        except (FileNotFoundError, NotADirectoryError):
-            return True
+    async def current_files(self) -> Tree:
+        """The saved files as they are now, after a fresh search for models."""
+
+        def look() -> Tree:
+            self._survey()
+            return self._saved.scan()
+
+        async with self._turn:  # A cancelled poll may still be in its thread.
+            return await blocking(look)
+
+    async def saved_state(self) -> object:
+        """Something that changes whenever the job saves, even a model that is not kept."""
+        with suppress(OSError, GpuqError):
+            return (await self.current_files()).nodes, self._saved.models
+        return None
+
+    def scan(self) -> Tree:
+        """For when the job has ended, and nothing else looks at its folder."""
+        return self._saved.scan()
 
     async def is_resumable(self, exit: Exit) -> bool:
         if exit.status == 0 and not exit.asked:
             return True
-        async with self._turn:  # A cancelled poll may still be in its thread.
+        async with self._turn:
             watch, stager = self._parts()
             return await blocking(ended_between_saves, watch, stager.saved, exit, self._every)
 
-    def store_result(self, resumable: bool) -> None:
-        """With the job gone nothing changes any more, so the files are read where they lie."""
-        tree = trees.scan(self._root)
-        self._note_skipped(tree)
-        if not tree.nodes:
-            return
-        upload = self._remote.upload(self._scope, self._parent)
-        with upload.writer() as writer:
-            trees.write(self._root, tree, writer)
-            stored = writer.finish()
-        nodes = self._saved.nodes | tree.nodes
-        news = {kinds.by_name(path, nodes[path]) for path in differences(self._saved, tree)}
-        logs_only = upload.has_parent and news <= {Kind.LOG}
-        upload.commit(stored.snapshot, result=True, checkpoint=resumable, logs_only=logs_only)
+    def has_only_new_logs(self, tree: Tree) -> bool:
+        """Since the last capture, or since the start."""
+        before = self._capture[1].saved if self._capture else self._start
+        nodes = before.nodes | tree.nodes
+        return all(
+            kinds.by_name(path, nodes[path]) is Kind.LOG for path in differences(before, tree)
+        )
 
-    @property
-    def _saved(self) -> Tree:
-        return self._capture[1].saved if self._capture else self._start
+    def _survey(self) -> float:
+        """Returns the processor time that it took."""
+        began = time.thread_time()
+        with suppress(OSError, GpuqError):  # The next capture meets the same fault, and reports it.
+            self._saved.search()
+            self.unkept = self._saved.warnings()
+            self._resumption.observe(self._saved.scan)
+        return time.thread_time() - began
 
     def _parts(self) -> tuple[Watch, Stager]:
         """Made on first use, which a short job never pays for."""
         if self._capture is None:
             writers = Writers(self._folder, lambda: self._site.keeper.pid)
-            watch = Watch(self._root, quiet_period(self._every), writers, self._start)
+            quiet, root = quiet_period(self._every), self._uploader.root
+            watch = Watch(root, quiet, writers, self._start, scan=self._saved.scan)
             room = self._site.cache.make_room
             stager = Stager(watch, writers, self._folder, self._folder / "save.lock", room)
-            if self._parent is not None:
-                stager.stamps = {entry.path: entry.stamp for entry in self._parent.manifest.entries}
+            if (parent := self._uploader.parent) is not None:
+                stager.stamps = {home_of(entry): entry.stamp for entry in parent.manifest.entries}
             self._capture = watch, stager
         return self._capture
 
@@ -180,29 +216,25 @@ class Output:
     def _poll_and_take(self, capture: bool) -> Staged | None:
         watch, stager = self._parts()
         obstacle = watch.poll()
-        self._note_skipped(watch.tree)
+        self.note_skipped(watch.tree)
         if not stager.has_news:
             return None
         if obstacle or not capture:
             raise Deferred(obstacle or "none is due")
+        # What has changed may point to a save in a folder that no search has seen yet.
+        if (
+            self._saved.keeps_found_models
+            and self._saved.search()
+            and differences(watch.tree, watch.scan())
+        ):
+            raise Deferred("new model files keep appearing")
+        self._resumption.observe(lambda: watch.tree)
         return stager.take()
 
-    def _store_checkpoint(self, staged: Staged) -> None:
-        try:
-            upload = self._remote.upload(self._scope, self._parent)
-            if staged.logs_only and not upload.has_parent:
-                raise StateError("the checkpoint before this one cannot be built upon")
-            with upload.writer() as writer:
-                staged.write(writer)
-                stored = writer.finish()
-            upload.commit(stored.snapshot, checkpoint=True, logs_only=staged.logs_only)
-            self._parent = stored
-        finally:
-            remove_tree(staged.folder)
-
-    def _note_skipped(self, tree: Tree) -> None:
+    def note_skipped(self, tree: Tree) -> None:
         if tree.skipped:
-            self.skipped = f"{os.fsdecode(tree.skipped[0])!r} is a socket or FIFO, and is not kept"
+            name = os.fsdecode(tree.skipped[0].removeprefix(OUTPUT + b"/"))
+            self.skipped = f"{name!r} is a socket or FIFO, and is not kept"
 
     def _complain(self, trouble: str) -> None:
         if trouble != self.trouble:

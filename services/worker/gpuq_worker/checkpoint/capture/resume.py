@@ -5,15 +5,20 @@ import stat
 from gpuq_sdk.snapshot import cuts
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.tree import Tree
-from gpuq_worker.capture import kinds
-from gpuq_worker.capture.kinds import SAVED, Kind
-from gpuq_worker.capture.watch import LIGHT_QUIET_SECONDS, Watch, differences, quiet_period
+from gpuq_worker.checkpoint.capture import kinds
+from gpuq_worker.checkpoint.capture.kinds import SAVED, Kind
+from gpuq_worker.checkpoint.capture.watch import (
+    LIGHT_QUIET_SECONDS,
+    Watch,
+    differences,
+    quiet_period,
+)
 from gpuq_worker.keeper.run import Exit
 
 
 def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> bool:
     """A crash between two files of one save leaves both readable, and from different steps."""
-    tree = trees.scan(watch.root)
+    tree = watch.scan_all()
     if exit.killed or kinds.without_unfinished_saves(tree) is not tree:
         return False
     nodes = saved.nodes | tree.nodes

@@ -1,0 +1,221 @@
+"""Every submit option, once.
+
+The SDK's keywords, the flags of `submit` and `rerun`, the keys of a job file, the body of an HTTP
+submit, a job's JSON and the features that a job needs all come from this table. To add an option,
+add its field to JobSpec and a line here.
+"""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypedDict
+
+from gpuq_sdk import features, values
+from gpuq_sdk.selection import Ids
+from gpuq_sdk.v1.job_pb2 import JobSpec
+
+PathLike = str | os.PathLike[str]
+Duration = str | float
+Size = str | int
+
+
+@dataclass(frozen=True)
+class Option:
+    usage: str
+    """Its flag and what follows it, such as "--gpus N". Empty if it has no flag."""
+    kind: values.Kind
+    field: str
+    """Where a SubmitJobRequest carries it. Empty if it only adds to another option."""
+    help: str
+    feature: str = ""
+    """What the cluster must have, if that field is set."""
+
+    @property
+    def flag(self) -> str:
+        return self.usage.partition(" ")[0]
+
+    @property
+    def spec_field(self) -> str:
+        return self.field.removeprefix("spec.") if self.field.startswith("spec.") else ""
+
+
+# fmt: off
+class Options(TypedDict, total=False):
+    """The options of one job. Durations are seconds or text, and sizes are bytes or text."""
+
+    name: Annotated[str, Option(
+        "--name N", values.TEXT, "spec.name",
+        "Default: the script's or the program's name.")]
+    env: Annotated[Mapping[str, str], Option(
+        "--env K[=V]", values.VARIABLES, "spec.env",
+        "A variable; without =V, its value here.")]
+    env_file: Annotated[PathLike, Option(
+        "--env-file FILE", values.FILE, "",
+        "Variables, as dotenv reads them.")]
+    secrets: Annotated[Mapping[str, str] | Sequence[str], Option(
+        "--secret K", values.SECRETS, "spec.secrets",
+        "A variable from the env file or from here, that is never shown, and masked in logs.")]
+
+    workdir: Annotated[PathLike, Option(
+        "--workdir DIR", values.UPLOAD, "spec.workdir",
+        "Upload this folder, less what git ignores and what .gpuqignore names.")]
+    requirements: Annotated[PathLike, Option(
+        "--requirements FILE", values.FILE, "spec.requirements_file",
+        "Run in an environment built from a list, pyproject.toml, uv.lock or environment.yml.",
+        features.ENVIRONMENTS)]
+    extras: Annotated[Sequence[str], Option(
+        "--extra NAME", values.NAMES, "spec.extras",
+        "Also install this extra or dependency group.",
+        features.ENVIRONMENTS)]
+    setup: Annotated[str, Option(
+        "--setup COMMAND", values.TEXT, "spec.setup",
+        "Run by bash in the job's folder and environment, before each attempt.",
+        features.SETUP)]
+    inputs: Annotated[Mapping[str, PathLike | int], Option(
+        "--input NAME=PATH|job:ID", values.INPUTS, "spec.inputs",
+        "Appears at input/NAME.")]
+    dataset: Annotated[PathLike, Option(
+        "--dataset PATH", values.UPLOAD, "",
+        "The same as --input dataset=PATH.")]
+    dataset_ref: Annotated[str, Option(
+        "--dataset-ref TEXT", values.TEXT, "spec.dataset_ref",
+        "A name that the job loads itself: GPUQ_DATASET_REF.")]
+
+    save: Annotated[Sequence[PathLike], Option(
+        "--save PATH", values.SAVED_PATHS, "spec.save",
+        "A folder, file or glob to keep as output/ is. Default: the model files that it writes.",
+        features.SAVED_PATHS)]
+    on_resume: Annotated[str | Sequence[str], Option(
+        "--on-resume ARGS", values.ARGUMENTS, "spec.on_resume",
+        "Added to the command when it resumes; {checkpoint} is the save to load.",
+        features.SAVED_PATHS)]
+    checkpoint_every: Annotated[Duration, Option(
+        "--checkpoint-every D", values.INTERVAL, "spec.checkpoint_every_seconds",
+        "Least time between checkpoints (60s), or off.")]
+    keep_checkpoints: Annotated[int, Option(
+        "--keep-checkpoints N", values.whole_number(1, 100), "spec.keep_checkpoints",
+        "How many checkpoints to keep (3).",
+        features.CHECKPOINT_NUMBERS)]
+    resume_from: Annotated[int, Option(
+        "--resume-from JOB", values.JOB, "spec.resume_from",
+        "Start from that job's newest good checkpoint.")]
+    resume_checkpoint: Annotated[int, Option(
+        "--resume-checkpoint N", values.COUNT, "spec.resume_checkpoint",
+        "With --resume-from, start from the checkpoint of this number.",
+        features.CHECKPOINT_NUMBERS)]
+
+    gpus: Annotated[int, Option(
+        "--gpus N", values.COUNT, "spec.gpus",
+        "GPUs, on one node.")]
+    vram: Annotated[Size, Option(
+        "--vram S", values.SIZE, "spec.vram_bytes",
+        "Least memory of each GPU, such as 80G.")]
+    ram: Annotated[Size, Option(
+        "--ram S", values.SIZE, "spec.ram_bytes",
+        "Least memory of the node.")]
+    disk: Annotated[Size, Option(
+        "--disk S", values.SIZE, "spec.disk_bytes",
+        "Least free disk space of the node.")]
+    classes: Annotated[Sequence[str], Option(
+        "--class C", values.NAMES, "spec.classes",
+        "Run on the next idle member of C.")]
+    worker: Annotated[str, Option(
+        "--worker TARGET", values.TEXT, "spec.target",
+        "Pin to a worker, where jobs run in order, or to a node.")]
+    after: Annotated[Ids, Option(
+        "--after JOBS", values.JOBS, "spec.after",
+        "Start once these have completed.")]
+    after_any: Annotated[Ids, Option(
+        "--after-any JOBS", values.JOBS, "spec.after_any",
+        "Start once these have ended in any way.")]
+    priority: Annotated[int, Option(
+        "--priority N", values.whole_number(-(2**31), 2**31 - 1), "spec.priority",
+        "Higher runs first.")]
+    preemptible: Annotated[bool, Option(
+        "--preemptible", values.SWITCH, "spec.preemptible",
+        "May be checkpointed and requeued for a higher priority.")]
+
+    retries: Annotated[int, Option(
+        "--retries N", values.COUNT, "spec.retries",
+        "Further attempts after a failure (0).")]
+    time_limit: Annotated[Duration, Option(
+        "--time-limit D", values.DURATION, "spec.time_limit_seconds",
+        "Run time allowed to each attempt; 0: no limit.")]
+    silence_limit: Annotated[Duration, Option(
+        "--silence-limit D", values.DURATION, "spec.silence_limit_seconds",
+        "End an attempt that neither prints nor saves for this long; 0: no limit.",
+        features.SILENCE_LIMIT)]
+    stop_signal: Annotated[str, Option(
+        "--stop-signal SIG", values.SIGNAL, "spec.stop_signal",
+        "Sent in place of SIGTERM, such as USR1 or INT.",
+        features.STOP_SIGNAL)]
+    grace: Annotated[Duration, Option(
+        "--grace D", values.DURATION, "spec.grace_seconds",
+        "Time from the stop signal to SIGKILL (30s).")]
+    lost_after: Annotated[Duration, Option(
+        "--lost-after D", values.DURATION, "spec.lost_after_seconds",
+        "How long its worker may be silent.")]
+    no_requeue: Annotated[bool, Option(
+        "--no-requeue", values.SWITCH, "spec.no_requeue",
+        "Fail rather than run again after a loss or interruption.")]
+    no_overlap: Annotated[bool, Option(
+        "--no-overlap", values.SWITCH, "spec.no_overlap",
+        "A cut-off worker kills it before it starts elsewhere.")]
+
+    request_id: Annotated[str, Option(
+        "--request-id ID", values.TEXT, "request_id",
+        "The same id never makes a second job.")]
+    git_commit: Annotated[str, Option(
+        "", values.TEXT, "spec.git_commit",
+        "The commit, for the record. Default: that of the workdir's checkout.")]
+
+
+class SweepOptions(Options, total=False):
+    """Also the options that make several jobs."""
+
+    params: Annotated[Mapping[str, str | Iterable[object]], Option(
+        "--param K=a,b,c|K=0..9", values.PARAMS, "params",
+        "Sweep; {K} is replaced in arguments.")]
+    each: Annotated[Ids, Option(
+        "--each JOBS", values.JOBS, "each",
+        "One job after each, with its parameters and output.")]
+    chain: Annotated[bool, Option(
+        "--chain", values.SWITCH, "chain",
+        "Each script after the one before, with its output at input/previous.")]
+    max_parallel: Annotated[int, Option(
+        "--max-parallel N", values.COUNT, "max_parallel",
+        "Run at most N at once.")]
+    dry_run: Annotated[bool, Option(
+        "--dry-run", values.SWITCH, "dry_run",
+        "Only list the jobs that this would make.")]
+# fmt: on
+
+
+TABLE: dict[str, Option] = {
+    name: hint.__metadata__[0] for name, hint in SweepOptions.__annotations__.items()
+}
+"""The options by their names in the SDK and over HTTP."""
+_FEATURES = {option.spec_field: option.feature for option in TABLE.values() if option.feature}
+_NAMES = {option.spec_field: name for name, option in TABLE.items() if option.spec_field}
+
+
+def features_of(spec: JobSpec) -> frozenset[str]:
+    """The features that a cluster must have to honour this spec."""
+    return frozenset(_FEATURES[f.name] for f, _ in spec.ListFields() if f.name in _FEATURES)
+
+
+def set_in(spec: JobSpec) -> dict[str, Any]:
+    """The options that a spec sets, as JSON values. Secrets are only named."""
+    found: dict[str, Any] = {"requirements": True} if spec.requirements else {}
+    for field, value in spec.ListFields():
+        if field.name == "secrets":
+            value = sorted(value)
+        elif field.name == "inputs":
+            value = {each.name: f"job:{each.job_id}" if each.job_id else True for each in value}
+        elif isinstance(value, Mapping):
+            value = dict(sorted(value.items()))
+        elif not isinstance(value, str | int | float):
+            value = list(value) if field.name in _NAMES else None
+        if field.name in _NAMES and TABLE[_NAMES[field.name]].flag:
+            found[_NAMES[field.name]] = value
+    return found

@@ -1,0 +1,97 @@
+"""Reads users' text and YAML files, and words errors about them with the file and the line."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpuq_sdk.errors import InvalidArgumentError, LimitError
+from gpuq_sdk.units import MIB, format_size
+
+if TYPE_CHECKING:
+    from yaml import Node
+
+MAX_SIZE = 32 * MIB
+
+
+def error_at(file: object, line: int, problem: object) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{file}, line {line}: {problem}")
+
+
+def decode(content: bytes) -> str:
+    """Text in UTF-8 or UTF-16, with or without a byte order mark, and with plain line ends."""
+    text = content.decode(json.detect_encoding(content), "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, what: str) -> str:
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(MAX_SIZE + 1)
+    except OSError as error:
+        raise InvalidArgumentError(
+            f"cannot read the {what} {path}: {error.strerror}; check the path"
+        ) from None
+    if len(content) > MAX_SIZE:
+        raise LimitError(f"the {what} {path} is over {format_size(MAX_SIZE)}; check the path")
+    return decode(content)
+
+
+def line_of(node: "Node") -> int:
+    return node.start_mark.line + 1
+
+
+def yaml_mapping(text: str, file: object) -> dict[str, tuple[int, "Node"]]:
+    """A YAML document's top-level values, each with its key's line.
+
+    The values stay nodes, whose scalars are the text that was typed. So `no`, `1e-4`, `3.10` and
+    `007` keep the meaning that the key gives them, and are not turned into YAML's own types.
+    """
+    import yaml
+
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        remedy = "indent with spaces, and put quotes around text that has : # { [ or * in it"
+        raise error_at(file, mark.line + 1 if mark else 1, f"{error.problem}; {remedy}") from None
+    except (yaml.YAMLError, RecursionError):
+        raise InvalidArgumentError(f"{file} is not a YAML file; check the path") from None
+    if root is None:
+        raise InvalidArgumentError(f"{file} is empty; check the path")
+    return entries(root, file)
+
+
+def entries(node: "Node", file: object) -> dict[str, tuple[int, "Node"]]:
+    """A mapping's values, each with its key's line."""
+    if node.id != "mapping":  # type: ignore[attr-defined]
+        raise error_at(file, line_of(node), "expected lines like `name: value` here")
+    found: dict[str, tuple[int, Node]] = {}
+    for key, value in node.value:
+        name = scalar(key, file)
+        if name in found:
+            raise error_at(file, line_of(key), f"{name[:40]} is given twice; keep one")
+        found[name] = line_of(key), value
+    return found
+
+
+def is_scalar(node: "Node") -> bool:
+    return isinstance(node.value, str)
+
+
+def is_blank(node: "Node") -> bool:
+    """Nothing follows the key, or `null` does."""
+    return node.tag.endswith(":null")
+
+
+def scalar(node: "Node", file: object) -> str:
+    if not is_scalar(node):
+        problem = "expected a single value; put quotes around one that has { [ or : in it"
+        raise error_at(file, line_of(node), problem)
+    return str(node.value)
+
+
+def items(node: "Node") -> list["Node"]:
+    """A list's items. Any other value stands for a list of one."""
+    if is_blank(node):
+        return []
+    return list(node.value) if node.id == "sequence" else [node]  # type: ignore[attr-defined]

@@ -1,0 +1,46 @@
+"""Reads the variables of an --env-file."""
+
+import io
+import re
+from collections.abc import Mapping
+
+from dotenv.parser import parse_stream
+from dotenv.variables import parse_variables
+
+from gpuq_sdk.contract import VARIABLE_NAME
+from gpuq_sdk.project.documents import error_at
+
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|PASSWD)$", re.I)
+
+
+def parse(text: str, file: object, environment: Mapping[str, str]) -> dict[str, str]:
+    """`environment` fills in ${NAME}, and the value of a name that stands alone on its line.
+
+    No error quotes a line, since it may hold a secret.
+    """
+    found: dict[str, str] = {}
+    for binding in parse_stream(io.StringIO(text)):
+        # dotenv counts the blank lines before an entry as part of it.
+        original = binding.original.string
+        line = binding.original.line + original[: -len(original.lstrip())].count("\n")
+        name, value = binding.key, binding.value
+        if binding.error:
+            raise error_at(file, line, "this is not NAME=VALUE; check the = and the quotes")
+        if name is None:
+            continue
+        if not VARIABLE_NAME.fullmatch(name):
+            raise error_at(file, line, "a variable's name can have only letters, digits and _")
+        if value is None and name not in environment:
+            raise error_at(file, line, "this name has no value; write it as NAME=VALUE")
+        if value is None:
+            found[name] = environment[name]
+        elif "\ufffd" in value or "\0" in value:
+            raise error_at(file, line, f"the value of {name} is not UTF-8; save the file as that")
+        else:
+            known = {**environment, **found}
+            found[name] = "".join(atom.resolve(known) for atom in parse_variables(value))
+    return found
+
+
+def looks_secret(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None

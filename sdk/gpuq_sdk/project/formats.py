@@ -1,0 +1,33 @@
+"""The kinds of file that can describe a job's environment. A file's name gives its kind."""
+
+from enum import Enum, auto
+
+from gpuq_sdk.errors import InvalidArgumentError
+
+
+class Format(Enum):
+    LIST = auto()
+    PYPROJECT = auto()
+    UV_LOCK = auto()
+    CONDA = auto()
+
+
+_UNSUPPORTED = {
+    "poetry.lock": "give its pyproject.toml, or a list from `poetry export`",
+    "pdm.lock": "give its pyproject.toml, or a list from `pdm export`",
+    "pipfile": "give a list from `pipenv requirements`",
+    "pipfile.lock": "give a list from `pipenv requirements`",
+    "pixi.toml": "give a file from `pixi workspace export conda-environment`",
+    "pixi.lock": "give a file from `pixi workspace export conda-environment`",
+    "setup.py": "use --setup 'pip install -e .', or a list with the line `-e .`",
+    "setup.cfg": "use --setup 'pip install -e .', or a list with the line `-e .`",
+}
+
+
+def format_of(path: str) -> Format:
+    name = path.rpartition("/")[2].lower()
+    if name in _UNSUPPORTED:
+        raise InvalidArgumentError(f"gpuq cannot install from {path}; {_UNSUPPORTED[name]}")
+    if name.endswith((".yml", ".yaml")):
+        return Format.CONDA
+    return {"pyproject.toml": Format.PYPROJECT, "uv.lock": Format.UV_LOCK}.get(name, Format.LIST)

@@ -1,0 +1,79 @@
+"""What a requirements file asks for, whatever its format."""
+
+import posixpath
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpuq_sdk.errors import InvalidArgumentError
+from gpuq_sdk.project.formats import Format
+
+# A local project's dependencies are taken to follow from these, so that a change to its code alone
+# builds no new environment.
+_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "uv.toml")
+_PROJECT_LISTS = ("*req*.txt", "*dep*.txt", "*req*.in", "req*/*.txt", "req*/*/*.txt")
+
+
+@dataclass
+class Requirements:
+    """Its paths are relative to `root`, and none leads outside it."""
+
+    format: Format
+    root: Path
+    path: str
+    text: str
+    needed: dict[str, str] = field(default_factory=dict)
+    """The files and folders that must travel with it, each with the place that names it."""
+    inputs: set[str] = field(default_factory=set)
+    """The files whose content decides what is installed."""
+    lines: list[str] = field(default_factory=list)
+    """A list's lines, with those of the lists that it includes; or a conda file's pip section."""
+    index_options: list[str] = field(default_factory=list)
+    """Those of its lines that say where packages come from."""
+    python: str = ""
+    """The Python versions that the project allows, such as ">=3.12"."""
+    extras: list[str] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
+    is_package: bool = False
+    """The project of a pyproject.toml is itself to be installed."""
+    channels: list[str] = field(default_factory=list)
+    conda_specs: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def folder(self) -> str:
+        return posixpath.dirname(self.path) or "."
+
+    def refer_to(self, start: str, reference: str, where: str) -> str:
+        """Notes a local file or folder that is named at `where`, relative to the folder `start`."""
+        path = posixpath.normpath(posixpath.join(start, reference))
+        if not (self.root / path).resolve().is_relative_to(self.root.resolve()):
+            raise InvalidArgumentError(
+                f"{where}: {reference} is outside the workdir, and would not travel; give a "
+                "--workdir that holds it"
+            )
+        if not (self.root / path).exists():
+            raise InvalidArgumentError(
+                f"{where}: there is no {reference} in {(self.root / start).resolve()}; check the "
+                "path, and that --workdir is the folder that you install from"
+            )
+        self.needed.setdefault(path, where)
+        if (self.root / path).is_file():
+            self.inputs.add(path)
+        return path
+
+    def refer_to_project(self, start: str, reference: str, where: str) -> str:
+        """The same for something to install: a wheel, an archive, or a project's folder."""
+        path = self.refer_to(start, reference, where)
+        if (self.root / path).is_dir():
+            if not any((self.root / path / name).is_file() for name in _PROJECT_FILES[:2]):
+                raise InvalidArgumentError(
+                    f"{where}: {reference} has neither a pyproject.toml nor a setup.py, so it "
+                    "cannot be installed; remove the line, or check --workdir"
+                )
+            self.depend_on(path, *_PROJECT_FILES, *_PROJECT_LISTS)
+        return path
+
+    def depend_on(self, folder: str, *patterns: str) -> None:
+        for pattern in patterns:
+            files = (each for each in (self.root / folder).glob(pattern) if each.is_file())
+            self.inputs.update(each.relative_to(self.root).as_posix() for each in files)

@@ -1,0 +1,78 @@
+"""Turns submit options into a request. It reads no file, so the HTTP routes can use it too."""
+
+import os
+import re
+from collections.abc import Mapping, MutableMapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gpuq_sdk import values
+from gpuq_sdk.errors import InvalidArgumentError
+from gpuq_sdk.options import TABLE, Option, PathLike
+from gpuq_sdk.selection import id_list, utf8
+from gpuq_sdk.v1.job_pb2 import JobSpec
+from gpuq_sdk.v1.job_service_pb2 import RerunJobRequest, SubmitJobRequest
+
+
+def build(command: Sequence[str], options: Mapping[str, Any]) -> SubmitJobRequest:
+    """Options that name local files are left to the caller."""
+    if isinstance(command, str):
+        raise InvalidArgumentError('a command is a list of arguments, like ["python", "train.py"]')
+    request = SubmitJobRequest(spec=JobSpec(command=values.split_arguments(command)))
+    for name, value in options.items():
+        if name not in TABLE:
+            raise InvalidArgumentError(f"there is no submit option {name}")
+        if value is None or TABLE[name].kind in values.LOCAL:
+            continue
+        try:
+            _assign(request, TABLE[name], TABLE[name].kind.parse(value))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{name}: {error}") from None
+        except (TypeError, ValueError, OverflowError, AttributeError) as error:
+            raise InvalidArgumentError(f"{name} has the wrong type or size ({error})") from None
+    if not request.request_id:
+        request.request_id, request.request_id_is_random = os.urandom(16).hex(), True
+    return request
+
+
+def rerun(job_id: int, changes: SubmitJobRequest, options: Mapping[str, Any]) -> RerunJobRequest:
+    """`changes` was built from `options`. It cannot show a value of 0 or "", so those are named."""
+    given = (TABLE[name] for name in TABLE if options.get(name) is not None)
+    fields = {
+        o.spec_field
+        for o in given
+        if o.kind not in (*values.LOCAL, values.VARIABLES, values.SECRETS)
+    }
+    cleared = fields - {""} - {field.name for field, _ in changes.spec.ListFields()}
+    return RerunJobRequest(job_id=job_id, changes=changes, cleared=sorted(cleared))
+
+
+def add_input(spec: JobSpec, name: str, source: object) -> bool:
+    """Adds an input, and says whether it is an upload rather than another job's output."""
+    names_job = type(source) is int or str(source).startswith("job:")
+    ids = id_list(str(source).removeprefix("job:")) if names_job else [0]
+    if len(ids) != 1 or (names_job and not ids[0]):
+        raise InvalidArgumentError(f"the input {name[:40]} must name one job, like job:7")
+    spec.inputs.add(name=utf8(name), job_id=ids[0])
+    return not names_job
+
+
+def natural_order(path: PathLike) -> tuple[list[object], str]:
+    """So that 2_train.sh comes before 10_eval.sh."""
+    parts = re.split(r"([0-9]+)", Path(path).name[:255])
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(path)
+
+
+def _assign(request: SubmitJobRequest, option: Option, value: Any) -> None:
+    message, field = (
+        (request.spec, option.spec_field) if option.spec_field else (request, option.field)
+    )
+    if option.kind is values.PARAMS:
+        for name, listed in value.items():
+            request.params.add(name=name, values=listed)
+    elif isinstance(getattr(message, field), MutableMapping):
+        getattr(message, field).update(value)
+    elif isinstance(value, list):
+        getattr(message, field).extend(value)
+    else:
+        setattr(message, field, value)

@@ -1,0 +1,64 @@
+"""A job's list of checkpoints: their numbers, which of them are kept, and which is tried first."""
+
+from gpuq_coordinator.rules.state import State
+from gpuq_sdk import features
+from gpuq_sdk.checkpoints import find_checkpoint
+from gpuq_sdk.v1.job_pb2 import Snapshot
+from gpuq_sdk.v1.records_pb2 import JobRecord
+from gpuq_sdk.v1.worker_service_pb2 import StartingPoint
+
+DEFAULT_KEPT = 3
+
+
+def number_old(job: JobRecord) -> None:
+    """Numbers the checkpoints in a record of the first release, which gave them none.
+
+    Call it on each record that is read. It gives the same numbers every time, so it needs no write.
+    """
+    for checkpoint in reversed(job.checkpoints):
+        if not checkpoint.number:
+            checkpoint.number = job.last_checkpoint = job.last_checkpoint + 1
+
+
+def add(
+    state: State, job: JobRecord, snapshot: Snapshot, logs_only: bool, start: StartingPoint
+) -> None:
+    """Puts a new checkpoint first, gives it its number, and drops those that are too old."""
+    older = [each for each in job.checkpoints if not each.damaged]
+    if logs_only and older and not older[0].unread:
+        snapshot.number = older.pop(0).number
+    else:
+        snapshot.number = job.last_checkpoint = job.last_checkpoint + 1
+    # An attempt that starts over by mistake must not push out the work that it ignored.
+    held = {start.number, *_awaited_numbers(state, job)}
+    room = (state.spec(job).keep_checkpoints or DEFAULT_KEPT) - 1
+    recent = {each.number for each in older[:room]}
+    _replace(job, [snapshot, *(e for e in older if e.unread or e.number in held | recent)])
+
+
+def note_start(state: State, job: JobRecord, start: StartingPoint) -> None:
+    """Keeps the checkpoint that an attempt has ignored until the job is removed."""
+    for checkpoint in job.checkpoints:
+        if start.ignored and checkpoint.number == start.number and not checkpoint.unread:
+            checkpoint.unread = True
+            state.use_features({features.CHECKPOINT_NUMBERS})
+            state.save(job)
+
+
+def put_first(job: JobRecord, number: int) -> None:
+    """The next attempt resumes from this one. The others stay until newer ones push them out."""
+    chosen = find_checkpoint(job.id, job.checkpoints, number)
+    chosen.damaged = False  # It is worth another try, since the store may have been mended.
+    _replace(job, [chosen, *(each for each in job.checkpoints if each.number != number)])
+
+
+def _awaited_numbers(state: State, job: JobRecord) -> list[int]:
+    """Those that unfinished jobs have asked to resume from."""
+    specs = (state.submissions[i].record.spec for i in state.dependants.get(job.id, ()))
+    return [spec.resume_checkpoint for spec in specs if spec.resume_from == job.id]
+
+
+def _replace(job: JobRecord, checkpoints: list[Snapshot]) -> None:
+    copies = JobRecord(checkpoints=checkpoints).checkpoints
+    del job.checkpoints[:]
+    job.checkpoints.extend(copies)

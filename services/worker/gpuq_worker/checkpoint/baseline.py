@@ -1,0 +1,53 @@
+"""What a job's folder held when its command started, to tell later what the job has written."""
+
+import os
+import stat
+from collections.abc import Collection, Iterator
+
+from gpuq_sdk.snapshot import tree as trees
+from gpuq_sdk.snapshot.layout import INPUT, OUTPUT
+from gpuq_sdk.snapshot.tree import Node, Tree
+from gpuq_sdk.tool_folders import is_tool_folder
+
+OWN_FOLDERS = (INPUT, OUTPUT)
+
+
+def scan_project(root: bytes) -> Tree:
+    """The job's folder, less input/, output/, environments and caches."""
+
+    def keep(path: bytes, is_folder: bool) -> bool:
+        is_tool = is_folder and is_tool_folder(os.path.join(root, path))
+        return path not in OWN_FOLDERS and not is_tool
+
+    return trees.scan(root, keep)
+
+
+class Baseline:
+    """The workdir, the script, and what --setup made: all that the next attempt gets again anyway.
+
+    It compares sizes and times with their earlier values, and never with a clock, which can step.
+    """
+
+    def __init__(
+        self, root: bytes, restored: Collection[bytes] = (), replaced: Collection[bytes] = ()
+    ) -> None:
+        """`restored` paths are the job's own. `replaced` are those of the workdir among them,
+        and those that the restore deleted."""
+        nodes = scan_project(root).nodes.items()
+        self._files: dict[bytes, tuple[int, ...] | None] = {
+            path: _identity(node) for path, node in nodes if path not in restored
+        }
+        self._files.update(dict.fromkeys(replaced))
+
+    def __contains__(self, path: bytes) -> bool:
+        return path in self._files
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._files)
+
+    def differs(self, path: bytes, node: Node) -> bool:
+        return self._files.get(path) != _identity(node)
+
+
+def _identity(node: Node) -> tuple[int, ...]:
+    return () if stat.S_ISDIR(node.mode) else (node.size, node.mtime_ns, node.inode)

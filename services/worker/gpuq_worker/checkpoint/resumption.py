@@ -1,0 +1,109 @@
+"""Finds out whether a job goes on from the save that was restored for it, or starts over."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from gpuq_sdk.snapshot.tree import Tree, look_up
+from gpuq_sdk.units import format_duration
+from gpuq_sdk.v1.worker_service_pb2 import StartingPoint
+from gpuq_worker.checkpoint import reads
+from gpuq_worker.checkpoint.saves import Save
+from gpuq_worker.keeper.run import now
+
+# A job may build its model and load its data for this long before it reads its checkpoint.
+PATIENCE_SECONDS = 300
+MOST_WATCHED = 200
+REMEDY = (
+    "--on-resume and the arguments that make it resume, like --on-resume '--resume {checkpoint}'"
+)
+_NUMBERS = re.compile(rb"[0-9][0-9.]*|-v[0-9]+")
+
+
+class Resumption:
+    """The checkpoint that an attempt started from, until the job has read it or gone on without."""
+
+    def __init__(self, job_id: int, number: int, tell: Callable[[str], None]) -> None:
+        """`number` is 0 if the checkpoint is another job's. `tell` gets the verdict's note."""
+        self.start = StartingPoint()
+        self._job_id, self._number, self._tell = job_id, number, tell
+        self._reads: reads.Reads | None = None
+        self._began = now()
+
+    def watch(self, root: bytes, save: Save, scratch: Path, on_resume: bool) -> None:
+        self._save, self._on_resume = save, on_resume
+        self._restored = {path: look_up(root, path) for path in save.alike}
+        files = [os.path.join(root, path) for path in save.alike[:MOST_WATCHED]]
+        self._reads = reads.watch(files, scratch)
+        if self._reads is not None:
+            self.start = StartingPoint(number=self._number)
+
+    def note_withheld(self, path: bytes) -> None:
+        """Found model files are not restored to a job that has no way to load them."""
+        name = os.fsdecode(path)
+        self._conclude(
+            f"{name} was not restored, since the job has no --on-resume, so it starts over"
+        )
+
+    @property
+    def is_undecided(self) -> bool:
+        return self._reads is not None
+
+    @property
+    def warning(self) -> str:
+        if not (
+            self.is_undecided and self._save.is_model and now() > self._began + PATIENCE_SECONDS
+        ):
+            return ""
+        return (
+            f"the job has not read the restored {os.fsdecode(self._save.path)} in its first "
+            f"{format_duration(PATIENCE_SECONDS)}; if it has started over, it needs {REMEDY}"
+        )
+
+    def observe(self, scan: Callable[[], Tree]) -> None:
+        if self._reads is None:
+            return
+        # Scanned first: a job that reads and then saves must not be seen to have only saved.
+        saved_anew = not self._reads.any_read() and self._has_saved_anew(scan())
+        if self._reads.any_read():
+            self.close()
+            if not self.start.ignored:
+                self.start = StartingPoint()
+        elif saved_anew:
+            self.close()
+            despite = ", although its --on-resume was added" if self._on_resume else ""
+            name = os.fsdecode(self._save.path)
+            self._conclude(
+                f"the job saved anew without reading the restored {name}{despite}, so it has started over"
+            )
+
+    def close(self) -> None:
+        if self._reads is not None:
+            self._reads.close()
+            self._reads = None
+
+    def _has_saved_anew(self, tree: Tree) -> bool:
+        """It has rewritten a restored file, or written a model whose name is like a restored one's."""
+        changed = (
+            p for p, node in tree.nodes.items() if node.is_file and node != self._restored.get(p)
+        )
+        if not self._save.is_model:
+            return any(path in self._restored for path in changed)
+        families = set(map(_family, self._restored))
+        return any(_family(path) in families for path in changed)
+
+    def _conclude(self, what_happened: str) -> None:
+        self.start = StartingPoint(number=self._number, ignored=True)
+        if not self._number:
+            self._tell(f"{what_happened}; submit it with {REMEDY}")
+            return
+        job, number = self._job_id, self._number
+        self._tell(
+            f"{what_happened}. Checkpoint {number} is kept; to go on from it, run `gpuqctl rerun "
+            f"{job} --resume-from {job} --resume-checkpoint {number}` with {REMEDY}"
+        )
+
+
+def _family(path: bytes) -> bytes:
+    return _NUMBERS.sub(b"", os.path.basename(path))

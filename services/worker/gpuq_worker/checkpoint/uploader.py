@@ -1,0 +1,73 @@
+"""Uploads and commits an attempt's checkpoints and its result, each built on the one before."""
+
+import os
+from pathlib import Path
+
+from gpuq_sdk.errors import StateError
+from gpuq_sdk.files import remove_tree
+from gpuq_sdk.snapshot import tree as trees
+from gpuq_sdk.snapshot.remote import Remote
+from gpuq_sdk.snapshot.tree import Tree
+from gpuq_sdk.snapshot.writer import Stored
+from gpuq_sdk.v1.manifest_pb2 import Manifest
+from gpuq_sdk.v1.snapshot_service_pb2 import Scope
+from gpuq_sdk.v1.worker_service_pb2 import StartingPoint
+from gpuq_worker.checkpoint.capture.staging import Staged
+
+
+class Uploader:
+    def __init__(self, scope: Scope, remote: Remote, work: Path, job_folder: Path) -> None:
+        """`work` is where the job's files lie now, and `job_folder` where they do while it runs."""
+        self._scope, self._remote, self._job_folder = scope, remote, job_folder
+        self._work = work
+        self._descriptor: int | None = None
+        self.parent: Stored | None = None
+        """The last checkpoint that was stored or restored, whose chunks the next can reuse."""
+        self.found = False
+        """As in Manifest."""
+
+    @property
+    def root(self) -> bytes:
+        """The job's files, wherever they lie. Ask first while no command of the attempt runs.
+
+        The path leads through a descriptor, since the keeper moves the folder, and another attempt
+        may then take the place where it was.
+        """
+        if self._descriptor is None:
+            self._descriptor = os.open(self._work, os.O_RDONLY | os.O_DIRECTORY)
+        return b"/proc/self/fd/%d" % self._descriptor
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+    def store_checkpoint(self, staged: Staged, start: StartingPoint) -> None:
+        try:
+            upload = self._remote.upload(self._scope, self.parent)
+            if staged.logs_only and not upload.has_parent:
+                raise StateError("the checkpoint before this one cannot be built upon")
+            with upload.writer(of_job=self._layout(staged.tree)) as writer:
+                staged.write(writer)
+                stored = writer.finish()
+            upload.commit(stored.snapshot, checkpoint=True, logs_only=staged.logs_only, start=start)
+            self.parent = stored
+        finally:
+            remove_tree(staged.folder)
+
+    def store_result(
+        self, tree: Tree, resumable: bool, logs_only: bool, start: StartingPoint
+    ) -> None:
+        """With the job gone nothing changes any more, so the files are read where they lie."""
+        upload = self._remote.upload(self._scope, self.parent)
+        with upload.writer(of_job=self._layout(tree)) as writer:
+            trees.write(self.root, tree, writer)
+            stored = writer.finish()
+        logs_only = logs_only and upload.has_parent
+        upload.commit(
+            stored.snapshot, result=True, checkpoint=resumable, logs_only=logs_only, start=start
+        )
+
+    def _layout(self, tree: Tree) -> Manifest:
+        return Manifest(
+            deleted=tree.deleted, found=self.found, job_folder=os.fsencode(self._job_folder)
+        )

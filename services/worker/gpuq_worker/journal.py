@@ -1,0 +1,38 @@
+"""Keeps an attempt's ending on disk, so that a restarted worker can still store and report it."""
+
+import os
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from gpuq_sdk.v1.records_pb2 import EndingRecord
+from gpuq_worker import endings
+
+OUTPUT_ONLY, WITH_SAVED_PATHS = 1, 2
+
+
+def new(boot_id: str) -> EndingRecord:
+    return EndingRecord(version=OUTPUT_ONLY, boot_id=boot_id)
+
+
+def save(record: EndingRecord, folder: Path) -> None:
+    # The first release would store output/ alone and report success, so it must not read this one.
+    record.version = WITH_SAVED_PATHS if record.HasField("saved") else OUTPUT_ONLY
+    with open(draft := f"{folder}/ending.new", "wb") as file:
+        file.write(record.SerializeToString())
+    os.rename(draft, f"{folder}/ending")
+
+
+def recover(folder: Path, boot_id: str, worker: str) -> EndingRecord:
+    """What an earlier process saved, if its output can be trusted. Else the attempt is lost."""
+    try:
+        found = EndingRecord.FromString((folder / "ending").read_bytes())
+    except (FileNotFoundError, DecodeError):
+        found = EndingRecord()
+    is_known = found.version in (OUTPUT_ONLY, WITH_SAVED_PATHS)
+    if is_known and (found.stored or found.boot_id == boot_id):
+        return found
+    lost = new(boot_id)
+    lost.ending.CopyFrom(endings.lost(f"{worker} was restarted"))
+    lost.stored = True
+    return lost

@@ -1,0 +1,59 @@
+"""What a built environment holds, as the installers have recorded it."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
+
+from packaging.utils import canonicalize_name
+
+CONDA = "conda "
+"""Starts the line of a conda package in a list of versions."""
+_FILE = "gpuq.json"
+
+
+@dataclass
+class Contents:
+    versions: list[str] = field(default_factory=list)
+    """Such as `numpy==2.1.0`, `kit @ git+URL@COMMIT` or `conda python=3.12.8`."""
+    projects: dict[str, str] = field(default_factory=dict)
+    """The job's own projects by name, each as a line of a requirements list. They are installed
+    for each attempt, since their code changes from job to job."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """What activating it sets."""
+
+    def save(self, prefix: Path) -> None:
+        (prefix / _FILE).write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def load(cls, prefix: Path) -> "Contents":
+        file = prefix / _FILE
+        return cls(**json.loads(file.read_text())) if file.exists() else cls()
+
+    def survey(self, prefix: Path, job_folder: Path) -> None:
+        """Reads what is installed under `prefix` now."""
+        self.versions, self.projects = [], {}
+        for record in sorted(prefix.glob("conda-meta/*.json")):
+            name, version, _ = record.stem.rsplit("-", 2)
+            self.versions.append(f"{CONDA}{name}={version}")
+        folders = {str(each.resolve()) for each in prefix.glob("lib/python*/site-packages")}
+        for package in metadata.distributions(path=sorted(folders)):
+            if (package.read_text("INSTALLER") or "").strip() in ("uv", "pip"):
+                self._add(package, job_folder)
+        self.versions.sort()
+
+    def _add(self, package: metadata.Distribution, job_folder: Path) -> None:
+        name = canonicalize_name(package.name)
+        origin = json.loads(package.read_text("direct_url.json") or "{}")
+        place = Path(unquote(urlsplit(origin.get("url", "")).path))
+        if not origin:
+            self.versions.append(f"{name}=={package.version}")
+        elif vcs := origin.get("vcs_info"):
+            inside = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
+            self.versions.append(
+                f"{name} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}{inside}"
+            )
+        elif "dir_info" in origin and place.is_relative_to(job_folder):
+            editable = "-e " if origin["dir_info"].get("editable") else ""
+            self.projects[name] = f"{editable}./{quote(place.relative_to(job_folder).as_posix())}"

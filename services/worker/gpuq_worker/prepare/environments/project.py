@@ -1,0 +1,160 @@
+"""Gives a job the environment that its --requirements describe.
+
+The dependencies come from the node's cache, or are built into it. The job's own projects, and
+whatever it installs later, go into its layer.
+"""
+
+import os
+import platform
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from blake3 import blake3
+from packaging.specifiers import SpecifierSet
+
+from gpuq_sdk.project import requirements
+from gpuq_sdk.project.formats import Format
+from gpuq_sdk.project.requirements import pip_list
+from gpuq_sdk.project.requirements.model import Requirements
+from gpuq_worker.prepare.environments import interpreter, layer
+from gpuq_worker.prepare.environments.base import FAILED, LIKE_PIP, BaseBuilder
+from gpuq_worker.prepare.environments.contents import Contents
+from gpuq_worker.prepare.environments.installer import Installer, InstallError
+from gpuq_worker.prepare.environments.layer import Environment
+from gpuq_worker.prepare.workspace import RunCommand, Workspace
+
+_MINOR_VERSIONS = range(8, 20)
+
+
+def install(workspace: Workspace, run: RunCommand) -> None:
+    found = _read(workspace)
+    with workspace.site.cache.downloads() as downloads:
+        installer = Installer(workspace, run, downloads)
+        installer.names_own_index = any(
+            e.startswith(("-i", "--index-url")) for e in found.index_options
+        )
+        prefix = _base(workspace, found, installer)
+        contents = Contents.load(prefix)
+        environment = _layer(workspace.folder / "env", prefix)
+        if contents.projects:
+            _install_projects(workspace, found, contents, installer)
+    # `uv run` then uses this environment, and a login shell's conda does not replace it.
+    variables = {"CONDA_AUTO_ACTIVATE_BASE": "false", **contents.variables, **found.variables}
+    if found.format in (Format.PYPROJECT, Format.UV_LOCK):
+        variables |= {"UV_PROJECT_ENVIRONMENT": str(workspace.folder / "env"), "UV_NO_SYNC": "1"}
+    workspace.environment = replace(environment, variables=variables | environment.variables)
+    if found.format is not Format.UV_LOCK:  # A lock file decides the versions itself.
+        _note_versions(workspace, contents)
+
+
+def _read(workspace: Workspace) -> Requirements:
+    spec = workspace.spec
+    if not spec.requirements_file:
+        # A plain list is not checked again, since older clients send whatever uv accepts.
+        found = Requirements(Format.LIST, workspace.work, "requirements.txt", spec.requirements)
+        found.lines = [line for _, line in pip_list.logical_lines(spec.requirements)]
+        found.index_options = [line for line in found.lines if line.startswith("-")]
+        return found
+    found = requirements.read(
+        workspace.work, spec.requirements_file, spec.extras, spec.requirements or None
+    )
+    if found.needed:
+        found.depend_on(".", "pyproject.toml", "uv.toml")  # uv reads its settings from these.
+    return found
+
+
+def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Path:
+    cache, builder = workspace.site.cache, BaseBuilder(workspace, found, installer)
+
+    def cached(key: str, build: Callable[[Path], None]) -> Path:
+        def build_alive(prefix: Path, alive: Callable[[], None]) -> None:
+            installer.alive = alive
+            build(prefix)
+            installer.alive = workspace.remote.check
+
+        return cache.get(key, 0, build_alive, workspace.remote.check, workspace.uses)
+
+    python = workspace.site.python.program
+    if version := _other_python(workspace, found):
+        prefix = cached(
+            f"python-{version.replace('.', '-')}", partial(builder.build_python, version)
+        )
+        python = str(prefix / "bin" / "python")
+    key, versions = _key(workspace, found, python), workspace.launch.versions.splitlines()
+    if versions:
+        # What this node has built from the same files will do only if it came out the same.
+        prefix_here = cache.find(key, workspace.uses)
+        if prefix_here is not None and Contents.load(prefix_here).versions == versions:
+            return prefix_here
+        key += "-" + blake3(workspace.launch.versions.encode()).hexdigest(8)
+    return cached(key, partial(builder.build, python, versions))
+
+
+def _other_python(workspace: Workspace, found: Requirements) -> str:
+    """The version to install, such as "3.12", or "" if the node's own Python will do."""
+    allowed, own = SpecifierSet(found.python), workspace.site.python.interpreter
+    if not found.python or (own is not None and allowed.contains(own.version)):
+        return ""
+    pin = workspace.work / found.folder / ".python-version"
+    pinned = re.findall(r"3\.\d+", pin.read_text(errors="replace"))[:1] if pin.is_file() else []
+    # The oldest that is allowed, since that is the likeliest to have wheels for pinned packages.
+    for version in (*pinned, *(f"3.{minor}" for minor in _MINOR_VERSIONS)):
+        if allowed.contains(f"{version}.99"):
+            return version
+    exact = (each.version for each in allowed if each.operator == "==")
+    return next(exact, "3")
+
+
+def _key(workspace: Workspace, found: Requirements, python: str) -> str:
+    """Names all that decides what is installed."""
+    spec, real = workspace.spec, os.path.realpath(python)
+    own = {**spec.env, **spec.secrets}
+    used = {name for line in found.lines for name in pip_list.VARIABLE.findall(line)}
+    # Credentials count too: one user's private packages must not reach another through the cache.
+    settings = sorted((n, v) for n, v in own.items() if n in used or n.startswith(("PIP_", "UV_")))
+    machine = [real, os.stat(real).st_mtime, platform.machine(), platform.libc_ver()]
+    described = [found.format.name, found.path, found.text, found.extras, found.groups]
+    hasher = blake3(repr([described, settings, machine]).encode())
+    for path in sorted(found.inputs):
+        hasher.update(os.fsencode(path) + b"\0")
+        hasher.update(blake3().update_mmap(workspace.work / path).digest())
+    return "env-" + hasher.hexdigest(16)
+
+
+def _layer(folder: Path, prefix: Path) -> Environment:
+    base = interpreter.probe(str(prefix / "bin" / "python"))
+    if base is None:  # A conda environment need not have Python.
+        return Environment([str(prefix / "bin")])
+    # The user's own packages on the node are no part of the job's environment.
+    packages = [each for each in base.packages if Path(each).is_relative_to(prefix)]
+    own = replace(base, packages=packages, scripts=base.scripts[:1])
+    return layer.make(folder, own, [str(prefix / "bin")])
+
+
+def _install_projects(
+    workspace: Workspace, found: Requirements, contents: Contents, installer: Installer
+) -> None:
+    """The index options are those of the list, since a project's build may need packages too."""
+    listing, python = workspace.folder / "projects.txt", workspace.folder / "env/bin/python"
+    listing.write_text("\n".join([*found.index_options, *contents.projects.values()]))
+    arguments = ("--no-deps", "-r", listing)
+    if not (
+        installer.uv("pip", "install", LIKE_PIP, "--python", python, *arguments)
+        or installer.pip(python, "install", *arguments, folder=".")
+    ):
+        raise InstallError(FAILED)
+
+
+def _note_versions(workspace: Workspace, contents: Contents) -> None:
+    first = workspace.launch.versions.splitlines()
+    if not first:
+        workspace.versions = "\n".join(contents.versions)
+    elif missing := sorted(set(first) - set(contents.versions)):
+        more = f" and {len(missing) - 1} more" if missing[1:] else ""
+        workspace.tell(
+            f"on {workspace.site.name} the environment differs from the first attempt's, which had "
+            f"{missing[0]}{more}"
+        )

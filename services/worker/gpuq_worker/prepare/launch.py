@@ -1,0 +1,118 @@
+"""Works out the command that a prepared attempt runs, and its variables."""
+
+import math
+import os
+import shlex
+
+from gpuq_sdk.contract import CHECKPOINT_PLACEHOLDER
+from gpuq_sdk.v1.job_pb2 import Script
+from gpuq_worker.prepare.workspace import Workspace
+from gpuq_worker.runtime.process import Command
+
+
+def job_command(workspace: Workspace) -> Command:
+    spec = workspace.spec
+    program = _interpreter(spec.script) if spec.HasField("script") else []
+    return Command([*program, *spec.command, *resume_arguments(workspace)], variables(workspace))
+
+
+def setup_command(workspace: Workspace) -> Command:
+    # With -e, a line that fails ends it, and is not hidden by a later one that succeeds.
+    return Command(["bash", "-e", "-c", workspace.spec.setup], variables(workspace))
+
+
+def resume_arguments(workspace: Workspace) -> list[str]:
+    """--on-resume, if something was restored that the job could resume from."""
+    arguments, restored = list(workspace.spec.on_resume), workspace.restored
+    if not (restored and restored.has_progress):
+        return []
+    if checkpoint := _checkpoint_path(workspace):
+        return [each.replace(CHECKPOINT_PLACEHOLDER, checkpoint) for each in arguments]
+    return [] if any(CHECKPOINT_PLACEHOLDER in each for each in arguments) else arguments
+
+
+def announce_resume(workspace: Workspace) -> None:
+    """Says in the log which save the job is given. Any other job's log stays its own bytes."""
+    restored, added = workspace.restored, resume_arguments(workspace)
+    if restored is None or not (workspace.spec.on_resume or _asks_for_checkpoint(workspace)):
+        return
+    number = restored.stored.snapshot.number
+    origin = f"checkpoint {number}" if number else "a checkpoint"
+    if not restored.stored.snapshot.attempt:
+        origin += f" of job {workspace.spec.resume_from}"
+    parts = [f"restored {origin}"]
+    if restored.save:
+        parts.append(f"its latest save is {os.fsdecode(restored.save.path)}")
+    if added:
+        parts.append(f"added to the command: {shlex.join(added)}")
+    elif workspace.spec.on_resume:
+        parts.append("it holds no save, so --on-resume is not added")
+    workspace.say("; ".join(parts))
+
+
+def _asks_for_checkpoint(workspace: Workspace) -> bool:
+    """Whether the command, or a program file that it names, mentions GPUQ_CHECKPOINT."""
+    spec, name = workspace.spec, "GPUQ_CHECKPOINT"
+    words = " ".join([*spec.command, spec.setup, spec.script.name])
+    files = (workspace.work / word for word in words.split() if word.endswith((".py", ".sh")))
+    texts = (file.read_bytes() for file in files if os.path.isfile(file))
+    return name in words or any(name.encode() in text for text in (spec.script.content, *texts))
+
+
+def variables(workspace: Workspace) -> dict[str, str]:
+    """Later ones win: the node's, gpuq's defaults, the environment's, the job's, and gpuq's own."""
+    spec, launch, environment = workspace.spec, workspace.launch, workspace.environment
+    defaults = {
+        "PYTHONUNBUFFERED": "1",
+        "PWD": str(workspace.job_dir),
+        # torchrun otherwise kills its ranks 30 s after it has passed on the signal.
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(spec.grace_seconds)),
+        "GPUQ_JOB_NAME": spec.name,
+    }
+    if spec.git_commit:
+        defaults["GPUQ_GIT_COMMIT"] = spec.git_commit
+    if checkpoint := _checkpoint_path(workspace):
+        defaults["GPUQ_CHECKPOINT"] = checkpoint
+    env = {
+        **workspace.site.job_env,
+        **defaults,
+        **environment.variables,
+        **spec.env,
+        **spec.secrets,
+    }
+    # A job that sets PATH means to choose its programs, unless it also asked for an environment.
+    if "PATH" not in spec.env or spec.requirements or spec.requirements_file:
+        env["PATH"] = os.pathsep.join([*environment.path, env.get("PATH", os.defpath)])
+    if spec.dataset_ref:
+        env["GPUQ_DATASET_REF"] = spec.dataset_ref
+    for name, value in launch.params.items():
+        env[f"GPUQ_PARAM_{name.upper()}"] = value
+    return env | {
+        "CUDA_VISIBLE_DEVICES": ",".join(str(gpu.index) for gpu in launch.gpus),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "GPUQ_JOB_ID": str(workspace.fence.job_id),
+        "GPUQ_ATTEMPT": str(workspace.fence.generation),
+        "GPUQ_WORKER": workspace.site.name,
+        "GPUQ_OUTPUT_DIR": f"{workspace.job_dir}/output",
+        "GPUQ_INPUT_DIR": f"{workspace.job_dir}/input",
+        "GPUQ_RESUMED": "1" if workspace.restored and workspace.restored.paths else "0",
+        "GPUQ_SAVE_LOCK": str(workspace.save_lock),
+    }
+
+
+def _checkpoint_path(workspace: Workspace) -> str:
+    """Absolute, so that it still holds for a trainer that changes its working folder."""
+    save = workspace.restored and workspace.restored.save
+    return f"{workspace.job_dir}/{os.fsdecode(save.path)}" if save else ""
+
+
+def _interpreter(script: Script) -> list[str]:
+    """What runs a script, followed by its path."""
+    path = f"./{script.name}"
+    if script.content.startswith(b"\x7fELF"):
+        return [path]
+    line = script.content.partition(b"\n")[0]
+    # Read here rather than by the kernel, so that a missing interpreter can be named.
+    if line.startswith(b"#!") and (words := os.fsdecode(line[2:]).split()):
+        return [*words, path] if words[1:2] != ["-S"] else [path]
+    return ["python" if script.name.lower().endswith(".py") else "bash", path]

@@ -1,0 +1,73 @@
+"""One attempt's places on the node, and what the steps of its preparation have found out."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from gpuq_sdk.snapshot.remote import Remote
+from gpuq_sdk.snapshot.writer import Stored
+from gpuq_sdk.v1.snapshot_service_pb2 import Scope
+from gpuq_sdk.v1.worker_service_pb2 import Fence, Launch
+from gpuq_worker.checkpoint.saves import Save
+from gpuq_worker.keeper.spool import Spool
+from gpuq_worker.prepare.environments.layer import Environment
+from gpuq_worker.runtime.process import Command
+from gpuq_worker.site import Site
+
+RunCommand = Callable[[Command, Callable[[], None]], bool]
+"""Runs a command in the job's folder under the keeper, and says whether it succeeded. It calls the
+function often meanwhile, and raises if the attempt is stopped."""
+
+
+@dataclass
+class Restored:
+    """What a checkpoint has put in the job's folder. Paths are relative to that folder."""
+
+    stored: Stored
+    paths: set[bytes] = field(default_factory=set)
+    replaced: set[bytes] = field(default_factory=set)
+    """Paths of the workdir that it has overwritten or deleted."""
+    withheld: list[bytes] = field(default_factory=list)
+    """Model files that it holds, but that were not restored."""
+    has_progress: bool = False
+    """More than logs was restored."""
+    save: Save | None = None
+
+
+class Workspace:
+    def __init__(self, site: Site, fence: Fence, launch: Launch, remote: Remote) -> None:
+        self.site, self.fence, self.launch, self.remote = site, fence, launch, remote
+        self.spec, self.scope = launch.spec, Scope(fence=fence)
+        self.folder = site.attempts / f"{fence.job_id}.{fence.generation}"
+        self.work, self.log = self.folder / "work", self.folder / "log"
+        self.save_lock = self.folder / "save.lock"
+        self.job_dir = site.node.jobs / str(fence.job_id)
+        """Where the keeper puts `work` while a command runs."""
+        self.uses = ExitStack()
+        """Keeps the job's inputs and environment in the cache."""
+        self.restored: Restored | None = None
+        self.environment = Environment()
+        self.versions = ""
+        """What was installed, if no earlier attempt had decided that."""
+        self.damaged: list[str] = []
+        self.notes: list[str] = []
+        """For the job's status."""
+
+    def say(self, text: str) -> None:
+        """Adds a line of gpuq's own to the job's log."""
+        with open(self.log, "rb") as log:
+            size = os.fstat(log.fileno()).st_size
+            in_line = size > 0 and os.pread(log.fileno(), 1, size - 1) != b"\n"
+        spool = Spool(str(self.log), self.secrets)
+        spool.write((b"\n" if in_line else b"") + os.fsencode(f"[gpuq] {text}\n"))
+        spool.close()
+
+    def tell(self, text: str) -> None:
+        """Says it in the job's log and in its status."""
+        self.notes.append(text)
+        self.say(text)
+
+    @property
+    def secrets(self) -> Sequence[str]:
+        return list(self.spec.secrets.values())

@@ -1,0 +1,25 @@
+"""The seam between what an attempt wants to run and how the keeper starts it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from gpuq_worker.keeper.run import Order
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: Sequence[str]
+    variables: Mapping[str, str]
+
+
+class Runtime(Protocol):
+    def order(self, command: Command, base: Order) -> Order:
+        """Completes `base`, which has the attempt's folder, log, locks and deadlines."""
+
+
+class ProcessRuntime:
+    """Runs commands as plain processes of the node, under the worker's own user."""
+
+    def order(self, command: Command, base: Order) -> Order:
+        return replace(base, command=list(command.arguments), env=dict(command.variables))

@@ -1,0 +1,171 @@
+"""Runs an attempt's commands one after another, and stops the one that runs when that is due."""
+
+import asyncio
+import math
+import signal
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1.worker_service_pb2 import Assignment
+from gpuq_worker.keeper.run import Exit, Order, now
+from gpuq_worker.runtime.process import Command, Runtime
+from gpuq_worker.site import Site
+
+# With --no-overlap, the keeper kills the job at this share of its --lost-after.
+OVERLAP_MARGIN = 0.85
+# Nothing else runs while a job starts, and one that ends this soon needs no watching at all.
+UNWATCHED_SECONDS = 0.02
+MAX_SILENCE_CHECK_SECONDS = 30
+Task = Coroutine[Any, Any, None]
+
+
+async def _nothing() -> None:
+    """Stands for a step that a command does not need."""
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """What goes on around one command. The installer needs none of it."""
+
+    limited: bool = False
+    """The time limit and the silence limit apply."""
+    stop_signal: int = signal.SIGTERM
+    on_start: Callable[[], None] = lambda: None
+    beside: Callable[[], list[Task]] = list
+    """Makes the tasks that run for as long as the command does."""
+    before_interruption: Callable[[], Task] = _nothing
+    saved_state: Callable[[], Awaitable[object]] = _nothing
+    """Returns something that changes whenever the command saves."""
+
+
+class Runner:
+    def __init__(
+        self,
+        site: Site,
+        runtime: Runtime,
+        spec: pb.JobSpec,
+        spawn: Callable[[Task], asyncio.Task[None]],
+        log_state: Callable[[], object],
+        on_stopping: Callable[[], None],
+    ) -> None:
+        """`spawn` starts a task that the attempt owns. `log_state` changes whenever the job prints."""
+        self._site, self._runtime, self._spawn = site, runtime, spawn
+        self._log_state, self._on_stopping = log_state, on_stopping
+        self.spec, self.assignment = spec, Assignment()
+        self.stop_outcome = pb.OUTCOME_UNSPECIFIED
+        """Why the attempt has been asked to end, if it has."""
+        self.was_silent = False
+        self.tree: asyncio.Future[Exit] | None = None
+        """The last command, done once all its processes are gone."""
+        self._killed = False
+        self._limited_since = math.inf
+        self._changed = asyncio.Event()
+
+    @property
+    def is_running(self) -> bool:
+        return self.tree is not None and not self.tree.done()
+
+    def wake(self) -> None:
+        """Call when the assignment has changed, or a beat has been acknowledged."""
+        self._changed.set()
+
+    def stop(self, outcome: pb.Outcome.ValueType) -> None:
+        if not self.stop_outcome or outcome == pb.OUTCOME_CANCELLED:
+            self.stop_outcome = outcome
+        self.wake()
+
+    def kill(self) -> None:
+        self._killed = True
+        if self.is_running:
+            self._site.keeper.stop(grace=0)
+        self.wake()
+
+    async def wait_until_gone(self) -> None:
+        if self.tree is not None:
+            await asyncio.wait([self.tree])
+
+    async def run(self, command: Command, base: Order, hooks: Hooks) -> Exit:
+        keeper = self._site.keeper
+        async with keeper.turn:
+            # A short --lost-after can be over before its job has started; the next beat renews it.
+            while self._deadline() - now() < self.assignment.lost_after_seconds / 2 and not (
+                self.stop_outcome or self._killed
+            ):
+                await self._pause(None)
+            await keeper.ready.wait()
+            if self.stop_outcome or self._killed:
+                return Exit(asked=True)
+            base = replace(base, deadline=self._deadline(), stop_signal=hooks.stop_signal)
+            self.tree = keeper.run(self._runtime.order(command, base), hooks.on_start)
+            if hooks.limited:
+                self._limited_since = min(self._limited_since, now())
+            await asyncio.wait([self.tree], timeout=UNWATCHED_SECONDS)
+            if self.tree.done():
+                return self.tree.result()
+            tasks = [*hooks.beside(), self._steer(hooks)]
+            if hooks.limited and self.spec.silence_limit_seconds:
+                tasks.append(self._limit_silence(hooks))
+            helpers = [self._spawn(task) for task in tasks]
+            try:
+                return await asyncio.shield(self.tree)
+            finally:
+                for helper in helpers:
+                    helper.cancel()
+
+    async def _steer(self, hooks: Hooks) -> None:
+        """Passes on deadlines, and stops the command when it is asked to or runs out of time."""
+        keeper = self._site.keeper
+        while not self.stop_outcome:
+            self._renew_deadline()
+            left = self._limited_since + (self.assignment.time_limit_seconds or math.inf) - now()
+            if left <= 0:
+                self.stop_outcome = pb.OUTCOME_TIMED_OUT
+            else:
+                await self._pause(left if left < math.inf else None)
+        self._on_stopping()
+        settling = asyncio.create_task(hooks.before_interruption())
+        settling.add_done_callback(lambda _: self.wake())
+        told = False
+        try:
+            while True:
+                if not told and (settling.done() or self.stop_outcome == pb.OUTCOME_CANCELLED):
+                    keeper.stop(self.spec.grace_seconds)
+                    told = True
+                self._renew_deadline()
+                await self._pause(None)
+        finally:
+            settling.cancel()
+            await asyncio.wait([settling])
+
+    async def _limit_silence(self, hooks: Hooks) -> None:
+        limit = self.spec.silence_limit_seconds
+        printed, saved, active_at = self._log_state(), await hooks.saved_state(), now()
+        while now() - active_at < limit:
+            await asyncio.sleep(min(limit / 10, MAX_SILENCE_CHECK_SECONDS))
+            # The saved files are looked at only while the log is still, since that costs more.
+            if (state := self._log_state()) != printed:
+                printed, active_at = state, now()
+            elif (state := await hooks.saved_state()) != saved:
+                saved, active_at = state, now()
+        if not self.stop_outcome:
+            self.was_silent = True
+            self.stop(pb.OUTCOME_TIMED_OUT)
+
+    def _renew_deadline(self) -> None:
+        if self.spec.no_overlap:
+            self._site.keeper.set_deadline(self._deadline())
+
+    def _deadline(self) -> float:
+        """Counted from when the beat was sent, so it falls before the coordinator's own."""
+        if not self.spec.no_overlap:
+            return math.inf
+        return self._site.acknowledged_at + OVERLAP_MARGIN * self.assignment.lost_after_seconds
+
+    async def _pause(self, seconds: float | None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
+        self._changed.clear()

@@ -1,0 +1,114 @@
+"""Connects a prepared attempt to the checkpoint code, from its restore to its result."""
+
+import os
+from collections.abc import Callable
+
+from gpuq_sdk.errors import GpuqError
+from gpuq_sdk.snapshot.layout import OUTPUT, is_in_output
+from gpuq_sdk.snapshot.remote import Remote
+from gpuq_sdk.snapshot.tree import Tree, look_up
+from gpuq_sdk.v1.records_pb2 import EndingRecord
+from gpuq_sdk.v1.worker_service_pb2 import AttemptReport
+from gpuq_worker.checkpoint.baseline import OWN_FOLDERS, Baseline
+from gpuq_worker.checkpoint.checkpointer import Checkpointer
+from gpuq_worker.checkpoint.resumption import Resumption
+from gpuq_worker.checkpoint.saved_paths import SavedPaths, add_with_folders, scan_output
+from gpuq_worker.checkpoint.uploader import Uploader
+from gpuq_worker.prepare.workspace import Workspace
+
+
+class Saving:
+    checkpointer: Checkpointer
+    """From `start` on."""
+
+    def __init__(self, workspace: Workspace, uploads: Remote) -> None:
+        self._workspace = workspace
+        self._uploader = Uploader(workspace.scope, uploads, workspace.work, workspace.job_dir)
+        self._resumption = Resumption(workspace.fence.job_id, 0, workspace.tell)
+        self._started = self._ended = False
+
+    def watch_restored(self) -> None:
+        """Call right after the restore, since --setup may read the checkpoint too."""
+        workspace, restored = self._workspace, self._workspace.restored
+        if restored is None:
+            return
+        snapshot = restored.stored.snapshot
+        number = snapshot.number if snapshot.attempt else 0
+        self._resumption = Resumption(workspace.fence.job_id, number, workspace.tell)
+        if restored.save is not None:
+            on_resume = bool(workspace.spec.on_resume)
+            self._resumption.watch(self._uploader.root, restored.save, workspace.folder, on_resume)
+        if restored.withheld:
+            self._resumption.note_withheld(restored.withheld[0])
+
+    def start(self, may_keep_models: bool) -> None:
+        """Call when nothing is left to do but start the job's command."""
+        workspace, restored, root = self._workspace, self._workspace.restored, self._uploader.root
+        baseline = Baseline(root, restored.paths, restored.replaced) if restored else Baseline(root)
+        saved = SavedPaths(root, workspace.spec.save, baseline, may_keep_models)
+        self._uploader.found = saved.keeps_found_models
+        every = workspace.spec.checkpoint_every_seconds
+        self.checkpointer = Checkpointer(
+            workspace.site, self._uploader, saved, self._resumption, workspace.folder, every
+        )
+        self._started = True
+        if restored or workspace.spec.save or workspace.spec.setup:
+            # Another job's chunks cannot be reused, nor those of a checkpoint that was damaged.
+            snapshot = restored.stored.snapshot if restored else None
+            reusable = snapshot is not None and snapshot.attempt and not snapshot.damaged
+            self.checkpointer.note_start(restored.stored if restored and reusable else None)
+
+    def describe(self, report: AttemptReport, as_text: Callable[[str], str]) -> None:
+        if self._resumption.start.number:
+            report.start.CopyFrom(self._resumption.start)
+        if not self._started:
+            return
+        checkpointer = self.checkpointer
+        report.trouble, report.note = as_text(checkpointer.trouble), as_text(checkpointer.skipped)
+        # What was never kept is worth a lasting note, but its wording changes while the job runs.
+        (report.notes if self._ended else report.warnings).extend(map(as_text, checkpointer.unkept))
+        if self._resumption.warning and not self._ended:
+            report.warnings.append(as_text(self._resumption.warning))
+
+    async def finish(self, record: EndingRecord) -> bool:
+        """Call when the job has ended. It records what to store, and says whether there is any."""
+        try:
+            tree = Tree() if self._is_untouched() else await self.checkpointer.current_files()
+        except (OSError, GpuqError):
+            return True  # Storing the result meets the same fault, and reports it.
+        finally:
+            self._ended = True
+            self._resumption.close()
+        self.checkpointer.note_skipped(tree)
+        if self._resumption.start.number:
+            record.start.CopyFrom(self._resumption.start)
+        outside = [path for path in tree.nodes if not is_in_output(path)]
+        if outside or tree.deleted:
+            record.saved.found = self._uploader.found
+            record.saved.deleted.extend(tree.deleted)
+            for path in outside:
+                record.saved.entries.add(path=path)
+        return any(path != OUTPUT for path in tree.nodes)
+
+    def store_result(self, record: EndingRecord) -> None:
+        """It blocks. After a restart of the worker, `record` is all that is known of the attempt."""
+        root = self._uploader.root
+        if self._started:
+            tree = self.checkpointer.scan()
+        else:
+            tree, self._uploader.found = scan_output(root), record.saved.found
+            nodes = ((entry.path, look_up(root, entry.path)) for entry in record.saved.entries)
+            add_with_folders(tree, root, ((path, node) for path, node in nodes if node))
+            tree.deleted = list(record.saved.deleted)
+        logs_only = self._started and self.checkpointer.has_only_new_logs(tree)
+        self._uploader.store_result(tree, record.resumable, logs_only, record.start)
+
+    def close(self) -> None:
+        self._resumption.close()
+        self._uploader.close()
+
+    def _is_untouched(self) -> bool:
+        """A quick answer for the many short jobs that write no file at all."""
+        root, script = self._uploader.root, self._workspace.spec.script.name.encode()
+        names = set(os.listdir(root)) - {script}
+        return names == set(OWN_FOLDERS) and not os.listdir(os.path.join(root, OUTPUT))
