@@ -3,17 +3,19 @@ BIN := .venv/bin
 ENV := .venv/.ready
 PROTO_ENV := .venv-proto/.ready
 FRAMEWORKS_ENV := .venv-frameworks/.ready
+NEWEST_ENV := .venv-newest/.ready
+NEWEST_PYTHON := 3.14
 # Tests mostly wait for leases and processes, so more of them run at once than there are cores.
 TEST_JOBS ?= 4
 FAULTS ?= 200
 
-.PHONY: help demo test test-web screenshots test-slow test-frameworks chaos bench bench-goodput bench-scale \
-	bench-checkpoint bench-scheduler check proto fmt
+.PHONY: help demo test test-web screenshots test-slow test-frameworks test-newest chaos bench bench-goodput bench-scale \
+	bench-checkpoint bench-scheduler bench-projects check proto fmt
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s %s\n", $$1, $$2}' Makefile
 
-demo: $(ENV) ## Train a model, kill its worker, and watch it resume elsewhere
+demo: $(ENV) ## Train an ordinary project, kill its worker, and watch it resume elsewhere
 	$(BIN)/python examples/demo.py
 
 test: $(ENV) ## Run the tests, on real etcd, MinIO and processes
@@ -28,8 +30,11 @@ screenshots: $(ENV) ## Picture every view of the web page, into build/screenshot
 test-slow: $(ENV) ## Run the tests that take minutes each
 	$(BIN)/pytest -n $(TEST_JOBS) -m slow
 
-test-frameworks: $(FRAMEWORKS_ENV) ## Resume PyTorch, Hugging Face and Lightning jobs on CPU
-	.venv-frameworks/bin/pytest -m frameworks
+test-frameworks: $(FRAMEWORKS_ENV) ## Move PyTorch, Lightning and Hugging Face projects between nodes
+	.venv-frameworks/bin/pytest -n 2 -m frameworks
+
+test-newest: $(NEWEST_ENV) ## Run the tests on the newest Python that gpuq supports
+	.venv-newest/bin/pytest -n $(TEST_JOBS) --dist worksteal
 
 chaos: $(ENV) ## Break real processes at random, and check every promise (FAULTS=200, SEED=N)
 	$(BIN)/python -m tests.chaos --faults $(FAULTS) $(if $(SEED),--seed $(SEED))
@@ -38,6 +43,7 @@ bench: $(ENV) ## Time a job's start beside HyperQueue and xargs, around transfer
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.dispatch
 	$(BIN)/python -m benchmarks.footprint
+	$(BIN)/python -m benchmarks.releases
 
 bench-goodput: $(ENV) ## Account for eight workers' time while they keep freezing
 	$(BIN)/python -m benchmarks.goodput
@@ -50,6 +56,9 @@ bench-checkpoint: $(ENV) ## Time checkpoints beside bare PUTs, tar, mc and resti
 
 bench-scheduler: $(ENV) ## Time placements and large sweeps
 	$(BIN)/python -m benchmarks.scheduler
+
+bench-projects: $(ENV) ## Time the search for model files, and starts with an environment
+	$(BIN)/python -m benchmarks.projects
 
 check: $(ENV) $(PROTO_ENV) ## Lint, check types and imports, and check the contracts
 	$(BIN)/ruff check .
@@ -80,7 +89,16 @@ $(PROTO_ENV):
 	.venv-proto/bin/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0 protobuf==5.29.5
 	touch $@
 
-$(FRAMEWORKS_ENV): pyproject.toml constraints.txt examples/recipes/requirements.txt
+$(FRAMEWORKS_ENV): pyproject.toml constraints.txt examples/trainers/requirements.txt
 	$(PYTHON) -m venv .venv-frameworks
-	.venv-frameworks/bin/pip install --quiet -e '.[dev]' -r examples/recipes/requirements.txt
+	.venv-frameworks/bin/pip install --quiet -c constraints.txt -e '.[dev]' \
+		-r examples/trainers/requirements.txt
+	touch $@
+
+# The interpreter is conda-forge's, installed as `gpuqctl up` installs etcd.
+$(NEWEST_ENV): $(ENV)
+	rm -rf .venv-newest build/python
+	$(BIN)/python -m gpuq_cli.local.programs python=$(NEWEST_PYTHON) $(CURDIR)/build/python/prefix
+	build/python/prefix/bin/python -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@

@@ -1,8 +1,9 @@
-"""Trains a model twice on a throwaway cluster, kills one run's worker, and compares the weights."""
+"""Trains an ordinary project twice on a throwaway cluster, kills one run's worker, and compares."""
 
 import hashlib
 import json
 import os
+import pickle
 import shlex
 import subprocess
 import sys
@@ -12,8 +13,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 BIN = Path(sys.executable).parent
-TRAIN = os.path.relpath(Path(__file__).with_name("train.py"))
-SUBMIT = ["submit", "--checkpoint-every", "1s", TRAIN]
+PROJECT = os.path.relpath(Path(__file__).with_name("charlm"))
+SUBMIT = ["submit", "--workdir", PROJECT, "--on-resume", "--resume {checkpoint}"]
+SUBMIT += ["--checkpoint-every", "1s", "--", "python", "train.py"]
 
 
 def heading(text: str) -> None:
@@ -48,6 +50,11 @@ def await_checkpoints(job: str) -> dict:
     sys.exit("the job took no checkpoints")
 
 
+def hash_of_weights(checkpoint: Path) -> str:
+    _, weights, _ = pickle.loads(checkpoint.read_bytes())
+    return hashlib.sha256(b"".join(each.tobytes() for each in weights.values())).hexdigest()
+
+
 def demo(stack: ExitStack, folder: Path) -> None:
     heading("Start a cluster, and join two nodes to it")
     stack.callback(gpuqctl, "down")
@@ -62,7 +69,7 @@ def demo(stack: ExitStack, folder: Path) -> None:
             stack, *command, env=os.environ | {"GPUQ_JOIN": join}, stderr=log
         )
 
-    heading("Train, and kill the worker in mid-training")
+    heading("Train a project that knows nothing of gpuq, and kill its worker in mid-training")
     job = gpuqctl(*SUBMIT)
     print(f"$ gpuqctl logs -f {job}", flush=True)
     follower = start(stack, BIN / "gpuqctl", "logs", "-f", job)
@@ -76,8 +83,8 @@ def demo(stack: ExitStack, folder: Path) -> None:
     reference = gpuqctl(*SUBMIT)
     gpuqctl("wait", job, reference)
     gpuqctl("fetch", job, reference, "-o", str(folder / "results"))
-    files = [folder / "results" / each / "weights.npy" for each in (job, reference)]
-    hashes = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+    files = [folder / "results" / each / "runs/checkpoint.pkl" for each in (job, reference)]
+    hashes = [hash_of_weights(file) for file in files]
     print(f"resumed:       {hashes[0]}\nuninterrupted: {hashes[1]}")
     if "resumed from step" not in gpuqctl("logs", "-q", job, show=False):
         sys.exit("the job did not resume from a checkpoint")

@@ -1,7 +1,6 @@
 import io
 import os
 import tarfile
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -15,13 +14,7 @@ from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_worker.cache import Cache
 from gpuq_worker.node import Node
 from tests.rig import background, until
-
-
-def make_files(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return root
+from tests.rig.projects import make_files, wheel
 
 
 def test_a_workdir_travels_as_it_was_at_the_submit_less_what_is_ignored(cluster):
@@ -199,16 +192,7 @@ def test_a_client_without_the_snapshot_code_sends_and_receives_tar(cluster):
 
 
 def test_eight_workers_build_one_environment_once(rig):
-    with zipfile.ZipFile(rig.folder / "tiny-1.0-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("tiny.py", "ANSWER = 42")
-        wheel.writestr(
-            "tiny-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1.0\n"
-        )
-        wheel.writestr(
-            "tiny-1.0.dist-info/WHEEL",
-            "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        )
-        wheel.writestr("tiny-1.0.dist-info/RECORD", "")
+    wheel(rig.folder, "tiny", "1.0", code="ANSWER = 42")
     index = f"--no-index\n--find-links {rig.folder}\n"
     make_files(rig.folder, {"good.txt": f"{index}tiny==1.0", "bad.txt": f"{index}absent==1.0"})
     rig.add_workers(*(f"w{i}" for i in range(8)), node="box")

@@ -102,6 +102,7 @@ def test_a_pages_links_lead_somewhere_and_its_commands_exist(page):
         assert heading in [each.lower().replace(" ", "-") for each in headings]
     for line in re.findall(r"(?:^ *|`)gpuqctl ([a-z][^`#\n]*)", text, re.M):
         name = max((name for name in known if f"{line} ".startswith(f"{name} ")), key=len)
-        assert {*re.findall(FLAG, line.partition(" -- ")[0])} <= flags(known[name]), line
+        own = re.sub(r"'.*?'|=\S+", "", line.partition(" -- ")[0])
+        assert {*re.findall(FLAG, own)} <= flags(known[name]), line
     for target in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()

@@ -72,13 +72,14 @@ class Checkpointer:
 
     async def watch_folder(self) -> None:
         """Looks for model files, and for a sign that the job has resumed, until it is cancelled."""
-        rest = SEARCH_SECONDS
+        rest, reported = SEARCH_SECONDS, None
         while True:
             await asyncio.sleep(rest)
-            before = self.unkept, self._resumption.start, self._resumption.warning
             async with self._turn:
                 rest = max(SEARCH_SECONDS, SEARCH_REST * await blocking(self._survey))
-            if self._resumption.warning or (self.unkept, self._resumption.start, "") != before:
+            news = self.unkept, self._resumption.start, self._resumption.warning
+            if news != reported:
+                reported = news
                 self._site.on_change(False)
 
     async def take_checkpoints(self, on_taken: Callable[[], None]) -> None:
@@ -211,6 +212,7 @@ class Checkpointer:
             self._parts()[1].accept(staged)
             self._backlog += 1
             self._queue.put_nowait(staged)
+            self._site.on_change(False)  # Taking it may have shown that the job started over.
             return None
 
     def _poll_and_take(self, capture: bool) -> Staged | None:

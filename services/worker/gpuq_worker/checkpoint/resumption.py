@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 
@@ -41,9 +42,10 @@ class Resumption:
 
     def note_withheld(self, path: bytes) -> None:
         """Found model files are not restored to a job that has no way to load them."""
-        name = os.fsdecode(path)
+        top = shlex.quote(os.fsdecode(path.partition(b"/")[0]))
         self._conclude(
-            f"{name} was not restored, since the job has no --on-resume, so it starts over"
+            f"{os.fsdecode(path)} was not restored, since the job has no --on-resume, so it starts over",
+            f"{REMEDY}, or with --save {top} if it finds its last save by itself",
         )
 
     @property
@@ -93,15 +95,15 @@ class Resumption:
         families = set(map(_family, self._restored))
         return any(_family(path) in families for path in changed)
 
-    def _conclude(self, what_happened: str) -> None:
+    def _conclude(self, what_happened: str, remedy: str = REMEDY) -> None:
         self.start = StartingPoint(number=self._number, ignored=True)
         if not self._number:
-            self._tell(f"{what_happened}; submit it with {REMEDY}")
+            self._tell(f"{what_happened}; submit it with {remedy}")
             return
         job, number = self._job_id, self._number
         self._tell(
             f"{what_happened}. Checkpoint {number} is kept; to go on from it, run `gpuqctl rerun "
-            f"{job} --resume-from {job} --resume-checkpoint {number}` with {REMEDY}"
+            f"{job} --resume-from {job} --resume-checkpoint {number}` with {remedy}"
         )
 
 

@@ -1,0 +1,1 @@
+"""A language model of a few thousand parameters."""

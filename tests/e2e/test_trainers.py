@@ -1,0 +1,89 @@
+"""The projects in examples/, which know nothing of gpuq, on nodes that die."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.rig import until
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+HF_ARGUMENTS = "--output_dir runs --max_steps 200 --save_steps 20 --save_total_limit 2 --use_cpu"
+TRAINERS = {
+    "plain_torch": ("python src/tinygpt/train.py", "--init-from resume", "out/ckpt.pt"),
+    "lightning_cli": (
+        "python main.py fit --config config.yaml",
+        "--ckpt_path {checkpoint}",
+        "lightning_logs/version_2/checkpoints/epoch=9-step=200.ckpt",
+    ),
+    "hf_trainer": (
+        f"python run.py {HF_ARGUMENTS}",
+        "--resume_from_checkpoint {checkpoint}",
+        "runs/model.safetensors",
+    ),
+}
+
+
+def add_node(rig, name):
+    """With default settings, as on machines of one image: the same home, and another name."""
+    rig.add_worker(name, env={"GPUQ_STATE_DIR": "", "OMP_NUM_THREADS": "1"})
+
+
+def lose_node_after_a_save(rig, job, name):
+    def has_saved():
+        found = rig.job(job)
+        assert not found.state.final, rig.output(job)
+        return found.checkpoint and found.checkpoint.attempt == found.attempt and saves() != before
+
+    def saves():
+        """With their times, since a trainer may overwrite one file."""
+        folder = rig.fetch(job) if rig.job(job).checkpoint else rig.folder / "none"
+        files = (f for f in folder.rglob("*") if f.suffix in (".pt", ".ckpt", ".done"))
+        return {(file.name, file.stat().st_mtime_ns) for file in files}
+
+    before = saves()
+    add_node(rig, name)
+    until(has_saved, 300)
+    rig.kill(name)
+    until(lambda: rig.job(job).state == "QUEUED")
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("project", TRAINERS)
+def test_a_trainer_loses_its_node_twice_and_goes_on_from_its_last_saves(make_rig, project):
+    rig, (command, on_resume, model) = make_rig(worker_ttl=4), TRAINERS[project]
+    options = {"workdir": EXAMPLES / "trainers" / project, "checkpoint_every": 1}
+    job = rig.client.submit(command.split(), on_resume=on_resume, **options).id
+    for name in ("a", "b"):
+        lose_node_after_a_save(rig, job, name)
+    add_node(rig, "c")
+    ended = rig.client.wait(job, timeout=300)
+    assert rig.outcomes(job) == ["LOST", "LOST", "COMPLETED"], rig.output(job)
+    first, second, third = map(int, re.findall(r"starting at step (\d+)", rig.output(job)))
+    assert first == 0 < second < third
+    assert (rig.fetch(job) / model).stat().st_size and not ended.notes
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("project", TRAINERS)
+def test_a_trainer_that_is_not_told_to_resume_is_seen_to_start_over(make_rig, project):
+    rig, command = make_rig(worker_ttl=4), TRAINERS[project][0]
+    options = {"workdir": EXAMPLES / "trainers" / project, "checkpoint_every": 1}
+    job = rig.client.submit(command.split(), save=".", **options).id
+    lose_node_after_a_save(rig, job, "a")
+    ignored = rig.job(job).checkpoint.number
+    add_node(rig, "b")
+    (note,) = until(lambda: rig.job(job).notes, 300)
+    assert f"Checkpoint {ignored} is kept" in note and "--on-resume" in note
+    rig.client.cancel(job)
+    rig.wait(job)
+
+
+def test_an_existing_bash_job_skips_what_it_had_finished(make_rig):
+    rig = make_rig(worker_ttl=4)
+    job = rig.client.submit(script=EXAMPLES / "existing_job.sh", checkpoint_every=1).id
+    lose_node_after_a_save(rig, job, "a")
+    add_node(rig, "b")
+    assert rig.wait(job).state == "COMPLETED" and not rig.job(job).notes
+    assert "shard 1" not in rig.output(job, attempt=2)
+    assert len(rig.client.files(job)) == 8
