@@ -65,8 +65,8 @@ def make(folder: Path, base: Interpreter, base_path: Sequence[str]) -> Environme
     _copy_scripts(base, programs, search_path)
     for name in ("pip", "pip3", base.name.replace("python", "pip")):
         _write_script(programs / name, _PIP_SCRIPT)
-    if not shutil.which("uv", path=search_path):
-        (programs / "uv").symlink_to(find_uv_bin())
+    if not (programs / "uv").exists():
+        (programs / "uv").symlink_to(shutil.which("uv", path=search_path) or find_uv_bin())
 
     path = [str(programs), *base_path]
     inherited, front = (
