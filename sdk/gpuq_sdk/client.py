@@ -109,6 +109,11 @@ class Client(FleetCalls):
         if changes.spec.workdir and job.spec.HasField("script"):
             script = submission.script_in(options["workdir"], job.spec.script.name)
             changes.scripts.extend([script] if script else [])
+        if changes.spec.workdir and job.spec.requirements and not options.get("requirements"):
+            self._note(
+                f"it keeps job {job.id}'s requirements as they were; to read them again, add "
+                "--requirements FILE"
+            )
         request = requests.rerun(job.id, changes, options)
         response = self._connection.call(lambda to: to.jobs.RerunJob, request)
         return self._upload(gathered, response.submitted)

@@ -74,6 +74,9 @@ def _variables(options: Mapping[str, Any], note: Note) -> tuple[Any, dict[str, s
         if SET_BY_GPUQ.fullmatch(name):
             note(f"{name} in {path} is left out, since gpuq sets it")
             del from_file[name]
+        elif holder := next((k for k, v in secrets.items() if v and v in from_file[name]), None):
+            note(f"{name} in {path} holds the value of {holder}, so it is a secret too")
+            secrets[name] = from_file.pop(name)
         elif env_file.looks_secret(name):
             note(f"{name} in {path} will show in the job's status; to hide it, add --secret {name}")
     env = options.get("env", {})

@@ -147,3 +147,31 @@ def test_arguments_that_would_be_lost_in_silence_are_pointed_out(cluster):
     cluster.client.submit_many(["bash", "-c", "train"], on_resume="-r", dry_run=True)
     cluster.client.submit_many(["train", "--from={checkpoint}"], dry_run=True)
     assert "go to the shell" in cluster.notes[0] and "only within --on-resume" in cluster.notes[1]
+
+
+def test_a_secret_of_an_env_file_shows_neither_inside_another_variable_nor_after_a_rerun(cluster):
+    (file := cluster.folder / "env").write_text("PASS=hunter2secret\nURL=db://u:${PASS}@h\n")
+    first = cluster.client.submit(["bash", "-c", "echo ${#URL}"], env_file=file, secrets=["PASS"])
+    (second,) = cluster.client.rerun(first.id, env_file=file)
+    for job in (first.id, second.id):
+        cluster.wait(job)
+        assert cluster.output(job) == "22\n"
+        assert "hunter2" not in cluster.ctl("status", job, "--json").stdout
+
+
+def test_a_repeated_rerun_makes_no_second_job_although_the_first_has_moved_on(cluster):
+    wait = f"until [ -e {cluster.flag('go')} ]; do sleep 0.05; done"
+    awaited = cluster.client.submit(["bash", "-c", wait])
+    job = cluster.client.submit(["true"], after=[awaited.id]).id
+    (made,) = cluster.client.rerun(job, request_id="again")
+    cluster.flag("go").touch()
+    cluster.wait(job)
+    assert [each.id for each in cluster.client.rerun(job, request_id="again")] == [made.id]
+
+
+def test_a_rerun_with_new_code_says_that_it_keeps_a_stored_list_of_requirements(cluster, project):
+    (file := project / "requirements.txt").write_text("six\n")
+    job = cluster.client.submit(["true"], workdir=project, requirements=file, classes=["absent"])
+    (again,) = cluster.client.rerun(job.id, workdir=project)
+    assert any("add --requirements" in note for note in cluster.notes)
+    cluster.client.cancel([job.id, again.id])

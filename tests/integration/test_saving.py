@@ -237,3 +237,79 @@ def test_a_saved_path_outside_the_jobs_folder_makes_no_job(cluster, path):
     with pytest.raises(GpuqError, match="have the job write to"):
         cluster.client.submit_many(["true"], save=path, params={"where": ["a", ".."]})
     assert len(cluster.client.jobs()) == before
+
+
+def run_shell(rig, text, **options):
+    options = {"checkpoint_every": 0.4, "env": {"FLAGS": rig.folder}, **options}
+    return rig.client.submit(["bash", "-c", text, "bash"], **options).id
+
+
+def wait_for_file(rig, job, name):
+    until(lambda: rig.job(job).checkpoint and name in files_of(rig, job))
+
+
+def moved_once(rig, text, awaited, **options):
+    """Runs `text`, moves the job once `awaited` is stored, and lets the second attempt end."""
+    job = run_shell(rig, text + '; [ "$GPUQ_ATTEMPT" != 1 ] || sleep 100', **options)
+    wait_for_file(rig, job, awaited)
+    worker = rig.job(job).worker
+    rig.client.drain(worker, now=True)
+    rig.client.undrain(worker)
+    assert rig.wait(job).state == "COMPLETED", rig.output(job)
+    return job
+
+
+def test_a_found_file_that_stays_open_does_not_stop_the_checkpoints_of_output(cluster):
+    text = "exec 3>replay.npy; echo 1 > output/state.json; while echo x >&3; do sleep 0.1; done"
+    job = run_shell(cluster, text)
+    wait_for_file(cluster, job, "state.json")
+    until(lambda: "replay.npy" in cluster.ctl("status", job).stdout)
+    cluster.client.cancel(job)
+
+
+def test_a_job_with_on_resume_keeps_its_model_whatever_output_holds(cluster):
+    text = 'cat "${1:-/dev/null}"; echo x > output/preds.npy; echo weights > ckpt.pt'
+    job = moved_once(cluster, text, "ckpt.pt", on_resume="{checkpoint}")
+    assert "\nweights" in cluster.output(job)
+
+
+def test_on_resume_is_not_added_for_files_that_no_trainer_could_load(cluster):
+    text = 'echo "arguments: $#"; echo x > output/sample.png; echo x > output/tokenizer.json'
+    job = moved_once(cluster, text, "tokenizer.json", on_resume="--resume")
+    assert "arguments: 1" not in cluster.output(job)
+
+
+def test_a_checkpoint_whose_save_the_job_deletes_unread_is_kept(cluster):
+    text = 'rm -rf out; mkdir out; [ "$GPUQ_ATTEMPT" != 1 ] || echo 9000 > out/ckpt.pt'
+    job = moved_once(cluster, text + "; echo > out/train.log", "out/ckpt.pt", save="out")
+    (unread,) = (each for each in cluster.job(job).checkpoints if each.unread)
+    assert files_of(cluster, job, checkpoint=unread.number)["out/ckpt.pt"] == "9000\n"
+    assert "deleted the restored out/ckpt.pt" in cluster.output(job)
+
+
+def test_a_job_that_resumes_from_output_is_not_blamed_for_a_cache_of_its_own(cluster):
+    text = "cat output/state.json; echo f > features.npy; echo 5 > output/state.json"
+    job = moved_once(cluster, text, "features.npy")
+    assert not cluster.job(job).notes
+
+
+def test_setup_can_make_the_folder_in_which_models_are_found(cluster):
+    text = 'cat "${1:-/dev/null}"; echo weights > repo/ckpt.pt'
+    job = moved_once(cluster, text, "repo/ckpt.pt", setup="mkdir repo", on_resume="{checkpoint}")
+    assert "\nweights" in cluster.output(job) and not cluster.job(job).notes
+
+
+@pytest.mark.parametrize("folder", ["runs/a/", "./runs//a"])
+def test_a_saved_path_from_a_parameter_is_cleaned_like_any_other(cluster, folder):
+    command = ["bash", "-c", "mkdir -p {d}; echo w > {d}/notes"]
+    (job,) = cluster.client.submit_many(command, save="{d}", params={"d": [folder]})
+    cluster.wait(job.id)
+    assert files_of(cluster, job.id) == {"runs/a/notes": "w\n"}
+
+
+def test_a_job_that_resumes_from_another_goes_on_saving_the_same_paths(cluster):
+    first = run_shell(cluster, "mkdir state; echo 900 > state/s.json", save="state")
+    cluster.wait(first)
+    second = run_shell(cluster, "echo 950 >> state/s.json", resume_from=first)
+    cluster.wait(second)
+    assert files_of(cluster, second) == {"state/s.json": "900\n950\n"}

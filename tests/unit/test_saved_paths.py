@@ -103,6 +103,39 @@ def test_model_files_that_are_not_kept_are_named(tmp_path, monkeypatch, why):
     assert "runs/last.ckpt" in warning and why in warning and "--save runs" in warning
 
 
+def test_a_save_made_of_several_folders_is_kept_whole_but_not_a_dataset_beside_it(tmp_path):
+    saved = start(tmp_path)
+    save = {"out/unet/m.safetensors", "out/index.json", "out/scheduler/config.json"}
+    write(tmp_path, *save, "out/data/a.txt", *(f"out/frames/{n}.png" for n in range(1001)))
+    assert kept(saved) == save
+
+
+def test_credentials_beside_a_model_stay_on_the_node_and_are_named(tmp_path):
+    (tmp_path / "output").mkdir()
+    root = os.fsencode(tmp_path)
+    saved = SavedPaths(root, [], Baseline(root), secrets=["hunter2secret", "1"])
+    save = {"out/model.pt", "out/special_tokens_map.json", "out/tokenizer.json"}
+    write(tmp_path, *save, "out/gcp-key.json", "out/server.pem", "out/.env")
+    make_files(tmp_path, {"out/db.ini": "password = hunter2secret", "out/step": "1"})
+    assert kept(saved) == save | {"out/step"}
+    (warning,) = saved.warnings()
+    assert "out/.env and 3 more" in warning and "credential" in warning
+
+
+@pytest.mark.parametrize("later", ["a large file in output/", "too many models"])
+def test_a_model_that_has_been_stored_stays_in_later_checkpoints(tmp_path, monkeypatch, later):
+    saved = start(tmp_path)
+    write(tmp_path, "out/1.pt")
+    assert kept(saved) == {"out/1.pt"}
+    saved.note_stored(saved.scan())
+    if later == "too many models":
+        monkeypatch.setattr(saved_paths, "MOST_FOUND", 10)
+        write(tmp_path, "out/2.pt")
+    else:
+        make_files(tmp_path, {"output/samples.png": bytes(2 * MIB)})
+    assert kept(saved) - {"output/samples.png"} == {"out/1.pt"}
+
+
 @pytest.mark.parametrize("count", [100, 1000])
 def test_a_repeated_search_costs_the_same_however_many_files_the_workdir_has(
     tmp_path, monkeypatch, count
@@ -143,6 +176,10 @@ def test_a_repeated_search_costs_the_same_however_many_files_the_workdir_has(
             "o/checkpoint-500/trainer_state.json o/model.safetensors o/trainer_state.json",
             "o/checkpoint-500",
         ),
+        ("last.ckpt val_preds.npy history.pkl model.onnx", "last.ckpt"),
+        ("init.pt state.pkl", "state.pkl"),
+        ("preds.npy", "preds.npy"),
+        ("vocab.pkl tokenizer.json", None),
         ("progress.json frame.png", "progress.json"),
         ("frame.png", None),
     ],

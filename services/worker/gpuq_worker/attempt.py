@@ -17,7 +17,7 @@ from gpuq_worker import endings, journal
 from gpuq_worker.keeper.run import Exit, Order
 from gpuq_worker.logs import LogSender
 from gpuq_worker.prepare import launch as launches
-from gpuq_worker.prepare import steps
+from gpuq_worker.prepare import restore, steps
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.runtime.process import Command, ProcessRuntime
 from gpuq_worker.runtime.runner import Hooks, Runner, Task
@@ -208,9 +208,13 @@ class Attempt:
                 self._send_log()
             for step in steps.plan(workspace.launch, self._run_installer):
                 await do(partial(step, workspace))
+            setup_first = bool(workspace.restored and workspace.restored.waiting)
+            if setup_first:
+                await self._run_setup()
+                await do(partial(restore.finish_restore, workspace))
             await do(partial(launches.announce_resume, workspace))
             await do(self._saving.watch_restored)
-            if workspace.spec.setup:
+            if workspace.spec.setup and not setup_first:
                 await self._run_setup()
             await do(partial(self._saving.start, features.SAVED_PATHS in self._site.features))
         except _EndedEarly as ended:

@@ -9,6 +9,7 @@ from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.snapshot.tree import Tree, look_up
 from gpuq_sdk.v1.records_pb2 import EndingRecord
 from gpuq_sdk.v1.worker_service_pb2 import AttemptReport
+from gpuq_worker.checkpoint import saves
 from gpuq_worker.checkpoint.baseline import OWN_FOLDERS, Baseline
 from gpuq_worker.checkpoint.checkpointer import Checkpointer
 from gpuq_worker.checkpoint.resumption import Resumption
@@ -38,14 +39,18 @@ class Saving:
         if restored.save is not None:
             on_resume = bool(workspace.spec.on_resume)
             self._resumption.watch(self._uploader.root, restored.save, workspace.folder, on_resume)
-        if restored.withheld:
+        # A job that keeps its progress in output/ may write a cache in a model's format elsewhere.
+        if restored.withheld and (
+            restored.save is None or saves.is_likely_a_save(restored.withheld[0])
+        ):
             self._resumption.note_withheld(restored.withheld[0])
 
     def start(self, may_keep_models: bool) -> None:
         """Call when nothing is left to do but start the job's command."""
         workspace, restored, root = self._workspace, self._workspace.restored, self._uploader.root
         baseline = Baseline(root, restored.paths, restored.replaced) if restored else Baseline(root)
-        saved = SavedPaths(root, workspace.spec.save, baseline, may_keep_models)
+        on_resume, secrets = bool(workspace.spec.on_resume), workspace.secrets
+        saved = SavedPaths(root, workspace.spec.save, baseline, may_keep_models, on_resume, secrets)
         self._uploader.found = saved.keeps_found_models
         every = workspace.spec.checkpoint_every_seconds
         self.checkpointer = Checkpointer(
@@ -67,8 +72,9 @@ class Saving:
         report.trouble, report.note = as_text(checkpointer.trouble), as_text(checkpointer.skipped)
         # What was never kept is worth a lasting note, but its wording changes while the job runs.
         (report.notes if self._ended else report.warnings).extend(map(as_text, checkpointer.unkept))
-        if self._resumption.warning and not self._ended:
-            report.warnings.append(as_text(self._resumption.warning))
+        if not self._ended:
+            warnings = self._resumption.warning, checkpointer.left_out
+            report.warnings.extend(as_text(warning) for warning in warnings if warning)
 
     async def finish(self, record: EndingRecord) -> bool:
         """Call when the job has ended. It records what to store, and says whether there is any."""

@@ -49,6 +49,7 @@ def rerun(
         user=job.user,
         inputs={name: each for name, each in stored.inputs.items() if name not in replaced},
         versions="" if changed & _DECIDE_VERSIONS else stored.versions,
+        asked=request,
     )
     return submit.submit(state, now, caller, merged, entropy, origin)
 
@@ -71,6 +72,7 @@ def _apply(spec: JobSpec, changes: JobSpec, changed: set[str], request: RerunJob
             spec.ClearField(outdated)  # type: ignore[arg-type]
         if name not in _MERGED or name in request.cleared:
             spec.ClearField(name)  # type: ignore[arg-type]
+    stay_secret = set(changes.env) & set(spec.secrets)
     for name in (*changes.env, *changes.secrets):
         spec.env.pop(name, None)
         spec.secrets.pop(name, None)
@@ -79,6 +81,8 @@ def _apply(spec: JobSpec, changes: JobSpec, changed: set[str], request: RerunJob
         if spec.inputs[index].name in replaced:
             del spec.inputs[index]
     spec.MergeFrom(changes)
+    for name in stay_secret:
+        spec.secrets[name] = spec.env.pop(name)
 
 
 def _keep_place_in_sweep(

@@ -178,6 +178,7 @@ def resolve(job: JobRecord, submission: SubmissionRecord) -> JobSpec:
     if job.params:
         for texts in (spec.command, spec.on_resume, spec.save):
             texts[:] = [fill(text, job.params) for text in texts]
+        spec.save[:] = map(values.parse_saved_path, spec.save[:])
         spec.setup = fill(spec.setup, job.params)
         spec.env.update({name: fill(value, job.params) for name, value in spec.env.items()})
     if job.previous:

@@ -13,7 +13,7 @@ from gpuq_sdk.contract import MAX_SPEC, WORKDIR
 from gpuq_sdk.errors import AlreadyExistsError, LimitError, NotFoundError, StateError
 from gpuq_sdk.options import features_of
 from gpuq_sdk.v1 import job_pb2 as pb
-from gpuq_sdk.v1.job_service_pb2 import SubmitJobRequest, SubmitJobResponse
+from gpuq_sdk.v1.job_service_pb2 import RerunJobRequest, SubmitJobRequest, SubmitJobResponse
 from gpuq_sdk.v1.records_pb2 import JobRecord, RequestRecord, SubmissionRecord
 
 MAX_JOBS_PER_SUBMIT = 100_000
@@ -27,6 +27,8 @@ class Origin:
     user: str
     inputs: Mapping[str, pb.Snapshot] = field(default_factory=dict)
     versions: str = ""
+    asked: RerunJobRequest | None = None
+    """A repeat is known by this, since the job before may have changed meanwhile."""
 
 
 def submit(
@@ -39,15 +41,16 @@ def submit(
 ) -> SubmitJobResponse:
     """`entropy` is random, and keeps the jobs' keys in the store from being guessed."""
     specs.check_request(request)
+    origin = origin or Origin(caller.name)
     key = hashlib.sha256(f"{caller.name}/{request.request_id}".encode()).hexdigest()[:32]
     if request.request_id and not request.dry_run:
         state.recall(Table.REQUESTS, [key])
         if key in state.requests:
-            return _repeat(state, now, request, state.requests[key])
+            return _repeat(state, now, request, origin, state.requests[key])
 
     _check_count(state, request)
     _check_references(state, request)
-    record, warnings = _submission(state, origin or Origin(caller.name), request)
+    record, warnings = _submission(state, origin, request)
     made = list(_expand(state, now, request, record, entropy))
     record.count = len(made)
     warnings += _order_warnings(request) + list(mistakes.find(record, made[0]))
@@ -68,7 +71,7 @@ def submit(
     state.touch(Table.CLUSTER)
     if request.request_id:
         state.requests[key] = RequestRecord(
-            fingerprint=_fingerprint(request), submission_id=record.id
+            fingerprint=_fingerprint(request, origin), submission_id=record.id
         )
         record.request_key = key * request.request_id_is_random
         state.touch(Table.REQUESTS, key)
@@ -94,18 +97,21 @@ def _response(
     )
 
 
-def _fingerprint(request: SubmitJobRequest) -> bytes:
-    essence = SubmitJobRequest()
+def _fingerprint(request: SubmitJobRequest, origin: Origin) -> bytes:
+    essence, rerun_of = SubmitJobRequest(), b""
+    if origin.asked:
+        request = origin.asked.changes
+        rerun_of = f"{origin.asked.job_id} {sorted(origin.asked.cleared)}".encode()
     essence.CopyFrom(request)
     essence.spec.git_commit = ""
-    return hashlib.sha256(essence.SerializeToString(deterministic=True)).digest()[:16]
+    return hashlib.sha256(rerun_of + essence.SerializeToString(deterministic=True)).digest()[:16]
 
 
 def _repeat(
-    state: State, now: float, request: SubmitJobRequest, earlier: RequestRecord
+    state: State, now: float, request: SubmitJobRequest, origin: Origin, earlier: RequestRecord
 ) -> SubmitJobResponse:
     first = earlier.submission_id
-    if earlier.fingerprint != _fingerprint(request):
+    if earlier.fingerprint != _fingerprint(request, origin):
         raise AlreadyExistsError(
             f"request id {request.request_id!r} made job {first}, from a different spec; "
             "use a new --request-id"
@@ -168,6 +174,10 @@ def _submission(
         versions=origin.versions,
     )
     record.spec.ClearField("script")
+    if record.spec.resume_from and not record.spec.save:
+        # The job is about to get that one's saved paths, and would lose them at its first move.
+        source = state.jobs[record.spec.resume_from]
+        record.spec.save[:] = specs.resolve(source, state.submission(source).record).save
     specs.normalize(record.spec)
     notes = []
     for script in specs.scripts_of(request):

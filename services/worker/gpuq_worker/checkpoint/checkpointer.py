@@ -58,6 +58,8 @@ class Checkpointer:
         self.trouble = self.skipped = ""
         self.unkept: list[str] = []
         """Warnings about what the job writes and gpuq does not keep."""
+        self.left_out = ""
+        """A warning about files that checkpoints do not wait for."""
 
     def note_start(self, parent: Stored | None) -> None:
         """Call before the job starts. Restored files that it leaves alone are never read again."""
@@ -69,6 +71,7 @@ class Checkpointer:
             untouched = node and (node.size, node.mtime_ns) == (entry.size, entry.mtime_ns)
             entry.stamp = node.stamp if node and untouched else 0
         self._uploader.parent = parent
+        self._saved.note_stored(self._start)
 
     async def watch_folder(self) -> None:
         """Looks for model files, and for a sign that the job has resumed, until it is cancelled."""
@@ -77,7 +80,7 @@ class Checkpointer:
             await asyncio.sleep(rest)
             async with self._turn:
                 rest = max(SEARCH_SECONDS, SEARCH_REST * await blocking(self._survey))
-            news = self.unkept, self._resumption.start, self._resumption.warning
+            news = self.unkept, self.left_out, self._resumption.start, self._resumption.warning
             if news != reported:
                 reported = news
                 self._site.on_change(False)
@@ -175,15 +178,27 @@ class Checkpointer:
         with suppress(OSError, GpuqError):  # The next capture meets the same fault, and reports it.
             self._saved.search()
             self.unkept = self._saved.warnings()
+            self.left_out = self._about_left_out()
             self._resumption.observe(self._saved.scan)
         return time.thread_time() - began
+
+    def _about_left_out(self) -> str:
+        paths = self._capture[0].left_out if self._capture else set()
+        if not paths:
+            return ""
+        more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+        return (
+            f"checkpoints go on without the newest version of {os.fsdecode(min(paths))}{more}, "
+            "which the job keeps open for writing"
+        )
 
     def _parts(self) -> tuple[Watch, Stager]:
         """Made on first use, which a short job never pays for."""
         if self._capture is None:
             writers = Writers(self._folder, lambda: self._site.keeper.pid)
             quiet, root = quiet_period(self._every), self._uploader.root
-            watch = Watch(root, quiet, writers, self._start, scan=self._saved.scan)
+            scan, is_optional = self._saved.scan, self._saved.is_optional
+            watch = Watch(root, quiet, writers, self._start, scan=scan, is_optional=is_optional)
             room = self._site.cache.make_room
             stager = Stager(watch, writers, self._folder, self._folder / "save.lock", room)
             if (parent := self._uploader.parent) is not None:
@@ -210,6 +225,7 @@ class Checkpointer:
                 await blocking(remove_tree, staged.folder)
                 return "a process of the job is ending"
             self._parts()[1].accept(staged)
+            self._saved.note_stored(staged.tree)
             self._backlog += 1
             self._queue.put_nowait(staged)
             self._site.on_change(False)  # Taking it may have shown that the job started over.

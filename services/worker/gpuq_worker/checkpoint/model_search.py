@@ -22,6 +22,8 @@ SMALL_COMPANION = 64 * MIB
 SAME_SAVE_NS = 120 * 10**9
 # In a folder with more files of the workdir than this, changes to those are not looked for.
 MOST_SHIPPED_COMPANIONS = 200
+# A folder without a model that has more files than this holds samples or data, and no part of a save.
+MOST_FILES_IN_PART = 1000
 
 
 @dataclass
@@ -47,18 +49,20 @@ class ModelSearch:
     def with_companions(self) -> dict[bytes, Node]:
         """The files in the folders where models were found, as they are now.
 
-        Beside a model, and in the folders above it, trainers keep what they need to load it: a
-        configuration, a tokenizer, or a file that names the latest save.
+        Beside a model, in the folders above it and in their other subfolders, trainers keep what
+        they need to load it: a configuration, a tokenizer, or a file that names the latest save.
         """
-        homes = {os.path.dirname(path) for path in self.models}
-        listings = {
-            folder: self._list(folder) for path in self.models for folder in ancestors(path)
-        }
-        for home in homes:
-            if home and home not in self._baseline:
-                listings.update(self._walk(home))
-            else:
-                listings[home] = self._list(home)
+        above = {folder for path in self.models for folder in ancestors(path)}
+        listings = {folder: self._list(folder) for folder in above}
+        for part in [p for each in listings.values() for p in each.folders if p not in above]:
+            if part not in self._baseline and not saves.is_in_data_folder(part + b"/"):
+                listings.update(
+                    (folder, listing)
+                    for folder, listing in self._walk(part)
+                    if listing.models or len(listing.companions) <= MOST_FILES_IN_PART
+                )
+        if any(b"/" not in path for path in self.models):
+            listings[b""] = self._list(b"")
         found = dict(self._written([p for each in listings.values() for p in each.models]))
         times = [node.mtime_ns for node in found.values()]
         for path, node in self._written([p for each in listings.values() for p in each.companions]):
@@ -108,9 +112,8 @@ class ModelSearch:
                 listing.models.append(path)
             elif path in self._baseline:
                 shipped.append(path)
-            elif folder or not entry.name.startswith(
-                b"."
-            ):  # At the top, those are tools' settings.
+            elif folder or not entry.name.startswith(b"."):
+                # Hidden files at the top are tools' settings.
                 listing.companions.append(path)
         if len(shipped) <= MOST_SHIPPED_COMPANIONS:
             listing.companions += shipped

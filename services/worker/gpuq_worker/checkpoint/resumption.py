@@ -33,7 +33,7 @@ class Resumption:
         self._began = now()
 
     def watch(self, root: bytes, save: Save, scratch: Path, on_resume: bool) -> None:
-        self._save, self._on_resume = save, on_resume
+        self._root, self._save, self._on_resume = root, save, on_resume
         self._restored = {path: look_up(root, path) for path in save.alike}
         files = [os.path.join(root, path) for path in save.alike[:MOST_WATCHED]]
         self._reads = reads.watch(files, scratch)
@@ -67,18 +67,21 @@ class Resumption:
         if self._reads is None:
             return
         # Scanned first: a job that reads and then saves must not be seen to have only saved.
-        saved_anew = not self._reads.any_read() and self._has_saved_anew(scan())
+        tree = Tree() if self._reads.any_read() else scan()
+        name = os.fsdecode(self._save.path)
         if self._reads.any_read():
             self.close()
             if not self.start.ignored:
                 self.start = StartingPoint()
-        elif saved_anew:
+        elif self._has_saved_anew(tree):
             self.close()
             despite = ", although its --on-resume was added" if self._on_resume else ""
-            name = os.fsdecode(self._save.path)
             self._conclude(
                 f"the job saved anew without reading the restored {name}{despite}, so it has started over"
             )
+        elif self._has_deleted(tree):
+            self.close()
+            self._conclude(f"the job deleted the restored {name} unread, so it has started over")
 
     def close(self) -> None:
         if self._reads is not None:
@@ -94,6 +97,13 @@ class Resumption:
             return any(path in self._restored for path in changed)
         families = set(map(_family, self._restored))
         return any(_family(path) in families for path in changed)
+
+    def _has_deleted(self, tree: Tree) -> bool:
+        """None of the restored files is left, under any name."""
+        if any(look_up(self._root, path) for path in self._restored):
+            return False
+        inodes = {node.inode for node in self._restored.values() if node}
+        return not any(node.inode in inodes for node in tree.nodes.values())
 
     def _conclude(self, what_happened: str, remedy: str = REMEDY) -> None:
         self.start = StartingPoint(number=self._number, ignored=True)

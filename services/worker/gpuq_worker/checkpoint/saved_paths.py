@@ -13,14 +13,16 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from gpuq_sdk.snapshot import tree as trees
-from gpuq_sdk.snapshot.layout import OUTPUT
+from gpuq_sdk.snapshot.layout import OUTPUT, is_in_output
 from gpuq_sdk.snapshot.manifest import ancestors
 from gpuq_sdk.snapshot.tree import Node, Tree, look_up
 from gpuq_sdk.tool_folders import is_tool_folder
 from gpuq_sdk.units import GIB, format_size
+from gpuq_worker.checkpoint import saves
 from gpuq_worker.checkpoint.baseline import OWN_FOLDERS, Baseline, scan_project
 from gpuq_worker.checkpoint.capture import kinds
 from gpuq_worker.checkpoint.capture.kinds import Kind
+from gpuq_worker.checkpoint.credentials import Credentials
 from gpuq_worker.checkpoint.model_search import ModelSearch
 
 EVERYTHING = "."
@@ -44,14 +46,32 @@ def covers(patterns: Sequence[str], path: bytes) -> bool:
 
 class SavedPaths:
     def __init__(
-        self, root: bytes, patterns: Sequence[str], baseline: Baseline, may_keep_models: bool = True
+        self,
+        root: bytes,
+        patterns: Sequence[str],
+        baseline: Baseline,
+        may_keep_models: bool = True,
+        on_resume: bool = False,
+        secrets: Sequence[str] = (),
     ) -> None:
         self._root, self._patterns, self._baseline = root, patterns, baseline
         self._search = ModelSearch(root, baseline)
         self.keeps_found_models = may_keep_models and not patterns
         self._shipped = [path for path in baseline if covers(patterns, path)] if patterns else []
         """What the workdir has under the saved paths, so that a deletion can be recorded."""
-        self._why_not_kept = ""
+        self._on_resume, self._why_not_kept = on_resume, ""
+        self._credentials = Credentials(root, secrets)
+        self._withheld: list[bytes] = []
+        """The credentials that the last scan left out."""
+        self._stored: set[bytes] = set()
+        """The paths outside output/ that the newest checkpoint has."""
+
+    def note_stored(self, tree: Tree) -> None:
+        self._stored = {path for path in tree.nodes if not is_in_output(path)}
+
+    def is_optional(self, path: bytes) -> bool:
+        """It is kept only to be fetched: the next attempt would not get it."""
+        return self.keeps_found_models and not self._on_resume and not is_in_output(path)
 
     @property
     def models(self) -> dict[bytes, Node]:
@@ -95,6 +115,7 @@ class SavedPaths:
             kept = self.scan().nodes
             unkept = [p for p in self._search.models if p not in kept and look_up(self._root, p)]
             found.append(self._about_unkept(unkept) if unkept else "")
+            found.append(self._about_credentials() if self._withheld else "")
         return [warning for warning in found if warning]
 
     def _about_unkept(self, paths: list[bytes]) -> str:
@@ -104,6 +125,13 @@ class SavedPaths:
         return (
             f"gpuq does not keep the model file {os.fsdecode(largest)}{more}{self._why_not_kept}; "
             f"to keep that too, submit with --save {shlex.quote(top)}"
+        )
+
+    def _about_credentials(self) -> str:
+        more = f" and {len(self._withheld) - 1:,} more" if self._withheld[1:] else ""
+        return (
+            f"gpuq does not keep {os.fsdecode(min(self._withheld))}{more} with the model, since "
+            "that may be a credential; files that --save names are kept whatever they hold"
         )
 
     def _about_link(self, pattern: str) -> str:
@@ -118,16 +146,31 @@ class SavedPaths:
         return ""
 
     def _add_found_models(self, tree: Tree) -> None:
-        if any(
-            node.is_file and kinds.by_name(p, node) is Kind.HEAVY for p, node in tree.nodes.items()
-        ):
+        if self._is_saving_to_output(tree):
             self._why_not_kept = ", since output/ holds a model or a large file"
             return
         found = self._search.with_companions()
+        self._withheld = [
+            path
+            for path, node in found.items()
+            if not saves.is_model_file(path) and self._credentials.is_one(path, node)
+        ]
+        for path in self._withheld:
+            del found[path]
         if sum(node.size for node in found.values()) > MOST_FOUND:
             self._why_not_kept = f", since the model files take over {format_size(MOST_FOUND)}"
-            return
+            # Without these, the next checkpoints would push out the last ones that have a model.
+            found = {path: node for path, node in found.items() if path in self._stored}
         add_with_folders(tree, self._root, found.items())
+
+    def _is_saving_to_output(self, output: Tree) -> bool:
+        """Once found models have been stored, it takes a model in output/ to replace them."""
+        if self._on_resume:
+            return False
+        files = [(path, node) for path, node in output.nodes.items() if node.is_file]
+        if self._stored:
+            return any(saves.is_likely_a_save(path) for path, _ in files)
+        return any(kinds.by_name(path, node) is Kind.HEAVY for path, node in files)
 
     def _glob(self, folder: bytes, parts: list[bytes]) -> Iterator[bytes]:
         if not parts or parts == [b"**"]:

@@ -15,6 +15,8 @@ _ONLY_FOR_MODELS = re.compile(rb"\.(ckpt|safetensors|keras|distcp|onnx|gguf|pdpa
 _ARCHIVE_OR_BARE = re.compile(rb"(^[^.]+|\.zip|\.tar)$")
 _NAMES_A_MODEL = re.compile(rb"model|ckpt|checkpoint|weights|\.pth?\.tar$", re.I)
 _NAMES_PROGRESS = re.compile(rb"last|best|epoch|step|iter|policy|optim|state", re.I)
+_EXPORTED = re.compile(rb"\.(onnx|gguf)$", re.I)
+_HOLDS_ANY_DATA = re.compile(rb"\.(np[yz]|pkl|pickle|joblib)$", re.I)
 _DATA_FOLDER = re.compile(rb"(^|/)_?(data|datasets?|cache|downloads?|te?mp)(_\w+)?/", re.I)
 # Trainers write these when they start, so they are no sign that anything has been saved.
 _DESCRIBES_THE_RUN = re.compile(
@@ -23,7 +25,8 @@ _DESCRIBES_THE_RUN = re.compile(
 _NOT_LOADABLE = re.compile(
     rb"\.(png|jpe?g|gif|svg|pdf|html|md|py|sh|wav|mp4)$|[._-](te?mp|part)\w*$"
 )
-_COMPANION = re.compile(rb"^(optim|sched|scaler|rng|random_states|training_args|vocab|tokenizer)")
+_COMPANION = re.compile(rb"^(optim|sched|scaler|rng|random_states|training_args)")
+_WRITTEN_BEFORE_TRAINING = re.compile(rb"(^|/)(vocab|tokenizer|special_tokens)[^/]*$")
 _SAVE_FOLDER = re.compile(
     rb"(checkpoint|ckpt|(global_?)?step|epoch|iter)[-_=]?\d+|last|latest|best|.*\.ckpt", re.I
 )
@@ -38,9 +41,24 @@ def is_model_file(path: bytes) -> bool:
         return bool(_NAMES_A_MODEL.search(name))
     if not kinds.is_checkpoint_format(name):
         return False
-    if _ONLY_FOR_MODELS.search(name) or not _DATA_FOLDER.search(path):
+    if _ONLY_FOR_MODELS.search(name) or not is_in_data_folder(path):
         return True
-    return bool(_NAMES_A_MODEL.search(path) or _NAMES_PROGRESS.search(name))
+    return _is_named_like_a_save(path)
+
+
+def is_likely_a_save(path: bytes) -> bool:
+    """It is a model file, and neither an export for inference nor what may be plain data."""
+    if _HOLDS_ANY_DATA.search(path):
+        return _is_named_like_a_save(path)
+    return is_model_file(path) and not _EXPORTED.search(path)
+
+
+def is_in_data_folder(path: bytes) -> bool:
+    return _DATA_FOLDER.search(path) is not None
+
+
+def _is_named_like_a_save(path: bytes) -> bool:
+    return bool(_NAMES_A_MODEL.search(path) or _NAMES_PROGRESS.search(os.path.basename(path)))
 
 
 def holds_progress(path: bytes, node: Node) -> bool:
@@ -60,7 +78,11 @@ class Save:
 
 def latest(files: Mapping[bytes, Node]) -> Save | None:
     """The save that was written last, among files that hold progress."""
-    loadable = [path for path in files if not _NOT_LOADABLE.search(path)]
+    loadable = [
+        path
+        for path in files
+        if not (_NOT_LOADABLE.search(path) or _WRITTEN_BEFORE_TRAINING.search(path))
+    ]
     loadable.sort(key=lambda path: (files[path].mtime_ns, len(path), path), reverse=True)
     folders = _save_folders(files)
     homes = {path: _save_of(path, folders) for path in loadable}
@@ -72,6 +94,7 @@ def latest(files: Mapping[bytes, Node]) -> Save | None:
         return None
     # A Trainer also writes its final model beside its checkpoints, and cannot resume from that.
     chosen = _preferring(alike, lambda path: os.path.join(homes[path], _TRAINER_STATE) in files)
+    chosen = _preferring(chosen, lambda path: is_likely_a_save(path) or homes[path] != path)
     chosen = _preferring(chosen, lambda path: b"best" not in homes[path].lower())
     return Save(homes[chosen[0]], bool(models), alike)
 

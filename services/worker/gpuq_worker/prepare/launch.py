@@ -23,12 +23,9 @@ def setup_command(workspace: Workspace) -> Command:
 
 def resume_arguments(workspace: Workspace) -> list[str]:
     """--on-resume, if something was restored that the job could resume from."""
-    arguments, restored = list(workspace.spec.on_resume), workspace.restored
-    if not (restored and restored.has_progress):
+    if not (checkpoint := _checkpoint_path(workspace)):
         return []
-    if checkpoint := _checkpoint_path(workspace):
-        return [each.replace(CHECKPOINT_PLACEHOLDER, checkpoint) for each in arguments]
-    return [] if any(CHECKPOINT_PLACEHOLDER in each for each in arguments) else arguments
+    return [each.replace(CHECKPOINT_PLACEHOLDER, checkpoint) for each in workspace.spec.on_resume]
 
 
 def announce_resume(workspace: Workspace) -> None:

@@ -22,6 +22,8 @@ from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FOLDER, Entry, Manifest
 from gpuq_worker.checkpoint import saved_paths, saves
 from gpuq_worker.prepare.workspace import Restored, Workspace
 
+STAGING = "restoring"
+
 
 class RestoreError(GpuqError):
     """The job has checkpoints, and none of them is whole."""
@@ -29,7 +31,7 @@ class RestoreError(GpuqError):
 
 def restore_checkpoint(workspace: Workspace) -> None:
     """An unreachable store is waited for. Only damage leads on to the checkpoint before."""
-    staging, last_damage = workspace.folder / "restoring", None
+    staging, last_damage = workspace.folder / STAGING, None
     for snapshot in workspace.launch.checkpoints:
         workspace.site.cache.make_room(snapshot.bytes)
         staging.mkdir()
@@ -40,11 +42,21 @@ def restore_checkpoint(workspace: Workspace) -> None:
             workspace.damaged.append(snapshot.id)
             last_damage = damage
         finally:
-            remove_tree(staging)
+            if not (workspace.restored and workspace.restored.waiting):
+                remove_tree(staging)
     raise RestoreError(
         f"none of its checkpoints is whole ({last_damage}); mend the store and retry, or "
         f"run `gpuqctl retry --fresh {workspace.fence.job_id}`"
     )
+
+
+def finish_restore(workspace: Workspace) -> None:
+    """Moves in what has waited for --setup."""
+    if restored := workspace.restored:
+        staging = os.fsencode(workspace.folder / STAGING)
+        _move_in(restored.waiting, staging, os.fsencode(workspace.work), restored)
+        restored.waiting = []
+        remove_tree(staging)
 
 
 def _restore(workspace: Workspace, snapshot: Snapshot, staging: bytes) -> Restored:
@@ -59,14 +71,13 @@ def _restore(workspace: Workspace, snapshot: Snapshot, staging: bytes) -> Restor
         if _lies_in_real_folders(work, path):
             remove_tree(os.path.join(work, path))
             restored.replaced.add(path)
-    files = _move_in(entries, staging, work, restored)
-    progress = {path: node for path, node in files.items() if saves.holds_progress(path, node)}
-    restored.has_progress, restored.save = bool(progress), saves.latest(progress)
-    if (
-        snapshot.attempt
-        and progress
-        and manifest.job_folder not in (b"", os.fsencode(workspace.job_dir))
-    ):
+    if manifest.found and workspace.spec.setup:
+        # The models may lie in a folder that --setup makes, and `git clone` refuses one that exists.
+        restored.waiting = [entry for entry in entries if not layout.is_in_output(entry.path)]
+        entries = [entry for entry in entries if layout.is_in_output(entry.path)]
+    _move_in(entries, staging, work, restored)
+    has_moved = manifest.job_folder not in (b"", os.fsencode(workspace.job_dir))
+    if snapshot.attempt and has_moved and (restored.progress or restored.waiting):
         workspace.notes.append(
             f"the job's folder has moved from {os.fsdecode(manifest.job_folder)} to "
             f"{workspace.job_dir}, so absolute paths in its saves no longer hold; if that matters, "
@@ -95,20 +106,21 @@ def _wanted(workspace: Workspace, manifest: Manifest, restored: Restored) -> lis
     saved = {e.path for e in entries if saved_paths.covers(["output", *spec.save], e.path)}
     saved.update(folder for path in list(saved) for folder in ancestors(path))
     files = (e.path for e in entries if e.path not in saved and e.kind != ENTRY_KIND_FOLDER)
-    restored.withheld = sorted(files, key=saves.is_model_file, reverse=True)
+    restored.withheld = sorted(
+        files,
+        key=lambda path: (saves.is_likely_a_save(path), saves.is_model_file(path)),
+        reverse=True,
+    )
     return [entry for entry in entries if entry.path in saved]
 
 
-def _move_in(
-    entries: list[Entry], staging: bytes, work: bytes, restored: Restored
-) -> dict[bytes, Node]:
-    """Returns the restored files that differ from the workdir's.
+def _move_in(entries: list[Entry], staging: bytes, work: bytes, restored: Restored) -> None:
+    """Moves entries from the staging folder to the job's, and records them in `restored`.
 
     Each entry comes after its folder, which is a real one by then. So nothing is written through a
     link that the workdir has in that place.
     """
     moved: set[bytes] = set()
-    files = {}
     for entry in entries:
         path, is_folder = entry.path, entry.kind == ENTRY_KIND_FOLDER
         shipped = None if os.path.dirname(path) in moved else look_up(work, path)
@@ -121,9 +133,11 @@ def _move_in(
         restored.paths.add(path)
         if shipped:
             restored.replaced.add(path)
-        if not (shipped and (shipped.size, shipped.mtime_ns) == (entry.size, entry.mtime_ns)):
-            files[path] = Node.of(os.path.join(work, path))
-    return files
+        node = Node.of(os.path.join(work, path))
+        as_shipped = shipped and (shipped.size, shipped.mtime_ns) == (entry.size, entry.mtime_ns)
+        if saves.holds_progress(path, node) and not as_shipped:
+            restored.progress[path] = node
+    restored.save = saves.latest(restored.progress)
 
 
 def _lies_in_real_folders(root: bytes, path: bytes) -> bool:

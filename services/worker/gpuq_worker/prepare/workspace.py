@@ -6,7 +6,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from gpuq_sdk.snapshot.remote import Remote
+from gpuq_sdk.snapshot.tree import Node
 from gpuq_sdk.snapshot.writer import Stored
+from gpuq_sdk.v1.manifest_pb2 import Entry
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 from gpuq_sdk.v1.worker_service_pb2 import Fence, Launch
 from gpuq_worker.checkpoint.saves import Save
@@ -30,8 +32,10 @@ class Restored:
     """Paths of the workdir that it has overwritten or deleted."""
     withheld: list[bytes] = field(default_factory=list)
     """Model files that it holds, but that were not restored."""
-    has_progress: bool = False
-    """More than logs was restored."""
+    waiting: list[Entry] = field(default_factory=list)
+    """What is downloaded, and is moved in after --setup."""
+    progress: dict[bytes, Node] = field(default_factory=dict)
+    """The restored files that are neither logs nor settings."""
     save: Save | None = None
 
 

@@ -25,7 +25,8 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
     changes = {
         path: (kind, watch.changed_at(path, tree.nodes.get(path)))
         for path in differences(saved, tree)
-        if not stat.S_ISDIR(nodes[path].mode) and (kind := watch.kind(path, nodes[path])) in SAVED
+        if not (stat.S_ISDIR(nodes[path].mode) or path in watch.left_out)
+        and (kind := watch.kind(path, nodes[path])) in SAVED
     }
     present = [path for path in changes if path in tree.nodes and nodes[path].is_file]
     if any(

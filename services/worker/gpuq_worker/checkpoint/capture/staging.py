@@ -88,6 +88,7 @@ class Stager:
         self.stamps: dict[bytes, int] = {}
         """Of the files that the next upload can reuse."""
         self._unsure = False
+        watch.reusable = self._reusable
 
     @property
     def has_news(self) -> bool:
@@ -128,6 +129,10 @@ class Stager:
         news = {self._watch.kind(p, nodes[p]) for p in differences(self.saved, staged.tree)}
         staged.logs_only = bool(self.stamps) and news <= {Kind.LOG}
         return staged
+
+    def _reusable(self, path: bytes) -> Node | None:
+        node = self.saved.nodes.get(path)
+        return node if node and self.stamps.get(path) == node.stamp else None
 
     def _copy_all(self, staged: Staged, small: IO[bytes], stack: ExitStack) -> None:
         """Gets each saved file exactly as the last poll saw it, which was a moment between saves."""

@@ -45,8 +45,17 @@ class Watch:
         start: Tree,
         clock: Callable[[], float] = time.time,
         scan: Callable[[], Tree] | None = None,
+        is_optional: Callable[[bytes], bool] = lambda path: False,
     ) -> None:
-        """`scan` lists the files to watch, relative to `root`. By default those are all."""
+        """`scan` lists the files to watch, relative to `root`. By default those are all.
+
+        An optional file is one that the job does not need in order to resume.
+        """
+        self.is_optional = is_optional
+        self.left_out: set[bytes] = set()
+        """Files that have been open for so long that checkpoints no longer wait for them."""
+        self.reusable: Callable[[bytes], Node | None] = lambda path: None
+        """Gives the version of a file that the last capture has, if the next can refer to it."""
         self.scan_all = scan or (lambda: trees.scan(root))
         self.root, self.tree = root, start
         self.poll_seconds = MIN_POLL_SECONDS
@@ -61,7 +70,13 @@ class Watch:
         return self._quiet if self._has_weights else min(self._quiet, LIGHT_QUIET_SECONDS)
 
     def scan(self) -> Tree:
-        return kinds.without_unfinished_saves(self.scan_all())
+        tree = kinds.without_unfinished_saves(self.scan_all())
+        for path in self.left_out & tree.nodes.keys():
+            if earlier := self.reusable(path):
+                tree.nodes[path] = earlier
+            else:
+                del tree.nodes[path]
+        return tree
 
     def kind(self, path: bytes, node: Node) -> Kind:
         kind = kinds.by_name(path, node)
@@ -93,8 +108,10 @@ class Watch:
     def poll(self) -> str:
         """Scans, and says what stands in the way of a capture now, if anything."""
         began, now = time.thread_time(), self._clock()
+        self._leave_out_open_files(now)
         old, self.tree = self.tree, self.scan()
         changed, was_open = differences(old, self.tree), set(self._open_since)
+        changed = [path for path in changed if path not in self.left_out]
         self._probe({*changed, *was_open}, now)
         if changed and not self._has_weights:
             self._has_weights = any(
@@ -120,6 +137,13 @@ class Watch:
             self._rhythms.skip(now)
             return f"{os.fsdecode(writing[0])!r} is open for writing"
         return "" if self._rhythms.are_settled(now, self.quiet) else "its saved files keep changing"
+
+    def _leave_out_open_files(self, now: float) -> None:
+        self.left_out = {p for p in self.left_out if self._writers.is_open(self.root + b"/" + p)}
+        for path in self.being_written():
+            if self.is_optional(path) and now - self._open_since[path] > self._quiet:
+                self.left_out.add(path)
+                del self._open_since[path]
 
     def _probe(self, paths: set[bytes], now: float) -> None:
         for path in paths:
