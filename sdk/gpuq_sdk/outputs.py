@@ -214,9 +214,8 @@ def _nothing_saved(jobs: list[pb.Job]) -> NotFoundError:
             f"nothing saved by {format_ids([job.id for job in jobs])}, which never started"
         )
     yet = "" if all(job.HasField("finished_at") for job in jobs) else " yet"
-    return NotFoundError(
-        f"nothing saved{yet} by {format_ids([job.id for job in jobs])}; {WHAT_IS_KEPT}"
-    )
+    why = next((text for job in jobs for text in job.notes if "--save" in text), WHAT_IS_KEPT)
+    return NotFoundError(f"nothing saved{yet} by {format_ids([job.id for job in jobs])}; {why}")
 
 
 def _same(entry: Entry, path: bytes) -> bool:

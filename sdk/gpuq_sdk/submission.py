@@ -94,6 +94,11 @@ def _add_workdir(submission: Submission, options: Mapping[str, Any], note: Note)
     if not root.is_dir():
         raise InvalidArgumentError(f"--workdir {options['workdir']} is a file; give its folder")
     workdir = Workdir(root, note)
+    if "env_file" in options and spec.secrets:
+        # The job gets its variables anyway, and the file holds them in the clear.
+        inside = _relative(Path(options["env_file"]), root)
+        if workdir.tree.nodes.pop(os.fsencode(inside), None):
+            note(f"{inside} is left out of the workdir, since it may hold the secrets")
     submission.uploads[WORKDIR] = inputs.of_workdir(root, workdir.tree, note)
     for hint in hints.about_workdir(root, workdir):
         note(hint)
@@ -125,6 +130,10 @@ def _add_scripts(
     ordered = sorted(map(Path, scripts), key=requests.natural_order)
     for path in ordered:
         content = _read_script(path)
+        if path.suffix in (".yaml", ".yml") and not content.startswith(b"#!"):
+            raise InvalidArgumentError(
+                f"{path} is no script; if it is a job file, give it to --file"
+            )
         # Inside the workdir it keeps its place, so that it finds the files beside it.
         name = _relative(path, root) or path.name
         request.scripts.add(name=os.fsencode(name).decode(errors="replace"), content=content)

@@ -44,7 +44,7 @@ class InstalledHome(Home):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_runs_up_submit_and_fetch(tmp_path, source):
     uv, checkout = find_uv_bin(), tmp_path / "checkout"
-    shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "__pycache__", "build"))
     if source == "wheel":
         run(uv, "build", "--wheel", "--python", sys.executable, cwd=checkout)
         (requirement,) = (checkout / "dist").glob("*.whl")

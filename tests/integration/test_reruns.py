@@ -175,3 +175,27 @@ def test_a_rerun_with_new_code_says_that_it_keeps_a_stored_list_of_requirements(
     (again,) = cluster.client.rerun(job.id, workdir=project)
     assert any("add --requirements" in note for note in cluster.notes)
     cluster.client.cancel([job.id, again.id])
+
+
+def test_an_env_file_with_a_secret_does_not_travel_with_the_workdir(cluster, project):
+    (file := project / ".env").write_text("TOKEN=hunter2secret\n")
+    job = cluster.client.submit(["true"], workdir=project, env_file=file, secrets=["TOKEN"])
+    assert set(cluster.client.files(job.id, code=True)) == {"bin/show.sh", "word"}
+
+
+def test_a_job_file_takes_further_arguments_and_is_not_mistaken_for_a_script(cluster):
+    (cluster.folder / "job.yaml").write_text("command: [echo, first]\n")
+    done = cluster.ctl("submit", "--file", "job.yaml", "--follow", "--", "--lr", "1")
+    assert done.stdout == "first --lr 1\n"
+    assert "--file" in cluster.ctl("submit", "job.yaml", expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "says"),
+    [
+        (["--", "python", "t.py", "--output_dir", "/tmp/run"], "outside the job's folder"),
+        (["--on-resume", "-r {ckpt}", "--", "python", "t.py"], "did you mean {checkpoint}"),
+    ],
+)
+def test_a_submit_warns_of_saves_that_could_never_be_resumed(cluster, words, says):
+    assert says in cluster.ctl("submit", "--dry-run", *words).stderr

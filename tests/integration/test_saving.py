@@ -3,10 +3,11 @@
 import os
 import tarfile
 import time
+from contextlib import suppress
 
 import pytest
 
-from gpuq_sdk.errors import GpuqError
+from gpuq_sdk.errors import GpuqError, NotFoundError
 from tests.rig import until
 from tests.rig.projects import make_files
 from tests.rig.rig import contents
@@ -46,10 +47,12 @@ def save_step(rig, job, step):
     """Returns the number of the checkpoint that holds it."""
 
     def stored():
-        checkpoint = rig.job(job).checkpoint
-        fresh = checkpoint and checkpoint.attempt == rig.job(job).attempt
-        holds = fresh and files_of(rig, job, checkpoint=checkpoint.number).get("out/ckpt.pt")
-        return holds == str(step) and checkpoint.number
+        now = rig.job(job)
+        if not now.checkpoint or now.checkpoint.attempt != now.attempt:
+            return None
+        with suppress(NotFoundError):  # A newer one has just pushed it out.
+            files = files_of(rig, job, checkpoint=now.checkpoint.number)
+            return files.get("out/ckpt.pt") == str(step) and now.checkpoint.number
 
     rig.flag("step").touch()
     return until(stored)
@@ -245,7 +248,11 @@ def run_shell(rig, text, **options):
 
 
 def wait_for_file(rig, job, name):
-    until(lambda: rig.job(job).checkpoint and name in files_of(rig, job))
+    def is_stored():
+        with suppress(NotFoundError):
+            return name in files_of(rig, job)
+
+    until(is_stored)
 
 
 def moved_once(rig, text, awaited, **options):
@@ -313,3 +320,19 @@ def test_a_job_that_resumes_from_another_goes_on_saving_the_same_paths(cluster):
     second = run_shell(cluster, "echo 950 >> state/s.json", resume_from=first)
     cluster.wait(second)
     assert files_of(cluster, second) == {"state/s.json": "900\n950\n"}
+
+
+def test_resume_from_restores_found_models_without_on_resume(cluster):
+    first = run_shell(cluster, "echo 900 > ckpt.pt")
+    cluster.wait(first)
+    second = run_shell(cluster, "cat ckpt.pt", resume_from=first)
+    assert cluster.wait(second).state == "COMPLETED" and cluster.output(second) == "900\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "path"), [(["--save", "otu"], "out/model.pt"), ([], "data/run/lstm.pt")]
+)
+def test_follow_and_fetch_name_a_model_that_was_not_kept(cluster, flags, path):
+    text = f"mkdir -p {os.path.dirname(path)}; echo w > {path}"
+    assert path in cluster.ctl("submit", *flags, "--follow", "--", "bash", "-c", text).stderr
+    assert path in cluster.ctl("fetch", cluster.client.jobs()[-1].id, expect=1).stderr

@@ -49,6 +49,8 @@ class JobFile:
                 value = {**merged.get(name, {}), **value}
             if value is not None:
                 merged[name] = value
+        if command and command[0].startswith("-") and not (scripts or self.scripts):
+            command = [*self.command, *command]  # No program is called that, so they are arguments.
         keeps_command = not command and not (scripts and not self.scripts)
         return JobFile(
             self.command if keeps_command else list(command),
@@ -182,6 +184,8 @@ def _by_name(secrets: Mapping[str, str] | Sequence[str]) -> dict[str, str | None
 
 
 def _unknown(key: str) -> str:
+    if key in ("channels", "dependencies"):
+        return f"there is no key {key!r}; if this is a conda environment, give it to --requirements"
     known = [*_OPTIONS, *_OTHER_KEYS]
     if near := get_close_matches(key[:40].lower(), known, 1, 0.5):
         return f"there is no key {key[:40]!r}; did you mean {near[0]}?"

@@ -49,8 +49,8 @@ class Saving:
         """Call when nothing is left to do but start the job's command."""
         workspace, restored, root = self._workspace, self._workspace.restored, self._uploader.root
         baseline = Baseline(root, restored.paths, restored.replaced) if restored else Baseline(root)
-        on_resume, secrets = bool(workspace.spec.on_resume), workspace.secrets
-        saved = SavedPaths(root, workspace.spec.save, baseline, may_keep_models, on_resume, secrets)
+        resumes, secrets = workspace.wants_found_models, workspace.secrets
+        saved = SavedPaths(root, workspace.spec.save, baseline, may_keep_models, resumes, secrets)
         self._uploader.found = saved.keeps_found_models
         every = workspace.spec.checkpoint_every_seconds
         self.checkpointer = Checkpointer(

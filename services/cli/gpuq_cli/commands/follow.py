@@ -106,6 +106,9 @@ def _failed(error: GpuqError) -> int:
 def _summarise(jobs: list[Job]) -> None:
     if completed := [job.id for job in jobs if job.state is JobState.COMPLETED]:
         note(f"{format_ids(completed)} COMPLETED")
+    noted = [(job.id, text) for job in jobs for text in job.notes]
+    for job_id, text in noted[:MOST_NAMED]:
+        note(f"job {job_id}: {text}")
     others = [job for job in jobs if job.state is not JobState.COMPLETED]
     for job in others[:MOST_NAMED]:
         note(f"job {job.id} {job.state}: {job.message}")

@@ -109,8 +109,9 @@ async def diagnose(call: Call, request: api.DiagnoseRequest) -> api.DiagnoseResp
 async def _check_member(call: Call, member: Any) -> api.Finding:
     finding = api.Finding(subject=f"etcd at {member.address}")
     try:
+        # It waits for a connection, since a member that has just returned is not yet dialled again.
         status = await call.term.database.etcd.call(
-            "maintenance", "Status", etcdrpc.StatusRequest(), only=member
+            "maintenance", "Status", etcdrpc.StatusRequest(), only=member, wait_for_ready=True
         )
         finding.detail = f"version {status.version}"
     except EtcdError:

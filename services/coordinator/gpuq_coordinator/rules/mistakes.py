@@ -12,6 +12,9 @@ from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 MIN_SECRET = 6
 _SBATCH = re.compile(rb"^#SBATCH\s+([^#\n]*)", re.M)
 _SBATCH_OPTION = re.compile(r"(?:^|\s)(--[a-z-]+|-[a-zA-Z])[=\s]*([^\s-]\S*)?")
+_ABSOLUTE_OUTPUT = re.compile(
+    r"--[\w.]{0,20}(out(put)?|save|ckpt|checkpoints?|root)[-_]?dir[= ]/(?!dev/)\S{1,200}"
+)
 _QUOTES = "\"'"
 _SHORT_NAMES = {"-a": "--array", "-t": "--time", "-J": "--job-name", "-G": "--gpus"}
 
@@ -28,6 +31,11 @@ def find(record: SubmissionRecord, job: JobRecord) -> Iterator[str]:
             "the arguments of --on-resume go to the shell, and not to the program in its line; "
             """pass them on, like -- bash -c 'python train.py "$@"' bash"""
         )
+    if outside := _ABSOLUTE_OUTPUT.search(" ".join(spec.command)):
+        yield (
+            f"{outside[0]} lies outside the job's folder, so gpuq neither keeps nor restores what is "
+            "saved there; give a relative path"
+        )
     if slurm := next((script for script in record.scripts if _SBATCH.search(script.content)), None):
         yield _about_sbatch(slurm)
 
@@ -42,6 +50,9 @@ def _about_placeholders(spec: JobSpec, job: JobRecord) -> Iterator[str]:
     }
     if (unknown := used - {*job.params}) and (unused := {*job.params} - used):
         yield f"{{{min(unknown)}}} is no parameter and stays as it is; did you mean {{{min(unused)}}}?"
+    named = {m[1] for text in spec.on_resume for m in PLACEHOLDER.finditer(text) if "$" not in text}
+    if unknown := named - {*job.params, "checkpoint"}:
+        yield f"{{{min(unknown)}}} in --on-resume stays as it is; did you mean {CHECKPOINT_PLACEHOLDER}?"
     values = (argument.rpartition("=")[2] for argument in spec.command)
     if CHECKPOINT_PLACEHOLDER in values and "checkpoint" not in job.params:
         yield f"{CHECKPOINT_PLACEHOLDER} is filled in only within --on-resume; move that argument there"

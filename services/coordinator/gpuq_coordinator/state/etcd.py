@@ -85,6 +85,7 @@ class Etcd:
         request: Any,
         deadline: float = DEADLINE,
         only: _Member | None = None,
+        wait_for_ready: bool = False,
     ) -> Any:
         """Tries the members in turn, for long enough to outlast an election.
 
@@ -97,7 +98,9 @@ class Etcd:
             member = only or self.members[0]
             try:
                 rpc = getattr(getattr(member, service), method)
-                return await rpc(request, timeout=deadline, metadata=_NEEDS_LEADER)
+                return await rpc(
+                    request, timeout=deadline, metadata=_NEEDS_LEADER, wait_for_ready=wait_for_ready
+                )
             except grpc.aio.AioRpcError as error:
                 tried_all = tries >= len(self.members) and time.monotonic() > give_up_at
                 if only or tried_all or error.code().name in _FINAL:

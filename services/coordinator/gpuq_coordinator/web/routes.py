@@ -56,7 +56,7 @@ async def list_jobs(call: Call, request: web.Request) -> web.Response:
         page_size=number(request, "limit") or 0,
         page_token=utf8(query.get("page_token", "")),
         newest_first=flag(request, "newest_first"),
-        with_specs=flag(request, "with_specs"),
+        with_specs="with_specs" not in query or flag(request, "with_specs"),
     )
     page = await listing.list_jobs(call, asked)
     return _page(request, [Job.of(job) for job in page.jobs], page.next_page_token)

@@ -32,6 +32,8 @@ class _Listing:
     folders: list[bytes] = field(default_factory=list)
     models: list[bytes] = field(default_factory=list)
     companions: list[bytes] = field(default_factory=list)
+    taken_for_data: bytes = b""
+    """A new PyTorch file here that counts as no model because of its folder's name."""
 
 
 class ModelSearch:
@@ -40,10 +42,12 @@ class ModelSearch:
         self._listings: dict[bytes, _Listing] = {}
         self.models: dict[bytes, Node] = {}
         """What the last search found."""
+        self.taken_for_data = b""
 
     def run(self) -> None:
         listings = dict(self._walk(b""))
         self._listings = listings
+        self.taken_for_data = max(each.taken_for_data for each in listings.values())
         self.models = dict(self._written([p for each in listings.values() for p in each.models]))
 
     def with_companions(self) -> dict[bytes, Node]:
@@ -115,6 +119,8 @@ class ModelSearch:
             elif folder or not entry.name.startswith(b"."):
                 # Hidden files at the top are tools' settings.
                 listing.companions.append(path)
+                if path.endswith((b".pt", b".pth")):
+                    listing.taken_for_data = max(listing.taken_for_data, path)
         if len(shipped) <= MOST_SHIPPED_COMPANIONS:
             listing.companions += shipped
         return listing

@@ -51,7 +51,7 @@ class SavedPaths:
         patterns: Sequence[str],
         baseline: Baseline,
         may_keep_models: bool = True,
-        on_resume: bool = False,
+        resumes: bool = False,
         secrets: Sequence[str] = (),
     ) -> None:
         self._root, self._patterns, self._baseline = root, patterns, baseline
@@ -59,7 +59,7 @@ class SavedPaths:
         self.keeps_found_models = may_keep_models and not patterns
         self._shipped = [path for path in baseline if covers(patterns, path)] if patterns else []
         """What the workdir has under the saved paths, so that a deletion can be recorded."""
-        self._on_resume, self._why_not_kept = on_resume, ""
+        self._resumes, self._why_not_kept = resumes, ""
         self._credentials = Credentials(root, secrets)
         self._withheld: list[bytes] = []
         """The credentials that the last scan left out."""
@@ -71,7 +71,7 @@ class SavedPaths:
 
     def is_optional(self, path: bytes) -> bool:
         """It is kept only to be fetched: the next attempt would not get it."""
-        return self.keeps_found_models and not self._on_resume and not is_in_output(path)
+        return self.keeps_found_models and not self._resumes and not is_in_output(path)
 
     @property
     def models(self) -> dict[bytes, Node]:
@@ -109,7 +109,8 @@ class SavedPaths:
     def warnings(self) -> list[str]:
         """What the job writes, or points to, that will not be kept."""
         if not (self._search.models or self._patterns):
-            return []
+            doubtful = self.keeps_found_models and self._search.taken_for_data
+            return [_about_data(doubtful)] if doubtful and not self._has_output() else []
         found = [self._about_link(pattern) for pattern in self._patterns]
         if self._search.models:
             kept = self.scan().nodes
@@ -117,6 +118,9 @@ class SavedPaths:
             found.append(self._about_unkept(unkept) if unkept else "")
             found.append(self._about_credentials() if self._withheld else "")
         return [warning for warning in found if warning]
+
+    def _has_output(self) -> bool:
+        return any(node.is_file for node in scan_output(self._root).nodes.values())
 
     def _about_unkept(self, paths: list[bytes]) -> str:
         largest = max(paths, key=lambda path: self._search.models[path].size)
@@ -165,7 +169,7 @@ class SavedPaths:
 
     def _is_saving_to_output(self, output: Tree) -> bool:
         """Once found models have been stored, it takes a model in output/ to replace them."""
-        if self._on_resume:
+        if self._resumes:
             return False
         files = [(path, node) for path, node in output.nodes.items() if node.is_file]
         if self._stored:
@@ -195,6 +199,14 @@ class SavedPaths:
         for name in names:
             if (path := os.path.join(folder, name)) not in OWN_FOLDERS:
                 yield from self._glob(path, rest)
+
+
+def _about_data(path: bytes) -> str:
+    name = os.fsdecode(path)
+    return (
+        f"gpuq takes {name} for data, and does not keep it; if it is a model, submit with "
+        f"--save {shlex.quote(name)}"
+    )
 
 
 def scan_output(root: bytes) -> Tree:

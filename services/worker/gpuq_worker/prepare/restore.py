@@ -97,11 +97,10 @@ def _move_times_into_the_past(manifest: Manifest) -> None:
 def _wanted(workspace: Workspace, manifest: Manifest, restored: Restored) -> list[Entry]:
     """Model files that gpuq found by itself are restored only to a job that can use them.
 
-    Without --on-resume they could only be in the way: many trainers refuse a folder that is not
-    empty.
+    To any other they could only be in the way: many trainers refuse a folder that is not empty.
     """
     entries, spec = layout.in_job_folder(manifest), workspace.spec
-    if not manifest.found or spec.on_resume:
+    if not manifest.found or workspace.wants_found_models:
         return entries
     saved = {e.path for e in entries if saved_paths.covers(["output", *spec.save], e.path)}
     saved.update(folder for path in list(saved) for folder in ancestors(path))

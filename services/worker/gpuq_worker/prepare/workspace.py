@@ -73,5 +73,10 @@ class Workspace:
         self.say(text)
 
     @property
+    def wants_found_models(self) -> bool:
+        """The job has shown that it can resume from model files that gpuq found by itself."""
+        return bool(self.spec.on_resume or self.spec.resume_from)
+
+    @property
     def secrets(self) -> Sequence[str]:
         return list(self.spec.secrets.values())

@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 import { badge, duration, plural, printable, size, words } from "./format.js";
 
 export async function fleetView() {
-  const [workers, running] = await Promise.all([allWorkers(), getAll("/jobs?state=RUNNING,PENDING_REVIEW")]);
+  const [workers, running] = await Promise.all([allWorkers(), getAll("/jobs?state=RUNNING,PENDING_REVIEW&with_specs=false")]);
   if (!workers.length) return [h("h1", {}, "Fleet"), noWorkers()];
   const jobs = new Map(running.map((job) => [job.id, job]));
   const nodes = Map.groupBy(workers, (worker) => worker.node);

@@ -22,7 +22,7 @@ export async function jobsView({ query }) {
   asked.set("page_token", query.get("before") ?? query.get("after") ?? "");
   let found;
   try {
-    found = (await getPage(`/jobs?${asked}`)).items;
+    found = (await getPage(`/jobs?${asked}&with_specs=false`)).items;
   } catch (error) {
     if (![400, 404].includes(error.status)) throw error;
     return [h("h1", {}, "Jobs"), form(query), h("p", { class: "empty" }, error.message)];
