@@ -1,6 +1,7 @@
 """The client's calls about the fleet: workers, classes and tokens."""
 
 import os
+import secrets
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -75,6 +76,7 @@ class FleetCalls:
             name=utf8(name),
             role=Role.Value(f"ROLE_{role.upper()}"),
             expires_in_seconds=parse_duration(expires),
+            request_id=secrets.token_hex(8),
         )
         return joins.encode(self._connection.call(lambda to: to.fleet.CreateToken, request).join)
 
@@ -108,6 +110,10 @@ class FleetCalls:
         from gpuq_sdk import backups
 
         return backups.load(self._connection, Path(file))
+
+    def adopt_store(self) -> None:
+        """Lets a restored cluster delete what its backup does not know, such as later results."""
+        self._connection.call(lambda to: to.fleet.AdoptStore, api.AdoptStoreRequest())
 
     def diagnose(self) -> list[Finding]:
         """Checks every link: from here to the coordinators and the store, theirs, and the workers'."""

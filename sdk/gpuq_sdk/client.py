@@ -2,8 +2,10 @@
 
 import logging
 import math
+import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
@@ -214,7 +216,11 @@ class Client(FleetCalls):
         if checkpoint is not None:
             self._require({features.CHECKPOINT_NUMBERS})
         request = api.RetryJobsRequest(
-            selector=selector(jobs), fresh=fresh, checkpoint=checkpoint or 0, dry_run=dry_run
+            selector=selector(jobs),
+            fresh=fresh,
+            checkpoint=checkpoint or 0,
+            dry_run=dry_run,
+            request_id=secrets.token_hex(8),
         )
         return _jobs(self._connection.call(lambda to: to.jobs.RetryJobs, request).jobs)
 
@@ -245,7 +251,11 @@ class Client(FleetCalls):
     def remove(self, jobs: Jobs | Ids, *, dry_run: bool = False) -> list[Job]:
         """Deletes finished jobs and their data."""
         request = api.RemoveJobsRequest(selector=selector(jobs), dry_run=dry_run)
-        return _jobs(self._connection.call(lambda to: to.jobs.RemoveJobs, request).jobs)
+
+        def mark() -> None:
+            request.repeated = True
+
+        return _jobs(self._connection.call(lambda to: to.jobs.RemoveJobs, request, None, mark).jobs)
 
     def reviews(self) -> list[Job]:
         """The jobs in PENDING_REVIEW that this token may decide, with their specs."""
@@ -270,9 +280,9 @@ class Client(FleetCalls):
         """The sizes of the files that `fetch` would bring, by path."""
         from gpuq_sdk import outputs
 
-        return outputs.sizes(
-            self._connection, self._get(job_id), self._choice(include, checkpoint, code)
-        )
+        choice = self._choice(include, checkpoint, code)
+        with ExitStack() as pins:
+            return outputs.sizes(self._connection, self._get_to_read(job_id, pins), choice)
 
     def fetch(
         self,
@@ -290,7 +300,7 @@ class Client(FleetCalls):
         A differing local file is an error, unless `force` lets it be overwritten.
         """
         self._fetch(
-            {"": self._get(job_id)}, destination, self._choice(include, checkpoint, code), force
+            {"": one_id(job_id)}, destination, self._choice(include, checkpoint, code), force
         )
         return Path(destination)
 
@@ -305,7 +315,7 @@ class Client(FleetCalls):
         code: bool = False,
     ) -> list[int]:
         """Like `fetch`, with each job under its id. Returns those that had something to bring."""
-        chosen = {str(job.id): self._get(job.id) for job in self.jobs(jobs)}
+        chosen = {str(job.id): job.id for job in self.jobs(jobs)}
         if not chosen:
             raise NotFoundError("no job matches; `gpuqctl status --all` lists the jobs")
         return self._fetch(chosen, destination, self._choice(include, checkpoint, code), force)
@@ -343,12 +353,24 @@ class Client(FleetCalls):
         return Choice(include, checkpoint, code)
 
     def _fetch(
-        self, jobs: dict[str, pb.Job], destination: PathLike, choice: "Choice", force: bool
+        self, jobs: dict[str, int], destination: PathLike, choice: "Choice", force: bool
     ) -> list[int]:
         from gpuq_sdk import outputs
 
         fetch = outputs.Fetch(self._connection, choice, force, self._note, self._progress)
-        return fetch.run(jobs, Path(destination).expanduser())
+        with ExitStack() as pins:
+            found = {name: self._get_to_read(job_id, pins) for name, job_id in jobs.items()}
+            return fetch.run(found, Path(destination).expanduser())
+
+    def _get_to_read(self, job_id: int | Job, pins: ExitStack) -> pb.Job:
+        """The checkpoints of an unfinished job stay in the store until `pins` is closed."""
+        from gpuq_sdk.snapshot.remote import end_download
+
+        request = api.GetJobRequest(job_id=one_id(job_id), download_id=secrets.token_hex(8))
+        job = self._connection.call(lambda to: to.jobs.GetJob, request).job
+        if job.checkpoints and not job.HasField("finished_at"):
+            pins.callback(end_download, self._connection, request.download_id)
+        return job
 
     def _get(self, job_id: int | Job) -> pb.Job:
         request = api.GetJobRequest(job_id=one_id(job_id))

@@ -12,7 +12,7 @@ import grpc
 
 from gpuq_sdk.contract import LEADER_METADATA
 from gpuq_sdk.errors import (
-    AuthenticationError,
+    CertificateError,
     GpuqError,
     LimitError,
     StateError,
@@ -93,7 +93,7 @@ def translate(error: Any, address: str) -> GpuqError:
     """The error of ours that a failed call stands for."""
     code, details = error.code(), error.details() or ""
     if "CERTIFICATE_VERIFY_FAILED" in details or "ostname verification" in details.lower():
-        return AuthenticationError(
+        return CertificateError(
             f"the certificate of {address} is not this cluster's, or has expired; check the "
             "address and this machine's clock, or get a new join string"
         )
@@ -192,6 +192,7 @@ class Connection:
         method: "Callable[[Stubs], grpc.UnaryUnaryMultiCallable[Request, Response]]",
         request: Request,
         patience: Patience | None = None,
+        on_repeat: Callable[[], None] = lambda: None,
     ) -> Response:
         patience = patience or Patience(self.patience)
         while True:
@@ -200,6 +201,7 @@ class Connection:
                 return method(self._at(address))(request, timeout=DEADLINE, metadata=self._metadata)
             except grpc.RpcError as error:
                 self._recover(error, address, patience)
+                on_repeat()
 
     def once(self, method: Callable[[Stubs], Any], request: Any) -> Iterator[Any]:
         """A streaming call that cannot be resumed or repeated. It yields the response or responses."""
@@ -244,9 +246,10 @@ class Connection:
 
     def _recover(self, error: grpc.RpcError, address: str, patience: Patience) -> None:
         translated = translate(error, address)
+        if isinstance(translated, UnavailableError | CertificateError):
+            self.route.failed(address, error)
         if not isinstance(translated, UnavailableError):
             raise translated from None
-        self.route.failed(address, error)
         patience.wait(translated)
 
     def _at(self, address: str) -> Stubs:

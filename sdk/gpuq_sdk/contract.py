@@ -9,6 +9,8 @@ WORKER_PROTOCOLS = range(1, 2)
 """The versions of the worker's stream that this release speaks."""
 DEFAULT_PORT = 7440
 MIN_WORKER_TTL = 2
+MAX_REQUEST_ID = 32
+CLUSTER_METADATA = "gpuq-cluster"
 LEADER_METADATA = "gpuq-leader"
 BEATS_PER_TTL = 5
 MAX_NAME = 128

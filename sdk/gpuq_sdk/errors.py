@@ -44,6 +44,10 @@ class AuthenticationError(GpuqError):
     code = "UNAUTHENTICATED"
 
 
+class CertificateError(AuthenticationError):
+    """The coordinator's certificate is not this cluster's, or has expired."""
+
+
 class PermissionDeniedError(GpuqError):
     """The token's role or user may not do this."""
 

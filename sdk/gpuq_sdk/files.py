@@ -1,9 +1,10 @@
 """File operations that need more care than the standard library gives them."""
 
-import fcntl
+import errno
 import os
 import shutil
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -58,8 +59,25 @@ def reserve(descriptor: int, size: int) -> None:
             os.posix_fallocate(descriptor, 0, size)
 
 
+def data_spans(descriptor: int, size: int) -> Iterator[tuple[int, int]]:
+    """The starts and ends of a file's parts that are no holes. It moves the file's position."""
+    end = 0
+    while end < size:
+        try:
+            start = os.lseek(descriptor, end, os.SEEK_DATA)
+            end = min(os.lseek(descriptor, start, os.SEEK_HOLE), size)
+        except OSError as error:
+            if error.errno != errno.ENXIO:  # That one says that only a hole is left.
+                yield end, size
+            return
+        if start < end:
+            yield start, end
+
+
 def try_lock(path: Path, shared: bool = False) -> int | None:
     """A descriptor that holds the lock until it is closed, or None if another holds it."""
+    import fcntl  # Only here, since a client must be able to load this module without it.
+
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)

@@ -151,7 +151,7 @@ class Job:
 
     @classmethod
     def of(cls, job: pb.Job) -> "Job":
-        state = JobState(_name(pb.JobState, job.state, "JOB_STATE_") or "")
+        state = JobState(_name(pb.JobState, job.state, "JOB_STATE_") or "0")
         attempts = [Attempt.of(attempt) for attempt in job.attempts]
         checkpoints = [Snapshot.of(checkpoint) for checkpoint in job.checkpoints]
         last = attempts[-1] if attempts and state is not JobState.QUEUED else None

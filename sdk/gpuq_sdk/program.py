@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from gpuq_sdk.errors import GpuqError, InvalidArgumentError, UnavailableError
 from gpuq_sdk.units import parse_duration, parse_size
 
 REFUSED, BAD_USAGE, UNREACHABLE, INTERRUPTED, BROKEN_PIPE = 1, 2, 3, 130, 141
+CRASHED = 70
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
 _BIDI = {code: f"\\u{code:x}" for code in (*range(0x2028, 0x202F), *range(0x2066, 0x206A))}
 
@@ -83,6 +85,10 @@ def run(command: click.Command) -> NoReturn:
     except GpuqError as error:
         complain(error)
         code = exit_code(error)
+    except Exception:
+        # Python's own code for this is 1, which a supervisor would take for a refusal.
+        traceback.print_exc()
+        code = CRASHED
     sys.exit(code if isinstance(code, int) else 0)
 
 
@@ -99,11 +105,13 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(line)
 
 
-def start_logging(as_json: bool) -> None:
+def start_logging(as_json: bool, debug: bool = False) -> None:
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     plain = logging.Formatter("%(asctime)s %(levelname)-7s %(message)s")
     handler.setFormatter(_JsonFormatter() if as_json else plain)
     logging.basicConfig(level=logging.INFO, handlers=[handler])
+    for package in ("gpuq_sdk", "gpuq_coordinator", "gpuq_worker") if debug else ():
+        logging.getLogger(package).setLevel(logging.DEBUG)
     # Its warnings about retries hold signed URLs.
     logging.getLogger("urllib3").setLevel(logging.ERROR)

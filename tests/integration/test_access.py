@@ -32,7 +32,7 @@ ALLOWED = {
     **{name: {"admin"} for name in ["SetDrain", "ForgetWorkers", "EditClass"]},
     **{
         name: {"admin"}
-        for name in ["CreateToken", "ListTokens", "RevokeToken", "Backup", "Restore"]
+        for name in ["CreateToken", "ListTokens", "RevokeToken", "Backup", "Restore", "AdoptStore"]
     },
     **{name: {"admin", "worker"} for name in ["ListReviews", "ReviewJob"]},
     **{name: {"worker"} for name in ["Connect", "AppendLog"]},

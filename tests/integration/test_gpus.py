@@ -6,7 +6,7 @@ from gpuq_sdk.supervision import Part
 from gpuq_sdk.units import GIB
 from gpuq_worker import gpu
 from tests.rig import until
-from tests.rig.gpus import A10, GPU_IS_LOST, H100, NOT_SUPPORTED, Gpus
+from tests.rig.gpus import A10, GPU_IS_LOST, H100, NO_PERMISSION, NOT_SUPPORTED, Gpus
 
 HOLD_MEMORY = """
 import ctypes, sys, time
@@ -52,6 +52,14 @@ def test_a_job_waits_while_someone_else_uses_the_gpu(rig, use, sign):
     ) and sign in job.message
     gpus.set(0, **dict.fromkeys(use, 0))
     assert rig.wait(job.id).state == "COMPLETED"
+
+
+def test_a_desktops_process_and_a_forbidden_neighbour_leave_a_gpu_usable(rig):
+    gpus = Gpus(
+        rig.folder / "gpus", A10 | {"access": NO_PERMISSION}, A10 | {"processes": 1, "drawing": 1}
+    )
+    rig.add_worker("w", "--gpu", "1", env=gpus.env)
+    assert rig.wait(rig.sh("true")).state == "COMPLETED"
 
 
 def test_our_own_jobs_use_of_the_gpu_does_not_hold_up_the_next(rig):

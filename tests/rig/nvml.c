@@ -27,7 +27,7 @@ static long long number(long gpu, const char *field) {
 
 int nvmlInitWithFlags(void) { return 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { for (*count = 0; number(*count + 1, "total");) ++*count; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *gpu) { *gpu = index + 1; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *gpu) { *gpu = index + 1; return -number(*gpu, "access"); }
 int nvmlDeviceGetHandleByUUID(const char *uuid, long *gpu) { *gpu = atol(uuid + 4) + 1; return -number(*gpu, "error"); }
 int nvmlDeviceGetUUID(long gpu, char *uuid) { sprintf(uuid, "GPU-%ld", gpu - 1); return 0; }
 int nvmlDeviceGetName(long gpu, char *name, unsigned size) { return !text(gpu, "model", name, size); }
@@ -38,5 +38,12 @@ int nvmlDeviceGetTotalEccErrors(long gpu, int type, int counter, u64 *count) { R
 
 int nvmlDeviceGetComputeRunningProcesses_v3(long gpu, unsigned *count, void *processes) {
     READ("processes", *count)
+    if (*count && processes) *(unsigned *)processes = 4242; /* The first one's id. */
     return *count && !processes ? 7 : 0; /* "Insufficient size" asks for a buffer. */
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses_v3(long gpu, unsigned *count, void *processes) {
+    READ("drawing", *count)
+    if (*count && processes) *(unsigned *)processes = 4242;
+    return *count && !processes ? 7 : 0;
 }

@@ -191,9 +191,9 @@ class Servers(Processes):
         if etcd:
             part = parts.etcd(self.cluster, self.config)
             self.start(replace(part, command=[*part.command, *etcd_flags]))
-        self._pool = urllib3.PoolManager(ca_certs=str(self.cluster.ca))
+        self.pool = urllib3.PoolManager(ca_certs=str(self.cluster.ca))
         keys = {"access_key": "gpuq", "secret_key": self.cluster.secret("store")}
-        self.minio = Minio(f"127.0.0.1:{port}", **keys, region="us-east-1", http_client=self._pool)
+        self.minio = Minio(f"127.0.0.1:{port}", **keys, region="us-east-1", http_client=self.pool)
 
     def start_members(self, count, peer_address=lambda name, port: f"127.0.0.1:{port}"):
         """An etcd cluster, etcd0 and so on. Returns each member's client port."""
@@ -219,7 +219,7 @@ class Servers(Processes):
         return grpc.secure_channel(f"127.0.0.1:{port or self.config.etcd_port}", credentials)
 
     def close(self):
-        self._pool.clear()
+        self.pool.clear()
         super().close()
 
 

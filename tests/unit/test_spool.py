@@ -45,3 +45,18 @@ def test_the_log_goes_on_after_a_full_disk(tmp_path, monkeypatch):
     spool.write(b"after\n")
     assert ((tmp_path / "log").read_bytes(), spool.disk_was_full) == (b"during\nafter\n", False)
     spool.close()
+
+
+def test_the_end_of_a_log_takes_the_place_of_the_reserve_on_a_full_disk(tmp_path, monkeypatch):
+    reserve, write = tmp_path / "reserve", os.write
+    spool = Spool(str(tmp_path / "log"), [], reserve=str(reserve))
+
+    def write_if_room(file, data):
+        if reserve.exists():
+            raise OSError(errno.ENOSPC, "full")
+        return write(file, data)
+
+    monkeypatch.setattr(os, "write", write_if_room)
+    spool.write(b"accuracy=0.93\n")
+    spool.close()
+    assert (tmp_path / "log").read_bytes() == b"accuracy=0.93\n" and spool.disk_was_full

@@ -28,6 +28,17 @@ class StoppedError(GpuqError):
     """The transfer's owner has called it off."""
 
 
+def end_download(connection: Connection, download_id: str) -> bool:
+    """Lets the store collect what was downloaded. If that fails, it does so a little later."""
+    try:
+        request = api.EndDownloadRequest(download_id=download_id)
+        connection.call(lambda to: to.snapshots.EndDownload, request, Patience(0))
+    except GpuqError as error:
+        log.debug("a download was not ended: %s", error)
+        return False
+    return True
+
+
 class Remote:
     """A series of transfers. Each step waits `patience` seconds for a store that is away."""
 
@@ -38,7 +49,9 @@ class Remote:
         http: Http | None = None,
         link: Link | None = None,
         on_trouble: Callable[[str], None] = lambda trouble: None,
+        is_retried: Callable[[GpuqError], bool] = lambda error: isinstance(error, UnavailableError),
     ) -> None:
+        self._is_retried = is_retried
         self._connection, self._patience, self._on_trouble = connection, patience, on_trouble
         self._own_http = http is None
         self.http = http or Http(connection.join.store_address)
@@ -82,13 +95,8 @@ class Remote:
         return Download(self, request)
 
     def end_downloads(self) -> None:
-        """Lets the store collect what was downloaded. If that fails, it does so a little later."""
-        try:
-            while self._downloads:
-                request = api.EndDownloadRequest(download_id=self._downloads.pop())
-                self._connection.call(lambda to: to.snapshots.EndDownload, request, Patience(0))
-        except GpuqError as error:
-            log.debug("a download was not ended: %s", error)
+        while self._downloads and end_download(self._connection, self._downloads.pop()):
+            pass
 
     def call(self, method: Callable[[Stubs], Any], request: Any) -> Any:
         return self.retry(lambda again: self._connection.call(method, request, Patience(0)))
@@ -100,7 +108,9 @@ class Remote:
             self.check()
             try:
                 result = step(again)
-            except UnavailableError as error:
+            except GpuqError as error:
+                if not self._is_retried(error):
+                    raise
                 self._on_trouble(str(error))
                 try:
                     patience.wait(error)
@@ -127,6 +137,8 @@ class Upload:
     ) -> None:
         self._remote, self._scope, self._begun, self._parents = remote, scope, begun, parents
         self._signed_at = time.monotonic()
+        self.on_progress: Callable[[], None] = lambda: None
+        """It may raise an error, to end this upload alone."""
 
     @property
     def has_parent(self) -> bool:
@@ -148,6 +160,7 @@ class Upload:
 
     def put(self, name: str, data: bytes) -> None:
         def step(again: bool) -> None:
+            self.on_progress()
             signed = self._sign([name])
             self._remote.http.put(signed.urls[0], signed.access.ca, data, self.show_progress)
 
@@ -156,6 +169,7 @@ class Upload:
     def show_progress(self) -> None:
         """An input that is slow but moving must not run into the upload time-out."""
         self._remote.check()
+        self.on_progress()
         if self._scope.input and time.monotonic() - self._signed_at > PROGRESS_SECONDS:
             self._sign([])
 

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 
 from blake3 import blake3
 
 from gpuq_sdk.files import reserve
+from gpuq_sdk.snapshot.manifest import MAX_CHUNK
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.v1.manifest_pb2 import (
     ENTRY_KIND_FILE,
@@ -44,10 +46,10 @@ def restore(
         elif entry.kind == ENTRY_KIND_FILE:
             if len(entry.pieces) != 1 or resume:
                 unfinished.append((path, entry))
-                _create(path, entry.size, resume)
+                _create(path, entry, resume)
             offset = 0
             for piece in entry.pieces:
-                if resume and _has_piece(path, offset, piece):
+                if _is_hole(entry, piece) or (resume and _has_piece(path, offset, piece)):
                     advance(piece.size)
                 else:
                     uses.setdefault(piece.chunk, []).append((path, entry, offset, piece))
@@ -78,11 +80,28 @@ def _has_piece(path: bytes, offset: int, piece: Piece) -> bool:
         return blake3(os.pread(file.fileno(), piece.size, offset)).digest() == piece.hash
 
 
-def _create(path: bytes, size: int, resume: bool) -> None:
+def size_on_disk(entries: Sequence[Entry]) -> int:
+    return sum(p.size for entry in entries for p in entry.pieces if not _is_hole(entry, p))
+
+
+def _is_hole(entry: Entry, piece: Piece) -> bool:
+    """A piece of the largest size that is all zeros is left unwritten, so a sparse file stays one."""
+    return piece.size == MAX_CHUNK and len(entry.pieces) > 1 and piece.hash == _hash_of_zeros()
+
+
+@cache
+def _hash_of_zeros() -> bytes:
+    return blake3(bytes(MAX_CHUNK)).digest()
+
+
+def _create(path: bytes, entry: Entry, resume: bool) -> None:
     if resume and os.path.isfile(path):
         os.chmod(path, 0o600)
     with open(os.open(path, _WRITE, 0o600), "wb", buffering=0) as file:
-        reserve(file.fileno(), size)
+        if size_on_disk([entry]) < entry.size:
+            file.truncate(entry.size)
+        else:
+            reserve(file.fileno(), entry.size)
 
 
 def _write(uses: list[_Use], plain: memoryview) -> int:

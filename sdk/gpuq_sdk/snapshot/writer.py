@@ -40,6 +40,25 @@ class _Sent:
     size: int
 
 
+def wasteful_files(manifest: Manifest) -> set[bytes]:
+    """A job's small files that keep a wasteful pack in the store, and should be packed anew."""
+    wasteful = _wasteful_chunks(manifest)
+    return {
+        layout.home_of(entry)
+        for entry in (manifest.entries if wasteful else ())
+        if entry.size <= PACK and any(piece.chunk in wasteful for piece in entry.pieces)
+    }
+
+
+def _wasteful_chunks(manifest: Manifest) -> set[int]:
+    """The packs of which a snapshot uses less than half."""
+    pieces = {piece.hash: piece for entry in manifest.entries for piece in entry.pieces}
+    used: Counter[int] = Counter()
+    for piece in pieces.values():
+        used[piece.chunk] += piece.size
+    return {index for index, size in used.items() if 2 * size < manifest.chunks[index].size}
+
+
 class Writer:
     """Memory stays at a few chunks: adding waits while the threads are busy."""
 
@@ -158,18 +177,14 @@ class Writer:
         return Piece(chunk=chunk, offset=offset, size=len(data), hash=digest)
 
     def _reusable(self) -> dict[bytes, tuple[Chunk, int]]:
-        """The parents' pieces, less those in packs that are mostly dead weight by now."""
+        """The parents' pieces, less those in wasteful packs."""
         if self._old_pieces is None:
             self._old_pieces = {}
             for manifest in (parent.manifest for parent in self._parents):
-                pieces = {piece.hash: piece for entry in manifest.entries for piece in entry.pieces}
-                live: Counter[int] = Counter()
-                for piece in pieces.values():
-                    live[piece.chunk] += piece.size
-                for digest, piece in pieces.items():
-                    chunk = manifest.chunks[piece.chunk]
-                    if 2 * live[piece.chunk] >= chunk.size:
-                        self._old_pieces[digest] = chunk, piece.offset
+                wasteful = _wasteful_chunks(manifest)
+                for piece in (piece for entry in manifest.entries for piece in entry.pieces):
+                    if piece.chunk not in wasteful:
+                        self._old_pieces[piece.hash] = manifest.chunks[piece.chunk], piece.offset
         return self._old_pieces
 
     def _adopt(self, chunk: Chunk) -> int:

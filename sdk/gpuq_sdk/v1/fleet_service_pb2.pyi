@@ -269,20 +269,24 @@ class CreateTokenRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
     EXPIRES_IN_SECONDS_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Letters, digits and ._-@, at most 128."""
     role: gpuq_sdk.v1.fleet_pb2.Role.ValueType
     """What it may do."""
     expires_in_seconds: builtins.float
     """Its life; 0 for no end."""
+    request_id: builtins.str
+    """Random. A request that is sent again with the same id replaces the token that it made."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         role: gpuq_sdk.v1.fleet_pb2.Role.ValueType = ...,
         expires_in_seconds: builtins.float = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["expires_in_seconds", b"expires_in_seconds", "name", b"name", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expires_in_seconds", b"expires_in_seconds", "name", b"name", "request_id", b"request_id", "role", b"role"]) -> None: ...
 
 global___CreateTokenRequest = CreateTokenRequest
 
@@ -606,3 +610,27 @@ class RestoreResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["jobs", b"jobs"]) -> None: ...
 
 global___RestoreResponse = RestoreResponse
+
+@typing.final
+class AdoptStoreRequest(google.protobuf.message.Message):
+    """Asks a restored cluster to treat the whole store as its own."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___AdoptStoreRequest = AdoptStoreRequest
+
+@typing.final
+class AdoptStoreResponse(google.protobuf.message.Message):
+    """The outcome of AdoptStore."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___AdoptStoreResponse = AdoptStoreResponse

@@ -95,6 +95,11 @@ class FleetServiceStub(object):
                 request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.RestoreRequest.SerializeToString,
                 response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.RestoreResponse.FromString,
                 _registered_method=True)
+        self.AdoptStore = channel.unary_unary(
+                '/gpuq.v1.FleetService/AdoptStore',
+                request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.AdoptStoreRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.AdoptStoreResponse.FromString,
+                _registered_method=True)
 
 
 class FleetServiceServicer(object):
@@ -185,6 +190,13 @@ class FleetServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AdoptStore(self, request, context):
+        """Lets a restored cluster delete from the store what its backup does not know. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FleetServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -247,6 +259,11 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.Restore,
                     request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.RestoreRequest.FromString,
                     response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.RestoreResponse.SerializeToString,
+            ),
+            'AdoptStore': grpc.unary_unary_rpc_method_handler(
+                    servicer.AdoptStore,
+                    request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.AdoptStoreRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.AdoptStoreResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -574,6 +591,33 @@ class FleetService(object):
             '/gpuq.v1.FleetService/Restore',
             gpuq_dot_v1_dot_fleet__service__pb2.RestoreRequest.SerializeToString,
             gpuq_dot_v1_dot_fleet__service__pb2.RestoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AdoptStore(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.FleetService/AdoptStore',
+            gpuq_dot_v1_dot_fleet__service__pb2.AdoptStoreRequest.SerializeToString,
+            gpuq_dot_v1_dot_fleet__service__pb2.AdoptStoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

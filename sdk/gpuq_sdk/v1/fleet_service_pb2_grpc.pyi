@@ -93,6 +93,12 @@ class FleetServiceStub:
     ]
     """Fills a cluster that has never had a job from a backup, under a new cluster id. For admins."""
 
+    AdoptStore: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.AdoptStoreRequest,
+        gpuq_sdk.v1.fleet_service_pb2.AdoptStoreResponse,
+    ]
+    """Lets a restored cluster delete from the store what its backup does not know. For admins."""
+
 class FleetServiceAsyncStub:
     """Shows and manages workers and tokens. A target is a worker's or a node's name."""
 
@@ -167,6 +173,12 @@ class FleetServiceAsyncStub:
         gpuq_sdk.v1.fleet_service_pb2.RestoreResponse,
     ]
     """Fills a cluster that has never had a job from a backup, under a new cluster id. For admins."""
+
+    AdoptStore: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.AdoptStoreRequest,
+        gpuq_sdk.v1.fleet_service_pb2.AdoptStoreResponse,
+    ]
+    """Lets a restored cluster delete from the store what its backup does not know. For admins."""
 
 class FleetServiceServicer(metaclass=abc.ABCMeta):
     """Shows and manages workers and tokens. A target is a worker's or a node's name."""
@@ -266,5 +278,13 @@ class FleetServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.RestoreResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.RestoreResponse]]:
         """Fills a cluster that has never had a job from a backup, under a new cluster id. For admins."""
+
+    @abc.abstractmethod
+    def AdoptStore(
+        self,
+        request: gpuq_sdk.v1.fleet_service_pb2.AdoptStoreRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.AdoptStoreResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.AdoptStoreResponse]]:
+        """Lets a restored cluster delete from the store what its backup does not know. For admins."""
 
 def add_FleetServiceServicer_to_server(servicer: FleetServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

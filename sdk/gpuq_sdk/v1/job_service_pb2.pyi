@@ -253,14 +253,18 @@ class GetJobRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_ID_FIELD_NUMBER: builtins.int
+    DOWNLOAD_ID_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """Its id."""
+    download_id: builtins.str
+    """If given, the job's checkpoints and result stay readable until EndDownload is called with it."""
     def __init__(
         self,
         *,
         job_id: builtins.int = ...,
+        download_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["download_id", b"download_id", "job_id", b"job_id"]) -> None: ...
 
 global___GetJobRequest = GetJobRequest
 
@@ -483,12 +487,15 @@ class RetryJobsRequest(google.protobuf.message.Message):
     DRY_RUN_FIELD_NUMBER: builtins.int
     FRESH_FIELD_NUMBER: builtins.int
     CHECKPOINT_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     dry_run: builtins.bool
     """Only return the jobs that would change."""
     fresh: builtins.bool
     """Drop their checkpoints and start from nothing."""
     checkpoint: builtins.int
     """Resume from the checkpoint of this number. The selector must then match one job."""
+    request_id: builtins.str
+    """Random. A request that is sent again with the same id retries nothing a second time."""
     @property
     def selector(self) -> global___Selector:
         """Must not be empty."""
@@ -500,9 +507,10 @@ class RetryJobsRequest(google.protobuf.message.Message):
         dry_run: builtins.bool = ...,
         fresh: builtins.bool = ...,
         checkpoint: builtins.int = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["selector", b"selector"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "dry_run", b"dry_run", "fresh", b"fresh", "selector", b"selector"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "dry_run", b"dry_run", "fresh", b"fresh", "request_id", b"request_id", "selector", b"selector"]) -> None: ...
 
 global___RetryJobsRequest = RetryJobsRequest
 
@@ -611,8 +619,13 @@ class RemoveJobsRequest(google.protobuf.message.Message):
 
     SELECTOR_FIELD_NUMBER: builtins.int
     DRY_RUN_FIELD_NUMBER: builtins.int
+    REPEATED_FIELD_NUMBER: builtins.int
     dry_run: builtins.bool
     """Only return the jobs that would go."""
+    repeated: builtins.bool
+    """This request has been sent before without an answer, so jobs that are gone count as removed.
+    The answer then has only their ids.
+    """
     @property
     def selector(self) -> global___Selector:
         """Must not be empty."""
@@ -622,9 +635,10 @@ class RemoveJobsRequest(google.protobuf.message.Message):
         *,
         selector: global___Selector | None = ...,
         dry_run: builtins.bool = ...,
+        repeated: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["selector", b"selector"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dry_run", b"dry_run", "selector", b"selector"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dry_run", b"dry_run", "repeated", b"repeated", "selector", b"selector"]) -> None: ...
 
 global___RemoveJobsRequest = RemoveJobsRequest
 

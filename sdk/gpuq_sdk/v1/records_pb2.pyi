@@ -43,11 +43,16 @@ class ClusterRecord(google.protobuf.message.Message):
     RECENTLY_FINISHED_FIELD_NUMBER: builtins.int
     USER_AREAS_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
+    RESTORED_LAST_JOB_ID_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Random; a restored backup gets a new one."""
     last_job_id: builtins.int
     """The highest job id given out. It is written after the jobs and submissions that it covers:
     those above it are the remains of a submit that was never acknowledged.
+    """
+    restored_last_job_id: builtins.int
+    """Set from a restore until an admin adopts the store. What this cluster did not write may be the
+    only copy of later work, or belong to a cluster that still runs, so it is not deleted.
     """
     @property
     def recently_finished(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -69,8 +74,11 @@ class ClusterRecord(google.protobuf.message.Message):
         recently_finished: collections.abc.Iterable[builtins.int] | None = ...,
         user_areas: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         features: collections.abc.Iterable[builtins.str] | None = ...,
+        restored_last_job_id: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["features", b"features", "id", b"id", "last_job_id", b"last_job_id", "recently_finished", b"recently_finished", "user_areas", b"user_areas"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_restored_last_job_id", b"_restored_last_job_id", "restored_last_job_id", b"restored_last_job_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_restored_last_job_id", b"_restored_last_job_id", "features", b"features", "id", b"id", "last_job_id", b"last_job_id", "recently_finished", b"recently_finished", "restored_last_job_id", b"restored_last_job_id", "user_areas", b"user_areas"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_restored_last_job_id", b"_restored_last_job_id"]) -> typing.Literal["restored_last_job_id"] | None: ...
 
 global___ClusterRecord = ClusterRecord
 
@@ -263,6 +271,9 @@ class JobRecord(google.protobuf.message.Message):
     REOPENABLE_FIELD_NUMBER: builtins.int
     FAULTY_NODE_FIELD_NUMBER: builtins.int
     LAST_CHECKPOINT_FIELD_NUMBER: builtins.int
+    RESULT_IS_EARLIER_FIELD_NUMBER: builtins.int
+    RETRY_REQUEST_ID_FIELD_NUMBER: builtins.int
+    FAILED_RESUMES_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id."""
     submission_id: builtins.int
@@ -309,6 +320,12 @@ class JobRecord(google.protobuf.message.Message):
     """The node whose fault ended its last attempt, which it takes only when no other is idle."""
     last_checkpoint: builtins.int
     """The highest number that one of its checkpoints has had."""
+    result_is_earlier: builtins.bool
+    """Its result is that of an earlier attempt, and is kept until a later one stores progress."""
+    retry_request_id: builtins.str
+    """The request id of the last retry."""
+    failed_resumes: builtins.int
+    """How many attempts in a row have read its first checkpoint, and failed without saving."""
     @property
     def params(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """As in Job."""
@@ -380,9 +397,12 @@ class JobRecord(google.protobuf.message.Message):
         reopenable: builtins.bool = ...,
         faulty_node: builtins.str = ...,
         last_checkpoint: builtins.int = ...,
+        result_is_earlier: builtins.bool = ...,
+        retry_request_id: builtins.str = ...,
+        failed_resumes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["result", b"result", "upload", b"upload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["area", b"area", "attempts", b"attempts", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "message", b"message", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "saved_at", b"saved_at", "script", b"script", "state", b"state", "stop", b"stop", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["area", b"area", "attempts", b"attempts", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "message", b"message", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "script", b"script", "state", b"state", "stop", b"stop", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user"]) -> None: ...
 
 global___JobRecord = JobRecord
 
@@ -565,10 +585,13 @@ class TokenRecord(google.protobuf.message.Message):
     TOKEN_FIELD_NUMBER: builtins.int
     HASH_FIELD_NUMBER: builtins.int
     CONFIGURED_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     hash: builtins.bytes
     """SHA-256 of its secret."""
     configured: builtins.bool
     """It comes from the coordinator's settings, and cannot be revoked."""
+    request_id: builtins.str
+    """Of the request that made it."""
     @property
     def token(self) -> gpuq_sdk.v1.fleet_pb2.Token:
         """Its description."""
@@ -579,9 +602,10 @@ class TokenRecord(google.protobuf.message.Message):
         token: gpuq_sdk.v1.fleet_pb2.Token | None = ...,
         hash: builtins.bytes = ...,
         configured: builtins.bool = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["token", b"token"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["configured", b"configured", "hash", b"hash", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["configured", b"configured", "hash", b"hash", "request_id", b"request_id", "token", b"token"]) -> None: ...
 
 global___TokenRecord = TokenRecord
 

@@ -219,6 +219,7 @@ class CommitUploadRequest(google.protobuf.message.Message):
     RESULT_FIELD_NUMBER: builtins.int
     LOGS_ONLY_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
+    NO_PROGRESS_FIELD_NUMBER: builtins.int
     upload_id: builtins.str
     """From BeginUpload."""
     checkpoint: builtins.bool
@@ -227,6 +228,8 @@ class CommitUploadRequest(google.protobuf.message.Message):
     """For an output: it is what the attempt left when it ended."""
     logs_only: builtins.bool
     """For a checkpoint: only logs changed, so it replaces the newest and is not progress."""
+    no_progress: builtins.bool
+    """The attempt has written only logs and settings, so this replaces no earlier attempt's result."""
     @property
     def scope(self) -> global___Scope:
         """As in BeginUpload."""
@@ -249,9 +252,10 @@ class CommitUploadRequest(google.protobuf.message.Message):
         result: builtins.bool = ...,
         logs_only: builtins.bool = ...,
         start: gpuq_sdk.v1.worker_service_pb2.StartingPoint | None = ...,
+        no_progress: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["scope", b"scope", "snapshot", b"snapshot", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "logs_only", b"logs_only", "result", b"result", "scope", b"scope", "snapshot", b"snapshot", "start", b"start", "upload_id", b"upload_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "logs_only", b"logs_only", "no_progress", b"no_progress", "result", b"result", "scope", b"scope", "snapshot", b"snapshot", "start", b"start", "upload_id", b"upload_id"]) -> None: ...
 
 global___CommitUploadRequest = CommitUploadRequest
 

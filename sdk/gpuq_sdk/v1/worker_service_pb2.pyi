@@ -372,6 +372,7 @@ class Ending(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     STARTED_FIELD_NUMBER: builtins.int
     NODE_FAULT_FIELD_NUMBER: builtins.int
+    READ_CHECKPOINT_FIELD_NUMBER: builtins.int
     outcome: gpuq_sdk.v1.job_pb2.Outcome.ValueType
     """The worker's verdict."""
     exit_code: builtins.int
@@ -386,6 +387,8 @@ class Ending(google.protobuf.message.Message):
     """The job's command was started."""
     node_fault: builtins.bool
     """The node was at fault, not the job."""
+    read_checkpoint: builtins.bool
+    """The job read the checkpoint that was restored for it."""
     def __init__(
         self,
         *,
@@ -396,9 +399,10 @@ class Ending(google.protobuf.message.Message):
         message: builtins.str = ...,
         started: builtins.bool = ...,
         node_fault: builtins.bool = ...,
+        read_checkpoint: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "message", b"message", "node_fault", b"node_fault", "outcome", b"outcome", "reason", b"reason", "signal", b"signal", "started", b"started"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "message", b"message", "node_fault", b"node_fault", "outcome", b"outcome", "read_checkpoint", b"read_checkpoint", "reason", b"reason", "signal", b"signal", "started", b"started"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
 
 global___Ending = Ending

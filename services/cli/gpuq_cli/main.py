@@ -18,7 +18,7 @@ _MODULES = {
     "review": ("reviews", "approve", "reject"),
     "fleet": ("workers", "drain", "undrain", "class"),
     "tokens": ("token",),
-    "operations": ("backup", "restore", "doctor", "dashboard"),
+    "operations": ("backup", "restore", "adopt-store", "doctor", "dashboard"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

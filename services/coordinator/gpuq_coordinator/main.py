@@ -1,6 +1,7 @@
 """gpuq-coordinator: its flags, and their checks."""
 
 import asyncio
+import configparser
 import gc
 import os
 import re
@@ -9,11 +10,12 @@ from typing import Any
 
 import click
 import grpc
+from minio.credentials.providers import AWSConfigProvider, Provider, StaticProvider
 
 from gpuq_coordinator.rules.state import Settings
 from gpuq_coordinator.server import Server
 from gpuq_coordinator.settings import Config, ConfiguredToken, WebSettings
-from gpuq_coordinator.storage.store import StoreSettings
+from gpuq_coordinator.storage.store import URL_SECONDS, StoreSettings, region_in
 from gpuq_sdk import program
 from gpuq_sdk.contract import DEFAULT_PORT, DISTRIBUTION, MIN_WORKER_TTL, check_name
 from gpuq_sdk.errors import InvalidArgumentError
@@ -35,9 +37,13 @@ MIN_TOKEN = 24
 @setting("--store", required=True, help="The S3 store's URL.")
 @setting("--store-public-url", default="", help="Its URL for workers and clients, if different.")
 @setting("--store-ca", type=FILE, help="Its CA certificate, if the system does not trust it.")
-@setting("--store-region", also="AWS_REGION", default="us-east-1", help="Its region.")
-@setting("--store-access-key", also="AWS_ACCESS_KEY_ID", required=True, help="Its access key.")
-@setting("--store-secret-key", also="AWS_SECRET_ACCESS_KEY", required=True, help="Its secret key.")
+@setting("--store-region", default="", help="Its region. Default: the URL's, or AWS_REGION.")
+@setting("--store-access-key", also="AWS_ACCESS_KEY_ID", default="", help="Its access key.")
+@setting("--store-secret-key", also="AWS_SECRET_ACCESS_KEY", default="", help="Its secret key.")
+@setting("--store-session-token", default="", help="With temporary keys, their session token.")
+@setting(
+    "--store-profile", also="AWS_PROFILE", default="", help="Or a profile in ~/.aws/credentials."
+)
 @setting("--bucket", default="gpuq", help="The bucket; made if it does not exist.")
 @setting("--prefix", default="gpuq", help="The start of every key, in etcd and in the bucket.")
 @setting("--listen", default=f"127.0.0.1:{DEFAULT_PORT}", help="The address to serve gRPC on.")
@@ -57,10 +63,17 @@ MIN_TOKEN = 24
 @setting(
     "--keep", type=DURATION, default="0", help="Remove jobs this long after they end; 0: never."
 )
+@setting(
+    "--second-look",
+    type=DURATION,
+    default=f"{URL_SECONDS + 60}s",
+    help="When to look again for abandoned uploads.",
+)
 @setting("--log-json", is_flag=True, help="Log as JSON lines.")
-def command(log_json: bool, **flags: Any) -> None:
+@setting("--log-debug", is_flag=True, help="Log each retry and wait too.")
+def command(log_json: bool, log_debug: bool, **flags: Any) -> None:
     """Runs a gpuq coordinator. Run several on one etcd for fail-over."""
-    program.start_logging(log_json)
+    program.start_logging(log_json, log_debug)
     config = _configure(flags)
 
     # A full collection walks every job and stream, and no heartbeat is answered meanwhile.
@@ -106,16 +119,45 @@ def _configure(flags: dict[str, Any]) -> Config:
             public_url=flags["store_public_url"],
             bucket=flags["bucket"],
             prefix=check_name("prefix", flags["prefix"]),
-            region=flags["store_region"],
-            access_key=flags["store_access_key"],
-            secret_key=flags["store_secret_key"],
+            region=_store_region(flags),
+            keys=_store_keys(flags),
             ca=flags["store_ca"],
         ),
         web=_web(flags, listen),
         tokens=[ConfiguredToken(n, role, _secret(flags[f])) for n, role, f in files if flags[f]],
         rules=Settings(flags["worker_ttl"], flags["upload_timeout"]),
         keep=flags["keep"],
+        second_look=flags["second_look"],
     )
+
+
+def _store_region(flags: dict[str, Any]) -> str:
+    of_shell = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    return str(flags["store_region"] or region_in(flags["store"]) or of_shell or "us-east-1")
+
+
+def _store_keys(flags: dict[str, Any]) -> Provider:
+    access, secret, token = (
+        flags[f"store_{n}"] for n in ("access_key", "secret_key", "session_token")
+    )
+    if access and secret:
+        # The shell's session token goes only with the shell's own key.
+        if access == os.environ.get("AWS_ACCESS_KEY_ID"):
+            token = token or os.environ.get("AWS_SESSION_TOKEN")
+        return StaticProvider(access, secret, token or None)
+    if access or secret or not flags["store_profile"]:
+        raise InvalidArgumentError(
+            "give --store-access-key and --store-secret-key, or else --store-profile"
+        )
+    profile = AWSConfigProvider(profile=flags["store_profile"])
+    try:
+        profile.retrieve()
+    except (ValueError, configparser.Error):
+        raise InvalidArgumentError(
+            f"the AWS credentials file has no keys for the profile {flags['store_profile']}; "
+            "add them, or give --store-access-key and --store-secret-key"
+        ) from None
+    return profile
 
 
 def _web(flags: dict[str, Any], listen: str) -> WebSettings | None:

@@ -62,3 +62,4 @@ class Config:
     """The admin's first."""
     rules: Settings
     keep: float
+    second_look: float

@@ -35,7 +35,7 @@ class Term:
         self.sign_ins = SignIns(state, config.tokens[0].secret)
         self.timeline = Timeline(self.engine, database)
         self.logs = Logs(store)
-        self.collector = Collector(self.engine, database, store, self.logs)
+        self.collector = Collector(self.engine, database, store, self.logs, config.second_look)
         self.calls: dict[asyncio.Timeout, bytes] = {}
         """Open calls, each with its token's hash. Expiring the time-out ends one."""
         self._watchers: dict[int, set[asyncio.Event]] = {}
@@ -52,6 +52,7 @@ class Term:
         group.create_task(self.sessions.sweep_leases())
         group.create_task(self.logs.run())
         group.create_task(self.collector.run())
+        group.create_task(self.collector.sweep_after_last_leader())
         if self.config.keep:
             group.create_task(self.collector.expire(self.config.keep))
 

@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 CHORE_SECONDS = 1.0
 CLEAN_UP_SECONDS = 10
 MAX_CACHED = 64
+STORE_WAIT_TTLS = 4
 
 
 @dataclass(frozen=True)
@@ -255,6 +256,14 @@ class Agent:
         heard_at = now()
         while not stream.done():
             held = self._held()
+            stuck = [
+                a for a in held if a.store_trouble.seconds > STORE_WAIT_TTLS * self._stream.ttl
+            ]
+            if stuck and not any(attempt.uses_gpu for attempt in held):
+                log.warning(
+                    "leaving %s on disk for the next start, since the store is away", stuck[0]
+                )
+                return
             if self._stream.connected or any(attempt.uses_gpu for attempt in held):
                 heard_at = now()
             elif not held or now() - heard_at > 2 * self._stream.ttl:

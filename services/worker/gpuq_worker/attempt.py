@@ -23,6 +23,7 @@ from gpuq_worker.runtime.process import Command, ProcessRuntime
 from gpuq_worker.runtime.runner import Hooks, Runner, Task
 from gpuq_worker.saving import Saving
 from gpuq_worker.site import Site
+from gpuq_worker.store_trouble import StoreTrouble
 from gpuq_worker.threads import blocking
 
 log = logging.getLogger(__name__)
@@ -49,9 +50,11 @@ class Attempt:
         """It need not be reported any more."""
         self.removed = asyncio.Event()
         self._loop, self._group = asyncio.get_running_loop(), asyncio.TaskGroup()
-        self._downloads, self._uploads = site.remote(), site.remote()
+        self.store_trouble = StoreTrouble(self._on_store_trouble)
+        self._downloads, self._log_uploads = site.remote(), site.remote()
+        self._uploads = site.remote(self.store_trouble.note)
         self._workspace = Workspace(site, fence, launch or wire.Launch(), self._downloads)
-        self._log = LogSender(self._workspace.log, fence, self._uploads)
+        self._log = LogSender(self._workspace.log, fence, self._log_uploads)
         self._runner = Runner(
             site,
             ProcessRuntime(),
@@ -86,6 +89,7 @@ class Attempt:
             versions=self._workspace.versions,
         )
         self._saving.describe(report, endings.text)
+        report.trouble = endings.text(self.store_trouble.text) or report.trouble
         return report
 
     def update(self, assignment: wire.Assignment) -> None:
@@ -112,8 +116,7 @@ class Attempt:
         if self.phase != wire.PHASE_DONE:
             log.warning("%s has been fenced off; discarding it", self)
         self._dropped.set()
-        self._downloads.stop.set()
-        self._uploads.stop.set()
+        self._stop_transfers()
         self._runner.kill()
         if self._runner.is_running:
             self._set_phase(wire.PHASE_DISCARDING)
@@ -128,8 +131,7 @@ class Attempt:
             await self._runner.wait_until_gone()
             self._vanish()
         finally:
-            self._downloads.stop.set()
-            self._uploads.stop.set()
+            self._stop_transfers()
             work.cancel()
             await asyncio.wait([work])
         self._saving.close()
@@ -150,6 +152,14 @@ class Attempt:
         except* Exception:
             log.exception("%s failed inside the worker", self)
             await self._give_up()
+
+    def _stop_transfers(self) -> None:
+        for remote in (self._downloads, self._uploads, self._log_uploads):
+            remote.stop.set()
+
+    def _on_store_trouble(self) -> None:
+        log.warning("%s: %s", self, self.store_trouble.text or "its saves are being stored again")
+        self._site.on_change(False)
 
     def _send_log(self) -> None:
         async def send() -> None:
@@ -188,7 +198,9 @@ class Attempt:
                 record.resumable = await self._saving.checkpointer.is_resumable(exit)
         self._save_record()
         if self._uploading is not None:
-            self._saving.checkpointer.end_checkpoints()
+            # The node may be about to vanish, so a newer save does not wait for an older one.
+            overtakes = exit.asked and record.resumable and self._saving.has_newer_save
+            self._saving.checkpointer.end_checkpoints(abandon=overtakes)
             await self._uploading
 
     async def _prepare(self) -> wire.Ending | None:
@@ -308,7 +320,9 @@ class Attempt:
                 await blocking(self._saving.store_result, record)
         except (FencedError, StoppedError):
             raise
-        except (GpuqError, OSError) as error:
+        except Exception as error:
+            # Whatever went wrong, the folder holds the only copy of the job's work.
+            log.warning("the output of %s could not be stored: %r", self, error)
             kept = self._site.node.root / f"unstored-{self._workspace.folder.name}"
             with suppress(OSError):
                 work.rename(kept)
@@ -329,6 +343,7 @@ class Attempt:
             locks=[f"job-{self.fence.job_id}", *(gpus or [f"cpu-{self._site.name}"])],
             rank=self._rank,
             grace=workspace.spec.grace_seconds,
+            log_reserve=str(self._site.attempts.with_name("log-reserve")),
         )
 
     def _set_phase(self, phase: wire.Phase.ValueType) -> None:

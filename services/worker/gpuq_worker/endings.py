@@ -17,6 +17,7 @@ from gpuq_worker.prepare.workspace import Workspace
 
 NOT_FOUND, NOT_RUNNABLE = 127, 126
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+DISK_BROKEN = (errno.EIO, errno.EROFS)
 _MISSING_MODULE = re.compile(rb"^ModuleNotFoundError: No module named '([\w.]+)'", re.M)
 _MISSING_FILE = re.compile(
     rb"^FileNotFoundError: .*No such file or directory: '([^/'][^']*)'", re.M
@@ -35,6 +36,8 @@ def of_preparation(error: GpuqError | OSError, worker: str, has_run: bool = Fals
         return lost(f"on {worker}, {error}", node_fault=True, started=False)
     if isinstance(error, OSError) and error.errno in DISK_FULL:
         return lost(f"the disk of {worker} is too full ({error.strerror})", True, started=False)
+    if isinstance(error, OSError) and error.errno in DISK_BROKEN:
+        return lost(f"the disk of {worker} is failing ({error.strerror})", True, started=False)
     reason = pb.REASON_RESTORE_FAILED if isinstance(error, RestoreError) else pb.REASON_START_FAILED
     return Ending(outcome=pb.OUTCOME_FAILED, reason=reason, message=text(str(error)))
 
@@ -123,7 +126,7 @@ def _death(number: int) -> str:
 
 
 def _of_failed_start(number: int, program: str, worker: str) -> Ending:
-    if number in DISK_FULL:
+    if number in (*DISK_FULL, *DISK_BROKEN):
         return of_preparation(OSError(number, os.strerror(number)), worker)
     if number != errno.ENOENT:
         why = f"cannot run {program!r} on {worker}: {os.strerror(number)}"

@@ -25,6 +25,11 @@ _UNSUPPORTED = (
     pynvml.NVML_ERROR_NO_PERMISSION,
 )
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_OF_ONE_GPU = (
+    pynvml.NVML_ERROR_GPU_IS_LOST,
+    pynvml.NVML_ERROR_UNKNOWN,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+)
 _BRANDS = {"nvidia", "geforce", "tesla", "quadro"}
 
 
@@ -101,10 +106,8 @@ def read(gpu: Gpu) -> Reading:
         return Reading(
             utilization=load.gpu if load else None,
             memory_used=memory.used if memory else None,
-            temperature=_optional(
-                pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU
-            ),
-            processes=len(_optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()),
+            temperature=_temperature(handle),
+            processes=_count_compute_processes(handle),
             fault=f"the GPU has {ecc_errors} uncorrectable ECC errors; reset it"
             if ecc_errors
             else "",
@@ -122,14 +125,32 @@ def _discover() -> list[Gpu]:
             memory = _memory(handle)
             uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
         except pynvml.NVMLError as error:
-            # One GPU that has fallen off the bus must not take its neighbours out of service.
-            if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_UNKNOWN):
+            # One GPU that is lost or forbidden must not take its neighbours out of service.
+            if error.value in _OF_ONE_GPU:
                 continue
             raise
         # A GPU that reports no memory, like the GB10, shares the system's.
         size = memory.total if memory else ram_bytes()
         found.append(Gpu(index=index, uuid=uuid, model=model, memory_bytes=size))
     return found
+
+
+def _temperature(handle: Any) -> int | None:
+    """Older drivers lack the first call, and CUDA 14 is to drop the second."""
+    for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"):
+        call = getattr(pynvml, name, None)
+        if call and (degrees := _optional(call, handle, pynvml.NVML_TEMPERATURE_GPU)) is not None:
+            return int(degrees)
+    return None
+
+
+def _count_compute_processes(handle: Any) -> int:
+    """One that also draws is part of a desktop, and counts only by its memory and load."""
+    computing = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
+    drawing = computing and _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle)
+    # A container sees the id 0 for each process outside it, and cannot match those.
+    desktop = {process.pid for process in drawing or () if process.pid}
+    return sum(process.pid not in desktop for process in computing)
 
 
 def _memory(handle: Any) -> Any:

@@ -51,6 +51,7 @@ _M_ARENA_MAX = -8
     "--detach", is_flag=True, help="Run in the background. Safe to repeat with the same flags."
 )
 @setting("--log-json", is_flag=True, help="Log as JSON lines.")
+@setting("--log-debug", is_flag=True, help="Log each retry and wait too.")
 @click.option("--list-gpus", is_flag=True, hidden=True)
 def command(**flags: Any) -> None:
     """Runs gpuq jobs on this machine: one worker for each GPU, unless given --gpu or --cpu.
@@ -60,7 +61,7 @@ def command(**flags: Any) -> None:
     if flags.pop("list_gpus"):
         click.echo(" ".join(str(gpu.index) for gpu in gpus.visible(gpus.discover())))
         return
-    program.start_logging(flags["log_json"])
+    program.start_logging(flags["log_json"], flags["log_debug"])
     join = _check(flags)
     node, workers = Node(flags["state_dir"]), _workers(flags)
     single = flags["cpu"] or flags["gpu"] is not None

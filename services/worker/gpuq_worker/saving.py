@@ -7,6 +7,7 @@ from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.snapshot.layout import OUTPUT, is_in_output
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.snapshot.tree import Tree, look_up
+from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED
 from gpuq_sdk.v1.records_pb2 import EndingRecord
 from gpuq_sdk.v1.worker_service_pb2 import AttemptReport
 from gpuq_worker.checkpoint import saves
@@ -27,6 +28,8 @@ class Saving:
         self._uploader = Uploader(workspace.scope, uploads, workspace.work, workspace.job_dir)
         self._resumption = Resumption(workspace.fence.job_id, 0, workspace.tell)
         self._started = self._ended = False
+        self.has_newer_save = False
+        """The job has ended with a save that no checkpoint has."""
 
     def watch_restored(self) -> None:
         """Call right after the restore, since --setup may read the checkpoint too."""
@@ -86,6 +89,8 @@ class Saving:
             self._ended = True
             self._resumption.close()
         self.checkpointer.note_skipped(tree)
+        record.ending.read_checkpoint = self._resumption.was_read
+        self.has_newer_save = not self.checkpointer.has_only_new_logs(tree)
         if self._resumption.start.number:
             record.start.CopyFrom(self._resumption.start)
         outside = [path for path in tree.nodes if not is_in_output(path)]
@@ -107,7 +112,9 @@ class Saving:
             add_with_folders(tree, root, ((path, node) for path, node in nodes if node))
             tree.deleted = list(record.saved.deleted)
         logs_only = self._started and self.checkpointer.has_only_new_logs(tree)
-        self._uploader.store_result(tree, record.resumable, logs_only, record.start)
+        completed = record.ending.outcome == OUTCOME_COMPLETED
+        no_progress = self._started and not (completed or self.checkpointer.has_progressed(tree))
+        self._uploader.store_result(tree, record.resumable, logs_only, record.start, no_progress)
 
     def close(self) -> None:
         self._resumption.close()

@@ -10,6 +10,7 @@ from gpuq_sdk.connection import Connection
 from gpuq_sdk.snapshot.codec import Link
 from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.snapshot.remote import Remote
+from gpuq_worker import retry
 from gpuq_worker.cache import Cache
 from gpuq_worker.folders import Folders
 from gpuq_worker.health import Health
@@ -40,11 +41,15 @@ class Site:
     acknowledged_at: float = 0
     """When the last beat that the coordinator acknowledged was sent."""
 
-    def remote(self) -> Remote:
-        """Transfers that wait for the store however long it is away."""
+    def remote(self, on_trouble: Callable[[str], None] = lambda trouble: None) -> Remote:
+        """Transfers that wait for the store however long it is away.
+
+        `on_trouble` is told on the event loop why a step has failed, or "" when it has succeeded.
+        """
         loop = asyncio.get_running_loop()
 
         def doubt(trouble: str) -> None:
             loop.call_soon_threadsafe(self.health.doubt_store)
+            loop.call_soon_threadsafe(on_trouble, trouble)
 
-        return Remote(self.connection, math.inf, self.http, self.link, doubt)
+        return Remote(self.connection, math.inf, self.http, self.link, doubt, retry.in_transfer)

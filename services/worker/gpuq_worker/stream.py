@@ -9,11 +9,12 @@ from typing import Any, Protocol
 import grpc
 
 from gpuq_sdk.connection import Route, authorization, channel_arguments, translate
-from gpuq_sdk.contract import BEATS_PER_TTL
+from gpuq_sdk.contract import BEATS_PER_TTL, CLUSTER_METADATA
 from gpuq_sdk.errors import UnavailableError
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Join, Readings
 from gpuq_sdk.v1.worker_service_pb2_grpc import WorkerServiceStub
+from gpuq_worker import retry
 from gpuq_worker.keeper.run import now
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,6 @@ UNANSWERED_BEATS = 3
 WELCOME_SECONDS = 30
 # A short job's start and end then travel in one report.
 LAZY_SECONDS = 0.05
-_TEMPORARY = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "INTERNAL", "UNKNOWN")
 
 
 class Holder(Protocol):
@@ -43,6 +43,8 @@ class Stream:
         self._lost_after = float("inf")
         self._beat_at = self._report_at = float("inf")
         self._connected_at = now()
+        self._cluster_id = ""
+        """The one that last welcomed this process."""
         self._unanswered = 0
         self._stirred = asyncio.Event()
 
@@ -53,15 +55,18 @@ class Stream:
             self._stirred.set()
 
     async def run(self) -> None:
-        """Returns when the coordinator lets this worker leave. Raises if it refuses the worker."""
+        """Returns when the coordinator lets this worker leave. Raises if it refuses it for good."""
         while True:
             address = self._route.address
             try:
                 return await self._session(address)
             except grpc.aio.AioRpcError as error:
-                if error.code().name not in _TEMPORARY:
-                    raise translate(error, address) from None
-                self._broke(address, str(translate(error, address)), error)
+                cause = translate(error, address)
+                refuser = dict(error.trailing_metadata() or ()).get(CLUSTER_METADATA)
+                by_another = refuser not in (None, self._cluster_id)
+                if not retry.on_stream(cause, bool(self._cluster_id), by_another):
+                    raise cause from None
+                self._broke(address, str(cause), error)
             except (UnavailableError, TimeoutError, asyncio.InvalidStateError) as error:
                 self._broke(address, str(error) or f"{address} does not answer")
             # Slower and slower, or a large fleet would swamp a coordinator that is starting. But
@@ -93,6 +98,7 @@ class Stream:
             log.info("connected to %s", address)
             self.ttl, self.connected, self.complaint = first.welcome.ttl_seconds, True, ""
             self._beat_at, self._unanswered = sent_at + self._interval, 0
+            self._cluster_id = first.welcome.cluster_id
             self._holder.on_welcome(first.welcome)
             self._holder.on_acknowledged(sent_at)
             tasks = [asyncio.create_task(self._read(call)), asyncio.create_task(self._write(call))]

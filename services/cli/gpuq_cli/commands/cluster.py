@@ -49,7 +49,12 @@ option = click.option
     type=click.Path(exists=True, resolve_path=True),
     help="That store's CA certificate.",
 )
-@setting("--store-region", also="AWS_REGION", metavar="R", help="That store's region.")
+@setting(
+    "--store-region",
+    also="AWS_REGION",
+    metavar="R",
+    help="That store's region. Default: its URL's.",
+)
 @setting(
     "--store-access-key", also="AWS_ACCESS_KEY_ID", metavar="K", help="That store's access key."
 )

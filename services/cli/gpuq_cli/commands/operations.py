@@ -1,4 +1,4 @@
-"""gpuqctl backup, restore, doctor and dashboard."""
+"""gpuqctl backup, restore, adopt-store, doctor and dashboard."""
 
 from pathlib import Path
 
@@ -30,6 +30,19 @@ def restore(format: Format, file: Path) -> None:
     with connect() as client:
         count = client.restore(file)
     format.show({"jobs": count}, [], lambda: say(f"Restored {plural(count, 'job')}"))
+    note("nothing that is in the store now will be deleted until you run `gpuqctl adopt-store`")
+
+
+@click.command()
+@formatted
+def adopt_store(format: Format) -> None:
+    """Lets a restored cluster delete what its backup does not know, such as later results.
+
+    Run it only once the cluster that the backup came from is gone for good.
+    """
+    with connect() as client:
+        client.adopt_store()
+    format.show({"adopted": True}, [], lambda: say("This cluster now frees what it does not use"))
 
 
 @click.command()

@@ -35,7 +35,7 @@ class Config:
     """Empty for the embedded MinIO."""
     store_public_url: str = ""
     store_ca: str = ""
-    store_region: str = "us-east-1"
+    store_region: str = ""
     store_access_key: str = ""
     store_secret_key: str = ""
     bucket: str = "gpuq"

@@ -36,7 +36,7 @@ def configure(cluster: Cluster, flags: dict[str, Any], note: Callable[[str], Non
 
     running = supervision.recorded(cluster.processes)
     config = _with_ports(config, old, port, set(running))
-    gpus = _list_gpus()
+    gpus = [] if config.workers == 0 else _list_gpus()
     if gpus and config.workers is not None and config.workers > len(gpus):
         raise InvalidArgumentError(
             f"this machine has {len(gpus)} GPUs; give --workers {len(gpus)} or fewer"

@@ -78,7 +78,7 @@ def coordinator(cluster: Cluster, config: Config) -> Part:
         "store": config.store or f"https://{LOOPBACK}:{config.store_port}",
         "store_public_url": config.store_public_url if external else config.public_store,
         "store_ca": config.store_ca if external else cluster.ca,
-        "store_region": config.store_region,
+        "store_region": config.store_region if external else "us-east-1",
         "store_access_key": config.store_access_key if external else "gpuq",
         "store_secret_key": config.store_secret_key if external else cluster.secret("store"),
         "bucket": config.bucket,

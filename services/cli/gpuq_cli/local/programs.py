@@ -3,6 +3,7 @@
 import fcntl
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,8 @@ _REMEDIES = {
 
 def find(program: str, note: Callable[[str], None], package: str = "") -> str:
     """The program's path."""
-    if found := shutil.which(program):
+    found = shutil.which(program)
+    if found and not (program == "etcd" and _is_old_etcd(found)):
         return os.path.abspath(found)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "gpuq"
     prefix = cache / program
@@ -34,11 +36,17 @@ def find(program: str, note: Callable[[str], None], package: str = "") -> str:
     return str(prefix / "bin" / program)
 
 
+def _is_old_etcd(path: str) -> bool:
+    """Ubuntu 22.04, for one, has 3.3, which lacks flags that the embedded cluster needs."""
+    said = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
+    return re.search(r"etcd Version: (2|3\.[0-3])\.", said) is not None
+
+
 def _install(program: str, package: str, prefix: Path, note: Callable[[str], None]) -> None:
     remedy = _REMEDIES.get(program, "install it")
     if program == "etcd" and platform.machine() != "x86_64":
         raise StateError(
-            f"etcd is not on PATH, and conda-forge has none for {platform.machine()}; {remedy}"
+            f"etcd 3.4 or later is not on PATH, and conda-forge has none for {platform.machine()}; {remedy}"
         )
     note(f"installing {program} from conda-forge into {prefix}")
     remove_tree(prefix)

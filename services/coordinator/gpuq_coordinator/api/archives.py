@@ -3,22 +3,20 @@
 That code blocks, so each transfer runs it in a thread, which trades bytes with the call.
 """
 
-import asyncio
 import io
 import secrets
-import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
 
 from gpuq_coordinator.api import snapshots
+from gpuq_coordinator.api.bridge import Bridge
 from gpuq_coordinator.api.gate import Call
 from gpuq_coordinator.rules import uploads, views
 from gpuq_coordinator.rules.state import State
-from gpuq_coordinator.storage.collector import Download
+from gpuq_coordinator.storage.downloads import Download
 from gpuq_coordinator.storage.store import Store
 from gpuq_sdk.contract import WORKDIR
-from gpuq_sdk.errors import InvalidArgumentError, UnavailableError
+from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.snapshot import archive, code
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.writer import Writer
@@ -26,10 +24,6 @@ from gpuq_sdk.units import MIB
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.job_pb2 import Job, Snapshot
 from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadRequest, Scope
-
-T = TypeVar("T")
-# Each holds some tens of megabytes; further transfers wait their turn.
-_transfers = ThreadPoolExecutor(4, thread_name_prefix="transfer")
 
 
 async def send_input(
@@ -52,8 +46,7 @@ async def store_input(
     if scope.input == WORKDIR and not is_archive:
         raise InvalidArgumentError("a workdir is a folder; send it as a tar archive")
     engine = call.term.engine
-    begin = BeginUploadRequest(scope=scope)
-    opened = await engine.apply(uploads.begin, call.caller, begin, secrets.token_hex(24))
+    opened = await snapshots.open_upload(call, BeginUploadRequest(scope=scope))
     upload_id = opened.upload.id
 
     async def next_part() -> bytes:
@@ -63,7 +56,7 @@ async def store_input(
                 return part
         return b""
 
-    def write(bridge: _Bridge) -> Snapshot:
+    def write(bridge: Bridge) -> Snapshot:
         stream = io.BufferedReader(_Incoming(lambda: bridge.wait(next_part())), MIB)
         with Writer(upload_id, _Objects(call.term.store, f"{opened.area}/{upload_id}")) as writer:
             if is_archive:
@@ -72,7 +65,7 @@ async def store_input(
                 archive.read_file(stream, scope.input, writer)
             return writer.finish(single_file=not is_archive).snapshot
 
-    snapshot = await _Bridge().run(write)
+    snapshot = await Bridge().run(write)
     commit = CommitUploadRequest(scope=scope, upload_id=upload_id, snapshot=snapshot)
     await snapshots.commit_upload(call, commit)
     return snapshot
@@ -95,27 +88,27 @@ async def stream_output(
     send: Callable[[bytes], Awaitable[None]],
     gzip: bool = False,
 ) -> None:
-    collector, download_id = call.term.collector, secrets.token_hex(8)
+    downloads, download_id = call.term.collector.downloads, secrets.token_hex(8)
     if request.code and request.checkpoint:
         raise InvalidArgumentError("ask for the code or for a checkpoint, not both")
 
     def locate(state: State, now: float) -> tuple[Download, Job]:
         job = views.describe(state, now, request.job_id, with_spec=request.code)
         if request.code:
-            download = Download(*uploads.locate_workdir(state, call.caller, state.job(job.id)))
+            area, snapshot = uploads.locate_workdir(state, call.caller, state.job(job.id))
         else:
-            download = Download(*uploads.locate_output(state, now, job.id, request.checkpoint))
-        collector.spare(download_id, download)
+            area, snapshot = uploads.locate_output(state, now, job.id, request.checkpoint)
+        downloads.pin(download_id, download := Download(area, [snapshot]))
         return download, job
 
     async def send_part(part: bytes) -> None:
-        collector.spare(download_id, download)
+        downloads.pin(download_id, download)
         await send(part)
 
-    def read(bridge: _Bridge) -> None:
+    def read(bridge: Bridge) -> None:
         objects = _Objects(call.term.store, download.area)
         reader = (
-            code.reader_of(job, objects) if request.code else Reader(download.snapshot, objects)
+            code.reader_of(job, objects) if request.code else Reader(download.snapshots[0], objects)
         )
         stream = io.BufferedWriter(_Outgoing(lambda part: bridge.wait(send_part(part))), MIB)
         if request.path:
@@ -126,37 +119,9 @@ async def stream_output(
 
     try:
         download, job = await call.term.engine.apply(locate)
-        await _Bridge().run(read)
+        await Bridge().run(read)
     finally:
-        collector.downloads.pop(download_id, None)
-
-
-class _Bridge:
-    """Lets a thread await things on the event loop, until the call that owns it ends."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._lock = threading.Lock()
-        self._pending: Future[Any] | None = None
-        self._ended = False
-
-    async def run(self, work: Callable[["_Bridge"], T]) -> T:
-        try:
-            return await self._loop.run_in_executor(_transfers, work, self)
-        finally:
-            with self._lock:
-                self._ended = True
-                if self._pending is not None:
-                    self._pending.cancel()
-
-    def wait(self, step: Coroutine[Any, Any, T]) -> T:
-        with self._lock:
-            if self._ended:
-                step.close()
-                raise UnavailableError("the call has ended")
-            pending = asyncio.run_coroutine_threadsafe(step, self._loop)
-            self._pending = pending
-        return pending.result()
+        downloads.end(download_id)
 
 
 class _Objects:

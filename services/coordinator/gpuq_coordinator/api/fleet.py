@@ -113,4 +113,5 @@ ROUTES: Routes = {
     "Diagnose": (USERS, operations.diagnose),
     "Backup": (ADMINS, operations.backup),
     "Restore": (ADMINS, operations.restore),
+    "AdoptStore": (ADMINS, operations.adopt_store),
 }

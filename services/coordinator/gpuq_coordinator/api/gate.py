@@ -22,7 +22,7 @@ from gpuq_coordinator import clock
 from gpuq_coordinator.rules import admin
 from gpuq_coordinator.rules.state import Caller
 from gpuq_coordinator.term import Term, hash_secret
-from gpuq_sdk.contract import LEADER_METADATA
+from gpuq_sdk.contract import CLUSTER_METADATA, LEADER_METADATA
 from gpuq_sdk.errors import GpuqError, PermissionDeniedError, UnavailableError
 from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, ROLE_USER, ROLE_WORKER, Role, Token
 
@@ -145,6 +145,9 @@ class Gate:
         metadata = [*rpc_status.to_status(status).trailing_metadata]
         if self.leader:
             metadata.append((LEADER_METADATA, self.leader))
+        if self.term is not None:
+            # So that a worker can tell a revoked token from one that an empty cluster never knew.
+            metadata.append((CLUSTER_METADATA, self.term.engine.state.cluster.id))
         await context.abort(code, status.message, tuple(metadata))
 
 

@@ -5,11 +5,13 @@ import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from gpuq_coordinator.api import archives, listing, logs
+from gpuq_coordinator.api import archives, listing, logs, snapshots
 from gpuq_coordinator.api.gate import REVIEWERS, USERS, Call, Routes
-from gpuq_coordinator.rules import commands, rerun, reviews, submit, views
-from gpuq_coordinator.rules.state import FINAL
+from gpuq_coordinator.rules import commands, outputs, rerun, reviews, submit, views
+from gpuq_coordinator.rules.state import FINAL, State
+from gpuq_coordinator.storage.downloads import Download
 from gpuq_sdk.v1 import job_service_pb2 as api
+from gpuq_sdk.v1.job_pb2 import Job
 
 RECORD_BYTES = 200
 # A reason can change although the job's record does not, as when a worker joins.
@@ -35,8 +37,17 @@ def _check_room(call: Call, request: api.SubmitJobRequest) -> None:
 
 
 async def get_job(call: Call, request: api.GetJobRequest) -> api.GetJobResponse:
-    job = await call.term.engine.apply(views.describe, request.job_id, with_spec=True)
-    return api.GetJobResponse(job=job)
+    def describe(state: State, now: float) -> Job:
+        job = views.describe(state, now, request.job_id, with_spec=True)
+        # A finished job's snapshots are not replaced, and a sweep can have more than can be pinned.
+        if request.download_id and job.state not in FINAL and job.checkpoints:
+            named = Download(outputs.job_area(state.job(job.id).area), [*job.checkpoints])
+            call.term.collector.downloads.pin(
+                snapshots.download_id_of(call, request.download_id), named
+            )
+        return job
+
+    return api.GetJobResponse(job=await call.term.engine.apply(describe))
 
 
 async def watch_job(
@@ -80,6 +91,10 @@ async def retry_jobs(call: Call, request: api.RetryJobsRequest) -> api.RetryJobs
 
 
 async def remove_jobs(call: Call, request: api.RemoveJobsRequest) -> api.RemoveJobsResponse:
+    if request.repeated and (
+        gone := await call.term.engine.apply(commands.removed_already, request.selector)
+    ):
+        return api.RemoveJobsResponse(jobs=[Job(id=job_id) for job_id in gone])
     ids = await listing.finished_ids(call, request.selector)
     jobs = await call.term.engine.apply(commands.remove, call.caller, request, ids)
     return api.RemoveJobsResponse(jobs=jobs)

@@ -1,8 +1,9 @@
 """Backups, and the coordinator's checks of its own links."""
 
 import asyncio
+import math
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -10,12 +11,13 @@ from google.protobuf.message import DecodeError
 from pyetcd import etcdrpc
 
 from gpuq_coordinator.api.gate import Call
+from gpuq_coordinator.rules import garbage
 from gpuq_coordinator.rules.state import State, Table
 from gpuq_coordinator.state.etcd import EtcdError, end_of
 from gpuq_coordinator.state.layout import FORMATS, RECORDS, check_features, format_of
 from gpuq_coordinator.storage.store import PROBE
 from gpuq_sdk.errors import InvalidArgumentError, LimitError, StateError, UnavailableError
-from gpuq_sdk.units import MIB, format_size
+from gpuq_sdk.units import MIB, format_ids, format_size
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 
 CERTIFICATE_WARNING_DAYS = 21
@@ -46,7 +48,7 @@ async def restore(call: Call, requests: AsyncIterator[api.RestoreRequest]) -> ap
     cluster = records.pop(layout.key(Table.CLUSTER, ""))
     check_features(cluster, "the backup")
     # Ids and generations go back, so nothing that a worker still holds may count.
-    cluster.id = secrets.token_hex(8)
+    cluster.id, cluster.restored_last_job_id = secrets.token_hex(8), cluster.last_job_id
     jobs = sum(key.startswith((layout.table(Table.JOBS), layout.finished)) for key in records)
     # The cluster's record last: until it is there, a start discards the jobs as never submitted.
     writes = [*records.items(), (layout.key(Table.CLUSTER, ""), cluster)]
@@ -56,6 +58,12 @@ async def restore(call: Call, requests: AsyncIterator[api.RestoreRequest]) -> ap
     call.outlive_term()
     await term.engine.hand_over(_check_empty, lambda: term.database.write_raw(writes))
     return api.RestoreResponse(jobs=jobs)
+
+
+async def adopt_store(call: Call, request: api.AdoptStoreRequest) -> api.AdoptStoreResponse:
+    await call.term.engine.apply(garbage.adopt_store)
+    await call.term.collector.sweep(math.inf)
+    return api.AdoptStoreResponse()
 
 
 def _check_empty(state: State, now: float) -> None:
@@ -103,7 +111,28 @@ async def diagnose(call: Call, request: api.DiagnoseRequest) -> api.DiagnoseResp
     findings = await asyncio.gather(
         *(_check_member(call, each) for each in members), _check_store(call)
     )
+    findings += [*_check_deleting(call), *_check_saving(call.term.engine.state)]
     return api.DiagnoseResponse(findings=[*findings, _check_quota(call), _check_certificate(call)])
+
+
+def _check_deleting(call: Call) -> Iterator[api.Finding]:
+    if trouble := call.term.collector.deleter.trouble:
+        remedy = "let the coordinator's keys delete objects and their versions"
+        yield api.Finding(subject="freeing space in the store", detail=trouble, remedy=remedy)
+    if garbage.is_inherited(call.term.engine.state):
+        detail = "its data from before the restore is kept until you run `gpuqctl adopt-store`"
+        yield api.Finding(subject="this restored cluster", detail=detail)
+
+
+def _check_saving(state: State) -> Iterator[api.Finding]:
+    troubled = sorted(job_id for job_id, run in state.runs.items() if run.trouble)
+    if troubled:
+        detail, _, remedy = state.runs[troubled[0]].trouble.partition("; ")
+        yield api.Finding(
+            subject=f"the saves of {format_ids(troubled)}",
+            detail=detail,
+            remedy=remedy or f"see `gpuqctl status {troubled[0]}`",
+        )
 
 
 async def _check_member(call: Call, member: Any) -> api.Finding:

@@ -5,14 +5,22 @@ import secrets
 from collections.abc import Sequence
 
 from gpuq_coordinator.api.gate import ANYONE, Call, Routes
-from gpuq_coordinator.rules import uploads
+from gpuq_coordinator.rules import outputs, uploads
 from gpuq_coordinator.rules.state import State
-from gpuq_coordinator.storage.collector import Download
-from gpuq_coordinator.storage.store import PROBE
+from gpuq_coordinator.storage.downloads import Download
+from gpuq_coordinator.storage.store import PROBE, Store
 from gpuq_sdk.contract import MANIFEST, MAX_SIGNED
-from gpuq_sdk.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
+from gpuq_sdk.errors import (
+    DamagedError,
+    InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
+    StateError,
+)
+from gpuq_sdk.snapshot import manifest as manifests
 from gpuq_sdk.v1 import snapshot_service_pb2 as api
 from gpuq_sdk.v1.fleet_pb2 import ROLE_WORKER
+from gpuq_sdk.v1.job_pb2 import Snapshot
 
 _NAME = re.compile(rf"[0-9a-f]{{64}}|{MANIFEST}")
 _KEY = re.compile(rf"[0-9a-f]{{16}}/({_NAME.pattern})")
@@ -21,15 +29,37 @@ _KEY = re.compile(rf"[0-9a-f]{{16}}/({_NAME.pattern})")
 async def begin_upload(call: Call, request: api.BeginUploadRequest) -> api.BeginUploadResponse:
     _check_scope(call, request.scope)
     store = call.term.store
-    opened = await call.term.engine.apply(
-        uploads.begin, call.caller, request, secrets.token_hex(24)
-    )
-    response = api.BeginUploadResponse(upload_id=opened.upload.id, parents=opened.upload.parents)
+    opened = await open_upload(call, request)
+    parents = [*opened.upload.parents]
+    if parents and request.scope.HasField("fence"):
+        parents = await store.run(_whole_ones, store, opened.area, parents)
+    response = api.BeginUploadResponse(upload_id=opened.upload.id, parents=parents)
     for donor in opened.upload.donors:
         for name, size in (await store.run(store.sizes, f"{opened.area}/{donor}/")).items():
             if name != MANIFEST and _NAME.fullmatch(name):
                 response.leftovers.add(upload_id=donor, hash=bytes.fromhex(name), stored_size=size)
     return response
+
+
+async def open_upload(call: Call, request: api.BeginUploadRequest) -> uploads.Opened:
+    engine = call.term.engine
+    entropy = (uploads.mark_of(engine.state) + secrets.token_hex(24))[:48]
+    return await engine.apply(uploads.begin, call.caller, request, entropy)
+
+
+def _whole_ones(store: Store, area: str, parents: list[Snapshot]) -> list[Snapshot]:
+    """An upload that reused a chunk which is gone would be damaged from the start."""
+    keys = store.sizes(f"{area}/")
+
+    def is_whole(parent: Snapshot) -> bool:
+        try:
+            stored = store.get(f"{area}/{parent.id}/{MANIFEST}")
+            chunks = manifests.decode(stored, parent.manifest_hash).chunks
+        except (DamagedError, StateError):
+            return False
+        return all(manifests.key_of(chunk) in keys for chunk in chunks)
+
+    return [parent for parent in parents if is_whole(parent)]
 
 
 async def sign_upload(call: Call, request: api.SignUploadRequest) -> api.SignUploadResponse:
@@ -58,20 +88,24 @@ async def sign_download(call: Call, request: api.SignDownloadRequest) -> api.Sig
         for key in request.keys
     ):
         raise PermissionDeniedError("a download can read only its own snapshot's manifest")
-    store, collector = call.term.store, call.term.collector
-    download_id = _download_id(call, request.download_id)
+    store, downloads = call.term.store, call.term.collector.downloads
+    download_id, wanted = download_id_of(call, request.download_id), request.snapshot_id
 
     def locate(state: State, now: float) -> str:
-        # Inside the engine, so that no collection comes between finding it and sparing it.
-        download = collector.downloads.get(download_id)
-        if download and download.snapshot.id != request.snapshot_id:
+        download = downloads.get(download_id)
+        if download and not download.has(wanted):
             download = None
         if download is None or request.scope.HasField("fence"):
-            found = uploads.locate(state, now, call.caller, request.scope, request.snapshot_id)
-            download = Download(*found) if found else download
+            found = uploads.locate(state, now, call.caller, request.scope, wanted)
+            download = Download(found[0], [found[1]]) if found else download
+        if download is None and not request.scope.HasField("fence"):
+            # It has been replaced since GetJob named it.
+            area = outputs.job_area(state.job(request.scope.job_id).area)
+            named = [each for each in downloads.pinned_in(area) if each.id == wanted]
+            download = Download(area, named[:1]) if named else None
         if download is None:
             raise NotFoundError("that snapshot has been replaced or removed; fetch again")
-        collector.spare(download_id, download)
+        downloads.pin(download_id, download)
         return download.area
 
     area = await call.term.engine.apply(locate)
@@ -80,7 +114,7 @@ async def sign_download(call: Call, request: api.SignDownloadRequest) -> api.Sig
 
 
 async def end_download(call: Call, request: api.EndDownloadRequest) -> api.EndDownloadResponse:
-    call.term.collector.downloads.pop(_download_id(call, request.download_id), None)
+    call.term.collector.downloads.end(download_id_of(call, request.download_id))
     return api.EndDownloadResponse()
 
 
@@ -89,7 +123,7 @@ async def sign_probe(call: Call, request: api.SignProbeRequest) -> api.SignProbe
     return api.SignProbeResponse(url=store.sign("GET", PROBE), access=store.access)
 
 
-def _download_id(call: Call, chosen: str) -> str:
+def download_id_of(call: Call, chosen: str) -> str:
     return f"{call.token.name}/{chosen[:64]}"
 
 

@@ -3,7 +3,7 @@
 from gpuq_coordinator.rules import attempts, fleet, reasons, suspects, views, workers
 from gpuq_coordinator.rules.specs import check_seconds
 from gpuq_coordinator.rules.state import State, Table, Worker, seconds_of, set_time
-from gpuq_sdk.contract import check_name
+from gpuq_sdk.contract import MAX_REQUEST_ID, check_name
 from gpuq_sdk.errors import (
     AlreadyExistsError,
     AuthenticationError,
@@ -94,13 +94,17 @@ def create_token(
     check_seconds("--expires", request.expires_in_seconds)
     if request.role not in (fleet_pb2.ROLE_ADMIN, fleet_pb2.ROLE_USER, fleet_pb2.ROLE_WORKER):
         raise InvalidArgumentError("give the token a role: admin, user or worker")
-    if request.name in state.tokens:
+    request_id, earlier = request.request_id[:MAX_REQUEST_ID], state.tokens.get(request.name)
+    # If the answer to this same request was lost, nobody has that token's secret.
+    if earlier is not None and not (request_id and earlier.request_id == request_id):
         raise AlreadyExistsError(
             f"a token is named {request.name} already; choose another name, or run "
             f"`gpuqctl token revoke {request.name}` first"
         )
     record = TokenRecord(
-        token=fleet_pb2.Token(name=request.name, role=request.role), hash=secret_hash
+        token=fleet_pb2.Token(name=request.name, role=request.role),
+        hash=secret_hash,
+        request_id=request_id,
     )
     if request.expires_in_seconds:
         set_time(record.token.expires_at, now + request.expires_in_seconds)

@@ -1,6 +1,6 @@
 """An attempt from its assignment to its close, and the fence around it."""
 
-from gpuq_coordinator.rules import fleet, jobs, suspects
+from gpuq_coordinator.rules import checkpoints, fleet, jobs, outputs, suspects
 from gpuq_coordinator.rules.state import OPEN, Measure, Run, State, Table, Worker, set_time
 from gpuq_sdk import features
 from gpuq_sdk.errors import FencedError, UnavailableError
@@ -30,8 +30,10 @@ def open_attempt(state: State, now: float, job: JobRecord, team: list[Worker]) -
     review = team[0].record.info.approval_timeout_seconds > 0
     job.state = pb.JOB_STATE_PENDING_REVIEW if review else pb.JOB_STATE_RUNNING
     job.saved_at, job.reopenable, job.message = now, False, ""
-    if job.HasField("result") or job.HasField("upload"):
+    if any(each.id == job.result.id for each in job.checkpoints):
         job.ClearField("result")
+    job.result_is_earlier = job.HasField("result")
+    if job.HasField("upload"):
         job.ClearField("upload")
         state.changes.untidy_jobs.add(job.id)
     if features.SAVED_PATHS in team[0].kind.lacks:
@@ -39,6 +41,7 @@ def open_attempt(state: State, now: float, job: JobRecord, team: list[Worker]) -
     state.save(job)
     occupy(state, job, team)
     state.runs[job.id].sent_at = 0 if review else now
+    checkpoints.borrow(state, job)
     if attempt.number == 1:
         state.measure(Measure.WAIT, now - job.submitted_at)
     # A worker beats faster for a short --lost-after, but only once it has heard of the job.
@@ -166,6 +169,8 @@ def close(state: State, now: float, job: JobRecord, ending: wire.Ending) -> None
         attempt.exit_code = ending.exit_code
     set_time(attempt.finished_at, now)
     release(state, job)
+    checkpoints.give_back(state, state.runs[job.id])
+    checkpoints.judge_resume(state, job, ending)
     worker = state.runs.pop(job.id).workers[0]
     worker.holding.discard(job.id)
     state.in_review.discard(job.id)
@@ -181,6 +186,8 @@ def close(state: State, now: float, job: JobRecord, ending: wire.Ending) -> None
     job.faulty_node = worker.node if ending.node_fault else ""
     state.save(job)
     if ending.outcome == pb.OUTCOME_COMPLETED:
+        if job.result_is_earlier:
+            outputs.drop_result(state, job)
         jobs.finish(state, now, job, pb.JOB_STATE_COMPLETED)
     elif cancelled:
         jobs.finish(state, now, job, pb.JOB_STATE_CANCELLED, message=asked)

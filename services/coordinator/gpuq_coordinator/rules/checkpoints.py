@@ -1,13 +1,15 @@
 """A job's list of checkpoints: their numbers, which of them are kept, and which is tried first."""
 
-from gpuq_coordinator.rules.state import State
+from gpuq_coordinator.rules import jobs, outputs
+from gpuq_coordinator.rules.state import Run, State
 from gpuq_sdk import features
 from gpuq_sdk.checkpoints import find_checkpoint
-from gpuq_sdk.v1.job_pb2 import Snapshot
+from gpuq_sdk.v1.job_pb2 import OUTCOME_FAILED, Snapshot
 from gpuq_sdk.v1.records_pb2 import JobRecord
-from gpuq_sdk.v1.worker_service_pb2 import StartingPoint
+from gpuq_sdk.v1.worker_service_pb2 import Ending, StartingPoint
 
 DEFAULT_KEPT = 3
+FAILED_RESUMES_BEFORE_FALLING_BACK = 2
 
 
 def number_old(job: JobRecord) -> None:
@@ -48,8 +50,42 @@ def note_start(state: State, job: JobRecord, start: StartingPoint) -> None:
 def put_first(job: JobRecord, number: int) -> None:
     """The next attempt resumes from this one. The others stay until newer ones push them out."""
     chosen = find_checkpoint(job.id, job.checkpoints, number)
+    job.failed_resumes = 0
     chosen.damaged = False  # It is worth another try, since the store may have been mended.
     _replace(job, [chosen, *(each for each in job.checkpoints if each.number != number)])
+
+
+def judge_resume(state: State, job: JobRecord, ending: Ending) -> None:
+    """A checkpoint can be wrong although it is whole. One that jobs keep failing on gives way."""
+    if ending.outcome != OUTCOME_FAILED or not ending.read_checkpoint:
+        return
+    points = outputs.resume_points(job)
+    if state.runs[job.id].has_saved or not points:
+        return
+    job.failed_resumes += 1
+    earlier = max((each.number for each in points if each.number < points[0].number), default=0)
+    if job.failed_resumes >= FAILED_RESUMES_BEFORE_FALLING_BACK and earlier:
+        suspect = points[0].number
+        put_first(job, earlier)
+        jobs.add_note(
+            job,
+            f"two attempts read checkpoint {suspect} and failed without saving, so the next takes "
+            f"checkpoint {earlier}; `gpuqctl retry {job.id} --checkpoint {suspect}` goes back",
+        )
+
+
+def borrow(state: State, job: JobRecord) -> None:
+    """Holds on to the checkpoints of another job that a new attempt is about to be told of."""
+    source = outputs.resume_source(state, job, state.spec(job))
+    if source is not job:
+        run, chosen = state.runs[job.id], [each for _, each in outputs.restores_of(state, job)]
+        run.borrowed_from, run.borrowed = source.id, [*JobRecord(checkpoints=chosen).checkpoints]
+
+
+def give_back(state: State, run: Run) -> None:
+    if run.borrowed_from:
+        state.changes.untidy_jobs.add(run.borrowed_from)
+        run.borrowed_from, run.borrowed = 0, []
 
 
 def _awaited_numbers(state: State, job: JobRecord) -> list[int]:

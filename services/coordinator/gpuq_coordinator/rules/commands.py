@@ -2,9 +2,19 @@
 
 from collections.abc import Container
 
-from gpuq_coordinator.rules import attempts, checkpoints, jobs, reasons, selection, specs, views
+from gpuq_coordinator.rules import (
+    attempts,
+    checkpoints,
+    jobs,
+    outputs,
+    reasons,
+    selection,
+    specs,
+    views,
+)
 from gpuq_coordinator.rules.state import FINAL, Caller, State, Table
 from gpuq_sdk.checkpoints import find_checkpoint
+from gpuq_sdk.contract import MAX_REQUEST_ID
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.units import format_ids
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -87,6 +97,8 @@ def retry(
 ) -> list[pb.Job]:
     """`ids` are the finished jobs that the selector matched when etcd was searched."""
     specs.refuse_unknown_fields(request)
+    if retried := _retried_by(state, request, ids):
+        return views.after_change(state, now, retried)
     _check_states(state, request.selector, RETRIABLE, "a failed or cancelled job")
     named = _finished(state, ids, RETRIABLE)
     selection.check_owner(caller, named)
@@ -113,6 +125,7 @@ def retry(
         if request.checkpoint:
             checkpoints.put_first(named[0], request.checkpoint)
         for job in revived:
+            job.retry_request_id = request.request_id[:MAX_REQUEST_ID]
             _reset(state, job, fresh=request.fresh)
         for job in revived:
             jobs.track(state, now, job)
@@ -121,6 +134,24 @@ def retry(
             if job.state == pb.JOB_STATE_QUEUED:
                 jobs.enqueue(state, now, job)
     return views.after_change(state, now, revived)
+
+
+def _retried_by(state: State, request: api.RetryJobsRequest, ids: list[int]) -> list[JobRecord]:
+    """The jobs that this same request has retried already, if its answer was lost."""
+    if not request.request_id:
+        return []
+    selection.id_ranges(state, request.selector)
+    state.recall(Table.JOBS, ids)
+    named = (state.jobs.get(i) for i in sorted({*ids, *selection.singled_out(request.selector)}))
+    request_id = request.request_id[:MAX_REQUEST_ID]
+    return [job for job in named if job is not None and job.retry_request_id == request_id]
+
+
+def removed_already(state: State, now: float, selector: api.Selector) -> list[int]:
+    """Those of the jobs that a selector names one by one which have existed, and are gone."""
+    ids = [i for i in selection.singled_out(selector) if 0 < i <= state.cluster.last_job_id]
+    state.recall(Table.JOBS, ids)
+    return [job_id for job_id in ids if job_id not in state.jobs]
 
 
 def _check_chosen_checkpoint(named: list[JobRecord], request: api.RetryJobsRequest) -> None:
@@ -182,7 +213,8 @@ def _reset(state: State, job: JobRecord, fresh: bool) -> None:
     del job.dependants_failed[:], job.rejected_by[:]
     if fresh and job.attempts:
         del job.checkpoints[:]
-        job.ClearField("result")
+        outputs.drop_result(state, job)
+        job.failed_resumes = 0
         state.changes.untidy_jobs.add(job.id)
     state.save(job)
 

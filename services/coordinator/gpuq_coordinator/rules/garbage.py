@@ -15,6 +15,8 @@ class Live:
     snapshots: dict[str, bytes] = field(default_factory=dict)
     """Manifest hashes by snapshot id."""
     uploads: set[str] = field(default_factory=set)
+    own_uploads: str = ""
+    """Only the uploads whose ids begin with this may be deleted."""
 
     def add(self, snapshots: list[Snapshot], open_uploads: list[UploadRecord]) -> "Live":
         for upload in open_uploads:
@@ -24,14 +26,32 @@ class Live:
         return self
 
 
+def is_inherited(state: State, job_id: int = 0) -> bool:
+    """The job, or by default the users' inputs, came from a backup whose store is not yet adopted."""
+    cluster = state.cluster
+    return cluster.HasField("restored_last_job_id") and job_id <= cluster.restored_last_job_id
+
+
+def adopt_store(state: State, now: float) -> None:
+    state.cluster.ClearField("restored_last_job_id")
+    state.touch(Table.CLUSTER)
+
+
+def _own_uploads(state: State, job_id: int = 0) -> str:
+    return uploads.mark_of(state) if is_inherited(state, job_id) else ""
+
+
 def live_in_job(state: State, now: float, job_id: int) -> Live:
     job = state.job(job_id)
-    return Live().add(outputs.snapshots_of(job), [job.upload] if job.HasField("upload") else [])
+    lent = [s for run in state.runs.values() if run.borrowed_from == job_id for s in run.borrowed]
+    return Live(own_uploads=_own_uploads(state, job_id)).add(
+        [*outputs.snapshots_of(job), *lent], [job.upload] if job.HasField("upload") else []
+    )
 
 
 def live_for_user(state: State, now: float, user: str) -> Live:
     stored = [each.snapshot for each in state.inputs.values() if each.user == user]
-    return Live().add(stored, uploads.open_inputs(state, user))
+    return Live(own_uploads=_own_uploads(state)).add(stored, uploads.open_inputs(state, user))
 
 
 def empty_trash(state: State, now: float, job_ids: list[int], unused: list[int]) -> None:

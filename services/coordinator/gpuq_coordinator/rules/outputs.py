@@ -21,6 +21,13 @@ def snapshots_of(job: JobRecord) -> list[Snapshot]:
     return [*job.checkpoints, *([job.result] if job.HasField("result") else [])]
 
 
+def drop_result(state: State, job: JobRecord) -> None:
+    if job.HasField("result"):
+        job.ClearField("result")
+        state.changes.untidy_jobs.add(job.id)
+    job.result_is_earlier = False
+
+
 def resume_points(job: JobRecord) -> list[Snapshot]:
     return [checkpoint for checkpoint in job.checkpoints if not checkpoint.damaged]
 
@@ -41,6 +48,9 @@ def restores_of(state: State, job: JobRecord) -> list[Located]:
     """What an attempt tries to restore, best first. Damaged ones last: the store may be mended."""
     spec = state.spec(job)
     source = resume_source(state, job, spec)
+    run = state.runs.get(job.id)
+    if source is not job and run is not None and run.borrowed:
+        return [(job_area(source.area), checkpoint) for checkpoint in run.borrowed]
     ordered = sorted(source.checkpoints, key=lambda checkpoint: checkpoint.damaged)
     if source is not job and spec.resume_checkpoint:
         ordered = [each for each in ordered if each.number == spec.resume_checkpoint]

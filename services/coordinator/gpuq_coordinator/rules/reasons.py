@@ -14,11 +14,16 @@ from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
 Explanation = tuple[pb.Reason.ValueType, str]
-Memo = dict[object, Explanation]
+
+
+class Memo(dict[object, Explanation]):
+    """What the jobs of one listing share."""
+
+    def __init__(self) -> None:
+        self.first_in_line: dict[Worker, int] = {}
 
 
 def explain(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation:
-    """`memo` shares the work between the jobs of one listing."""
     if job.state in FINAL:
         return job.reason, job.message
     if job.state != pb.JOB_STATE_QUEUED:
@@ -30,8 +35,9 @@ def explain(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation
         memo[lane] = _explain_lane(state, lane.needs)
     worker = state.workers.get(job.target)
     if worker is not None and memo[lane][0] == pb.REASON_WORKERS_BUSY:
-        first = placement.first_in_line(state, worker)
-        if first not in (0, job.id):
+        if worker not in memo.first_in_line:
+            memo.first_in_line[worker] = placement.first_in_line(state, worker)
+        if (first := memo.first_in_line[worker]) not in (0, job.id):
             ahead = plural(max(state.lines[job.target].index(job.id), 1), "job")
             return pb.REASON_IN_LINE, f"behind {ahead} pinned to {worker.name}; job {first} is next"
     return memo[lane]

@@ -13,6 +13,7 @@ from gpuq_coordinator.rules.lanes import Kind, Lane, Lanes, Needs
 from gpuq_sdk.errors import NotFoundError
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.fleet_pb2 import Readings
+from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.records_pb2 import (
     ClusterRecord,
     InputRecord,
@@ -141,6 +142,12 @@ class Run:
     workers: list[Worker]
     phase: Phase.ValueType = PHASE_UNSPECIFIED
     released: bool = False
+    trouble: str = ""
+    """What keeps its saves from being stored."""
+    has_saved: bool = False
+    borrowed_from: int = 0
+    borrowed: list[Snapshot] = field(default_factory=list)
+    """That job's checkpoints, which stay in the store until this attempt has restored one."""
     warnings: tuple[str, ...] = ()
     last_output_at: float = 0
     sent_at: float = 0

@@ -12,12 +12,14 @@ from gpuq_sdk.checkpoints import find_checkpoint
 from gpuq_sdk.contract import MAX_SPEC, WORKDIR
 from gpuq_sdk.errors import AlreadyExistsError, LimitError, NotFoundError, StateError
 from gpuq_sdk.options import features_of
+from gpuq_sdk.units import MIB, format_size
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.job_service_pb2 import RerunJobRequest, SubmitJobRequest, SubmitJobResponse
 from gpuq_sdk.v1.records_pb2 import JobRecord, RequestRecord, SubmissionRecord
 
 MAX_JOBS_PER_SUBMIT = 100_000
 MAX_UNFINISHED = 1_000_000
+MAX_PARAM_BYTES = 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,15 @@ def _check_count(state: State, request: SubmitJobRequest) -> None:
         raise LimitError(
             f"this would make {min(count, 10**18):,} jobs, and the limit is "
             f"{MAX_JOBS_PER_SUBMIT:,} a submit; use a smaller grid, or several submits"
+        )
+    # Each job holds its own values in memory and in etcd.
+    each = sum(
+        len(p.name) + sum(map(len, p.values)) / max(len(p.values), 1) for p in request.params
+    )
+    if count * each > MAX_PARAM_BYTES:
+        raise LimitError(
+            f"the parameters of these {count:,} jobs take {format_size(int(count * each))}, and the "
+            f"limit is {format_size(MAX_PARAM_BYTES)}; give a long value with --env or --input"
         )
     if len(state.unfinished) + count > MAX_UNFINISHED:
         raise LimitError(

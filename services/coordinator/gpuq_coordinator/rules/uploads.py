@@ -4,6 +4,7 @@ An upload reuses only chunks of the parents that it named when it began, and tho
 collection until it closes. So deleting never races a reuse.
 """
 
+import hashlib
 from dataclasses import dataclass
 
 from gpuq_coordinator.rules import attempts, checkpoints, jobs, lookahead, outputs, selection
@@ -24,6 +25,7 @@ from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadReq
 
 MAX_HINTS = 4
 MAX_DONORS = 8
+MARK_LENGTH = 6
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,15 @@ class Opened:
     upload: UploadRecord
 
 
+def mark_of(state: State) -> str:
+    """The start of this cluster's upload ids, by which a restored cluster knows its own."""
+    return hashlib.sha256(state.cluster.id.encode()).hexdigest()[:MARK_LENGTH]
+
+
 def begin(
     state: State, now: float, caller: Caller, request: BeginUploadRequest, entropy: str
 ) -> Opened:
-    """`entropy` is 48 random hex digits: the upload's id, and a first upload's area."""
+    """`entropy` is 48 hex digits, random but for the mark: the upload's id, and a first upload's area."""
     upload = UploadRecord(id=entropy[:16])
     if request.scope.HasField("fence"):
         job = attempts.check_fence(state, now, caller.name, request.scope.fence)
@@ -99,12 +106,16 @@ def _commit_output(state: State, now: float, job: JobRecord, request: CommitUplo
         state.measure(Measure.CHECKPOINT)
         checkpoints.add(state, job, snapshot, request.logs_only, request.start)
         if not request.logs_only:
-            job.saved_at, job.losses = now, 0
+            job.saved_at, job.losses, job.failed_resumes = now, 0, 0
+            state.runs[job.id].has_saved = True
+            if job.result_is_earlier and not request.no_progress:
+                outputs.drop_result(state, job)
         if snapshot.outside_output and not was_outside:
             state.use_features({features.SAVED_PATHS})
             jobs.readmit_borrowers(state, now, job)
-    if request.result:
+    if request.result and not (job.result_is_earlier and request.no_progress):
         job.result.CopyFrom(snapshot)
+        job.result_is_earlier = False
     if before - {each.id for each in outputs.snapshots_of(job)}:
         state.changes.untidy_jobs.add(job.id)
     state.save(job)

@@ -23,7 +23,8 @@ def as_stored(job: JobRecord) -> pb.Job:
         view.attempts.extend(job.attempts)
         view.checkpoints.extend(job.checkpoints)
         view.notes.extend(job.notes)
-        if job.HasField("result"):
+        # While a later attempt is under way, its checkpoints are what a fetch should bring.
+        if job.HasField("result") and (job.finished_at or not job.result_is_earlier):
             view.result.CopyFrom(job.result)
     if job.finished_at:
         set_time(view.finished_at, job.finished_at)
@@ -32,7 +33,7 @@ def as_stored(job: JobRecord) -> pb.Job:
 
 
 def describe_all(state: State, now: float, records: Iterable[JobRecord]) -> list[pb.Job]:
-    memo: reasons.Memo = {}
+    memo = reasons.Memo()
     described = []
     for job in records:
         view = as_stored(job)

@@ -180,6 +180,9 @@ def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport)
     if run.sent_at and held.phase != wire.PHASE_PREPARING:
         state.measure(Measure.DISPATCH, now - run.sent_at)
         run.sent_at = 0
+    if held.phase != wire.PHASE_PREPARING:
+        checkpoints.give_back(state, run)
+    run.trouble = held.trouble[:MAX_NOTE]
     warnings = _bounded([held.trouble, *held.warnings])
     if (run.phase, run.warnings) != (held.phase, warnings):
         run.phase, run.warnings = held.phase, warnings

@@ -17,7 +17,7 @@ from gpuq_coordinator.rules.state import Table
 from gpuq_coordinator.state import etcd as ops
 from gpuq_coordinator.state.etcd import Etcd, EtcdError
 from gpuq_coordinator.state.layout import FORMATS, Layout, check_features
-from gpuq_sdk.errors import StateError
+from gpuq_sdk.errors import StateError, UnavailableError
 from gpuq_sdk.v1.records_pb2 import ClusterRecord
 
 log = logging.getLogger(__name__)
@@ -100,6 +100,12 @@ class Leadership:
             except EtcdError as error:
                 log.debug("the leader key was not renewed: %s", error.details)
             await asyncio.sleep(RENEW_SECONDS)
+
+    async def prove(self) -> None:
+        """Returns only if no other coordinator has led since this term began."""
+        fence = [ops.has_value(self._layout.leader, self._claim)]
+        if not (await self._etcd.txn(fence, [], [])).succeeded:
+            raise UnavailableError("this coordinator may no longer lead")
 
     async def resign(self) -> None:
         """Spares a standby the wait for the lease."""

@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 MAX_LOG = GIB + MIB
 MAX_LINE = MIB
 MAX_TAIL = 16 * MIB
-KEPT_ENDS = 256
+KEPT_BYTES = 64 * MIB
+# Any beyond these stay in the store until their job is removed.
+MAX_SUPERSEDED = 100_000
 IDLE_SECONDS = 30
 FLUSH_SECONDS = 6
 
@@ -62,6 +64,8 @@ class Logs:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._ends: dict[LogId, _End] = {}
+        self.superseded: set[str] = set()
+        """The keys of blocks that a longer one has replaced, for the collector to delete."""
 
     async def append(self, log_id: LogId, offset: int, data: bytes, store: bool) -> int:
         """Adds what is new of these bytes, and returns the log's size."""
@@ -116,7 +120,7 @@ class Logs:
         """Stores what a lost worker left in memory, and bounds that memory."""
         while True:
             await asyncio.sleep(1)
-            excess = len(self._ends) - KEPT_ENDS
+            excess = sum(len(end.data) for end in self._ends.values()) - KEPT_BYTES
             for log_id, end in sorted(self._ends.items(), key=lambda item: item[1].used_at):
                 idle = clock.now() - end.used_at
                 if end.lock.locked():
@@ -128,7 +132,7 @@ class Logs:
                         log.debug("a log's end is not stored yet: %s", error)
                 elif end.stored == len(end.data) and (idle > IDLE_SECONDS or excess > 0):
                     self._ends.pop(log_id, None)
-                    excess -= 1
+                    excess -= len(end.data)
 
     def drop(self, area: str) -> None:
         self._ends = {log_id: end for log_id, end in self._ends.items() if log_id.area != area}
@@ -159,8 +163,8 @@ class Logs:
         shorter, data = end.stored, bytes(end.data)
         await self._store.run(self._store.put, log_id.key(end.block, len(data)), data)
         end.stored = len(data)
-        if shorter:
-            await self._store.run(self._store.delete, [log_id.key(end.block, shorter)])
+        if shorter and len(self.superseded) < MAX_SUPERSEDED:
+            self.superseded.add(log_id.key(end.block, shorter))
 
 
 def _last_drawing(line: bytes) -> bytes:

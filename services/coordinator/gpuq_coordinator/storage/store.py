@@ -3,9 +3,12 @@
 import asyncio
 import io
 import logging
+import math
+import re
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -14,6 +17,7 @@ from urllib.parse import urlsplit
 
 import urllib3
 from minio import Minio
+from minio.credentials.providers import Provider
 from minio.deleteobjects import DeleteObject
 from minio.error import MinioException, S3Error
 
@@ -26,6 +30,8 @@ T = TypeVar("T")
 URL_SECONDS = 600
 PROBE = "probe"
 THREADS = 8
+VERSIONING_SECONDS = 600
+_REGION_IN_HOST = re.compile(r"s3(?:-fips)?[.-](?:dualstack\.)?([a-z]{2}(?:-[a-z]+)+-\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,7 @@ class StoreSettings:
     bucket: str
     prefix: str
     region: str
-    access_key: str
-    secret_key: str
+    keys: Provider
     ca: Path | None
 
 
@@ -47,6 +52,7 @@ class Store:
         self.access = StoreAccess(ca=settings.ca.read_text() if settings.ca else "")
         self._bucket, self._root = settings.bucket, f"{settings.prefix}/v1/"
         self._url = settings.url
+        self._versioned, self._versioning_read_at = False, -math.inf
         pool = urllib3.PoolManager(
             maxsize=THREADS,
             timeout=urllib3.Timeout(connect=3, read=15),
@@ -106,11 +112,32 @@ class Store:
             return {(each.object_name or "")[len(whole) :]: each.size or 0 for each in found}
 
     def delete(self, keys: list[str]) -> None:
+        """Only Deleter may call this."""
         with self._translated():
-            doomed = [DeleteObject(self._root + key) for key in keys]
+            whole = [self._root + key for key in keys]
+            doomed = self._versions_of(whole) if self._is_versioned() else map(DeleteObject, whole)
             for error in self._client.remove_objects(self._bucket, doomed):
                 if error.code != "NoSuchKey":
                     raise UnavailableError(f"the store did not delete an object: {error.message}")
+
+    def _is_versioned(self) -> bool:
+        """There a plain delete only hides an object, and frees no space."""
+        if time.monotonic() - self._versioning_read_at > VERSIONING_SECONDS:
+            # Some stores have no versioning, and some keys may not ask about it.
+            with suppress(S3Error):
+                status = self._client.get_bucket_versioning(self._bucket).status
+                self._versioned = status in ("Enabled", "Suspended")
+            self._versioning_read_at = time.monotonic()
+        return self._versioned
+
+    def _versions_of(self, keys: list[str]) -> list[DeleteObject]:
+        wanted = set(keys)
+        return [
+            DeleteObject(each.object_name, each.version_id)
+            for folder in sorted({key.rpartition("/")[0] + "/" for key in keys})
+            for each in self._client.list_objects(self._bucket, folder, include_version=True)
+            if each.object_name in wanted
+        ]
 
     def _prepare(self) -> None:
         with self._translated():
@@ -133,16 +160,25 @@ class Store:
 
 def _client(settings: StoreSettings, url: str, pool: urllib3.PoolManager) -> Minio:
     parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.netloc or parts.path.strip("/"):
-        raise InvalidArgumentError(
-            f"{url!r} is not a store's URL; write it like https://s3.example.org:9000, "
-            "and give the bucket with --bucket"
-        )
-    return Minio(
-        endpoint=parts.netloc,
-        access_key=settings.access_key,
-        secret_key=settings.secret_key,
-        secure=parts.scheme == "https",
-        region=settings.region,
-        http_client=pool,
+    wrong = InvalidArgumentError(
+        f"{url!r} is not a store's URL; write it like https://s3.example.org:9000, without the "
+        "bucket, and give the bucket with --bucket"
     )
+    if parts.scheme not in ("http", "https") or not parts.netloc or parts.path.strip("/"):
+        raise wrong
+    try:
+        return Minio(
+            endpoint=parts.netloc,
+            credentials=settings.keys,
+            secure=parts.scheme == "https",
+            region=settings.region,
+            http_client=pool,
+        )
+    except ValueError:
+        raise wrong from None
+
+
+def region_in(url: str) -> str:
+    """The region that a URL such as https://s3.eu-west-1.amazonaws.com names, if any."""
+    match = _REGION_IN_HOST.match(urlsplit(url).netloc)
+    return match[1] if match else ""

@@ -74,6 +74,10 @@ class Metrics(Collector):
         term, now = self._gate.leading_term(), clock.now()
         yield from _jobs(term.engine.state, now)
         yield from _workers(term.engine.state, now)
+        refused = bool(term.collector.deleter.trouble)
+        yield GaugeMetricFamily(
+            "gpuq_store_deletes_failing", "1 if the last delete failed.", refused
+        )
         yield GaugeMetricFamily("gpuq_etcd_size_bytes", "etcd's database.", term.upkeep.size)
         yield GaugeMetricFamily("gpuq_etcd_quota_bytes", "Submits stop at 80%.", term.upkeep.quota)
 
@@ -83,6 +87,11 @@ def _jobs(state: State, now: float) -> Iterator[GaugeMetricFamily]:
     for name, count in views.job_counts(state, now).items():
         jobs.add_metric([name], count)
     yield jobs
+    yield GaugeMetricFamily(
+        "gpuq_jobs_not_saving",
+        "Running jobs whose saves cannot be captured or stored.",
+        sum(bool(run.trouble) for run in state.runs.values()),
+    )
     saves = (state.jobs[job_id].saved_at for job_id in state.runs.keys() - state.in_review)
     yield GaugeMetricFamily(
         "gpuq_checkpoint_age_seconds",

@@ -1,6 +1,7 @@
 """Stores what an attempt saves: its checkpoints while the job runs, and its result at the end."""
 
 import asyncio
+import logging
 import math
 import os
 import random
@@ -13,8 +14,9 @@ from gpuq_sdk.errors import FencedError, GpuqError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot.layout import OUTPUT, home_of
 from gpuq_sdk.snapshot.tree import Tree
-from gpuq_sdk.snapshot.writer import Stored
+from gpuq_sdk.snapshot.writer import Stored, wasteful_files
 from gpuq_sdk.units import format_duration
+from gpuq_worker.checkpoint import saves
 from gpuq_worker.checkpoint.capture import kinds
 from gpuq_worker.checkpoint.capture.kinds import Kind
 from gpuq_worker.checkpoint.capture.resume import ended_between_saves
@@ -23,10 +25,12 @@ from gpuq_worker.checkpoint.capture.watch import MIN_POLL_SECONDS, Watch, differ
 from gpuq_worker.checkpoint.capture.writers import Writers
 from gpuq_worker.checkpoint.resumption import Resumption
 from gpuq_worker.checkpoint.saved_paths import SavedPaths
-from gpuq_worker.checkpoint.uploader import Uploader
+from gpuq_worker.checkpoint.uploader import AbandonedError, Uploader
 from gpuq_worker.keeper.run import Exit, now
 from gpuq_worker.site import Site
 from gpuq_worker.threads import blocking
+
+log = logging.getLogger(__name__)
 
 # Long enough for a job whose writer has crashed to show it.
 CRASH_SECONDS = 0.05
@@ -53,6 +57,8 @@ class Checkpointer:
         self._capture: tuple[Watch, Stager] | None = None
         self._queue: asyncio.Queue[Staged | None] = asyncio.Queue()
         self._backlog = 0
+        self._saw_lock_held = False
+        """The job held GPUQ_SAVE_LOCK at the last look, and had begun to save."""
         self._turn = asyncio.Lock()
         """Held for each look at the job's folder, since those run in threads."""
         self.trouble = self.skipped = ""
@@ -125,8 +131,15 @@ class Checkpointer:
         """Runs until end_checkpoints(), and then until those already taken are stored."""
         while (staged := await self._queue.get()) is not None:
             try:
-                await blocking(self._uploader.store_checkpoint, staged, self._resumption.start)
+                start, no_progress = self._resumption.start, not self.has_progressed(staged.tree)
+                await blocking(self._uploader.store_checkpoint, staged, start, no_progress)
+                if self._uploader.parent is not None:
+                    self._parts()[1].repack = await blocking(
+                        wasteful_files, self._uploader.parent.manifest
+                    )
                 self._complain("")
+            except AbandonedError:
+                log.info("a checkpoint's upload gives way to a newer save")
             except FencedError:
                 raise
             except (GpuqError, OSError) as error:
@@ -134,7 +147,9 @@ class Checkpointer:
                 self._parts()[1].forget()
             self._backlog -= 1
 
-    def end_checkpoints(self) -> None:
+    def end_checkpoints(self, abandon: bool) -> None:
+        if abandon:
+            self._uploader.abandon_checkpoint()
         self._queue.put_nowait(None)
 
     async def current_files(self) -> Tree:
@@ -162,15 +177,21 @@ class Checkpointer:
             return True
         async with self._turn:
             watch, stager = self._parts()
+            if self._saw_lock_held and exit.status != 0 and not exit.handled:
+                return False
             return await blocking(ended_between_saves, watch, stager.saved, exit, self._every)
 
     def has_only_new_logs(self, tree: Tree) -> bool:
         """Since the last capture, or since the start."""
         before = self._capture[1].saved if self._capture else self._start
         nodes = before.nodes | tree.nodes
-        return all(
-            kinds.by_name(path, nodes[path]) is Kind.LOG for path in differences(before, tree)
-        )
+        kind = self._capture[0].kind if self._capture else kinds.by_name
+        return all(kind(path, nodes[path]) is Kind.LOG for path in differences(before, tree))
+
+    def has_progressed(self, tree: Tree) -> bool:
+        """Since the start, the job has written more than logs and settings."""
+        changed = (path for path in differences(self._start, tree) if path in tree.nodes)
+        return any(saves.holds_progress(path, tree.nodes[path]) for path in changed)
 
     def _survey(self) -> float:
         """Returns the processor time that it took."""
@@ -183,13 +204,13 @@ class Checkpointer:
         return time.thread_time() - began
 
     def _about_left_out(self) -> str:
-        paths = self._capture[0].left_out if self._capture else set()
+        paths = self._capture[0].left_out if self._capture else {}
         if not paths:
             return ""
         more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
         return (
             f"checkpoints go on without the newest version of {os.fsdecode(min(paths))}{more}, "
-            "which the job keeps open for writing"
+            "which the job has not finished writing"
         )
 
     def _parts(self) -> tuple[Watch, Stager]:
@@ -235,7 +256,9 @@ class Checkpointer:
         watch, stager = self._parts()
         obstacle = watch.poll()
         self.note_skipped(watch.tree)
-        if not stager.has_news:
+        has_news = stager.has_news
+        self._saw_lock_held = has_news and stager.is_locked()
+        if not has_news:
             return None
         if obstacle or not capture:
             raise Deferred(obstacle or "none is due")

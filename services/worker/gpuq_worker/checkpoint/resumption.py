@@ -27,7 +27,7 @@ class Resumption:
 
     def __init__(self, job_id: int, number: int, tell: Callable[[str], None]) -> None:
         """`number` is 0 if the checkpoint is another job's. `tell` gets the verdict's note."""
-        self.start = StartingPoint()
+        self.start, self.was_read = StartingPoint(), False
         self._job_id, self._number, self._tell = job_id, number, tell
         self._reads: reads.Reads | None = None
         self._began = now()
@@ -71,6 +71,7 @@ class Resumption:
         name = os.fsdecode(self._save.path)
         if self._reads.any_read():
             self.close()
+            self.was_read = True
             if not self.start.ignored:
                 self.start = StartingPoint()
         elif self._has_saved_anew(tree):

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from gpuq_sdk.errors import StateError
+from gpuq_sdk.errors import GpuqError, StateError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.remote import Remote
@@ -15,11 +15,15 @@ from gpuq_sdk.v1.worker_service_pb2 import StartingPoint
 from gpuq_worker.checkpoint.capture.staging import Staged
 
 
+class AbandonedError(GpuqError):
+    """A checkpoint was given up for the result that follows it."""
+
+
 class Uploader:
     def __init__(self, scope: Scope, remote: Remote, work: Path, job_folder: Path) -> None:
         """`work` is where the job's files lie now, and `job_folder` where they do while it runs."""
         self._scope, self._remote, self._job_folder = scope, remote, job_folder
-        self._work = work
+        self._work, self._abandoned = work, False
         self._descriptor: int | None = None
         self.parent: Stored | None = None
         """The last checkpoint that was stored or restored, whose chunks the next can reuse."""
@@ -41,21 +45,37 @@ class Uploader:
         if self._descriptor is not None:
             os.close(self._descriptor)
 
-    def store_checkpoint(self, staged: Staged, start: StartingPoint) -> None:
+    def abandon_checkpoint(self) -> None:
+        """Ends the upload of a checkpoint with AbandonedError, now or when it begins."""
+        self._abandoned = True
+
+    def store_checkpoint(self, staged: Staged, start: StartingPoint, no_progress: bool) -> None:
+        def check() -> None:
+            if self._abandoned:
+                raise AbandonedError("a newer save goes first")
+
         try:
+            check()
             upload = self._remote.upload(self._scope, self.parent)
+            upload.on_progress = check
             if staged.logs_only and not upload.has_parent:
                 raise StateError("the checkpoint before this one cannot be built upon")
             with upload.writer(of_job=self._layout(staged.tree)) as writer:
                 staged.write(writer)
                 stored = writer.finish()
-            upload.commit(stored.snapshot, checkpoint=True, logs_only=staged.logs_only, start=start)
+            upload.commit(
+                stored.snapshot,
+                checkpoint=True,
+                logs_only=staged.logs_only,
+                start=start,
+                no_progress=no_progress,
+            )
             self.parent = stored
         finally:
             remove_tree(staged.folder)
 
     def store_result(
-        self, tree: Tree, resumable: bool, logs_only: bool, start: StartingPoint
+        self, tree: Tree, resumable: bool, logs_only: bool, start: StartingPoint, no_progress: bool
     ) -> None:
         """With the job gone nothing changes any more, so the files are read where they lie."""
         upload = self._remote.upload(self._scope, self.parent)
@@ -64,7 +84,12 @@ class Uploader:
             stored = writer.finish()
         logs_only = logs_only and upload.has_parent
         upload.commit(
-            stored.snapshot, result=True, checkpoint=resumable, logs_only=logs_only, start=start
+            stored.snapshot,
+            result=True,
+            checkpoint=resumable,
+            logs_only=logs_only,
+            start=start,
+            no_progress=no_progress,
         )
 
     def _layout(self, tree: Tree) -> Manifest:

@@ -40,6 +40,7 @@ class Order:
     env: dict[str, str] = field(default_factory=dict)
     stop_signal: int = signal.SIGTERM
     deadline: float = math.inf
+    log_reserve: str = ""
 
 
 @dataclass
@@ -168,7 +169,7 @@ class Run:
     def _start(self) -> None:
         order = self.order
         self.locks.sign(order.rank, self._mark, order.folder)
-        self._spool = Spool(order.log, order.secrets)
+        self._spool = Spool(order.log, order.secrets, reserve=order.log_reserve)
         self.locks.discard(order.folder)
         os.rename(order.prepared, order.folder)
         self.output, write_end = os.pipe()

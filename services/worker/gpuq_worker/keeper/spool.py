@@ -3,17 +3,29 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 MASK = b"***"
 MAX_LOG = 1 << 30
 KEPT_END = 8 << 20
+RESERVE = 256 << 10
 _GAP = b"\n[gpuq: %d bytes are left out here]\n"
 
 
 class Spool:
     def __init__(
-        self, path: str, secrets: Iterable[str], most: int = MAX_LOG, end: int = KEPT_END
+        self,
+        path: str,
+        secrets: Iterable[str],
+        most: int = MAX_LOG,
+        end: int = KEPT_END,
+        reserve: str = "",
     ) -> None:
+        """`reserve` is a file on the same disk, which is deleted if the log's end needs its space."""
+        self._reserve = reserve
+        if reserve and not os.path.exists(reserve):
+            with suppress(OSError), open(reserve, "wb") as file:
+                file.write(bytes(RESERVE))
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._room, self._kept_end = most - end - os.fstat(self._file).st_size, end
         self._secrets = sorted({each.encode() for each in secrets if each}, key=len, reverse=True)
@@ -28,10 +40,18 @@ class Spool:
     def close(self) -> None:
         if self._undecided:
             self._keep(self._pattern.sub(MASK, self._undecided))
-        skipped = self._skipped + max(len(self._end) - self._kept_end, 0)
+        kept = self._kept_end
+        if self.disk_was_full and self._reserve:
+            self._keep(b"")  # There may be room again.
+        if was_full := self.disk_was_full and bool(self._reserve):
+            kept = min(kept, RESERVE // 2)
+            with suppress(OSError):
+                os.unlink(self._reserve)
+        skipped = self._skipped + max(len(self._end) - kept, 0)
         if skipped:
             self._append(_GAP % skipped)
-        self._append(bytes(self._end[-self._kept_end :]))
+        self._append(bytes(self._end[-kept:]))
+        self.disk_was_full |= was_full
         os.close(self._file)
 
     def _mask(self, data: bytes) -> bytes:

@@ -14,7 +14,7 @@ from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot import layout
 from gpuq_sdk.snapshot.manifest import ancestors
 from gpuq_sdk.snapshot.reader import Reader
-from gpuq_sdk.snapshot.restore import restore
+from gpuq_sdk.snapshot.restore import restore, size_on_disk
 from gpuq_sdk.snapshot.tree import Node, look_up
 from gpuq_sdk.snapshot.writer import Stored
 from gpuq_sdk.v1.job_pb2 import Snapshot
@@ -33,7 +33,6 @@ def restore_checkpoint(workspace: Workspace) -> None:
     """An unreachable store is waited for. Only damage leads on to the checkpoint before."""
     staging, last_damage = workspace.folder / STAGING, None
     for snapshot in workspace.launch.checkpoints:
-        workspace.site.cache.make_room(snapshot.bytes)
         staging.mkdir()
         try:
             workspace.restored = _restore(workspace, snapshot, os.fsencode(staging))
@@ -65,6 +64,7 @@ def _restore(workspace: Workspace, snapshot: Snapshot, staging: bytes) -> Restor
     _move_times_into_the_past(manifest)
     restored = Restored(Stored(snapshot, manifest))
     entries = _wanted(workspace, manifest, restored)
+    workspace.site.cache.make_room(size_on_disk(entries))
     restore(reader, Path(os.fsdecode(staging)), entries)
 
     for path in manifest.deleted:

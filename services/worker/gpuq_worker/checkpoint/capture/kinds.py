@@ -16,9 +16,12 @@ _LOG = re.compile(
     rb"|(^|[._-])logs?([._-].*)?\.txt$",
     re.I,
 )
+_TABLE = re.compile(rb"\.(csv|tsv|jsonl|ndjson)$", re.I)
+_MAPPED = re.compile(rb"\.(npy|h5|hdf5|bin)$", re.I)
 _DATABASE = re.compile(rb"\.(db|sqlite3?)(-wal|-shm|-journal)?$", re.I)
 _TRAINER_FOLDER = re.compile(rb"((?:.*/)?)checkpoint-\d+", re.S)
-_TRAINER_FILES = (b"/trainer_state.json", b"/training_args.bin")
+_TRAINER_STATE = b"/trainer_state.json"
+_BEFORE_TRAINER_STATE = (b"/training_args.bin", b"/optimizer.pt")
 
 
 class Kind(Enum):
@@ -39,6 +42,16 @@ def is_checkpoint_format(path: bytes) -> bool:
     return _CHECKPOINT.search(path) is not None
 
 
+def is_table(path: bytes) -> bool:
+    """A log's name that programs also give to a file which they rewrite whole."""
+    return _TABLE.search(path) is not None
+
+
+def may_be_mapped(path: bytes) -> bool:
+    """A checkpoint format that programs also keep open, and change in place."""
+    return _MAPPED.search(path) is not None
+
+
 def by_name(path: bytes, node: Node) -> Kind:
     if is_checkpoint_format(path):
         return Kind.HEAVY
@@ -53,15 +66,20 @@ def without_unfinished_saves(tree: Tree) -> Tree:
     """Leaves out a checkpoint-N/ that a Hugging Face Trainer has not finished.
 
     The Trainer writes trainer_state.json last, and resumes from the highest N without a check.
+    Trainer.save_model() writes none, nor an optimizer, and its folders are kept.
     """
     nodes = tree.nodes
     matches = (_TRAINER_FOLDER.fullmatch(path) for path in nodes if b"checkpoint-" in path)
     folders = [(match[0], match[1]) for match in matches if match and not nodes[match[0]].is_file]
-    trainers = {home for path, home in folders if any(path + f in nodes for f in _TRAINER_FILES)}
+    trainers = {
+        home
+        for path, home in folders
+        if path + _TRAINER_STATE in nodes or all(path + f in nodes for f in _BEFORE_TRAINER_STATE)
+    }
     unfinished = tuple(
         path + b"/"
         for path, home in folders
-        if home in trainers and path + _TRAINER_FILES[0] not in nodes
+        if home in trainers and path + _TRAINER_STATE not in nodes
     )
     if not unfinished:
         return tree

@@ -2,8 +2,6 @@
 
 import stat
 
-from gpuq_sdk.snapshot import cuts
-from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.tree import Tree
 from gpuq_worker.checkpoint.capture import kinds
 from gpuq_worker.checkpoint.capture.kinds import SAVED, Kind
@@ -25,14 +23,23 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
     changes = {
         path: (kind, watch.changed_at(path, tree.nodes.get(path)))
         for path in differences(saved, tree)
-        if not (stat.S_ISDIR(nodes[path].mode) or path in watch.left_out)
+        if not (
+            stat.S_ISDIR(nodes[path].mode) or (path in watch.left_out and watch.is_optional(path))
+        )
         and (kind := watch.kind(path, nodes[path])) in SAVED
     }
     present = [path for path in changes if path in tree.nodes and nodes[path].is_file]
-    if any(
-        nodes[path].inode in exit.cut_off or _is_cut_short(watch, path, tree) for path in present
-    ):
+    if any(nodes[path].inode in exit.cut_off for path in present):
         return False
+    for path in set(differences(watch.tree, tree)) & changes.keys():
+        watch.wholeness.note_change(path)
+    if not watch.wholeness.is_whole_at_end(tree):
+        return False
+    if any(
+        node and tree.nodes.get(p) == node and not watch.is_optional(p)
+        for p, node in watch.left_out.items()
+    ):
+        return False  # The folder still holds a save that was cut short.
 
     # What a handler wrote counts: all of it if the program itself caught the signal.
     by_handler = {
@@ -56,10 +63,3 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
         path in by_handler or not needed[kind] or ended_at - at >= needed[kind]
         for path, (kind, at) in changes.items()
     )
-
-
-def _is_cut_short(watch: Watch, path: bytes, tree: Tree) -> bool:
-    if watch.kind(path, tree.nodes[path]) is not Kind.HEAVY:
-        return False
-    with trees.open_file(watch.root + b"/" + path) as file:
-        return cuts.is_cut_short(file, tree.nodes[path].size)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from gpuq_sdk.errors import StateError
-from gpuq_sdk.files import remove_tree, reserve, try_lock
+from gpuq_sdk.files import data_spans, remove_tree, reserve, try_lock
 from gpuq_sdk.snapshot import cuts
 from gpuq_sdk.snapshot.tree import Node, Tree, open_file
 from gpuq_sdk.snapshot.writer import Writer
@@ -88,6 +88,8 @@ class Stager:
         self.stamps: dict[bytes, int] = {}
         """Of the files that the next upload can reuse."""
         self._unsure = False
+        self.repack: set[bytes] = set()
+        """Unchanged files to copy all the same, so that the packs which hold them can be freed."""
         watch.reusable = self._reusable
 
     @property
@@ -107,6 +109,11 @@ class Stager:
     def forget(self) -> None:
         """An upload has failed, so the next capture must stand by itself."""
         self.stamps, self._unsure = {}, True
+
+    def is_locked(self) -> bool:
+        if (save_lock := try_lock(self._save_lock)) is not None:
+            os.close(save_lock)
+        return save_lock is None
 
     def take(self) -> Staged:
         """Call it right after a poll that found nothing in the way."""
@@ -138,12 +145,13 @@ class Stager:
         """Gets each saved file exactly as the last poll saw it, which was a moment between saves."""
         watch, nodes = self._watch, self._watch.tree.nodes
         staged.tree = Tree(dict(nodes), deleted=watch.tree.deleted)
+        repack = self.repack - watch.left_out.keys()
         wanted = {
             path: watch.kind(path, node)
             for path, node in nodes.items()
-            if node.is_file and self.stamps.get(path) != node.stamp
+            if node.is_file and (self.stamps.get(path) != node.stamp or path in repack)
         }
-        sizes = [nodes[path].size for path in wanted]
+        sizes = [_size_on_disk(watch.root + b"/" + path, nodes[path]) for path in wanted]
         # And the largest again: the job's next save may need that much before it frees any.
         self._make_room(sum(sizes) + max(sizes, default=0))
         # The latest first, since those are the likeliest to change again.
@@ -259,9 +267,20 @@ def _copy_large(source: int, target: Path, size: int) -> int:
         with suppress(OSError):
             fcntl.ioctl(file.fileno(), _FICLONE, source)
             return min(size, os.fstat(file.fileno()).st_size)
-        done = 0
-        reserve(file.fileno(), size)
-        while done < size and (count := os.sendfile(file.fileno(), source, done, size - done)):
-            done += count
-        file.truncate(done)
-        return done
+        spans = list(data_spans(source, size))
+        if spans == [(0, size)]:
+            reserve(file.fileno(), size)
+        for done, end in spans:
+            file.seek(done)
+            while done < end and (count := os.sendfile(file.fileno(), source, done, end - done)):
+                done += count
+        file.truncate(size := min(size, os.fstat(source).st_size))
+        return size
+
+
+def _size_on_disk(path: bytes, node: Node) -> int:
+    """Less than its size if it has holes."""
+    if node.size <= MIB:
+        return node.size
+    with open_file(path) as file:
+        return sum(end - start for start, end in data_spans(file.fileno(), node.size))

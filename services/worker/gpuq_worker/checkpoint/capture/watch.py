@@ -9,14 +9,17 @@ from contextlib import suppress
 
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.tree import Node, Tree
-from gpuq_worker.checkpoint.capture import kinds
+from gpuq_worker.checkpoint.capture import formats, kinds
 from gpuq_worker.checkpoint.capture.kinds import SAVED, Kind
 from gpuq_worker.checkpoint.capture.rhythm import Rhythms
+from gpuq_worker.checkpoint.capture.wholeness import Wholeness
 from gpuq_worker.checkpoint.capture.writers import Writers
 
 QUIET_SECONDS = 10.0
 LIGHT_QUIET_SECONDS = 1.0
 HELD_OPEN_SECONDS = 60.0
+# No save takes so long to write one file.
+LONGEST_WRITE_SECONDS = 3600.0
 MIN_POLL_SECONDS = 0.05
 
 
@@ -43,26 +46,33 @@ class Watch:
         quiet: float,
         writers: Writers,
         start: Tree,
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] | None = None,
         scan: Callable[[], Tree] | None = None,
         is_optional: Callable[[bytes], bool] = lambda path: False,
     ) -> None:
         """`scan` lists the files to watch, relative to `root`. By default those are all.
 
+        `clock` must not step, and must agree with the files' times.
         An optional file is one that the job does not need in order to resume.
         """
         self.is_optional = is_optional
-        self.left_out: set[bytes] = set()
-        """Files that have been open for so long that checkpoints no longer wait for them."""
+        self.left_out: dict[bytes, Node | None] = {}
+        """Files that checkpoints no longer wait for: until they change, or with None, are closed."""
+        self.wholeness = Wholeness(root, quiet, start, is_optional)
         self.reusable: Callable[[bytes], Node | None] = lambda path: None
         """Gives the version of a file that the last capture has, if the next can refer to it."""
         self.scan_all = scan or (lambda: trees.scan(root))
         self.root, self.tree = root, start
         self.poll_seconds = MIN_POLL_SECONDS
-        self._quiet, self._writers, self._clock = quiet, writers, clock
+        self._quiet, self._writers, self._start = quiet, writers, start
+        # A step of the wall clock must neither stop captures nor hurry them.
+        self._clock, self._wall_clock = clock or time.monotonic, clock or time.time
+        self._rewritten: set[bytes] = set()
+        """Tables that have shrunk, and so are no logs."""
+        self._resized_at: dict[bytes, float] = {}
         self._rhythms, self._has_weights = Rhythms(), False
         self._open_since: dict[bytes, float] = {}
-        self._polled_at = clock()
+        self._polled_at = self._clock()
 
     @property
     def quiet(self) -> float:
@@ -71,7 +81,7 @@ class Watch:
 
     def scan(self) -> Tree:
         tree = kinds.without_unfinished_saves(self.scan_all())
-        for path in self.left_out & tree.nodes.keys():
+        for path in self.left_out.keys() & tree.nodes.keys():
             if earlier := self.reusable(path):
                 tree.nodes[path] = earlier
             else:
@@ -79,12 +89,16 @@ class Watch:
         return tree
 
     def kind(self, path: bytes, node: Node) -> Kind:
-        kind = kinds.by_name(path, node)
+        kind = self._kind_if_closed(path, node)
         held = self._polled_at - self._open_since.get(path, math.inf) > HELD_OPEN_SECONDS
-        # A running torch.save, too, only grows and stays open, however long it takes.
-        if held and kind is not Kind.LOG and not kinds.is_checkpoint_format(path):
+        if not held or kind is Kind.LOG:
+            return kind
+        if not kinds.is_checkpoint_format(path):
             return Kind.OPEN
-        return kind
+        # A running torch.save, too, stays open however long it takes. But it grows.
+        steady = self._polled_at - self._resized_at[path] > HELD_OPEN_SECONDS
+        mapped = steady and kinds.may_be_mapped(path)
+        return Kind.OPEN if mapped and not formats.is_cut_short(self.root + b"/" + path) else kind
 
     def changed_at(self, path: bytes, node: Node | None) -> float:
         """For a path that is gone, the time of the nearest folder that is not."""
@@ -108,10 +122,11 @@ class Watch:
     def poll(self) -> str:
         """Scans, and says what stands in the way of a capture now, if anything."""
         began, now = time.thread_time(), self._clock()
-        self._leave_out_open_files(now)
+        self._take_back_files()
         old, self.tree = self.tree, self.scan()
         changed, was_open = differences(old, self.tree), set(self._open_since)
         changed = [path for path in changed if path not in self.left_out]
+        self._note_sizes(old, changed, now)
         self._probe({*changed, *was_open}, now)
         if changed and not self._has_weights:
             self._has_weights = any(
@@ -120,36 +135,71 @@ class Watch:
         inodes = {node.inode for node in self.tree.nodes.values()} if changed else set()
         # A stalled writer's last act may be to close its file, which changes no time.
         closed = was_open - self._open_since.keys()
+        offset = self._clock() - self._wall_clock()
         for path in {*changed, *closed}:
             before, node = old.nodes.get(path), self.tree.nodes.get(path)
             if (kind := self.kind(path, node or old.nodes[path])) not in SAVED:
                 continue
             # The file's own time is the more exact, unless it moved here with its folder.
-            at = now if before == node else self.changed_at(path, node)
+            at = now if before == node else self.changed_at(path, node) + offset
             at = min(max(at, self._polled_at), now)
             goes_on = path in was_open or (before and not node and before.inode in inodes)
-            replaces = before.mtime_ns / 1e9 if before and not goes_on else -math.inf
+            replaces = before.mtime_ns / 1e9 + offset if before and not goes_on else -math.inf
             self._rhythms.note_change(path, at, replaces, small=kind is Kind.LIGHT and not goes_on)
+            self.wholeness.note_change(path)
         self._polled_at = now
         self.poll_seconds = max(MIN_POLL_SECONDS, 20 * (time.thread_time() - began))
+        return self._obstacle(now)
 
+    def _obstacle(self, now: float) -> str:
         if writing := self.being_written():
             self._rhythms.skip(now)
+            for path in writing:
+                patience = self._quiet if self.is_optional(path) else LONGEST_WRITE_SECONDS
+                if now - self._open_since[path] > patience:
+                    self.left_out[path] = None
+                    del self._open_since[path], self._resized_at[path]
             return f"{os.fsdecode(writing[0])!r} is open for writing"
-        return "" if self._rhythms.are_settled(now, self.quiet) else "its saved files keep changing"
+        if not self._rhythms.are_settled(now, self.quiet):
+            return "its saved files keep changing"
+        closed = (
+            Tree({p: n for p, n in self.tree.nodes.items() if p not in self._open_since})
+            if self._open_since
+            else self.tree
+        )
+        obstacle, left_out = self.wholeness.judge(closed, now)
+        self.left_out |= left_out
+        return obstacle or (f"{os.fsdecode(min(left_out))!r} is cut short" if left_out else "")
 
-    def _leave_out_open_files(self, now: float) -> None:
-        self.left_out = {p for p in self.left_out if self._writers.is_open(self.root + b"/" + p)}
-        for path in self.being_written():
-            if self.is_optional(path) and now - self._open_since[path] > self._quiet:
-                self.left_out.add(path)
-                del self._open_since[path]
+    def _kind_if_closed(self, path: bytes, node: Node) -> Kind:
+        return Kind.LIGHT if path in self._rewritten else kinds.by_name(path, node)
+
+    def _take_back_files(self) -> None:
+        present = self.scan_all().nodes if any(self.left_out.values()) else {}
+        for path, node in list(self.left_out.items()):
+            is_open = node is None and self._writers.is_open(self.root + b"/" + path)
+            if not (is_open or (node is not None and present.get(path) == node)):
+                del self.left_out[path]
+
+    def _note_sizes(self, old: Tree, changed: list[bytes], now: float) -> None:
+        for path in changed:
+            before, node = old.nodes.get(path), self.tree.nodes.get(path)
+            if before is None or node is None or before.size == node.size:
+                continue
+            if path in self._resized_at:
+                self._resized_at[path] = now
+            # A job that starts a restored log afresh has not shown that it rewrites it.
+            is_own = before != self._start.nodes.get(path)
+            if node.size < before.size and is_own and kinds.is_table(path):
+                self._rewritten.add(path)
 
     def _probe(self, paths: set[bytes], now: float) -> None:
         for path in paths:
             node = self.tree.nodes.get(path)
-            blocks = node and node.is_file and kinds.by_name(path, node) in SAVED
+            blocks = node and node.is_file and self._kind_if_closed(path, node) in SAVED
             if blocks and self._writers.is_open(self.root + b"/" + path):
                 self._open_since.setdefault(path, now)
+                self._resized_at.setdefault(path, now)
             else:
                 self._open_since.pop(path, None)
+                self._resized_at.pop(path, None)

@@ -1,0 +1,83 @@
+"""Tells from a file's format whether its writer got to the end. Nothing is unpickled or loaded.
+
+A writer that has died leaves its file closed and still, just as one that has finished does.
+"""
+
+import json
+import math
+import os
+import re
+from typing import IO
+
+from gpuq_sdk.snapshot import cuts
+from gpuq_sdk.snapshot.tree import open_file
+from gpuq_sdk.units import KIB, MIB
+
+MOST_PARSED = 4 * MIB
+_NPY_MAGIC, _HDF5_MAGIC = b"\x93NUMPY", b"\x89HDF\r\n\x1a\n"
+# A shorter file does not even tell its format.
+LEAST_TELLING = 9
+_NPY_FIELDS = re.compile(rb"'descr': '[<>|=][biufc](\d{1,2})'.*'shape': \(([\d, ]{0,400})\)")
+_PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
+# torch.save's first format is several pickles followed by raw bytes, and starts with this number.
+_OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46"
+
+
+def is_cut_short(path: bytes) -> bool:
+    """False for a format that does not tell, and for a file that is gone."""
+    try:
+        with open_file(path) as file:
+            return _is_cut_short(path, file, os.fstat(file.fileno()).st_size)
+    except OSError:
+        return False
+
+
+def is_sure(path: bytes) -> bool:
+    """Programs also give JSON's and pickle's endings to streams that never look whole."""
+    return not path.endswith((b".json", b".pkl", b".pickle"))
+
+
+def _is_cut_short(path: bytes, file: IO[bytes], size: int) -> bool:
+    if path.endswith(b".json"):
+        return size <= MOST_PARSED and not _is_json(file.read(MOST_PARSED))
+    head = file.read(4 * KIB)
+    if head.startswith(_NPY_MAGIC):
+        return size < _size_of_npy(head)
+    if head.startswith(_HDF5_MAGIC):
+        return size < _size_of_hdf5(head)
+    if not is_sure(path) and _PICKLE_START.match(head) and _OLD_TORCH not in head[:32]:
+        return os.pread(file.fileno(), 1, size - 1) != b"."
+    return cuts.is_cut_short(file, size)
+
+
+def _is_json(data: bytes) -> bool:
+    try:
+        json.loads(data)
+    except json.JSONDecodeError as error:
+        # A whole value with more after it is a stream, with one value on each line.
+        return error.msg == "Extra data"
+    except ValueError:
+        return False
+    except RecursionError:
+        return True
+    return True
+
+
+def _size_of_npy(head: bytes) -> int:
+    """The least that the header promises."""
+    start = 10 if head[6:7] == b"\x01" else 12
+    end = start + int.from_bytes(head[8:start], "little")
+    if fields := _NPY_FIELDS.search(head[start:end]):
+        shape = map(int, fields[2].replace(b",", b" ").split())
+        return end + int(fields[1]) * math.prod(shape)
+    return end
+
+
+def _size_of_hdf5(head: bytes) -> int:
+    """The superblock's third address is that of the file's end."""
+    if len(head) < 48:
+        return 48
+    width_at, first_address = {0: (13, 24), 1: (13, 28)}.get(head[8], (9, 12))
+    width = head[width_at]
+    at = first_address + 2 * width
+    return int.from_bytes(head[at : at + width], "little")

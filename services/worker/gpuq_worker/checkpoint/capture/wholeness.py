@@ -1,0 +1,116 @@
+"""Judges whether the files that have settled are a whole save, by their formats and their set.
+
+It never waits for ever. A save that stays incomplete is in the end taken as the job's new habit, and
+a file that stays cut short is left at its last whole version.
+"""
+
+import math
+import os
+from collections.abc import Callable
+
+from gpuq_sdk.snapshot.tree import Node, Tree
+from gpuq_worker.checkpoint.capture import formats, kinds
+from gpuq_worker.checkpoint.capture.kinds import Kind
+from gpuq_worker.checkpoint.capture.sets import Sets, family
+
+# In quiet periods. One earlier save is weak evidence that its files belong together.
+PATIENCE_AFTER_ONE_SAVE = 6
+PATIENCE = 60
+
+
+class Wholeness:
+    def __init__(
+        self, root: bytes, quiet: float, start: Tree, is_optional: Callable[[bytes], bool]
+    ) -> None:
+        self._root, self._quiet, self._is_optional = root, quiet, is_optional
+        self._sets, self._start = Sets(), start
+        self._fresh: set[bytes] = set()
+        """Changed since the files last settled."""
+        self._unfinished: dict[bytes, Node] = {}
+        """What has been written of a save that is not whole yet."""
+        self._torn: set[bytes] = set()
+        self._seen_whole: set[bytes] = set()
+        """Families."""
+        self._since = math.inf
+        self._learn_from_restored()
+
+    def note_change(self, path: bytes) -> None:
+        self._fresh.add(path)
+
+    def judge(self, tree: Tree, now: float) -> tuple[str, dict[bytes, Node]]:
+        """Call when the files have settled. Returns what is in the way, and files to leave out."""
+        if not (self._fresh or self._unfinished):
+            return "", {}
+        left_out = self._take_in(tree, now)
+        waited = (now - self._since) / self._quiet
+        if needed := [path for path in self._torn if not self._is_optional(path)]:
+            if waited < PATIENCE:
+                return f"{os.fsdecode(min(needed))!r} is cut short", left_out
+            # The others of its save would not match the version of it that is kept.
+            left_out |= {p: node for p, node in self._unfinished.items() if _is_heavy(p, node)}
+        elif missing := self._sets.missing_from(self._save()):
+            patience = PATIENCE if missing.times_seen > 1 else PATIENCE_AFTER_ONE_SAVE
+            if waited < patience:
+                return f"its last save still lacks {os.fsdecode(missing.family)!r}", left_out
+        if not needed:
+            self._sets.learn(self._save())
+        left_out |= {path: self._unfinished[path] for path in self._torn}
+        self._unfinished, self._torn, self._since = {}, set(), math.inf
+        return "", left_out
+
+    def is_whole_at_end(self, tree: Tree) -> bool:
+        """For when the job has ended, and every change has been noted."""
+        self._take_in(tree, 0)
+        torn = any(not self._is_optional(path) for path in self._torn)
+        return not (torn or self._sets.missing_from(self._save()))
+
+    def _take_in(self, tree: Tree, now: float) -> dict[bytes, Node]:
+        """Returns the files cut short that a later save of their family has made obsolete."""
+        fresh = {p: node for p in self._fresh if (node := tree.nodes.get(p)) and node.is_file}
+        self._unfinished = {p: n for p, n in self._unfinished.items() if p in tree.nodes}
+        self._torn = {p for p in self._torn if p in self._unfinished and p not in fresh}
+        self._fresh = set()
+        if not fresh:
+            return {}
+        torn = {path for path, node in fresh.items() if self._is_torn(path, node)}
+        again = {family(p) for p, node in fresh.items() if _is_heavy(p, node) and p not in torn}
+        obsolete = {p: self._unfinished[p] for p in self._torn if family(p) in again}
+        if not again.isdisjoint(self._save()):
+            # The job has begun another save, so the one before was all that it meant to write.
+            if not self._torn:
+                self._sets.learn(self._save())
+            self._torn -= obsolete.keys()
+            self._unfinished = {path: self._unfinished[path] for path in self._torn}
+            self._since = self._since if self._torn else now
+        self._unfinished |= fresh
+        self._torn |= torn
+        self._since = min(self._since, now)
+        return obsolete
+
+    def _is_torn(self, path: bytes, node: Node) -> bool:
+        is_json = path.endswith(b".json")
+        if not (is_json or _is_heavy(path, node)):
+            return False
+        if node.size < formats.LEAST_TELLING and not is_json:
+            restored = self._start.nodes.get(path, node)
+            return family(path) in self._seen_whole or restored.size >= formats.LEAST_TELLING
+        if formats.is_cut_short(self._root + b"/" + path):
+            return formats.is_sure(path) or family(path) in self._seen_whole
+        self._seen_whole.add(family(path))
+        return False
+
+    def _save(self) -> dict[bytes, bool]:
+        needed = (each for each in self._unfinished.items() if not self._is_optional(each[0]))
+        return {family(path): _is_heavy(path, node) for path, node in needed}
+
+    def _learn_from_restored(self) -> None:
+        """The heavy files that were written last, within a quiet period, count as one save."""
+        times = {
+            p: n.mtime_ns for p, n in self._start.nodes.items() if n.is_file and _is_heavy(p, n)
+        }
+        since = max(times.values(), default=0) - self._quiet * 1e9
+        self._sets.learn({family(path): True for path, at in times.items() if at >= since})
+
+
+def _is_heavy(path: bytes, node: Node) -> bool:
+    return kinds.by_name(path, node) is Kind.HEAVY

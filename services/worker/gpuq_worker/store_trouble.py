@@ -1,0 +1,29 @@
+"""Remembers for how long an attempt's uploads have been failing, and why."""
+
+import math
+from collections.abc import Callable
+
+from gpuq_worker.keeper.run import now
+
+# A fail-over or a dropped connection is over sooner, and is not worth a word.
+WORTH_TELLING_SECONDS = 5
+
+
+class StoreTrouble:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
+        self._since = math.inf
+        self.text = ""
+
+    @property
+    def seconds(self) -> float:
+        return max(now() - self._since, 0)
+
+    def note(self, cause: str) -> None:
+        """Call after each step that fails, and with "" after one that succeeds again."""
+        self._since = min(self._since, now()) if cause else math.inf
+        lasting = self.seconds > WORTH_TELLING_SECONDS
+        text = f"its saves are not being stored: {cause}" if lasting else ""
+        if text != self.text:
+            self.text = text
+            self._on_change()
