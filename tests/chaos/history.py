@@ -67,6 +67,8 @@ class History:
             for _, j, _, e, _ in sightings
             if e == "overlap"
         )
+        for damage in self.read("damage"):
+            yield f"promise 8: a checkpoint of job {damage['id']} is gone: {damage['error']}"
         (end,) = self.read("end")
         yield from (f"promise 6: process {pid} was left behind" for pid in end["processes"])
         yield from (f"promise 7: {path} holds a key" for path in end["leaks"])

@@ -14,7 +14,7 @@ import psutil
 from pyetcd import etcdrpc
 
 from gpuq_coordinator.state.etcd import end_of
-from gpuq_sdk.errors import NotFoundError, UnavailableError
+from gpuq_sdk.errors import DamagedError, NotFoundError, UnavailableError
 from tests.chaos.history import TTL, History
 from tests.rig import Link, Rig, Servers, background, until
 from tests.rig.rig import contents
@@ -56,7 +56,11 @@ class Chaos:
             closing(Servers(folder / "servers", etcd=False))
         )
         self._members = servers.start_members(3, lambda name, port: self._links[name].to(port))
-        store = {"GPUQ_STORE": f"https://{self._links['store'].to(servers.config.store_port)}"}
+        store = {
+            "GPUQ_STORE": f"https://{self._links['store'].to(servers.config.store_port)}",
+            # Shorter than the faults, so that a leader that is cut off still has deletes to make.
+            "GPUQ_SECOND_LOOK": "3s",
+        }
         variables = {
             name: store | {"GPUQ_ETCD": ",".join(map(self._links[name].to, self._members.values()))}
             for name in COORDINATORS
@@ -210,11 +214,21 @@ class Chaos:
                 return
             self._over.wait(0.05)
 
+    def _check_pointers(self, job):
+        """Every checkpoint that the job still lists must be whole in the store."""
+        for number in (each.number for each in job.checkpoints if job.state.final):
+            folder = self.rig.folder / "pointers" / f"{job.id}-{number}"
+            try:
+                self.rig.client.fetch(job.id, folder, checkpoint=number)
+            except DamagedError as error:
+                self.history.note("damage", id=job.id, error=str(error))
+
     def _settle(self):
         rig = self.rig
         with suppress(AssertionError):  # The checker names what is stuck.
             until(lambda: not rig.client.jobs(rig.unfinished), 120)
         for job in rig.client.jobs():
+            self._check_pointers(job)
             with suppress(NotFoundError, UnavailableError):
                 if job.state == "COMPLETED":
                     self.history.note(

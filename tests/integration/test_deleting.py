@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import closing
 
+import pytest
 from minio.versioningconfig import VersioningConfig
 
 from gpuq_sdk import outputs
@@ -68,6 +69,7 @@ def test_a_leader_that_is_cut_off_from_etcd_deletes_nothing(tmp_path, servers):
     assert result_outlasts_a_cut_off_leader(tmp_path / "gate", servers, None)
 
 
+@pytest.mark.slow
 def test_it_is_the_proof_of_the_lead_that_stops_it(tmp_path, servers):
     launcher = [sys.executable, "-c", WITHOUT_PROOF]
     assert not result_outlasts_a_cut_off_leader(tmp_path / "none", servers, launcher)
@@ -206,13 +208,13 @@ def test_a_versioned_bucket_gets_its_space_back(make_rig):
 
 def test_small_files_do_not_keep_old_models_in_the_store(rig):
     rig.add_worker("w")
-    size, saves = 1_000_000, 12
+    size, saves = 1_000_000, 8
     save = f"head -c {size} /dev/urandom > output/m.pt; echo $n > output/sample-$n.txt"
-    job = rig.sh(
-        f"for n in $(seq {saves}); do {save}; sleep 0.6; done",
-        checkpoint_every=0.2,
-        keep_checkpoints=1,
-    )
-    assert rig.wait(job).checkpoint.number > saves / 2
+    text = f"for n in $(seq {saves}); do {save}; {rig.gate('$n')}; done"
+    job = rig.sh(text, checkpoint_every=0.4, keep_checkpoints=1)
+    for count in range(1, saves + 1):
+        until(lambda n=count: (last := rig.job(job).checkpoint) and last.files == n + 1)
+        rig.flag(count).touch()
+    rig.wait(job)
     until(lambda: sum(rig.objects().values()) < 3.5 * size)
     assert len(list(rig.fetch(job).iterdir())) == saves + 1

@@ -33,7 +33,7 @@ DEATHS = {
 
 
 def run(rig, source, **options):
-    options = {"checkpoint_every": 1, "env": {"FLAGS": rig.folder}, **options}
+    options = {"checkpoint_every": 3, "env": {"FLAGS": rig.folder}, **options}
     job = rig.py(source, **options)
     until(lambda: rig.job(job).checkpoint)
     return job
@@ -53,7 +53,7 @@ def last_line(rig, job):
 @pytest.mark.parametrize("where", DEATHS)
 def test_a_writer_that_dies_while_its_wrapper_lives_on_leaves_no_resume_point(cluster, where):
     job = run(
-        cluster, START + f"wait('go'); {DEATHS[where]}; time.sleep(2); sys.exit(1)", retries=1
+        cluster, START + f"wait('go'); {DEATHS[where]}; time.sleep(4); sys.exit(1)", retries=1
     )
     cluster.flag("go").touch()
     assert last_line(cluster, job) == "resumed at 1 1"
@@ -75,7 +75,7 @@ def test_a_job_that_is_killed_with_the_save_lock_held_leaves_no_resume_point(clu
 wait('go')
 fcntl.flock(lock := open(os.environ["GPUQ_SAVE_LOCK"]), fcntl.LOCK_EX)
 pathlib.Path("output/next.pt").write_bytes(weights(2))
-time.sleep(2)
+time.sleep(3)
 os.kill(os.getpid(), 9)
 """
     job = run(cluster, START + death)
