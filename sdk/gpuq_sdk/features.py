@@ -14,6 +14,7 @@ STOP_SIGNAL = "stop-signal"
 SILENCE_LIMIT = "silence-limit"
 CHECKPOINT_NUMBERS = "checkpoint-numbers"
 STORED_CODE = "stored-code"
+SAFE_RESTORE = "safe-restore"
 
 _MEANINGS = {
     SAVED_PATHS: "saves outside output/ and --on-resume",
@@ -23,9 +24,10 @@ _MEANINGS = {
     SILENCE_LIMIT: "--silence-limit",
     CHECKPOINT_NUMBERS: "numbered checkpoints and --keep-checkpoints",
     STORED_CODE: "rerun and fetch --code",
+    SAFE_RESTORE: "adopt-store, and restores that delete nothing",
 }
 ALL = frozenset(_MEANINGS)
-OF_WORKERS = ALL - {CHECKPOINT_NUMBERS, STORED_CODE}
+OF_WORKERS = ALL - {CHECKPOINT_NUMBERS, STORED_CODE, SAFE_RESTORE}
 """Those that the worker must have as well as the coordinator."""
 
 

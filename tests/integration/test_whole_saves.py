@@ -86,17 +86,18 @@ os.kill(os.getpid(), 9)
 
 def test_a_checkpoint_that_attempts_keep_failing_on_gives_way_to_the_one_before(cluster):
     text = (
+        "echo $GPUQ_ATTEMPT > output/config.yaml; "
         "if [ -e output/a.pt ]; then grep good output/a.pt; exit; fi; echo good > output/a.pt; "
         f"{cluster.gate()}; echo bad > output/a.pt; {cluster.gate('fail')}; exit 1"
     )
     job = cluster.sh(text, checkpoint_every=0.4, retries=3)
-    until(lambda: cluster.job(job).checkpoint)
+    until(lambda: (last := cluster.job(job).checkpoint) and last.bytes == len("1\ngood\n"))
     cluster.flag("go").touch()
-    until(lambda: cluster.job(job).checkpoint.number == 2)
+    until(lambda: cluster.job(job).checkpoint.bytes == len("1\nbad\n"))
     cluster.flag("fail").touch()
     assert last_line(cluster, job) == "good"
     assert cluster.outcomes(job) == ["FAILED"] * 3 + ["COMPLETED"]
-    assert "the next takes checkpoint 1" in cluster.job(job).notes[0]
+    assert "the next takes checkpoint" in cluster.job(job).notes[0]
 
 
 def test_a_sparse_file_stays_sparse(cluster):

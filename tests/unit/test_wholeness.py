@@ -18,7 +18,9 @@ from hypothesis import strategies as st
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.tree import Tree
 from gpuq_worker.checkpoint.capture import formats, kinds, wholeness
+from gpuq_worker.checkpoint.capture.resume import ended_between_saves
 from gpuq_worker.checkpoint.capture.watch import HELD_OPEN_SECONDS, Watch
+from gpuq_worker.keeper.run import Exit
 from tests.rig.projects import make_files
 
 QUIET = 10
@@ -58,7 +60,7 @@ FORMATS = {
 @pytest.mark.parametrize("ending", FORMATS)
 def test_a_format_tells_a_whole_file_from_every_shorter_one(tmp_path, ending):
     whole, file = FORMATS[ending](b"payload" * 20), tmp_path / f"a.{ending}"
-    for size in range(formats.LEAST_TELLING, len(whole) + 1):
+    for size in range(formats.least_telling(os.fsencode(file)), len(whole) + 1):
         file.write_bytes(whole[:size])
         assert formats.is_cut_short(os.fsencode(file)) == (size < len(whole)), size
 
@@ -106,6 +108,13 @@ class Folder:
                     }
                 )
 
+    def is_resumable_after_handler(self, names, status):
+        told_at = self.now
+        for name in names:
+            self.write(name, as_zip(b"handler"))
+        exit = Exit(True, status, self.now, asked=True, told_at=told_at, handled=True)
+        return ended_between_saves(self.watch, self._captured, exit, 60)
+
     def _scan(self):
         nodes = trees.scan(os.fsencode(self.path)).nodes.items()
         return Tree(
@@ -146,7 +155,7 @@ def test_no_torn_or_mixed_save_is_captured_and_no_whole_one_is_passed_over(seed)
 def test_a_job_that_changes_what_it_saves_is_waited_for_only_once(tmp_path):
     folder = Folder(tmp_path)
     folder.write("features.npy", as_npy(b"once"))
-    for step, pause in enumerate([2, wholeness.PATIENCE_AFTER_ONE_SAVE + 2, 2]):
+    for step, pause in enumerate([2, wholeness.SHORT_PATIENCE + 2, 2]):
         folder.write("model.pt", content := as_zip(b"%d" % step))
         folder.wait(pause * QUIET)
         assert folder.checkpoints[-1]["model.pt"] == content
@@ -215,3 +224,51 @@ def test_the_folders_of_save_model_are_kept(tmp_path):
     ]
     tree = trees.scan(os.fsencode(make_files(tmp_path, dict.fromkeys(names, "x"))))
     assert kinds.without_unfinished_saves(tree) == tree
+
+
+@pytest.mark.parametrize(
+    ("periodic", "status", "is_resumable"),
+    [
+        (["epoch{}.pt"], 143, True),
+        (["metrics.txt"], 143, True),
+        (["optimizer.pt"], 0, True),
+        (["optimizer.pt"], 1, False),
+    ],
+)
+def test_a_handler_may_save_less_than_the_periodic_save(tmp_path, periodic, status, is_resumable):
+    folder = Folder(tmp_path)
+    for step in range(3):
+        for name in ["last.pt", *periodic]:
+            folder.write(name.format(step), as_zip(b"%d" % step))
+        folder.wait(2 * QUIET)
+    assert folder.is_resumable_after_handler(["last.pt"], status) == is_resumable
+
+
+def test_an_old_file_that_was_cut_short_does_not_spoil_a_handlers_save(tmp_path):
+    folder = Folder(tmp_path)
+    for step, size in enumerate([None, 50, None]):
+        folder.write(f"step-{step}.pt", as_zip(b"weights")[:size])
+        folder.wait(2 * QUIET)
+    assert folder.is_resumable_after_handler(["step-3.pt"], 0)
+
+
+@pytest.mark.parametrize("torn", ["progress.json", "step-2.pt"])
+def test_no_checkpoint_is_left_without_weights(tmp_path, torn):
+    folder, progress = Folder(tmp_path), b'{"step": 1234}'
+    for step in (1, 2):
+        files = {f"step-{step}.pt": as_zip(b"weights"), "progress.json": progress}
+        for name, content in files.items():
+            folder.write(name, content[:12] if (name, step) == (torn, 2) else content)
+        (tmp_path / f"step-{step - 1}.pt").unlink(missing_ok=True)
+        folder.wait(2 * QUIET)
+    folder.wait((wholeness.PATIENCE + 2) * QUIET)
+    assert as_zip(b"weights")[:4] in {content[:4] for content in folder.checkpoints[-1].values()}
+    assert all(len(content) > 12 for content in folder.checkpoints[-1].values())
+
+
+def test_a_tiny_pickle_is_whole(tmp_path):
+    folder = Folder(tmp_path)
+    for value in (list(range(50)), []):
+        folder.write("pending.pkl", pickle.dumps(value))
+        folder.wait(2 * QUIET)
+        assert folder.checkpoints[-1] == {"pending.pkl": pickle.dumps(value)}

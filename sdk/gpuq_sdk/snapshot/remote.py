@@ -110,6 +110,8 @@ class Remote:
                 result = step(again)
             except GpuqError as error:
                 if not self._is_retried(error):
+                    if again:
+                        self._on_trouble("")
                     raise
                 self._on_trouble(str(error))
                 try:

@@ -274,6 +274,7 @@ class JobRecord(google.protobuf.message.Message):
     RESULT_IS_EARLIER_FIELD_NUMBER: builtins.int
     RETRY_REQUEST_ID_FIELD_NUMBER: builtins.int
     FAILED_RESUMES_FIELD_NUMBER: builtins.int
+    PASSED_OVER_CHECKPOINT_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id."""
     submission_id: builtins.int
@@ -326,6 +327,8 @@ class JobRecord(google.protobuf.message.Message):
     """The request id of the last retry."""
     failed_resumes: builtins.int
     """How many attempts in a row have read its first checkpoint, and failed without saving."""
+    passed_over_checkpoint: builtins.int
+    """The newest checkpoint that has given way to an older one. It is kept, since it may be good."""
     @property
     def params(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """As in Job."""
@@ -400,9 +403,10 @@ class JobRecord(google.protobuf.message.Message):
         result_is_earlier: builtins.bool = ...,
         retry_request_id: builtins.str = ...,
         failed_resumes: builtins.int = ...,
+        passed_over_checkpoint: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["result", b"result", "upload", b"upload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["area", b"area", "attempts", b"attempts", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "message", b"message", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "script", b"script", "state", b"state", "stop", b"stop", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["area", b"area", "attempts", b"attempts", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "message", b"message", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "script", b"script", "state", b"state", "stop", b"stop", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user"]) -> None: ...
 
 global___JobRecord = JobRecord
 

@@ -229,7 +229,9 @@ class CommitUploadRequest(google.protobuf.message.Message):
     logs_only: builtins.bool
     """For a checkpoint: only logs changed, so it replaces the newest and is not progress."""
     no_progress: builtins.bool
-    """The attempt has written only logs and settings, so this replaces no earlier attempt's result."""
+    """The attempt has written only logs and settings. As a checkpoint, this replaces the newest; as a
+    result, it replaces no larger one of an earlier attempt.
+    """
     @property
     def scope(self) -> global___Scope:
         """As in BeginUpload."""

@@ -29,7 +29,7 @@ class Saving:
         self._resumption = Resumption(workspace.fence.job_id, 0, workspace.tell)
         self._started = self._ended = False
         self.has_newer_save = False
-        """The job has ended with a save that no checkpoint has."""
+        """The job has ended with a save that replaces the last one captured."""
 
     def watch_restored(self) -> None:
         """Call right after the restore, since --setup may read the checkpoint too."""
@@ -90,7 +90,9 @@ class Saving:
             self._resumption.close()
         self.checkpointer.note_skipped(tree)
         record.ending.read_checkpoint = self._resumption.was_read
-        self.has_newer_save = not self.checkpointer.has_only_new_logs(tree)
+        self.has_newer_save = not self.checkpointer.has_only_new_logs(
+            tree
+        ) and self.checkpointer.outdates_last_capture(tree)
         if self._resumption.start.number:
             record.start.CopyFrom(self._resumption.start)
         outside = [path for path in tree.nodes if not is_in_output(path)]

@@ -16,6 +16,7 @@ from gpuq_coordinator.rules.state import State, Table
 from gpuq_coordinator.state.etcd import EtcdError, end_of
 from gpuq_coordinator.state.layout import FORMATS, RECORDS, check_features, format_of
 from gpuq_coordinator.storage.store import PROBE
+from gpuq_sdk import features
 from gpuq_sdk.errors import InvalidArgumentError, LimitError, StateError, UnavailableError
 from gpuq_sdk.units import MIB, format_ids, format_size
 from gpuq_sdk.v1 import fleet_service_pb2 as api
@@ -49,6 +50,8 @@ async def restore(call: Call, requests: AsyncIterator[api.RestoreRequest]) -> ap
     check_features(cluster, "the backup")
     # Ids and generations go back, so nothing that a worker still holds may count.
     cluster.id, cluster.restored_last_job_id = secrets.token_hex(8), cluster.last_job_id
+    # An older coordinator would delete what the backup does not know, so it must refuse to lead.
+    cluster.features[:] = sorted({*cluster.features, features.SAFE_RESTORE})
     jobs = sum(key.startswith((layout.table(Table.JOBS), layout.finished)) for key in records)
     # The cluster's record last: until it is there, a start discards the jobs as never submitted.
     writes = [*records.items(), (layout.key(Table.CLUSTER, ""), cluster)]

@@ -32,7 +32,7 @@ def add(
     else:
         snapshot.number = job.last_checkpoint = job.last_checkpoint + 1
     # An attempt that starts over by mistake must not push out the work that it ignored.
-    held = {start.number, *_awaited_numbers(state, job)}
+    held = {start.number, job.passed_over_checkpoint, *_awaited_numbers(state, job)}
     room = (state.spec(job).keep_checkpoints or DEFAULT_KEPT) - 1
     recent = {each.number for each in older[:room]}
     _replace(job, [snapshot, *(e for e in older if e.unread or e.number in held | recent)])
@@ -66,6 +66,7 @@ def judge_resume(state: State, job: JobRecord, ending: Ending) -> None:
     earlier = max((each.number for each in points if each.number < points[0].number), default=0)
     if job.failed_resumes >= FAILED_RESUMES_BEFORE_FALLING_BACK and earlier:
         suspect = points[0].number
+        job.passed_over_checkpoint = max(job.passed_over_checkpoint, suspect)
         put_first(job, earlier)
         jobs.add_note(
             job,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from gpuq_coordinator.rules import outputs, uploads
 from gpuq_coordinator.rules.state import State, Table
+from gpuq_sdk import features
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.records_pb2 import UploadRecord
 
@@ -34,6 +35,7 @@ def is_inherited(state: State, job_id: int = 0) -> bool:
 
 def adopt_store(state: State, now: float) -> None:
     state.cluster.ClearField("restored_last_job_id")
+    state.cluster.features[:] = sorted(set(state.cluster.features) - {features.SAFE_RESTORE})
     state.touch(Table.CLUSTER)
 
 

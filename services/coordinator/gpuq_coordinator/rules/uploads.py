@@ -19,6 +19,7 @@ from gpuq_sdk.errors import (
     PermissionDeniedError,
     StateError,
 )
+from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.records_pb2 import InputRecord, JobRecord, UploadRecord
 from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadRequest, Scope
@@ -104,16 +105,22 @@ def _commit_output(state: State, now: float, job: JobRecord, request: CommitUplo
         state.measure(Measure.UPLOADED_BYTES, snapshot.uploaded_bytes)
     if request.checkpoint and snapshot.id not in before:
         state.measure(Measure.CHECKPOINT)
-        checkpoints.add(state, job, snapshot, request.logs_only, request.start)
+        checkpoints.add(
+            state, job, snapshot, request.logs_only or request.no_progress, request.start
+        )
         if not request.logs_only:
-            job.saved_at, job.losses, job.failed_resumes = now, 0, 0
-            state.runs[job.id].has_saved = True
-            if job.result_is_earlier and not request.no_progress:
+            job.saved_at, job.losses = now, 0
+        if not (request.logs_only or request.no_progress):
+            job.failed_resumes, state.runs[job.id].has_saved = 0, True
+            if job.result_is_earlier:
                 outputs.drop_result(state, job)
         if snapshot.outside_output and not was_outside:
             state.use_features({features.SAVED_PATHS})
             jobs.readmit_borrowers(state, now, job)
-    if request.result and not (job.result_is_earlier and request.no_progress):
+    # Tables count as logs, yet a large one may be all that a job is meant to produce.
+    is_small = snapshot.bytes < max(job.result.bytes, MIB)
+    is_worse = job.result_is_earlier and request.no_progress and is_small
+    if request.result and not is_worse:
         job.result.CopyFrom(snapshot)
         job.result_is_earlier = False
     if before - {each.id for each in outputs.snapshots_of(job)}:

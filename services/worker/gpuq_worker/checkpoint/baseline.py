@@ -16,8 +16,9 @@ def scan_project(root: bytes) -> Tree:
     """The job's folder, less input/, output/, environments and caches."""
 
     def keep(path: bytes, is_folder: bool) -> bool:
-        is_tool = is_folder and is_tool_folder(os.path.join(root, path))
-        return path not in OWN_FOLDERS and not is_tool
+        if path in OWN_FOLDERS:
+            return False
+        return not (is_folder and is_tool_folder(os.path.join(root, path)))
 
     return trees.scan(root, keep)
 

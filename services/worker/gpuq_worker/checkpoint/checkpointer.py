@@ -20,7 +20,7 @@ from gpuq_worker.checkpoint import saves
 from gpuq_worker.checkpoint.capture import kinds
 from gpuq_worker.checkpoint.capture.kinds import Kind
 from gpuq_worker.checkpoint.capture.resume import ended_between_saves
-from gpuq_worker.checkpoint.capture.staging import Deferred, Staged, Stager
+from gpuq_worker.checkpoint.capture.staging import Copy, Deferred, Staged, Stager
 from gpuq_worker.checkpoint.capture.watch import MIN_POLL_SECONDS, Watch, differences, quiet_period
 from gpuq_worker.checkpoint.capture.writers import Writers
 from gpuq_worker.checkpoint.resumption import Resumption
@@ -57,6 +57,7 @@ class Checkpointer:
         self._capture: tuple[Watch, Stager] | None = None
         self._queue: asyncio.Queue[Staged | None] = asyncio.Queue()
         self._backlog = 0
+        self._last_copies: dict[bytes, Copy] = {}
         self._saw_lock_held = False
         """The job held GPUQ_SAVE_LOCK at the last look, and had begun to save."""
         self._turn = asyncio.Lock()
@@ -189,9 +190,23 @@ class Checkpointer:
         return all(kind(path, nodes[path]) is Kind.LOG for path in differences(before, tree))
 
     def has_progressed(self, tree: Tree) -> bool:
-        """Since the start, the job has written more than logs and settings."""
-        changed = (path for path in differences(self._start, tree) if path in tree.nodes)
-        return any(saves.holds_progress(path, tree.nodes[path]) for path in changed)
+        """Since the start, the job has written or deleted more than logs and settings."""
+        nodes = self._start.nodes | tree.nodes
+        kind = self._capture[0].kind if self._capture else kinds.by_name
+        return any(
+            saves.holds_progress(path, nodes[path])
+            or kind(path, nodes[path]) is not kinds.by_name(path, nodes[path])
+            for path in differences(self._start, tree)
+        )
+
+    def outdates_last_capture(self, tree: Tree) -> bool:
+        """Most of the bytes that the last capture copied have been replaced since."""
+        outdated = sum(
+            copy.size
+            for path, copy in self._last_copies.items()
+            if tree.nodes.get(path) != copy.node
+        )
+        return 2 * outdated > sum(copy.size for copy in self._last_copies.values())
 
     def _survey(self) -> float:
         """Returns the processor time that it took."""
@@ -247,6 +262,7 @@ class Checkpointer:
                 return "a process of the job is ending"
             self._parts()[1].accept(staged)
             self._saved.note_stored(staged.tree)
+            self._last_copies = staged.copies
             self._backlog += 1
             self._queue.put_nowait(staged)
             self._site.on_change(False)  # Taking it may have shown that the job started over.

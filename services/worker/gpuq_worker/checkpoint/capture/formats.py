@@ -15,8 +15,6 @@ from gpuq_sdk.units import KIB, MIB
 
 MOST_PARSED = 4 * MIB
 _NPY_MAGIC, _HDF5_MAGIC = b"\x93NUMPY", b"\x89HDF\r\n\x1a\n"
-# A shorter file does not even tell its format.
-LEAST_TELLING = 9
 _NPY_FIELDS = re.compile(rb"'descr': '[<>|=][biufc](\d{1,2})'.*'shape': \(([\d, ]{0,400})\)")
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 # torch.save's first format is several pickles followed by raw bytes, and starts with this number.
@@ -35,6 +33,13 @@ def is_cut_short(path: bytes) -> bool:
 def is_sure(path: bytes) -> bool:
     """Programs also give JSON's and pickle's endings to streams that never look whole."""
     return not path.endswith((b".json", b".pkl", b".pickle"))
+
+
+def least_telling(path: bytes) -> int:
+    """A shorter file does not even tell its format."""
+    if path.endswith(b".json"):
+        return 0
+    return 9 if is_sure(path) else 2
 
 
 def _is_cut_short(path: bytes, file: IO[bytes], size: int) -> bool:

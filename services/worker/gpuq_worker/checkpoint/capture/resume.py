@@ -5,6 +5,7 @@ import stat
 from gpuq_sdk.snapshot.tree import Tree
 from gpuq_worker.checkpoint.capture import kinds
 from gpuq_worker.checkpoint.capture.kinds import SAVED, Kind
+from gpuq_worker.checkpoint.capture.sets import family
 from gpuq_worker.checkpoint.capture.watch import (
     LIGHT_QUIET_SECONDS,
     Watch,
@@ -19,13 +20,15 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
     tree = watch.scan_all()
     if exit.killed or kinds.without_unfinished_saves(tree) is not tree:
         return False
+    left_out = {p for p, node in watch.left_out.items() if node in (None, tree.nodes.get(p))}
+    harmless = {p for p in left_out if watch.is_optional(p) or _is_superseded(p, tree, left_out)}
+    if any(watch.left_out[path] for path in left_out - harmless):
+        return False  # The folder's newest save is still one that was cut short.
     nodes = saved.nodes | tree.nodes
     changes = {
         path: (kind, watch.changed_at(path, tree.nodes.get(path)))
         for path in differences(saved, tree)
-        if not (
-            stat.S_ISDIR(nodes[path].mode) or (path in watch.left_out and watch.is_optional(path))
-        )
+        if not (stat.S_ISDIR(nodes[path].mode) or path in harmless)
         and (kind := watch.kind(path, nodes[path])) in SAVED
     }
     present = [path for path in changes if path in tree.nodes and nodes[path].is_file]
@@ -33,13 +36,8 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
         return False
     for path in set(differences(watch.tree, tree)) & changes.keys():
         watch.wholeness.note_change(path)
-    if not watch.wholeness.is_whole_at_end(tree):
+    if not watch.wholeness.is_whole_at_end(tree, exit):
         return False
-    if any(
-        node and tree.nodes.get(p) == node and not watch.is_optional(p)
-        for p, node in watch.left_out.items()
-    ):
-        return False  # The folder still holds a save that was cut short.
 
     # What a handler wrote counts: all of it if the program itself caught the signal.
     by_handler = {
@@ -62,4 +60,13 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
     return all(
         path in by_handler or not needed[kind] or ended_at - at >= needed[kind]
         for path, (kind, at) in changes.items()
+    )
+
+
+def _is_superseded(path: bytes, tree: Tree, left_out: set[bytes]) -> bool:
+    """A later file of its family has been written since."""
+    own, name = tree.nodes.get(path), family(path)
+    return own is None or any(
+        other not in left_out and node.mtime_ns > own.mtime_ns and family(other) == name
+        for other, node in tree.nodes.items()
     )

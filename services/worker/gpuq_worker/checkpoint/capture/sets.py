@@ -13,6 +13,7 @@ MAX_FAMILIES_IN_SAVE = 5000
 _SHARD_OR_NUMBER = re.compile(
     rb"((?:rank|shard|rng_state|random_states|__)[-_]?\d+|\d+-of-\d+)|\d+(?:\.\d+)?", re.I
 )
+_STEP_NUMBER = re.compile(rb"(epoch|step|iter|checkpoint|ckpt|[-_=/]|^)#", re.I)
 # Early in a run every save is the best so far, and later few are.
 _SOMETIMES = re.compile(rb"best", re.I)
 
@@ -24,10 +25,14 @@ def family(path: bytes) -> bytes:
     return _SHARD_OR_NUMBER.sub(lambda match: match[1] or b"#", path)
 
 
+def _has_step(name: bytes) -> bool:
+    return _STEP_NUMBER.search(name) is not None
+
+
 @dataclass(frozen=True)
 class Missing:
     family: bytes
-    times_seen: int
+    is_sure: bool
 
 
 @dataclass
@@ -55,12 +60,14 @@ class Sets:
         sets = [*others, *written, _Set(new, 1)]
         self._sets = [each for each in sets if each.members][-MAX_SETS:]
 
-    def missing_from(self, save: Save) -> Missing | None:
+    def missing_from(self, save: Save, heavy_only: bool = False) -> Missing | None:
         """A file that belongs with a heavy one of this save, and has not been written."""
         for known in self._sets:
-            if any(save.get(name) for name in known.members):
-                for name, heavy in known.members.items():
-                    # A small file may have been written with the first save by chance.
-                    if name not in save and (heavy or known.times_seen > 1):
-                        return Missing(name, known.times_seen)
+            # epoch3.pt beside last.pt is a copy for the record, and no other part of that save.
+            numbered = {_has_step(name) for name in known.members if save.get(name)}
+            for name, heavy in known.members.items():
+                # A small file may have been written with the first save by chance.
+                counts = heavy or (known.times_seen > 1 and not heavy_only)
+                if counts and name not in save and _has_step(name) in numbered:
+                    return Missing(name, is_sure=heavy and known.times_seen > 1)
         return None

@@ -12,9 +12,10 @@ from gpuq_sdk.snapshot.tree import Node, Tree
 from gpuq_worker.checkpoint.capture import formats, kinds
 from gpuq_worker.checkpoint.capture.kinds import Kind
 from gpuq_worker.checkpoint.capture.sets import Sets, family
+from gpuq_worker.keeper.run import Exit
 
-# In quiet periods. One earlier save is weak evidence that its files belong together.
-PATIENCE_AFTER_ONE_SAVE = 6
+# In quiet periods. The short one is for a small file, or for a set that has been seen only once.
+SHORT_PATIENCE = 6
 PATIENCE = 60
 
 
@@ -31,6 +32,8 @@ class Wholeness:
         self._torn: set[bytes] = set()
         self._seen_whole: set[bytes] = set()
         """Families."""
+        self._last_whole: set[bytes] = set()
+        """The heavy files of the last whole save."""
         self._since = math.inf
         self._learn_from_restored()
 
@@ -44,31 +47,44 @@ class Wholeness:
         left_out = self._take_in(tree, now)
         waited = (now - self._since) / self._quiet
         if needed := [path for path in self._torn if not self._is_optional(path)]:
+            cut_short = f"{os.fsdecode(min(needed))!r} is cut short"
             if waited < PATIENCE:
-                return f"{os.fsdecode(min(needed))!r} is cut short", left_out
-            # The others of its save would not match the version of it that is kept.
-            left_out |= {p: node for p, node in self._unfinished.items() if _is_heavy(p, node)}
+                return cut_short, left_out
+            if any(_is_heavy(path, self._unfinished[path]) for path in needed):
+                if not self._last_whole <= tree.nodes.keys():
+                    return cut_short, left_out  # Only the last checkpoint still has a whole save.
+                # The others of its save would not match the version of it that is kept.
+                left_out |= {p: node for p, node in self._unfinished.items() if _is_heavy(p, node)}
         elif missing := self._sets.missing_from(self._save()):
-            patience = PATIENCE if missing.times_seen > 1 else PATIENCE_AFTER_ONE_SAVE
+            patience = PATIENCE if missing.is_sure else SHORT_PATIENCE
             if waited < patience:
                 return f"its last save still lacks {os.fsdecode(missing.family)!r}", left_out
         if not needed:
             self._sets.learn(self._save())
+            self._last_whole = self._heavy_among(self._unfinished) or self._last_whole
         left_out |= {path: self._unfinished[path] for path in self._torn}
         self._unfinished, self._torn, self._since = {}, set(), math.inf
         return "", left_out
 
-    def is_whole_at_end(self, tree: Tree) -> bool:
+    def is_whole_at_end(self, tree: Tree, exit: Exit) -> bool:
         """For when the job has ended, and every change has been noted."""
         self._take_in(tree, 0)
-        torn = any(not self._is_optional(path) for path in self._torn)
-        return not (torn or self._sets.missing_from(self._save()))
+        if any(not self._is_optional(path) for path in self._torn):
+            return False
+        # A signal handler often saves less than the periodic save does, and means to.
+        if exit.handled and exit.status == 0:
+            return True
+        return not self._sets.missing_from(self._save(), heavy_only=exit.handled)
+
+    def _heavy_among(self, nodes: dict[bytes, Node]) -> set[bytes]:
+        return {p for p, node in nodes.items() if _is_heavy(p, node) and not self._is_optional(p)}
 
     def _take_in(self, tree: Tree, now: float) -> dict[bytes, Node]:
         """Returns the files cut short that a later save of their family has made obsolete."""
         fresh = {p: node for p in self._fresh if (node := tree.nodes.get(p)) and node.is_file}
         self._unfinished = {p: n for p, n in self._unfinished.items() if p in tree.nodes}
-        self._torn = {p for p in self._torn if p in self._unfinished and p not in fresh}
+        was_torn = self._torn
+        self._torn = {p for p in was_torn if p in self._unfinished and p not in fresh}
         self._fresh = set()
         if not fresh:
             return {}
@@ -81,19 +97,18 @@ class Wholeness:
                 self._sets.learn(self._save())
             self._torn -= obsolete.keys()
             self._unfinished = {path: self._unfinished[path] for path in self._torn}
-            self._since = self._since if self._torn else now
+            self._since = self._since if self._torn or torn & was_torn else now
         self._unfinished |= fresh
         self._torn |= torn
         self._since = min(self._since, now)
         return obsolete
 
     def _is_torn(self, path: bytes, node: Node) -> bool:
-        is_json = path.endswith(b".json")
-        if not (is_json or _is_heavy(path, node)):
+        if not (path.endswith(b".json") or _is_heavy(path, node)):
             return False
-        if node.size < formats.LEAST_TELLING and not is_json:
+        if node.size < formats.least_telling(path):
             restored = self._start.nodes.get(path, node)
-            return family(path) in self._seen_whole or restored.size >= formats.LEAST_TELLING
+            return family(path) in self._seen_whole or restored.size >= formats.least_telling(path)
         if formats.is_cut_short(self._root + b"/" + path):
             return formats.is_sure(path) or family(path) in self._seen_whole
         self._seen_whole.add(family(path))
@@ -109,7 +124,8 @@ class Wholeness:
             p: n.mtime_ns for p, n in self._start.nodes.items() if n.is_file and _is_heavy(p, n)
         }
         since = max(times.values(), default=0) - self._quiet * 1e9
-        self._sets.learn({family(path): True for path, at in times.items() if at >= since})
+        self._last_whole = {path for path, at in times.items() if at >= since}
+        self._sets.learn({family(path): True for path in self._last_whole})
 
 
 def _is_heavy(path: bytes, node: Node) -> bool:

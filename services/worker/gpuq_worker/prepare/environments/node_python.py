@@ -18,8 +18,10 @@ from gpuq_worker.prepare.environments.layer import Environment
 class _Layer:
     folder: Path
     environment: Environment
+    watched: list[str]
+    """The folders that an install changes, in the layer and on the node."""
     made_with: list[int]
-    """The times of the folders that an install changes, in the layer and on the node."""
+    """Their times."""
 
 
 class NodePython:
@@ -42,7 +44,7 @@ class NodePython:
             found = self._free.pop()
         except IndexError:
             found = self._make(self.interpreter)
-        if found.made_with != self._times(found.folder, self.interpreter):
+        if found.made_with != _times(found.watched):
             self._discard(found.folder)
             return self.lend(uses)
         uses.callback(self._free.append, found)
@@ -52,20 +54,9 @@ class NodePython:
         folder, beside = self._folder / secrets.token_hex(4), os.path.dirname(base.executable)
         on_path = beside in os.environ.get("PATH", os.defpath).split(os.pathsep)
         environment = layer.make(folder, base, [] if on_path else [beside])
-        return _Layer(folder, environment, self._times(folder, base))
-
-    @staticmethod
-    def _times(folder: Path, base: Interpreter) -> list[int]:
-        times = []
-        for each in (
-            folder,
-            folder / "bin",
-            layer.site_packages(folder, base),
-            *map(Path, base.scripts),
-        ):
-            with suppress(FileNotFoundError):
-                times.append(os.stat(each).st_mtime_ns)
-        return times
+        own = (folder, folder / "bin", layer.site_packages(folder, base))
+        watched = [*map(str, own), *base.scripts]
+        return _Layer(folder, environment, watched, _times(watched))
 
     def _without_layer(self) -> Environment:
         """For an interpreter that cannot have one, such as Python 2."""
@@ -76,3 +67,11 @@ class NodePython:
                 )
                 (self._folder / name).chmod(0o700)
         return Environment([str(self._folder)])
+
+
+def _times(folders: list[str]) -> list[int]:
+    times = []
+    for folder in folders:
+        with suppress(FileNotFoundError):
+            times.append(os.stat(folder).st_mtime_ns)
+    return times
