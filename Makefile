@@ -59,6 +59,7 @@ bench-scheduler: $(ENV) ## Time placements and large sweeps
 
 bench-projects: $(ENV) ## Time the search for model files, and starts with an environment
 	$(BIN)/python -m benchmarks.projects
+	$(BIN)/python -m benchmarks.releases
 
 check: $(ENV) $(PROTO_ENV) ## Lint, check types and imports, and check the contracts
 	$(BIN)/ruff check .

@@ -55,13 +55,14 @@ def environments() -> None:
         names = [f"part{number}" for number in range(PACKAGES)]
         for name in names:
             index.publish(name, modules=FILES_A_PACKAGE)
-        index.publish("kit")
+        for name in ("kit", "plotter", "linter"):
+            index.publish(name)
         rig.add_worker("w", env=index.env)
         project, stamps = rig.folder / "project", Stamps(rig.folder)
 
         def start(kit: str = "kit==1") -> float:
             src_project(project, says=str(time.time()), dependencies=[kit, *names])
-            if (project / "uv.lock").exists() == (kit != "kit==1"):
+            if kit != "kit==1" or not (project / "uv.lock").exists():
                 index.lock(project)
             index.downloads.clear()
             began = stamps.reset()
