@@ -56,7 +56,10 @@ def of_setup(ending: Ending) -> Ending:
     found = before_start(ending)
     if ending.outcome == pb.OUTCOME_FAILED and not ending.reason:
         found.reason, found.exit_code = pb.REASON_START_FAILED, ending.exit_code
-        found.message = f"its --setup exited with code {ending.exit_code} at its first failing command; see the log"
+        found.message = (
+            f"its --setup exited with code {ending.exit_code} at its first failing command; "
+            "see the log"
+        )
     return found
 
 

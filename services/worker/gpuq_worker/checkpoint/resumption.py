@@ -113,8 +113,9 @@ class Resumption:
             return
         job, number = self._job_id, self._number
         self._tell(
-            f"{what_happened}. Checkpoint {number} is kept; to go on from it, cancel this job and run `gpuqctl rerun "
-            f"{job} --resume-from {job} --resume-checkpoint {number}` with {remedy}"
+            f"{what_happened}. Checkpoint {number} is kept; to go on from it, cancel this job "
+            f"and run `gpuqctl rerun {job} --resume-from {job} --resume-checkpoint {number}` "
+            f"with {remedy}"
         )
 
 
