@@ -1,6 +1,6 @@
 """Judges whether the files that have settled are a whole save, by their formats and their set.
 
-It never waits for ever. A save that stays incomplete is in the end taken as the job's new habit, and
+The waits are bounded. A set that stays incomplete is in the end taken to be all that the job saves, and
 a file that stays cut short is left at its last whole version.
 """
 
