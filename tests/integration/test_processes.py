@@ -35,7 +35,7 @@ def save(*_):
 
 if os.environ["GPUQ_RESUMED"] == "1":
     sys.exit(print(pathlib.Path("output/model.pt").read_text()))
-loaders = [multiprocessing.Process(target=load) for _ in range(2)]
+loaders = [multiprocessing.get_context("fork").Process(target=load) for _ in range(2)]
 for loader in loaders:
     loader.start()
 signal.signal(signal.SIGTERM, save)

@@ -3,6 +3,7 @@
 import re
 import socket
 import ssl
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -16,6 +17,7 @@ from gpuq_sdk.units import KIB
 
 STEP = 512 * KIB
 CONNECTIONS = 8
+_LINUX_NOTSENT_LOWAT = 25
 
 
 class Http:
@@ -113,6 +115,8 @@ def _socket_options() -> list[tuple[int, int, int]]:
     """Behind a tunnel the kernel would take megabytes at once, and a slow link would look stalled."""
     options = [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)]
     with suppress(AttributeError, OSError), socket.socket() as probe:  # Not every system has it.
-        probe.setsockopt(*(little_unsent := (socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, STEP)))
+        # conda-forge builds Python against headers that are too old to name it.
+        name = _LINUX_NOTSENT_LOWAT if sys.platform == "linux" else socket.TCP_NOTSENT_LOWAT
+        probe.setsockopt(*(little_unsent := (socket.IPPROTO_TCP, name, STEP)))
         options.append(little_unsent)
     return options

@@ -12,10 +12,11 @@ async def blocking(work: Callable[..., T], *args: Any) -> T:
     """Like to_thread, but a cancelled task waits for its thread before its files are removed."""
     future = asyncio.get_running_loop().run_in_executor(None, work, *args)
     try:
-        return await asyncio.shield(future)
+        await asyncio.wait([future])
     except asyncio.CancelledError:
         while not future.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([future])
         future.exception()
         raise
+    return future.result()

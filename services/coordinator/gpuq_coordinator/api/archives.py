@@ -110,12 +110,14 @@ async def stream_output(
         reader = (
             code.reader_of(job, objects) if request.code else Reader(download.snapshots[0], objects)
         )
-        stream = io.BufferedWriter(_Outgoing(lambda part: bridge.wait(send_part(part))), MIB)
-        if request.path:
-            archive.write_file(reader, request.path, stream)
-        else:
-            archive.write_tar([(b"", reader)], stream, gzip)
-        stream.flush()
+        # Closed here, or after an error the buffer would try to send its rest when it is freed.
+        with _Outgoing(lambda part: bridge.wait(send_part(part))) as outgoing:
+            stream = io.BufferedWriter(outgoing, MIB)
+            if request.path:
+                archive.write_file(reader, request.path, stream)
+            else:
+                archive.write_tar([(b"", reader)], stream, gzip)
+            stream.flush()
 
     try:
         download, job = await call.term.engine.apply(locate)
