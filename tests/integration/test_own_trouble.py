@@ -28,9 +28,9 @@ main.main()
 
 def start_talking_job(rig):
     rig.add_worker("w")
-    wait = f"until [ -e {rig.flag('go')} ]; do echo x | tee output/a; sleep 0.1; done"
+    wait = f"until [ -e {rig.flag('go')} ]; do date +%s%N | tee output/a; sleep 0.1; done"
     job = rig.sh(f"echo $$ > {rig.flag('pid')}; {wait}", checkpoint_every=0.4)
-    until(lambda: rig.output(job))
+    until(lambda: rig.output(job) and rig.job(job).checkpoint)
     return job
 
 
