@@ -70,8 +70,11 @@ def test_a_handlers_save_counts_only_if_it_is_whole_whatever_the_exit_code(
 
 
 def test_a_job_that_is_killed_with_the_save_lock_held_leaves_no_resume_point(cluster):
-    # Under a new name, so that only the lock tells that the save was not over.
+    # Under a new name, so that only the lock tells that the save was not over. The child outlives
+    # the job for a moment, in which the worker sees the lock free.
     death = """
+import subprocess
+subprocess.Popen(["sleep", "100"])
 wait('go')
 fcntl.flock(lock := open(os.environ["GPUQ_SAVE_LOCK"]), fcntl.LOCK_EX)
 pathlib.Path("output/next.pt").write_bytes(weights(2))

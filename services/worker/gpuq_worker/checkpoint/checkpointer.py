@@ -58,8 +58,10 @@ class Checkpointer:
         self._queue: asyncio.Queue[Staged | None] = asyncio.Queue()
         self._backlog = 0
         self._last_copies: dict[bytes, Copy] = {}
-        self._saw_lock_held = False
-        """The job held GPUQ_SAVE_LOCK at the last look, and had begun to save."""
+        self._holds_lock = False
+        """At the last look, the job held GPUQ_SAVE_LOCK and had begun to save."""
+        self._in_locked_save = False
+        """It has held the lock, and has not been seen alive since it let go."""
         self._turn = asyncio.Lock()
         """Held for each look at the job's folder, since those run in threads."""
         self.trouble = self.skipped = ""
@@ -178,7 +180,7 @@ class Checkpointer:
             return True
         async with self._turn:
             watch, stager = self._parts()
-            if self._saw_lock_held and exit.status != 0 and not exit.handled:
+            if self._in_locked_save and exit.status != 0 and not exit.handled:
                 return False
             return await blocking(ended_between_saves, watch, stager.saved, exit, self._every)
 
@@ -245,6 +247,10 @@ class Checkpointer:
     async def _look(self, capture: bool) -> str | None:
         """Polls. None: a checkpoint was taken. Else what was in the way, or "" if nothing is new."""
         async with self._turn:
+            # Death frees the lock too, so a free lock ends a save only if the job has lived on.
+            if self._in_locked_save and not self._holds_lock:
+                await asyncio.sleep(CRASH_SECONDS)
+                self._in_locked_save = not await self._site.keeper.is_intact()
             try:
                 staged = await blocking(self._poll_and_take, capture)
             except Deferred as obstacle:
@@ -260,6 +266,7 @@ class Checkpointer:
             if not await self._site.keeper.is_intact():
                 await blocking(remove_tree, staged.folder)
                 return "a process of the job is ending"
+            self._in_locked_save = False
             self._parts()[1].accept(staged)
             self._saved.note_stored(staged.tree)
             self._last_copies = staged.copies
@@ -273,7 +280,8 @@ class Checkpointer:
         obstacle = watch.poll()
         self.note_skipped(watch.tree)
         has_news = stager.has_news
-        self._saw_lock_held = has_news and stager.is_locked()
+        self._holds_lock = has_news and stager.is_locked()
+        self._in_locked_save |= self._holds_lock
         if not has_news:
             return None
         if obstacle or not capture:
