@@ -193,3 +193,13 @@ def test_paused_downloads_block_no_other(cluster):
 def test_a_sweep_whose_parameters_would_fill_the_memory_is_refused(cluster):
     with pytest.raises(LimitError, match="--env or --input"):
         cluster.client.submit_many(["true"], params={"seed": "0..99999", "prompt": ["x" * 4000]})
+
+
+def test_a_log_that_the_worker_cannot_read_ends_no_job(cluster):
+    spool = '"$(dirname "$GPUQ_SAVE_LOCK")/log"'
+    job = cluster.sh(f"rm {spool}; mkdir {spool}; {cluster.gate()}; echo 1 > output/a")
+    until(lambda: cluster.job(job).notes or cluster.outcomes(job)[0])
+    assert "its log cannot be sent" in "".join(cluster.job(job).notes)
+    cluster.flag("go").touch()
+    cluster.wait(job)
+    assert cluster.outcomes(job) == ["COMPLETED"]

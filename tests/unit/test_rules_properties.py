@@ -28,6 +28,7 @@ from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_service_pb2 import EditClassRequest, SetDrainRequest
 from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadRequest, Scope
+from gpuq_worker.attempt import states
 from tests.unit.world import ADMIN, READINGS, TTL, World, info
 
 FLEET = [
@@ -42,7 +43,6 @@ NAMES = st.sampled_from([each.name for each in FLEET])
 TARGETS = st.sampled_from(["a0", "a2", "b0", "b1", "a", "b"])
 PICK = st.integers(0, 50)
 NODES = Caller("nodes")
-STOPS = {wire.STOP_CANCEL: pb.OUTCOME_CANCELLED, wire.STOP_INTERRUPT: pb.OUTCOME_INTERRUPTED}
 OPTIONS = st.fixed_dictionaries(
     {},
     optional={
@@ -69,7 +69,7 @@ CARE = st.sampled_from([{}, {}, {}, {"no_overlap": True}, {"no_requeue": True}, 
 
 
 class Agent:
-    """A worker as the protocol describes it. What it has sent or been sent may arrive any time."""
+    """The real states of attempts, without processes. A message to or from it may arrive any time."""
 
     def __init__(self, info):
         self.info, self.processes = info, itertools.count()
@@ -78,13 +78,23 @@ class Agent:
         self.restart()
 
     def restart(self):
+        """The journal keeps the endings. All else dies with the process."""
         self.process = f"{self.info.name}/{next(self.processes)}"
-        self.held = {key: held for key, held in self.held.items() if held.phase == wire.PHASE_DONE}
-        self.sequence, self.revision, self.stops = itertools.count(), 0, {}
+        self.held = {key: s for key, s in self.held.items() if isinstance(s, states.Done)}
+        self.sequence, self.revision, self.endings = itertools.count(), 0, {}
         self.received.clear()
 
+    def tell(self, key, event):
+        self.held[key], _ = states.step(self.held[key], event)
+        if isinstance(self.held[key], states.Gone):
+            del self.held[key]
+            self.endings.pop(key, None)
+
     def report(self):
-        report = wire.Report(sequence=next(self.sequence), attempts=self.held.values())
+        report = wire.Report(sequence=next(self.sequence))
+        for (job_id, generation), state in self.held.items():
+            fence = wire.Fence(job_id=job_id, generation=generation)
+            report.attempts.append(states.report_of(state, fence))
         self.sent.append((self.process, report))
         return report
 
@@ -93,18 +103,26 @@ class Agent:
             return
         self.revision = message.revision
         wanted = {(each.fence.job_id, each.fence.generation): each for each in message.assignments}
-        self.held = {key: held for key, held in self.held.items() if key in wanted}
-        self.stops = {key: each.stop for key, each in wanted.items()}
+        for key in self.held.keys() - wanted.keys():
+            self.tell(key, states.Dropped(has_processes=states.uses_gpu(self.held[key])))
         for key, each in wanted.items():
+            if each.HasField("launch") and isinstance(self.held.get(key), states.Discarding):
+                self.tell(key, states.Cleared())
             if each.HasField("launch") and key not in self.held:
-                self.held[key] = wire.AttemptReport(fence=each.fence, phase=wire.PHASE_RUNNING)
+                self.held[key] = states.Preparing()
+                self.tell(key, states.Started())
+            if each.stop and key in self.held:
+                self.tell(key, states.stop_request(each.stop))
         self.report()
 
     def finish(self, outcome):
-        for key, held in self.held.items():
-            if held.phase != wire.PHASE_DONE:
-                held.phase, held.ending.started = wire.PHASE_DONE, True
-                held.ending.outcome = STOPS.get(self.stops.get(key), outcome)
+        """All processes end. With no outcome, they complete and their uploads go on."""
+        for key, state in list(self.held.items()):
+            stopped = state.outcome if isinstance(state, states.Stopping) else None
+            ending = wire.Ending(outcome=stopped or outcome or pb.OUTCOME_COMPLETED, started=True)
+            ending = self.endings.setdefault(key, ending)
+            self.tell(key, states.Stored(ending) if outcome else states.Exited())
+            self.tell(key, states.Cleared())
         self.report()
 
 
@@ -303,11 +321,7 @@ class Promises(RuleBasedStateMachine):
         agent = self.agents[name]
         if agent.received:
             agent.hear(agent.received[-1])
-        if outcome:
-            agent.finish(outcome)
-        else:
-            for held in agent.held.values():
-                held.phase = max(held.phase, wire.PHASE_UPLOADING)
+        agent.finish(outcome)
         if not agent.silent:
             self.world.apply(workers.report, name, agent.process, agent.report())
 
@@ -392,7 +406,7 @@ class Promises(RuleBasedStateMachine):
             generation = len(self.state.jobs[job_id].attempts)
             held = self.agents[run.workers[0].name].held.get((job_id, generation))
             # After a restart the coordinator assumes that an upload still has its GPU.
-            if not run.released and (held is None or held.phase < wire.PHASE_UPLOADING):
+            if not run.released and (held is None or states.uses_gpu(held)):
                 launched.update(worker.name for worker in run.workers)
         assert max(launched.values(), default=0) <= 1
 

@@ -21,7 +21,7 @@ from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Join, Readings, WorkerInfo
 from gpuq_sdk.v1.job_pb2 import OUTCOME_INTERRUPTED
-from gpuq_worker.attempt import Attempt
+from gpuq_worker.attempt.driver import Attempt
 from gpuq_worker.cache import Cache
 from gpuq_worker.folders import Folders
 from gpuq_worker.gpu import model_class

@@ -145,7 +145,9 @@ class Checkpointer:
                 log.info("a checkpoint's upload gives way to a newer save")
             except FencedError:
                 raise
-            except (GpuqError, OSError) as error:
+            except Exception as error:  # Even a bug here must not end the job.
+                if not isinstance(error, GpuqError | OSError):
+                    log.exception("a checkpoint's upload failed")
                 self._complain(f"the last checkpoint could not be stored: {error}")
                 self._parts()[1].forget()
             self._backlog -= 1

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from gpuq_sdk.snapshot.remote import Remote
@@ -80,3 +80,10 @@ class Workspace:
     @property
     def secrets(self) -> Sequence[str]:
         return list(self.spec.secrets.values())
+
+    def end_of_log(self, start: int = 0) -> bytes:
+        """Its last few kilobytes, but nothing before `start`. They serve only to explain a failure."""
+        with suppress(OSError), self.log.open("rb") as file:
+            file.seek(max(start, os.fstat(file.fileno()).st_size - 8192))
+            return file.read()
+        return b""

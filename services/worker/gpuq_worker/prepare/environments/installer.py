@@ -14,7 +14,6 @@ from uv import find_uv_bin
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.units import format_duration
 from gpuq_worker.keeper.run import now
-from gpuq_worker.logs import end_of
 from gpuq_worker.prepare import launch
 from gpuq_worker.prepare.workspace import RunCommand, Workspace
 from gpuq_worker.runtime.process import Command
@@ -85,7 +84,7 @@ class Installer:
             start = workspace.log.stat().st_size
             if self._run(Command([str(each) for each in arguments], variables), self.alive):
                 return True
-            printed = end_of(workspace.log, start)
+            printed = workspace.end_of_log(start)
             if b"No space left on device" in printed:
                 raise OSError(errno.ENOSPC, "its environment does not fit")
             if not _INDEX_AWAY.search(printed) or b"certificate" in printed:

@@ -5,14 +5,15 @@ import math
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from gpuq_sdk.v1 import job_pb2 as pb
-from gpuq_sdk.v1.worker_service_pb2 import Assignment
+from gpuq_sdk.v1.worker_service_pb2 import Assignment, Ending
+from gpuq_worker.attempt import endings
 from gpuq_worker.keeper.run import Exit, Order, now
-from gpuq_worker.runtime.process import Command, Runtime
-from gpuq_worker.site import Site
+from gpuq_worker.prepare.workspace import Workspace
+from gpuq_worker.runtime.process import Command, ProcessRuntime, Runtime
 
 # With --no-overlap, the keeper kills the job at this share of its --lost-after.
 OVERLAP_MARGIN = 0.85
@@ -44,20 +45,23 @@ class Hooks:
 class Runner:
     def __init__(
         self,
-        site: Site,
-        runtime: Runtime,
-        spec: pb.JobSpec,
+        workspace: Workspace,
+        rank: int,
         spawn: Callable[[Task], asyncio.Task[None]],
         log_state: Callable[[], object],
-        on_stopping: Callable[[], None],
+        on_limit: Callable[[], None],
     ) -> None:
-        """`spawn` starts a task that the attempt owns. `log_state` changes whenever the job prints."""
-        self._site, self._runtime, self._spawn = site, runtime, spawn
-        self._log_state, self._on_stopping = log_state, on_stopping
-        self.spec, self.assignment = spec, Assignment()
+        """`spawn` starts a task that the attempt owns. `log_state` changes whenever the job prints.
+
+        `on_limit` is called when the time limit or the silence limit is reached, and must call stop().
+        """
+        self._workspace, self._site, self._rank = workspace, workspace.site, rank
+        self._runtime: Runtime = ProcessRuntime()
+        self._spawn, self._log_state, self._on_limit = spawn, log_state, on_limit
+        self.spec, self.assignment = workspace.spec, Assignment()
         self.stop_outcome = pb.OUTCOME_UNSPECIFIED
         """Why the attempt has been asked to end, if it has."""
-        self.was_silent = False
+        self._was_silent = False
         self.tree: asyncio.Future[Exit] | None = None
         """The last command, done once all its processes are gone."""
         self._killed = False
@@ -73,8 +77,7 @@ class Runner:
         self._changed.set()
 
     def stop(self, outcome: pb.Outcome.ValueType) -> None:
-        if not self.stop_outcome or outcome == pb.OUTCOME_CANCELLED:
-            self.stop_outcome = outcome
+        self.stop_outcome = outcome
         self.wake()
 
     def kill(self) -> None:
@@ -87,7 +90,7 @@ class Runner:
         if self.tree is not None:
             await asyncio.wait([self.tree])
 
-    async def run(self, command: Command, base: Order, hooks: Hooks) -> Exit:
+    async def run(self, command: Command, hooks: Hooks) -> Exit:
         keeper = self._site.keeper
         async with keeper.turn:
             # A short --lost-after can be over before its job has started; the next beat renews it.
@@ -98,8 +101,8 @@ class Runner:
             await keeper.ready.wait()
             if self.stop_outcome or self._killed:
                 return Exit(asked=True)
-            base = replace(base, deadline=self._deadline(), stop_signal=hooks.stop_signal)
-            self.tree = keeper.run(self._runtime.order(command, base), hooks.on_start)
+            order = self._runtime.order(command, self._base_order(hooks.stop_signal))
+            self.tree = keeper.run(order, hooks.on_start)
             if hooks.limited:
                 self._limited_since = min(self._limited_since, now())
             await asyncio.wait([self.tree], timeout=UNWATCHED_SECONDS)
@@ -115,6 +118,34 @@ class Runner:
                 for helper in helpers:
                     helper.cancel()
 
+    async def ending_of(self, exit: Exit, command: Command) -> Ending:
+        """A command that fails on a node which is itself at fault does not fail its job."""
+        site, fault = self._site, ""
+        if exit.status != 0 and not exit.asked:
+            fault = await site.health.check_node()
+            if exit.disk_was_full and not fault:
+                fault = "its disk was full"
+        ending = endings.of_exit(exit, self.stop_outcome, command.arguments[0], site.name, fault)
+        if self._was_silent and ending.outcome == pb.OUTCOME_TIMED_OUT:
+            ending.MergeFrom(endings.silent_for(self.spec.silence_limit_seconds))
+        return ending
+
+    def _base_order(self, stop_signal: int) -> Order:
+        workspace = self._workspace
+        gpus = [f"gpu-{gpu.uuid}" for gpu in workspace.launch.gpus]
+        return Order(
+            secrets=list(workspace.secrets),
+            log=str(workspace.log),
+            prepared=str(workspace.work),
+            folder=str(workspace.job_dir),
+            locks=[f"job-{workspace.fence.job_id}", *(gpus or [f"cpu-{self._site.name}"])],
+            rank=self._rank,
+            grace=self.spec.grace_seconds,
+            stop_signal=stop_signal,
+            deadline=self._deadline(),
+            log_reserve=str(self._site.attempts.with_name("log-reserve")),
+        )
+
     async def _steer(self, hooks: Hooks) -> None:
         """Passes on deadlines, and stops the command when it is asked to or runs out of time."""
         keeper = self._site.keeper
@@ -122,10 +153,8 @@ class Runner:
             self._renew_deadline()
             left = self._limited_since + (self.assignment.time_limit_seconds or math.inf) - now()
             if left <= 0:
-                self.stop_outcome = pb.OUTCOME_TIMED_OUT
-            else:
-                await self._pause(left if left < math.inf else None)
-        self._on_stopping()
+                self._on_limit()
+            await self._pause(left if 0 < left < math.inf else None)
         settling = asyncio.create_task(hooks.before_interruption())
         settling.add_done_callback(lambda _: self.wake())
         told = False
@@ -151,8 +180,8 @@ class Runner:
             elif (state := await hooks.saved_state()) != saved:
                 saved, active_at = state, now()
         if not self.stop_outcome:
-            self.was_silent = True
-            self.stop(pb.OUTCOME_TIMED_OUT)
+            self._was_silent = True
+            self._on_limit()
 
     def _renew_deadline(self) -> None:
         if self.spec.no_overlap:

@@ -16,13 +16,6 @@ STORE_SECONDS = 5.0
 LIVE_SECONDS = 0.05
 
 
-def end_of(spool: Path, start: int = 0) -> bytes:
-    """The last few kilobytes of a log, but nothing before `start`."""
-    with spool.open("rb") as file:
-        file.seek(max(start, os.fstat(file.fileno()).st_size - 8192))
-        return file.read()
-
-
 class LogSender:
     def __init__(self, spool: Path, fence: Fence, remote: Remote) -> None:
         self._spool, self._fence, self._remote = spool, fence, remote

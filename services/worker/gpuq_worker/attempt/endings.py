@@ -10,7 +10,6 @@ from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 from gpuq_worker.keeper.run import Exit
-from gpuq_worker.logs import end_of
 from gpuq_worker.prepare.environments.installer import IndexAwayError
 from gpuq_worker.prepare.restore import RestoreError
 from gpuq_worker.prepare.workspace import Workspace
@@ -72,7 +71,7 @@ def with_likely_cause(ending: Ending, workspace: Workspace) -> Ending:
     """Adds the remedy for the ways in which a first submit most often fails."""
     if ending.outcome != pb.OUTCOME_FAILED or ending.message:
         return ending
-    spec, printed = workspace.spec, end_of(workspace.log)
+    spec, printed = workspace.spec, workspace.end_of_log()
     if module := _MISSING_MODULE.search(printed):
         remedies = [] if spec.workdir else ["send the project with --workdir"]
         installs = spec.requirements or spec.requirements_file

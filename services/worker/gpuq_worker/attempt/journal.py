@@ -6,7 +6,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from gpuq_sdk.v1.records_pb2 import EndingRecord
-from gpuq_worker import endings
+from gpuq_worker.attempt import endings
 
 OUTPUT_ONLY, WITH_SAVED_PATHS = 1, 2
 

@@ -1,0 +1,278 @@
+"""Carries an attempt out: it prepares, runs and stores, and tells states.py what has happened."""
+
+import asyncio
+import logging
+import signal
+from contextlib import suppress
+
+from gpuq_sdk.errors import FencedError, GpuqError, StateError
+from gpuq_sdk.snapshot.remote import StoppedError
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1 import worker_service_pb2 as wire
+from gpuq_worker.attempt import endings, journal, states
+from gpuq_worker.attempt.chores import Chores
+from gpuq_worker.attempt.log_sender import LogSender
+from gpuq_worker.attempt.preparation import NotStarted, Preparation
+from gpuq_worker.attempt.runner import Hooks, Runner, Task
+from gpuq_worker.attempt.saving import Saving
+from gpuq_worker.attempt.states import Effect
+from gpuq_worker.attempt.store_trouble import StoreTrouble
+from gpuq_worker.prepare import launch as launches
+from gpuq_worker.prepare import steps
+from gpuq_worker.prepare.workspace import Workspace
+from gpuq_worker.site import Site
+from gpuq_worker.threads import blocking
+
+log = logging.getLogger(__name__)
+
+LAST_LOG_SECONDS = 1.0
+
+
+class Attempt:
+    def __init__(
+        self, site: Site, fence: wire.Fence, launch: wire.Launch | None, rank: int = 0
+    ) -> None:
+        """Without a launch, it is one that an earlier process of this worker left on disk."""
+        self.fence, self._site = fence, site
+        self.state: states.State = states.Preparing() if launch else states.Storing()
+        self.removed = asyncio.Event()
+        """Set once its folder is gone."""
+        self.store_trouble = StoreTrouble(self._on_store_trouble)
+        self._group, self._killed = asyncio.TaskGroup(), asyncio.Event()
+        self._chores = Chores(str(self), lambda: site.on_change(False))
+        self._downloads, self._log_uploads = site.remote(), site.remote()
+        self._uploads = site.remote(self.store_trouble.note)
+        self._workspace = Workspace(site, fence, launch or wire.Launch(), self._downloads)
+        self._log = LogSender(self._workspace.log, fence, self._log_uploads)
+        self._runner = Runner(
+            self._workspace,
+            rank,
+            spawn=self._group.create_task,
+            log_state=self._log.state,
+            on_limit=lambda: self.stop(pb.OUTCOME_TIMED_OUT),
+        )
+        self._saving = Saving(self._workspace, self._uploads)
+        self._sending: asyncio.Task[None] | None = None
+        self._uploading: asyncio.Task[None] | None = None
+        self._is_new = launch is not None
+        if self._is_new:
+            self._record = journal.new(site.node.boot_id)
+        else:
+            self._record = journal.recover(self._workspace.folder, site.node.boot_id, site.name)
+
+    def __str__(self) -> str:
+        return f"job {self.fence.job_id}, attempt {self.fence.generation}"
+
+    @property
+    def gone(self) -> bool:
+        return isinstance(self.state, states.Gone)
+
+    @property
+    def uses_gpu(self) -> bool:
+        return states.uses_gpu(self.state)
+
+    def report(self) -> wire.AttemptReport:
+        report = states.report_of(self.state, self.fence)
+        report.damaged.extend(self._workspace.damaged)
+        report.notes.extend(map(endings.text, self._workspace.notes))
+        report.versions = self._workspace.versions
+        if (silent_seconds := self._log.silent_seconds()) is not None:
+            report.silent_seconds = silent_seconds
+        self._saving.describe(report, endings.text)
+        troubles = [self.store_trouble.text, *self._chores.failures.values(), report.trouble]
+        report.trouble = endings.text(next(filter(None, troubles), ""))
+        return report
+
+    def update(self, assignment: wire.Assignment) -> None:
+        self._runner.assignment = assignment
+        self._runner.wake()
+        self._log.set_followed(assignment.followed)
+        if assignment.stop:
+            self._handle(states.stop_request(assignment.stop))
+
+    def stop(self, outcome: pb.Outcome.ValueType) -> None:
+        self._handle(states.StopRequested(outcome))
+
+    def note_acknowledgement(self) -> None:
+        if self._workspace.spec.no_overlap:
+            self._runner.wake()
+
+    def drop(self) -> None:
+        """The coordinator has recorded its ending, or has fenced it off."""
+        if not isinstance(self.state, states.Done | states.Discarding | states.Gone):
+            log.warning("%s has been fenced off; discarding it", self)
+        self._handle(states.Dropped(has_processes=self._runner.is_running))
+
+    async def live(self) -> None:
+        """Cancelled, as when the worker exits, it leaves its folder for the next process."""
+        work = asyncio.create_task(self._work_until_done())
+        try:
+            await self._killed.wait()
+            await self._runner.wait_until_gone()
+            self._handle(states.Cleared())
+        finally:
+            self._stop_transfers()
+            work.cancel()
+            await asyncio.wait([work])
+        self._saving.close()
+        self._workspace.uses.close()
+        self._site.folders.discard(self._workspace.folder)
+        if steps.is_slow(self._workspace.launch):
+            await blocking(self._release_cache)
+        self.removed.set()
+
+    def _handle(self, event: states.Event) -> None:
+        """The only place where the state changes."""
+        self.state, effects = states.step(self.state, event)
+        for effect in effects:
+            match effect, self.state:
+                case Effect.STOP, states.Stopping(outcome):
+                    self._runner.stop(outcome)
+                    self._downloads.stop.set()
+                case Effect.KILL, _:
+                    self._stop_transfers()
+                    self._runner.kill()
+                    self._killed.set()
+                case Effect.REPORT_NOW | Effect.REPORT_SOON, _:
+                    self._site.on_change(effect is Effect.REPORT_NOW)
+
+    async def _work_until_done(self) -> None:
+        try:
+            async with self._group:
+                if self._is_new:
+                    await self._run()
+                await self._store()
+        except* (FencedError, StoppedError):
+            self.drop()
+        except* Exception:
+            log.exception("%s failed inside the worker", self)
+            await self._give_up()
+
+    async def _give_up(self) -> None:
+        """After a bug in the driver, nothing would stop the job or report its end any more."""
+        self._runner.kill()
+        await self._runner.wait_until_gone()
+        self._handle(states.Stored(endings.lost(f"{self._site.name} failed; its log says how")))
+
+    async def _run(self) -> None:
+        record = self._record
+        preparation = Preparation(self._workspace, self._runner, self._saving, self._downloads)
+        if preparation.is_slow:
+            self._send_log()
+        try:
+            await preparation.run()
+        except NotStarted as early:
+            record.ending.CopyFrom(early.ending)
+            record.stored = True
+            return
+
+        command = launches.job_command(self._workspace)
+        log.info("%s starts", self)
+        exit = await self._runner.run(command, self._job_hooks())
+        ending = await self._runner.ending_of(exit, command)
+        record.ending.CopyFrom(endings.with_likely_cause(ending, self._workspace))
+        has_result = exit.started and not exit.cause and await self._saving.finish(record)
+        record.stored = not has_result
+        if has_result or not self._log.is_empty:
+            self._handle(states.Exited())
+        if has_result and not ending.node_fault:
+            with suppress(OSError, GpuqError):  # Storing the result fails too, and says why.
+                record.resumable = await self._saving.checkpointer.is_resumable(exit)
+        self._save_record()
+        if self._uploading is not None:
+            # The node may be about to vanish, so a newer save does not wait for an older one.
+            overtakes = exit.asked and record.resumable and self._saving.has_newer_save
+            self._saving.checkpointer.end_checkpoints(abandon=overtakes)
+            await self._uploading
+
+    def _job_hooks(self) -> Hooks:
+        spec, checkpointer = self._workspace.spec, self._saving.checkpointer
+
+        def beside() -> list[Task]:
+            self._send_log()
+            self._uploading = self._group.create_task(checkpointer.upload_checkpoints())
+            return [
+                self._chores.run(
+                    "no checkpoint can be taken",
+                    lambda: checkpointer.take_checkpoints(self._log.store_soon),
+                ),
+                self._chores.run("its folder cannot be searched", checkpointer.watch_folder),
+            ]
+
+        return Hooks(
+            limited=True,
+            stop_signal=signal.Signals[f"SIG{spec.stop_signal or 'TERM'}"],
+            on_start=lambda: self._handle(states.Started()),
+            beside=beside,
+            before_interruption=lambda: checkpointer.settle(spec.grace_seconds),
+            saved_state=checkpointer.saved_state,
+        )
+
+    def _send_log(self) -> None:
+        async def send() -> None:
+            try:
+                await self._chores.run("its log cannot be sent", self._log.run)
+            except FencedError:
+                self.drop()  # At once: the other tasks may be waiting for transfers to be called off.
+
+        if self._sending is None:
+            self._sending = self._group.create_task(send())
+
+    async def _store(self) -> None:
+        record = self._record
+        self._chores.stop_retrying()
+        self._log.end()
+        if not self._log.is_empty:
+            self._send_log()
+        if not record.stored:
+            await self._store_result()
+        if self._sending is not None:
+            # A job that must run again does not wait long for its log.
+            hurried = record.ending.outcome == pb.OUTCOME_LOST
+            await asyncio.wait([self._sending], timeout=LAST_LOG_SECONDS if hurried else None)
+            self._sending.cancel()
+        self._handle(states.Stored(record.ending))
+        outcome = pb.Outcome.Name(record.ending.outcome).removeprefix("OUTCOME_")
+        log.info("%s ended: %s %s", self, outcome, record.ending.message)
+
+    async def _store_result(self) -> None:
+        record, work = self._record, self._workspace.work
+        try:
+            try:
+                await blocking(self._saving.store_result, record)
+            except StateError:
+                # A BeginUpload that had timed out arrived late, and closed the upload after it.
+                await blocking(self._saving.store_result, record)
+        except (FencedError, StoppedError):
+            raise
+        except Exception as error:
+            # Whatever went wrong, the folder holds the only copy of the job's work.
+            log.warning("the output of %s could not be stored: %r", self, error)
+            kept = self._site.node.root / f"unstored-{self._workspace.folder.name}"
+            with suppress(OSError):
+                work.rename(kept)
+            why = f"its output could not be stored ({error}); it is in {kept} on {self._site.name}"
+            record.ending.MergeFrom(endings.output_failed(why))
+        record.stored = True
+        self._save_record()
+
+    def _stop_transfers(self) -> None:
+        for remote in (self._downloads, self._uploads, self._log_uploads):
+            remote.stop.set()
+
+    def _on_store_trouble(self) -> None:
+        log.warning("%s: %s", self, self.store_trouble.text or "its saves are being stored again")
+        self._site.on_change(False)
+
+    def _save_record(self) -> None:
+        try:
+            journal.save(self._record, self._workspace.folder)
+        except OSError as error:
+            log.warning("the ending of %s will not survive a restart: %s", self, error.strerror)
+
+    def _release_cache(self) -> None:
+        self._downloads.end_downloads()
+        try:
+            self._site.cache.trim()
+        except OSError as error:
+            log.warning("could not trim the cache after %s: %s", self, error)
