@@ -19,6 +19,8 @@ MAX_SPEC = 256 << 10
 LOG_BLOCK = 256 << 10
 AHEAD = 0
 """In a fence, in place of a generation: the job is its worker's next, and has no attempt yet."""
+MIG_PREFIX = "MIG-"
+"""The start of the UUID of a slice of a GPU."""
 WORKDIR = "."
 """The name of the input that is a job's working folder."""
 MANIFEST = "manifest"

@@ -1,24 +1,29 @@
 """Costs that must not grow faster than the work, and parsers that must survive any bytes."""
 
+import sys
 import tempfile
 import tracemalloc
 from contextlib import suppress
 
+import pytest
 import zstandard
 from blake3 import blake3
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuq_coordinator.rules import jobs, views
+from gpuq_coordinator.rules import jobs, submit, timers, uploads, views
 from gpuq_sdk import join as joins
 from gpuq_sdk.errors import DamagedError, InvalidArgumentError, StateError
 from gpuq_sdk.snapshot import cuts, layout
 from gpuq_sdk.snapshot import manifest as manifests
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.fleet_pb2 import Join
+from gpuq_sdk.v1.job_pb2 import Snapshot
+from gpuq_sdk.v1.job_service_pb2 import SubmitJobRequest
 from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FILE, ENTRY_KIND_FOLDER, Manifest
+from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadRequest, Scope
 from tests.unit.test_wholeness import as_safetensors, as_zip
-from tests.unit.world import World
+from tests.unit.world import ADMIN, World
 
 DAMAGE = st.lists(st.tuples(st.integers(-150, 150), st.binary(min_size=1, max_size=8)), max_size=4)
 
@@ -48,6 +53,69 @@ def looks_to_list_pinned_jobs(count, monkeypatch):
 def test_listing_pinned_jobs_behind_some_that_do_not_fit_costs_in_proportion(monkeypatch):
     few, many = (looks_to_list_pinned_jobs(count, monkeypatch) for count in (5, 50))
     assert 0 < many <= 10 * few
+
+
+def lines_run_by(work):
+    """Counts the lines of Python that are run, which is work that no clock disturbs."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(None)
+    return count
+
+
+def place_a_job_among_sweeps(count):
+    world = World()
+    world.join("a")
+    for _ in range(count):
+        world.submit(params={"seed": "1..3"}, max_parallel=1)
+    return lambda: world.end(1)
+
+
+def tick_after_workers_have_left(count):
+    world = World()
+    for name in map("gone{}".format, range(count)):
+        world.join(name)
+        world.tell(name, leaving=True)
+    world.pass_time(1)
+    return lambda: world.apply(timers.tick)
+
+
+def send_one_more_workdir(count):
+    world = World()
+
+    def send(number):
+        request = SubmitJobRequest(spec={"command": ["train"], "workdir": True})
+        job = world.apply(submit.submit, ADMIN, request, b"entropy").jobs[0]
+        scope, upload_id = Scope(job_id=job.id, input="."), f"{number:016x}"
+        begin = BeginUploadRequest(scope=scope, hints=[b"the same folder"])
+        opened = world.apply(uploads.begin, ADMIN, begin, upload_id * 3)
+        assert [each.id for each in opened.upload.parents] == [f"{number - 1:016x}"] * (number > 0)
+        snapshot = Snapshot(id=upload_id, manifest_hash=bytes(32), digest=bytes(32))
+        commit = CommitUploadRequest(scope=scope, upload_id=upload_id, snapshot=snapshot)
+        world.apply(uploads.commit, ADMIN, commit)
+
+    for number in range(count - 1):
+        send(number)
+    world.restart()
+    send(count - 1)
+    return lambda: send(count)
+
+
+@pytest.mark.parametrize(
+    "set_up", [place_a_job_among_sweeps, tick_after_workers_have_left, send_one_more_workdir]
+)
+def test_ten_times_as_much_history_costs_no_more_work(set_up):
+    few, many = (lines_run_by(set_up(count)) for count in (30, 300))
+    assert many <= 1.1 * few
 
 
 @given(st.sampled_from([as_zip, as_safetensors]), DAMAGE)

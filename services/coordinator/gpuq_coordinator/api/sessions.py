@@ -120,7 +120,7 @@ class Sessions:
             cutoff = clock.now() - self._ttl
             silent = {
                 worker.name: self._leases.get(worker.name, 0)
-                for worker in self._engine.state.workers.values()
+                for worker in self._engine.state.present
                 if worker.lease_alive and worker.heard_at < cutoff
             }
             try:

@@ -53,7 +53,7 @@ def open_attempt(state: State, now: float, job: JobRecord, team: list[Worker]) -
 def occupy(state: State, job: JobRecord, team: list[Worker]) -> None:
     """Indexes an attempt that has been opened, reopened or loaded."""
     state.runs[job.id] = Run(team)
-    state.submission(job).running += 1
+    jobs.count_running(state, state.submission(job), 1)
     state.gpus_in_use[job.user] += len(team)
     if job.state == pb.JOB_STATE_PENDING_REVIEW:
         state.in_review.add(job.id)
@@ -82,9 +82,7 @@ def release(state: State, job: JobRecord) -> None:
     if run.released:
         return
     run.released = True
-    submission = state.submission(job)
-    submission.running -= 1
-    state.lanes.woken.update(state.lanes.by_sweep.get(submission.record.id, {}))
+    jobs.count_running(state, state.submission(job), -1)
     state.gpus_in_use[job.user] -= len(run.workers)
     if spare_from_preemption(state, job) and not run.workers[0].connected:
         state.lanes.woken.update(dict.fromkeys(state.lanes.by_needs.values()))

@@ -3,6 +3,7 @@
 from gpuq_coordinator.rules.lanes import Kind, Lane
 from gpuq_coordinator.rules.state import State, Worker
 from gpuq_sdk import features
+from gpuq_sdk.contract import MIG_PREFIX
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.records_pb2 import WorkerRecord
 
@@ -22,6 +23,7 @@ def remove_worker(state: State, worker: Worker) -> None:
     _unindex(state, worker)
     set_cached(state, worker, frozenset())
     del state.workers[worker.name]
+    state.present.pop(worker, None)
 
 
 def reindex(state: State, worker: Worker) -> None:
@@ -33,6 +35,10 @@ def reindex(state: State, worker: Worker) -> None:
 
 def refresh(state: State, worker: Worker) -> None:
     """Call after any change to what a worker holds or reports."""
+    if worker.lost and not (worker.holding or worker.aside_until):
+        state.present.pop(worker, None)
+    else:
+        state.present[worker] = None
     worker.patience = state.settings.worker_ttl
     for job_id in worker.holding:
         if lost_after := state.spec(state.jobs[job_id]).lost_after_seconds:
@@ -99,6 +105,7 @@ def _kind(state: State, record: WorkerRecord) -> Kind:
         ram=info.ram_bytes // (64 * MIB) * (64 * MIB),
         classes=tuple(sorted(name for name in member if member[name])),
         allowed_users=tuple(sorted(info.allowed_users)),
+        is_mig=info.gpu.uuid.startswith(MIG_PREFIX),
     )
 
 

@@ -67,7 +67,7 @@ def empty_trash(state: State, now: float, job_ids: list[int], unused: list[int])
             stored.submission_ids.remove(record.id)
             state.touch(Table.INPUTS, snapshot.id)
             if not stored.submission_ids:
-                del state.inputs[snapshot.id]
+                state.unindex_input(state.inputs.pop(snapshot.id))
                 state.changes.untidy_users.add(record.user)
         state.delete(Table.SUBMISSIONS, record.id)
         if record.request_key:

@@ -8,6 +8,7 @@ from sortedcontainers import SortedList
 from gpuq_coordinator.rules import fleet, outputs
 from gpuq_coordinator.rules.lanes import Needs
 from gpuq_coordinator.rules.state import FINAL, Measure, State, Submission, Table
+from gpuq_coordinator.rules.sweeps import Throttle
 from gpuq_sdk import features
 from gpuq_sdk.options import features_of
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -48,7 +49,6 @@ def needs_from(state: State, job: JobRecord, record: SubmissionRecord) -> Needs:
         job.user,
         job.priority,
         tuple(job.rejected_by[:]),
-        record.id if record.max_parallel else 0,
         needed,
     )
 
@@ -78,7 +78,7 @@ def enqueue(state: State, now: float, job: JobRecord) -> None:
 
 
 def dequeue(state: State, job: JobRecord) -> None:
-    _leave_lane(state, job.id)
+    _withdraw(state, job)
     line = state.lines.get(job.target)
     if line is not None and job.id in line:
         line.remove(job.id)
@@ -105,9 +105,27 @@ def admit(state: State, now: float, job: JobRecord) -> None:
     if job.state != pb.JOB_STATE_QUEUED:
         return
     if hold(state, now, job):
-        _leave_lane(state, job.id)
-    elif job.id not in state.lanes.by_job:
-        state.lanes.add(job.id, needs_of(state, job))
+        _withdraw(state, job)
+    elif ready_needs(state, job) is None:
+        submission = state.submission(job)
+        if submission.throttle is None:
+            state.lanes.add(job.id, needs_of(state, job))
+        else:
+            submission.throttle.add(job.id, needs_of(state, job))
+            _rebalance(state, submission)
+
+
+def ready_needs(state: State, job: JobRecord) -> Needs | None:
+    """The needs of a queued job that waits only for a worker, or for its turn in its sweep."""
+    if lane := state.lanes.by_job.get(job.id):
+        return lane.needs
+    throttle = state.submission(job).throttle
+    return throttle.needs.get(job.id) if throttle else None
+
+
+def count_running(state: State, submission: Submission, change: int) -> None:
+    submission.running += change
+    _rebalance(state, submission)
 
 
 def admit_all(state: State, now: float, submission: Submission) -> None:
@@ -120,7 +138,7 @@ def readmit_borrowers(state: State, now: float, source: JobRecord) -> None:
     for submission in (state.submissions[i] for i in state.dependants.get(source.id, ())):
         if submission.record.spec.resume_from == source.id:
             for job_id in submission.unfinished:
-                _leave_lane(state, job_id)
+                _withdraw(state, state.jobs[job_id])
             admit_all(state, now, submission)
 
 
@@ -173,6 +191,8 @@ def _activate(state: State, now: float, submission: Submission) -> None:
     for job_id in named_jobs(record.spec):
         state.dependants.setdefault(job_id, set()).add(record.id)
     _gate(state, submission)
+    if record.max_parallel:
+        submission.throttle = Throttle()
     if record.awaited:
         submission.upload_progress_at = now
         state.awaiting_upload.add(record.id)
@@ -278,14 +298,33 @@ def _release_dependants(state: State, now: float, first: JobRecord) -> None:
                 admit(state, now, dependant)
 
 
+def _withdraw(state: State, job: JobRecord) -> None:
+    """The job is no longer ready to start, if it was."""
+    submission = state.submission(job)
+    _leave_lane(state, job.id)
+    if submission.throttle is not None and job.id in submission.throttle.needs:
+        submission.throttle.remove(job.id)
+        _rebalance(state, submission)
+    if (worker := state.sent_ahead.pop(job.id, None)) and worker.next_job == job.id:
+        fleet.withdraw_next(state, worker)
+
+
+def _rebalance(state: State, submission: Submission) -> None:
+    if (throttle := submission.throttle) is None:
+        return
+    leaving, entering = throttle.rebalance(submission.record.max_parallel - submission.running)
+    for job_id in leaving:
+        _leave_lane(state, job_id)
+    for job_id in entering:
+        state.lanes.add(job_id, throttle.needs[job_id])
+
+
 def _leave_lane(state: State, job_id: int) -> None:
     lane = state.lanes.by_job.get(job_id)
     if lane is not None:
         if lane.reserved_node and lane.jobs[0] == job_id:
             fleet.unreserve(state, lane)
         state.lanes.remove(job_id)
-        if (worker := state.sent_ahead.pop(job_id, None)) and worker.next_job == job_id:
-            fleet.withdraw_next(state, worker)
 
 
 def wake_line(state: State, target: str) -> None:

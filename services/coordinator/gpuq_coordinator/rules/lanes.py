@@ -25,6 +25,8 @@ class Kind(NamedTuple):
     ram: int
     classes: tuple[str, ...]
     allowed_users: tuple[str, ...]
+    is_mig: bool = False
+    """It is a slice of a GPU, and CUDA cannot use two of those in one job."""
 
 
 class Needs(NamedTuple):
@@ -39,13 +41,12 @@ class Needs(NamedTuple):
     user: str
     priority: int
     rejected_by: tuple[str, ...]
-    sweep: int
-    """The submission whose max_parallel applies, or 0."""
     features: frozenset[str] = frozenset()
 
     def met_by(self, kind: Kind) -> bool:
         return (
             not (kind.cpu_only and self.gpus)
+            and not (kind.is_mig and self.gpus > 1)
             and kind.vram >= self.vram * MEMORY_SLACK
             and kind.ram >= self.ram * MEMORY_SLACK
             and (not self.classes or all(name in kind.classes for name in self.classes))
@@ -71,7 +72,6 @@ class Lanes:
         self.by_job: dict[int, Lane] = {}
         self.by_kind: dict[Kind, dict[Lane, None]] = {}
         self.by_target: dict[str, dict[Lane, None]] = {}
-        self.by_sweep: dict[int, dict[Lane, None]] = {}
         self.woken: dict[Lane, None] = {}
         """Lanes whose first job may have become placeable since the last pass."""
 
@@ -112,8 +112,6 @@ class Lanes:
             lane.kinds = sorted(kind for kind in self.by_kind if needs.met_by(kind))
         for kind in lane.kinds:
             self.by_kind[kind][lane] = None
-        if needs.sweep:
-            self.by_sweep.setdefault(needs.sweep, {})[lane] = None
         return lane
 
     def _close(self, lane: Lane) -> None:
@@ -126,7 +124,3 @@ class Lanes:
             del self.by_target[needs.target][lane]
             if not self.by_target[needs.target]:
                 del self.by_target[needs.target]
-        if needs.sweep:
-            del self.by_sweep[needs.sweep][lane]
-            if not self.by_sweep[needs.sweep]:
-                del self.by_sweep[needs.sweep]

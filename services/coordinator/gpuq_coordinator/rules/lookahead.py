@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 from heapq import nsmallest
 from itertools import islice
 
-from gpuq_coordinator.rules import outputs, placement
+from sortedcontainers import SortedList
+
+from gpuq_coordinator.rules import jobs, outputs, placement
 from gpuq_coordinator.rules.lanes import Kind, Lane
 from gpuq_coordinator.rules.schedule import rank
 from gpuq_coordinator.rules.state import State, Worker
@@ -23,7 +25,9 @@ def plan(state: State) -> None:
     by_kind, by_target = state.lanes.by_kind, state.lanes.by_target
     queues: dict[Kind, Iterator[int]] = {}
     paired: set[int] = set()
-    for run in state.runs.values() if state.lanes.by_job else ():
+    if len(state.unfinished) == len(state.runs):
+        return
+    for running_id, run in state.runs.items():
         worker = run.workers[0]
         if run.released or worker.next_job or worker.kind.reviewed or not worker.usable:
             continue
@@ -33,7 +37,7 @@ def plan(state: State) -> None:
             )
         pinned = [*by_target.get(worker.name, ()), *by_target.get(worker.node, ())]
         first_pinned = next(_upcoming(state, pinned, paired), 0) if pinned else 0
-        job_id = first_pinned or next(queues[worker.kind], 0)
+        job_id = first_pinned or next(queues[worker.kind], 0) or _next_in_sweep(state, running_id)
         paired.add(job_id)
         if job_id and _is_worth_sending(state, job_id, worker):
             state.sent_ahead[job_id], worker.next_job = worker, job_id
@@ -48,7 +52,7 @@ def check_next(state: State, token: str, job_id: int) -> JobRecord:
     """Returns the job if it is the next of one of this token's workers."""
     worker = state.sent_ahead.get(job_id)
     given = worker is not None and (worker.next_job, worker.record.token) == (job_id, token)
-    if worker is None or not (given and worker.fits(state.lanes.by_job[job_id].needs)):
+    if worker is None or not (given and worker.fits(jobs.needs_of(state, state.jobs[job_id]))):
         raise FencedError(f"job {job_id} is not the next of a worker of this token")
     return state.jobs[job_id]
 
@@ -61,7 +65,18 @@ def _upcoming(state: State, lanes: Iterable[Lane], paired: set[int]) -> Iterator
                 yield job_id
 
 
+def _next_in_sweep(state: State, running_id: int) -> int:
+    """The job that --max-parallel holds back until this one has ended, or 0."""
+    throttle = state.submission(state.jobs[running_id]).throttle
+    job_id = throttle.next_held_back() if throttle else 0
+    if not job_id or job_id in state.sent_ahead:
+        return 0
+    worker = state.runs[running_id].workers[0]
+    return job_id if state.jobs[job_id].target in ("", worker.name, worker.node) else 0
+
+
 def _is_worth_sending(state: State, job_id: int, worker: Worker) -> bool:
     lacking = any(each.digest not in worker.cached for each in inputs_to_fetch(state, job_id))
-    lane = state.lanes.by_job[job_id]
+    needs = jobs.needs_of(state, state.jobs[job_id])
+    lane = state.lanes.by_job.get(job_id) or Lane(needs, SortedList([job_id]))
     return lacking and bool(placement.crew(state, lane, worker.node)) and worker.fits(lane.needs)

@@ -30,9 +30,6 @@ def room(state: State, lane: Lane) -> int:
     needs, count = lane.needs, len(lane.jobs)
     if needs.target in state.workers:
         count = int(first_in_line(state, state.workers[needs.target]) == lane.jobs[0])
-    if needs.sweep:
-        submission = state.submissions[needs.sweep]
-        count = min(count, submission.record.max_parallel - submission.running)
     return count
 
 

@@ -23,7 +23,7 @@ def make_room(state: State, now: float, lane: Lane, room: int) -> None:
 
 def _vacate_workers(state: State, now: float, lane: Lane, room: int) -> None:
     target = lane.needs.target
-    pool = state.workers_of(target) if target else state.workers.values()
+    pool = state.workers_of(target) if target else state.present
     able = [w for w in pool if w.using and w.usable and placement.may_use(state, lane, w)]
     for job, workers in _victims(state, lane, able):
         for worker in workers:

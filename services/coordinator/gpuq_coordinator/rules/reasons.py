@@ -28,28 +28,30 @@ def explain(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation
         return job.reason, job.message
     if job.state != pb.JOB_STATE_QUEUED:
         return _explain_open(state, now, job)
-    lane = state.lanes.by_job.get(job.id)
-    if lane is None:
+    needs, submission = jobs.ready_needs(state, job), state.submission(job)
+    if needs is None:
         return _explain_hold(state, now, job, memo)
-    if lane not in memo:
-        memo[lane] = _explain_lane(state, lane.needs)
+    is_throttled = 0 < submission.record.max_parallel <= submission.running
+    key = needs, submission.running if is_throttled else 0
+    if key not in memo:
+        memo[key] = _explain_ready(state, *key)
     worker = state.workers.get(job.target)
-    if worker is not None and memo[lane][0] == pb.REASON_WORKERS_BUSY:
+    if worker is not None and memo[key][0] == pb.REASON_WORKERS_BUSY:
         if worker not in memo.first_in_line:
             memo.first_in_line[worker] = placement.first_in_line(state, worker)
         if (first := memo.first_in_line[worker]) not in (0, job.id):
             ahead = plural(max(state.lines[job.target].index(job.id), 1), "job")
             return pb.REASON_IN_LINE, f"behind {ahead} pinned to {worker.name}; job {first} is next"
-    return memo[lane]
+    return memo[key]
 
 
 def unmet(state: State, needs: Needs) -> str:
     """What no present worker offers, or "" if some could run the job."""
     plain = needs.gpus <= 1 and not (needs.target or needs.disk)
     # The usual answer, found without a look at every worker.
-    if plain and any(not w.lost and needs.met_by(w.kind) for w in state.workers.values()):
+    if plain and any(not w.lost and needs.met_by(w.kind) for w in state.present):
         return ""
-    pool = [worker for worker in state.workers.values() if not worker.lost]
+    pool = [worker for worker in state.present if not worker.lost]
     if needs.target:
         known = state.workers_of(needs.target)
         if not known:
@@ -104,6 +106,10 @@ def _tests(needs: Needs) -> Iterable[_Test]:
         lambda pool: (
             f"needs {plural(needs.gpus, 'GPU')}, and none of {plural(len(pool), 'worker')} has one"
         ),
+    )
+    yield (
+        lambda worker: not (needs.gpus > 1 and worker.kind.is_mig),
+        lambda pool: f"needs {needs.gpus} GPUs, and CUDA cannot join MIG instances in one job",
     )
     yield at_least(needs.vram, "GPU memory", lambda w: w.kind.vram, MEMORY_SLACK)
     yield at_least(needs.ram, "RAM", lambda w: w.kind.ram, MEMORY_SLACK)
@@ -178,20 +184,19 @@ def _explain_hold(state: State, now: float, job: JobRecord, memo: Memo) -> Expla
     return pb.REASON_BACKOFF, f"retry {job.failures} of {retries} is due in {pause}"
 
 
-def _explain_lane(state: State, needs: Needs) -> Explanation:
+def _explain_ready(state: State, needs: Needs, running_at_limit: int) -> Explanation:
+    """`running_at_limit` counts the running jobs of a sweep that is at its --max-parallel."""
     pinned = state.workers_of(needs.target)
     if missing := unmet(state, needs):
         if needs.features and not unmet(state, needs._replace(features=frozenset())):
             return pb.REASON_NEEDS_NEWER_WORKER, missing
         lost = pinned and all(worker.lost for worker in pinned)
         return pb.REASON_WORKER_LOST if lost else pb.REASON_NO_MATCHING_WORKER, missing
-    if needs.sweep:
-        submission = state.submissions[needs.sweep]
-        if submission.running >= submission.record.max_parallel:
-            running = plural(submission.running, "job")
-            return pb.REASON_MAX_PARALLEL, f"its sweep runs {running}, which is its --max-parallel"
+    if running_at_limit:
+        running = plural(running_at_limit, "job")
+        return pb.REASON_MAX_PARALLEL, f"its sweep runs {running}, which is its --max-parallel"
     pool = pinned if needs.gpus <= 1 else [w for n in pinned[:1] for w in state.nodes[n.node]]
-    fitting = [w for w in pool or state.workers.values() if not w.lost and w.fits(needs)]
+    fitting = [w for w in pool or state.present if not w.lost and w.fits(needs)]
     most = max(map(len, _by_node(fitting).values()), default=0)
     if most < max(needs.gpus, 1) or needs.target in needs.rejected_by:
         return pb.REASON_REJECTED, (

@@ -16,6 +16,8 @@ def rebuild(state: State, now: float, workers: list[WorkerRecord]) -> None:
     state.recall(Table.JOBS, [*named, *(job.previous for job in unfinished if job.previous)])
 
     state.token_by_hash = {record.hash: record for record in state.tokens.values()}
+    for stored in sorted(state.inputs.values(), key=lambda each: each.submission_ids[-1]):
+        state.index_input(stored)
     for record in workers:
         fleet.add_worker(state, record).heard_at = record.lost_at or now
     for job in unfinished:

@@ -14,6 +14,8 @@ def schedule(state: State, now: float) -> None:
         heapify(heap)
         while heap and (state.idle or state.preemptible or state.reservations):
             ranked, lane = heappop(heap)
+            if not lane.jobs:  # Its sweep has reached its --max-parallel meanwhile.
+                continue
             # Each start changes its user's share, and with it the rank of that user's lanes.
             again = ranked != rank(state, lane) or _serve(state, now, lane)
             if again and lane.jobs:

@@ -10,6 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from sortedcontainers import SortedList
 
 from gpuq_coordinator.rules.lanes import Kind, Lane, Lanes, Needs
+from gpuq_coordinator.rules.sweeps import Throttle
 from gpuq_sdk.errors import NotFoundError
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.fleet_pb2 import Readings
@@ -74,6 +75,8 @@ class Submission:
     broken_by: int = 0
     """One of them that can no longer succeed."""
     running: int = 0
+    throttle: Throttle | None = None
+    """Its ready jobs, if it has a --max-parallel."""
     upload_progress_at: float = 0
 
 
@@ -204,6 +207,8 @@ class State:
         """Records that may leave memory after the next commit."""
 
         self.token_by_hash: dict[bytes, TokenRecord] = {}
+        self.inputs_by_hint: dict[tuple[str, bytes], dict[str, None]] = {}
+        """Inputs' ids by their user and hint, the one that was sent last at the end."""
         self.unfinished: SortedList[int] = SortedList()
         self.runs: dict[int, Run] = {}
         self.lanes = Lanes()
@@ -223,6 +228,8 @@ class State:
         """Preemptible jobs that have a GPU, by priority."""
         self.gpus_in_use: Counter[str] = Counter()
 
+        self.present: dict[Worker, None] = {}
+        """All workers but those that are lost and have nothing left to wait for."""
         self.nodes: dict[str, list[Worker]] = {}
         self.kind_sizes: Counter[Kind] = Counter()
         self.idle: dict[Kind, dict[Worker, None]] = {}
@@ -295,6 +302,16 @@ class State:
         if table is Table.SUBMISSIONS:
             return key in self.submissions and bool(self.submissions[key].unfinished)
         return False
+
+    def index_input(self, stored: InputRecord) -> None:
+        for hint in stored.hints:
+            self.inputs_by_hint.setdefault((stored.user, hint), {})[stored.snapshot.id] = None
+
+    def unindex_input(self, stored: InputRecord) -> None:
+        for hint in stored.hints:
+            del self.inputs_by_hint[stored.user, hint][stored.snapshot.id]
+            if not self.inputs_by_hint[stored.user, hint]:
+                del self.inputs_by_hint[stored.user, hint]
 
     def needed(self, job_id: int) -> bool:
         return job_id in self.dependants or job_id in self.successors

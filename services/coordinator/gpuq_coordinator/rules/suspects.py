@@ -32,7 +32,7 @@ def judge(state: State, now: float, worker: Worker, job: JobRecord, ending: Endi
     while len(worker.quick_failures) > STRIKES:
         del worker.quick_failures[next(iter(worker.quick_failures))]
 
-    peers = [peer for peer in state.workers.values() if peer is not worker]
+    peers = [peer for peer in state.present if peer is not worker]
     others = [peer for peer in peers if program in peer.quick_failures.values()]
     if others:
         # It fails on several workers, so the program is the likelier cause.

@@ -23,7 +23,7 @@ def tick(state: State, now: float) -> None:
     elif gap > HICCUP_SECONDS:
         begin_grace(state, now, HICCUP_SECONDS)
 
-    for worker in state.workers.values():
+    for worker in list(state.present):
         if 0 < worker.aside_until <= now:
             suspects.restore(state, worker)
         if now - worker.heard_at >= worker.patience and now >= worker.spared_until:
@@ -39,7 +39,7 @@ def tick(state: State, now: float) -> None:
 
 def begin_grace(state: State, now: float, seconds: float) -> None:
     """Nobody could reach the coordinator, so nobody's silence counts. A beat ends it for one."""
-    for worker in state.workers.values():
+    for worker in state.present:
         worker.spared_until = max(worker.spared_until, now + seconds)
     if seconds > HICCUP_SECONDS:
         for submission_id in state.awaiting_upload:

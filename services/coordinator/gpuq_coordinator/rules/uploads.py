@@ -135,7 +135,9 @@ def _commit_input(
     upload = record.awaited[name]
     snapshot = _accept(now, upload, request, attempt=0)
     stored = state.inputs.setdefault(snapshot.id, InputRecord(snapshot=snapshot, user=record.user))
+    state.unindex_input(stored)
     stored.hints[:] = list(dict.fromkeys([*upload.hints, *stored.hints]))[: 4 * MAX_HINTS]
+    state.index_input(stored)
     if record.id not in stored.submission_ids:
         stored.submission_ids.append(record.id)
     state.touch(Table.INPUTS, snapshot.id)
@@ -189,9 +191,8 @@ def _similar_inputs(state: State, user: str, hints: list[bytes]) -> list[Snapsho
     """For each hint, the user's input that was sent with it last."""
     found = {}
     for hint in hints:
-        alike = [each for each in state.inputs.values() if each.user == user and hint in each.hints]
-        if alike:
-            newest = max(alike, key=lambda each: each.submission_ids[-1]).snapshot
+        if alike := state.inputs_by_hint.get((user, hint)):
+            newest = state.inputs[next(reversed(alike))].snapshot
             if not newest.damaged:
                 found[newest.id] = newest
     return list(found.values())
