@@ -6,10 +6,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import grpc
 
+from gpuq_sdk import proxies
 from gpuq_sdk.contract import LEADER_METADATA
 from gpuq_sdk.errors import (
     CertificateError,
@@ -34,6 +35,8 @@ Response = TypeVar("Response")
 
 PATIENCE = 20.0
 DEADLINE = 120.0
+# Only an error that a coordinator has sent carries this.
+_STATUS_METADATA = "grpc-status-details-bin"
 _RETRIED = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -41,14 +44,16 @@ _RETRIED = (
 )
 
 
-def channel_arguments(join: Join, ping_seconds: float) -> tuple[grpc.ChannelCredentials, list[Any]]:
+def channel_arguments(
+    join: Join, ping_seconds: float, proxy: str = ""
+) -> tuple[grpc.ChannelCredentials, list[Any]]:
     """A frozen coordinator is noticed after twice `ping_seconds`."""
     ping = int(ping_seconds * 1000)
     options: list[tuple[str, Any]] = [
         ("grpc.max_receive_message_length", -1),
         # Its own TCP connection: a log's bytes must not queue in front of a heartbeat.
         ("grpc.use_local_subchannel_pool", 1),
-        ("grpc.enable_http_proxy", 0),
+        ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 400),
         ("grpc.min_reconnect_backoff_ms", ping),  # In fact the time-out for connecting.
@@ -66,6 +71,13 @@ def authorization(join: Join) -> tuple[tuple[str, str]]:
     return (("authorization", f"Bearer {join.token}"),)
 
 
+class Way(NamedTuple):
+    """How one try reaches a coordinator."""
+
+    address: str
+    proxy: str
+
+
 class Route:
     """Which coordinator to try next."""
 
@@ -74,10 +86,18 @@ class Route:
         self._turn = 0
         self.address = addresses[0]
 
-    def failed(self, address: str, error: Any = None) -> None:
+    @property
+    def way(self) -> Way:
+        address = self.address
+        return Way(address, proxies.for_address(address))
+
+    def failed(self, way: Way, error: Any = None) -> None:
+        address = way.address
+        metadata = dict(error.trailing_metadata() or ()) if error is not None else {}
+        if _STATUS_METADATA not in metadata:
+            proxies.note_failure(*way)
         if address != self.address:
             return
-        metadata = dict(error.trailing_metadata() or ()) if error is not None else {}
         if self._follow_leader and (leader := metadata.get(LEADER_METADATA, address)) != address:
             self.address = leader
             if leader not in self._addresses:
@@ -101,7 +121,7 @@ def translate(error: Any, address: str) -> GpuqError:
         return LimitError("the request is over 8 MiB; send large files with --workdir or --input")
     if code not in _RETRIED:
         return error_for(code.name, details)
-    if any(key == "grpc-status-details-bin" for key, _ in error.trailing_metadata() or ()):
+    if any(key == _STATUS_METADATA for key, _ in error.trailing_metadata() or ()):
         return UnavailableError(details)
     cause = "connection refused" if "refused" in details else "no answer"
     cause = "unknown host" if "resolv" in details.lower() or "DNS" in details else cause
@@ -173,11 +193,9 @@ class Connection:
     ) -> None:
         self.join, self.patience = join, patience
         self.route = route or Route(list(join.addresses))
-        self._dial = dial or (
-            lambda to: grpc.secure_channel(to, *channel_arguments(join, ping_seconds))
-        )
+        self._dial, self._ping_seconds = dial, ping_seconds
         self._metadata = authorization(join)
-        self._stubs: dict[str, Stubs] = {}
+        self._stubs: dict[Way, Stubs] = {}
         self._lock, self._closed = threading.Lock(), False
 
     def close(self) -> None:
@@ -196,21 +214,21 @@ class Connection:
     ) -> Response:
         patience = patience or Patience(self.patience)
         while True:
-            address = self.route.address
+            way = self.route.way
             try:
-                return method(self._at(address))(request, timeout=DEADLINE, metadata=self._metadata)
+                return method(self._at(way))(request, timeout=DEADLINE, metadata=self._metadata)
             except grpc.RpcError as error:
-                self._recover(error, address, patience)
+                self._recover(error, way, patience)
                 on_repeat()
 
     def once(self, method: Callable[[Stubs], Any], request: Any) -> Iterator[Any]:
         """A streaming call that cannot be resumed or repeated. It yields the response or responses."""
-        address = self.route.address
+        way = self.route.way
         try:
-            answer = method(self._at(address))(request, metadata=self._metadata)
+            answer = method(self._at(way))(request, metadata=self._metadata)
             yield from answer if isinstance(answer, Iterator) else [answer]
         except grpc.RpcError as error:
-            raise translate(error, address) from None
+            raise translate(error, way.address) from None
 
     def stream(
         self,
@@ -227,11 +245,9 @@ class Connection:
         seconds = math.inf if persist else self.patience
         patience = Patience(seconds)
         while (left := until - time.monotonic()) > 0:
-            address = self.route.address
+            way = self.route.way
             timeout = left if left < math.inf else None
-            responses = method(self._at(address))(
-                request(), timeout=timeout, metadata=self._metadata
-            )
+            responses = method(self._at(way))(request(), timeout=timeout, metadata=self._metadata)
             try:
                 for response in responses:
                     patience = Patience(seconds)
@@ -239,23 +255,29 @@ class Connection:
                 return
             except grpc.RpcError as error:
                 if time.monotonic() < until:
-                    self._recover(error, address, patience)
+                    self._recover(error, way, patience)
             finally:
                 responses.cancel()
         raise WaitTimeoutError("the time for waiting ran out")
 
-    def _recover(self, error: grpc.RpcError, address: str, patience: Patience) -> None:
-        translated = translate(error, address)
+    def _recover(self, error: grpc.RpcError, way: Way, patience: Patience) -> None:
+        translated = translate(error, way.address)
         if isinstance(translated, UnavailableError | CertificateError):
-            self.route.failed(address, error)
+            self.route.failed(way, error)
         if not isinstance(translated, UnavailableError):
             raise translated from None
         patience.wait(translated)
 
-    def _at(self, address: str) -> Stubs:
+    def _at(self, way: Way) -> Stubs:
         with self._lock:
             if self._closed:
                 raise StateError("this client has been closed; make a new one")
-            if address not in self._stubs:
-                self._stubs[address] = Stubs(self._dial(address))
-            return self._stubs[address]
+            if way not in self._stubs:
+                self._stubs[way] = Stubs(self._open_channel(way))
+            return self._stubs[way]
+
+    def _open_channel(self, way: Way) -> grpc.Channel:
+        if self._dial is not None:
+            return self._dial(way.address)
+        arguments = channel_arguments(self.join, self._ping_seconds, way.proxy)
+        return grpc.secure_channel(way.address, *arguments)

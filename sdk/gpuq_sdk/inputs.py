@@ -1,6 +1,7 @@
 """Sends a workdir or an input to the store."""
 
 import os
+import socket
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ def send(
     progress: Callable[[str, int, int], None],
 ) -> None:
     # The same place, or the same names and sizes, are likely to hold the same bytes as last time.
-    place = blake3(os.uname().nodename.encode() + source.root)
+    place = blake3(socket.gethostname().encode() + source.root)
     shape = blake3()
     for relative, node in source.tree.nodes.items():
         shape.update(b"%s %d\0" % (b"" if source.single_file else relative, node.size))

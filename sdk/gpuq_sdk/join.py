@@ -4,6 +4,7 @@ import base64
 import binascii
 import os
 import re
+import socket
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -99,5 +100,5 @@ def with_port(address: str, default: int) -> str:
 
 def host_as_node() -> str:
     """The default node name: this machine's host name, made plain."""
-    short = os.uname().nodename.partition(".")[0]
+    short = socket.gethostname().partition(".")[0]
     return re.sub(r"[^A-Za-z0-9_-]", "-", short).strip("-") or "node"

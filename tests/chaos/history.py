@@ -12,6 +12,7 @@ from gpuq_sdk.v1.records_pb2 import JobRecord
 
 TTL = 6
 RESTART_SECONDS = 5
+KILLS = ("kill", "kill keeper", "kill both", "stop")
 
 
 class History:
@@ -53,6 +54,7 @@ class History:
             "jobs": dict(Counter(pb.JobState.Name(job.state)[10:] for job in final)),
             "attempts": dict(Counter(pb.Outcome.Name(each.outcome)[8:] for each in attempts)),
             "resumes": sum(event == "resumed" for _, _, _, event, _ in self.sightings()),
+            "deaths in mid-save": sum(event == "died" for _, _, _, event, _ in self.sightings()),
             "refused writes": sum(attempt.refused_writes for attempt in attempts),
         }
 
@@ -61,6 +63,7 @@ class History:
         yield from self._submits(versions)
         yield from self._fencing(versions, sightings)
         yield from self._losses(versions)
+        yield from self._failures(versions, sightings)
         yield from self._resumes(versions, sightings)
         yield from (
             f"promise 6: job {j} started beside the last"
@@ -68,7 +71,7 @@ class History:
             if e == "overlap"
         )
         for damage in self.read("damage"):
-            yield f"promise 8: a checkpoint of job {damage['id']} is gone: {damage['error']}"
+            yield f"promise 8: a snapshot of job {damage['id']} is gone: {damage['error']}"
         (end,) = self.read("end")
         yield from (f"promise 6: process {pid} was left behind" for pid in end["processes"])
         yield from (f"promise 7: {path} holds a key" for path in end["leaks"])
@@ -135,6 +138,9 @@ class History:
                 own = [fault for fault in during if fault["target"] == attempt.worker]
                 if not own and job.id not in no_overlap:
                     yield f"promise 4: attempt {attempt.number} of job {job.id} was lost for no fault"
+                is_killed = any(fault["how"] in KILLS for fault in own)
+                if not (is_killed or "silent" in attempt.message or job.id in no_overlap):
+                    yield f"promise 4: attempt {attempt.number} of job {job.id}: {attempt.message}"
                 if own and "silent" in attempt.message:
                     # Another fault may have been an outage, or part of a blackout: both give grace.
                     graces = (
@@ -144,6 +150,16 @@ class History:
                     )
                     if ended > max([own[-1]["began"] + TTL, *graces]) + 2:
                         yield f"promise 3: attempt {attempt.number} of job {job.id} was given up late"
+
+    def _failures(self, versions, sightings):
+        """Trouble with the coordinator or the store must end neither a job nor a worker."""
+        died = {(job, attempt) for _, job, attempt, event, _ in sightings if event == "died"}
+        for job in (records[-1] for records in versions.values()):
+            for attempt in job.attempts:
+                if attempt.outcome == pb.OUTCOME_FAILED and (job.id, attempt.number) not in died:
+                    yield f"promise 4: attempt {attempt.number} of job {job.id} failed: {attempt.message}"
+        for exit in self.read("exits"):
+            yield f"promise 4: {exit['worker']} exited after the fault {exit['after']}"
 
     def _resumes(self, versions, sightings):
         for _, job_id, attempt, event, words in sightings:

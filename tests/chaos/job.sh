@@ -1,6 +1,9 @@
-# A checkpointing job that writes down what it sees. Arguments: the history folder, and its steps.
+# A checkpointing job that writes down what it sees.
+# Arguments: the history folder, its steps, and the step in whose save its first attempts die.
 # Its files' length is 100 plus its attempt's number, so that a record in etcd shows who wrote them.
-history=$1 steps=$2
+history=$1 steps=$2 fatal_step=$3
+# A worker of the first release would resume from half a save.
+((GPUQ_ATTEMPT > 2 || FIRST_RELEASE)) && fatal_step=0
 say() { echo "$EPOCHREALTIME $GPUQ_JOB_ID $GPUQ_ATTEMPT $GPUQ_WORKER $*" >> "$history/jobs"; }
 
 if read -r last < "$history/$GPUQ_WORKER.pid" && [ -e "/proc/$last/cwd" ]; then
@@ -21,6 +24,11 @@ while ((step++ < steps)); do
     for file in a b; do
         printf "%-$((99 + GPUQ_ATTEMPT))s\n" "$step $GPUQ_JOB_ID $GPUQ_ATTEMPT" > "output/$file.pt"
         sleep 0.02
+        if ((step == fatal_step)); then
+            say died
+            ((GPUQ_JOB_ID % 2)) && kill -9 $$
+            exit 1
+        fi
     done
     flock -u 9
     echo "step $step"

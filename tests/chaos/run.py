@@ -3,50 +3,44 @@
 import itertools
 import json
 import random
-import sys
+import signal
 import threading
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import grpc
 import psutil
 from pyetcd import etcdrpc
 
+from gpuq_cli.local import parts
 from gpuq_coordinator.state.etcd import end_of
-from gpuq_sdk.errors import DamagedError, NotFoundError, UnavailableError
+from gpuq_sdk.errors import DamagedError
+from tests.chaos.guards import GUARDS, variables_without
 from tests.chaos.history import TTL, History
 from tests.rig import Link, Rig, Servers, background, until
-from tests.rig.rig import contents
+from tests.rig.releases import FIRST, variables_for, why_first_cannot_run
+from tests.rig.rig import contents, free_port
+from tests.rig.store_admin import StoreUser
 
 WORKERS = [f"node{node}-w{index}" for node in range(4) for index in range(2)]
 COORDINATORS, MEMBERS = ["one", "two"], ["etcd0", "etcd1", "etcd2"]
+FIRST_RELEASE_NODE = "node3"
 UNFINISHED = 12
-WITHOUT_GENERATION_CHECK = """
-from gpuq_coordinator import main
-from gpuq_coordinator.rules import attempts, views
-
-# Else a stale copy is told to end, and only by luck writes before it hears.
-def assignments(state, worker, followed, current=views.assignments):
-    message = current(state, worker, followed)
-    for job_id, generation in worker.reported:
-        if job_id in state.runs and job_id not in worker.holding:
-            message.assignments.add(fence={"job_id": job_id, "generation": generation})
-    return message
-
-attempts.is_open = lambda state, fence, worker: fence.job_id in state.runs
-views.assignments = assignments
-main.main()
-"""
+STORE_TROUBLES = ["full", "read-only", "keys refused"]
+REFUSALS = ["certificate expired", "token unknown"]
 
 
 class Chaos:
-    def __init__(self, folder, seed, stack, fenced):
+    def __init__(self, folder, seed, stack, without):
+        """`without` names a guard to take out of the product, if any."""
         self.seed, self.history = seed, History(folder / "history", seed)
         self._busy, self._lock, self._over = set(), threading.Lock(), threading.Event()
         self._count = 0
         # A stale copy can do harm only while the next attempt still runs.
-        self._steps = (2, 8) if fenced else (15, 20)
+        self._steps = (15, 20) if without == "generation-check" else (2, 8)
+        patch = variables_without(without, folder / "patch") if without else {}
         # The link of a member carries what its peers send it; a coordinator's, its calls to etcd.
         self._links = {
             n: stack.enter_context(closing(Link()))
@@ -56,27 +50,53 @@ class Chaos:
             closing(Servers(folder / "servers", etcd=False))
         )
         self._members = servers.start_members(3, lambda name, port: self._links[name].to(port))
-        store = {
+        self._store_user = StoreUser(servers)
+        shared = {
             "GPUQ_STORE": f"https://{self._links['store'].to(servers.config.store_port)}",
-            # Shorter than the faults, so that a leader that is cut off still has deletes to make.
-            "GPUQ_SECOND_LOOK": "3s",
+            # Longer than a fail-over and shorter than the longest cut, so that a leader that is cut
+            # off still has deletes to make when its successor has committed.
+            "GPUQ_SECOND_LOOK": "9s",
+            **self._store_user.variables,
+            **patch,
         }
         variables = {
-            name: store | {"GPUQ_ETCD": ",".join(map(self._links[name].to, self._members.values()))}
+            name: shared
+            | {"GPUQ_ETCD": ",".join(map(self._links[name].to, self._members.values()))}
             for name in COORDINATORS
         }
-        launcher = None if fenced else [sys.executable, "-c", WITHOUT_GENERATION_CHECK]
         self.rig = rig = stack.enter_context(
-            closing(Rig(folder, servers, variables, launcher, worker_ttl=TTL))
+            closing(Rig(folder, servers, variables, worker_ttl=TTL))
         )
+        expired = {"GPUQ_TLS_CERT": str(servers.expired_certificate(folder / "expired"))}
+        self._refusers = {
+            "certificate expired": self._start_stranger("expired", expired),
+            "token unknown": self._start_stranger("empty", {}),
+        }
         rig.ready()
+        has_old = not (without or why_first_cannot_run())
+        self._old = [name for name in WORKERS if has_old and name.startswith(FIRST_RELEASE_NODE)]
+        old = variables_for(FIRST, folder / "first-release") if self._old else {}
         for name in WORKERS:
             # With --coordinator, a worker follows no standby's pointer around its link.
             tunnel = ",".join(map(self._links[name].to, rig.ports.values()))
+            env = {**old, "FIRST_RELEASE": "1"} if name in self._old else patch
             rig.add_worker(
-                name, "--coordinator", tunnel, node=name[:5], link=self._links[name], wait=False
+                name,
+                "--coordinator",
+                tunnel,
+                node=name[:5],
+                link=self._links[name],
+                env=env,
+                wait=False,
             )
         rig.await_workers(*WORKERS)
+
+    def _start_stranger(self, name, variables):
+        """A coordinator of an empty cluster, which a worker can be led to. Returns its port."""
+        config = replace(self.rig.config, port=free_port(), prefix=name)
+        part = parts.coordinator(self.servers.cluster, config)
+        self.rig.start(replace(part, name=name, env=part.env | variables))
+        return config.port
 
     def run(self, seconds, faults, lanes):
         """Each lane makes one fault after another, drawn from a generator of its own."""
@@ -99,22 +119,18 @@ class Chaos:
 
     def workers_lane(self, generator):
         while self._goes_on():
-            how = generator.choice(
-                ["kill", "freeze", "cut", "reset", "kill keeper", "kill both", "stop"]
-            )
-            self._fault(
-                generator.choice(WORKERS), how, generator.choice([0.2, 0.5, 1, 1, 2, TTL + 3])
-            )
+            target = generator.choice(WORKERS)
+            kinds = ["kill", "freeze", "cut", "reset", "kill keeper", "kill both", "stop"]
+            # A worker of the first release exits when it is refused.
+            how = generator.choice(kinds if target in self._old else kinds + REFUSALS)
+            self._fault(target, how, generator.choice([0.2, 0.5, 1, 1, 2, TTL + 3]))
             time.sleep(generator.uniform(0, 0.6))
 
     def servers_lane(self, generator):
         while self._goes_on():
-            target = generator.choice([*COORDINATORS, *COORDINATORS, *MEMBERS, "store"])
-            self._fault(
-                target,
-                generator.choice(["kill", "freeze", "cut"]),
-                generator.choice([0.3, 1, 2, 7, 3 * TTL]),
-            )
+            target = generator.choice([*COORDINATORS, *COORDINATORS, *MEMBERS, "store", "store"])
+            kinds = ["kill", "freeze", "cut", *(STORE_TROUBLES if target == "store" else [])]
+            self._fault(target, generator.choice(kinds), generator.choice([0.3, 1, 2, 7, 3 * TTL]))
             time.sleep(generator.choice([0.5, 3, 4 * TTL]))
 
     def zombies_lane(self, generator):
@@ -126,36 +142,64 @@ class Chaos:
                 TTL + generator.uniform(2, 4),
             )
 
+    def refusals_lane(self, generator):
+        while self._goes_on():
+            self._fault(generator.choice(WORKERS), generator.choice(REFUSALS), 2)
+
+    def store_lane(self, generator):
+        while self._goes_on():
+            self._fault("store", generator.choice(STORE_TROUBLES), 4)
+            time.sleep(2)
+
     def _fault(self, target, how, seconds):
         with self._lock:
             if target in self._busy:
                 return
             self._busy.add(target)
             self._count += 1
-        owner, began = self.servers if target in (*MEMBERS, "store") else self.rig, time.time()
+        began = time.time()
+        with self._broken(target, how):
+            time.sleep(seconds)
+        self.history.note("faults", target=target, how=how, began=began, ended=time.time())
+        if target in WORKERS and self.rig.children[target].poll() is not None:
+            self.history.note("exits", worker=target, after=how)
+            self.rig.start(target)
+        with self._lock:
+            self._busy.remove(target)
+
+    @contextmanager
+    def _broken(self, target, how):
+        owner = self.servers if target in (*MEMBERS, "store") else self.rig
+        link = self._links[target]
         if how in ("kill keeper", "kill both"):
             with suppress(StopIteration, psutil.Error):  # A worker that is still starting has none.
                 owner.keeper(target).kill()
-        if how in ("kill", "kill both"):
-            owner.kill(target)
-        elif how == "stop":
-            owner.signal(target, 15)
-        elif how == "freeze":
-            owner.freeze(target)
-        elif how != "kill keeper":
-            self._links[target].cut()
-        time.sleep(seconds)
-        if how == "reset":
-            self._links[target].reset()
-        self._links[target].mend()
-        if how == "freeze":
-            owner.thaw(target)
-        elif how in ("kill", "kill both", "stop"):
+        if how in ("kill", "kill both", "stop"):
+            owner.signal(target, signal.SIGTERM if how == "stop" else signal.SIGKILL)
+            yield
             owner.kill(target)
             owner.start(target)
-        self.history.note("faults", target=target, how=how, began=began, ended=time.time())
-        with self._lock:
-            self._busy.remove(target)
+        elif how == "freeze":
+            owner.freeze(target)
+            yield
+            owner.thaw(target)
+        elif how in ("cut", "reset"):
+            link.cut()
+            yield
+            if how == "reset":
+                link.reset()
+            link.mend()
+        elif how in REFUSALS:
+            link.detours = dict.fromkeys(self.rig.ports.values(), self._refusers[how])
+            link.reset()
+            yield
+            link.detours = {}
+            link.reset()
+        elif how in STORE_TROUBLES:
+            with self._store_user.trouble(how):
+                yield
+        else:
+            yield
 
     def _submit_and_cancel(self):
         generator, client = (
@@ -169,11 +213,11 @@ class Chaos:
                 time.sleep(0.3)
             if not self._goes_on():
                 return
-            arguments, name = (
-                [str(self.history.folder), str(generator.randint(*self._steps))],
-                f"job{number}",
-            )
+            steps, name = generator.randint(*self._steps), f"job{number}"
+            fatal_step = generator.randint(1, steps) if generator.random() < 0.3 else 0
+            arguments = [str(self.history.folder), str(steps), str(fatal_step)]
             options = {"checkpoint_every": 0.5, "grace": 2, "no_overlap": generator.random() < 0.1}
+            options["retries"] = 2
             job = client.submit(
                 arguments, script=Path(__file__).with_name("job.sh"), name=name, **options
             )
@@ -181,7 +225,7 @@ class Chaos:
                 "submits",
                 id=job.id,
                 name=name,
-                steps=int(arguments[1]),
+                steps=steps,
                 no_overlap=options["no_overlap"],
             )
             if waiting and generator.random() < 0.1:
@@ -215,25 +259,24 @@ class Chaos:
             self._over.wait(0.05)
 
     def _check_pointers(self, job):
-        """Every checkpoint that the job still lists must be whole in the store."""
-        for number in (each.number for each in job.checkpoints if job.state.final):
+        """The result and every checkpoint that the job still lists must be whole in the store."""
+        for number in [each.number for each in job.checkpoints] + ([0] if job.result else []):
             folder = self.rig.folder / "pointers" / f"{job.id}-{number}"
             try:
-                self.rig.client.fetch(job.id, folder, checkpoint=number)
+                self.rig.client.fetch(job.id, folder, checkpoint=number or None)
             except DamagedError as error:
                 self.history.note("damage", id=job.id, error=str(error))
+            else:
+                if job.state == "COMPLETED" and not number:
+                    self.history.note("results", id=job.id, saved=(folder / "b.pt").read_text())
 
     def _settle(self):
         rig = self.rig
         with suppress(AssertionError):  # The checker names what is stuck.
             until(lambda: not rig.client.jobs(rig.unfinished), 120)
         for job in rig.client.jobs():
-            self._check_pointers(job)
-            with suppress(NotFoundError, UnavailableError):
-                if job.state == "COMPLETED":
-                    self.history.note(
-                        "results", id=job.id, saved=(rig.fetch(job.id) / "b.pt").read_text()
-                    )
+            if job.state.final:
+                self._check_pointers(job)
 
         def leftovers():
             found = []
@@ -245,18 +288,19 @@ class Chaos:
         with suppress(AssertionError):
             until(lambda: not leftovers(), 20)
         keys = [self.servers.cluster.secret(name).encode() for name in ("store", "admin")]
+        keys.append(self._store_user.variables["GPUQ_STORE_SECRET_KEY"].encode())
         files = contents(rig.folder / "nodes")
         leaks = [str(file) for file in files if any(key in files[file] for key in keys)]
         self.history.note("end", processes=leftovers(), leaks=leaks)
 
 
-def run(folder, seed, seconds=0, faults=0, fenced=True):
+def run(folder, seed, seconds=0, faults=0, without=None):
     """Returns the violations and the figures. The history stays in the folder."""
-    lanes = (
-        [Chaos.workers_lane] * 4 + [Chaos.servers_lane] * 2 if fenced else [Chaos.zombies_lane] * 2
-    )
+    lanes = [Chaos.workers_lane] * 4 + [Chaos.servers_lane] * 2
+    if without:
+        lanes = [getattr(Chaos, f"{GUARDS[without].lane}_lane")] * 2
     with ExitStack() as stack:
-        chaos = Chaos(folder, seed, stack, fenced)
+        chaos = Chaos(folder, seed, stack, without)
         chaos.run(seconds, faults, lanes)
     violations = list(chaos.history.violations())
     (folder / "history" / "violations.json").write_text(json.dumps(violations, indent=1))

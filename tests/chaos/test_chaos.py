@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from tests.chaos.guards import GUARDS
 from tests.chaos.run import run
 
 
@@ -13,6 +14,7 @@ def test_a_minute_of_chaos_breaks_no_promise(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_checker_fails_without_the_generation_check(tmp_path):
-    violations, _ = run(tmp_path, seed=1, seconds=60, fenced=False)
-    assert any(violation.startswith("promise 2") for violation in violations)
+@pytest.mark.parametrize("guard", GUARDS)
+def test_the_checker_fails_when_a_guard_is_taken_out(tmp_path, guard):
+    violations, _ = run(tmp_path, seed=1, seconds=60, without=guard)
+    assert any(violation.startswith(GUARDS[guard].violation) for violation in violations)

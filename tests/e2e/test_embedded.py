@@ -11,6 +11,7 @@ from gpuq_cli.local import certificates, programs
 from gpuq_cli.local.cluster import Cluster
 from gpuq_sdk.supervision import Part
 from tests.rig import is_alive, until
+from tests.rig.gpus import A10, DRIVER_MISMATCH, Gpus
 from tests.rig.rig import BIN, command_of, free_port, is_listening
 
 ROOT = Path(__file__).parents[2]
@@ -82,6 +83,17 @@ def test_a_certificate_is_renewed_before_it_lapses_and_follows_the_advertised_na
     assert certificate("a.example", 200) == first
     assert len({first, certificate("a.example", 300), certificate("b.example", 300)}) == 3
     assert cluster.ca.read_bytes() == ca
+
+
+def test_up_takes_temporary_keys_and_no_gpu_driver_is_asked_when_it_starts_no_worker(home, rig):
+    broken = Gpus(home.folder / "gpus", A10 | {"init": DRIVER_MISMATCH}).env
+    names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+    env = broken | dict(zip(names, rig.servers.temporary_keys("s3:*"), strict=True))
+    up = ["up", "--port", free_port(), "--store", f"https://127.0.0.1:{rig.config.store_port}"]
+    up += ["--store-ca", rig.servers.cluster.ca, "--prefix", f"up{home.mark}"]
+    assert "mismatch" in home.ctl(*up, env=env, expect=1).stderr
+    home.ctl(*up, "--workers", 0, env=env)
+    assert "takes writes" in home.ctl("doctor", expect=None).stdout
 
 
 def test_any_s3_store_will_do(home):

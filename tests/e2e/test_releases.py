@@ -1,7 +1,6 @@
 """Each earlier release's programs beside today's, taken from the repository's history."""
 
 import json
-import subprocess
 import sys
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ import pytest
 from gpuq_sdk.errors import StateError
 from tests.rig import until
 from tests.rig.projects import make_files
-from tests.rig.releases import FIRST, variables_for
+from tests.rig.releases import FIRST, variables_for, why_first_cannot_run
 from tests.rig.rig import gpuqctl
 
 SDK_PROGRAM = """
@@ -26,12 +25,9 @@ with Client() as client:
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
     """The variables under which this Python runs the first release in place of today's code."""
-    if sys.version_info >= (3, 14):
-        pytest.skip("the first release hangs on every transfer under Python 3.14")
-    try:
-        return variables_for(FIRST, tmp_path_factory.mktemp("release"))
-    except subprocess.CalledProcessError:
-        pytest.skip("this copy of the source has no history")
+    if why := why_first_cannot_run():
+        pytest.skip(why)
+    return variables_for(FIRST, tmp_path_factory.mktemp("release"))
 
 
 def test_the_first_releases_worker_command_line_and_sdk_work_with_todays_cluster(rig, old):

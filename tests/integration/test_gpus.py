@@ -1,7 +1,9 @@
+import subprocess
 import sys
 
 import pytest
 
+from gpuq_cli.local import parts
 from gpuq_sdk.supervision import Part
 from gpuq_sdk.units import GIB
 from gpuq_worker import gpu
@@ -60,6 +62,31 @@ def test_a_desktops_process_and_a_forbidden_neighbour_leave_a_gpu_usable(rig):
     )
     rig.add_worker("w", "--gpu", "1", env=gpus.env)
     assert rig.wait(rig.sh("true")).state == "COMPLETED"
+
+
+def test_a_worker_can_be_told_to_share_its_gpu_with_whatever_else_uses_it(rig):
+    gpus = Gpus(rig.folder / "gpus", A10 | {"processes": 1, "used": 2 * GIB})
+    rig.add_worker("w", "--gpu", "0", "--ignore-occupied", env=gpus.env)
+    assert rig.wait(rig.sh("true")).state == "COMPLETED"
+
+
+def test_each_mig_instance_is_a_gpu_of_its_own_size_that_no_job_joins_with_another(rig):
+    gpus = Gpus(rig.folder / "gpus", H100 | {"mig": 1, "total": NO_PERMISSION})
+    for index in (50, 52):
+        gpus.set(index, model=f"{H100['model']} MIG 1g.10gb", total=10 * GIB, load=NOT_SUPPORTED)
+
+    def listed(**variables):
+        command = [*parts.WORKER, "--list-gpus"]
+        return subprocess.check_output(command, env=rig.env | gpus.env | variables).split()
+
+    assert listed() == listed(CUDA_VISIBLE_DEVICES="0") == [b"100", b"102"]
+    assert listed(CUDA_VISIBLE_DEVICES="MIG-52") == [b"102"]
+    for index in ("100", "102"):
+        rig.add_worker(f"w{index}", "--gpu", index, node="box", env=gpus.env)
+    assert rig.worker("w102").gpu.memory_bytes == 10 * GIB
+    job = rig.wait(rig.sh("echo $CUDA_VISIBLE_DEVICES", worker="w102"))
+    assert rig.output(job.id) == "MIG-52\n"
+    assert "cannot join MIG instances" in rig.job(rig.sh("true", gpus=2)).message
 
 
 def test_our_own_jobs_use_of_the_gpu_does_not_hold_up_the_next(rig):

@@ -1,18 +1,12 @@
 """gpuq's own trouble ends no job, and is shown while it lasts."""
 
-import json
-import shutil
 import subprocess
 import sys
 import urllib.request
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
 
 import pytest
-from minio.credentials.providers import AssumeRoleProvider
 
-from gpuq_cli.local import certificates
-from gpuq_cli.local.cluster import Cluster
 from gpuq_coordinator.api import bridge
 from gpuq_sdk.errors import LimitError
 from gpuq_sdk.program import REFUSED
@@ -46,15 +40,16 @@ def check_that_it_ran_on(rig, job):
     assert rig.outcomes(job) == ["COMPLETED"]
 
 
-def test_an_expired_certificate_ends_no_job(rig):
+def test_an_expired_certificate_ends_no_job_nor_a_worker_that_restarts_meanwhile(rig):
     job, good = start_talking_job(rig), rig.parts["coordinator"]
-    old, real = Cluster(rig.folder / "old"), rig.servers.cluster
-    shutil.copytree(real.ca.parent, old.ca.parent)
-    old.certificate.unlink()
-    certificates.ensure(old, "127.0.0.1", datetime.now(UTC) - timedelta(days=366))
-    restart_coordinator(rig, replace(good, env=good.env | {"GPUQ_TLS_CERT": str(old.certificate)}))
+    rig.terminate(rig.add_worker("idle"))
+    expired = rig.servers.expired_certificate(rig.folder / "old")
+    restart_coordinator(rig, replace(good, env=good.env | {"GPUQ_TLS_CERT": str(expired)}))
     until(lambda: "has expired" in rig.log("w") and "saves are not being stored" in rig.log("w"))
+    rig.start("idle")
+    until(lambda: "has expired" in rig.log("idle"))
     restart_coordinator(rig, good)
+    rig.await_workers("idle")
     check_that_it_ran_on(rig, job)
 
 
@@ -82,20 +77,6 @@ def test_a_crash_does_not_exit_as_a_refusal_does():
     assert "ZeroDivisionError" in done.stderr and done.returncode not in (0, REFUSED)
 
 
-def temporary_keys(rig, *actions):
-    """Keys from MinIO's own token service, which allow only these actions."""
-    statement = {"Effect": "Allow", "Action": list(actions), "Resource": ["arn:aws:s3:::*"]}
-    keys = AssumeRoleProvider(
-        sts_endpoint=f"https://127.0.0.1:{rig.config.store_port}",
-        access_key="gpuq",
-        secret_key=rig.servers.cluster.secret("store"),
-        policy=json.dumps({"Version": "2012-10-17", "Statement": [statement]}),
-        region="us-east-1",
-        http_client=rig.servers.pool,
-    ).retrieve()
-    return keys.access_key, keys.secret_key, keys.session_token
-
-
 def restart_with(rig, good, variables):
     env = {k: v for k, v in good.env.items() if not k.endswith(("ACCESS_KEY", "SECRET_KEY"))}
     restart_coordinator(rig, replace(good, env=env | variables))
@@ -103,7 +84,7 @@ def restart_with(rig, good, variables):
 
 def use_keys(rig, good, *actions):
     names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-    restart_with(rig, good, dict(zip(names, temporary_keys(rig, *actions), strict=True)))
+    restart_with(rig, good, dict(zip(names, rig.servers.temporary_keys(*actions), strict=True)))
 
 
 @pytest.mark.parametrize("source", ["variables", "profile"])
@@ -113,7 +94,7 @@ def test_temporary_keys_work(rig, source):
         use_keys(rig, good, "s3:*")
     else:
         lines = "[lab]\naws_access_key_id={}\naws_secret_access_key={}\naws_session_token={}\n"
-        file.write_text(lines.format(*temporary_keys(rig, "s3:*")))
+        file.write_text(lines.format(*rig.servers.temporary_keys("s3:*")))
         restart_with(rig, good, {"AWS_PROFILE": "lab", "AWS_SHARED_CREDENTIALS_FILE": str(file)})
     rig.add_worker("w")
     job = rig.wait(rig.sh("echo 1 > output/a")).id
@@ -133,6 +114,13 @@ def test_a_store_that_refuses_writes_shows_in_status_doctor_and_the_metrics(rig)
     restart_coordinator(rig, good)
     check_that_it_ran_on(rig, job)
     assert not rig.job(job).notes
+
+
+def test_a_log_that_the_store_refuses_shows_in_status(rig):
+    use_keys(rig, rig.parts["coordinator"], "s3:Get*", "s3:List*")
+    rig.add_worker("w")
+    job = rig.sh("echo 0.9")
+    until(lambda: "its log is not being stored" in "".join(rig.job(job).notes))
 
 
 def test_a_store_that_refuses_deletes_shows_in_doctor_and_the_metrics(rig):

@@ -10,7 +10,7 @@ from gpuq_sdk.units import MIB
 
 H100 = {"model": "NVIDIA H100 80GB HBM3", "total": 81559 * MIB}
 A10 = {"model": "NVIDIA A10", "total": 23028 * MIB}
-NOT_SUPPORTED, NO_PERMISSION, GPU_IS_LOST = -3, -4, -15
+NOT_SUPPORTED, NO_PERMISSION, GPU_IS_LOST, DRIVER_MISMATCH = -3, -4, -15, -18
 
 
 class Gpus:

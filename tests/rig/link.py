@@ -11,6 +11,8 @@ class Link:
 
     def __init__(self, rate=None):
         self.rate = rate
+        self.detours = {}
+        """New connections to these ports go to others instead."""
         self.sent = 0
         self.received = 0
         self._up, self._down = threading.Event(), threading.Event()
@@ -63,7 +65,7 @@ class Link:
 
     def _join(self, near, port):
         with near, socket.socket() as far, suppress(OSError):
-            far.connect(("127.0.0.1", port))
+            far.connect(("127.0.0.1", self.detours.get(port, port)))
             for each in (near, far):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             with self._lock:

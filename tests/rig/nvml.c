@@ -25,11 +25,16 @@ static long long number(long gpu, const char *field) {
 
 #define READ(field, target) { long long n = number(gpu, field); if (n < 0) return -n; target = n; }
 
-int nvmlInitWithFlags(void) { return 0; }
+#define SLICE 50 /* Card 50 + k is MIG instance k of card 0, if 0.mig is set. */
+
+int nvmlInitWithFlags(void) { return -number(1, "init"); }
+int nvmlDeviceGetMigMode(long gpu, unsigned *now, unsigned *next) { *now = *next = number(gpu, "mig"); return 0; }
+int nvmlDeviceGetMaxMigDeviceCount(long gpu, unsigned *count) { *count = 7; return 0; }
+int nvmlDeviceGetMigDeviceHandleByIndex(long gpu, unsigned k, long *slice) { *slice = SLICE + k + 1; return number(*slice, "total") ? 0 : 6; }
 int nvmlDeviceGetCount_v2(unsigned *count) { for (*count = 0; number(*count + 1, "total");) ++*count; return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *gpu) { *gpu = index + 1; return -number(*gpu, "access"); }
 int nvmlDeviceGetHandleByUUID(const char *uuid, long *gpu) { *gpu = atol(uuid + 4) + 1; return -number(*gpu, "error"); }
-int nvmlDeviceGetUUID(long gpu, char *uuid) { sprintf(uuid, "GPU-%ld", gpu - 1); return 0; }
+int nvmlDeviceGetUUID(long gpu, char *uuid) { sprintf(uuid, "%s-%ld", gpu > SLICE ? "MIG" : "GPU", gpu - 1); return 0; }
 int nvmlDeviceGetName(long gpu, char *name, unsigned size) { return !text(gpu, "model", name, size); }
 int nvmlDeviceGetMemoryInfo(long gpu, u64 *memory) { READ("total", memory[0]) READ("used", memory[2]) return 0; }
 int nvmlDeviceGetUtilizationRates(long gpu, unsigned *load) { READ("load", *load) return 0; }

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,12 +13,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import grpc
 import psutil
 import urllib3
 from minio import Minio
+from minio.credentials.providers import AssumeRoleProvider
 from pyetcd import etcdrpc
 
 from gpuq_cli.local import certificates, parts, programs
@@ -212,6 +215,27 @@ class Servers(Processes):
             self.start(replace(part, name=name, command=[*part.command, *flags]))
         self.config = replace(self.config, etcd_port=ports["etcd0"])
         return ports
+
+    def expired_certificate(self, folder):
+        """For the cluster's own key."""
+        old = Cluster(folder)
+        shutil.copytree(self.cluster.tls, old.tls)
+        old.certificate.unlink()
+        certificates.ensure(old, "127.0.0.1", datetime.now(UTC) - timedelta(days=366))
+        return old.certificate
+
+    def temporary_keys(self, *actions):
+        """Keys from MinIO's own token service, which allow only these actions."""
+        statement = {"Effect": "Allow", "Action": list(actions), "Resource": ["arn:aws:s3:::*"]}
+        keys = AssumeRoleProvider(
+            sts_endpoint=f"https://127.0.0.1:{self.config.store_port}",
+            access_key="gpuq",
+            secret_key=self.cluster.secret("store"),
+            policy=json.dumps({"Version": "2012-10-17", "Statement": [statement]}),
+            region="us-east-1",
+            http_client=self.pool,
+        ).retrieve()
+        return keys.access_key, keys.secret_key, keys.session_token
 
     def etcd_channel(self, port=None):
         files = (self.cluster.ca, self.cluster.key, self.cluster.certificate)
@@ -426,6 +450,6 @@ class Rig(Processes):
 def gpuqctl(*arguments, expect=0, text=True, program=BIN / "gpuqctl", **options):
     command = [program, *(os.fsdecode(a) if isinstance(a, bytes) else str(a) for a in arguments)]
     done = subprocess.run(command, capture_output=True, text=text, timeout=150, **options)
-    assert done.returncode == expect, f"{command} exited {done.returncode}: {done.stderr}"
+    assert expect in (None, done.returncode), f"{command} exited {done.returncode}: {done.stderr}"
     assert "Traceback" not in str(done.stderr)
     return done

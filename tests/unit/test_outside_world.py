@@ -1,6 +1,8 @@
 """Stores' URLs, etcd's versions and failing disks, as their own documents describe them."""
 
 import errno
+import os
+from types import SimpleNamespace
 
 import pytest
 from minio.credentials.providers import StaticProvider
@@ -10,6 +12,7 @@ from gpuq_coordinator.storage.store import Store, StoreSettings, region_in
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.v1.job_pb2 import OUTCOME_LOST
 from gpuq_worker.attempt import endings
+from gpuq_worker.checkpoint.capture import writers
 
 
 @pytest.mark.parametrize(
@@ -50,3 +53,13 @@ def test_an_etcd_on_the_path_is_taken_only_if_it_is_new_enough(
 def test_a_failing_disk_is_the_nodes_fault_and_not_the_jobs(number):
     ending = endings.of_preparation(OSError(number, "failed"), "w")
     assert (ending.outcome, ending.node_fault) == (OUTCOME_LOST, True)
+
+
+def test_on_nfs_a_refused_lease_is_not_taken_for_a_writer(tmp_path, monkeypatch):
+    """There a lease is granted only while the server has delegated the file to this client."""
+    (file := tmp_path / "model.pt").touch()
+    mount = SimpleNamespace(mountpoint=str(tmp_path), fstype="nfs4")
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: [mount])
+    grants = iter([True])
+    monkeypatch.setattr(writers, "_lease", lambda descriptor: next(grants, False))
+    assert not writers.Writers(tmp_path, os.getpid).is_open(bytes(file))

@@ -6,7 +6,6 @@ only measured, never unpickled, and one that makes no sense gives fixed cuts.
 
 import io
 import json
-import os
 import struct
 import zipfile
 import zlib
@@ -36,7 +35,7 @@ def fixed(size: int) -> Iterator[int]:
 def pieces(file: IO[bytes], size: int) -> Iterator[int]:
     """Pieces' lengths. It leaves the file's position alone."""
     try:
-        spans = _tensors(_Window(file.fileno(), size)) if size > SMALL_FILE else []
+        spans = _tensors(_Window(file, size)) if size > SMALL_FILE else []
     except _MALFORMED:
         spans = []
     edges = {edge for start, end in spans if end - start >= MIN_TENSOR for edge in (start, end)}
@@ -46,7 +45,7 @@ def pieces(file: IO[bytes], size: int) -> Iterator[int]:
 
 def is_cut_short(file: IO[bytes], size: int) -> bool:
     """It starts like a zip or a safetensors file, but lacks the end that it promises."""
-    window = _Window(file.fileno(), size)
+    window = _Window(file, size)
     head = window.read(9)
     try:
         if head.startswith(ZIP_MAGIC):
@@ -92,8 +91,8 @@ def _zip_members(window: "_Window") -> list[tuple[int, int]]:
 class _Window(io.RawIOBase):
     """A file with a position of its own, that refuses a read too large for any real header."""
 
-    def __init__(self, descriptor: int, size: int) -> None:
-        self._descriptor, self.size, self._position = descriptor, size, 0
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self._file, self.size, self._position = file, size, 0
 
     def seekable(self) -> bool:
         return True
@@ -109,6 +108,11 @@ class _Window(io.RawIOBase):
         count = max(self.size - self._position, 0) if count is None or count < 0 else count
         if count > MAX_HEADER:
             raise ValueError("the header is too large")
-        data = os.pread(self._descriptor, count, self._position)
+        owners_position = self._file.tell()
+        try:
+            self._file.seek(self._position)
+            data = self._file.read(count)
+        finally:
+            self._file.seek(owners_position)
         self._position += len(data)
         return data

@@ -7,10 +7,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from urllib.parse import urlsplit
+from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import urllib3
 
+from gpuq_sdk import proxies
 from gpuq_sdk.errors import UnavailableError
 from gpuq_sdk.join import split_address
 from gpuq_sdk.units import KIB
@@ -26,7 +28,7 @@ class Http:
     def __init__(self, store_address: str = "", timeout: float = 30) -> None:
         """With `store_address` it connects there, as through a tunnel, but speaks to the URL's host."""
         self._store_address, self._timeout = store_address, timeout
-        self._pools: dict[tuple[str, str, str], urllib3.HTTPConnectionPool] = {}
+        self._pools: dict[tuple[str, ...], urllib3.HTTPConnectionPool] = {}
         self._lock = threading.Lock()
 
     def close(self) -> None:
@@ -54,8 +56,10 @@ class Http:
         parts = urlsplit(url)
         where = self._store_address or parts.netloc
         headers = {"Host": parts.netloc, **({"Content-Length": str(size)} if body else {})}
+        is_tls = parts.scheme == "https"
+        proxy = proxies.for_address(where) if is_tls else ""
         try:
-            response = self._pool(parts.scheme, parts.netloc, ca).urlopen(
+            response = self._pool(parts.scheme, parts.netloc, ca, proxy).urlopen(
                 method,
                 f"{parts.path}?{parts.query}",
                 body=body,
@@ -76,6 +80,8 @@ class Http:
                     response.close()
                 response.release_conn()
         except (urllib3.exceptions.HTTPError, OSError) as error:
+            if is_tls:
+                proxies.note_failure(where, proxy)
             cause = re.sub(r"^.*(?:\[Errno -?\d+\] |\): )", "", str(error))[:120]
             raise UnavailableError(
                 f"cannot reach the store at {where} ({cause}); check that it runs and that its "
@@ -89,26 +95,29 @@ class Http:
         why = f"{response.status} {code[1].decode() if code else response.reason}"
         raise UnavailableError(f"the store at {where} answered {why}; check its space and its keys")
 
-    def _pool(self, scheme: str, netloc: str, ca: str) -> urllib3.HTTPConnectionPool:
+    def _pool(self, scheme: str, netloc: str, ca: str, proxy: str) -> urllib3.HTTPConnectionPool:
+        key = scheme, netloc, ca, proxy
         with self._lock:
-            if (scheme, netloc, ca) not in self._pools:
-                host, port = split_address(self._store_address or netloc)
-                pool: urllib3.HTTPConnectionPool
+            if key not in self._pools:
+                options: dict[str, Any] = {
+                    "timeout": self._timeout,
+                    "maxsize": CONNECTIONS,
+                    "socket_options": _socket_options(),
+                }
                 if scheme == "https":
-                    context = ssl.create_default_context(cadata=ca or None)
-                    pool = urllib3.HTTPSConnectionPool(
-                        host,
-                        port,
-                        timeout=self._timeout,
-                        maxsize=CONNECTIONS,
-                        ssl_context=context,
-                        server_hostname=split_address(netloc)[0].strip("[]"),
-                    )
-                else:
-                    pool = urllib3.HTTPConnectionPool(host, port, self._timeout, CONNECTIONS)
-                pool.conn_kw["socket_options"] = _socket_options()
-                self._pools[scheme, netloc, ca] = pool
-            return self._pools[scheme, netloc, ca]
+                    options["ssl_context"] = ssl.create_default_context(cadata=ca or None)
+                    options["server_hostname"] = split_address(netloc)[0].strip("[]")
+                host, port = split_address(self._store_address or netloc)
+                self._pools[key] = _manager(proxy).connection_from_host(host, port, scheme, options)
+            return self._pools[key]
+
+
+def _manager(proxy: str) -> urllib3.PoolManager:
+    if not proxy:
+        return urllib3.PoolManager()
+    login = urllib3.util.parse_url(proxy).auth
+    headers = urllib3.make_headers(proxy_basic_auth=unquote(login)) if login else None
+    return urllib3.ProxyManager(proxy, proxy_headers=headers)
 
 
 def _socket_options() -> list[tuple[int, int, int]]:

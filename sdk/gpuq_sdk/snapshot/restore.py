@@ -7,7 +7,8 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from gpuq_sdk.files import reserve
+from gpuq_sdk.errors import StateError
+from gpuq_sdk.files import BINARY, NO_FOLLOW, reserve
 from gpuq_sdk.snapshot.manifest import MAX_CHUNK
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.v1.manifest_pb2 import (
@@ -18,7 +19,7 @@ from gpuq_sdk.v1.manifest_pb2 import (
     Piece,
 )
 
-_WRITE = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+_WRITE = os.O_WRONLY | os.O_CREAT | NO_FOLLOW | BINARY
 _Use = tuple[bytes, Entry, int, Piece]
 """A file's path and entry, and a piece with its place in that file."""
 
@@ -38,6 +39,8 @@ def restore(
     chosen = [
         (root + entry.path, entry) for entry in (reader.entries if entries is None else entries)
     ]
+    if os.name == "nt":
+        _check_windows_names([entry for _, entry in chosen])
     uses: dict[int, list[_Use]] = {}
     unfinished = []
     for path, entry in chosen:
@@ -68,6 +71,15 @@ def restore(
             _set_attributes(path, entry)
 
 
+def _check_windows_names(entries: list[Entry]) -> None:
+    """There, a backslash or a colon in a name could lead outside the folder."""
+    for entry in entries:
+        if b"\\" in entry.path or b":" in entry.path:
+            raise StateError(
+                f"Windows allows no file named {os.fsdecode(entry.path)}; fetch into a .tar file"
+            )
+
+
 def has_content(path: bytes, entry: Entry) -> bool:
     with open(path, "rb") as file:
         return os.fstat(file.fileno()).st_size == entry.size and all(
@@ -77,7 +89,8 @@ def has_content(path: bytes, entry: Entry) -> bool:
 
 def _has_piece(path: bytes, offset: int, piece: Piece) -> bool:
     with open(path, "rb") as file:
-        return blake3(os.pread(file.fileno(), piece.size, offset)).digest() == piece.hash
+        file.seek(offset)
+        return blake3(file.read(piece.size)).digest() == piece.hash
 
 
 def size_on_disk(entries: Sequence[Entry]) -> int:
@@ -106,20 +119,15 @@ def _create(path: bytes, entry: Entry, resume: bool) -> None:
 
 def _write(uses: list[_Use], plain: memoryview) -> int:
     for path, entry, offset, piece in uses:
-        descriptor = os.open(path, _WRITE, 0o600)
-        try:
-            data = plain[piece.offset : piece.offset + piece.size]
-            while data:
-                count = os.pwrite(descriptor, data, offset)
-                data, offset = data[count:], offset + count
-            if len(entry.pieces) == 1:
-                _set_attributes(descriptor, entry)
-        finally:
-            os.close(descriptor)
+        with open(os.open(path, _WRITE, 0o600), "wb") as file:
+            file.seek(offset)
+            file.write(plain[piece.offset : piece.offset + piece.size])
+        if len(entry.pieces) == 1:
+            _set_attributes(path, entry)
     return sum(piece.size for _, _, _, piece in uses)
 
 
-def _set_attributes(file: bytes | int, entry: Entry) -> None:
+def _set_attributes(file: bytes, entry: Entry) -> None:
     # A folder stays open to its owner, or it could not be moved or cleaned up.
     os.chmod(file, entry.mode & 0o777 | 0o700 * (entry.kind == ENTRY_KIND_FOLDER))
     os.utime(file, ns=(entry.mtime_ns, entry.mtime_ns))

@@ -9,6 +9,7 @@ from typing import IO, NamedTuple
 
 from blake3 import blake3
 
+from gpuq_sdk.files import BINARY, NO_BLOCK, NO_FOLLOW
 from gpuq_sdk.snapshot import cuts
 from gpuq_sdk.snapshot.manifest import check_count
 from gpuq_sdk.snapshot.writer import Writer
@@ -124,7 +125,7 @@ def open_file(path: bytes) -> IO[bytes]:
 
     It leaves the access time alone, since that tells whether a job has read its checkpoint.
     """
-    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    flags = os.O_RDONLY | NO_FOLLOW | NO_BLOCK | BINARY
     try:
         descriptor = os.open(path, flags | getattr(os, "O_NOATIME", 0))
     except PermissionError:  # Only a file's owner may ask for that.

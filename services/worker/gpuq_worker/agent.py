@@ -1,6 +1,7 @@
 """One worker: it holds the attempts that the coordinator says it should, and reports them."""
 
 import asyncio
+import hashlib
 import json
 import logging
 import os
@@ -10,6 +11,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from gpuq_sdk import features
 from gpuq_sdk.connection import Connection, Route
@@ -56,6 +58,7 @@ class Settings:
     python: str
     cache_size: int
     exit_when_idle: float
+    ignore_occupied: bool
 
 
 class Agent:
@@ -64,7 +67,11 @@ class Agent:
         join = settings.join
         route = Route(list(join.addresses), follow_leader=not settings.through_tunnel)
         connection = Connection(join, ping_seconds=15, route=route)
-        self._stream = Stream(join, route, self)
+        self._cluster_file, self._joined_file = self._folder / "cluster", self._folder / "joined"
+        self._cluster_id = _read_if_present(self._cluster_file)
+        self._join_digest = hashlib.sha256(join.ca + join.token.encode()).hexdigest()
+        has_joined = _read_if_present(self._joined_file) == self._join_digest
+        self._stream = Stream(join, route, self, self._cluster_id if has_joined else "")
         folders = Folders(node, self._folder / "spare")
         self._site = Site(
             name=settings.name,
@@ -73,7 +80,13 @@ class Agent:
             folders=folders,
             cache=Cache(node, settings.cache_size),
             keeper=KeeperClient(node.root, node.run_dir),
-            health=Health(node, settings.gpu, connection, lambda: self._stream.report(True)),
+            health=Health(
+                node,
+                settings.gpu,
+                connection,
+                lambda: self._stream.report(True),
+                settings.ignore_occupied,
+            ),
             connection=connection,
             http=Http(join.store_address),
             python=NodePython(settings.python, self._folder / "python", folders.discard),
@@ -82,8 +95,6 @@ class Agent:
         )
         self._site.attempts.mkdir(exist_ok=True)
         self._prefetcher = Prefetcher(self._site)
-        self._cluster_file = self._folder / "cluster"
-        self._cluster_id = self._cluster_file.read_text() if self._cluster_file.exists() else ""
         self._process_id = secrets.token_hex(8)
         self._attempts: dict[tuple[int, int], Attempt] = {}
         self._reserved: set[int] = set()
@@ -172,6 +183,9 @@ class Agent:
 
     def on_welcome(self, welcome: wire.Welcome) -> None:
         self._site.features = frozenset(welcome.features)
+        if _read_if_present(self._joined_file) != self._join_digest:
+            with suppress(OSError):  # Without it, only a restart is less patient with a refusal.
+                write_private(self._joined_file, self._join_digest)
         if welcome.cluster_id == self._cluster_id:
             return
         # Another cluster, or one restored from a backup: its ids mean other jobs.
@@ -293,3 +307,7 @@ class Agent:
                 self._cached = cached
                 self._stream.report(False)
             await asyncio.sleep(CHORE_SECONDS if self._stream.connected else CHORE_SECONDS / 10)
+
+
+def _read_if_present(file: Path) -> str:
+    return file.read_text() if file.exists() else ""

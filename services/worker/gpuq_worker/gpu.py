@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import pynvml
 
+from gpuq_sdk.contract import MIG_PREFIX
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.units import GIB, format_size
 from gpuq_sdk.v1.fleet_pb2 import Gpu
@@ -19,7 +20,10 @@ T = TypeVar("T")
 HANG_SECONDS = 5
 FOREIGN_MEMORY = GIB
 FOREIGN_LOAD = 15
+# NVML gives MIG instances no index, so those of GPU 0 get 100, 101 and so on.
+MIG_STRIDE = 100
 _UNSUPPORTED = (
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,  # A MIG instance answers so about its card's sensors.
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
     pynvml.NVML_ERROR_NO_PERMISSION,
@@ -85,8 +89,17 @@ def visible(gpus: list[Gpu]) -> list[Gpu]:
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return gpus
     words = [word.strip() for word in listed.split(",")]
-    uuids = tuple(word for word in words if word.startswith("GPU-"))
-    return [gpu for gpu in gpus if str(gpu.index) in words or gpu.uuid.startswith(uuids)]
+    uuids = tuple(word for word in words if word.startswith(("GPU-", MIG_PREFIX)))
+    return [gpu for gpu in gpus if str(_card_of(gpu)) in words or gpu.uuid.startswith(uuids)]
+
+
+def _card_of(gpu: Gpu) -> int:
+    return gpu.index // MIG_STRIDE - 1 if gpu.uuid.startswith(MIG_PREFIX) else gpu.index
+
+
+def cuda_name(gpu: Gpu) -> str:
+    """What stands for it in CUDA_VISIBLE_DEVICES."""
+    return gpu.uuid if gpu.uuid.startswith(MIG_PREFIX) else str(gpu.index)
 
 
 def model_class(model: str) -> str:
@@ -122,16 +135,42 @@ def _discover() -> list[Gpu]:
     for index in range(pynvml.nvmlDeviceGetCount()):
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            memory = _memory(handle)
-            uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+            found += (
+                _mig_instances(index, handle) if _is_split(handle) else [_describe(index, handle)]
+            )
         except pynvml.NVMLError as error:
             # One GPU that is lost or forbidden must not take its neighbours out of service.
-            if error.value in _OF_ONE_GPU:
-                continue
-            raise
+            if error.value not in _OF_ONE_GPU:
+                raise
+    return found
+
+
+def _describe(index: int, handle: Any) -> Gpu:
+    memory = _memory(handle)
+    return Gpu(
+        index=index,
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        model=pynvml.nvmlDeviceGetName(handle),
         # A GPU that reports no memory, like the GB10, shares the system's.
-        size = memory.total if memory else ram_bytes()
-        found.append(Gpu(index=index, uuid=uuid, model=model, memory_bytes=size))
+        memory_bytes=memory.total if memory else ram_bytes(),
+    )
+
+
+def _is_split(handle: Any) -> bool:
+    modes = _optional(pynvml.nvmlDeviceGetMigMode, handle)
+    return bool(modes) and modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+
+
+def _mig_instances(index: int, handle: Any) -> list[Gpu]:
+    found = []
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        try:
+            instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
+        except pynvml.NVMLError as error:
+            if error.value not in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_NO_PERMISSION):
+                raise
+        else:
+            found.append(_describe(MIG_STRIDE * (index + 1) + slot, instance))
     return found
 
 

@@ -29,10 +29,15 @@ UNCHECKED = "has not reached the store yet"
 
 class Health:
     def __init__(
-        self, node: Node, gpu: Gpu | None, connection: Connection, on_change: Callable[[], None]
+        self,
+        node: Node,
+        gpu: Gpu | None,
+        connection: Connection,
+        on_change: Callable[[], None],
+        ignore_occupied: bool,
     ) -> None:
         self._node, self._gpu, self._connection, self._on_change = node, gpu, connection, on_change
-        self.occupied = ""
+        self._ignore_occupied, self.occupied = ignore_occupied, ""
         self._reading = gpus.Reading()
         self._pending: Future[gpus.Reading] | None = None
         self._store_fault, self._disk_fault = UNCHECKED, ""
@@ -79,7 +84,7 @@ class Health:
             await asyncio.wait([reading], timeout=gpus.HANG_SECONDS)
             hung = gpus.Reading(fault="NVML does not answer; check the driver with nvidia-smi")
             self._reading = reading.result() if reading.done() else hung
-            if asked_at > self._used_until + LAG_SECONDS:
+            if asked_at > self._used_until + LAG_SECONDS and not self._ignore_occupied:
                 self.occupied = self._reading.use
         free = self._node.disk_free()
         full = (

@@ -24,6 +24,8 @@ from gpuq_worker.prepare.environments.interpreter import find_python
 
 SELF = [sys.executable, "-P", "-m", "gpuq_worker"]
 _M_ARENA_MAX = -8
+# Left out while off, or a running worker of the first release would seem to have other settings.
+_LATER_FLAGS = ("log_debug", "ignore_occupied")
 
 
 @click.command(context_settings={"show_default": True})
@@ -38,6 +40,7 @@ _M_ARENA_MAX = -8
 @setting("--python", default="", help="What `python` means to jobs.")
 @setting("--coordinator", default="", help="Dial HOST:PORT instead, as through a tunnel.")
 @setting("--store-address", default="", help="Reach the store at HOST:PORT, as through a tunnel.")
+@setting("--ignore-occupied", is_flag=True, help="Take jobs although something else uses the GPU.")
 @setting("--require-approval", is_flag=True, help="Run a job only after `gpuqctl approve`.")
 @setting("--approval-timeout", type=DURATION, default="60s", help="Then it counts as rejected.")
 @setting("--allow-user", multiple=True, help="Run only this user's jobs; may be repeated.")
@@ -148,6 +151,8 @@ def _variables(flags: dict[str, Any], **changes: Any) -> dict[str, str]:
     """The flags as the environment of another gpuq-worker, where `ps` does not show the token."""
     variables = {}
     for name, value in sorted((flags | changes).items()):
+        if name in _LATER_FLAGS and not value:
+            continue
         text = " ".join(value) if isinstance(value, list) else "" if value is None else str(value)
         variables["GPUQ_CLASS" if name == "classes" else f"GPUQ_{name.upper()}"] = text
     return variables
@@ -171,6 +176,7 @@ def _work(flags: dict[str, Any], join: Join, node: Node, name: str, gpu: Gpu | N
         python=flags["python"],
         cache_size=flags["cache_size"],
         exit_when_idle=flags["exit_when_idle"],
+        ignore_occupied=flags["ignore_occupied"],
     )
 
     async def work() -> None:

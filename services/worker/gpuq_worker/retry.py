@@ -23,7 +23,7 @@ def in_transfer(error: GpuqError) -> bool:
 
 
 def on_stream(error: GpuqError, has_joined: bool, by_another_cluster: bool) -> bool:
-    """A worker that has not joined yet has no job, and its user is waiting to hear what is wrong."""
+    """A worker that has never joined has no job, and its user is waiting to hear what is wrong."""
     if isinstance(error, errors.CertificateError | errors.StateError):
         return has_joined
     if isinstance(error, errors.AuthenticationError):

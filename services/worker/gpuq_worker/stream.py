@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import grpc
 
-from gpuq_sdk.connection import Route, authorization, channel_arguments, translate
+from gpuq_sdk.connection import Route, Way, authorization, channel_arguments, translate
 from gpuq_sdk.contract import BEATS_PER_TTL, CLUSTER_METADATA
 from gpuq_sdk.errors import UnavailableError
 from gpuq_sdk.v1 import worker_service_pb2 as wire
@@ -35,7 +35,8 @@ class Holder(Protocol):
 
 
 class Stream:
-    def __init__(self, join: Join, route: Route, holder: Holder) -> None:
+    def __init__(self, join: Join, route: Route, holder: Holder, cluster_id: str = "") -> None:
+        """`cluster_id` is the cluster that has welcomed this worker with this join string before."""
         self._join, self._route, self._holder = join, route, holder
         self.ttl = 15.0
         self.connected = False
@@ -43,8 +44,7 @@ class Stream:
         self._lost_after = float("inf")
         self._beat_at = self._report_at = float("inf")
         self._connected_at = now()
-        self._cluster_id = ""
-        """The one that last welcomed this process."""
+        self._cluster_id = cluster_id
         self._unanswered = 0
         self._stirred = asyncio.Event()
 
@@ -57,35 +57,35 @@ class Stream:
     async def run(self) -> None:
         """Returns when the coordinator lets this worker leave. Raises if it refuses it for good."""
         while True:
-            address = self._route.address
+            way = self._route.way
             try:
-                return await self._session(address)
+                return await self._session(way)
             except grpc.aio.AioRpcError as error:
-                cause = translate(error, address)
+                cause = translate(error, way.address)
                 refuser = dict(error.trailing_metadata() or ()).get(CLUSTER_METADATA)
                 by_another = refuser not in (None, self._cluster_id)
                 if not retry.on_stream(cause, bool(self._cluster_id), by_another):
                     raise cause from None
-                self._broke(address, str(cause), error)
+                self._broke(way, str(cause), error)
             except (UnavailableError, TimeoutError, asyncio.InvalidStateError) as error:
-                self._broke(address, str(error) or f"{address} does not answer")
+                self._broke(way, str(error) or f"{way.address} does not answer")
             # Slower and slower, or a large fleet would swamp a coordinator that is starting. But
             # within a heartbeat: after an outage, the coordinator waits only two TTLs for us.
             pause = min(0.1 + (now() - self._connected_at) / 4, self.ttl / 10)
             await asyncio.sleep(pause * random.uniform(0.2, 1))
 
-    def _broke(self, address: str, why: str, error: Any = None) -> None:
+    def _broke(self, way: Way, why: str, error: Any = None) -> None:
         if why != self.complaint:
             log.warning("%s", why)
         if self.connected:
             self._connected_at = now()
         self.connected, self.complaint = False, why
-        self._route.failed(address, error)
+        self._route.failed(way, error)
 
-    async def _session(self, address: str) -> None:
-        credentials, options = channel_arguments(self._join, ping_seconds=max(self.ttl / 3, 1))
+    async def _session(self, way: Way) -> None:
+        credentials, options = channel_arguments(self._join, max(self.ttl / 3, 1), way.proxy)
         options.append(("grpc.http2.bdp_probe", 0))  # Its pings would outnumber the beats.
-        async with grpc.aio.secure_channel(address, credentials, options) as channel:
+        async with grpc.aio.secure_channel(way.address, credentials, options) as channel:
             stub: Any = WorkerServiceStub(channel)
             call = stub.Connect(metadata=authorization(self._join))
             sent_at, self._report_at = now(), float("inf")
@@ -95,7 +95,7 @@ class Stream:
                 first = await call.read()
             if first is grpc.aio.EOF:
                 raise UnavailableError("the coordinator closed the stream")
-            log.info("connected to %s", address)
+            log.info("connected to %s", way.address)
             self.ttl, self.connected, self.complaint = first.welcome.ttl_seconds, True, ""
             self._beat_at, self._unanswered = sent_at + self._interval, 0
             self._cluster_id = first.welcome.cluster_id

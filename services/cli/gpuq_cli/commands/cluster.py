@@ -61,6 +61,10 @@ option = click.option
 @setting(
     "--store-secret-key", also="AWS_SECRET_ACCESS_KEY", metavar="K", help="That store's secret key."
 )
+@setting("--store-session-token", metavar="T", help="With temporary keys, their session token.")
+@setting(
+    "--store-profile", also="AWS_PROFILE", metavar="P", help="Or a profile in ~/.aws/credentials."
+)
 @setting("--worker-ttl", type=DURATION, help="How long a worker may be silent (15s).")
 @setting("--upload-timeout", type=DURATION, help="How long an input's upload may stall (10m).")
 @setting("--keep", type=DURATION, help="Remove jobs this long after they end (0: never).")

@@ -38,6 +38,8 @@ class Config:
     store_region: str = ""
     store_access_key: str = ""
     store_secret_key: str = ""
+    store_session_token: str = ""
+    store_profile: str = ""
     bucket: str = "gpuq"
     prefix: str = "gpuq"
     worker_ttl: float = 15

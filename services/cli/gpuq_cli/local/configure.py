@@ -18,7 +18,8 @@ from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.join import host_as_node, split_address
 
 _ONLY_WITH_STORE = ("store_public_url", "store_ca")
-_FROM_ENVIRONMENT = ("store_access_key", "store_secret_key", "store_region")
+_KEYS = ("store_access_key", "store_secret_key", "store_session_token", "store_profile")
+_FROM_ENVIRONMENT = (*_KEYS, "store_region")
 
 
 def configure(cluster: Cluster, flags: dict[str, Any], note: Callable[[str], None]) -> Config:
@@ -27,6 +28,12 @@ def configure(cluster: Cluster, flags: dict[str, Any], note: Callable[[str], Non
     # A shell's AWS_* variables may be for anything, so they count only beside --store.
     for name in () if flags.get("store") else _FROM_ENVIRONMENT:
         flags.pop(name, None)
+    if flags.get("store_access_key") or flags.get("store_profile"):
+        flags = dict.fromkeys(_KEYS, "") | flags  # No part of the earlier keys goes with new ones.
+    if flags.get("store_access_key", "") == os.environ.get("AWS_ACCESS_KEY_ID") != "":
+        flags["store_session_token"] = flags["store_session_token"] or os.environ.get(
+            "AWS_SESSION_TOKEN", ""
+        )
     config = replace(old or Config(node=host_as_node()), **flags)
     _check(config, old, flags)
     if config.python and not (found := shutil.which(os.path.expanduser(config.python))):
@@ -66,9 +73,10 @@ def _check(config: Config, old: Config | None, flags: dict[str, Any]) -> None:
         raise InvalidArgumentError(
             "a bucket's name has 3 to 63 lower-case letters, digits, . and -"
         )
-    if config.store and not (config.store_access_key and config.store_secret_key):
+    has_keys = config.store_access_key and config.store_secret_key
+    if config.store and not (has_keys or config.store_profile):
         raise InvalidArgumentError(
-            "--store needs keys; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            "--store needs keys; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
         )
     if not config.store and (given := [name for name in _ONLY_WITH_STORE if flags.get(name)]):
         raise InvalidArgumentError(f"--{given[0].replace('_', '-')} needs --store URL")

@@ -81,6 +81,8 @@ def coordinator(cluster: Cluster, config: Config) -> Part:
         "store_region": config.store_region if external else "us-east-1",
         "store_access_key": config.store_access_key if external else "gpuq",
         "store_secret_key": config.store_secret_key if external else cluster.secret("store"),
+        "store_session_token": config.store_session_token if external else "",
+        "store_profile": config.store_profile if external else "",
         "bucket": config.bucket,
         "prefix": config.prefix,
         "listen": f"{config.listen_host}:{config.port}",

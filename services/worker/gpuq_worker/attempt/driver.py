@@ -37,10 +37,11 @@ class Attempt:
         self.state: states.State = states.Preparing() if launch else states.Storing()
         self.removed = asyncio.Event()
         """Set once its folder is gone."""
-        self.store_trouble = StoreTrouble(self._on_store_trouble)
+        self.store_trouble = StoreTrouble("its saves are not being stored", self._on_store_trouble)
+        self._log_trouble = StoreTrouble("its log is not being stored", self._on_store_trouble)
         self._group, self._killed = asyncio.TaskGroup(), asyncio.Event()
         self._chores = Chores(str(self), lambda: site.on_change(False))
-        self._downloads, self._log_uploads = site.remote(), site.remote()
+        self._downloads, self._log_uploads = site.remote(), site.remote(self._log_trouble.note)
         self._uploads = site.remote(self.store_trouble.note)
         self._workspace = Workspace(site, fence, launch or wire.Launch(), self._downloads)
         self._log = LogSender(self._workspace.log, fence, self._log_uploads)
@@ -80,6 +81,7 @@ class Attempt:
             report.silent_seconds = silent_seconds
         self._saving.describe(report, endings.text)
         troubles = [self.store_trouble.text, *self._chores.failures.values(), report.trouble]
+        troubles.append(self._log_trouble.text)
         report.trouble = endings.text(next(filter(None, troubles), ""))
         return report
 
@@ -260,8 +262,8 @@ class Attempt:
         for remote in (self._downloads, self._uploads, self._log_uploads):
             remote.stop.set()
 
-    def _on_store_trouble(self) -> None:
-        log.warning("%s: %s", self, self.store_trouble.text or "its saves are being stored again")
+    def _on_store_trouble(self, trouble: StoreTrouble) -> None:
+        log.warning("%s: %s", self, trouble.text or "the store takes its uploads again")
         self._site.on_change(False)
 
     def _save_record(self) -> None:

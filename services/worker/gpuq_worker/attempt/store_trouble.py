@@ -10,8 +10,8 @@ WORTH_TELLING_SECONDS = 5
 
 
 class StoreTrouble:
-    def __init__(self, on_change: Callable[[], None]) -> None:
-        self._on_change = on_change
+    def __init__(self, complaint: str, on_change: Callable[["StoreTrouble"], None]) -> None:
+        self.complaint, self._on_change = complaint, on_change
         self._since = math.inf
         self.text = ""
 
@@ -23,7 +23,7 @@ class StoreTrouble:
         """Call after each step that fails, and with "" after one that succeeds again."""
         self._since = min(self._since, now()) if cause else math.inf
         lasting = self.seconds > WORTH_TELLING_SECONDS
-        text = f"its saves are not being stored: {cause}" if lasting else ""
+        text = f"{self.complaint}: {cause}" if lasting else ""
         if text != self.text:
             self.text = text
-            self._on_change()
+            self._on_change(self)

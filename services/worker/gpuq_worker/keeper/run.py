@@ -207,6 +207,9 @@ class Run:
                     self._kill_at = self._term_at + min(self.order.grace, LEFTOVER_GRACE)
 
     def _finish(self) -> None:
+        number = self.order.stop_signal
+        if self._termination.is_blind and self.exit.status in (-number, 128 + number):
+            self.exit.handled = False
         while self.pump():
             pass
         if self.output is not None:

@@ -97,6 +97,8 @@ class Termination:
     """
 
     def __init__(self) -> None:
+        self.is_blind = False
+        """/proc shows no handlers, as under gVisor, so any program may have one."""
         self.handled = False
         """A program with only shells above it caught the signal."""
         self.cut_off: set[int] = set()
@@ -108,6 +110,8 @@ class Termination:
         """Signals those that are due. Call it again whenever one may have exited."""
         processes, first = everyone(), not self._told
         children, due = _by_parent(processes), []
+        # The root is a keeper, which always has handlers.
+        self.is_blind = not any(process.caught for process in processes if process.pid == root)
         self._savers &= {process.pid for process in processes if not process.zombie}
         front = [(process, first) for process in children.get(root, ())]
         for process, only_shells_above in front:
@@ -115,8 +119,9 @@ class Termination:
                 continue
             due.append(process)
             shell = _is_shell(process.pid)
-            if process.catches(number) and not shell:
-                self._savers.add(process.pid)
+            if (self.is_blind or process.catches(number)) and not shell:
+                if not (self.is_blind and _reads_a_pipe(process.pid)):
+                    self._savers.add(process.pid)
                 self.handled |= only_shells_above
             else:
                 front += [
@@ -137,13 +142,21 @@ def open_for_writing(pid: int) -> set[int]:
     """The inodes of the files that a process can write to."""
     inodes = set()
     with suppress(OSError):
-        for link in (f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd")):
+        for name in os.listdir(f"/proc/{pid}/fd"):
             with suppress(OSError):
-                if os.lstat(link).st_mode & 0o200 and os.readlink(link).startswith("/"):
+                link = f"/proc/{pid}/fd/{name}"
+                if os.readlink(link).startswith("/") and _is_writable(pid, name):
                     inodes.add(os.stat(link).st_ino)
         with open(f"/proc/{pid}/maps", "rb") as maps:
             inodes.update(int(f[4]) for f in map(bytes.split, maps) if f[1][1::2] == b"ws")
     return inodes
+
+
+def _is_writable(pid: int, descriptor: str) -> bool:
+    """From fdinfo, since under gVisor the mode of a descriptor's link does not tell."""
+    with open(f"/proc/{pid}/fdinfo/{descriptor}", "rb") as file:
+        flags = file.read().partition(b"flags:")[2].split()
+    return not flags or int(flags[0], 8) & os.O_ACCMODE != os.O_RDONLY
 
 
 def _reads_a_pipe(pid: int) -> bool:

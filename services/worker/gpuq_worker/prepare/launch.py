@@ -6,6 +6,7 @@ import shlex
 
 from gpuq_sdk.contract import CHECKPOINT_PLACEHOLDER
 from gpuq_sdk.v1.job_pb2 import Script
+from gpuq_worker.gpu import cuda_name
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.runtime.process import Command
 
@@ -85,7 +86,7 @@ def variables(workspace: Workspace) -> dict[str, str]:
     for name, value in launch.params.items():
         env[f"GPUQ_PARAM_{name.upper()}"] = value
     return env | {
-        "CUDA_VISIBLE_DEVICES": ",".join(str(gpu.index) for gpu in launch.gpus),
+        "CUDA_VISIBLE_DEVICES": ",".join(map(cuda_name, launch.gpus)),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "GPUQ_JOB_ID": str(workspace.fence.job_id),
         "GPUQ_ATTEMPT": str(workspace.fence.generation),

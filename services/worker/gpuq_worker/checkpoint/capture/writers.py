@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from gpuq_sdk.snapshot.tree import open_file
 from gpuq_worker.keeper import tree as processes
 
@@ -23,7 +25,7 @@ class Writers:
         probe = scratch / "lease-probe"
         probe.touch()
         with probe.open("rb") as file:
-            self.has_leases = _lease(file.fileno()) is True
+            self.has_leases = _lease(file.fileno()) is True and not _is_remote(scratch)
         probe.unlink()
 
     def exclude(self, descriptor: int) -> bool:
@@ -59,6 +61,14 @@ class Writers:
     def _from_proc(self) -> set[int]:
         tree = processes.descendants(self._keeper_pid())
         return set().union(*(processes.open_for_writing(process.pid) for process in tree))
+
+
+def _is_remote(folder: Path) -> bool:
+    """NFS and SMB refuse a lease whenever the server has not delegated the file, writer or not."""
+    mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    real = folder.resolve()
+    kind = next((mounts[path] for path in (real, *real.parents) if path in mounts), "")
+    return kind.startswith(("nfs", "cifs", "smb"))
 
 
 def _lease(descriptor: int) -> bool | None:

@@ -1,0 +1,37 @@
+"""Chooses between a direct connection and the proxy that HTTPS_PROXY names.
+
+A machine often has a proxy for the internet and a direct route to its cluster, without saying so in
+NO_PROXY. So an address is first dialled directly, and each failure to connect switches to the other
+way. The proxy only relays TLS, and sees neither tokens nor data.
+"""
+
+import os
+
+from gpuq_sdk.join import is_loopback, split_address
+
+_through_proxy: dict[str, bool] = {}
+"""By address. The entry under "" is the latest choice, which a new address starts with."""
+
+
+def for_address(address: str) -> str:
+    """The proxy's URL for the next connection to HOST:PORT, or "" to dial it directly."""
+    if not _through_proxy.get(address, _through_proxy.get("")):
+        return ""
+    return _configured_for(address)
+
+
+def note_failure(address: str, proxy: str) -> None:
+    """Call when a connection could not be made in the way that for_address() gave."""
+    if proxy or _configured_for(address):
+        _through_proxy[address] = _through_proxy[""] = not proxy
+
+
+def _configured_for(address: str) -> str:
+    url = os.environ.get("https_proxy") or os.environ.get("HTTPS_PROXY")
+    if not url or is_loopback(split_address(address)[0]):
+        return ""
+    from urllib.request import proxy_bypass  # Only here, since it slows every command's start.
+
+    if proxy_bypass(address):
+        return ""
+    return url if "://" in url else f"http://{url}"

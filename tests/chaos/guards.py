@@ -1,0 +1,74 @@
+"""Guards that can be taken out of the product, to show that the checker then fails."""
+
+from typing import NamedTuple
+
+
+class Guard(NamedTuple):
+    program: str
+    patch: str
+    lane: str
+    """The lane of faults that the guard exists for."""
+    violation: str
+    """How the checker's complaint must start."""
+
+
+# Without the first change a stale copy is told to end, and only by luck writes before it hears.
+_NO_GENERATION_CHECK = """
+from gpuq_coordinator.rules import attempts, views
+
+def assignments(state, worker, followed, current=views.assignments):
+    message = current(state, worker, followed)
+    for job_id, generation in worker.reported:
+        if job_id in state.runs and job_id not in worker.holding:
+            message.assignments.add(fence={"job_id": job_id, "generation": generation})
+    return message
+
+views.assignments = assignments
+attempts.is_open = lambda state, fence, worker: fence.job_id in state.runs
+"""
+_EVERY_ENDING_IS_WHOLE = """
+from gpuq_worker.checkpoint.checkpointer import Checkpointer
+async def is_resumable(self, exit):
+    return True
+Checkpointer.is_resumable = is_resumable
+"""
+_OLDER_CHECKPOINTS_ARE_GARBAGE = """
+from gpuq_coordinator.rules import garbage
+def add(self, snapshots, uploads, real=garbage.Live.add):
+    return real(self, [*snapshots[:1], *snapshots[-1:]], uploads)
+garbage.Live.add = add
+"""
+_NO_PATIENCE = """
+from gpuq_worker import retry
+from gpuq_sdk.errors import CertificateError, UnavailableError
+"""
+
+GUARDS = {
+    "generation-check": Guard("gpuq_coordinator", _NO_GENERATION_CHECK, "zombies", "promise 2"),
+    "whole-saves": Guard("gpuq_worker", _EVERY_ENDING_IS_WHOLE, "zombies", "promise 5"),
+    "live-snapshots": Guard(
+        "gpuq_coordinator", _OLDER_CHECKPOINTS_ARE_GARBAGE, "zombies", "promise 8"
+    ),
+    "patience-with-refusals": Guard(
+        "gpuq_worker",
+        _NO_PATIENCE + "retry.on_stream = lambda error, *_: type(error) is UnavailableError",
+        "refusals",
+        "promise 4: node",
+    ),
+    "patience-with-the-store": Guard(
+        "gpuq_worker",
+        _NO_PATIENCE + "retry.in_transfer = lambda error: False",
+        "store",
+        "promise 4: attempt",
+    ),
+}
+
+
+def variables_without(name, folder):
+    """The variables under which the guard's program patches itself as it starts."""
+    guard = GUARDS[name]
+    folder.mkdir(parents=True)
+    (folder / "sitecustomize.py").write_text(
+        f"import sys\nif {guard.program!r} in sys.orig_argv:\n    exec({guard.patch!r})\n"
+    )
+    return {"PYTHONPATH": str(folder)}
