@@ -19,6 +19,7 @@ from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
+from gpuq_worker.checkpoint.capture import formats
 from gpuq_worker.checkpoint.capture.staging import Stager
 from gpuq_worker.checkpoint.capture.watch import Watch
 from gpuq_worker.checkpoint.capture.writers import Writers
@@ -192,6 +193,9 @@ def large_files(rig: Rig, peers: Peers, output: Path) -> None:
         up["gpuq"] / up["bare"],
         1.3,
     )
+    files = [os.fsencode(file) for file in output.iterdir()]
+    checks = timed(lambda: [formats.is_cut_short(file) for file in files])
+    show("the checks of its formats", f"{1000 * checks:.1f} ms", checks / up["gpuq"], 0.02)
     tar = timed(lambda: peers.run("tar", "czf", rig.folder / "output.tar.gz", "-C", output, "."))
     show("tar with gzip, without its upload", f"{tar:.1f} s", tar / up["gpuq"], least=10)
     if shutil.which("mc"):

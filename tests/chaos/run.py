@@ -40,6 +40,7 @@ class Chaos:
         self._count = 0
         # A stale copy can do harm only while the next attempt still runs.
         self._steps = (15, 20) if without == "generation-check" else (2, 8)
+        self._share_that_dies = 0 if without == "generation-check" else 0.3
         patch = variables_without(without, folder / "patch") if without else {}
         # The link of a member carries what its peers send it; a coordinator's, its calls to etcd.
         self._links = {
@@ -214,7 +215,9 @@ class Chaos:
             if not self._goes_on():
                 return
             steps, name = generator.randint(*self._steps), f"job{number}"
-            fatal_step = generator.randint(1, steps) if generator.random() < 0.3 else 0
+            fatal_step = (
+                generator.randint(1, steps) if generator.random() < self._share_that_dies else 0
+            )
             arguments = [str(self.history.folder), str(steps), str(fatal_step)]
             options = {"checkpoint_every": 0.5, "grace": 2, "no_overlap": generator.random() < 0.1}
             options["retries"] = 2

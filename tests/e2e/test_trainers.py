@@ -1,13 +1,16 @@
 """The projects in examples/, which know nothing of gpuq, on nodes that die."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.rig import until
+from tests.rig.rig import free_port
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+DRAINS = 10
 HF_ARGUMENTS = "--output_dir runs --max_steps 200 --save_steps 20 --save_total_limit 2 --use_cpu"
 TRAINERS = {
     "plain_torch": ("python src/tinygpt/train.py", "--init-from resume", "out/ckpt.pt"),
@@ -75,6 +78,42 @@ def test_a_trainer_that_is_not_told_to_resume_is_seen_to_start_over(make_rig, pr
     add_node(rig, "b")
     (note,) = until(lambda: rig.job(job).notes, 300)
     assert f"Checkpoint {ignored} is kept" in note and "--on-resume" in note
+    rig.client.cancel(job)
+    rig.wait(job)
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("grace", [0, 30], ids=["killed", "with grace"])
+def test_torchrun_that_is_drained_in_mid_save_resumes_every_rank_from_one_step(rig, grace):
+    """With grace, gpuq lets the save end. Without, the job dies with half of it written."""
+    add_node(rig, "a")
+    launch = ["python", "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launch += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    options = {"workdir": EXAMPLES / "trainers/torchrun", "env": {"GLOO_SOCKET_IFNAME": "lo"}}
+    command = [*launch, "train.py", "--steps=100000", "--save-every=50"]
+    job = rig.client.submit(command, checkpoint_every=1, grace=grace, **options).id
+
+    def steps_in(attempt, event):
+        """From the node's own copy of the log, which does not lag."""
+        logs = rig.folder.glob(f"home/nodes/*/**/attempts/{job}.{attempt}/log")
+        return [
+            int(s) for log in logs for s in re.findall(rf"{event} of step (\d+)", log.read_text())
+        ]
+
+    def is_in_a_later_save(attempt):
+        begun, ended = (steps_in(attempt, f"saved its {part}") for part in ("model", "optimizer"))
+        return len(ended) >= 2 and max(begun) > max(ended) and rig.job(job).checkpoint
+
+    resumed_at = []
+    for attempt in range(1, DRAINS + 1):
+        until(partial(is_in_a_later_save, attempt), 300)
+        rig.client.drain("a", now=True)
+        rig.client.undrain("a")
+        until(lambda after=attempt + 1: len(steps_in(after, r"loaded its \w+")) == 4, 300)
+        (step,) = set(steps_in(attempt + 1, r"loaded its \w+"))
+        resumed_at.append(step)
+    assert resumed_at == sorted(resumed_at) and resumed_at[0] < resumed_at[-1]
+    assert rig.outcomes(job)[:DRAINS] == ["INTERRUPTED"] * DRAINS
     rig.client.cancel(job)
     rig.wait(job)
 
