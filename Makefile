@@ -9,7 +9,7 @@ NEWEST_PYTHON := 3.14
 TEST_JOBS ?= 4
 FAULTS ?= 200
 
-.PHONY: help demo test test-web screenshots test-slow test-frameworks test-newest chaos bench bench-goodput bench-scale \
+.PHONY: help demo test test-web screenshots test-slow test-checker test-frameworks test-newest chaos bench bench-goodput bench-scale \
 	bench-checkpoint bench-scheduler bench-projects check proto fmt
 
 help: ## List the targets
@@ -29,6 +29,9 @@ screenshots: $(ENV) ## Picture every view of the web page, into build/screenshot
 
 test-slow: $(ENV) ## Run the tests that take minutes each
 	$(BIN)/pytest -n $(TEST_JOBS) -m slow
+
+test-checker: $(ENV) ## Take out one guard at a time, and see the chaos run's checker notice
+	$(BIN)/pytest -n 2 -m checker
 
 test-frameworks: $(FRAMEWORKS_ENV) ## Move PyTorch, Lightning and Hugging Face projects between nodes
 	.venv-frameworks/bin/pytest -n 2 -m frameworks

@@ -24,7 +24,7 @@ from gpuq_worker.checkpoint.capture.staging import Stager
 from gpuq_worker.checkpoint.capture.watch import Watch
 from gpuq_worker.checkpoint.capture.writers import Writers
 from tests.rig import Rig, until
-from tests.unit.snapshots import safetensors, torch_zip
+from tests.unit.sdk.snapshot.snapshots import safetensors, torch_zip
 
 ROUNDS = 5
 WIDTH, LAYERS = 768, 12

@@ -6,11 +6,11 @@ import threading
 import time
 
 from benchmarks.bench import cluster, show, timed
-from gpuq_coordinator.rules import attempts
-from gpuq_coordinator.rules.schedule import schedule
+from gpuq_coordinator.rules.lifecycle import attempts
+from gpuq_coordinator.rules.scheduler.assign import schedule
 from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED
 from gpuq_sdk.v1.worker_service_pb2 import Ending
-from tests.unit.world import World
+from tests.unit.coordinator.rules.world import World
 
 CARDS = {"a10": 24, "l40": 48, "a100": 40, "h100": 80, "h200": 141}
 SHAPES = [{}, {"gpus": 1}, {"vram": "40G"}, {"classes": ["h100"]}, {"priority": 1, "vram": "80G"}]
@@ -23,6 +23,7 @@ def placement(waiting: int, hopeless_share: float) -> float:
     1,000 workers of 5 kinds serve 10 users. Jobs come in submits of 10, and each hopeless submit
     has needs unlike any other's.
     """
+    World.is_checked = False
     world, cards = World(), itertools.cycle(CARDS.items())
     for node in range(125):
         model, vram = next(cards)
@@ -38,7 +39,7 @@ def placement(waiting: int, hopeless_share: float) -> float:
         world.submit(f"user{index % 10}", params={"i": "1..10"}, vram=f"{200 + index}G", priority=2)
     state, seconds = world.state, []
     while len(seconds) < DECISIONS:
-        while len(state.unfinished) - len(state.runs) < waiting:
+        while len(state.jobs.unfinished) - len(state.runs) < waiting:
             submit_ten()
         job = state.jobs[next(iter(state.runs))]
         attempts.close(state, world.now, job, Ending(outcome=OUTCOME_COMPLETED))

@@ -95,7 +95,7 @@ class FleetCalls:
 
     def dashboard(self) -> str:
         """A link that signs one browser in to the web page, within ten minutes."""
-        self.cluster()  # Which finds the leader.
+        self.cluster()  # This finds the leader, whose address the link must have.
         request = api.CreateSignInRequest(address=self._connection.route.address)
         return self._connection.call(lambda to: to.fleet.CreateSignIn, request).url
 

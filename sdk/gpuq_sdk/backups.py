@@ -1,4 +1,4 @@
-"""Backup files."""
+"""Writes and reads backup files: a gzip stream of BackupPart messages, each after its length."""
 
 import gzip
 import io

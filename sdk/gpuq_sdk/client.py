@@ -1,4 +1,4 @@
-"""The client."""
+"""The client's calls about jobs. admin.py has those about the fleet."""
 
 import logging
 import math

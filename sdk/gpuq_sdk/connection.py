@@ -1,7 +1,6 @@
 """Calls to a cluster: it finds the leader, and retries what is safe to retry."""
 
 import math
-import random
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import grpc
 
-from gpuq_sdk import proxies
+from gpuq_sdk import proxies, retry
 from gpuq_sdk.contract import LEADER_METADATA
 from gpuq_sdk.errors import (
     CertificateError,
@@ -22,6 +21,7 @@ from gpuq_sdk.errors import (
     error_for,
 )
 from gpuq_sdk.join import ca_pem
+from gpuq_sdk.retry import Backoff
 from gpuq_sdk.v1.fleet_pb2 import Join
 
 if TYPE_CHECKING:
@@ -162,24 +162,6 @@ class Stubs:
         return WorkerServiceStub(self.channel)
 
 
-class Patience:
-    """Paces retries, with jitter, until time runs out or `stop` is set."""
-
-    def __init__(self, seconds: float, stop: threading.Event | None = None) -> None:
-        self._seconds, self._stop = seconds, stop
-        self._failed_at: float | None = None
-
-    def wait(self, error: GpuqError) -> None:
-        now = time.monotonic()
-        self._failed_at = now if self._failed_at is None else self._failed_at
-        waited = now - self._failed_at
-        if waited >= self._seconds:
-            raise error from None
-        pause = min(0.05 + waited / 20, 2) * random.uniform(0.5, 1.5)
-        if (self._stop or threading.Event()).wait(pause):
-            raise error from None
-
-
 class Connection:
     """Safe to share between threads."""
 
@@ -209,16 +191,16 @@ class Connection:
         self,
         method: "Callable[[Stubs], grpc.UnaryUnaryMultiCallable[Request, Response]]",
         request: Request,
-        patience: Patience | None = None,
+        backoff: Backoff | None = None,
         on_repeat: Callable[[], None] = lambda: None,
     ) -> Response:
-        patience = patience or Patience(self.patience)
+        backoff = backoff or Backoff(self.patience)
         while True:
             way = self.route.way
             try:
                 return method(self._at(way))(request, timeout=DEADLINE, metadata=self._metadata)
             except grpc.RpcError as error:
-                self._recover(error, way, patience)
+                self._recover(error, way, backoff)
                 on_repeat()
 
     def once(self, method: Callable[[Stubs], Any], request: Any) -> Iterator[Any]:
@@ -243,30 +225,30 @@ class Connection:
         `until` is a time on the monotonic clock.
         """
         seconds = math.inf if persist else self.patience
-        patience = Patience(seconds)
+        backoff = Backoff(seconds)
         while (left := until - time.monotonic()) > 0:
             way = self.route.way
             timeout = left if left < math.inf else None
             responses = method(self._at(way))(request(), timeout=timeout, metadata=self._metadata)
             try:
                 for response in responses:
-                    patience = Patience(seconds)
+                    backoff = Backoff(seconds)
                     yield response
                 return
             except grpc.RpcError as error:
                 if time.monotonic() < until:
-                    self._recover(error, way, patience)
+                    self._recover(error, way, backoff)
             finally:
                 responses.cancel()
         raise WaitTimeoutError("the time for waiting ran out")
 
-    def _recover(self, error: grpc.RpcError, way: Way, patience: Patience) -> None:
+    def _recover(self, error: grpc.RpcError, way: Way, backoff: Backoff) -> None:
         translated = translate(error, way.address)
         if isinstance(translated, UnavailableError | CertificateError):
             self.route.failed(way, error)
-        if not isinstance(translated, UnavailableError):
+        if not retry.in_client(translated):
             raise translated from None
-        patience.wait(translated)
+        backoff.wait(translated)
 
     def _at(self, way: Way) -> Stubs:
         with self._lock:

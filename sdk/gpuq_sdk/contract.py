@@ -15,6 +15,8 @@ LEADER_METADATA = "gpuq-leader"
 BEATS_PER_TTL = 5
 MAX_NAME = 128
 MAX_SIGNED = 1000
+URL_SECONDS = 600
+"""How long a signed URL is valid."""
 MAX_SPEC = 256 << 10
 LOG_BLOCK = 256 << 10
 AHEAD = 0

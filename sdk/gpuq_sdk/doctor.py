@@ -2,30 +2,36 @@
 
 import socket
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from gpuq_sdk import features
-from gpuq_sdk.connection import Connection, Patience
+from gpuq_sdk.connection import Connection
 from gpuq_sdk.contract import DEFAULT_PORT, version
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.join import split_address
 from gpuq_sdk.models import Cluster, Finding, Worker, WorkerState
+from gpuq_sdk.retry import Backoff
 from gpuq_sdk.units import GIB, format_size, plural
 from gpuq_sdk.v1.fleet_service_pb2 import DiagnoseRequest, GetClusterRequest
-
-if TYPE_CHECKING:
-    from gpuq_sdk.admin import FleetCalls
 
 DIAL_SECONDS = 5
 
 
-def examine(client: "FleetCalls", connection: Connection) -> Iterator[Finding]:
+class Examined(Protocol):
+    """The calls of the client that the checks use."""
+
+    def cluster(self) -> Cluster: ...
+    def check_store(self) -> None: ...
+    def workers(self) -> list[Worker]: ...
+
+
+def examine(client: Examined, connection: Connection) -> Iterator[Finding]:
     ports = [_port(address) for address in connection.join.addresses]
     yield from ports
     if all(finding.remedy for finding in ports):
         return
     try:
-        connection.call(lambda to: to.fleet.GetCluster, GetClusterRequest(), Patience(DIAL_SECONDS))
+        connection.call(lambda to: to.fleet.GetCluster, GetClusterRequest(), Backoff(DIAL_SECONDS))
         cluster = client.cluster()
     except GpuqError as error:
         yield _failure(

@@ -18,12 +18,14 @@ from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.snapshot.tree import Tree
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 
-STORE_PATIENCE = 120
+STORE_RETRY_SECONDS = 120
 Note = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Input:
+    """A workdir or an input on the user's machine, scanned and ready to send."""
+
     name: str
     root: bytes
     tree: Tree
@@ -68,10 +70,11 @@ def send(
     shape = blake3()
     for relative, node in source.tree.nodes.items():
         shape.update(b"%s %d\0" % (b"" if source.single_file else relative, node.size))
-        place.update(relative * source.single_file)
+        if source.single_file:
+            place.update(relative)
     done, total = 0, source.tree.size
 
-    with Remote(connection, STORE_PATIENCE) as remote:
+    with Remote(connection, STORE_RETRY_SECONDS) as remote:
         upload = remote.upload(
             Scope(job_id=job_id, input=source.name), hints=[place.digest(16), shape.digest(16)]
         )
@@ -82,9 +85,8 @@ def send(
             upload.show_progress()
 
         with upload.writer(advance) as writer:
-            for changed in trees.write(
-                source.root, source.tree, writer, source.name * source.single_file
-            ):
+            rename = source.name if source.single_file else ""
+            for changed in trees.write(source.root, source.tree, writer, rename):
                 note(f"{source.label}: {os.fsdecode(changed)} changed while it was being sent")
             upload.commit(writer.finish(source.single_file).snapshot)
 

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any, Self
 
+from gpuq_sdk.options import set_in
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.job_service_pb2 import ReadLogResponse
@@ -25,6 +26,8 @@ class _OpenEnum(StrEnum):
 
 
 class JobState(_OpenEnum):
+    """Where a job is in its life. Only a retry takes it out of a final state."""
+
     QUEUED = "QUEUED"
     PENDING_REVIEW = "PENDING_REVIEW"
     RUNNING = "RUNNING"
@@ -38,6 +41,8 @@ class JobState(_OpenEnum):
 
 
 class Outcome(_OpenEnum):
+    """How an attempt ended."""
+
     COMPLETED = "COMPLETED"
     FAILED = "FAILED"
     TIMED_OUT = "TIMED_OUT"
@@ -48,6 +53,8 @@ class Outcome(_OpenEnum):
 
 
 class WorkerState(_OpenEnum):
+    """What a worker is doing, or why it takes no job."""
+
     IDLE = "IDLE"
     BUSY = "BUSY"
     OCCUPIED = "OCCUPIED"
@@ -179,7 +186,7 @@ class Job:
             last_output_at=attempts[-1].last_output_at if attempts else None,
             command=command_of(spec) if spec else None,
             git_commit=job.spec.git_commit or None,
-            options=_options_of(spec) if spec else None,
+            options=set_in(spec) if spec else None,
         )
 
 
@@ -314,12 +321,6 @@ class Finding:
 
 def command_of(spec: pb.JobSpec) -> list[str]:
     return [spec.script.name, *spec.command] if spec.HasField("script") else list(spec.command)
-
-
-def _options_of(spec: pb.JobSpec) -> dict[str, Any]:
-    from gpuq_sdk.options import set_in  # The table of options imports this module.
-
-    return set_in(spec)
 
 
 def to_json(value: Any) -> Any:

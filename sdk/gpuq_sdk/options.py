@@ -1,8 +1,8 @@
 """Every submit option, once.
 
 The SDK's keywords, the flags of `submit` and `rerun`, the keys of a job file, the body of an HTTP
-submit, a job's JSON and the features that a job needs all come from this table. To add an option,
-add its field to JobSpec and a line here.
+submit, a job's JSON, the features that a job needs and the manual's reference all come from this
+table. To add an option, add its field to JobSpec and an entry here, and run `make generate`.
 """
 
 import os
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict
 
-from gpuq_sdk import features, values
+from gpuq_sdk import values
 from gpuq_sdk.selection import Ids
 from gpuq_sdk.v1.job_pb2 import JobSpec
 
@@ -21,14 +21,16 @@ Size = str | int
 
 @dataclass(frozen=True)
 class Option:
+    """One entry of the table."""
+
     usage: str
     """Its flag and what follows it, such as "--gpus N". Empty if it has no flag."""
-    kind: values.Kind
+    type: values.ValueType
     field: str
     """Where a SubmitJobRequest carries it. Empty if it only adds to another option."""
     help: str
     feature: str = ""
-    """What the cluster must have, if that field is set."""
+    """What the coordinator and the worker must have, if that field is set. A new option needs one."""
 
     @property
     def flag(self) -> str:
@@ -62,15 +64,15 @@ class Options(TypedDict, total=False):
     requirements: Annotated[PathLike, Option(
         "--requirements FILE", values.FILE, "spec.requirements_file",
         "Run in an environment built from a list, pyproject.toml, uv.lock or environment.yml.",
-        features.ENVIRONMENTS)]
+        feature="environments")]
     extras: Annotated[Sequence[str], Option(
         "--extra NAME", values.NAMES, "spec.extras",
         "Also install this extra or dependency group.",
-        features.ENVIRONMENTS)]
+        feature="environments")]
     setup: Annotated[str, Option(
         "--setup COMMAND", values.TEXT, "spec.setup",
         "Run by bash in the job's folder and environment, before each attempt.",
-        features.SETUP)]
+        feature="setup")]
     inputs: Annotated[Mapping[str, PathLike | int], Option(
         "--input NAME=PATH|job:ID", values.INPUTS, "spec.inputs",
         "Appears at input/NAME.")]
@@ -84,25 +86,25 @@ class Options(TypedDict, total=False):
     save: Annotated[Sequence[PathLike], Option(
         "--save PATH", values.SAVED_PATHS, "spec.save",
         "A folder, file or glob to keep as output/ is. Default: the model files that it writes.",
-        features.SAVED_PATHS)]
+        feature="saved-paths")]
     on_resume: Annotated[str | Sequence[str], Option(
         "--on-resume ARGS", values.ARGUMENTS, "spec.on_resume",
         "Added to the command when it resumes; {checkpoint} is the save to load.",
-        features.SAVED_PATHS)]
+        feature="saved-paths")]
     checkpoint_every: Annotated[Duration, Option(
         "--checkpoint-every D", values.INTERVAL, "spec.checkpoint_every_seconds",
         "Least time between checkpoints (60s), or off.")]
     keep_checkpoints: Annotated[int, Option(
         "--keep-checkpoints N", values.whole_number(1, 100), "spec.keep_checkpoints",
         "How many checkpoints to keep (3).",
-        features.CHECKPOINT_NUMBERS)]
+        feature="checkpoint-numbers")]
     resume_from: Annotated[int, Option(
         "--resume-from JOB", values.JOB, "spec.resume_from",
         "Start from that job's newest good checkpoint.")]
     resume_checkpoint: Annotated[int, Option(
         "--resume-checkpoint N", values.COUNT, "spec.resume_checkpoint",
         "With --resume-from, start from the checkpoint of this number.",
-        features.CHECKPOINT_NUMBERS)]
+        feature="checkpoint-numbers")]
 
     gpus: Annotated[int, Option(
         "--gpus N", values.COUNT, "spec.gpus",
@@ -144,11 +146,11 @@ class Options(TypedDict, total=False):
     silence_limit: Annotated[Duration, Option(
         "--silence-limit D", values.DURATION, "spec.silence_limit_seconds",
         "End an attempt that neither prints nor saves for this long; 0: no limit.",
-        features.SILENCE_LIMIT)]
+        feature="silence-limit")]
     stop_signal: Annotated[str, Option(
         "--stop-signal SIG", values.SIGNAL, "spec.stop_signal",
         "Sent in place of SIGTERM, such as USR1 or INT.",
-        features.STOP_SIGNAL)]
+        feature="stop-signal")]
     grace: Annotated[Duration, Option(
         "--grace D", values.DURATION, "spec.grace_seconds",
         "Time from the stop signal to SIGKILL (30s).")]

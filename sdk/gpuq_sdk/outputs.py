@@ -20,7 +20,7 @@ from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FOLDER, ENTRY_KIND_SYMLINK, Entry
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 
-STORE_PATIENCE = 20
+STORE_RETRY_SECONDS = 20
 ARCHIVES = (".tar.gz", ".tgz", ".tar")
 OTHER_ARCHIVES = (".zip", ".7z", ".tar.xz", ".tar.bz2", ".tar.zst")
 
@@ -49,13 +49,17 @@ class Choice:
 def sizes(connection: Connection, job: pb.Job, choice: Choice) -> dict[str, int]:
     if not choice.candidates(job):
         raise _nothing_saved([job])
-    with Remote(connection, STORE_PATIENCE) as remote:
+    with Remote(connection, STORE_RETRY_SECONDS) as remote:
         entries = _Output(remote, job, choice, lambda note: None).reader.entries
     return {os.fsdecode(e.path): e.size for e in entries if e.kind != ENTRY_KIND_FOLDER}
 
 
 @dataclass
 class Fetch:
+    """One fetch of one or several jobs. It changes no local file until it has found that none is in
+    the way.
+    """
+
     connection: Connection
     choice: Choice
     force: bool
@@ -79,7 +83,7 @@ class Fetch:
             self.note(
                 f"{format_ids(partial)} did not complete, or not yet; this is the last that was saved"
             )
-        with Remote(self.connection, STORE_PATIENCE) as remote:
+        with Remote(self.connection, STORE_RETRY_SECONDS) as remote:
             found = {f: _Output(remote, job, self.choice, self.note) for f, job in saved.items()}
             readers = {folder: each.reader for folder, each in found.items() if each.reader.entries}
             if not readers:
@@ -179,7 +183,7 @@ class Fetch:
 
 
 class _Output:
-    """A job's best snapshot. An older checkpoint can stand in for a newer, but none for a result."""
+    """Reads a job's best snapshot. If that is a damaged checkpoint, it falls back to the one before."""
 
     def __init__(
         self, remote: Remote, job: pb.Job, choice: Choice, note: Callable[[str], None]

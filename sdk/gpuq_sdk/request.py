@@ -22,10 +22,10 @@ def build(command: Sequence[str], options: Mapping[str, Any]) -> SubmitJobReques
     for name, value in options.items():
         if name not in TABLE:
             raise InvalidArgumentError(f"there is no submit option {name}")
-        if value is None or TABLE[name].kind in values.LOCAL:
+        if value is None or TABLE[name].type in values.LOCAL:
             continue
         try:
-            _assign(request, TABLE[name], TABLE[name].kind.parse(value))
+            _assign(request, TABLE[name], TABLE[name].type.parse(value))
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{name}: {error}") from None
         except (TypeError, ValueError, OverflowError, AttributeError) as error:
@@ -41,7 +41,7 @@ def rerun(job_id: int, changes: SubmitJobRequest, options: Mapping[str, Any]) ->
     fields = {
         o.spec_field
         for o in given
-        if o.kind not in (*values.LOCAL, values.VARIABLES, values.SECRETS)
+        if o.type not in (*values.LOCAL, values.VARIABLES, values.SECRETS)
     }
     cleared = fields - {""} - {field.name for field, _ in changes.spec.ListFields()}
     return RerunJobRequest(job_id=job_id, changes=changes, cleared=sorted(cleared))
@@ -67,7 +67,7 @@ def _assign(request: SubmitJobRequest, option: Option, value: Any) -> None:
     message, field = (
         (request.spec, option.spec_field) if option.spec_field else (request, option.field)
     )
-    if option.kind is values.PARAMS:
+    if option.type is values.PARAMS:
         for name, listed in value.items():
             request.params.add(name=name, values=listed)
     elif isinstance(getattr(message, field), MutableMapping):

@@ -3,15 +3,25 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
-from gpuq_sdk.models import Job, JobState
 from gpuq_sdk.v1.job_pb2 import JobState as WireState
 from gpuq_sdk.v1.job_service_pb2 import IdRange, Selector
+
+
+@runtime_checkable
+class Job(Protocol):
+    """Whatever has a job's id, such as the jobs that the client returns."""
+
+    @property
+    def id(self) -> int: ...
+
 
 Ids = int | str | Job | Iterable[int | str | Job]
 """7, "12-19", "7 12-19", a job, or a list of those."""
 MAX_LISTED = 100_000
+_STATES = [name.removeprefix("JOB_STATE_") for name in WireState.keys()[1:]]
 _RANGE = re.compile(r"([0-9]{1,12})(?:-([0-9]{1,12}))?")
 
 
@@ -32,7 +42,7 @@ class Jobs:
 
 def id_ranges(ids: Ids) -> list[tuple[int, int]]:
     given = [ids] if isinstance(ids, int | str | Job) else ids
-    words = (each.id if isinstance(each, Job) else each for each in given)
+    words = (getattr(each, "id", each) for each in given)
     found = []
     for word in (part for each in words for part in str(each).replace(",", " ").split()):
         match = _RANGE.fullmatch(word)
@@ -84,6 +94,6 @@ def utf8(text: str) -> str:
 
 def _state(name: str) -> WireState.ValueType:
     name = name.strip().upper().replace("-", "_")
-    if name not in JobState.__members__:
-        raise InvalidArgumentError(f"{name!r} is not a state; use one of {', '.join(JobState)}")
+    if name not in _STATES:
+        raise InvalidArgumentError(f"{name!r} is not a state; use one of {', '.join(_STATES)}")
     return WireState.Value(f"JOB_STATE_{name}")

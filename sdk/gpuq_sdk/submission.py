@@ -27,6 +27,8 @@ Note = Callable[[str], None]
 
 @dataclass
 class Submission:
+    """A request, with the folders and files to upload once it has been accepted."""
+
     request: SubmitJobRequest
     uploads: dict[str, "Input"] = field(default_factory=dict)
     """By input name."""

@@ -8,6 +8,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 _NUMBER = r"(\d{1,15}(?:\.\d+)?|\.\d+)"
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_BYTES = {None: 1, "k": KIB, "m": MIB, "g": GIB, "t": 1024 * GIB}
 _DURATION_PART = re.compile(rf"{_NUMBER}\s*(ms|[dhms])\s*")
 _SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])(?:i?b?)|b)?")
 
@@ -31,7 +32,7 @@ def parse_size(value: str | int) -> int:
     if not isinstance(value, str):
         return value
     if match := _SIZE.fullmatch(value.strip().lower()):
-        size = int(float(match[1]) * (1 << 10 * " kmgt".index(match[2] or " ")))
+        size = int(float(match[1]) * _BYTES[match[2]])
         if size < 1 << 63:
             return size
     raise InvalidArgumentError(f"{value[:40]!r} is not a size; write it like 512M, 24G or 24GiB")

@@ -1,4 +1,4 @@
-"""The kinds of value that submit options take, and how each is read.
+"""The types of value that submit options take, and how each is read.
 
 Each parser takes a value from Python or JSON, or the text typed for it on a command line or in a
 job file, and returns what the request carries. Its errors say what is wrong but not where: the
@@ -25,6 +25,8 @@ _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 
 class Shape(Enum):
+    """How an option is written on the command line."""
+
     ONE = auto()
     SWITCH = auto()
     LIST = auto()
@@ -34,7 +36,9 @@ class Shape(Enum):
 
 
 @dataclass(frozen=True)
-class Kind:
+class ValueType:
+    """How the values of one type are read and described."""
+
     parse: Callable[[Any], Any]
     json_type: Any
     """Its type in the body of an HTTP request."""
@@ -43,7 +47,7 @@ class Kind:
     shape: Shape = Shape.ONE
 
 
-def whole_number(least: int, most: int) -> Kind:
+def whole_number(least: int, most: int) -> ValueType:
     description = f"a whole number from {least:,} to {most:,}"
 
     def parse(value: Any) -> int:
@@ -55,7 +59,7 @@ def whole_number(least: int, most: int) -> Kind:
             raise InvalidArgumentError(f"{str(value)[:40]!r} is not {description}")
         return number
 
-    return Kind(parse, int, description)
+    return ValueType(parse, int, description)
 
 
 def parse_interval(value: str | float) -> float:
@@ -181,21 +185,21 @@ def _params(value: Any) -> dict[str, list[str]]:
     return grid
 
 
-TEXT = Kind(utf8, str, "text")
-SWITCH = Kind(_switch, bool, "true or false", Shape.SWITCH)
+TEXT = ValueType(utf8, str, "text")
+SWITCH = ValueType(_switch, bool, "true or false", Shape.SWITCH)
 COUNT = whole_number(0, 10**6)
 JOB = whole_number(0, 10**12)
-DURATION = Kind(parse_duration, str | float, 'seconds, or text like "5m"')
-INTERVAL = Kind(parse_interval, str | float, 'seconds, or text like "5m" or "off"')
-SIZE = Kind(parse_size, str | int, 'bytes, or text like "24G"')
-SIGNAL = Kind(parse_stop_signal, str, 'a signal\'s name, like "USR1"')
-ARGUMENTS = Kind(split_arguments, str | list[str], "text to split, or a list of texts")
-NAMES = Kind(_each(utf8), list[str], "a list of texts", Shape.LIST)
-SAVED_PATHS = Kind(_each(parse_saved_path), list[str], "a list of texts", Shape.LIST)
-JOBS = Kind(id_list, int | str | list[int | str], 'job ids, like [7, "12-19"]', Shape.LIST)
-VARIABLES = Kind(_variables, dict[str, str], "an object of texts", Shape.MAP)
-SECRETS = Kind(_secrets, dict[str, str], "an object of texts", Shape.LIST)
-PARAMS = Kind(
+DURATION = ValueType(parse_duration, str | float, 'seconds, or text like "5m"')
+INTERVAL = ValueType(parse_interval, str | float, 'seconds, or text like "5m" or "off"')
+SIZE = ValueType(parse_size, str | int, 'bytes, or text like "24G"')
+SIGNAL = ValueType(parse_stop_signal, str, 'a signal\'s name, like "USR1"')
+ARGUMENTS = ValueType(split_arguments, str | list[str], "text to split, or a list of texts")
+NAMES = ValueType(_each(utf8), list[str], "a list of texts", Shape.LIST)
+SAVED_PATHS = ValueType(_each(parse_saved_path), list[str], "a list of texts", Shape.LIST)
+JOBS = ValueType(id_list, int | str | list[int | str], 'job ids, like [7, "12-19"]', Shape.LIST)
+VARIABLES = ValueType(_variables, dict[str, str], "an object of texts", Shape.MAP)
+SECRETS = ValueType(_secrets, dict[str, str], "an object of texts", Shape.LIST)
+PARAMS = ValueType(
     _params,
     dict[str, str | list[str | int | float]],
     'an object like {"seed": "0..4", "lr": [0.1, 0.01]}',
@@ -203,9 +207,9 @@ PARAMS = Kind(
 )
 
 # These name files on the submitter's machine. Over HTTP, the body carries or announces the content.
-UPLOAD = Kind(os.fspath, bool, "true, for one that you upload next")
-FILE = Kind(os.fspath, str, "the file's text")
-INPUTS = Kind(
+UPLOAD = ValueType(os.fspath, bool, "true, for one that you upload next")
+FILE = ValueType(os.fspath, str, "the file's text")
+INPUTS = ValueType(
     _mapping,
     dict[str, bool | int | str],
     'an object like {"data": true, "model": "job:7"}',

@@ -14,17 +14,18 @@ class Guard(NamedTuple):
 
 # Without the first change a stale copy is told to end, and only by luck writes before it hears.
 _NO_GENERATION_CHECK = """
-from gpuq_coordinator.rules import attempts, views
+from gpuq_coordinator.rules.lifecycle import fencing
+from gpuq_coordinator.rules.views import dispatch
 
-def assignments(state, worker, followed, current=views.assignments):
+def assignments(state, worker, followed, current=dispatch.assignments):
     message = current(state, worker, followed)
     for job_id, generation in worker.reported:
         if job_id in state.runs and job_id not in worker.holding:
             message.assignments.add(fence={"job_id": job_id, "generation": generation})
     return message
 
-views.assignments = assignments
-attempts.is_open = lambda state, fence, worker: fence.job_id in state.runs
+dispatch.assignments = assignments
+fencing.is_open = lambda state, fence, worker: fence.job_id in state.runs
 """
 _EVERY_ENDING_IS_WHOLE = """
 from gpuq_worker.checkpoint.checkpointer import Checkpointer
@@ -33,14 +34,14 @@ async def is_resumable(self, exit):
 Checkpointer.is_resumable = is_resumable
 """
 _OLDER_CHECKPOINTS_ARE_GARBAGE = """
-from gpuq_coordinator.rules import garbage
-def add(self, snapshots, uploads, real=garbage.Live.add):
+from gpuq_coordinator.rules.views import retention
+def add(self, snapshots, uploads, real=retention.Live.add):
     return real(self, [*snapshots[:1], *snapshots[-1:]], uploads)
-garbage.Live.add = add
+retention.Live.add = add
 """
 _NO_PATIENCE = """
-from gpuq_worker import retry
-from gpuq_sdk.errors import CertificateError, UnavailableError
+from gpuq_sdk import retry
+from gpuq_sdk.errors import UnavailableError
 """
 
 GUARDS = {

@@ -5,8 +5,8 @@ import threading
 from collections import Counter, defaultdict
 from itertools import pairwise
 
-from gpuq_coordinator.rules.state import FINAL, OPEN, seconds_of
-from gpuq_coordinator.state.leader import LEADER_TTL
+from gpuq_coordinator.etcd.election import LEADER_TTL
+from gpuq_coordinator.rules.model.records import FINAL, OPEN, seconds_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
 

@@ -15,7 +15,7 @@ import psutil
 from pyetcd import etcdrpc
 
 from gpuq_cli.local import parts
-from gpuq_coordinator.state.etcd import end_of
+from gpuq_coordinator.etcd.client import end_of
 from gpuq_sdk.errors import DamagedError
 from tests.chaos.guards import GUARDS, variables_without
 from tests.chaos.history import TTL, History

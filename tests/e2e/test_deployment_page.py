@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuq_sdk.supervision import Part
+from gpuq_host.supervision import Part
 from tests.rig import until
 from tests.rig.rig import BIN, Processes, free_port, gpuqctl
 

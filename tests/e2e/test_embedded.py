@@ -9,7 +9,7 @@ import pytest
 
 from gpuq_cli.local import certificates, programs
 from gpuq_cli.local.cluster import Cluster
-from gpuq_sdk.supervision import Part
+from gpuq_host.supervision import Part
 from tests.rig import is_alive, until
 from tests.rig.gpus import A10, DRIVER_MISMATCH, Gpus
 from tests.rig.rig import BIN, command_of, free_port, is_listening

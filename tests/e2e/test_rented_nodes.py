@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from gpuq_sdk.supervision import Part
+from gpuq_host.supervision import Part
 from tests.rig import until
 from tests.rig.rig import BIN, contents
 

@@ -26,13 +26,13 @@ from pyetcd import etcdrpc
 from gpuq_cli.local import certificates, parts, programs
 from gpuq_cli.local.cluster import Cluster, Config
 from gpuq_cli.local.configure import is_free
-from gpuq_coordinator.rules.state import Table
-from gpuq_coordinator.state.etcd import end_of
-from gpuq_coordinator.state.layout import Layout
+from gpuq_coordinator.etcd.client import end_of
+from gpuq_coordinator.etcd.keys import Keys
+from gpuq_coordinator.rules.model.records import Table
+from gpuq_host.supervision import Part, recorded, spawn
 from gpuq_sdk import Client, Jobs
 from gpuq_sdk import join as joins
 from gpuq_sdk.errors import UnavailableError
-from gpuq_sdk.supervision import Part, recorded, spawn
 from gpuq_sdk.v1.records_pb2 import SubmissionRecord
 from tests.rig.curl import curl
 from tests.rig.gpus import Gpus
@@ -428,7 +428,7 @@ class Rig(Processes):
 
     def submission(self, first_job):
         request = etcdrpc.RangeRequest(
-            key=Layout(self.config.prefix).key(Table.SUBMISSIONS, first_job)
+            key=Keys(self.config.prefix).key(Table.SUBMISSIONS, first_job)
         )
         with self.servers.etcd_channel() as channel:
             (pair,) = etcdrpc.KVStub(channel).Range(request, timeout=10).kvs

@@ -9,7 +9,7 @@ from gpuq_sdk.contract import WORKER_PROTOCOLS
 from gpuq_sdk.units import GIB
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Join, Readings
-from gpuq_worker.stream import Stream
+from gpuq_worker.agent.stream import Stream
 
 
 class SimulatedWorker:

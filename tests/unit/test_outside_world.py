@@ -8,7 +8,7 @@ import pytest
 from minio.credentials.providers import StaticProvider
 
 from gpuq_cli.local import programs
-from gpuq_coordinator.storage.store import Store, StoreSettings, region_in
+from gpuq_coordinator.store.bucket import Store, StoreSettings, region_in
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.v1.job_pb2 import OUTCOME_LOST
 from gpuq_worker.attempt import endings

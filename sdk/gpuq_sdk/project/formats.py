@@ -6,6 +6,8 @@ from gpuq_sdk.errors import InvalidArgumentError
 
 
 class Format(Enum):
+    """A pip list, a pyproject.toml, a uv.lock or a conda environment.yml."""
+
     LIST = auto()
     PYPROJECT = auto()
     UV_LOCK = auto()

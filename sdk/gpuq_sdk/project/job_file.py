@@ -26,6 +26,8 @@ _SHELL_WORD = re.compile(r"\|\|?|&&?|;|\d?>>?.*|<")
 
 @dataclass
 class JobFile:
+    """What a job file asks for."""
+
     command: list[str] = field(default_factory=list)
     """With scripts, their arguments."""
     scripts: list[PathLike] = field(default_factory=list)
@@ -93,14 +95,14 @@ def _read_entry(job: JobFile, key: str, node: "Node", file: Path) -> None:
         elif key in ("wait", "follow"):
             setattr(job, key, values.SWITCH.parse(scalar(node, file)))
         else:
-            job.options[_OPTIONS[key]] = _option(TABLE[_OPTIONS[key]].kind, node, file)
+            job.options[_OPTIONS[key]] = _option(TABLE[_OPTIONS[key]].type, node, file)
     except GpuqError as error:
         if str(error).startswith(f"{file}, line "):
             raise
         raise error_at(file, documents.line_of(node), f"{key}: {error}") from None
 
 
-def _option(kind: values.Kind, node: "Node", file: Path) -> Any:
+def _option(kind: values.ValueType, node: "Node", file: Path) -> Any:
     """The option's value as the SDK takes it, once it is known to be good."""
     if kind.shape is Shape.MAP:
         return _map(kind, node, file)
@@ -116,7 +118,7 @@ def _option(kind: values.Kind, node: "Node", file: Path) -> Any:
     return parsed if kind.shape is Shape.SWITCH else value
 
 
-def _map(kind: values.Kind, node: "Node", file: Path) -> dict[str, Any]:
+def _map(kind: values.ValueType, node: "Node", file: Path) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, (line, value) in documents.entries(node, file).items():
         given: Any = _texts(value, file) if kind is values.PARAMS else _text(value, file)

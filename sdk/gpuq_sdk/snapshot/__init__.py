@@ -1,4 +1,5 @@
 """Snapshots: trees of files in the store, as a manifest over chunks named by their hashes.
 
-One engine carries checkpoints, results, workdirs and inputs. docs/format.md describes the format.
+One engine carries checkpoints, results, workdirs and inputs. The manual's page on stored
+formats describes it.
 """

@@ -8,7 +8,7 @@ from blake3 import blake3
 from gpuq_sdk.errors import NotFoundError
 from gpuq_sdk.snapshot import manifest as manifests
 from gpuq_sdk.snapshot.manifest import ancestors
-from gpuq_sdk.snapshot.reader import Reader, Source
+from gpuq_sdk.snapshot.reader import ChunkSource, Reader
 from gpuq_sdk.v1.job_pb2 import Job
 from gpuq_sdk.v1.manifest_pb2 import CODEC_RAW, ENTRY_KIND_FILE, ENTRY_KIND_FOLDER, Entry, Manifest
 
@@ -16,7 +16,7 @@ from gpuq_sdk.v1.manifest_pb2 import CODEC_RAW, ENTRY_KIND_FILE, ENTRY_KIND_FOLD
 class _WithInlineFiles:
     """The workdir's objects, and the files that travel in the spec."""
 
-    def __init__(self, workdir: Source) -> None:
+    def __init__(self, workdir: ChunkSource) -> None:
         self._workdir = workdir
         self.inline: dict[str, bytes] = {}
 
@@ -26,7 +26,7 @@ class _WithInlineFiles:
         return self._workdir.get(key, most, [each for each in upcoming if each not in self.inline])
 
 
-def reader_of(job: Job, workdir: Source, include: Sequence[str] = ()) -> Reader:
+def reader_of(job: Job, workdir: ChunkSource, include: Sequence[str] = ()) -> Reader:
     """`job` must have its spec. `workdir` is only read if the job has one."""
     if job.spec.workdir and not job.workdir.id:
         raise NotFoundError(f"the workdir of job {job.id} has not arrived")

@@ -30,7 +30,7 @@ SLOW_LINK = 60e6
 WARM_UP_SECONDS = 0.25
 
 
-class Link:
+class LinkMeter:
     """Measures the speed towards the store: bytes sent over the time that any PUT was open."""
 
     def __init__(self) -> None:
@@ -40,7 +40,9 @@ class Link:
 
     @property
     def slow(self) -> bool:
-        """Until it is known: a wrong guess costs far more on a slow link than on a fast one."""
+        """It counts as slow until it has been measured, since sending raw bytes on a slow link
+        costs most.
+        """
         return self._bytes < MIB or self._bytes < SLOW_LINK * (self._seconds - WARM_UP_SECONDS)
 
     @contextmanager
@@ -54,7 +56,8 @@ class Link:
     def _note(self, opened: int, size: int) -> None:
         with self._lock:
             now = time.monotonic()
-            self._seconds += (now - self._since) * bool(self._open)
+            if self._open:
+                self._seconds += now - self._since
             self._since, self._open, self._bytes = now, self._open + opened, self._bytes + size
             if self._seconds > 10:
                 self._seconds, self._bytes = self._seconds / 2, self._bytes / 2

@@ -19,14 +19,18 @@ THREADS = 4
 SIGN_AHEAD = 64
 
 
-class Source(Protocol):
+class ChunkSource(Protocol):
+    """Where a reader gets a snapshot's objects from."""
+
     def get(self, key: str, most: int, upcoming: Sequence[str] = ()) -> bytes | None:
         """At most `most` bytes of an object, or None if it is missing. Called from several threads."""
 
 
 class Reader:
+    """One snapshot, opened for reading. Nothing that it hands out has escaped verification."""
+
     def __init__(
-        self, snapshot: Snapshot | Manifest, source: Source, include: Sequence[str] = ()
+        self, snapshot: Snapshot | Manifest, source: ChunkSource, include: Sequence[str] = ()
     ) -> None:
         """Takes the pointer to a stored snapshot, or a manifest that was put together here."""
         self._source = source

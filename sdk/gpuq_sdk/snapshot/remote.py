@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
-from gpuq_sdk.connection import Connection, Patience, Stubs
-from gpuq_sdk.errors import DamagedError, GpuqError, UnavailableError
-from gpuq_sdk.snapshot.codec import Link
+from gpuq_sdk.connection import Connection, Stubs
+from gpuq_sdk.errors import DamagedError, GpuqError
+from gpuq_sdk.retry import Backoff, in_client
+from gpuq_sdk.snapshot.codec import LinkMeter
 from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.writer import Stored, Writer
@@ -32,7 +33,7 @@ def end_download(connection: Connection, download_id: str) -> bool:
     """Lets the store collect what was downloaded. If that fails, it does so a little later."""
     try:
         request = api.EndDownloadRequest(download_id=download_id)
-        connection.call(lambda to: to.snapshots.EndDownload, request, Patience(0))
+        connection.call(lambda to: to.snapshots.EndDownload, request, Backoff(0))
     except GpuqError as error:
         log.debug("a download was not ended: %s", error)
         return False
@@ -40,22 +41,26 @@ def end_download(connection: Connection, download_id: str) -> bool:
 
 
 class Remote:
-    """A series of transfers. Each step waits `patience` seconds for a store that is away."""
+    """A series of transfers. Each step is retried for `retry_seconds` while the store is away."""
 
     def __init__(
         self,
         connection: Connection,
-        patience: float,
+        retry_seconds: float,
         http: Http | None = None,
-        link: Link | None = None,
+        link: LinkMeter | None = None,
         on_trouble: Callable[[str], None] = lambda trouble: None,
-        is_retried: Callable[[GpuqError], bool] = lambda error: isinstance(error, UnavailableError),
+        is_retried: Callable[[GpuqError], bool] = in_client,
     ) -> None:
         self._is_retried = is_retried
-        self._connection, self._patience, self._on_trouble = connection, patience, on_trouble
+        self._connection, self._retry_seconds, self._on_trouble = (
+            connection,
+            retry_seconds,
+            on_trouble,
+        )
         self._own_http = http is None
         self.http = http or Http(connection.join.store_address)
-        self.link = link or Link()
+        self.link = link or LinkMeter()
         self.stop = threading.Event()
         """Set it to end the transfers, from any thread."""
         self._downloads: list[str] = []
@@ -99,11 +104,11 @@ class Remote:
             pass
 
     def call(self, method: Callable[[Stubs], Any], request: Any) -> Any:
-        return self.retry(lambda again: self._connection.call(method, request, Patience(0)))
+        return self.retry(lambda again: self._connection.call(method, request, Backoff(0)))
 
     def retry(self, step: Callable[[bool], T]) -> T:
         """`step` is told whether it has failed before, and then asks for a new URL."""
-        patience, again = Patience(self._patience, self.stop), False
+        backoff, again = Backoff(self._retry_seconds, self.stop), False
         while True:
             self.check()
             try:
@@ -115,7 +120,7 @@ class Remote:
                     raise
                 self._on_trouble(str(error))
                 try:
-                    patience.wait(error)
+                    backoff.wait(error)
                 finally:
                     self.check()
                 again = True
@@ -130,6 +135,8 @@ class Remote:
 
 
 class Upload:
+    """One open upload. It is a writer's ChunkSink, and asks for a signed URL for each object."""
+
     def __init__(
         self,
         remote: Remote,
@@ -190,6 +197,8 @@ class Upload:
 
 
 class Download:
+    """The ChunkSource for one snapshot. It has URLs signed in batches, and again before they expire."""
+
     def __init__(self, remote: Remote, request: api.SignDownloadRequest) -> None:
         self._remote, self._request = remote, request
         self._urls: dict[str, str] = {}

@@ -128,6 +128,8 @@ def _write(uses: list[_Use], plain: memoryview) -> int:
 
 
 def _set_attributes(file: bytes, entry: Entry) -> None:
-    # A folder stays open to its owner, or it could not be moved or cleaned up.
-    os.chmod(file, entry.mode & 0o777 | 0o700 * (entry.kind == ENTRY_KIND_FOLDER))
+    mode = entry.mode & 0o777
+    if entry.kind == ENTRY_KIND_FOLDER:
+        mode |= 0o700  # Otherwise it could not be moved or cleaned up.
+    os.chmod(file, mode)
     os.utime(file, ns=(entry.mtime_ns, entry.mtime_ns))

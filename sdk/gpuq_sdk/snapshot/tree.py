@@ -55,7 +55,7 @@ class Node(NamedTuple):
 
     def settled_stamp(self) -> int:
         """The stamp, or 0 if the file could still change without changing it. Ask before reading."""
-        # Whole seconds betray a file system whose clock is coarser still.
+        # A time of whole seconds suggests a file system whose clock is far coarser.
         tick = CLOCK_TICK_NS if self.ctime_ns % 10**9 else 2 * 10**9
         return self.stamp if abs(time.time_ns() - self.ctime_ns) > tick else 0
 
@@ -72,6 +72,8 @@ class Node(NamedTuple):
 
 @dataclass
 class Tree:
+    """The result of scanning a folder."""
+
     nodes: dict[bytes, Node] = field(default_factory=dict)
     """By relative path, each after its folder."""
     skipped: list[bytes] = field(default_factory=list)

@@ -17,24 +17,30 @@ from gpuq_sdk.v1.manifest_pb2 import CODEC_RAW, Chunk, Codec, Entry, Manifest, P
 from gpuq_sdk.v1.snapshot_service_pb2 import Leftover
 
 THREADS = 4
-# Each object costs the store as much as several megabytes do.
+# One more object costs the store as much time as several more megabytes, so smaller pieces are packed.
 OWN_CHUNK = 4 * MIB
 PACK = 8 * MIB
 
 
-class Sink(Protocol):
+class ChunkSink(Protocol):
+    """Where a writer puts an upload's objects."""
+
     def put(self, name: str, data: bytes) -> None:
         """Stores one of the upload's objects. Called from several threads."""
 
 
 @dataclass(frozen=True)
 class Stored:
+    """A snapshot that is in the store, with its manifest."""
+
     snapshot: Snapshot
     manifest: Manifest
 
 
 @dataclass(frozen=True)
 class _Sent:
+    """Where and how a chunk was stored, and how many bytes that took to send."""
+
     upload_id: str
     codec: Codec.ValueType
     size: int
@@ -42,10 +48,11 @@ class _Sent:
 
 def wasteful_files(manifest: Manifest) -> set[bytes]:
     """A job's small files that keep a wasteful pack in the store, and should be packed anew."""
-    wasteful = _wasteful_chunks(manifest)
+    if not (wasteful := _wasteful_chunks(manifest)):
+        return set()
     return {
         layout.home_of(entry)
-        for entry in (manifest.entries if wasteful else ())
+        for entry in manifest.entries
         if entry.size <= PACK and any(piece.chunk in wasteful for piece in entry.pieces)
     }
 
@@ -60,21 +67,21 @@ def _wasteful_chunks(manifest: Manifest) -> set[int]:
 
 
 class Writer:
-    """Memory stays at a few chunks: adding waits while the threads are busy."""
+    """Builds one snapshot. It holds only a few chunks in memory, since adding waits for the uploads."""
 
     def __init__(
         self,
         upload_id: str,
-        sink: Sink,
+        sink: ChunkSink,
         parents: Sequence[Stored] = (),
         leftovers: Iterable[Leftover] = (),
-        link: codec.Link | None = None,
+        link: codec.LinkMeter | None = None,
         advance: Callable[[int], None] = lambda count: None,
         of_job: Manifest | None = None,
     ) -> None:
         """With `of_job`, paths are relative to a job's folder, and the snapshot gets its fields."""
         self._upload_id, self._sink, self._parents = upload_id, sink, parents
-        self._link, self._advance = link or codec.Link(), advance
+        self._link, self._advance = link or codec.LinkMeter(), advance
         self._leftovers = {leftover.hash: leftover for leftover in leftovers}
         self._manifest, self._is_of_job = Manifest(version=manifests.VERSION), of_job is not None
         self._manifest.MergeFrom(of_job or Manifest())
@@ -142,11 +149,11 @@ class Writer:
         for twin, original in self._twins:
             manifest.chunks[twin].CopyFrom(manifest.chunks[original])
         data, snapshot = manifests.encode(manifest, self._upload_id)
-        for parent in () if self._own else self._parents:
-            if parent.snapshot.digest == snapshot.digest and layout.is_same(
-                parent.manifest, manifest
-            ):
-                return Stored(parent.snapshot, manifest)
+        if not self._own:  # No chunk is new, so it may be the same as a parent.
+            for parent in self._parents:
+                has_same_files = parent.snapshot.digest == snapshot.digest
+                if has_same_files and layout.is_same(parent.manifest, manifest):
+                    return Stored(parent.snapshot, manifest)
         self._sink.put(MANIFEST, data)
         snapshot.uploaded_bytes = self._sent_bytes
         return Stored(snapshot, manifest)

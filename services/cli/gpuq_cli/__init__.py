@@ -1,5 +1,5 @@
 """gpuqctl: commands/ over the SDK, and the embedded cluster in local/."""
 
-from gpuq_sdk import grpc_defaults
+from gpuq_host import grpc_defaults
 
 grpc_defaults.apply()

@@ -1,3 +1,5 @@
+"""`python -m gpuq_cli`, which is the same as `gpuqctl`."""
+
 from gpuq_cli.main import main
 
 main()

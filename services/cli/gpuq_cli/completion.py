@@ -6,13 +6,13 @@ from contextlib import suppress
 import click
 from click.shell_completion import CompletionItem
 
+from gpuq_host.program import printable
 from gpuq_sdk.client import Client
 from gpuq_sdk.errors import GpuqError, NotFoundError
 from gpuq_sdk.models import Job, JobState
-from gpuq_sdk.program import printable
 from gpuq_sdk.selection import Jobs
 
-MOST_JOBS = 200
+MAX_JOBS = 200
 _UNFINISHED = [state for state in JobState if not state.final]
 _STATES_FOR = {
     "cancel": _UNFINISHED,
@@ -46,21 +46,23 @@ def job_ids(client: Client, command: str, typed: str) -> Iterable[tuple[str, str
     elif typed:
         jobs = _starting_with(client, typed, states)
     else:
-        running = client.jobs(Jobs(states=["RUNNING", "PENDING_REVIEW"]), limit=MOST_JOBS)
-        queued = client.jobs(Jobs(states=["QUEUED"]), limit=MOST_JOBS)
+        running = client.jobs(Jobs(states=["RUNNING", "PENDING_REVIEW"]), limit=MAX_JOBS)
+        queued = client.jobs(Jobs(states=["QUEUED"]), limit=MAX_JOBS)
         jobs = [*running, *queued, *client.recently_finished()]
     return ((str(j.id), f"{j.state} {j.name}") for j in jobs if j.state in states or not states)
 
 
 def _starting_with(client: Client, digits: str, states: Sequence[str]) -> list[Job]:
     """12 leads to 12, 120-129, 1200-1299 and so on."""
+    if not digits.isdecimal():
+        return []
     jobs: list[Job] = []
-    for zeros in range(12 - len(digits)) if digits.isdecimal() else ():
+    for zeros in range(12 - len(digits)):
         first = int(digits) * 10**zeros
         with suppress(NotFoundError):
             ids = f"{first}-{first + 10**zeros - 1}"
-            jobs += client.jobs(Jobs(ids, states=states), limit=MOST_JOBS)
-        if len(jobs) >= MOST_JOBS:
+            jobs += client.jobs(Jobs(ids, states=states), limit=MAX_JOBS)
+        if len(jobs) >= MAX_JOBS:
             break
     return jobs
 

@@ -1,4 +1,4 @@
-"""Jobs for people: a table of many, and the whole story of one."""
+"""Shows jobs to people: many as a table, and one in full."""
 
 import shlex
 from datetime import UTC, datetime, timedelta
@@ -9,10 +9,44 @@ from gpuq_cli import output
 from gpuq_cli.output import age, say
 from gpuq_sdk.checkpoints import WHAT_IS_KEPT
 from gpuq_sdk.models import Attempt, Job, JobState, Snapshot
+from gpuq_sdk.options import set_in
 from gpuq_sdk.units import format_duration, format_size, plural
 from gpuq_sdk.v1.job_pb2 import JobSpec
 
 NOTABLE_SILENCE = timedelta(minutes=10)
+# A job's story words these options itself, or leaves them out. It lists any other by its name.
+_WORDED = {
+    *(
+        "name",
+        "env",
+        "secrets",
+        "workdir",
+        "requirements",
+        "extras",
+        "setup",
+        "inputs",
+        "dataset_ref",
+    ),
+    *(
+        "save",
+        "on_resume",
+        "checkpoint_every",
+        "keep_checkpoints",
+        "resume_from",
+        "resume_checkpoint",
+    ),
+    *("gpus", "vram", "ram", "disk", "classes", "worker", "after", "after_any", "priority"),
+    *(
+        "preemptible",
+        "retries",
+        "time_limit",
+        "silence_limit",
+        "stop_signal",
+        "grace",
+        "lost_after",
+    ),
+    *("no_requeue", "no_overlap"),
+}
 
 
 def job_table(jobs: list[Job]) -> None:
@@ -24,7 +58,7 @@ def job_table(jobs: list[Job]) -> None:
                 job.id,
                 job.name,
                 params(job),
-                job.user * several_users,
+                job.user if several_users else "",
                 job.state,
                 job.worker,
                 job.attempt,
@@ -79,7 +113,9 @@ def ending(attempt: Attempt) -> str:
 
 
 def story(job: Job) -> None:
-    why = f" ({job.reason})" * bool(job.reason) + f": {job.message}" * bool(job.message)
+    why = f" ({job.reason})" if job.reason else ""
+    if job.message:
+        why += f": {job.message}"
     lines = [("job", f"{job.id}  {job.name}"), ("state", f"{job.state}{why}"), ("user", job.user)]
     if job.spec is not None:
         lines += [("command", command_line(job)), *_spec_lines(job.spec)]
@@ -116,9 +152,11 @@ def show_code(spec: JobSpec) -> None:
 
 def _spec_lines(spec: JobSpec) -> list[tuple[str, str]]:
     sizes = (("GPU memory", spec.vram_bytes), ("RAM", spec.ram_bytes), ("disk", spec.disk_bytes))
-    needs = [plural(spec.gpus, "GPU")] * bool(spec.gpus)
+    needs = [plural(spec.gpus, "GPU")] if spec.gpus else []
     needs += [f"{format_size(size)} {what}" for what, size in sizes if size]
-    needs += [f"class {name}" for name in spec.classes] + [f"on {spec.target}"] * bool(spec.target)
+    needs += [f"class {name}" for name in spec.classes]
+    if spec.target:
+        needs.append(f"on {spec.target}")
     flags = {
         f"priority {spec.priority}": spec.priority,
         f"{spec.retries} retries": spec.retries,
@@ -132,7 +170,11 @@ def _spec_lines(spec: JobSpec) -> list[tuple[str, str]]:
         f"resumes from job {spec.resume_from}": spec.resume_from,
         f"its checkpoint {spec.resume_checkpoint}": spec.resume_checkpoint,
     }
-    inputs = [e.name + f" (job {e.job_id})" * bool(e.job_id) for e in spec.inputs]
+    flags |= {
+        f"{name} {value}": True for name, value in set_in(spec).items() if name not in _WORDED
+    }
+    inputs = ["a workdir"] if spec.workdir else []
+    inputs += [f"{e.name} (job {e.job_id})" if e.job_id else e.name for e in spec.inputs]
     variables = [f"{name}={shlex.quote(value)}" for name, value in sorted(spec.env.items())]
     return [
         ("on resume", shlex.join(spec.on_resume)),
@@ -140,7 +182,7 @@ def _spec_lines(spec: JobSpec) -> list[tuple[str, str]]:
         ("installs", " + ".join(filter(None, [spec.requirements_file, *spec.extras]))),
         ("saves", shlex.join(spec.save)),
         ("env", " ".join([*variables, *(f"{name}=(secret)" for name in sorted(spec.secrets))])),
-        ("inputs", ", ".join(["a workdir"] * spec.workdir + inputs)),
+        ("inputs", ", ".join(inputs)),
         ("git commit", spec.git_commit),
         ("needs", ", ".join(needs)),
         ("options", ", ".join(text for text, is_set in flags.items() if is_set)),
@@ -160,5 +202,8 @@ def _snapshot(each: Snapshot) -> str:
     text = f"{plural(each.files, 'file')}, {format_size(each.bytes)}"
     text += f" ({format_size(each.uploaded_bytes)} sent), by attempt {each.attempt}"
     text += f", {age(each.created_at)} ago"
-    text += f", {each.open_files} copied while open" * bool(each.open_files)
-    return text + ", DAMAGED" * each.damaged
+    if each.open_files:
+        text += f", {each.open_files} copied while open"
+    if each.damaged:
+        text += ", DAMAGED"
+    return text

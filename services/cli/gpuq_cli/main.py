@@ -5,7 +5,7 @@ from importlib import import_module
 
 import click
 
-from gpuq_sdk import program
+from gpuq_host import program
 from gpuq_sdk.contract import DISTRIBUTION
 
 _MODULES = {
@@ -24,6 +24,8 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
 
 class _Commands(click.Group):
+    """Imports a command's module only when that command is run, which keeps the start quick."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_HOMES)
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import click
 
+from gpuq_host.program import printable
 from gpuq_sdk.models import Job, to_json
-from gpuq_sdk.program import printable
 from gpuq_sdk.units import format_duration
 
 GAP = "  "
@@ -43,6 +43,8 @@ _COLOURS = {
 
 @dataclass(frozen=True)
 class Format:
+    """The output that the user has asked for: JSON, bare ids, or by default text for people."""
+
     json: bool
     quiet: bool
 

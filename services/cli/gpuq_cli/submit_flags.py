@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from gpuq_cli import completion
+from gpuq_host.program import Parsed
 from gpuq_sdk import values
 from gpuq_sdk.options import TABLE, Option
-from gpuq_sdk.program import Parsed
 from gpuq_sdk.values import Shape
 
 _COMPLETIONS = {
@@ -62,7 +62,7 @@ def given_options(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _form(name: str, option: Option) -> dict[str, Any]:
-    kind = option.kind
+    kind = option.type
     if kind.shape is Shape.SWITCH:
         return {"is_flag": True, "default": None}
     form = {
@@ -77,7 +77,7 @@ def _form(name: str, option: Option) -> dict[str, Any]:
     return form | {"type": Parsed(name, partial(_checked, kind))}
 
 
-def _checked(kind: values.Kind, text: str) -> str:
+def _checked(kind: values.ValueType, text: str) -> str:
     """The SDK reads the text again. It is read here so that an error can name the flag."""
     kind.parse(text)
     return text

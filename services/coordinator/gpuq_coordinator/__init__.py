@@ -1,5 +1,7 @@
-"""The coordinator: it decides in rules/, commits in state/, and serves in api/."""
+"""The coordinator. A call enters through web/ or api/, leader/ runs it as a rule of rules/, and
+etcd/ stores what that has changed.
+"""
 
-from gpuq_sdk import grpc_defaults
+from gpuq_host import grpc_defaults
 
 grpc_defaults.apply()

@@ -1,3 +1,5 @@
+"""`python -m gpuq_coordinator`, which is the same as `gpuq-coordinator`."""
+
 from gpuq_coordinator.main import main
 
 main()

@@ -12,15 +12,16 @@ import click
 import grpc
 from minio.credentials.providers import AWSConfigProvider, Provider, StaticProvider
 
-from gpuq_coordinator.rules.state import Settings
+from gpuq_coordinator.rules.model.records import Settings
 from gpuq_coordinator.server import Server
 from gpuq_coordinator.settings import Config, ConfiguredToken, WebSettings
-from gpuq_coordinator.storage.store import URL_SECONDS, StoreSettings, region_in
-from gpuq_sdk import program
-from gpuq_sdk.contract import DEFAULT_PORT, DISTRIBUTION, MIN_WORKER_TTL, check_name
+from gpuq_coordinator.store.bucket import StoreSettings, region_in
+from gpuq_host import program
+from gpuq_host.logs import start_logging
+from gpuq_host.program import DURATION, SIZE, setting
+from gpuq_sdk.contract import DEFAULT_PORT, DISTRIBUTION, MIN_WORKER_TTL, URL_SECONDS, check_name
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.join import read_ca, split_address, with_port
-from gpuq_sdk.program import DURATION, SIZE, setting
 from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, ROLE_WORKER
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -73,7 +74,7 @@ MIN_TOKEN = 24
 @setting("--log-debug", is_flag=True, help="Log each retry and wait too.")
 def command(log_json: bool, log_debug: bool, **flags: Any) -> None:
     """Runs a gpuq coordinator. Run several on one etcd for fail-over."""
-    program.start_logging(log_json, log_debug)
+    start_logging(log_json, log_debug)
     config = _configure(flags)
 
     # A full collection walks every job and stream, and no heartbeat is answered meanwhile.

@@ -15,14 +15,14 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from gpuq_coordinator.api import fleet, jobs, snapshots, workers
 from gpuq_coordinator.api.gate import ANYONE, Call, Gate, Routes
+from gpuq_coordinator.etcd.client import Etcd
+from gpuq_coordinator.etcd.database import Database
+from gpuq_coordinator.etcd.election import Deposed, Leadership
+from gpuq_coordinator.etcd.keys import Keys
+from gpuq_coordinator.etcd.quota import Quota
+from gpuq_coordinator.leader.term import Term
 from gpuq_coordinator.settings import Config
-from gpuq_coordinator.state.database import Database
-from gpuq_coordinator.state.etcd import Etcd
-from gpuq_coordinator.state.layout import Layout
-from gpuq_coordinator.state.leader import Deposed, Leadership
-from gpuq_coordinator.state.upkeep import Upkeep
-from gpuq_coordinator.storage.store import Store
-from gpuq_coordinator.term import Term
+from gpuq_coordinator.store.bucket import Store
 from gpuq_coordinator.web import app as web
 from gpuq_coordinator.web.metrics import Metrics
 from gpuq_sdk.errors import StateError, UnavailableError
@@ -55,11 +55,15 @@ _OPTIONS = [
 
 
 class Server:
+    """Campaigns for the lead, runs a term, and campaigns again. While it has no term, calls are
+    refused.
+    """
+
     def __init__(self, config: Config) -> None:
         self._config, self._gate = config, Gate()
         self._store = Store(config.store)
         self._etcd = Etcd(config.etcd, config.etcd_credentials)
-        self._layout = Layout(config.store.prefix)
+        self._key_names = Keys(config.store.prefix)
         self._health = health.aio.HealthServicer()
         self._metrics = Metrics(self._gate)
 
@@ -117,13 +121,15 @@ class Server:
         # Only one process can hold a port in one network namespace, so whoever has it now may
         # take the lead from whoever had it before, without waiting for the lease.
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        seat = f"{boot} {os.readlink('/proc/self/ns/net')} {self._config.listen}"
-        upkeep = Upkeep(self._etcd, self._config.etcd_quota)
+        listen_identity = f"{boot} {os.readlink('/proc/self/ns/net')} {self._config.listen}"
+        quota = Quota(self._etcd, self._config.etcd_quota)
         while not self._gate.stopping:
-            leadership = Leadership(self._etcd, self._layout, self._config.addresses[0], seat)
-            await leadership.campaign(self._note_leader, upkeep.free_space)
+            leadership = Leadership(
+                self._etcd, self._key_names, self._config.addresses[0], listen_identity
+            )
+            await leadership.campaign(self._note_leader, quota.free_space)
             try:
-                await self._lead(leadership, upkeep)
+                await self._lead(leadership, quota)
             except* (Deposed, UnavailableError) as ended:
                 log.warning("no longer the leader: %s", ended.exceptions[0])
             except* Exception:
@@ -137,15 +143,15 @@ class Server:
             log.info("standing by; the leader is %s", address)
         self._gate.leader = address
 
-    async def _lead(self, leadership: Leadership, upkeep: Upkeep) -> None:
+    async def _lead(self, leadership: Leadership, quota: Quota) -> None:
         term = None
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(leadership.hold())
-                group.create_task(upkeep.run())
-                database = Database(self._etcd, self._layout, leadership)
+                group.create_task(quota.run())
+                database = Database(self._etcd, self._key_names, leadership)
                 state = await database.load(self._config.rules)
-                term = Term(self._config, state, database, self._store, upkeep)
+                term = Term(self._config, state, database, self._store, quota)
                 term.engine.listeners.append(self._metrics.record)
                 term.start(group)
                 await term.engine.apply(lambda state, now: None)
@@ -154,7 +160,7 @@ class Server:
                 log.info(
                     "leading cluster %s: %d unfinished jobs",
                     state.cluster.id,
-                    len(state.unfinished),
+                    len(state.jobs.unfinished),
                 )
         finally:
             self._gate.term = None

@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 import grpc
 
-from gpuq_coordinator.rules.state import Settings
-from gpuq_coordinator.storage.store import StoreSettings
+from gpuq_coordinator.rules.model.records import Settings
+from gpuq_coordinator.store.bucket import StoreSettings
 from gpuq_sdk.contract import DEFAULT_PORT
 from gpuq_sdk.join import is_loopback, split_address
 from gpuq_sdk.v1.fleet_pb2 import Role
 
 
 class ConfiguredToken(NamedTuple):
+    """A token whose secret comes from a file, and not from `gpuqctl token create`."""
+
     name: str
     role: Role.ValueType
     secret: str
@@ -21,6 +23,8 @@ class ConfiguredToken(NamedTuple):
 
 @dataclass(frozen=True)
 class WebSettings:
+    """Where HTTP is served."""
+
     host: str
     port: int
     distance: int
@@ -44,6 +48,8 @@ class WebSettings:
 
 @dataclass(frozen=True)
 class Config:
+    """All settings of one coordinator."""
+
     listen: str
     addresses: list[str]
     """For join strings: this coordinator's own address, then the others'."""

@@ -9,18 +9,19 @@ from typing import Any
 
 import click
 
+from gpuq_host import program
+from gpuq_host.logs import add_fields, start_logging
+from gpuq_host.program import DURATION, SIZE, setting
+from gpuq_host.supervision import Part, Process
 from gpuq_sdk import join as joins
-from gpuq_sdk import program
 from gpuq_sdk.contract import DEFAULT_PORT, DISTRIBUTION, check_name
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.files import try_lock
-from gpuq_sdk.program import DURATION, SIZE, setting
-from gpuq_sdk.supervision import Part, Process
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Join
-from gpuq_worker import gpu as gpus
 from gpuq_worker import supervisor
-from gpuq_worker.node import Node
-from gpuq_worker.prepare.environments.interpreter import find_python
+from gpuq_worker.node import gpu as gpus
+from gpuq_worker.node.python.interpreter import find_python
+from gpuq_worker.node.state_folder import Node
 
 SELF = [sys.executable, "-P", "-m", "gpuq_worker"]
 _M_ARENA_MAX = -8
@@ -64,7 +65,7 @@ def command(**flags: Any) -> None:
     if flags.pop("list_gpus"):
         click.echo(" ".join(str(gpu.index) for gpu in gpus.visible(gpus.discover())))
         return
-    program.start_logging(flags["log_json"], flags["log_debug"])
+    start_logging(flags["log_json"], flags["log_debug"])
     join = _check(flags)
     node, workers = Node(flags["state_dir"]), _workers(flags)
     single = flags["cpu"] or flags["gpu"] is not None
@@ -153,16 +154,19 @@ def _variables(flags: dict[str, Any], **changes: Any) -> dict[str, str]:
     for name, value in sorted((flags | changes).items()):
         if name in _LATER_FLAGS and not value:
             continue
-        text = " ".join(value) if isinstance(value, list) else "" if value is None else str(value)
+        if isinstance(value, list):
+            value = " ".join(value)
+        text = "" if value is None else str(value)
         variables["GPUQ_CLASS" if name == "classes" else f"GPUQ_{name.upper()}"] = text
     return variables
 
 
 def _work(flags: dict[str, Any], join: Join, node: Node, name: str, gpu: Gpu | None) -> None:
-    # With one for each thread, glibc keeps a transfer's buffers many times over.
+    # glibc would give each thread a memory arena, and keep a transfer's buffers in every one.
     getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(_M_ARENA_MAX, 1)
-    from gpuq_worker.agent import Agent, Settings
+    from gpuq_worker.agent.agent import Agent, Settings
 
+    add_fields(worker=name)
     node.run_jobs_in(joins.home().resolve(), join.ca)
     settings = Settings(
         name=name,
@@ -172,7 +176,7 @@ def _work(flags: dict[str, Any], join: Join, node: Node, name: str, gpu: Gpu | N
         through_tunnel=bool(flags["coordinator"]),
         classes=flags["classes"],
         allowed_users=flags["allow_user"],
-        approval_timeout=flags["approval_timeout"] * flags["require_approval"],
+        approval_timeout=flags["approval_timeout"] if flags["require_approval"] else 0,
         python=flags["python"],
         cache_size=flags["cache_size"],
         exit_when_idle=flags["exit_when_idle"],

@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from gpuq_sdk import supervision
+from gpuq_host import supervision
+from gpuq_host.program import REFUSED
+from gpuq_host.supervision import Part, Supervisor
 from gpuq_sdk.errors import StateError
-from gpuq_sdk.program import REFUSED
-from gpuq_sdk.supervision import Part, Supervisor
-from gpuq_worker.keeper.run import now
-from gpuq_worker.node import Node
+from gpuq_worker.keeper.clock import now
+from gpuq_worker.node.state_folder import Node
 
 log = logging.getLogger(__name__)
 

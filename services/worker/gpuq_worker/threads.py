@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -10,7 +11,7 @@ T = TypeVar("T")
 
 async def blocking(work: Callable[..., T], *args: Any) -> T:
     """Like to_thread, but a cancelled task waits for its thread before its files are removed."""
-    future = asyncio.get_running_loop().run_in_executor(None, work, *args)
+    future = asyncio.get_running_loop().run_in_executor(None, copy_context().run, work, *args)
     try:
         await asyncio.wait([future])
     except asyncio.CancelledError:

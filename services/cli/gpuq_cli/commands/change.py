@@ -5,8 +5,8 @@ import click
 from gpuq_cli import completion, job_views
 from gpuq_cli.output import Format, formatted, say
 from gpuq_cli.session import CHECKPOINT, connect, require_some, selects_jobs
+from gpuq_host.program import DURATION
 from gpuq_sdk.models import Job
-from gpuq_sdk.program import DURATION
 from gpuq_sdk.selection import Jobs
 from gpuq_sdk.units import format_ids
 
@@ -96,7 +96,9 @@ def _report(format: Format, jobs: list[Job], dry_run: bool, done: str, kind: str
             job_views.job_table(jobs)
         else:
             stopping = [job.id for job in jobs if job.reason in ("STOPPING", "UPLOADING")]
-            rest = f"; {format_ids(stopping)} will end once the output is stored" * bool(stopping)
-            say(f"{done} {format_ids([job.id for job in jobs])}{rest * (done == 'Cancelled')}")
+            text = f"{done} {format_ids([job.id for job in jobs])}"
+            if stopping and done == "Cancelled":
+                text += f"; {format_ids(stopping)} will end once the output is stored"
+            say(text)
 
     format.jobs(jobs, tell)

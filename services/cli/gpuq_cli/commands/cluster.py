@@ -9,11 +9,12 @@ import click
 from gpuq_cli.local import control
 from gpuq_cli.local.cluster import Cluster
 from gpuq_cli.output import Format, formatted, note, say
+from gpuq_host.program import DURATION, setting
 from gpuq_sdk import join as joins
 from gpuq_sdk.client import Client
 from gpuq_sdk.contract import DEFAULT_PORT
 from gpuq_sdk.models import to_json
-from gpuq_sdk.program import DURATION, setting
+from gpuq_sdk.project import documents
 from gpuq_sdk.v1.fleet_pb2 import Join
 
 option = click.option
@@ -144,7 +145,4 @@ def login(format: Format, join: str | None, address: str | None, ca: str | None)
 
 
 def _from_stdin() -> str:
-    content = sys.stdin.buffer.read(1 << 20)
-    return content.decode(
-        "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace"
-    )
+    return documents.decode(sys.stdin.buffer.read(1 << 20))

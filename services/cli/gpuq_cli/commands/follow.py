@@ -8,16 +8,16 @@ import click
 from gpuq_cli import job_views
 from gpuq_cli.output import Format, formatted, note
 from gpuq_cli.session import JOB, connect, require_some, selects_jobs
-from gpuq_sdk import program
+from gpuq_host import program
+from gpuq_host.program import DURATION
 from gpuq_sdk.client import Client
 from gpuq_sdk.errors import GpuqError, InvalidArgumentError, NotFoundError, WaitTimeoutError
 from gpuq_sdk.models import Job, JobState, LogLines, LogPart
-from gpuq_sdk.program import DURATION
 from gpuq_sdk.selection import Ids, Jobs, id_ranges
 from gpuq_sdk.units import format_ids
 
 TIMED_OUT, GPUQ_FAILED = 124, 125
-MOST_NAMED = 10
+MAX_NAMED = 10
 
 
 @click.command()
@@ -67,10 +67,11 @@ def wait_for(
     timeout: float | None = None,
 ) -> int:
     try:
-        for job in client.jobs(jobs) if show_logs else ():
-            if job.state is JobState.QUEUED:
-                note(f"job {job.id} is queued: {job.message}")
-            _print_log(client.logs(job.id, follow=True), format.quiet, to_stderr=format.json)
+        if show_logs:
+            for job in client.jobs(jobs):
+                if job.state is JobState.QUEUED:
+                    note(f"job {job.id} is queued: {job.message}")
+                _print_log(client.logs(job.id, follow=True), format.quiet, to_stderr=format.json)
         ended = client.wait_all(jobs, timeout=timeout)
         if not ended:
             raise NotFoundError("no job matches; `gpuqctl status --all` lists the jobs")
@@ -107,13 +108,13 @@ def _summarise(jobs: list[Job]) -> None:
     if completed := [job.id for job in jobs if job.state is JobState.COMPLETED]:
         note(f"{format_ids(completed)} COMPLETED")
     noted = [(job.id, text) for job in jobs for text in job.notes]
-    for job_id, text in noted[:MOST_NAMED]:
+    for job_id, text in noted[:MAX_NAMED]:
         note(f"job {job_id}: {text}")
     others = [job for job in jobs if job.state is not JobState.COMPLETED]
-    for job in others[:MOST_NAMED]:
+    for job in others[:MAX_NAMED]:
         note(f"job {job.id} {job.state}: {job.message}")
-    if others[MOST_NAMED:]:
-        note(f"{format_ids([job.id for job in others[MOST_NAMED:]])} did not complete either")
+    if others[MAX_NAMED:]:
+        note(f"{format_ids([job.id for job in others[MAX_NAMED:]])} did not complete either")
 
 
 def _print_log(parts: Iterable[LogPart], quiet: bool, to_stderr: bool = False) -> None:

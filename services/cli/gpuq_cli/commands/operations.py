@@ -6,8 +6,8 @@ import click
 
 from gpuq_cli.output import Format, formatted, note, say
 from gpuq_cli.session import connect
+from gpuq_host.program import REFUSED, UNREACHABLE
 from gpuq_sdk.models import Finding
-from gpuq_sdk.program import REFUSED, UNREACHABLE
 from gpuq_sdk.units import plural
 
 
@@ -53,7 +53,9 @@ def doctor(format: Format) -> int:
         findings = client.diagnose()
     faults = [finding for finding in findings if finding.remedy]
     format.show(findings, (fault.subject for fault in faults), lambda: _tell(findings))
-    return UNREACHABLE if faults == findings else REFUSED if faults else 0
+    if faults == findings:
+        return UNREACHABLE
+    return REFUSED if faults else 0
 
 
 @click.command()

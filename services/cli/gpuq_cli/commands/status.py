@@ -33,7 +33,8 @@ def status(format: Format, jobs: Jobs, everything: bool, watch: bool) -> None:
             if watch and sys.stdout.isatty() and not (format.json or format.quiet or _one(jobs)):
                 _screenful(client, jobs, everything)
             else:
-                click.echo(CLEAR * (watch and sys.stdout.isatty()), nl=False)
+                if watch and sys.stdout.isatty():
+                    click.echo(CLEAR, nl=False)
                 _show(client, format, jobs, everything)
             if not watch:
                 return
@@ -53,12 +54,12 @@ def _screenful(client: Client, jobs: Jobs, everything: bool) -> None:
     room = max(lines - 6, 1)
     found = client.jobs(jobs) if everything or jobs != Jobs() else _current(client, room + 1)
     order = {JobState.RUNNING: 0, JobState.PENDING_REVIEW: 0, JobState.QUEUED: 1}
-    found.sort(key=lambda job: (order.get(job.state, 2), -job.id * job.state.final))
+    found.sort(key=lambda job: (order.get(job.state, 2), -job.id if job.state.final else 0))
     summary = _summary(client.cluster(), client.workers())
     click.echo(CLEAR, nl=False)
     if found:
         job_views.job_table(found[:room])
-    click.echo("... and more\n" * (len(found) > room))
+    click.echo("... and more\n" if len(found) > room else "")
     say(summary if len(summary) <= columns else summary[: columns - 1] + "…")
 
 

@@ -9,10 +9,10 @@ import click
 from gpuq_cli import completion, output
 from gpuq_cli.output import Format, formatted, note, say
 from gpuq_cli.session import connect
+from gpuq_host.program import DURATION
 from gpuq_sdk import join as joins
 from gpuq_sdk.admin import ROLES
 from gpuq_sdk.contract import DISTRIBUTION, version
-from gpuq_sdk.program import DURATION
 
 VENV = "~/.gpuq-venv"
 

@@ -18,6 +18,8 @@ SERVER_NAME = "coordinator.gpuq.internal"
 
 @dataclass(frozen=True)
 class Config:
+    """The embedded cluster's settings, as config.json stores them."""
+
     port: int = DEFAULT_PORT
     store_port: int = DEFAULT_PORT + 1
     web_port: int = DEFAULT_PORT + 2
@@ -76,6 +78,8 @@ class Config:
 
 
 class Cluster:
+    """The places of the embedded cluster's files."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.config_file, self.tls = root / "config.json", root / "tls"

@@ -12,7 +12,7 @@ from typing import Any
 
 from gpuq_cli.local import parts, programs
 from gpuq_cli.local.cluster import LOOPBACK, Cluster, Config
-from gpuq_sdk import supervision
+from gpuq_host import supervision
 from gpuq_sdk.contract import MIN_WORKER_TTL, check_name
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.join import host_as_node, split_address
@@ -26,8 +26,8 @@ def configure(cluster: Cluster, flags: dict[str, Any], note: Callable[[str], Non
     old, flags = cluster.load(), dict(flags)
     port = flags.pop("port", None)
     # A shell's AWS_* variables may be for anything, so they count only beside --store.
-    for name in () if flags.get("store") else _FROM_ENVIRONMENT:
-        flags.pop(name, None)
+    if not flags.get("store"):
+        flags = {name: value for name, value in flags.items() if name not in _FROM_ENVIRONMENT}
     if flags.get("store_access_key") or flags.get("store_profile"):
         flags = dict.fromkeys(_KEYS, "") | flags  # No part of the earlier keys goes with new ones.
     if flags.get("store_access_key", "") == os.environ.get("AWS_ACCESS_KEY_ID") != "":
@@ -105,7 +105,9 @@ def _with_ports(config: Config, old: Config | None, port: int | None, running: s
         ("coordinator", "coordinator", config.port),
         ("web page", "coordinator", config.web_port),
     ]
-    for what, part, number in needed + [("store", "store", config.store_port)] * (not config.store):
+    if not config.store:
+        needed.append(("store", "store", config.store_port))
+    for what, part, number in needed:
         if not (ours(part, number) or is_free(number, config.listen_host)):
             raise StateError(
                 f"port {number}, for the {what}, is in use or not allowed; stop what uses it, or "

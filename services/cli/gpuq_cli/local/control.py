@@ -13,12 +13,12 @@ from typing import Any
 from gpuq_cli.local import certificates, parts, supervisor
 from gpuq_cli.local.cluster import LOOPBACK, Cluster, Config
 from gpuq_cli.local.configure import configure
+from gpuq_host import supervision
+from gpuq_host.supervision import Part, Process, Supervisor
 from gpuq_sdk import join as joins
-from gpuq_sdk import supervision
 from gpuq_sdk.client import Client
 from gpuq_sdk.errors import GpuqError, StateError, UnavailableError
 from gpuq_sdk.files import write_private
-from gpuq_sdk.supervision import Part, Process, Supervisor
 from gpuq_sdk.v1.fleet_pb2 import Join
 
 Note = Callable[[str], None]

@@ -4,9 +4,9 @@ import hashlib
 import sys
 
 from gpuq_cli.local.cluster import LOOPBACK, SERVER_NAME, Cluster, Config
+from gpuq_host.supervision import Part
 from gpuq_sdk import join as joins
 from gpuq_sdk.contract import version
-from gpuq_sdk.supervision import Part
 from gpuq_sdk.v1.fleet_pb2 import Join
 
 SERVERS = ("coordinator", "store", "etcd")

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from gpuq_cli.local import certificates, parts
 from gpuq_cli.local.cluster import Cluster, Config
-from gpuq_sdk import program, supervision
+from gpuq_host import supervision
+from gpuq_host.logs import start_logging
+from gpuq_host.supervision import Supervisor
 from gpuq_sdk.files import write_private
-from gpuq_sdk.supervision import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,6 @@ def shut_down(cluster: Cluster, config: Config | None, supervisor: Supervisor) -
 
 
 if __name__ == "__main__":
-    program.start_logging(as_json=False)
+    start_logging(as_json=False)
     os.chdir("/")
     supervise(Cluster(Path(sys.argv[1])))

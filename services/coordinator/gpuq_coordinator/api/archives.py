@@ -11,10 +11,8 @@ from typing import Any
 from gpuq_coordinator.api import snapshots
 from gpuq_coordinator.api.bridge import Bridge
 from gpuq_coordinator.api.gate import Call
-from gpuq_coordinator.rules import uploads, views
-from gpuq_coordinator.rules.state import State
-from gpuq_coordinator.storage.downloads import Download
-from gpuq_coordinator.storage.store import Store
+from gpuq_coordinator.rules.events import downloads, uploads
+from gpuq_coordinator.store.bucket import Store
 from gpuq_sdk.contract import WORKDIR
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.snapshot import archive, code
@@ -22,7 +20,7 @@ from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.writer import Writer
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1 import job_service_pb2 as api
-from gpuq_sdk.v1.job_pb2 import Job, Snapshot
+from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadRequest, Scope
 
 
@@ -52,7 +50,7 @@ async def store_input(
     async def next_part() -> bytes:
         async for part in parts:
             if part:
-                await engine.apply(uploads.area_for_upload, call.caller, scope, upload_id)
+                await engine.apply(uploads.on_upload_progress, call.caller, scope, upload_id)
                 return part
         return b""
 
@@ -88,21 +86,12 @@ async def stream_output(
     send: Callable[[bytes], Awaitable[None]],
     gzip: bool = False,
 ) -> None:
-    downloads, download_id = call.term.collector.downloads, secrets.token_hex(8)
+    engine, download_id = call.term.engine, secrets.token_hex(8)
     if request.code and request.checkpoint:
         raise InvalidArgumentError("ask for the code or for a checkpoint, not both")
 
-    def locate(state: State, now: float) -> tuple[Download, Job]:
-        job = views.describe(state, now, request.job_id, with_spec=request.code)
-        if request.code:
-            area, snapshot = uploads.locate_workdir(state, call.caller, state.job(job.id))
-        else:
-            area, snapshot = uploads.locate_output(state, now, job.id, request.checkpoint)
-        downloads.pin(download_id, download := Download(area, [snapshot]))
-        return download, job
-
     async def send_part(part: bytes) -> None:
-        downloads.pin(download_id, download)
+        engine.post(downloads.on_download_progress, download_id)
         await send(part)
 
     def read(bridge: Bridge) -> None:
@@ -120,14 +109,16 @@ async def stream_output(
             stream.flush()
 
     try:
-        download, job = await call.term.engine.apply(locate)
+        download, job = await engine.apply(
+            downloads.on_receive_output, call.caller, request, download_id
+        )
         await Bridge().run(read)
     finally:
-        downloads.end(download_id)
+        engine.post(downloads.on_download_end, download_id)
 
 
 class _Objects:
-    """The Source and Sink of the snapshot code, straight on the store."""
+    """The ChunkSource and ChunkSink of the coordinator itself, which needs no signed URLs."""
 
     def __init__(self, store: Store, prefix: str) -> None:
         self._store, self._prefix = store, prefix
@@ -140,6 +131,8 @@ class _Objects:
 
 
 class _Incoming(io.RawIOBase):
+    """A request's stream as a file that a thread can read."""
+
     def __init__(self, next_part: Callable[[], bytes]) -> None:
         self._next_part, self._rest = next_part, memoryview(b"")
 
@@ -154,6 +147,8 @@ class _Incoming(io.RawIOBase):
 
 
 class _Outgoing(io.RawIOBase):
+    """A response's stream as a file that a thread can write."""
+
     def __init__(self, send: Callable[[bytes], None]) -> None:
         self._send = send
 

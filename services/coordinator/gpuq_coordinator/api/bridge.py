@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar
 
-from gpuq_coordinator import clock
+from gpuq_host import clock
 from gpuq_sdk.errors import UnavailableError
 
 T = TypeVar("T")
@@ -20,6 +20,8 @@ _threads = ThreadPoolExecutor(THREADS, thread_name_prefix="transfer")
 
 
 class Bridge:
+    """Connects one transfer's thread with the event loop, where its call is served."""
+
     _all: ClassVar[set["Bridge"]] = set()
 
     def __init__(self) -> None:

@@ -18,10 +18,10 @@ from google.protobuf.message_factory import GetMessageClass
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from gpuq_coordinator import clock
-from gpuq_coordinator.rules import admin
-from gpuq_coordinator.rules.state import Caller
-from gpuq_coordinator.term import Term, hash_secret
+from gpuq_coordinator.leader.term import Term, hash_secret
+from gpuq_coordinator.rules.model.records import Caller
+from gpuq_coordinator.rules.views import access
+from gpuq_host import clock
 from gpuq_sdk.contract import CLUSTER_METADATA, LEADER_METADATA
 from gpuq_sdk.errors import GpuqError, PermissionDeniedError, UnavailableError
 from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, ROLE_USER, ROLE_WORKER, Role, Token
@@ -46,6 +46,8 @@ _scope: ContextVar[asyncio.Timeout] = ContextVar("scope")
 
 @dataclass(frozen=True)
 class Call:
+    """A call that has been admitted, with its token and the term that it runs in."""
+
     term: Term
     token: Token
     secret_hash: bytes
@@ -60,6 +62,8 @@ class Call:
 
 
 class Gate:
+    """Admits calls while this coordinator leads, and ends them when their token or the term ends."""
+
     def __init__(self) -> None:
         self.term: Term | None = None
         self.leader = ""
@@ -95,7 +99,7 @@ class Gate:
 
     def _admit(self, secret_hash: bytes, roles: Roles) -> Call:
         term = self.leading_term()
-        token = admin.authenticate(term.engine.state, clock.now(), secret_hash)
+        token = access.authenticate(term.engine.state, clock.now(), secret_hash)
         if token.role not in roles:
             has, *needs = (_role_name(role) for role in (token.role, *sorted(roles)))
             least = _role_name(max(roles - WORKERS or roles))

@@ -1,18 +1,16 @@
 """Finds jobs by a selector: the unfinished ones in memory, and the finished ones in etcd."""
 
 from collections.abc import AsyncIterator, Iterator
-from itertools import islice
 
 from gpuq_coordinator.api.gate import Call
-from gpuq_coordinator.rules import selection, views
-from gpuq_coordinator.rules.state import FINAL, State, Table
+from gpuq_coordinator.rules.views import describe, pages, selection
+from gpuq_coordinator.rules.views.pages import WIDEST_WINDOW
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.job_pb2 import Job
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
 MAX_PAGE = 1000
-WIDEST_WINDOW = 2000
 MAX_SPEC_BYTES = 8 << 20
 
 
@@ -20,7 +18,7 @@ async def list_jobs(call: Call, request: api.ListJobsRequest) -> api.ListJobsRes
     page = await _page(call, request)
     if not request.with_specs:
         return page
-    jobs = await call.term.engine.apply(views.add_specs, list(page.jobs), MAX_SPEC_BYTES)
+    jobs = await call.term.engine.apply(describe.add_specs, list(page.jobs), MAX_SPEC_BYTES)
     token = page.next_page_token if len(jobs) == len(page.jobs) else str(jobs[-1].id)
     return api.ListJobsResponse(jobs=jobs, next_page_token=token)
 
@@ -28,19 +26,21 @@ async def list_jobs(call: Call, request: api.ListJobsRequest) -> api.ListJobsRes
 async def _page(call: Call, request: api.ListJobsRequest) -> api.ListJobsResponse:
     engine, selector = call.term.engine, request.selector
     if request.recently_finished:
-        return api.ListJobsResponse(jobs=await engine.apply(_recently_finished, selector))
+        return api.ListJobsResponse(jobs=await engine.apply(pages.recently_finished, selector))
     token = request.page_token or "0"
     if not (token.isascii() and token.isdigit() and len(token) < 20):
         raise InvalidArgumentError("page_token must come from the page before")
     size, page = min(request.page_size or MAX_PAGE, MAX_PAGE), list[Job]()
-    spans, matches = await engine.apply(_resolve, selector)
+    spans, matches = await engine.apply(pages.resolve, selector)
     for window in _windows(spans, int(token), size, request.newest_first):
         room = size - len(page)
-        unfinished = await engine.apply(_unfinished, matches, window, room, request.newest_first)
+        unfinished = await engine.apply(
+            pages.unfinished_in, matches, window, room, request.newest_first
+        )
         found = {job.id: job for job in unfinished}
         # Finished jobs are read second, so one that finishes meanwhile is seen twice, not missed.
         if selection.wants_finished(selector):
-            found |= {j.id: views.as_stored(j) async for j in _finished(call, matches, window)}
+            found |= {j.id: describe.as_stored(j) async for j in _finished(call, matches, window)}
         page += (found[i] for i in sorted(found, reverse=request.newest_first)[:room])
         if len(page) == size:
             return api.ListJobsResponse(jobs=page, next_page_token=str(page[-1].id))
@@ -50,17 +50,8 @@ async def _page(call: Call, request: api.ListJobsRequest) -> api.ListJobsRespons
 async def finished_ids(call: Call, selector: api.Selector) -> list[int]:
     """For a change, so filters match only the caller's own jobs."""
     narrowed = selection.for_change(call.caller, selector)
-    spans, matches = await call.term.engine.apply(_resolve, narrowed)
+    spans, matches = await call.term.engine.apply(pages.resolve, narrowed)
     return [job.id for span in spans async for job in _finished(call, matches, span)]
-
-
-def _resolve(
-    state: State, now: float, selector: api.Selector
-) -> tuple[list[range], selection.Match]:
-    spans = selection.id_ranges(state, selector)
-    if not selection.wants_finished(selector):
-        spans = selection.around_unfinished(state, selector, spans, WIDEST_WINDOW)
-    return spans, selection.matcher(state, selector)
 
 
 def _windows(spans: list[range], past: int, width: int, descending: bool) -> Iterator[range]:
@@ -78,24 +69,7 @@ def _windows(spans: list[range], past: int, width: int, descending: bool) -> Ite
             width = min(2 * width, WIDEST_WINDOW)
 
 
-def _unfinished(
-    state: State, now: float, matches: selection.Match, window: range, most: int, descending: bool
-) -> list[Job]:
-    ids = state.unfinished.irange(window.start, window.stop - 1, reverse=descending)
-    return views.describe_all(
-        state, now, islice(filter(matches, map(state.jobs.__getitem__, ids)), most)
-    )
-
-
 async def _finished(call: Call, matches: selection.Match, span: range) -> AsyncIterator[JobRecord]:
     async for job in call.term.database.finished_jobs(span):
         if matches(job):
             yield job
-
-
-def _recently_finished(state: State, now: float, selector: api.Selector) -> list[Job]:
-    ids = sorted(set(state.cluster.recently_finished))
-    state.recall(Table.JOBS, ids)
-    spans, matches = selection.id_ranges(state, selector), selection.matcher(state, selector)
-    records = [state.jobs[i] for i in ids if i in state.jobs and any(i in span for span in spans)]
-    return [views.as_stored(job) for job in records if job.state in FINAL and matches(job)]

@@ -5,8 +5,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from gpuq_coordinator.api.gate import Call
-from gpuq_coordinator.rules.state import FINAL, State
-from gpuq_coordinator.storage.logs import LogId, Logs
+from gpuq_coordinator.rules.model.records import FINAL
+from gpuq_coordinator.rules.views import describe
+from gpuq_coordinator.store.logs import LogId, Logs
 from gpuq_sdk.contract import LOG_BLOCK
 from gpuq_sdk.errors import NotFoundError
 from gpuq_sdk.units import plural
@@ -18,6 +19,8 @@ Send = Callable[[ReadLogResponse], Awaitable[None]]
 
 @dataclass
 class _Place:
+    """How far a reader has got in a job's log."""
+
     attempt: int
     offset: int
     announced: bool = False
@@ -25,9 +28,9 @@ class _Place:
 
 async def read_log(call: Call, request: ReadLogRequest, send: Send) -> None:
     term = call.term
-    following = term.sessions.following(request.job_id) if request.follow else nullcontext()
+    following = term.streams.following(request.job_id) if request.follow else nullcontext()
     with term.watching(request.job_id) as changed, following:
-        job = await term.engine.apply(_copy_of, request.job_id)
+        job = await term.engine.apply(describe.attempts_of, request.job_id)
         place = _Place(max(request.attempt, 1), request.offset)
         last = place.attempt if request.single_attempt else None
         if last and last > len(job.attempts) and (job.state in FINAL or not request.follow):
@@ -41,14 +44,7 @@ async def read_log(call: Call, request: ReadLogRequest, send: Send) -> None:
                 return
             await changed.wait()
             changed.clear()
-            job = await term.engine.apply(_copy_of, request.job_id)
-
-
-def _copy_of(state: State, now: float, job_id: int) -> JobRecord:
-    job = state.job(job_id)
-    return JobRecord(
-        id=job.id, area=job.area, state=job.state, attempts=job.attempts, reopenable=job.reopenable
-    )
+            job = await term.engine.apply(describe.attempts_of, request.job_id)
 
 
 async def _announce(job: JobRecord, place: _Place, send: Send) -> None:

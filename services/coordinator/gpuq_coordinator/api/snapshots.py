@@ -1,19 +1,17 @@
-"""SnapshotService."""
+"""The handlers of SnapshotService, which sign the URLs of uploads and downloads."""
 
 import re
 import secrets
 from collections.abc import Sequence
 
 from gpuq_coordinator.api.gate import ANYONE, Call, Routes
-from gpuq_coordinator.rules import outputs, uploads
-from gpuq_coordinator.rules.state import State
-from gpuq_coordinator.storage.downloads import Download
-from gpuq_coordinator.storage.store import PROBE, Store
+from gpuq_coordinator.rules.events import downloads, uploads
+from gpuq_coordinator.rules.model import snapshots
+from gpuq_coordinator.store.bucket import PROBE, Store
 from gpuq_sdk.contract import MANIFEST, MAX_SIGNED
 from gpuq_sdk.errors import (
     DamagedError,
     InvalidArgumentError,
-    NotFoundError,
     PermissionDeniedError,
     StateError,
 )
@@ -43,8 +41,8 @@ async def begin_upload(call: Call, request: api.BeginUploadRequest) -> api.Begin
 
 async def open_upload(call: Call, request: api.BeginUploadRequest) -> uploads.Opened:
     engine = call.term.engine
-    entropy = (uploads.mark_of(engine.state) + secrets.token_hex(24))[:48]
-    return await engine.apply(uploads.begin, call.caller, request, entropy)
+    entropy = (snapshots.upload_mark(engine.state) + secrets.token_hex(24))[:48]
+    return await engine.apply(uploads.on_begin_upload, call.caller, request, entropy)
 
 
 def _whole_ones(store: Store, area: str, parents: list[Snapshot]) -> list[Snapshot]:
@@ -67,7 +65,7 @@ async def sign_upload(call: Call, request: api.SignUploadRequest) -> api.SignUpl
     _check_names(request.names, _NAME)
     store, upload_id = call.term.store, request.upload_id
     area = await call.term.engine.apply(
-        uploads.area_for_upload, call.caller, request.scope, upload_id
+        uploads.on_upload_progress, call.caller, request.scope, upload_id
     )
     urls = [store.sign("PUT", f"{area}/{upload_id}/{name}") for name in request.names]
     return api.SignUploadResponse(urls=urls, access=store.access)
@@ -75,46 +73,29 @@ async def sign_upload(call: Call, request: api.SignUploadRequest) -> api.SignUpl
 
 async def commit_upload(call: Call, request: api.CommitUploadRequest) -> api.CommitUploadResponse:
     _check_scope(call, request.scope)
-    await call.term.engine.apply(uploads.commit, call.caller, request)
+    await call.term.engine.apply(uploads.on_commit_upload, call.caller, request)
     return api.CommitUploadResponse()
 
 
 async def sign_download(call: Call, request: api.SignDownloadRequest) -> api.SignDownloadResponse:
     _check_scope(call, request.scope)
     _check_names(request.keys, _KEY)
-    # Another manifest would name chunks that are not this snapshot's, and cannot be guessed.
+    # Chunks' keys cannot be guessed, but another snapshot's manifest would give them away.
     if any(
         key.endswith(MANIFEST) and key != f"{request.snapshot_id}/{MANIFEST}"
         for key in request.keys
     ):
         raise PermissionDeniedError("a download can read only its own snapshot's manifest")
-    store, downloads = call.term.store, call.term.collector.downloads
-    download_id, wanted = download_id_of(call, request.download_id), request.snapshot_id
-
-    def locate(state: State, now: float) -> str:
-        download = downloads.get(download_id)
-        if download and not download.has(wanted):
-            download = None
-        if download is None or request.scope.HasField("fence"):
-            found = uploads.locate(state, now, call.caller, request.scope, wanted)
-            download = Download(found[0], [found[1]]) if found else download
-        if download is None and not request.scope.HasField("fence"):
-            # It has been replaced since GetJob named it.
-            area = outputs.job_area(state.job(request.scope.job_id).area)
-            named = [each for each in downloads.pinned_in(area) if each.id == wanted]
-            download = Download(area, named[:1]) if named else None
-        if download is None:
-            raise NotFoundError("that snapshot has been replaced or removed; fetch again")
-        downloads.pin(download_id, download)
-        return download.area
-
-    area = await call.term.engine.apply(locate)
+    store, download_id = call.term.store, download_id_of(call, request.download_id)
+    area = await call.term.engine.apply(
+        downloads.on_sign_download, call.caller, request.scope, request.snapshot_id, download_id
+    )
     urls = [store.sign("GET", f"{area}/{key}") for key in request.keys]
     return api.SignDownloadResponse(urls=urls, access=store.access)
 
 
 async def end_download(call: Call, request: api.EndDownloadRequest) -> api.EndDownloadResponse:
-    call.term.collector.downloads.end(download_id_of(call, request.download_id))
+    call.term.engine.post(downloads.on_download_end, download_id_of(call, request.download_id))
     return api.EndDownloadResponse()
 
 

@@ -1,21 +1,21 @@
-"""WorkerService."""
+"""The handlers of WorkerService: a worker's stream, and its additions to logs."""
 
 from collections.abc import AsyncIterator
 
 from gpuq_coordinator.api.gate import WORKERS, Call, Routes
-from gpuq_coordinator.api.sessions import Send
-from gpuq_coordinator.rules import attempts
-from gpuq_coordinator.storage.logs import LogId
+from gpuq_coordinator.leader.streams import Send
+from gpuq_coordinator.rules.events import workers
+from gpuq_coordinator.store.logs import LogId
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 
 
 async def connect(call: Call, requests: AsyncIterator[wire.ConnectRequest], send: Send) -> None:
-    await call.term.sessions.serve(call.token.name, requests, send)
+    await call.term.streams.serve(call.token.name, requests, send)
 
 
 async def append_log(call: Call, request: wire.AppendLogRequest) -> wire.AppendLogResponse:
     term, fence = call.term, request.fence
-    job = await term.engine.apply(attempts.on_log, call.token.name, request)
+    job = await term.engine.apply(workers.on_log, call.token.name, request)
     log_id = LogId.of(job, fence.generation)
     try:
         size = await term.logs.append(log_id, request.offset, request.data, request.store)

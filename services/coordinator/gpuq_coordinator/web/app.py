@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from gpuq_coordinator.api.gate import USERS, Call, Gate, bearer_hash
-from gpuq_coordinator.api.sign_ins import COOKIE_SECONDS
+from gpuq_coordinator.leader.sign_ins import COOKIE_SECONDS
 from gpuq_coordinator.settings import Config, WebSettings
 from gpuq_coordinator.web import page, routes
 from gpuq_coordinator.web.exchange import STREAMING, Route
@@ -62,7 +62,7 @@ async def serving(config: Config, gate: Gate, metrics: Metrics) -> AsyncIterator
         return
     # Anyone can send what is not HTTP, and that is no fault of ours to log.
     log.addFilter(lambda line: not (line.exc_info and isinstance(line.exc_info[1], _MALFORMED)))
-    app = _Site(settings, gate, metrics).application()
+    app = _Application(settings, gate, metrics).application()
     runner = web.AppRunner(
         app, handler_cancellation=True, shutdown_timeout=0.5, access_log=None, logger=log
     )
@@ -82,7 +82,9 @@ async def serving(config: Config, gate: Gate, metrics: Metrics) -> AsyncIterator
         await runner.cleanup()
 
 
-class _Site:
+class _Application:
+    """Finds each request's token, in its header or its cookie, and passes it through the gate."""
+
     def __init__(self, settings: WebSettings, gate: Gate, metrics: Metrics) -> None:
         self._gate, self._metrics = gate, metrics
         self._secure = settings.tls or settings.url.startswith("https:")

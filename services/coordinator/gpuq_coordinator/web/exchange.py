@@ -19,6 +19,8 @@ STREAMING = web.RequestKey("streaming", bool)
 
 
 class Route(NamedTuple):
+    """An HTTP route, with who may call it and the query parameters that it takes."""
+
     method: str
     path: str
     roles: Roles

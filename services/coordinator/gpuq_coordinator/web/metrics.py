@@ -9,10 +9,11 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
-from gpuq_coordinator import clock
 from gpuq_coordinator.api.gate import Gate
-from gpuq_coordinator.rules import views
-from gpuq_coordinator.rules.state import Changes, Measure, State
+from gpuq_coordinator.rules.model.changes import Changes, Measure
+from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.views import describe, roster
+from gpuq_host import clock
 from gpuq_sdk.v1.fleet_pb2 import WorkerState
 
 _WAITS = (0.01, 0.1, 1, 10, 60, 300, 1800, 3600, 4 * 3600, 86400)
@@ -78,13 +79,13 @@ class Metrics(Collector):
         yield GaugeMetricFamily(
             "gpuq_store_deletes_failing", "1 if the last delete failed.", refused
         )
-        yield GaugeMetricFamily("gpuq_etcd_size_bytes", "etcd's database.", term.upkeep.size)
-        yield GaugeMetricFamily("gpuq_etcd_quota_bytes", "Submits stop at 80%.", term.upkeep.quota)
+        yield GaugeMetricFamily("gpuq_etcd_size_bytes", "etcd's database.", term.quota.size)
+        yield GaugeMetricFamily("gpuq_etcd_quota_bytes", "Submits stop at 80%.", term.quota.limit)
 
 
 def _jobs(state: State, now: float) -> Iterator[GaugeMetricFamily]:
     jobs = GaugeMetricFamily("gpuq_jobs", "Unfinished jobs.", labels=["state"])
-    for name, count in views.job_counts(state, now).items():
+    for name, count in describe.job_counts(state, now).items():
         jobs.add_metric([name], count)
     yield jobs
     yield GaugeMetricFamily(
@@ -92,7 +93,7 @@ def _jobs(state: State, now: float) -> Iterator[GaugeMetricFamily]:
         "Running jobs whose saves cannot be captured or stored.",
         sum(bool(run.trouble) for run in state.runs.values()),
     )
-    saves = (state.jobs[job_id].saved_at for job_id in state.runs.keys() - state.in_review)
+    saves = (state.jobs[job_id].saved_at for job_id in state.runs.keys() - state.runs.in_review)
     yield GaugeMetricFamily(
         "gpuq_checkpoint_age_seconds",
         "The longest that any running job has gone since its last checkpoint, or its start.",
@@ -102,7 +103,7 @@ def _jobs(state: State, now: float) -> Iterator[GaugeMetricFamily]:
 
 def _workers(state: State, now: float) -> Iterator[GaugeMetricFamily]:
     workers = GaugeMetricFamily("gpuq_workers", "Workers.", labels=["state"])
-    tally = Tally(views.worker_state(now, worker)[0] for worker in state.workers.values())
+    tally = Tally(roster.worker_state(now, worker)[0] for worker in state.workers.values())
     for name, number in WorkerState.items()[1:]:
         workers.add_metric([name.removeprefix("WORKER_STATE_")], tally[number])
     labels = ["node", "worker"]
@@ -110,9 +111,9 @@ def _workers(state: State, now: float) -> Iterator[GaugeMetricFamily]:
     used = GaugeMetricFamily("gpuq_gpu_memory_used_bytes", "Its memory in use.", labels=labels)
     size = GaugeMetricFamily("gpuq_gpu_memory_bytes", "Its memory.", labels=labels)
     for worker in state.workers.values():
-        if worker.connected and not worker.kind.cpu_only:
+        if worker.connected and not worker.shape.cpu_only:
             names, readings = [worker.node, worker.name], worker.readings
-            size.add_metric(names, worker.kind.vram)
+            size.add_metric(names, worker.shape.vram)
             if readings.HasField("utilization"):
                 load.add_metric(names, readings.utilization / 100)
             if readings.HasField("memory_used_bytes"):

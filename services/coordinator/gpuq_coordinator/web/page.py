@@ -3,12 +3,12 @@
 from aiohttp import web
 from google.protobuf.json_format import MessageToDict
 
-from gpuq_coordinator import clock
 from gpuq_coordinator.api import jobs
 from gpuq_coordinator.api.gate import USERS, Call
-from gpuq_coordinator.rules import views
-from gpuq_coordinator.state.timeline import Bar
+from gpuq_coordinator.leader.timeline import Bar
+from gpuq_coordinator.rules.views import describe
 from gpuq_coordinator.web.exchange import Route, job_id, number
+from gpuq_host import clock
 from gpuq_sdk.models import Job, Token, to_json
 from gpuq_sdk.v1.job_pb2 import Outcome
 from gpuq_sdk.v1.job_service_pb2 import GetJobRequest
@@ -17,7 +17,7 @@ BARS_A_ROW = 200
 
 
 async def summary(call: Call, request: web.Request) -> web.Response:
-    counts = await call.term.engine.apply(views.job_counts)
+    counts = await call.term.engine.apply(describe.job_counts)
     caller = to_json(Token.of(call.token))
     return web.json_response({"now": clock.now(), "caller": caller, "jobs": counts})
 
@@ -33,7 +33,7 @@ async def job(call: Call, request: web.Request) -> web.Response:
 async def timeline(call: Call, request: web.Request) -> web.Response:
     seconds = number(request, "seconds") or 3600
     rows = await call.term.timeline.rows(clock.now() - seconds, seconds / BARS_A_ROW)
-    in_review = call.term.engine.state.in_review
+    in_review = call.term.engine.state.runs.in_review
 
     def describe(bar: Bar) -> dict[str, object]:
         state = "PENDING_REVIEW" if bar.job in in_review else "RUNNING"

@@ -22,7 +22,7 @@ from gpuq_sdk.v1.job_service_pb2 import RerunJobRequest, SubmitJobRequest
 MAX_BODY = 2 * MIB
 MAX_FIELDS = 1000
 
-OPTIONS = {name: option.kind for name, option in TABLE.items()} | {
+OPTIONS = {name: option.type for name, option in TABLE.items()} | {
     "command": values.NAMES,
     "script": values.TEXT,
     "script_name": values.TEXT,
@@ -119,7 +119,9 @@ def _build(options: dict[str, Any], scripts: list[Script]) -> SubmitJobRequest:
     spec.requirements = utf8(options.get("requirements", ""))
     spec.requirements_file = utf8(options.get("requirements_file", ""))
     sources = list(options.get("inputs", {}).items())
-    for name, source in [*sources, ("dataset", True)] if options.get("dataset") else sources:
+    if options.get("dataset"):
+        sources.append(("dataset", True))
+    for name, source in sources:
         if requests.add_input(spec, name, source) and source is not True:
             raise InvalidArgumentError(f"inputs must be {values.INPUTS.description}")
     return request

@@ -15,6 +15,8 @@ RECOVERY_SECONDS = 30.0
 
 
 class Chores:
+    """Restarts an attempt's chores when they fail, and keeps the reasons for the job's status."""
+
     def __init__(self, attempt: str, on_change: Callable[[], None]) -> None:
         self._attempt, self._on_change = attempt, on_change
         self._job_has_ended = False

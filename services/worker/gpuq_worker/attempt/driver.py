@@ -5,6 +5,7 @@ import logging
 import signal
 from contextlib import suppress
 
+from gpuq_host.logs import add_fields
 from gpuq_sdk.errors import FencedError, GpuqError, StateError
 from gpuq_sdk.snapshot.remote import StoppedError
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -20,7 +21,7 @@ from gpuq_worker.attempt.store_trouble import StoreTrouble
 from gpuq_worker.prepare import launch as launches
 from gpuq_worker.prepare import steps
 from gpuq_worker.prepare.workspace import Workspace
-from gpuq_worker.site import Site
+from gpuq_worker.resources import Resources
 from gpuq_worker.threads import blocking
 
 log = logging.getLogger(__name__)
@@ -29,25 +30,37 @@ LAST_LOG_SECONDS = 1.0
 
 
 class Attempt:
+    """One attempt. Its state changes only in _handle(), and its folder outlives all its processes
+    and threads.
+    """
+
     def __init__(
-        self, site: Site, fence: wire.Fence, launch: wire.Launch | None, rank: int = 0
+        self,
+        resources: Resources,
+        fence: wire.Fence,
+        launch: wire.Launch | None,
+        assigned_revision: int = 0,
     ) -> None:
         """Without a launch, it is one that an earlier process of this worker left on disk."""
-        self.fence, self._site = fence, site
+        self.fence, self._resources = fence, resources
+        self._log_fields = {"job": fence.job_id, "attempt": fence.generation}
         self.state: states.State = states.Preparing() if launch else states.Storing()
         self.removed = asyncio.Event()
         """Set once its folder is gone."""
         self.store_trouble = StoreTrouble("its saves are not being stored", self._on_store_trouble)
         self._log_trouble = StoreTrouble("its log is not being stored", self._on_store_trouble)
         self._group, self._killed = asyncio.TaskGroup(), asyncio.Event()
-        self._chores = Chores(str(self), lambda: site.on_change(False))
-        self._downloads, self._log_uploads = site.remote(), site.remote(self._log_trouble.note)
-        self._uploads = site.remote(self.store_trouble.note)
-        self._workspace = Workspace(site, fence, launch or wire.Launch(), self._downloads)
+        self._chores = Chores(str(self), lambda: resources.report(urgent=False))
+        self._downloads, self._log_uploads = (
+            resources.remote(),
+            resources.remote(self._log_trouble.note),
+        )
+        self._uploads = resources.remote(self.store_trouble.note)
+        self._workspace = Workspace(resources, fence, launch or wire.Launch(), self._downloads)
         self._log = LogSender(self._workspace.log, fence, self._log_uploads)
         self._runner = Runner(
             self._workspace,
-            rank,
+            assigned_revision,
             spawn=self._group.create_task,
             log_state=self._log.state,
             on_limit=lambda: self.stop(pb.OUTCOME_TIMED_OUT),
@@ -57,9 +70,11 @@ class Attempt:
         self._uploading: asyncio.Task[None] | None = None
         self._is_new = launch is not None
         if self._is_new:
-            self._record = journal.new(site.node.boot_id)
+            self._record = journal.new(resources.node.boot_id)
         else:
-            self._record = journal.recover(self._workspace.folder, site.node.boot_id, site.name)
+            self._record = journal.recover(
+                self._workspace.folder, resources.node.boot_id, resources.name
+            )
 
     def __str__(self) -> str:
         return f"job {self.fence.job_id}, attempt {self.fence.generation}"
@@ -102,11 +117,12 @@ class Attempt:
     def drop(self) -> None:
         """The coordinator has recorded its ending, or has fenced it off."""
         if not isinstance(self.state, states.Done | states.Discarding | states.Gone):
-            log.warning("%s has been fenced off; discarding it", self)
+            log.warning("%s has been fenced off; discarding it", self, extra=self._log_fields)
         self._handle(states.Dropped(has_processes=self._runner.is_running))
 
     async def live(self) -> None:
         """Cancelled, as when the worker exits, it leaves its folder for the next process."""
+        add_fields(**self._log_fields)
         work = asyncio.create_task(self._work_until_done())
         try:
             await self._killed.wait()
@@ -118,7 +134,7 @@ class Attempt:
             await asyncio.wait([work])
         self._saving.close()
         self._workspace.uses.close()
-        self._site.folders.discard(self._workspace.folder)
+        self._resources.folders.discard(self._workspace.folder)
         if steps.is_slow(self._workspace.launch):
             await blocking(self._release_cache)
         self.removed.set()
@@ -136,7 +152,7 @@ class Attempt:
                     self._runner.kill()
                     self._killed.set()
                 case Effect.REPORT_NOW | Effect.REPORT_SOON, _:
-                    self._site.on_change(effect is Effect.REPORT_NOW)
+                    self._resources.report(urgent=effect is Effect.REPORT_NOW)
 
     async def _work_until_done(self) -> None:
         try:
@@ -154,7 +170,9 @@ class Attempt:
         """After a bug in the driver, nothing would stop the job or report its end any more."""
         self._runner.kill()
         await self._runner.wait_until_gone()
-        self._handle(states.Stored(endings.lost(f"{self._site.name} failed; its log says how")))
+        self._handle(
+            states.Stored(endings.lost(f"{self._resources.name} failed; its log says how"))
+        )
 
     async def _run(self) -> None:
         record = self._record
@@ -250,10 +268,10 @@ class Attempt:
         except Exception as error:
             # Whatever went wrong, the folder holds the only copy of the job's work.
             log.warning("the output of %s could not be stored: %r", self, error)
-            kept = self._site.node.root / f"unstored-{self._workspace.folder.name}"
+            kept = self._resources.node.root / f"unstored-{self._workspace.folder.name}"
             with suppress(OSError):
                 work.rename(kept)
-            why = f"its output could not be stored ({error}); it is in {kept} on {self._site.name}"
+            why = f"its output could not be stored ({error}); it is in {kept} on {self._resources.name}"
             record.ending.MergeFrom(endings.output_failed(why))
         record.stored = True
         self._save_record()
@@ -263,8 +281,13 @@ class Attempt:
             remote.stop.set()
 
     def _on_store_trouble(self, trouble: StoreTrouble) -> None:
-        log.warning("%s: %s", self, trouble.text or "the store takes its uploads again")
-        self._site.on_change(False)
+        log.warning(
+            "%s: %s",
+            self,
+            trouble.text or "the store takes its uploads again",
+            extra=self._log_fields,
+        )
+        self._resources.report(urgent=False)
 
     def _save_record(self) -> None:
         try:
@@ -275,6 +298,6 @@ class Attempt:
     def _release_cache(self) -> None:
         self._downloads.end_downloads()
         try:
-            self._site.cache.trim()
+            self._resources.cache.trim()
         except OSError as error:
             log.warning("could not trim the cache after %s: %s", self, error)

@@ -9,7 +9,7 @@ from pathlib import Path
 from gpuq_sdk.contract import LOG_BLOCK
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.v1.worker_service_pb2 import AppendLogRequest, Fence
-from gpuq_worker.keeper.run import now
+from gpuq_worker.keeper.clock import now
 
 FIRST_STORE_SECONDS = 0.5
 STORE_SECONDS = 5.0
@@ -17,12 +17,14 @@ LIVE_SECONDS = 0.05
 
 
 class LogSender:
+    """Sends from the offset that the coordinator last confirmed, so no byte is lost or sent twice."""
+
     def __init__(self, spool: Path, fence: Fence, remote: Remote) -> None:
         self._spool, self._fence, self._remote = spool, fence, remote
         self._sent = self._stored = 0
         self._followed = self._ended = False
         self._store_at = now() + FIRST_STORE_SECONDS
-        self._stirred = asyncio.Event()
+        self._wakeup = asyncio.Event()
 
     @property
     def is_empty(self) -> bool:
@@ -44,21 +46,21 @@ class LogSender:
     def set_followed(self, followed: bool) -> None:
         if followed != self._followed:
             self._followed = followed
-            self._stirred.set()
+            self._wakeup.set()
 
     def store_soon(self) -> None:
         """So that the stored log reaches as far as a checkpoint does."""
         self._store_at = now()
-        self._stirred.set()
+        self._wakeup.set()
 
     def end(self) -> None:
         self._ended = True
-        self._stirred.set()
+        self._wakeup.set()
 
     async def run(self) -> None:
         """Returns once end() has been called and the whole log is in the store."""
         while True:
-            self._stirred.clear()
+            self._wakeup.clear()
             size, ended = self._size(), self._ended
             store = size > self._stored and (ended or now() >= self._store_at)
             if store or (self._followed and size != self._sent):
@@ -69,7 +71,7 @@ class LogSender:
                 return
             with suppress(TimeoutError):
                 async with asyncio.timeout(LIVE_SECONDS if self._followed else FIRST_STORE_SECONDS):
-                    await self._stirred.wait()
+                    await self._wakeup.wait()
 
     def _size(self) -> int:
         return self.state()[0]

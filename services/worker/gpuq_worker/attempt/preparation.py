@@ -31,6 +31,8 @@ class NotStarted(Exception):
 
 
 class Preparation:
+    """The work of the state Preparing."""
+
     def __init__(
         self, workspace: Workspace, runner: Runner, saving: Saving, downloads: Remote
     ) -> None:
@@ -50,7 +52,9 @@ class Preparation:
             raise
         except (GpuqError, OSError) as error:
             has_run = bool(workspace.launch.versions)
-            raise NotStarted(endings.of_preparation(error, workspace.site.name, has_run)) from None
+            raise NotStarted(
+                endings.of_preparation(error, workspace.resources.name, has_run)
+            ) from None
 
     async def _take_steps(self) -> None:
         workspace = self._workspace
@@ -64,7 +68,7 @@ class Preparation:
         await self._take(self._saving.watch_restored)
         if workspace.spec.setup and not setup_first:
             await self._run_setup()
-        may_keep_models = features.SAVED_PATHS in workspace.site.features
+        may_keep_models = features.SAVED_PATHS in workspace.resources.features
         await self._take(partial(self._saving.start, may_keep_models))
 
     async def _take(self, step: Callable[[], None]) -> None:

@@ -11,7 +11,8 @@ from typing import Any
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.worker_service_pb2 import Assignment, Ending
 from gpuq_worker.attempt import endings
-from gpuq_worker.keeper.run import Exit, Order, now
+from gpuq_worker.keeper.clock import now
+from gpuq_worker.keeper.run import Exit, Order
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.runtime.process import Command, ProcessRuntime, Runtime
 
@@ -43,10 +44,14 @@ class Hooks:
 
 
 class Runner:
+    """Has at most one command running. Once the attempt has been stopped or killed, it starts no
+    other.
+    """
+
     def __init__(
         self,
         workspace: Workspace,
-        rank: int,
+        assigned_revision: int,
         spawn: Callable[[Task], asyncio.Task[None]],
         log_state: Callable[[], object],
         on_limit: Callable[[], None],
@@ -55,7 +60,11 @@ class Runner:
 
         `on_limit` is called when the time limit or the silence limit is reached, and must call stop().
         """
-        self._workspace, self._site, self._rank = workspace, workspace.site, rank
+        self._workspace, self._resources, self._assigned_revision = (
+            workspace,
+            workspace.resources,
+            assigned_revision,
+        )
         self._runtime: Runtime = ProcessRuntime()
         self._spawn, self._log_state, self._on_limit = spawn, log_state, on_limit
         self.spec, self.assignment = workspace.spec, Assignment()
@@ -83,7 +92,7 @@ class Runner:
     def kill(self) -> None:
         self._killed = True
         if self.is_running:
-            self._site.keeper.stop(grace=0)
+            self._resources.keeper.stop(grace=0)
         self.wake()
 
     async def wait_until_gone(self) -> None:
@@ -91,7 +100,7 @@ class Runner:
             await asyncio.wait([self.tree])
 
     async def run(self, command: Command, hooks: Hooks) -> Exit:
-        keeper = self._site.keeper
+        keeper = self._resources.keeper
         async with keeper.turn:
             # A short --lost-after can be over before its job has started; the next beat renews it.
             while self._deadline() - now() < self.assignment.lost_after_seconds / 2 and not (
@@ -120,12 +129,14 @@ class Runner:
 
     async def ending_of(self, exit: Exit, command: Command) -> Ending:
         """A command that fails on a node which is itself at fault does not fail its job."""
-        site, fault = self._site, ""
+        resources, fault = self._resources, ""
         if exit.status != 0 and not exit.asked:
-            fault = await site.health.check_node()
+            fault = await resources.health.check_node()
             if exit.disk_was_full and not fault:
                 fault = "its disk was full"
-        ending = endings.of_exit(exit, self.stop_outcome, command.arguments[0], site.name, fault)
+        ending = endings.of_exit(
+            exit, self.stop_outcome, command.arguments[0], resources.name, fault
+        )
         if self._was_silent and ending.outcome == pb.OUTCOME_TIMED_OUT:
             ending.MergeFrom(endings.silent_for(self.spec.silence_limit_seconds))
         return ending
@@ -138,17 +149,17 @@ class Runner:
             log=str(workspace.log),
             prepared=str(workspace.work),
             folder=str(workspace.job_dir),
-            locks=[f"job-{workspace.fence.job_id}", *(gpus or [f"cpu-{self._site.name}"])],
-            rank=self._rank,
+            locks=[f"job-{workspace.fence.job_id}", *(gpus or [f"cpu-{self._resources.name}"])],
+            assigned_revision=self._assigned_revision,
             grace=self.spec.grace_seconds,
             stop_signal=stop_signal,
             deadline=self._deadline(),
-            log_reserve=str(self._site.attempts.with_name("log-reserve")),
+            log_reserve=str(self._resources.attempts.with_name("log-reserve")),
         )
 
     async def _steer(self, hooks: Hooks) -> None:
         """Passes on deadlines, and stops the command when it is asked to or runs out of time."""
-        keeper = self._site.keeper
+        keeper = self._resources.keeper
         while not self.stop_outcome:
             self._renew_deadline()
             left = self._limited_since + (self.assignment.time_limit_seconds or math.inf) - now()
@@ -185,13 +196,17 @@ class Runner:
 
     def _renew_deadline(self) -> None:
         if self.spec.no_overlap:
-            self._site.keeper.set_deadline(self._deadline())
+            self._resources.keeper.set_deadline(self._deadline())
 
     def _deadline(self) -> float:
-        """Counted from when the beat was sent, so it falls before the coordinator's own."""
+        """When the keeper must kill a --no-overlap job.
+
+        It is counted from the sending of the last acknowledged beat, so it comes before the moment at
+        which the coordinator may start the job elsewhere.
+        """
         if not self.spec.no_overlap:
             return math.inf
-        return self._site.acknowledged_at + OVERLAP_MARGIN * self.assignment.lost_after_seconds
+        return self._resources.acknowledged_at + OVERLAP_MARGIN * self.assignment.lost_after_seconds
 
     async def _pause(self, seconds: float | None) -> None:
         with suppress(TimeoutError):

@@ -20,6 +20,8 @@ from gpuq_worker.prepare.workspace import Workspace
 
 
 class Saving:
+    """What one attempt saves: it sets up the checkpointer, and stores the result at the end."""
+
     checkpointer: Checkpointer
     """From `start` on."""
 
@@ -57,7 +59,7 @@ class Saving:
         self._uploader.found = saved.keeps_found_models
         every = workspace.spec.checkpoint_every_seconds
         self.checkpointer = Checkpointer(
-            workspace.site, self._uploader, saved, self._resumption, workspace.folder, every
+            workspace.resources, self._uploader, saved, self._resumption, workspace.folder, every
         )
         self._started = True
         if restored or workspace.spec.save or workspace.spec.setup:

@@ -25,6 +25,8 @@ class Preparing:
 
 @dataclass(frozen=True)
 class Running:
+    """The job's own command has started."""
+
     phase: ClassVar = wire.PHASE_RUNNING
 
 

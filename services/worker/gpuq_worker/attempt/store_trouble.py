@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable
 
-from gpuq_worker.keeper.run import now
+from gpuq_worker.keeper.clock import now
 
 # A fail-over or a dropped connection is over sooner, and is not worth a word.
 WORTH_TELLING_SECONDS = 5
 
 
 class StoreTrouble:
+    """Has a text for the job's status once uploads have been failing for some seconds."""
+
     def __init__(self, complaint: str, on_change: Callable[["StoreTrouble"], None]) -> None:
         self.complaint, self._on_change = complaint, on_change
         self._since = math.inf

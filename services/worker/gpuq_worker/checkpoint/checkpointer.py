@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from gpuq_sdk.errors import FencedError, GpuqError
@@ -18,7 +19,7 @@ from gpuq_sdk.snapshot.writer import Stored, wasteful_files
 from gpuq_sdk.units import format_duration
 from gpuq_worker.checkpoint import saves
 from gpuq_worker.checkpoint.capture import kinds
-from gpuq_worker.checkpoint.capture.kinds import Kind
+from gpuq_worker.checkpoint.capture.kinds import FileKind
 from gpuq_worker.checkpoint.capture.resume import ended_between_saves
 from gpuq_worker.checkpoint.capture.staging import Copy, Deferred, Staged, Stager
 from gpuq_worker.checkpoint.capture.watch import MIN_POLL_SECONDS, Watch, differences, quiet_period
@@ -26,8 +27,9 @@ from gpuq_worker.checkpoint.capture.writers import Writers
 from gpuq_worker.checkpoint.resumption import Resumption
 from gpuq_worker.checkpoint.saved_paths import SavedPaths
 from gpuq_worker.checkpoint.uploader import AbandonedError, Uploader
-from gpuq_worker.keeper.run import Exit, now
-from gpuq_worker.site import Site
+from gpuq_worker.keeper.clock import now
+from gpuq_worker.keeper.run import Exit
+from gpuq_worker.resources import Resources
 from gpuq_worker.threads import blocking
 
 log = logging.getLogger(__name__)
@@ -40,10 +42,31 @@ SEARCH_SECONDS = 0.5
 SEARCH_REST = 250
 
 
+@dataclass(frozen=True)
+class Taken:
+    """A checkpoint was captured, and awaits its upload."""
+
+
+@dataclass(frozen=True)
+class NothingNew:
+    """The saved files are as they were in the last capture."""
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """There is something new, but no whole copy of it can be had now."""
+
+    reason: str
+
+
 class Checkpointer:
+    """Captures and uploads one attempt's checkpoints. A periodic capture waits for the last one's
+    upload.
+    """
+
     def __init__(
         self,
-        site: Site,
+        resources: Resources,
         uploader: Uploader,
         saved: SavedPaths,
         resumption: Resumption,
@@ -51,7 +74,7 @@ class Checkpointer:
         every: float,
     ) -> None:
         """`folder` is the attempt's own. `every` is the least time between checkpoints, or 0."""
-        self._site, self._uploader, self._saved = site, uploader, saved
+        self._resources, self._uploader, self._saved = resources, uploader, saved
         self._resumption, self._folder, self._every = resumption, folder, every
         self._start = Tree()
         self._capture: tuple[Watch, Stager] | None = None
@@ -64,21 +87,29 @@ class Checkpointer:
         """It has held the lock, and has not been seen alive since it let go."""
         self._turn = asyncio.Lock()
         """Held for each look at the job's folder, since those run in threads."""
-        self.trouble = self.skipped = ""
+        self._capture_trouble = self._upload_trouble = ""
+        self.skipped = ""
+        """A note about a file that cannot be kept at all."""
         self.unkept: list[str] = []
         """Warnings about what the job writes and gpuq does not keep."""
         self.left_out = ""
         """A warning about files that checkpoints do not wait for."""
 
+    @property
+    def trouble(self) -> str:
+        """Why the job's saves are not being stored, if they are not."""
+        return self._capture_trouble or self._upload_trouble
+
     def note_start(self, parent: Stored | None) -> None:
         """Call before the job starts. Restored files that it leaves alone are never read again."""
         self._saved.search()
         self._start = self._saved.scan()
-        for entry in parent.manifest.entries if parent else ():
-            node = self._start.nodes.get(home_of(entry))
-            # --setup may have changed a file since it was restored.
-            untouched = node and (node.size, node.mtime_ns) == (entry.size, entry.mtime_ns)
-            entry.stamp = node.stamp if node and untouched else 0
+        if parent is not None:
+            for entry in parent.manifest.entries:
+                node = self._start.nodes.get(home_of(entry))
+                # --setup may have changed a file since it was restored.
+                untouched = node and (node.size, node.mtime_ns) == (entry.size, entry.mtime_ns)
+                entry.stamp = node.stamp if node and untouched else 0
         self._uploader.parent = parent
         self._saved.note_stored(self._start)
 
@@ -92,7 +123,7 @@ class Checkpointer:
             news = self.unkept, self.left_out, self._resumption.start, self._resumption.warning
             if news != reported:
                 reported = news
-                self._site.on_change(False)
+                self._resources.report(urgent=False)
 
     async def take_checkpoints(self, on_taken: Callable[[], None]) -> None:
         """Runs until it is cancelled."""
@@ -102,30 +133,40 @@ class Checkpointer:
             await asyncio.sleep(pause * random.uniform(0.7, 1.3))
             began = now()
             due = began >= due_at and not self._backlog
-            obstacle = await self._look(capture=due)
-            watch, _ = self._parts()
-            pause = watch.poll_seconds if obstacle else max(watch.poll_seconds, self._every / 200)
-            pause = min(pause, max(watch.poll_seconds, 1))
-            if obstacle is None:
+            found = await self._look(capture=due)
+            pause = self._pause_after(found)
+            if isinstance(found, Taken):
                 due_at, waiting_since = began + self._every, math.inf
                 on_taken()
+            elif due and isinstance(found, NothingNew):
+                waiting_since = math.inf
             elif due:
-                waiting_since = min(waiting_since, began) if obstacle else math.inf
-            if began - waiting_since > max(2 * self._every, 5):
+                waiting_since = min(waiting_since, began)
+            if waiting_since == math.inf:
+                self._set_capture_trouble("")
+            elif isinstance(found, Blocked) and began - waiting_since > max(2 * self._every, 5):
+                # In steps of five seconds, so that the text does not change with every scan.
                 waited = format_duration((began - waiting_since) // 5 * 5)
-                self._complain(f"no checkpoint could be taken for {waited}: {obstacle}")
-            elif waiting_since == math.inf and self.trouble.startswith("no checkpoint"):
-                self._complain("")
+                self._set_capture_trouble(
+                    f"no checkpoint could be taken for {waited}: {found.reason}"
+                )
+
+    def _pause_after(self, found: Taken | NothingNew | Blocked) -> float:
+        """While nothing waits to be captured, a job with a long interval is scanned less often."""
+        least = self._parts()[0].poll_seconds
+        if isinstance(found, Blocked):
+            return least
+        return max(least, min(self._every / 200, 1))
 
     async def settle(self, grace: float) -> None:
         """Before an interruption: lets a save in progress finish, and captures it."""
         began = now()
         async with self._turn:
             await blocking(self._survey)
-        while self._every and await self._look(capture=True):
+        while self._every and isinstance(await self._look(capture=True), Blocked):
             watch, _ = self._parts()
-            patience = grace if watch.being_written() else 3 * quiet_period(self._every)
-            if now() - began > min(grace, patience):
+            longest_wait = grace if watch.being_written() else 3 * quiet_period(self._every)
+            if now() - began > min(grace, longest_wait):
                 return
             # Time is short, so even a large folder is scanned with hardly a break.
             await asyncio.sleep(MIN_POLL_SECONDS)
@@ -140,7 +181,7 @@ class Checkpointer:
                     self._parts()[1].repack = await blocking(
                         wasteful_files, self._uploader.parent.manifest
                     )
-                self._complain("")
+                self._set_upload_trouble("")
             except AbandonedError:
                 log.info("a checkpoint's upload gives way to a newer save")
             except FencedError:
@@ -148,7 +189,7 @@ class Checkpointer:
             except Exception as error:  # Even a bug here must not end the job.
                 if not isinstance(error, GpuqError | OSError):
                     log.exception("a checkpoint's upload failed")
-                self._complain(f"the last checkpoint could not be stored: {error}")
+                self._set_upload_trouble(f"the last checkpoint could not be stored: {error}")
                 self._parts()[1].forget()
             self._backlog -= 1
 
@@ -191,7 +232,7 @@ class Checkpointer:
         before = self._capture[1].saved if self._capture else self._start
         nodes = before.nodes | tree.nodes
         kind = self._capture[0].kind if self._capture else kinds.by_name
-        return all(kind(path, nodes[path]) is Kind.LOG for path in differences(before, tree))
+        return all(kind(path, nodes[path]) is FileKind.LOG for path in differences(before, tree))
 
     def has_progressed(self, tree: Tree) -> bool:
         """Since the start, the job has written or deleted more than logs and settings."""
@@ -235,47 +276,49 @@ class Checkpointer:
     def _parts(self) -> tuple[Watch, Stager]:
         """Made on first use, which a short job never pays for."""
         if self._capture is None:
-            writers = Writers(self._folder, lambda: self._site.keeper.pid)
+            writers = Writers(self._folder, lambda: self._resources.keeper.pid)
             quiet, root = quiet_period(self._every), self._uploader.root
             scan, is_optional = self._saved.scan, self._saved.is_optional
             watch = Watch(root, quiet, writers, self._start, scan=scan, is_optional=is_optional)
-            room = self._site.cache.make_room
+            room = self._resources.cache.make_room
             stager = Stager(watch, writers, self._folder, self._folder / "save.lock", room)
             if (parent := self._uploader.parent) is not None:
                 stager.stamps = {home_of(entry): entry.stamp for entry in parent.manifest.entries}
             self._capture = watch, stager
         return self._capture
 
-    async def _look(self, capture: bool) -> str | None:
-        """Polls. None: a checkpoint was taken. Else what was in the way, or "" if nothing is new."""
+    async def _look(self, capture: bool) -> Taken | NothingNew | Blocked:
+        """Scans the saved files. With `capture`, it also takes a checkpoint if they have settled."""
         async with self._turn:
             # Death frees the lock too, so a free lock ends a save only if the job has lived on.
             if self._in_locked_save and not self._holds_lock:
                 await asyncio.sleep(CRASH_SECONDS)
-                self._in_locked_save = not await self._site.keeper.is_intact()
+                self._in_locked_save = not await self._resources.keeper.is_intact()
             try:
                 staged = await blocking(self._poll_and_take, capture)
             except Deferred as obstacle:
-                return str(obstacle)
+                return Blocked(str(obstacle))
             except (OSError, GpuqError) as error:
                 reason = error.strerror if isinstance(error, OSError) else error
-                self._complain(f"no checkpoint can be taken: {reason}")
+                self._set_capture_trouble(f"no checkpoint can be taken: {reason}")
                 await asyncio.sleep(FAILURE_PAUSE)
-                return str(reason)
+                return Blocked(str(reason))
             if staged is None:
-                return ""
+                return NothingNew()
             await asyncio.sleep(CRASH_SECONDS)
-            if not await self._site.keeper.is_intact():
+            if not await self._resources.keeper.is_intact():
                 await blocking(remove_tree, staged.folder)
-                return "a process of the job is ending"
+                return Blocked("a process of the job is ending")
             self._in_locked_save = False
             self._parts()[1].accept(staged)
             self._saved.note_stored(staged.tree)
             self._last_copies = staged.copies
             self._backlog += 1
             self._queue.put_nowait(staged)
-            self._site.on_change(False)  # Taking it may have shown that the job started over.
-            return None
+            self._resources.report(
+                urgent=False
+            )  # Taking it may have shown that the job started over.
+            return Taken()
 
     def _poll_and_take(self, capture: bool) -> Staged | None:
         watch, stager = self._parts()
@@ -303,7 +346,12 @@ class Checkpointer:
             name = os.fsdecode(tree.skipped[0].removeprefix(OUTPUT + b"/"))
             self.skipped = f"{name!r} is a socket or FIFO, and is not kept"
 
-    def _complain(self, trouble: str) -> None:
-        if trouble != self.trouble:
-            self.trouble = trouble
-            self._site.on_change(False)
+    def _set_capture_trouble(self, trouble: str) -> None:
+        if trouble != self._capture_trouble:
+            self._capture_trouble = trouble
+            self._resources.report(urgent=False)
+
+    def _set_upload_trouble(self, trouble: str) -> None:
+        if trouble != self._upload_trouble:
+            self._upload_trouble = trouble
+            self._resources.report(urgent=False)

@@ -20,6 +20,8 @@ SHORTEST_SECRET = 6
 
 
 class Credentials:
+    """Reads each version of a file at most once."""
+
     def __init__(self, root: bytes, secrets: Sequence[str]) -> None:
         self._root = root
         self._secrets = [each.encode() for each in secrets if len(each) >= SHORTEST_SECRET]

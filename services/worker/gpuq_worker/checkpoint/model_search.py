@@ -21,13 +21,15 @@ from gpuq_worker.checkpoint.baseline import OWN_FOLDERS, Baseline
 SMALL_COMPANION = 64 * MIB
 SAME_SAVE_NS = 120 * 10**9
 # In a folder with more files of the workdir than this, changes to those are not looked for.
-MOST_SHIPPED_COMPANIONS = 200
+MAX_SHIPPED_COMPANIONS = 200
 # A folder without a model that has more files than this holds samples or data, and no part of a save.
-MOST_FILES_IN_PART = 1000
+MAX_FILES_IN_PART = 1000
 
 
 @dataclass
 class _Listing:
+    """What one folder held when it was last listed."""
+
     stamp: int = 0
     folders: list[bytes] = field(default_factory=list)
     models: list[bytes] = field(default_factory=list)
@@ -37,6 +39,8 @@ class _Listing:
 
 
 class ModelSearch:
+    """The search of one job's folder. A *companion* is a file that may belong to a model's save."""
+
     def __init__(self, root: bytes, baseline: Baseline) -> None:
         self._root, self._baseline = root, baseline
         self._listings: dict[bytes, _Listing] = {}
@@ -63,7 +67,7 @@ class ModelSearch:
                 listings.update(
                     (folder, listing)
                     for folder, listing in self._walk(part)
-                    if listing.models or len(listing.companions) <= MOST_FILES_IN_PART
+                    if listing.models or len(listing.companions) <= MAX_FILES_IN_PART
                 )
         if any(b"/" not in path for path in self.models):
             listings[b""] = self._list(b"")
@@ -121,6 +125,6 @@ class ModelSearch:
                 listing.companions.append(path)
                 if path.endswith((b".pt", b".pth")):
                     listing.taken_for_data = max(listing.taken_for_data, path)
-        if len(shipped) <= MOST_SHIPPED_COMPANIONS:
+        if len(shipped) <= MAX_SHIPPED_COMPANIONS:
             listing.companions += shipped
         return listing

@@ -14,6 +14,8 @@ _EVENT = struct.Struct("iIII")
 
 
 class Reads(Protocol):
+    """Watches some files from the moment it is made."""
+
     def any_read(self) -> bool: ...
 
     def close(self) -> None: ...

@@ -11,11 +11,11 @@ from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1.worker_service_pb2 import StartingPoint
 from gpuq_worker.checkpoint import reads
 from gpuq_worker.checkpoint.saves import Save
-from gpuq_worker.keeper.run import now
+from gpuq_worker.keeper.clock import now
 
 # A job may build its model and load its data for this long before it reads its checkpoint.
-PATIENCE_SECONDS = 300
-MOST_WATCHED = 200
+WARN_AFTER_SECONDS = 300
+MAX_WATCHED = 200
 REMEDY = (
     "--on-resume and the arguments that make it resume, like --on-resume '--resume {checkpoint}'"
 )
@@ -35,7 +35,7 @@ class Resumption:
     def watch(self, root: bytes, save: Save, scratch: Path, on_resume: bool) -> None:
         self._root, self._save, self._on_resume = root, save, on_resume
         self._restored = {path: look_up(root, path) for path in save.alike}
-        files = [os.path.join(root, path) for path in save.alike[:MOST_WATCHED]]
+        files = [os.path.join(root, path) for path in save.alike[:MAX_WATCHED]]
         self._reads = reads.watch(files, scratch)
         if self._reads is not None:
             self.start = StartingPoint(number=self._number)
@@ -55,12 +55,12 @@ class Resumption:
     @property
     def warning(self) -> str:
         if not (
-            self.is_undecided and self._save.is_model and now() > self._began + PATIENCE_SECONDS
+            self.is_undecided and self._save.is_model and now() > self._began + WARN_AFTER_SECONDS
         ):
             return ""
         return (
             f"the job has not read the restored {os.fsdecode(self._save.path)} in its first "
-            f"{format_duration(PATIENCE_SECONDS)}; if it has started over, it needs {REMEDY}"
+            f"{format_duration(WARN_AFTER_SECONDS)}; if it has started over, it needs {REMEDY}"
         )
 
     def observe(self, scan: Callable[[], Tree]) -> None:

@@ -21,12 +21,12 @@ from gpuq_sdk.units import GIB, format_size
 from gpuq_worker.checkpoint import saves
 from gpuq_worker.checkpoint.baseline import OWN_FOLDERS, Baseline, scan_project
 from gpuq_worker.checkpoint.capture import kinds
-from gpuq_worker.checkpoint.capture.kinds import Kind
+from gpuq_worker.checkpoint.capture.kinds import FileKind
 from gpuq_worker.checkpoint.credentials import Credentials
 from gpuq_worker.checkpoint.model_search import ModelSearch
 
 EVERYTHING = "."
-MOST_FOUND = 50 * GIB
+MAX_FOUND = 50 * GIB
 _WILDCARD = re.compile(rb"[*?\[]")
 
 
@@ -45,6 +45,8 @@ def covers(patterns: Sequence[str], path: bytes) -> bool:
 
 
 class SavedPaths:
+    """Lists one job's saved files, and words the warnings about what is not kept."""
+
     def __init__(
         self,
         root: bytes,
@@ -161,8 +163,8 @@ class SavedPaths:
         ]
         for path in self._withheld:
             del found[path]
-        if sum(node.size for node in found.values()) > MOST_FOUND:
-            self._why_not_kept = f", since the model files take over {format_size(MOST_FOUND)}"
+        if sum(node.size for node in found.values()) > MAX_FOUND:
+            self._why_not_kept = f", since the model files take over {format_size(MAX_FOUND)}"
             # Without these, the next checkpoints would push out the last ones that have a model.
             found = {path: node for path, node in found.items() if path in self._stored}
         add_with_folders(tree, self._root, found.items())
@@ -174,7 +176,7 @@ class SavedPaths:
         files = [(path, node) for path, node in output.nodes.items() if node.is_file]
         if self._stored:
             return any(saves.is_likely_a_save(path) for path, _ in files)
-        return any(kinds.by_name(path, node) is Kind.HEAVY for path, node in files)
+        return any(kinds.by_name(path, node) is FileKind.HEAVY for path, node in files)
 
     def _glob(self, folder: bytes, parts: list[bytes]) -> Iterator[bytes]:
         if not parts or parts == [b"**"]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from gpuq_sdk.snapshot.manifest import ancestors
 from gpuq_sdk.snapshot.tree import Node
 from gpuq_worker.checkpoint.capture import kinds
-from gpuq_worker.checkpoint.capture.kinds import Kind
+from gpuq_worker.checkpoint.capture.kinds import FileKind
 
 _ONLY_FOR_MODELS = re.compile(rb"\.(ckpt|safetensors|keras|distcp|onnx|gguf|pdparams)$", re.I)
 _ARCHIVE_OR_BARE = re.compile(rb"(^[^.]+|\.zip|\.tar)$")
@@ -63,12 +63,14 @@ def _is_named_like_a_save(path: bytes) -> bool:
 
 def holds_progress(path: bytes, node: Node) -> bool:
     """It is neither a log nor a description of the run."""
-    is_log = kinds.by_name(path, node) is Kind.LOG
+    is_log = kinds.by_name(path, node) is FileKind.LOG
     return node.is_file and not is_log and not _DESCRIBES_THE_RUN.search(path)
 
 
 @dataclass(frozen=True)
 class Save:
+    """A restored save that a trainer could resume from."""
+
     path: bytes
     """The file, or the folder, to hand to the trainer."""
     is_model: bool
@@ -121,7 +123,8 @@ def _save_folders(files: Mapping[bytes, Node]) -> set[bytes]:
         return several and bool(_SAVE_FOLDER.fullmatch(name))
 
     found = set(filter(is_one_save, with_models))
-    # A folder that holds checkpoint-500 is a run. One that holds global_step500 is still a save.
+    # A folder that holds checkpoint-500/ is a whole run, and not one save. A folder that holds
+    # DeepSpeed's global_step500/ is still one save.
     runs = {os.path.dirname(f) for f in found if os.path.basename(f).startswith(b"checkpoint-")}
     return found - runs
 

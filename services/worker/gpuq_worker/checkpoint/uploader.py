@@ -20,6 +20,8 @@ class AbandonedError(GpuqError):
 
 
 class Uploader:
+    """The uploads of one attempt. Its methods block, and only one may run at a time."""
+
     def __init__(self, scope: Scope, remote: Remote, work: Path, job_folder: Path) -> None:
         """`work` is where the job's files lie now, and `job_folder` where they do while it runs."""
         self._scope, self._remote, self._job_folder = scope, remote, job_folder

@@ -18,6 +18,8 @@ MAX_OPEN_FILES = 1 << 20
 
 
 class Keeper:
+    """Runs one command at a time. When the agent dies, it kills that command's processes and exits."""
+
     def __init__(self, state_dir: str, run_dir: str) -> None:
         self._agent: socket.socket | None = socket.socket(fileno=0)
         self._received = b""

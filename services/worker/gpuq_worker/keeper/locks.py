@@ -19,6 +19,8 @@ class Superseded(Exception):
 
 
 class Locks:
+    """The locks that this keeper holds, as files with flock."""
+
     def __init__(self, folder: str, trash: str) -> None:
         self._folder, self._trash = folder, trash
         self._held: dict[str, int] = {}
@@ -28,24 +30,28 @@ class Locks:
         self._me = [os.getpid(), me.born if me else 0]
 
     def sweep(self) -> None:
+        """Cleans up after every keeper that has died holding a lock."""
         for name in os.listdir(self._folder):
             if not name.startswith("evict-") and self._take(name):
                 self.release()
 
-    def take(self, names: list[str], rank: int) -> bool:
+    def take(self, names: list[str], assigned_revision: int) -> bool:
         """Takes all of them or none. An earlier assignment that is in the way is told to end."""
         for name in names:
             if not self._take(name):
                 self.release()
-                self._evict(name, rank)
+                self._evict(name, assigned_revision)
                 return False
         return True
 
-    def sign(self, rank: int, mark: str, folder: str, root: tree.Process | None = None) -> None:
+    def sign(
+        self, assigned_revision: int, mark: str, folder: str, root: tree.Process | None = None
+    ) -> None:
+        """Writes into the held locks who holds them, and how to find the job's processes."""
         holder = {
             "boot": self._boot,
             "keeper": self._me,
-            "rank": rank,
+            "rank": assigned_revision,
             "mark": mark,
             "folder": folder,
         }
@@ -96,10 +102,10 @@ class Locks:
     def _clean_up(self, name: str, holder: dict[str, Any]) -> None:
         if holder.get("boot") == self._boot:
             pid, born = holder["root"] or (0, 0)
-            heir = tree.look_up(pid)
+            present = tree.look_up(pid)
             # A session's id is not given to a new process while any of its members lives.
-            session = pid if pid and (heir is None or heir.born == born) else -1
-            marked = heir is not None or any(
+            session = pid if pid and (present is None or present.born == born) else -1
+            marked = present is not None or any(
                 process.session == session and tree.has_mark(process.pid, holder["mark"])
                 for process in tree.everyone()
             )
@@ -109,7 +115,7 @@ class Locks:
         if name.startswith("job-") and "folder" in holder:
             self.discard(holder["folder"])
 
-    def _evict(self, name: str, rank: int) -> None:
+    def _evict(self, name: str, assigned_revision: int) -> None:
         try:
             with open(os.path.join(self._folder, name), "rb") as file:
                 holder = _parse(file.read())
@@ -118,7 +124,7 @@ class Locks:
         keeper = tree.look_up(holder["keeper"][0]) if holder else None
         if keeper is None or keeper.born != holder["keeper"][1]:
             return
-        if holder["rank"] > rank:
+        if holder["rank"] > assigned_revision:
             raise Superseded
         # The file names the tree, since by the time the signal arrives its keeper may run another.
         os.close(os.open(os.path.join(self._folder, f"evict-{holder['mark']}"), os.O_CREAT, 0o600))

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gpuq_worker.keeper import tree
+from gpuq_worker.keeper.clock import now
 from gpuq_worker.keeper.locks import Locks, Superseded
 from gpuq_worker.keeper.spool import Spool
 
@@ -20,13 +21,10 @@ LEFTOVER_GRACE = 5.0
 _CLOCK_REALTIME_COARSE = 5
 
 
-def now() -> float:
-    """Shared with the agent, and counts a suspend."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
 @dataclass
 class Order:
+    """The agent's request to run one command."""
+
     secrets: list[str]
     log: str
     prepared: str
@@ -34,7 +32,8 @@ class Order:
     folder: str
     """Where it is while the job runs, which is the same for every attempt on this node."""
     locks: list[str]
-    rank: int
+    assigned_revision: int
+    """The etcd revision of the assignment. Of two attempts that want a lock, the later one wins."""
     grace: float
     command: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
@@ -45,6 +44,8 @@ class Order:
 
 @dataclass
 class Exit:
+    """How a command ended, once all its processes are gone."""
+
     started: bool = False
     status: int = 0
     """The exit code, or minus the signal."""
@@ -55,9 +56,11 @@ class Exit:
     told_at: float = 0
     """When it was sent its stop signal, by the clock that stamps files."""
     handled: bool = False
+    """The program itself caught the stop signal."""
     cut_off: list[int] = field(default_factory=list)
-    """As in tree.Termination."""
+    """The inodes of the files that were open for writing in processes that the signal killed."""
     killed: bool = False
+    """It took SIGKILL to end it."""
     cause: str = ""
     """Why the keeper, unasked, killed it or did not start it."""
     errno: int = 0
@@ -66,6 +69,8 @@ class Exit:
 
 @dataclass
 class Run:
+    """One command. It is done, and its locks are free, only when none of its processes is left."""
+
     order: Order
     locks: Locks
     exit: Exit = field(default_factory=Exit)
@@ -157,7 +162,7 @@ class Run:
         try:
             if self._kill_at < math.inf:
                 self._finish()
-            elif self.locks.take(order.locks, order.rank):
+            elif self.locks.take(order.locks, order.assigned_revision):
                 self._start()
         except Superseded:
             self.exit.cause = "a later attempt on this node has its place"
@@ -168,7 +173,7 @@ class Run:
 
     def _start(self) -> None:
         order = self.order
-        self.locks.sign(order.rank, self._mark, order.folder)
+        self.locks.sign(order.assigned_revision, self._mark, order.folder)
         self._spool = Spool(order.log, order.secrets, reserve=order.log_reserve)
         self.locks.discard(order.folder)
         os.rename(order.prepared, order.folder)
@@ -187,8 +192,10 @@ class Run:
         finally:
             os.close(write_end)
         self.exit.started = True
-        with suppress(OSError):  # On a full disk, the mark alone must do.
-            self.locks.sign(order.rank, self._mark, order.folder, tree.look_up(self._main.pid))
+        with suppress(OSError):  # On a full disk, the processes can still be found by their mark.
+            self.locks.sign(
+                order.assigned_revision, self._mark, order.folder, tree.look_up(self._main.pid)
+            )
 
     def _reap(self) -> bool:
         """Whether any descendant is left."""

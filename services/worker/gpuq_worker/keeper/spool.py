@@ -13,6 +13,10 @@ _GAP = b"\n[gpuq: %d bytes are left out here]\n"
 
 
 class Spool:
+    """One log file. Past the size limit or on a full disk, it keeps the end in memory and writes it
+    at close.
+    """
+
     def __init__(
         self,
         path: str,

@@ -16,6 +16,10 @@ _PF_EXITING = 4
 
 
 class Process(NamedTuple):
+    """One process, as /proc shows it. `born` is its start time, which tells it from a later one
+    with its id.
+    """
+
     pid: int
     parent: int
     session: int

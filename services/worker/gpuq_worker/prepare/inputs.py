@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from gpuq_host.logs import add_fields
 from gpuq_sdk.contract import AHEAD
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.snapshot.reader import Reader
@@ -15,14 +16,14 @@ from gpuq_sdk.snapshot.restore import restore
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 from gpuq_sdk.v1.worker_service_pb2 import Fence, NextJob
-from gpuq_worker.cache import INPUT, Cache
-from gpuq_worker.site import Site
+from gpuq_worker.node.cache import INPUT, Cache
+from gpuq_worker.resources import Resources
 from gpuq_worker.threads import blocking
 
 log = logging.getLogger(__name__)
 
 # A guess must not fill the disk under the job that runs.
-MOST_OF_FREE_DISK = 0.25
+MAX_SHARE_OF_FREE_DISK = 0.25
 
 
 def fetch(cache: Cache, remote: Remote, scope: Scope, snapshot: Snapshot, uses: ExitStack) -> Path:
@@ -40,8 +41,10 @@ def fetch(cache: Cache, remote: Remote, scope: Scope, snapshot: Snapshot, uses: 
 
 
 class Prefetcher:
-    def __init__(self, site: Site) -> None:
-        self._site, self._wanted = site, NextJob()
+    """Fetches the inputs of the worker's next job. A failure here never fails that job."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._resources, self._wanted = resources, NextJob()
         self._remote: Remote | None = None
         self._changed = asyncio.Event()
 
@@ -58,18 +61,22 @@ class Prefetcher:
             await self._changed.wait()
             self._changed.clear()
             size = sum(snapshot.bytes for snapshot in self._wanted.inputs)
-            if self._wanted.job_id and size <= MOST_OF_FREE_DISK * self._site.node.disk_free():
+            if (
+                self._wanted.job_id
+                and size <= MAX_SHARE_OF_FREE_DISK * self._resources.node.disk_free()
+            ):
                 with ExitStack() as uses:
-                    self._remote = self._site.remote()
+                    self._remote = self._resources.remote()
                     await blocking(self._fetch, self._wanted, self._remote, uses)
                     await self._changed.wait()
 
     def _fetch(self, job: NextJob, remote: Remote, uses: ExitStack) -> None:
+        add_fields(job=job.job_id)
         scope = Scope(fence=Fence(job_id=job.job_id, generation=AHEAD))
         try:
             with remote:
                 for snapshot in job.inputs:
-                    fetch(self._site.cache, remote, scope, snapshot, uses)
+                    fetch(self._resources.cache, remote, scope, snapshot, uses)
             log.info("fetched the inputs of job %d ahead", job.job_id)
         except (GpuqError, OSError) as error:
             # The job's own attempt meets any lasting fault again, and reports it.

@@ -6,7 +6,7 @@ import shlex
 
 from gpuq_sdk.contract import CHECKPOINT_PLACEHOLDER
 from gpuq_sdk.v1.job_pb2 import Script
-from gpuq_worker.gpu import cuda_name
+from gpuq_worker.node.gpu import cuda_name
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.runtime.process import Command
 
@@ -72,7 +72,7 @@ def variables(workspace: Workspace) -> dict[str, str]:
     if checkpoint := _checkpoint_path(workspace):
         defaults["GPUQ_CHECKPOINT"] = checkpoint
     env = {
-        **workspace.site.job_env,
+        **workspace.resources.job_env,
         **defaults,
         **environment.variables,
         **spec.env,
@@ -90,7 +90,7 @@ def variables(workspace: Workspace) -> dict[str, str]:
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "GPUQ_JOB_ID": str(workspace.fence.job_id),
         "GPUQ_ATTEMPT": str(workspace.fence.generation),
-        "GPUQ_WORKER": workspace.site.name,
+        "GPUQ_WORKER": workspace.resources.name,
         "GPUQ_OUTPUT_DIR": f"{workspace.job_dir}/output",
         "GPUQ_INPUT_DIR": f"{workspace.job_dir}/input",
         "GPUQ_RESUMED": "1" if workspace.restored and workspace.restored.paths else "0",

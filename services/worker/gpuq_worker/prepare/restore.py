@@ -64,7 +64,7 @@ def _restore(workspace: Workspace, snapshot: Snapshot, staging: bytes) -> Restor
     _move_times_into_the_past(manifest)
     restored = Restored(Stored(snapshot, manifest))
     entries = _wanted(workspace, manifest, restored)
-    workspace.site.cache.make_room(size_on_disk(entries))
+    workspace.resources.cache.make_room(size_on_disk(entries))
     restore(reader, Path(os.fsdecode(staging)), entries)
 
     for path in manifest.deleted:

@@ -40,13 +40,13 @@ def plan(launch: Launch, run: RunCommand) -> list[Step]:
 
 
 def _make_folder(workspace: Workspace) -> None:
-    workspace.site.folders.take(workspace.folder)
+    workspace.resources.folders.take(workspace.folder)
 
 
 def _copy_workdir(workspace: Workspace) -> None:
     snapshot = workspace.launch.inputs[WORKDIR]
     source = _cached_input(workspace, "workdir", snapshot)
-    workspace.site.cache.make_room(snapshot.bytes)
+    workspace.resources.cache.make_room(snapshot.bytes)
 
     def copy(old: str, new: str) -> None:
         shutil.copy2(old, new)
@@ -78,11 +78,11 @@ def _link_inputs(workspace: Workspace) -> None:
 
 
 def _use_nodes_python(workspace: Workspace) -> None:
-    workspace.environment = workspace.site.python.lend(workspace.uses)
+    workspace.environment = workspace.resources.python.lend(workspace.uses)
 
 
 def _cached_input(workspace: Workspace, name: str, snapshot: Snapshot) -> Path:
-    cache, remote = workspace.site.cache, workspace.remote
+    cache, remote = workspace.resources.cache, workspace.remote
     try:
         return inputs.fetch(cache, remote, workspace.scope, snapshot, workspace.uses)
     except DamagedError as damage:

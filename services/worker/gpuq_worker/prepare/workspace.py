@@ -13,9 +13,9 @@ from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 from gpuq_sdk.v1.worker_service_pb2 import Fence, Launch
 from gpuq_worker.checkpoint.saves import Save
 from gpuq_worker.keeper.spool import Spool
-from gpuq_worker.prepare.environments.layer import Environment
+from gpuq_worker.node.python.layer import Environment
+from gpuq_worker.resources import Resources
 from gpuq_worker.runtime.process import Command
-from gpuq_worker.site import Site
 
 RunCommand = Callable[[Command, Callable[[], None]], bool]
 """Runs a command in the job's folder under the keeper, and says whether it succeeded. It calls the
@@ -40,13 +40,15 @@ class Restored:
 
 
 class Workspace:
-    def __init__(self, site: Site, fence: Fence, launch: Launch, remote: Remote) -> None:
-        self.site, self.fence, self.launch, self.remote = site, fence, launch, remote
+    """The steps of the preparation fill this in, and the rest of the attempt reads it."""
+
+    def __init__(self, resources: Resources, fence: Fence, launch: Launch, remote: Remote) -> None:
+        self.resources, self.fence, self.launch, self.remote = resources, fence, launch, remote
         self.spec, self.scope = launch.spec, Scope(fence=fence)
-        self.folder = site.attempts / f"{fence.job_id}.{fence.generation}"
+        self.folder = resources.attempts / f"{fence.job_id}.{fence.generation}"
         self.work, self.log = self.folder / "work", self.folder / "log"
         self.save_lock = self.folder / "save.lock"
-        self.job_dir = site.node.jobs / str(fence.job_id)
+        self.job_dir = resources.node.jobs / str(fence.job_id)
         """Where the keeper puts `work` while a command runs."""
         self.uses = ExitStack()
         """Keeps the job's inputs and environment in the cache."""

@@ -1,5 +1,4 @@
-"""Runs an attempt's commands: the installer, --setup, and the job itself.
+"""How an attempt's commands reach the keeper.
 
-process.py turns a command into an order for the keeper, runner.py steers it while it runs, and
-keeper_client.py carries the messages.
+process.py turns a command into an order, and keeper_client.py carries the messages.
 """

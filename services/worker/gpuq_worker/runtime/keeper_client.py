@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class KeeperClient:
+    """Starts the keeper, restarts it if it dies, and exchanges lines of JSON with it."""
+
     def __init__(self, state_dir: Path, run_dir: Path) -> None:
         self.pid = 0
         self.ready = asyncio.Event()

@@ -9,11 +9,15 @@ from gpuq_worker.keeper.run import Order
 
 @dataclass(frozen=True)
 class Command:
+    """A program to run in the job's folder."""
+
     arguments: Sequence[str]
     variables: Mapping[str, str]
 
 
 class Runtime(Protocol):
+    """A way of running commands."""
+
     def order(self, command: Command, base: Order) -> Order:
         """Completes `base`, which has the attempt's folder, log, locks and deadlines."""
 

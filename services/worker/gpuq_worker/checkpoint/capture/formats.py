@@ -13,7 +13,7 @@ from gpuq_sdk.snapshot import cuts
 from gpuq_sdk.snapshot.tree import open_file
 from gpuq_sdk.units import KIB, MIB
 
-MOST_PARSED = 4 * MIB
+MAX_PARSED = 4 * MIB
 _NPY_MAGIC, _HDF5_MAGIC = b"\x93NUMPY", b"\x89HDF\r\n\x1a\n"
 _NPY_FIELDS = re.compile(rb"'descr': '[<>|=][biufc](\d{1,2})'.*'shape': \(([\d, ]{0,400})\)")
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
@@ -44,7 +44,7 @@ def least_telling(path: bytes) -> int:
 
 def _is_cut_short(path: bytes, file: IO[bytes], size: int) -> bool:
     if path.endswith(b".json"):
-        return size <= MOST_PARSED and not _is_json(file.read(MOST_PARSED))
+        return size <= MAX_PARSED and not _is_json(file.read(MAX_PARSED))
     head = file.read(4 * KIB)
     if head.startswith(_NPY_MAGIC):
         return size < _size_of_npy(head)

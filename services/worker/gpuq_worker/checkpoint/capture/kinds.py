@@ -24,7 +24,9 @@ _TRAINER_STATE = b"/trainer_state.json"
 _BEFORE_TRAINER_STATE = (b"/training_args.bin", b"/optimizer.pt")
 
 
-class Kind(Enum):
+class FileKind(Enum):
+    """How a capture treats a file."""
+
     LOG = auto()
     """It only grows, so any prefix will do."""
     OPEN = auto()
@@ -34,7 +36,7 @@ class Kind(Enum):
     LIGHT = auto()
 
 
-SAVED = (Kind.HEAVY, Kind.LIGHT)
+SAVED = (FileKind.HEAVY, FileKind.LIGHT)
 """The kinds that are captured only whole, and only together."""
 
 
@@ -52,14 +54,14 @@ def may_be_mapped(path: bytes) -> bool:
     return _MAPPED.search(path) is not None
 
 
-def by_name(path: bytes, node: Node) -> Kind:
+def by_name(path: bytes, node: Node) -> FileKind:
     if is_checkpoint_format(path):
-        return Kind.HEAVY
+        return FileKind.HEAVY
     if _LOG.search(path.rpartition(b"/")[2]):
-        return Kind.LOG
+        return FileKind.LOG
     if _DATABASE.search(path):
-        return Kind.OPEN
-    return Kind.HEAVY if node.size > MIB else Kind.LIGHT
+        return FileKind.OPEN
+    return FileKind.HEAVY if node.size > MIB else FileKind.LIGHT
 
 
 def without_unfinished_saves(tree: Tree) -> Tree:

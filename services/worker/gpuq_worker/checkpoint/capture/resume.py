@@ -4,7 +4,7 @@ import stat
 
 from gpuq_sdk.snapshot.tree import Tree
 from gpuq_worker.checkpoint.capture import kinds
-from gpuq_worker.checkpoint.capture.kinds import SAVED, Kind
+from gpuq_worker.checkpoint.capture.kinds import SAVED, FileKind
 from gpuq_worker.checkpoint.capture.sets import family
 from gpuq_worker.checkpoint.capture.watch import (
     LIGHT_QUIET_SECONDS,
@@ -43,7 +43,7 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
     by_handler = {
         path for path, (_, at) in changes.items() if exit.asked and at >= exit.told_at > 0
     }
-    if exit.handled and any(changes[path][0] is Kind.HEAVY for path in by_handler):
+    if exit.handled and any(changes[path][0] is FileKind.HEAVY for path in by_handler):
         return True
     if set(watch.being_written()) - by_handler:
         return False
@@ -52,10 +52,9 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
     if crashed and not every:
         return False  # Nobody watched for open files.
     quiet = quiet_period(every)
-    needed = {
-        Kind.HEAVY: quiet,
-        Kind.LIGHT: min(quiet, LIGHT_QUIET_SECONDS) * (crashed or exit.asked),
-    }
+    needed = {FileKind.HEAVY: quiet, FileKind.LIGHT: 0.0}
+    if crashed or exit.asked:
+        needed[FileKind.LIGHT] = min(quiet, LIGHT_QUIET_SECONDS)
     ended_at = exit.told_at or exit.at
     return all(
         path in by_handler or not needed[kind] or ended_at - at >= needed[kind]

@@ -1,4 +1,9 @@
-"""How long files must have been still, given how often the job writes their like."""
+"""Works out how long files must have been still before a capture.
+
+Normally that is the quiet period. A job that rewrites a file more often than that would never get a
+checkpoint, so for such a file the wait is 60% of the longest pause that has been seen between its
+writes. Files whose names differ only in numbers form a *family*, and are judged together.
+"""
 
 import math
 import re
@@ -8,7 +13,7 @@ _NUMBERED = re.compile(rb"[A-Za-z]*[0-9][0-9A-Za-z]*")
 _SHARD = b"#-of-#"
 # A family that has been idle for this many quiet periods is forgotten.
 MEMORY = 3
-# It takes this many looks to have watched for a quiet period, however far apart they are.
+# A family must have been scanned this often before its pace is trusted, however slow the scans are.
 MIN_LOOKS = 8
 # New files that keep coming for this many quiet periods are not one save.
 LONGEST_SAVE = 12
@@ -21,7 +26,7 @@ class Rhythm:
     def __init__(self, since: float, is_shards: bool) -> None:
         self.since = self.changed_at = since
         self.repeats = False
-        """It has replaced a file of its own. One long save of many files never does."""
+        """It has overwritten one of its own files, so its writes are not all part of one long save."""
         self.looks = 0
         self.idle = 0.0
         """How long it has been still while no other file was open either."""
@@ -48,21 +53,23 @@ class Rhythm:
             self.changed_at - self.since >= age and self.looks > MIN_LOOKS and bool(self._longest)
         )
 
-    def needed(self, quiet: float, haste: float) -> float:
-        """The quiet period, or most of the longest pause if the files are written more often."""
+    def needed(self, quiet: float, discount: float) -> float:
+        """How long the family must have been still. `discount` is a factor of at most 1."""
         if not self.is_known(quiet):
             return quiet
         longest = self._longest[0][1]
-        return haste * (quiet if longest >= quiet else 0.6 * longest)
+        return discount * (quiet if longest >= quiet else 0.6 * longest)
 
 
 class Rhythms:
-    """Each family has its own, so a busy side file does not hurry the wait for the weights."""
+    """The pace of each family. They are kept apart, so that a busy progress file does not shorten
+    the wait for the weights.
+    """
 
     def __init__(self) -> None:
         self._families: dict[tuple[bytes, bytes], Rhythm] = {}
-        self._crowds: Counter[bytes] = Counter()
-        self._starved = 0.0
+        self._families_in_folder: Counter[bytes] = Counter()
+        self._blocked_seconds = 0.0
         self._looked_at = math.inf
 
     def note_change(self, path: bytes, at: float, replaces: float, small: bool) -> None:
@@ -70,13 +77,13 @@ class Rhythms:
         family = self._family(path)
         if family not in self._families:
             self._families[family] = Rhythm(at, is_shards=_SHARD in family[1])
-            self._crowds[family[0]] += 1
+            self._families_in_folder[family[0]] += 1
         else:
             rhythm = self._families[family]
             rhythm.repeats |= small or replaces >= rhythm.since - 1
             rhythm.changed_at = max(rhythm.changed_at, at)
 
-    def is_hurried(self, path: bytes, quiet: float) -> bool:
+    def is_rewritten_often(self, path: bytes, quiet: float) -> bool:
         rhythm = self._families.get(self._family(path))
         return rhythm is not None and rhythm.needed(quiet, 1) < quiet
 
@@ -86,20 +93,20 @@ class Rhythms:
 
     def are_settled(self, now: float, quiet: float) -> bool:
         elapsed, in_the_way = self._look(now), []
-        # If the families' pauses never overlap, ask for less and less: the first moment to pass
-        # is then in the longest pause that they share.
-        haste = min(1, MEMORY * quiet / max(self._starved, 1e-9)) ** 2
+        # Two busy families may never pause at the same time for long enough. So the longer they block
+        # a capture, the less stillness is asked of them, until the longest pause they share will do.
+        discount = min(1, MEMORY * quiet / max(self._blocked_seconds, 1e-9)) ** 2
         for family, rhythm in list(self._families.items()):
             rhythm.note_pause(now, elapsed, quiet)
-            if now - rhythm.changed_at < rhythm.needed(quiet, haste):
+            if now - rhythm.changed_at < rhythm.needed(quiet, discount):
                 in_the_way.append(rhythm)
             if rhythm.idle > MEMORY * quiet:
                 del self._families[family]
-                self._crowds -= Counter([family[0]])
+                self._families_in_folder -= Counter([family[0]])
         if not in_the_way:
-            self._starved = 0
+            self._blocked_seconds = 0
         elif all(rhythm.is_known(quiet) for rhythm in in_the_way):
-            self._starved += min(elapsed, quiet)
+            self._blocked_seconds += min(elapsed, quiet)
         return not in_the_way
 
     def _look(self, now: float) -> float:
@@ -111,8 +118,9 @@ class Rhythms:
 
     def _family(self, path: bytes) -> tuple[bytes, bytes]:
         folder, _, name = _NUMBERED.sub(b"#", path).rpartition(b"/")
-        # Random names follow no pattern, so in a crowded folder only the ending counts.
+        # With random names each file would be a family. In a folder that has many, only the ending counts.
         crowded = (
-            self._crowds[folder] > MAX_FAMILIES_IN_FOLDER and (folder, name) not in self._families
+            self._families_in_folder[folder] > MAX_FAMILIES_IN_FOLDER
+            and (folder, name) not in self._families
         )
         return folder, b"*." + name.partition(b".")[2] if crowded else name

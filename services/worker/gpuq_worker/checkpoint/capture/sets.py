@@ -31,12 +31,16 @@ def _has_step(name: bytes) -> bool:
 
 @dataclass(frozen=True)
 class Missing:
+    """A family that a save lacks. `is_sure` if it is heavy, and has been in at least two saves."""
+
     family: bytes
     is_sure: bool
 
 
 @dataclass
 class _Set:
+    """Families that have always been written together, each with whether it is heavy."""
+
     members: dict[bytes, bool]
     times_seen: int
 

@@ -17,7 +17,7 @@ from gpuq_sdk.snapshot import cuts
 from gpuq_sdk.snapshot.tree import Node, Tree, open_file
 from gpuq_sdk.snapshot.writer import Writer
 from gpuq_sdk.units import MIB
-from gpuq_worker.checkpoint.capture.kinds import SAVED, Kind
+from gpuq_worker.checkpoint.capture.kinds import SAVED, FileKind
 from gpuq_worker.checkpoint.capture.watch import Watch, differences
 from gpuq_worker.checkpoint.capture.writers import Writers
 
@@ -35,6 +35,8 @@ class Deferred(Exception):
 
 @dataclass(frozen=True)
 class Copy:
+    """One file as it was captured, and where its bytes lie in the staging folder."""
+
     node: Node
     stamp: int
     was_open: bool
@@ -45,6 +47,8 @@ class Copy:
 
 @dataclass
 class Staged:
+    """A capture that waits in its staging folder to be uploaded."""
+
     folder: Path
     tree: Tree = field(default_factory=Tree)
     copies: dict[bytes, Copy] = field(default_factory=dict)
@@ -71,6 +75,10 @@ class Staged:
 
 
 class Stager:
+    """Makes captures. Each has every saved file exactly as one poll of the watch saw it, or is
+    deferred.
+    """
+
     def __init__(
         self,
         watch: Watch,
@@ -134,7 +142,7 @@ class Stager:
         self._spoiled = self._missed = 0
         nodes = self.saved.nodes | staged.tree.nodes
         news = {self._watch.kind(p, nodes[p]) for p in differences(self.saved, staged.tree)}
-        staged.logs_only = bool(self.stamps) and news <= {Kind.LOG}
+        staged.logs_only = bool(self.stamps) and news <= {FileKind.LOG}
         return staged
 
     def _reusable(self, path: bytes) -> Node | None:
@@ -152,17 +160,17 @@ class Stager:
             if node.is_file and (self.stamps.get(path) != node.stamp or path in repack)
         }
         sizes = [_size_on_disk(watch.root + b"/" + path, nodes[path]) for path in wanted]
-        # And the largest again: the job's next save may need that much before it frees any.
+        # Room for the largest file once more, which the job's next save may need before it frees any.
         self._make_room(sum(sizes) + max(sizes, default=0))
         # The latest first, since those are the likeliest to change again.
         saved = sorted((p for p in wanted if wanted[p] in SAVED), key=lambda p: -nodes[p].ctime_ns)
         large = [path for path in saved if nodes[path].size > MIB]
 
-        # A held lease stalls the job's next save, so it is the last resort.
+        # Holding a lease makes the job's next save wait, so that is done only after several spoiled copies.
         insist = self._spoiled >= SPOILED_BEFORE_HOLDING
         to_hold = [path for path in large if insist or not nodes[path].settled_stamp()][:MAX_HELD]
         with ExitStack() as moment:
-            (stack if to_hold else moment).enter_context(self._writers.standstill())
+            (stack if to_hold else moment).enter_context(self._writers.job_paused())
             held = {path: stack.enter_context(self._open_closed(path)) for path in to_hold}
             self._missed += 1
             for path in saved:
@@ -174,7 +182,7 @@ class Stager:
         def copy_large(path: bytes) -> None:
             with held.get(path) or open_file(watch.root + b"/" + path) as file:
                 self._copy(staged, small, path, file)
-                with self._writers.standstill():
+                with self._writers.job_paused():
                     closed = path in held or self._writers.exclude(file.fileno())
                     if not (closed and _is_same_content(Node.of(file.fileno()), nodes[path])):
                         raise Deferred(f"{os.fsdecode(path)!r} changed while it was being copied")
@@ -187,8 +195,10 @@ class Stager:
             self._copy_as_it_is(staged, small, path, wanted[path])
 
     def _copy_small(self, staged: Staged, small: IO[bytes], path: bytes) -> None:
-        # One that changes faster than a scan can be had whole, but not from that moment.
-        any_moment = self._missed > MISSED_BEFORE_ANY_MOMENT and self._watch.is_hurried(path)
+        # A file that changes faster than a scan is never as the poll saw it. Take any whole version.
+        any_moment = self._missed > MISSED_BEFORE_ANY_MOMENT and self._watch.is_rewritten_often(
+            path
+        )
         for _ in range(500 * any_moment):
             try:
                 with self._open_closed(path) as file:
@@ -204,18 +214,18 @@ class Stager:
             return self._copy(staged, small, path, file)
 
     def _check_that_no_save_goes_on(self) -> None:
-        """A change so soon may belong to the same save, with a pause longer than the quiet period."""
+        """A change during the copy may belong to the same save, which paused for over the quiet period."""
         watch, tree = self._watch, self._watch.scan()
         nodes = watch.tree.nodes | tree.nodes
         for path in differences(watch.tree, tree):
-            if watch.kind(path, nodes[path]) in SAVED and not watch.is_hurried(path):
+            if watch.kind(path, nodes[path]) in SAVED and not watch.is_rewritten_often(path):
                 raise Deferred("a save began while the last one was being copied")
 
-    def _copy_as_it_is(self, staged: Staged, small: IO[bytes], path: bytes, kind: Kind) -> None:
+    def _copy_as_it_is(self, staged: Staged, small: IO[bytes], path: bytes, kind: FileKind) -> None:
         """A log, or a file that is always open: it never spoils a capture."""
         try:
             with open_file(self._watch.root + b"/" + path) as file:
-                was_open = kind is Kind.OPEN and not self._writers.exclude(file.fileno())
+                was_open = kind is FileKind.OPEN and not self._writers.exclude(file.fileno())
                 for _ in range(OPEN_FILE_TRIES if was_open else 1):
                     self._copy(staged, small, path, file, was_open)
                     if Node.of(file.fileno()) == staged.copies[path].node:
@@ -245,7 +255,7 @@ class Stager:
         # Writes through a memory map change no time, so an open file is never skipped.
         stamp = 0 if was_open else node.settled_stamp()
         if node.size <= MIB and staged.tree.nodes[path].size <= MIB:
-            # In one file: making thousands would cost more than all the rest.
+            # Small files share one staging file, since creating thousands would be the slowest part.
             file, offset = staged.folder / "small", small.tell()
             size = small.write(os.pread(source.fileno(), node.size, 0))
         else:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.tree import Node, Tree
 from gpuq_worker.checkpoint.capture import formats, kinds
-from gpuq_worker.checkpoint.capture.kinds import SAVED, Kind
+from gpuq_worker.checkpoint.capture.kinds import SAVED, FileKind
 from gpuq_worker.checkpoint.capture.rhythm import Rhythms
 from gpuq_worker.checkpoint.capture.wholeness import Wholeness
 from gpuq_worker.checkpoint.capture.writers import Writers
@@ -18,7 +18,7 @@ from gpuq_worker.checkpoint.capture.writers import Writers
 QUIET_SECONDS = 10.0
 LIGHT_QUIET_SECONDS = 1.0
 HELD_OPEN_SECONDS = 60.0
-# No save takes so long to write one file.
+# A file that stays open for longer than this is not being saved, and is no longer waited for.
 LONGEST_WRITE_SECONDS = 3600.0
 MIN_POLL_SECONDS = 0.05
 
@@ -40,6 +40,8 @@ def differences(old: Tree, new: Tree) -> list[bytes]:
 
 
 class Watch:
+    """Says that a capture may go ahead only when the saved files are closed, still and whole."""
+
     def __init__(
         self,
         root: bytes,
@@ -57,7 +59,10 @@ class Watch:
         """
         self.is_optional = is_optional
         self.left_out: dict[bytes, Node | None] = {}
-        """Files that checkpoints no longer wait for: until they change, or with None, are closed."""
+        """The files that checkpoints no longer wait for.
+
+        Each is left out until it differs from this version of it, or with None, until it is closed.
+        """
         self.wholeness = Wholeness(root, quiet, start, is_optional)
         self.reusable: Callable[[bytes], Node | None] = lambda path: None
         """Gives the version of a file that the last capture has, if the next can refer to it."""
@@ -88,17 +93,19 @@ class Watch:
                 del tree.nodes[path]
         return tree
 
-    def kind(self, path: bytes, node: Node) -> Kind:
+    def kind(self, path: bytes, node: Node) -> FileKind:
         kind = self._kind_if_closed(path, node)
         held = self._polled_at - self._open_since.get(path, math.inf) > HELD_OPEN_SECONDS
-        if not held or kind is Kind.LOG:
+        if not held or kind is FileKind.LOG:
             return kind
         if not kinds.is_checkpoint_format(path):
-            return Kind.OPEN
-        # A running torch.save, too, stays open however long it takes. But it grows.
+            return FileKind.OPEN
+        # A slow torch.save also stays open for long, but its file grows, and a mapped file does not.
         steady = self._polled_at - self._resized_at[path] > HELD_OPEN_SECONDS
         mapped = steady and kinds.may_be_mapped(path)
-        return Kind.OPEN if mapped and not formats.is_cut_short(self.root + b"/" + path) else kind
+        return (
+            FileKind.OPEN if mapped and not formats.is_cut_short(self.root + b"/" + path) else kind
+        )
 
     def changed_at(self, path: bytes, node: Node | None) -> float:
         """For a path that is gone, the time of the nearest folder that is not."""
@@ -106,14 +113,14 @@ class Watch:
             return node.ctime_ns / 1e9
         while path:
             path = os.path.dirname(path)
-            # Afresh: a scan takes a folder's time before it lists the folder.
+            # The scan's value may be too early, since it reads a folder's time before it lists the folder.
             with suppress(OSError):
                 return os.stat(os.path.join(self.root, path)).st_ctime
         return math.inf
 
-    def is_hurried(self, path: bytes) -> bool:
+    def is_rewritten_often(self, path: bytes) -> bool:
         """The job writes this file, or its like, more often than the quiet period."""
-        return self._rhythms.is_hurried(path, self.quiet)
+        return self._rhythms.is_rewritten_often(path, self.quiet)
 
     def being_written(self) -> list[bytes]:
         """The files of a save in progress, as of the last poll."""
@@ -130,7 +137,7 @@ class Watch:
         self._probe({*changed, *was_open}, now)
         if changed and not self._has_weights:
             self._has_weights = any(
-                kinds.by_name(*f) is Kind.HEAVY for f in self.tree.nodes.items()
+                kinds.by_name(*f) is FileKind.HEAVY for f in self.tree.nodes.items()
             )
         inodes = {node.inode for node in self.tree.nodes.values()} if changed else set()
         # A stalled writer's last act may be to close its file, which changes no time.
@@ -145,7 +152,9 @@ class Watch:
             at = min(max(at, self._polled_at), now)
             goes_on = path in was_open or (before and not node and before.inode in inodes)
             replaces = before.mtime_ns / 1e9 + offset if before and not goes_on else -math.inf
-            self._rhythms.note_change(path, at, replaces, small=kind is Kind.LIGHT and not goes_on)
+            self._rhythms.note_change(
+                path, at, replaces, small=kind is FileKind.LIGHT and not goes_on
+            )
             self.wholeness.note_change(path)
         self._polled_at = now
         self.poll_seconds = max(MIN_POLL_SECONDS, 20 * (time.thread_time() - began))
@@ -155,8 +164,8 @@ class Watch:
         if writing := self.being_written():
             self._rhythms.skip(now)
             for path in writing:
-                patience = self._quiet if self.is_optional(path) else LONGEST_WRITE_SECONDS
-                if now - self._open_since[path] > patience:
+                longest_wait = self._quiet if self.is_optional(path) else LONGEST_WRITE_SECONDS
+                if now - self._open_since[path] > longest_wait:
                     self.left_out[path] = None
                     del self._open_since[path], self._resized_at[path]
             return f"{os.fsdecode(writing[0])!r} is open for writing"
@@ -171,8 +180,8 @@ class Watch:
         self.left_out |= left_out
         return obstacle or (f"{os.fsdecode(min(left_out))!r} is cut short" if left_out else "")
 
-    def _kind_if_closed(self, path: bytes, node: Node) -> Kind:
-        return Kind.LIGHT if path in self._rewritten else kinds.by_name(path, node)
+    def _kind_if_closed(self, path: bytes, node: Node) -> FileKind:
+        return FileKind.LIGHT if path in self._rewritten else kinds.by_name(path, node)
 
     def _take_back_files(self) -> None:
         present = self.scan_all().nodes if any(self.left_out.values()) else {}

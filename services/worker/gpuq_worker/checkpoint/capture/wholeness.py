@@ -10,16 +10,18 @@ from collections.abc import Callable
 
 from gpuq_sdk.snapshot.tree import Node, Tree
 from gpuq_worker.checkpoint.capture import formats, kinds
-from gpuq_worker.checkpoint.capture.kinds import Kind
+from gpuq_worker.checkpoint.capture.kinds import FileKind
 from gpuq_worker.checkpoint.capture.sets import Sets, family
 from gpuq_worker.keeper.run import Exit
 
 # In quiet periods. The short one is for a small file, or for a set that has been seen only once.
-SHORT_PATIENCE = 6
-PATIENCE = 60
+SHORT_WAIT = 6
+LONG_WAIT = 60
 
 
 class Wholeness:
+    """Follows one job's saves. A *quiet period* is how long files must be still to count as settled."""
+
     def __init__(
         self, root: bytes, quiet: float, start: Tree, is_optional: Callable[[bytes], bool]
     ) -> None:
@@ -48,7 +50,7 @@ class Wholeness:
         waited = (now - self._since) / self._quiet
         if needed := [path for path in self._torn if not self._is_optional(path)]:
             cut_short = f"{os.fsdecode(min(needed))!r} is cut short"
-            if waited < PATIENCE:
+            if waited < LONG_WAIT:
                 return cut_short, left_out
             if any(_is_heavy(path, self._unfinished[path]) for path in needed):
                 if not self._last_whole <= tree.nodes.keys():
@@ -56,8 +58,8 @@ class Wholeness:
                 # The others of its save would not match the version of it that is kept.
                 left_out |= {p: node for p, node in self._unfinished.items() if _is_heavy(p, node)}
         elif missing := self._sets.missing_from(self._save()):
-            patience = PATIENCE if missing.is_sure else SHORT_PATIENCE
-            if waited < patience:
+            longest_wait = LONG_WAIT if missing.is_sure else SHORT_WAIT
+            if waited < longest_wait:
                 return f"its last save still lacks {os.fsdecode(missing.family)!r}", left_out
         if not needed:
             self._sets.learn(self._save())
@@ -129,4 +131,4 @@ class Wholeness:
 
 
 def _is_heavy(path: bytes, node: Node) -> bool:
-    return kinds.by_name(path, node) is Kind.HEAVY
+    return kinds.by_name(path, node) is FileKind.HEAVY

@@ -18,6 +18,8 @@ from gpuq_worker.keeper import tree as processes
 
 
 class Writers:
+    """Asks about one job's files."""
+
     def __init__(self, scratch: Path, keeper_pid: Callable[[], int]) -> None:
         """`scratch` is a folder on the same file system as the files."""
         self._keeper_pid = keeper_pid
@@ -44,8 +46,10 @@ class Writers:
             return False
 
     @contextmanager
-    def standstill(self) -> Iterator[None]:
-        """Without leases, only stopping the job keeps it from opening a file meanwhile."""
+    def job_paused(self) -> Iterator[None]:
+        """Where there are no leases, this stops the job's processes, so that none can open a file
+        meanwhile.
+        """
         if self.has_leases or self._frozen_writers is not None:
             yield
             return

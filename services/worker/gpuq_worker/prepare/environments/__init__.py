@@ -1,6 +1,6 @@
-"""What `python` and `pip` mean to a job.
+"""Builds the environment of a job that has --requirements.
 
-Every job runs in a thin virtual environment of its own, the layer, which sees the packages of a
-base but installs only into itself. For a job with --requirements the base is built once and shared
-through the node's cache (project.py). For any other it is the node's Python (node_python.py).
+Every job runs in a thin virtual environment of its own, the *layer*, which sees the packages of a
+*base* but installs only into itself. Here the base is built once, and shared through the node's
+cache. For a job without --requirements the base is the node's Python; see node/python/.
 """

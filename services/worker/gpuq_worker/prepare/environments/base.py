@@ -19,6 +19,8 @@ _INCLUDE = re.compile(r"^(-r|-c|--requirement|--constraint)[\s=]*(?:file:)?(?![\
 
 
 class BaseBuilder:
+    """Runs the installer that suits the format of the job's requirements."""
+
     def __init__(self, workspace: Workspace, found: Requirements, installer: Installer) -> None:
         self._workspace, self._found, self._installer = workspace, found, installer
 

@@ -15,8 +15,8 @@ from typing import Any
 from rattler import ChannelPriority, Gateway, VirtualPackage, install, solve
 from rattler.exceptions import SolverError
 
+from gpuq_worker.node.python.interpreter import added_variables
 from gpuq_worker.prepare.environments.contents import Contents
-from gpuq_worker.prepare.environments.interpreter import added_variables
 
 
 async def build(order: dict[str, Any]) -> None:

@@ -15,6 +15,8 @@ _FILE = "gpuq.json"
 
 @dataclass
 class Contents:
+    """It is stored inside the environment, so a cached one need not be read again."""
+
     versions: list[str] = field(default_factory=list)
     """Such as `numpy==2.1.0`, `kit @ git+URL@COMMIT` or `conda python=3.12.8`."""
     projects: dict[str, str] = field(default_factory=dict)

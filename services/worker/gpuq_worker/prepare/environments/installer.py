@@ -13,12 +13,12 @@ from uv import find_uv_bin
 
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.units import format_duration
-from gpuq_worker.keeper.run import now
+from gpuq_worker.keeper.clock import now
 from gpuq_worker.prepare import launch
 from gpuq_worker.prepare.workspace import RunCommand, Workspace
 from gpuq_worker.runtime.process import Command
 
-INDEX_PATIENCE = 300
+INDEX_RETRY_SECONDS = 300
 MAX_PAUSE = 30
 OWN_PYTHON = [sys.executable, "-P", "-m"]
 _INDEX_AWAY = re.compile(
@@ -46,6 +46,8 @@ class IndexAwayError(InstallError):
 
 
 class Installer:
+    """Each method returns whether its command succeeded. The command's output goes to the job's log."""
+
     def __init__(self, workspace: Workspace, run: RunCommand, downloads: Path) -> None:
         self._workspace, self._run, self.downloads = workspace, run, downloads
         self.variables = launch.variables(workspace)
@@ -89,10 +91,10 @@ class Installer:
                 raise OSError(errno.ENOSPC, "its environment does not fit")
             if not _INDEX_AWAY.search(printed) or b"certificate" in printed:
                 return False
-            give_up_at = give_up_at or now() + INDEX_PATIENCE
+            give_up_at = give_up_at or now() + INDEX_RETRY_SECONDS
             if now() > give_up_at:
                 raise IndexAwayError(
-                    f"a package index could not be reached for {format_duration(INDEX_PATIENCE)}; "
+                    f"a package index could not be reached for {format_duration(INDEX_RETRY_SECONDS)}; "
                     "the log has the installer's output"
                 )
             workspace.say(f"a package index cannot be reached; trying again in {pause}s")

@@ -19,11 +19,11 @@ from gpuq_sdk.project import requirements
 from gpuq_sdk.project.formats import Format
 from gpuq_sdk.project.requirements import pip_list
 from gpuq_sdk.project.requirements.model import Requirements
-from gpuq_worker.prepare.environments import interpreter, layer
+from gpuq_worker.node.python import interpreter, layer
+from gpuq_worker.node.python.layer import Environment
 from gpuq_worker.prepare.environments.base import FAILED, LIKE_PIP, BaseBuilder
 from gpuq_worker.prepare.environments.contents import Contents
 from gpuq_worker.prepare.environments.installer import Installer, InstallError
-from gpuq_worker.prepare.environments.layer import Environment
 from gpuq_worker.prepare.workspace import RunCommand, Workspace
 
 _MINOR_VERSIONS = range(8, 20)
@@ -31,7 +31,7 @@ _MINOR_VERSIONS = range(8, 20)
 
 def install(workspace: Workspace, run: RunCommand) -> None:
     found = _read(workspace)
-    with workspace.site.cache.downloads() as downloads:
+    with workspace.resources.cache.downloads() as downloads:
         installer = Installer(workspace, run, downloads)
         installer.names_own_index = any(
             e.startswith(("-i", "--index-url")) for e in found.index_options
@@ -67,7 +67,7 @@ def _read(workspace: Workspace) -> Requirements:
 
 
 def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Path:
-    cache, builder = workspace.site.cache, BaseBuilder(workspace, found, installer)
+    cache, builder = workspace.resources.cache, BaseBuilder(workspace, found, installer)
 
     def cached(key: str, build: Callable[[Path], None]) -> Path:
         def build_alive(prefix: Path, alive: Callable[[], None]) -> None:
@@ -77,7 +77,7 @@ def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Pa
 
         return cache.get(key, 0, build_alive, workspace.remote.check, workspace.uses)
 
-    python = workspace.site.python.program
+    python = workspace.resources.python.program
     if version := _other_python(workspace, found):
         prefix = cached(
             f"python-{version.replace('.', '-')}", partial(builder.build_python, version)
@@ -95,7 +95,7 @@ def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Pa
 
 def _other_python(workspace: Workspace, found: Requirements) -> str:
     """The version to install, such as "3.12", or "" if the node's own Python will do."""
-    allowed, own = SpecifierSet(found.python), workspace.site.python.interpreter
+    allowed, own = SpecifierSet(found.python), workspace.resources.python.interpreter
     if not found.python or (own is not None and allowed.contains(own.version)):
         return ""
     pin = workspace.work / found.folder / ".python-version"
@@ -155,6 +155,6 @@ def _note_versions(workspace: Workspace, contents: Contents) -> None:
     elif missing := sorted(set(first) - set(contents.versions)):
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
         workspace.tell(
-            f"on {workspace.site.name} the environment differs from the first attempt's, which had "
+            f"on {workspace.resources.name} the environment differs from the first attempt's, which had "
             f"{missing[0]}{more}"
         )

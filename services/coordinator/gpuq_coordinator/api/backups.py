@@ -1,0 +1,100 @@
+"""Backups of the records in etcd, and what a restored cluster may delete."""
+
+import math
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from gpuq_coordinator.api.gate import Call
+from gpuq_coordinator.etcd.client import end_of
+from gpuq_coordinator.etcd.keys import FORMATS, RECORDS, check_features, format_of
+from gpuq_coordinator.rules.events import garbage
+from gpuq_coordinator.rules.model.records import Table
+from gpuq_coordinator.rules.views.cluster import check_empty
+from gpuq_sdk import features
+from gpuq_sdk.errors import InvalidArgumentError, LimitError, StateError
+from gpuq_sdk.units import MIB
+from gpuq_sdk.v1 import fleet_service_pb2 as api
+
+_TABLES = {table.value: table for table in Table} | {"finished": Table.JOBS}
+
+
+async def backup(
+    call: Call, request: api.BackupRequest, send: Callable[[api.BackupResponse], Awaitable[None]]
+) -> None:
+    database, root = call.term.database, call.term.database.key_names.root
+    part, size = api.BackupPart(prefix=call.term.config.store.prefix), 0
+    async for pair in database.etcd.scan(root, end_of(root)):
+        # Read after the scan has begun, so it covers every record in it.
+        part.format = format_of(call.term.engine.state.cluster)
+        part.records[pair.key[len(root) :].decode()] = pair.value
+        if (size := size + len(pair.key) + len(pair.value)) > MIB:
+            await send(api.BackupResponse(part=part))
+            part.records.clear()
+            size = 0
+    part.last = True
+    await send(api.BackupResponse(part=part))
+
+
+async def restore(call: Call, requests: AsyncIterator[api.RestoreRequest]) -> api.RestoreResponse:
+    term, key_names = call.term, call.term.database.key_names
+    await term.engine.apply(check_empty)
+    records = await _read_backup(call, requests)
+    cluster = records.pop(key_names.key(Table.CLUSTER, ""))
+    check_features(cluster, "the backup")
+    # Job ids and generations go back in time. With a new cluster id, workers drop what they hold.
+    cluster.id, cluster.restored_last_job_id = secrets.token_hex(8), cluster.last_job_id
+    # An older coordinator would delete what the backup does not know, so it must refuse to lead.
+    cluster.features[:] = sorted({*cluster.features, features.SAFE_RESTORE})
+    jobs = sum(key.startswith((key_names.table(Table.JOBS), key_names.finished)) for key in records)
+    # The cluster's record goes last. Until it is there, a start discards the jobs as never submitted.
+    writes = [*records.items(), (key_names.key(Table.CLUSTER, ""), cluster)]
+    writes.sort(
+        key=lambda write: (
+            write[0].startswith(key_names.table(Table.REQUESTS)) or write[1] is cluster
+        )
+    )
+    call.outlive_term()
+    await term.engine.hand_over(check_empty, lambda: term.database.write_raw(writes))
+    return api.RestoreResponse(jobs=jobs)
+
+
+async def adopt_store(call: Call, request: api.AdoptStoreRequest) -> api.AdoptStoreResponse:
+    await call.term.engine.apply(garbage.on_adopt_store)
+    await call.term.collector.sweep(math.inf)
+    return api.AdoptStoreResponse()
+
+
+async def _read_backup(call: Call, requests: AsyncIterator[api.RestoreRequest]) -> dict[bytes, Any]:
+    key_names, prefix = call.term.database.key_names, call.term.config.store.prefix
+    records: dict[bytes, Any] = {}
+    part, size = api.BackupPart(), 0
+    async for request in requests:
+        part = request.part
+        if part.format not in FORMATS:
+            raise InvalidArgumentError(
+                f"the backup has format {part.format}, and this release reads formats up to {FORMATS[-1]}"
+            )
+        if part.prefix != prefix:
+            raise StateError(
+                f"the backup's data is under --prefix {part.prefix}; start the cluster with that"
+            )
+        if (size := size + part.ByteSize()) > call.term.quota.limit / 2:
+            raise LimitError(
+                "the backup is over half of etcd's quota; raise the quota and --etcd-quota"
+            )
+        for key, value in part.records.items():
+            try:
+                table = _TABLES[key.partition("/")[0]]
+                record: Any = RECORDS[table].FromString(value)
+            except (KeyError, DecodeError):
+                raise InvalidArgumentError(f"the backup's record {key[:60]!r} is damaged") from None
+            if table is Table.WORKERS:
+                record.process_id = ""  # So it counts as restarted, and its jobs are requeued.
+            if not (table is Table.TOKENS and record.configured):
+                records[key_names.root + key.encode()] = record
+    if not part.last or key_names.key(Table.CLUSTER, "") not in records:
+        raise InvalidArgumentError("the backup is cut off; use another")
+    return records

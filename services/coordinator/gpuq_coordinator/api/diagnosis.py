@@ -1,0 +1,88 @@
+"""The coordinator's checks of its own links, for `gpuqctl doctor`."""
+
+import asyncio
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from pyetcd import etcdrpc
+
+from gpuq_coordinator.api.gate import Call
+from gpuq_coordinator.etcd.client import EtcdError
+from gpuq_coordinator.rules.views import cluster, retention
+from gpuq_coordinator.store.bucket import PROBE
+from gpuq_sdk.errors import LimitError, UnavailableError
+from gpuq_sdk.units import format_size
+from gpuq_sdk.v1 import fleet_service_pb2 as api
+
+CERTIFICATE_WARNING_DAYS = 21
+
+
+async def diagnose(call: Call, request: api.DiagnoseRequest) -> api.DiagnoseResponse:
+    members = sorted(call.term.database.etcd.members, key=lambda member: member.address)
+    findings = await asyncio.gather(
+        *(_check_member(call, each) for each in members), _check_store(call)
+    )
+    findings += [*_check_deleting(call), *cluster.saving_findings(call.term.engine.state)]
+    return api.DiagnoseResponse(findings=[*findings, _check_quota(call), _check_certificate(call)])
+
+
+def _check_deleting(call: Call) -> Iterator[api.Finding]:
+    if trouble := call.term.collector.deleter.trouble:
+        remedy = "let the coordinator's keys delete objects and their versions"
+        yield api.Finding(subject="freeing space in the store", detail=trouble, remedy=remedy)
+    if retention.is_inherited(call.term.engine.state):
+        detail = "its data from before the restore is kept until you run `gpuqctl adopt-store`"
+        yield api.Finding(subject="this restored cluster", detail=detail)
+
+
+async def _check_member(call: Call, member: Any) -> api.Finding:
+    finding = api.Finding(subject=f"etcd at {member.address}")
+    try:
+        # It waits for a connection, since a member that has just returned is not yet dialled again.
+        status = await call.term.database.etcd.call(
+            "maintenance", "Status", etcdrpc.StatusRequest(), only=member, wait_for_ready=True
+        )
+        finding.detail = f"version {status.version}"
+    except EtcdError:
+        finding.detail = "does not answer the coordinator"
+        finding.remedy = (
+            "start that member, or open its port: with most members gone, the queue stops"
+        )
+    return finding
+
+
+async def _check_store(call: Call) -> api.Finding:
+    store, finding = call.term.store, api.Finding(subject="the store, from the coordinator")
+    try:
+        await store.run(store.put, PROBE, b"gpuq")
+        finding.detail = "takes writes"
+    except UnavailableError as error:
+        finding.detail, finding.remedy = (
+            str(error),
+            "start it, and check its free space and the coordinator's keys",
+        )
+    return finding
+
+
+def _check_quota(call: Call) -> api.Finding:
+    quota = call.term.quota
+    finding = api.Finding(
+        subject="etcd's quota", detail=f"{format_size(quota.size)} of {format_size(quota.limit)}"
+    )
+    try:
+        quota.check_room()
+    except LimitError as error:
+        finding.remedy = str(error).partition("; ")[2]
+    return finding
+
+
+def _check_certificate(call: Call) -> api.Finding:
+    from cryptography import x509
+
+    certificate = x509.load_pem_x509_certificate(call.term.config.certificate.read_bytes())
+    days = (certificate.not_valid_after_utc - datetime.now(UTC)).days
+    finding = api.Finding(subject="the certificate", detail=f"valid for {days} more days")
+    if days < CERTIFICATE_WARNING_DAYS:
+        finding.remedy = "renew it; the coordinator reads the new files by itself"
+    return finding

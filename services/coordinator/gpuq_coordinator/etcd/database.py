@@ -1,0 +1,241 @@
+"""Reads records from etcd into the state, and writes the state's changes back."""
+
+import secrets
+from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpuq_coordinator.etcd import client as ops
+from gpuq_coordinator.etcd.client import Etcd, end_of
+from gpuq_coordinator.etcd.election import Leadership
+from gpuq_coordinator.etcd.keys import RECORDS, Keys, format_of
+from gpuq_coordinator.etcd.requests import RequestFilter
+from gpuq_coordinator.rules.events import recovery
+from gpuq_coordinator.rules.model import snapshots
+from gpuq_coordinator.rules.model.changes import Changes
+from gpuq_coordinator.rules.model.records import FINAL, Key, NotInMemory, Settings, Table
+from gpuq_coordinator.rules.model.state import State
+from gpuq_host import clock
+from gpuq_sdk.units import MIB
+from gpuq_sdk.v1.records_pb2 import ClusterRecord, JobRecord
+
+# etcd takes 128 operations and 1.5 MiB in a transaction; the fence needs two of the operations.
+MAX_OPS = 126
+MAX_BYTES = MIB
+
+# A commit that is too large for one transaction is written in this order, in which each record comes
+# before those that point to it. A crash between two transactions then leaves no dangling pointer.
+_ORDER = (Table.INPUTS, Table.SUBMISSIONS, Table.JOBS, Table.TRASH)
+_ORDER_LAST = (Table.WORKERS, Table.TARGETS, Table.TOKENS)
+
+
+@dataclass
+class _Transaction:
+    """Comparisons and writes that go to etcd together."""
+
+    compares: list[Any] = field(default_factory=list)
+    writes: list[Any] = field(default_factory=list)
+    size: int = 0
+    jobs: list[tuple[int, bool]] = field(default_factory=list)
+
+    def write(self, key: bytes, record: Any) -> None:
+        value = b"" if record is None else record.SerializeToString()
+        self.writes.append(ops.delete(key) if record is None else ops.put(key, value))
+        self.size += len(key) + len(value)
+
+    def absorb(self, other: "_Transaction") -> bool:
+        full = len(self.writes) + len(other.writes) > MAX_OPS or self.size + other.size > MAX_BYTES
+        if full and self.writes:
+            return False
+        self.compares += other.compares
+        self.writes += other.writes
+        self.size += other.size
+        self.jobs += other.jobs
+        return True
+
+
+def _packed(steps: Iterable[_Transaction]) -> Iterator[_Transaction]:
+    current = _Transaction()
+    for step in steps:
+        if not current.absorb(step):
+            yield current
+            current = step
+    if current.writes:
+        yield current
+
+
+def _read_job(value: bytes) -> JobRecord:
+    job = JobRecord.FromString(value)
+    snapshots.number_old(job)
+    return job
+
+
+class Database:
+    """Loads and commits the state. Each write of a job is conditional on the revision that was last
+    seen.
+    """
+
+    def __init__(self, etcd: Etcd, key_names: Keys, leadership: Leadership) -> None:
+        self.etcd, self.key_names, self.leadership = etcd, key_names, leadership
+        self.requests = RequestFilter(etcd, key_names.table(Table.REQUESTS))
+        self._marked_features = 0
+        self._stored: dict[int, tuple[int, bool]] = {}
+        """For each job in memory: its revision in etcd, and whether it is among the finished."""
+
+    async def load(self, settings: Settings) -> State:
+        key_names = self.key_names
+        pairs = (await self.etcd.range(key_names.key(Table.CLUSTER, ""))).kvs
+        cluster = ClusterRecord.FromString(pairs[0].value if pairs else b"")
+        state = State(settings, cluster)
+        if not cluster.id:
+            cluster.id = secrets.token_hex(8)
+            state.touch(Table.CLUSTER)
+        tables = (
+            key_names.table(Table.JOBS),
+            key_names.finished,
+            key_names.table(Table.SUBMISSIONS),
+        )
+        first_unused = b"%012d" % (cluster.last_job_id + 1)
+        unacknowledged = [ops.delete(table + first_unused, end_of(table)) for table in tables]
+        await self.leadership.commit([], [*unacknowledged, self._mark_format(cluster)])
+
+        async for pair in self.etcd.scan(tables[0], end_of(tables[0])):
+            job = _read_job(pair.value)
+            state.jobs[job.id] = job
+            self._stored[job.id] = pair.mod_revision, False
+        state.inputs.load([each async for each in self._all(Table.INPUTS)])
+        state.trash.update({each.job_id: each async for each in self._all(Table.TRASH)})
+        state.targets.update({each.name: each async for each in self._all(Table.TARGETS)})
+        async for token in self._all(Table.TOKENS):
+            state.tokens.put(token)
+        workers = [each async for each in self._all(Table.WORKERS)]
+        while True:
+            try:
+                recovery.on_new_term(state, clock.now(), workers)
+            except NotInMemory as missing:
+                await self.recall(state, missing.keys)
+            else:
+                return state
+
+    async def recall(self, state: State, keys: list[Key]) -> None:
+        """Reads records that are not in memory. A job that is not there has finished."""
+        wanted = {self._recalled_at(*key): key for key in keys}
+        async for pair in self._read(sorted(k for k in wanted if not self.requests.rules_out(k))):
+            if key := wanted.pop(pair.key, None):
+                read = _read_job if key[0] is Table.JOBS else RECORDS[key[0]].FromString
+                state.remember(key, read(pair.value))
+                if key[0] is Table.JOBS:
+                    self._stored[int(key[1])] = pair.mod_revision, True
+        for key in wanted.values():
+            state.remember(key, None)
+
+    async def finished_jobs(self, span: range) -> AsyncIterator[JobRecord]:
+        start, end = self.key_names.job(span.start, True), self.key_names.job(span.stop, True)
+        async for pair in self.etcd.scan(start, end):
+            yield _read_job(pair.value)
+
+    async def has_jobs(self, span: range) -> bool:
+        reads = [
+            ops.get(
+                self.key_names.job(span.start, done), self.key_names.job(span.stop, done), limit=1
+            )
+            for done in (False, True)
+        ]
+        answer = await self.etcd.txn([], reads, [])
+        return any(response.response_range.kvs for response in answer.responses)
+
+    async def commit(self, state: State, changes: Changes) -> None:
+        for transaction in _packed(self._steps(state, changes)):
+            revision = await self.leadership.commit(transaction.compares, transaction.writes)
+            for job_id, finished in transaction.jobs:
+                self._stored[job_id] = revision, finished
+
+    async def write_raw(self, records: list[tuple[bytes, Any]]) -> None:
+        """Writes records by their etcd keys, in order, past the state in memory."""
+        steps = [_Transaction() for _ in records]
+        for step, (key, record) in zip(steps, records, strict=True):
+            step.write(key, record)
+            if isinstance(record, ClusterRecord):
+                step.writes.append(self._mark_format(record))
+        for transaction in _packed(steps):
+            await self.leadership.commit([], transaction.writes)
+
+    def evict(self, state: State) -> None:
+        for table, name in state.evict():
+            if table is Table.JOBS:
+                self._stored.pop(int(name), None)
+
+    def _mark_format(self, cluster: ClusterRecord) -> Any:
+        return ops.put(self.key_names.format, b"%d" % format_of(cluster))
+
+    def _recalled_at(self, table: Table, name: int | str) -> bytes:
+        return (
+            self.key_names.job(int(name), True)
+            if table is Table.JOBS
+            else self.key_names.key(table, name)
+        )
+
+    async def _all(self, table: Table) -> AsyncIterator[Any]:
+        prefix = self.key_names.table(table)
+        async for pair in self.etcd.scan(prefix, end_of(prefix)):
+            yield RECORDS[table].FromString(pair.value)
+
+    async def _read(self, keys: list[bytes]) -> AsyncIterator[Any]:
+        """The pairs at these sorted keys, perhaps with others that lie between them."""
+        while keys:
+            run = keys[: ops.PAGE]
+            first, last = (key.rpartition(b"/") for key in (run[0], run[-1]))
+            numbered = first[0] == last[0] and len(last[2]) == 12
+            if len(run) > MAX_OPS and numbered and int(last[2]) - int(first[2]) < 2 * len(run):
+                async for pair in self.etcd.scan(run[0], run[-1] + b"\0"):
+                    yield pair
+            else:
+                run = run[:MAX_OPS]
+                answer = await self.etcd.txn([], [ops.get(key) for key in run], [])
+                for response in answer.responses:
+                    for pair in response.response_range.kvs:
+                        yield pair
+            keys = keys[len(run) :]
+
+    def _steps(self, state: State, changes: Changes) -> Iterator[_Transaction]:
+        """The writes, in groups that must not be torn apart."""
+        names: dict[Table, dict[int | str, None]] = {table: {} for table in Table}
+        for table, name in changes.records:
+            names[table][name] = None
+        for table in (*_ORDER, *_ORDER_LAST):
+            for name in names[table]:
+                step = _Transaction()
+                if table is not Table.JOBS:
+                    step.write(self.key_names.key(table, name), state.record(table, name))
+                else:
+                    self._write_job(step, int(name), state.jobs.get(int(name)))
+                    if names[Table.TRASH].pop(name, 0) is None:
+                        step.write(
+                            self.key_names.key(Table.TRASH, name), state.trash.get(int(name))
+                        )
+                yield step
+        # Jobs above the cluster's last job id are deleted at the next start, so a submit takes effect
+        # only with that record. Its request id must be written in the same transaction.
+        last = _Transaction()
+        for name in names[Table.REQUESTS]:
+            self.requests.add(self.key_names.key(Table.REQUESTS, name))
+        for table in (Table.REQUESTS, Table.CLUSTER):
+            for name in names[table]:
+                step = _Transaction() if state.record(table, name) is None else last
+                step.write(self.key_names.key(table, name), state.record(table, name))
+                if step is not last:
+                    yield step
+        if names[Table.CLUSTER] and len(state.cluster.features) != self._marked_features:
+            last.writes.append(self._mark_format(state.cluster))
+            self._marked_features = len(state.cluster.features)
+        yield last
+
+    def _write_job(self, step: _Transaction, job_id: int, job: JobRecord | None) -> None:
+        revision, was_finished = self._stored.get(job_id, (0, False))
+        finished = was_finished if job is None else job.state in FINAL
+        old_key = self.key_names.job(job_id, was_finished)
+        step.compares.append(ops.has_revision(old_key, revision))
+        if revision and finished != was_finished:
+            step.write(old_key, None)
+        step.write(self.key_names.job(job_id, finished), job)
+        step.jobs.append((job_id, finished))

@@ -1,0 +1,180 @@
+"""The leader key, and the commits that it fences.
+
+Every commit compares the leader key and a sequence key, and advances the sequence. So a
+transaction whose outcome is unknown can simply be sent again: at most one copy applies, and the
+sequence tells whether one has.
+"""
+
+import asyncio
+import json
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from gpuq_coordinator.etcd import client as ops
+from gpuq_coordinator.etcd.client import Etcd, EtcdError, FullError, TooLargeError
+from gpuq_coordinator.etcd.keys import FORMATS, Keys, check_features
+from gpuq_coordinator.rules.model.records import Table
+from gpuq_host import clock
+from gpuq_sdk.errors import StateError, UnavailableError
+from gpuq_sdk.v1.records_pb2 import ClusterRecord
+
+log = logging.getLogger(__name__)
+
+LEADER_TTL = 5
+RENEW_SECONDS = 0.25
+RETRY_SECONDS = 0.1
+FRESH_SECONDS = 1.0
+MAX_COMMIT_DEADLINE = 30.0
+
+
+class Deposed(Exception):
+    """Another coordinator has led since, or a record changed under this one."""
+
+
+class Leadership:
+    """One term as the leader: the campaign for it, its lease, and the commits that it allows."""
+
+    def __init__(self, etcd: Etcd, key_names: Keys, address: str, listen_identity: str) -> None:
+        """`listen_identity` is equal only for processes that cannot run at once, such as on one port."""
+        self._etcd, self._key_names, self._listen_identity = etcd, key_names, listen_identity
+        self._term = secrets.token_hex(8)
+        self._claim = json.dumps(
+            {"address": address, "seat": listen_identity, "term": self._term}
+        ).encode()
+        self._count = 0
+        self._lease = 0
+        self._renewed_at = 0.0
+        self.revision = 0
+
+    @property
+    def fresh(self) -> bool:
+        """It was the leader, and reached etcd, a moment ago."""
+        return clock.now() - self._renewed_at < FRESH_SECONDS
+
+    @property
+    def lapsed(self) -> bool:
+        """It has been out of touch with etcd for so long that another may lead by now."""
+        # Twice the TTL, since an election in etcd can take several seconds, and renews every lease.
+        return clock.now() - self._renewed_at > 2 * LEADER_TTL
+
+    async def campaign(
+        self, on_leader: Callable[[str], None], free_space: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Returns once this process leads. Meanwhile it reports the address of the one that does."""
+        complained = False
+        while True:
+            try:
+                await self._check_format()
+                pairs = (await self._etcd.range(self._key_names.leader)).kvs
+                holder = json.loads(pairs[0].value) if pairs else None
+                if holder is not None and holder["seat"] != self._listen_identity:
+                    on_leader(holder["address"])
+                else:
+                    on_leader("")
+                    seen = pairs[0].mod_revision if pairs else 0
+                    if await self._take([ops.has_revision(self._key_names.leader, seen)]):
+                        return
+                complained = False
+            except EtcdError as error:
+                if not complained:
+                    log.warning("waiting for etcd: %s", error.details)
+                complained = True
+                if isinstance(error, FullError):
+                    await free_space()
+            await asyncio.sleep(RENEW_SECONDS)
+
+    async def hold(self) -> None:
+        """Renews the key until it is lost. One that lapsed unclaimed is taken again."""
+        key_names = self._key_names
+        while True:
+            asked_at = clock.now()
+            try:
+                if await self._etcd.renew(self._lease):
+                    self._renewed_at = asked_at
+                else:
+                    sequence = (await self._etcd.range(key_names.sequence)).kvs
+                    if not (sequence and sequence[0].value.startswith(self._term.encode())):
+                        raise Deposed("another coordinator has taken the lead")
+                    unchanged = ops.has_revision(key_names.sequence, sequence[0].mod_revision)
+                    await self._take([unchanged], first=False)
+            except EtcdError as error:
+                log.debug("the leader key was not renewed: %s", error.details)
+            await asyncio.sleep(RENEW_SECONDS)
+
+    async def prove(self) -> None:
+        """Returns only if no other coordinator has led since this term began."""
+        fence = [ops.has_value(self._key_names.leader, self._claim)]
+        if not (await self._etcd.txn(fence, [], [])).succeeded:
+            raise UnavailableError("this coordinator may no longer lead")
+
+    async def resign(self) -> None:
+        """Spares a standby the wait for the lease."""
+        leader = self._key_names.leader
+        try:
+            async with asyncio.timeout(1):
+                await self._etcd.txn([ops.has_value(leader, self._claim)], [ops.delete(leader)], [])
+        except (EtcdError, TimeoutError):
+            log.warning("could not hand over the lead, since etcd does not answer")
+
+    async def commit(self, compares: list[Any], writes: list[Any]) -> int:
+        """Applies a transaction exactly once, however long etcd is away. Returns its revision."""
+        key_names, deadline = self._key_names, ops.DEADLINE
+        before, after = self._sequence(0), self._sequence(1)
+        fence = [
+            ops.has_value(key_names.leader, self._claim),
+            ops.has_value(key_names.sequence, before),
+        ]
+        writes = [*writes, ops.put(key_names.sequence, after)]
+        look = [ops.get(key_names.sequence), ops.get(key_names.leader)]
+        while True:
+            try:
+                answer = await self._etcd.txn([*fence, *compares], writes, look, deadline)
+            except TooLargeError as error:
+                raise Deposed(f"etcd will never take this commit: {error.details}") from error
+            except EtcdError as error:
+                if deadline == ops.DEADLINE:
+                    log.warning("a commit waits for etcd: %s", error.details)
+                deadline = min(deadline * 1.1, MAX_COMMIT_DEADLINE)
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
+            if answer.succeeded:
+                return self._advance(answer.header.revision)
+            sequence, leader = (ops.value_of(response) for response in answer.responses)
+            if sequence == after:
+                return self._advance(answer.responses[0].response_range.kvs[0].mod_revision)
+            if sequence != before or leader:
+                mine = leader == self._claim
+                raise Deposed("a record changed outside gpuq" if mine else "another leads now")
+            await asyncio.sleep(RETRY_SECONDS)  # The key lapsed, and hold() is taking it again.
+
+    def _advance(self, revision: int) -> int:
+        self._count += 1
+        self.revision = revision
+        return revision
+
+    def _sequence(self, ahead: int) -> bytes:
+        return f"{self._term}/{self._count + ahead}".encode()
+
+    async def _take(self, compares: list[Any], first: bool = True) -> bool:
+        key_names, asked_at = self._key_names, clock.now()
+        lease = await self._etcd.grant(LEADER_TTL)
+        writes = [ops.put(key_names.leader, self._claim, lease)]
+        if first:
+            writes.append(ops.put(key_names.sequence, self._sequence(0)))
+        answer = await self._etcd.txn(compares, writes, [])
+        if answer.succeeded:
+            self._lease, self._renewed_at = lease, asked_at
+            self.revision = answer.header.revision
+        return bool(answer.succeeded)
+
+    async def _check_format(self) -> None:
+        pairs = (await self._etcd.range(self._key_names.format)).kvs
+        if pairs and pairs[0].value not in (b"%d" % each for each in FORMATS):
+            raise StateError(
+                f"etcd holds gpuq's state in format {pairs[0].value.decode(errors='replace')}, "
+                f"and this release reads formats up to {FORMATS[-1]}; upgrade gpuqctl"
+            )
+        for pair in (await self._etcd.range(self._key_names.key(Table.CLUSTER, ""))).kvs:
+            check_features(ClusterRecord.FromString(pair.value), "etcd")

@@ -1,0 +1,58 @@
+"""Where each record lives in etcd."""
+
+from google.protobuf.message import Message
+
+from gpuq_coordinator.rules.model.records import Table
+from gpuq_sdk import features
+from gpuq_sdk.errors import StateError
+from gpuq_sdk.v1 import records_pb2 as records
+
+FORMATS = (1, 2)
+"""Both have the same keys and records. Format 2 only marks that some record depends on a feature,
+which the cluster's record then lists. The first release refuses it, where it would misread them."""
+
+RECORDS: dict[Table, type[Message]] = {
+    Table.JOBS: records.JobRecord,
+    Table.SUBMISSIONS: records.SubmissionRecord,
+    Table.REQUESTS: records.RequestRecord,
+    Table.INPUTS: records.InputRecord,
+    Table.TRASH: records.TrashRecord,
+    Table.WORKERS: records.WorkerRecord,
+    Table.TARGETS: records.TargetRecord,
+    Table.TOKENS: records.TokenRecord,
+    Table.CLUSTER: records.ClusterRecord,
+}
+
+
+def format_of(cluster: records.ClusterRecord) -> int:
+    return 2 if cluster.features else 1
+
+
+def check_features(cluster: records.ClusterRecord, holder: str) -> None:
+    if unknown := set(cluster.features) - features.ALL:
+        raise StateError(
+            f"{holder} has jobs that use {features.describe(unknown)}, which this release lacks; "
+            "upgrade gpuqctl"
+        )
+
+
+class Keys:
+    """The keys of one cluster, which all start with its prefix."""
+
+    def __init__(self, prefix: str) -> None:
+        self.format = f"/{prefix}/format".encode()
+        self.root = f"/{prefix}/v1/".encode()
+        self.leader = f"/{prefix}/live/leader".encode()
+        self.sequence = f"/{prefix}/live/sequence".encode()
+        self.alive = f"/{prefix}/live/workers/".encode()
+        self.finished = self.root + b"finished/"
+        """Finished jobs have a table of their own, so that a start need not read them."""
+
+    def table(self, table: Table) -> bytes:
+        return self.root + table.value.encode() + b"/"
+
+    def key(self, table: Table, name: int | str) -> bytes:
+        return self.table(table) + (b"%012d" % name if isinstance(name, int) else name.encode())
+
+    def job(self, job_id: int, finished: bool) -> bytes:
+        return self.finished + b"%012d" % job_id if finished else self.key(Table.JOBS, job_id)

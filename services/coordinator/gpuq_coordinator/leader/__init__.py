@@ -1,0 +1,1 @@
+"""What lives only while this coordinator leads: the engine, the workers' streams, the collector."""

@@ -1,0 +1,51 @@
+"""The only code that deletes from the store.
+
+etcd refuses a deposed leader's commits, but the store would obey it, and what that leader takes for
+garbage may be a result that its successor has committed. So every delete takes three steps in order:
+
+1. List the keys.
+2. Prove the lead to etcd. Every listed key was then written under this leader or an earlier one.
+3. Ask the state which of them are dead. A dead key never comes to life again.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+from gpuq_coordinator.etcd.election import Leadership
+from gpuq_coordinator.store.bucket import Store
+from gpuq_sdk.errors import UnavailableError
+
+log = logging.getLogger(__name__)
+
+Choose = Callable[[list[str]], Awaitable[list[str]]]
+"""Picks the dead ones among keys that are relative to a prefix."""
+
+
+class Deleter:
+    """Takes the three steps, and remembers a refusal by the store for `doctor` and the metrics."""
+
+    def __init__(self, store: Store, leadership: Leadership) -> None:
+        self._store, self._leadership = store, leadership
+        self.trouble = ""
+        """Why the last delete failed, if it did."""
+
+    async def delete(self, prefix: str, choose: Choose, listed: list[str] | None = None) -> None:
+        """`listed` are keys that the caller already knows to exist."""
+        keys = listed or list(await self._store.run(self._store.sizes, prefix))
+        if not keys:
+            return
+        await self._leadership.prove()
+        if not (dead := await choose(keys)):
+            return
+        try:
+            await self._store.run(self._store.delete, [prefix + key for key in dead])
+        except UnavailableError as error:
+            if str(error) != self.trouble:
+                log.warning("space cannot be freed: %s", error)
+            self.trouble = str(error)
+            raise
+        self.trouble = ""
+
+
+async def all_of(keys: list[str]) -> list[str]:
+    return keys

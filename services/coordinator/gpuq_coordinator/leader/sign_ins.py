@@ -1,0 +1,53 @@
+"""Links that sign a browser in, and the cookies that they turn into.
+
+A cookie names a token and is signed for it, so it outlasts the leader and ends with that token.
+"""
+
+import hmac
+import secrets
+
+from gpuq_coordinator.rules.model.state import State
+from gpuq_host import clock
+from gpuq_sdk.errors import AuthenticationError
+
+LINK_SECONDS = 600
+COOKIE_SECONDS = 7 * 86400
+MAX_LINKS = 1000
+REMEDY = "run `gpuqctl dashboard` for a new link"
+
+
+class SignIns:
+    """Makes the links, each good for one use, and checks the cookies."""
+
+    def __init__(self, state: State, key: str) -> None:
+        """`key` must not be in etcd, or a backup would be enough to forge a cookie."""
+        self._state, self._key = state, key.encode()
+        self._codes: dict[str, tuple[float, str]] = {}
+
+    def new_code(self, name: str, secret_hash: bytes) -> str:
+        if len(self._codes) >= MAX_LINKS:
+            del self._codes[next(iter(self._codes))]
+        code, now = secrets.token_hex(16), clock.now()
+        cookie = self._cookie(name, str(int(now + COOKIE_SECONDS)), secret_hash)
+        self._codes[code] = now + LINK_SECONDS, cookie
+        return code
+
+    def redeem(self, code: str) -> str:
+        ends_at, cookie = self._codes.pop(code, (0, ""))
+        if clock.now() > ends_at:
+            raise AuthenticationError(f"this link has been used, or has expired; {REMEDY}")
+        return cookie
+
+    def secret_hash(self, cookie: str) -> bytes:
+        """Of the token that the cookie stands for."""
+        name, _, rest = cookie.partition("~")
+        ends_at, record = rest.partition("~")[0], self._state.tokens.get(name)
+        if record is not None and cookie.isascii():
+            genuine = hmac.compare_digest(cookie, self._cookie(name, ends_at, record.hash))
+            if genuine and clock.now() < int(ends_at):
+                return record.hash
+        raise AuthenticationError(f"this browser's sign-in has ended; {REMEDY}")
+
+    def _cookie(self, name: str, ends_at: str, secret_hash: bytes) -> str:
+        signature = hmac.digest(self._key, secret_hash + ends_at.encode(), "sha256")
+        return f"{name}~{ends_at}~{signature.hex()}"

@@ -1,0 +1,120 @@
+"""Everything that exists only while this coordinator leads."""
+
+import asyncio
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from gpuq_coordinator.etcd.database import Database
+from gpuq_coordinator.etcd.quota import Quota
+from gpuq_coordinator.leader.collector import Collector
+from gpuq_coordinator.leader.engine import Engine
+from gpuq_coordinator.leader.sign_ins import SignIns
+from gpuq_coordinator.leader.streams import Streams
+from gpuq_coordinator.leader.timeline import Timeline
+from gpuq_coordinator.rules.events import admin, timers
+from gpuq_coordinator.rules.model.changes import Changes
+from gpuq_coordinator.rules.model.records import Table
+from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.views import access
+from gpuq_coordinator.settings import Config
+from gpuq_coordinator.store.bucket import Store
+from gpuq_coordinator.store.logs import Logs
+from gpuq_host import clock
+from gpuq_sdk.errors import AuthenticationError, UnavailableError
+
+
+def hash_secret(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="replace")).digest()
+
+
+class Term:
+    """The state and the background tasks of one period of leading. None of it outlives the lead."""
+
+    def __init__(
+        self, config: Config, state: State, database: Database, store: Store, quota: Quota
+    ) -> None:
+        self.config, self.database, self.store, self.quota = config, database, store, quota
+        self.engine = Engine(state, database)
+        self.streams = Streams(self.engine, database)
+        self.sign_ins = SignIns(state, config.tokens[0].secret)
+        self.timeline = Timeline(self.engine, database)
+        self.logs = Logs(store)
+        self.collector = Collector(self.engine, database, store, self.logs, config.second_look)
+        self.calls: dict[asyncio.Timeout, bytes] = {}
+        """Open calls, each with its token's hash. Expiring the time-out ends one."""
+        self._watchers: dict[int, set[asyncio.Event]] = {}
+        self.engine.listeners.append(self._announce)
+
+    def start(self, group: asyncio.TaskGroup) -> None:
+        for name, role, secret in self.config.tokens:
+            self.engine.post(admin.on_configured_token, name, role, hash_secret(secret))
+        group.create_task(self.engine.run())
+        group.create_task(self.database.requests.fill())
+        group.create_task(self._tick())
+        group.create_task(self._expire_calls())
+        group.create_task(self.streams.watch_leases())
+        group.create_task(self.streams.sweep_leases())
+        group.create_task(self.logs.run())
+        group.create_task(self.collector.run())
+        group.create_task(self.collector.sweep_after_last_leader())
+        if self.config.keep:
+            group.create_task(self.collector.expire(self.config.keep))
+
+    def end_calls(self, only_unauthenticated: bool = False) -> None:
+        """Ends all open calls, or only those whose token has expired or been revoked."""
+        ended = set(self.calls.values())
+        if only_unauthenticated:
+            ended = {secret_hash for secret_hash in ended if not self._is_valid(secret_hash)}
+        for scope, secret_hash in self.calls.items():
+            if secret_hash in ended and not scope.expired():
+                scope.reschedule(0)
+
+    @contextmanager
+    def watching(self, job_id: int) -> Iterator[asyncio.Event]:
+        """The event is set whenever the job or its log has changed."""
+        changed = asyncio.Event()
+        watchers = self._watchers.setdefault(job_id, set())
+        watchers.add(changed)
+        try:
+            yield changed
+        finally:
+            watchers.remove(changed)
+            if not watchers:
+                del self._watchers[job_id]
+
+    def notify(self, job_id: int) -> None:
+        for changed in self._watchers.get(job_id, ()):
+            changed.set()
+
+    def _is_valid(self, secret_hash: bytes) -> bool:
+        try:
+            access.authenticate(self.engine.state, clock.now(), secret_hash)
+        except AuthenticationError:
+            return False
+        return True
+
+    def _announce(self, changes: Changes) -> None:
+        for job_id in changes.observed:
+            self.notify(job_id)
+        for table, name in changes.records:
+            if table is Table.JOBS:
+                self.notify(int(name))
+            elif table is Table.TOKENS:
+                self.end_calls(only_unauthenticated=True)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(timers.TICK_SECONDS)
+            if self.database.leadership.fresh:
+                # If the engine is overloaded, the next tick sees a gap and takes it for an outage.
+                with suppress(UnavailableError):
+                    await self.engine.apply(timers.on_tick)
+
+    async def _expire_calls(self) -> None:
+        lapsed = 0
+        while True:
+            await asyncio.sleep(0.5)
+            # A lapse counts only if it is seen twice: after a stall, this may run before the renewal.
+            lapsed = lapsed + 1 if self.database.leadership.lapsed else 0
+            self.end_calls(only_unauthenticated=lapsed < 2)

@@ -1,0 +1,96 @@
+"""The latest attempts on each worker, in memory, since etcd orders jobs by id and not by time."""
+
+import asyncio
+from collections import OrderedDict
+from dataclasses import dataclass, replace
+
+from gpuq_coordinator.etcd.database import Database
+from gpuq_coordinator.leader.engine import Engine
+from gpuq_coordinator.rules.model.changes import Changes
+from gpuq_coordinator.rules.model.records import Table, seconds_of
+from gpuq_sdk.v1.job_pb2 import Outcome
+from gpuq_sdk.v1.records_pb2 import JobRecord
+
+MAX_JOBS = 5000
+MAX_ATTEMPTS = 50
+IDS_A_READ = 2000
+
+
+@dataclass(slots=True)
+class Bar:
+    """One attempt on one worker, as the web page draws it."""
+
+    worker: str
+    job: int
+    name: str
+    attempt: int
+    outcome: Outcome.ValueType
+    start: float
+    end: float
+    """0 while it is open."""
+    count: int = 1
+    """The attempts that it stands for, the others too short to be told from it."""
+
+
+class Timeline:
+    """Follows the commits, and keeps the bars of the jobs that changed last."""
+
+    def __init__(self, engine: Engine, database: Database) -> None:
+        self._state, self._database = engine.state, database
+        self._bars: OrderedDict[int, list[Bar]] = OrderedDict()
+        """By job, the one that changed last at the end."""
+        self._loaded, self._loading = False, asyncio.Lock()
+        engine.listeners.append(self._note_changes)
+
+    async def rows(self, since: float, finest: float) -> dict[str, list[Bar]]:
+        """Each worker's attempts in order. Like ones within `finest` seconds share a bar."""
+        async with self._loading:
+            if not self._loaded:
+                await self._load()
+        # However many workers there are, each shows what it runs now.
+        running = {job_id: _bars_of(self._state.jobs[job_id]) for job_id in self._state.runs}
+        bars = (bar for each in (self._bars | running).values() for bar in each)
+        rows: dict[str, list[Bar]] = {}
+        for bar in sorted((b for b in bars if not 0 < b.end < since), key=lambda b: b.start):
+            row = rows.setdefault(bar.worker, [])
+            if row and row[-1].outcome == bar.outcome and 0 < bar.end - row[-1].start < finest:
+                row[-1] = replace(row[-1], end=bar.end, count=row[-1].count + 1)
+            else:
+                row.append(bar)
+        return rows
+
+    def _note_changes(self, changes: Changes) -> None:
+        for table, name in changes.records:
+            if table is Table.JOBS:
+                self._bars.pop(job_id := int(name), None)
+                if (job := self._state.jobs.get(job_id)) is not None and job.attempts:
+                    self._bars[job_id] = _bars_of(job)
+        while len(self._bars) > MAX_JOBS:
+            self._bars.popitem(last=False)
+
+    async def _load(self) -> None:
+        """What happened before this term: of finished jobs, those with the highest ids."""
+        for job in self._state.jobs.values():
+            self._add_older(job)
+        stop, seen = self._state.cluster.last_job_id + 1, 0
+        while stop > 1 and seen < MAX_JOBS:
+            window = range(max(stop - IDS_A_READ, 1), stop)
+            for job in reversed([each async for each in self._database.finished_jobs(window)]):
+                self._add_older(job)
+                seen += 1
+            stop = window.start
+        self._loaded = True
+
+    def _add_older(self, job: JobRecord) -> None:
+        if job.attempts and job.id not in self._bars and len(self._bars) < MAX_JOBS:
+            self._bars[job.id] = _bars_of(job)
+            self._bars.move_to_end(job.id, last=False)
+
+
+def _bars_of(job: JobRecord) -> list[Bar]:
+    return [
+        Bar(worker, job.id, job.name, each.number, each.outcome, *times)
+        for each in job.attempts[-MAX_ATTEMPTS:]
+        for times in [(seconds_of(each.started_at), seconds_of(each.finished_at))]
+        for worker in (each.worker, *each.partners)
+    ]

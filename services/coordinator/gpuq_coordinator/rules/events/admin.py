@@ -1,0 +1,146 @@
+"""What admins do to the fleet: drains, class rosters and tokens."""
+
+from gpuq_coordinator.rules.lifecycle import attempts, liveness, quarantine
+from gpuq_coordinator.rules.model.records import Table, set_time
+from gpuq_coordinator.rules.model.specs import check_seconds
+from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.views import roster
+from gpuq_sdk.contract import MAX_REQUEST_ID, check_name
+from gpuq_sdk.errors import (
+    AlreadyExistsError,
+    InvalidArgumentError,
+    NotFoundError,
+    StateError,
+)
+from gpuq_sdk.units import format_ids
+from gpuq_sdk.v1 import fleet_pb2
+from gpuq_sdk.v1 import fleet_service_pb2 as api
+from gpuq_sdk.v1.records_pb2 import TargetRecord, TokenRecord
+from gpuq_sdk.v1.worker_service_pb2 import STOP_INTERRUPT
+
+
+def on_set_drain(state: State, now: float, request: api.SetDrainRequest) -> list[fleet_pb2.Worker]:
+    members = roster.known_workers(state, request.target)
+    if not request.drained and request.target in state.workers:
+        node = members[0].node
+        if node != request.target and node in state.targets and state.targets[node].drained:
+            raise StateError(f"all of {node} is drained; run `gpuqctl undrain {node}`")
+    _target(state, request.target).drained = request.drained
+    for worker in members:
+        if not request.drained:
+            if worker.name in state.targets:
+                _target(state, worker.name).drained = False
+            quarantine.lift(state, worker)
+        state.workers.apply_targets(worker)
+    if request.drained and request.now:
+        why = f"{request.target} was drained"
+        for job_id in sorted({job_id for worker in members for job_id in worker.on_gpu}):
+            attempts.request_stop(state, now, state.jobs[job_id], STOP_INTERRUPT, why)
+    return [roster.describe_worker(state, now, worker) for worker in members]
+
+
+def on_forget(state: State, now: float, target: str) -> list[fleet_pb2.Worker]:
+    gone = [
+        worker
+        for worker in roster.known_workers(state, target)
+        if worker.lost or not worker.connected
+    ]
+    if not gone:
+        raise StateError(f"{target} is still connected; stop gpuq-worker there first")
+    described = [roster.describe_worker(state, now, worker) for worker in gone]
+    for worker in gone:
+        liveness.evict(state, now, worker, f"{worker.name} was forgotten")
+        state.workers.remove(worker)
+        state.touch(Table.WORKERS, worker.name)
+        for name in (worker.name, worker.node):
+            if name in state.targets and not state.workers.of_target(name):
+                del state.targets[name]
+                state.touch(Table.TARGETS, name)
+    return described
+
+
+def on_edit_class(
+    state: State, now: float, request: api.EditClassRequest
+) -> list[fleet_pb2.Worker]:
+    name = check_name("class", request.name).lower()
+    if not request.targets:
+        raise InvalidArgumentError("name at least one worker or node")
+    members = {target: roster.known_workers(state, target) for target in request.targets}
+    for target, its_workers in members.items():
+        # An entry for a whole node replaces the earlier entries for its workers.
+        for worker in its_workers:
+            if worker.name in state.targets:
+                _target(state, worker.name).classes.pop(name, None)
+        _target(state, target).classes[name] = not request.remove
+        for worker in its_workers:
+            state.workers.apply_targets(worker)
+    return [roster.describe_worker(state, now, w) for each in members.values() for w in each]
+
+
+def _target(state: State, name: str) -> TargetRecord:
+    state.touch(Table.TARGETS, name)
+    return state.targets.setdefault(name, TargetRecord(name=name))
+
+
+def on_create_token(
+    state: State, now: float, request: api.CreateTokenRequest, secret_hash: bytes
+) -> fleet_pb2.Token:
+    check_name("token", request.name)
+    check_seconds("--expires", request.expires_in_seconds)
+    if request.role not in (fleet_pb2.ROLE_ADMIN, fleet_pb2.ROLE_USER, fleet_pb2.ROLE_WORKER):
+        raise InvalidArgumentError("give the token a role: admin, user or worker")
+    request_id, earlier = request.request_id[:MAX_REQUEST_ID], state.tokens.get(request.name)
+    # A repeat of the same request may replace the token: its answer was lost, and so is the secret.
+    if earlier is not None and not (request_id and earlier.request_id == request_id):
+        raise AlreadyExistsError(
+            f"a token is named {request.name} already; choose another name, or run "
+            f"`gpuqctl token revoke {request.name}` first"
+        )
+    record = TokenRecord(
+        token=fleet_pb2.Token(name=request.name, role=request.role),
+        hash=secret_hash,
+        request_id=request_id,
+    )
+    if request.expires_in_seconds:
+        set_time(record.token.expires_at, now + request.expires_in_seconds)
+    _store_token(state, now, record)
+    return record.token
+
+
+def on_configured_token(
+    state: State, now: float, name: str, role: fleet_pb2.Role.ValueType, secret_hash: bytes
+) -> None:
+    """Makes the token that the coordinator's settings name, in place of any of that name."""
+    if name not in state.tokens or state.tokens[name].hash != secret_hash:
+        token = fleet_pb2.Token(name=name, role=role)
+        _store_token(state, now, TokenRecord(token=token, hash=secret_hash, configured=True))
+
+
+def _store_token(state: State, now: float, record: TokenRecord) -> None:
+    set_time(record.token.created_at, now)
+    state.tokens.put(record)
+    state.touch(Table.TOKENS, record.token.name)
+
+
+def on_revoke_token(state: State, now: float, request: api.RevokeTokenRequest) -> None:
+    record = state.tokens.get(request.name)
+    if record is None:
+        raise NotFoundError(
+            f"no token is named {request.name[:128]}; `gpuqctl token list` lists them"
+        )
+    if record.configured:
+        raise StateError(
+            f"the token {request.name} comes from the coordinator's settings; to replace it, "
+            "change its file and restart the coordinator"
+        )
+    its_workers = [w for w in state.workers.values() if w.record.token == request.name]
+    running = [job_id for worker in its_workers for job_id in worker.holding]
+    if running and not request.force:
+        raise StateError(
+            f"workers of {request.name} hold {format_ids(running)}; drain them first, or "
+            "add --force to requeue the jobs"
+        )
+    state.tokens.remove(request.name)
+    state.touch(Table.TOKENS, request.name)
+    for worker in its_workers:
+        liveness.evict(state, now, worker, f"the token of {worker.name} was revoked")

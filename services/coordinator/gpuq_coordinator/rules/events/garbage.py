@@ -1,0 +1,32 @@
+"""The events of the collector, and of `gpuqctl adopt-store`."""
+
+from gpuq_coordinator.rules.model.records import Table
+from gpuq_coordinator.rules.model.state import State
+from gpuq_sdk import features
+
+
+def on_adopt_store(state: State, now: float) -> None:
+    """From now on a restored cluster may delete what its backup does not know."""
+    state.cluster.ClearField("restored_last_job_id")
+    state.cluster.features[:] = sorted(set(state.cluster.features) - {features.SAFE_RESTORE})
+    state.touch(Table.CLUSTER)
+
+
+def on_trash_emptied(state: State, now: float, job_ids: list[int], unused: list[int]) -> None:
+    """The data of these removed jobs is gone. `unused` are their submissions that have no job left."""
+    state.recall(Table.SUBMISSIONS, unused)
+    for record in [state.submissions[i].record for i in unused if i in state.submissions]:
+        for snapshot in record.inputs.values():
+            stored = state.inputs.get(snapshot.id)
+            if stored is None or record.id not in stored.submission_ids:
+                continue
+            stored.submission_ids.remove(record.id)
+            state.touch(Table.INPUTS, snapshot.id)
+            if not stored.submission_ids:
+                state.inputs.remove(snapshot.id)
+                state.changes.users_to_collect.add(record.user)
+        state.delete(Table.SUBMISSIONS, record.id)
+        if record.request_key:
+            state.delete(Table.REQUESTS, record.request_key)
+    for job_id in job_ids:
+        state.delete(Table.TRASH, job_id)

@@ -1,0 +1,103 @@
+"""Makes a new submit out of a stored job and the changes that its user asks for."""
+
+from gpuq_coordinator.rules.events import submit
+from gpuq_coordinator.rules.model import specs
+from gpuq_coordinator.rules.model.records import Caller, Table
+from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.views import selection
+from gpuq_sdk.contract import WORKDIR
+from gpuq_sdk.errors import InvalidArgumentError, StateError
+from gpuq_sdk.v1.job_pb2 import JobSpec
+from gpuq_sdk.v1.job_service_pb2 import RerunJobRequest, SubmitJobRequest, SubmitJobResponse
+from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
+
+# Changing the first field of a row makes the job's own values of the others meaningless.
+_OUTDATED_BY = {
+    "classes": ("target",),
+    "target": ("classes",),
+    "workdir": ("git_commit",),
+    "resume_from": ("resume_checkpoint",),
+    "requirements": ("requirements_file", "extras"),
+    "requirements_file": ("requirements", "extras"),
+}
+_MERGED = ("command", "env", "secrets", "inputs")
+_DECIDE_VERSIONS = {"workdir", "requirements", "requirements_file", "extras"}
+
+
+def on_rerun(
+    state: State, now: float, caller: Caller, request: RerunJobRequest, entropy: bytes
+) -> SubmitJobResponse:
+    specs.refuse_unknown_fields(request)
+    job = state.job(request.job_id)
+    # The new job gets the old one's secrets and inputs, so it must be the same user's.
+    selection.check_owner(caller, [job])
+    stored, changes = state.submission(job).record, request.changes.spec
+    changed = {field.name for field, _ in changes.ListFields()} | set(request.cleared)
+    if unknown := changed - set(JobSpec.DESCRIPTOR.fields_by_name):
+        raise InvalidArgumentError(f"a job's spec has no field {min(unknown)[:40]!r} to clear")
+
+    merged = SubmitJobRequest()
+    merged.CopyFrom(request.changes)
+    merged.spec.CopyFrom(_spec_of(state, job, stored))
+    _apply(merged.spec, changes, changed, request)
+    _keep_place_in_sweep(merged, job, stored)
+
+    replaced = {each.name for each in changes.inputs} | ({WORKDIR} if changes.workdir else set())
+    if missing := set(stored.awaited) - replaced:
+        name = "workdir" if min(missing) == WORKDIR else f"input {min(missing)}"
+        raise StateError(
+            f"the {name} of job {job.id} has not arrived; give it again, or wait for it"
+        )
+    origin = submit.Origin(
+        user=job.user,
+        inputs={name: each for name, each in stored.inputs.items() if name not in replaced},
+        versions="" if changed & _DECIDE_VERSIONS else stored.versions,
+        asked=request,
+    )
+    return submit.on_submit(state, now, caller, merged, entropy, origin)
+
+
+def _spec_of(state: State, job: JobRecord, stored: SubmissionRecord) -> JobSpec:
+    """As it was submitted and since updated, with its parameters not yet filled in."""
+    state.recall(Table.JOBS, [*stored.spec.after, *stored.spec.after_any])
+    spec = JobSpec()
+    spec.CopyFrom(stored.spec)
+    specs.apply_updates(spec, job)
+    for awaited in (spec.after, spec.after_any):
+        # A job that has started has had its turn, and a removed job cannot be waited for.
+        awaited[:] = [] if job.attempts else [i for i in awaited if i in state.jobs]
+    return spec
+
+
+def _apply(spec: JobSpec, changes: JobSpec, changed: set[str], request: RerunJobRequest) -> None:
+    for name in changed:
+        for outdated in _OUTDATED_BY.get(name, ()):
+            spec.ClearField(outdated)  # type: ignore[arg-type]
+        if name not in _MERGED or name in request.cleared:
+            spec.ClearField(name)  # type: ignore[arg-type]
+    stay_secret = set(changes.env) & set(spec.secrets)
+    for name in (*changes.env, *changes.secrets):
+        spec.env.pop(name, None)
+        spec.secrets.pop(name, None)
+    replaced = {each.name for each in changes.inputs}
+    for index in reversed(range(len(spec.inputs))):
+        if spec.inputs[index].name in replaced:
+            del spec.inputs[index]
+    spec.MergeFrom(changes)
+    for name in stay_secret:
+        spec.secrets[name] = spec.env.pop(name)
+
+
+def _keep_place_in_sweep(
+    request: SubmitJobRequest, job: JobRecord, stored: SubmissionRecord
+) -> None:
+    """The job's own script, parameters and input/previous, unless the request has others."""
+    if stored.scripts and not specs.scripts_of(request):
+        request.scripts.append(stored.scripts[job.script])
+    if request.each:
+        return
+    given = {param.name for param in request.params}
+    for name in sorted(set(job.params) - given):
+        request.params.add(name=name, values=[job.params[name]])
+    if job.previous:
+        request.each.append(job.previous)

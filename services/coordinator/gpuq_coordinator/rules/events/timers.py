@@ -1,0 +1,69 @@
+"""What happens because time has passed: losses, the grace after an outage, and time-outs."""
+
+from gpuq_coordinator.rules.lifecycle import attempts, jobs, liveness, quarantine, queue
+from gpuq_coordinator.rules.lifecycle.liveness import STALL_SECONDS
+from gpuq_coordinator.rules.model.records import seconds_of
+from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.scheduler import prefetch
+from gpuq_sdk.units import format_duration
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1.worker_service_pb2 import Ending
+
+TICK_SECONDS = 0.2
+
+
+def on_tick(state: State, now: float) -> None:
+    """Ticks come only while the coordinator leads and reaches etcd, so a gap between two is an
+    outage.
+    """
+    gap, state.ticked_at = now - state.ticked_at, now
+    ttl = state.settings.worker_ttl
+    if gap > max(ttl / 3, STALL_SECONDS):
+        liveness.begin_grace(state, now, 2 * ttl)
+    elif gap > STALL_SECONDS:
+        liveness.begin_grace(state, now, STALL_SECONDS)
+
+    for worker in list(state.workers.present):
+        if 0 < worker.quarantined_until <= now:
+            quarantine.lift(state, worker)
+        if now - worker.heard_at >= worker.lost_after and now >= worker.grace_until:
+            liveness.judge_silence(state, now, worker)
+    for job_id in state.queue.take_due_backoffs(now):
+        if job := state.jobs.get(job_id):
+            queue.update_readiness(state, now, job)
+    _expire_reviews(state, now)
+    _expire_uploads(state, now)
+    is_new_second = int(now) != int(now - gap)
+    if is_new_second:
+        state.downloads.expire(now)
+        prefetch.plan(state)
+
+
+def on_lease_expired(state: State, now: float, name: str) -> None:
+    if worker := state.workers.get(name):
+        worker.lease_alive = False
+
+
+def _expire_reviews(state: State, now: float) -> None:
+    for job_id in sorted(state.runs.in_review):
+        job, worker = state.jobs[job_id], state.runs[job_id].workers[0]
+        limit = worker.record.info.approval_timeout_seconds
+        if worker.connected and now - seconds_of(job.attempts[-1].started_at) >= limit:
+            why = f"nobody approved it on {worker.name} within {format_duration(limit)}"
+            attempts.close(state, now, job, Ending(outcome=pb.OUTCOME_REJECTED, message=why))
+
+
+def _expire_uploads(state: State, now: float) -> None:
+    limit = state.settings.upload_timeout
+    for submission_id in sorted(state.jobs.awaiting_upload):
+        submission = state.submissions[submission_id]
+        if now - submission.upload_progress_at < limit:
+            continue
+        names = ", ".join(
+            n if n != "." else "the workdir" for n in sorted(submission.record.awaited)
+        )
+        why = f"the upload of {names} made no progress for {format_duration(limit)}; submit again"
+        for job_id in sorted(submission.unfinished):
+            if job_id in submission.unfinished:  # Else it has just failed with the job before it.
+                job = state.jobs[job_id]
+                jobs.finish(state, now, job, pb.JOB_STATE_FAILED, pb.REASON_UPLOAD_TIMEOUT, why)

@@ -1,0 +1,248 @@
+"""What a worker's stream brings: its hello, its beats, its reports, and its end."""
+
+from gpuq_coordinator.rules.lifecycle import (
+    attempts,
+    checkpoints,
+    fencing,
+    jobs,
+    liveness,
+)
+from gpuq_coordinator.rules.model.changes import Measure
+from gpuq_coordinator.rules.model.records import Table
+from gpuq_coordinator.rules.model.specs import check_seconds
+from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.worker import Worker
+from gpuq_sdk.contract import BEATS_PER_TTL, WORKER_PROTOCOLS, check_name
+from gpuq_sdk.errors import (
+    AlreadyExistsError,
+    LimitError,
+    StateError,
+)
+from gpuq_sdk.units import KIB
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1 import worker_service_pb2 as wire
+from gpuq_sdk.v1.fleet_pb2 import Readings
+from gpuq_sdk.v1.records_pb2 import JobRecord, WorkerRecord
+
+MAX_CACHED = 64
+MAX_NOTE = 500
+MAX_VERSIONS = 64 * KIB
+_HAS_PROCESSES = (wire.PHASE_RUNNING, wire.PHASE_STOPPING, wire.PHASE_DISCARDING)
+
+
+class NameInUse(Exception):
+    """Another process has this name, and may or may not be alive."""
+
+    def __init__(self, name: str, heard_at: float) -> None:
+        self.name, self.heard_at = name, heard_at
+
+
+def on_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
+    """A worker has connected. Raises NameInUse if its name may belong to another live process."""
+    _check_hello(state, now, token, message)
+    if message.cluster_id != state.cluster.id:
+        del message.report.attempts[:]
+    state.recall(Table.JOBS, (held.fence.job_id for held in message.report.attempts))
+
+    record = WorkerRecord(
+        info=message.info, token=token, process_id=message.process_id, node_id=message.node_id
+    )
+    worker = state.workers.get(record.info.name)
+    if worker is None:
+        worker = state.workers.add(WorkerRecord(info=record.info))
+    has_restarted = worker.record.process_id != record.process_id
+    if worker.record != record:
+        state.touch(Table.WORKERS, worker.name)
+    state.workers.set_record(worker, record)
+    state.workers.set_connected(worker, True)
+    worker.lease_alive, worker.sequence = True, -1
+    state.changes.hang_up.discard(worker.name)
+    state.dispatch(worker.name)
+    liveness.end_blackout(state, now, worker)
+    on_beat(state, now, worker.name, message.readings)
+
+    if has_restarted:
+        _lose_unreported(state, now, worker, message.report)
+    for held in message.report.attempts:
+        _take_back(state, now, worker, held)
+    worker.reopenable_jobs.clear()
+    # These jobs stay here after all, so they no longer hold up the workers they were moved to.
+    for job_id in state.runs.moved & worker.holding.keys():
+        state.queue.wake_pinned(state.jobs[job_id].target)
+    on_report(state, now, worker.name, message.process_id, message.report)
+
+
+def on_beat(state: State, now: float, name: str, readings: Readings) -> None:
+    """It changes no record, so it is the one event that need not go through the engine."""
+    worker = state.workers[name]
+    worker.heard_at, worker.grace_until = now, 0
+    state.workers.set_readings(worker, readings)
+
+
+def on_report(state: State, now: float, name: str, process_id: str, message: wire.Report) -> None:
+    """A report is the whole truth about its worker, so an older or repeated one is ignored."""
+    worker = state.workers.get(name)
+    if worker is None or not worker.connected or worker.record.process_id != process_id:
+        return
+    if message.sequence <= worker.sequence:
+        return
+    worker.sequence = message.sequence
+    worker.reported = {(held.fence.job_id, held.fence.generation) for held in message.attempts}
+    state.workers.set_cached(worker, frozenset(message.cached[:MAX_CACHED]))
+    closed = [held for held in message.attempts if not fencing.is_open(state, held.fence, name)]
+    state.workers.set_condition(
+        worker,
+        unhealthy=message.unhealthy[:MAX_NOTE],
+        occupied=message.occupied[:MAX_NOTE],
+        leaving=message.leaving,
+        discarding=any(held.phase in _HAS_PROCESSES for held in closed),
+    )
+    for held in message.attempts:
+        if fencing.is_open(state, held.fence, name):
+            _observe(state, now, state.jobs[held.fence.job_id], held)
+    if worker.leaving:
+        for job_id in sorted(worker.on_gpu):
+            why = f"{name} shut down"
+            attempts.request_stop(state, now, state.jobs[job_id], wire.STOP_INTERRUPT, why)
+        if not worker.holding and not message.attempts:
+            worker.record.left = True
+            liveness.mark_lost(state, worker)
+
+
+def on_disconnect(state: State, now: float, name: str) -> None:
+    """A closed stream alone requeues nothing. The worker only gets no new job."""
+    if worker := state.workers.get(name):
+        state.workers.set_connected(worker, False)
+
+
+def on_log(state: State, now: float, token: str, request: wire.AppendLogRequest) -> JobRecord:
+    """Checks the fence of an addition to a log, and notes that the job has printed."""
+    job = fencing.check_fence(state, now, token, request.fence)
+    attempts.note_output(state.runs[job.id], now, request.silent_seconds)
+    return job
+
+
+def on_followers_changed(state: State, now: float, job_id: int) -> None:
+    """The job's worker sends its log live only while someone follows it."""
+    if job_id in state.runs:
+        attempts.redispatch(state, state.jobs[job_id])
+
+
+def agreed_protocol(message: wire.Hello) -> int:
+    """The newest that both sides speak."""
+    newest = min(max(message.protocol, message.newest_protocol), WORKER_PROTOCOLS[-1])
+    if newest < max(message.protocol, WORKER_PROTOCOLS[0]):
+        older = "the coordinator" if message.protocol > newest else "gpuqctl on the node"
+        raise StateError(
+            f"this worker speaks protocol {message.protocol}, and the coordinator "
+            f"{WORKER_PROTOCOLS[0]} to {WORKER_PROTOCOLS[-1]}; upgrade {older}"
+        )
+    return newest
+
+
+def _check_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
+    agreed_protocol(message)
+    info = message.info
+    check_name("worker", info.name)
+    check_name("node", info.node)
+    check_seconds("--approval-timeout", info.approval_timeout_seconds)
+    if info.ByteSize() + len(message.process_id) + len(message.node_id) > 16 * KIB:
+        raise LimitError("the worker's description is over 16 KiB; give it fewer classes or users")
+    other = state.workers.get(info.name)
+    if other is not None and other.record.token != token and other.record.token in state.tokens:
+        raise AlreadyExistsError(
+            f"the name {info.name} belongs to another token; start this machine with --node NAME, "
+            f"or have an admin run `gpuqctl workers forget {info.name}`"
+        )
+    rivals = list(state.workers.nodes.get(info.node, ()))
+    if other is not None:
+        rivals.append(other)
+    for peer in rivals:
+        if peer.lost or peer.record.process_id == message.process_id:
+            continue
+        beating = now - peer.heard_at < 3 * state.settings.worker_ttl / BEATS_PER_TTL
+        elsewhere = peer.record.node_id != message.node_id
+        same_name = peer.name == info.name and (elsewhere or (peer.connected and beating))
+        # Two machines under one node name would be given the halves of one multi-GPU job.
+        same_node = elsewhere and info.HasField("gpu") and not peer.shape.cpu_only
+        if same_name or same_node:
+            raise NameInUse(peer.name, peer.heard_at)
+
+
+def _lose_unreported(state: State, now: float, worker: Worker, report: wire.Report) -> None:
+    """A new process reports the attempts whose endings it found on disk. The others died with the old."""
+    reported = {held.fence.job_id for held in report.attempts}
+    for job_id in sorted(worker.holding.keys() - reported):
+        if state.runs[job_id].workers[0] is worker:
+            attempts.lose(state, now, state.jobs[job_id], worker, f"{worker.name} was restarted")
+
+
+def _take_back(state: State, now: float, worker: Worker, held: wire.AttemptReport) -> None:
+    """Reopens an attempt that was given up during the worker's silence, or refuses it."""
+    job, generation = state.jobs.get(held.fence.job_id), held.fence.generation
+    if job is None or not 0 < generation <= len(job.attempts):
+        return
+    if job.attempts[generation - 1].worker != worker.name or held.phase == wire.PHASE_DISCARDING:
+        return
+    if fencing.can_reopen(job, generation):
+        if attempts.reopen(state, job):
+            for partner in state.runs[job.id].workers[1:]:
+                partner.grace_until = now + state.settings.worker_ttl
+            return
+        job.reopenable = False
+    fencing.record_refusal(state, job, generation)
+
+
+def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport) -> None:
+    """Takes over what a worker says about an open attempt, and closes the attempt if it is done."""
+    if job.state == pb.JOB_STATE_PENDING_REVIEW:
+        return
+    run = state.runs[job.id]
+    if run.sent_at and held.phase != wire.PHASE_PREPARING:
+        state.measure(Measure.DISPATCH, now - run.sent_at)
+        run.sent_at = 0
+    if held.phase != wire.PHASE_PREPARING:
+        checkpoints.give_back(state, run)
+    run.trouble = held.trouble[:MAX_NOTE]
+    warnings = _bounded([held.trouble, *held.warnings])
+    if (run.phase, run.warnings) != (held.phase, warnings):
+        run.phase, run.warnings = held.phase, warnings
+        state.changes.observed.add(job.id)
+    for note in _bounded([held.note, *held.notes]):
+        if note not in job.notes:
+            jobs.add_note(job, note)
+            state.save(job)
+    if held.HasField("silent_seconds"):
+        attempts.note_output(run, now, held.silent_seconds)
+    checkpoints.note_start(state, job, held.start)
+    submission = state.submission(job).record
+    if not submission.versions and 0 < len(held.versions.encode()) <= MAX_VERSIONS:
+        submission.versions = held.versions
+        state.touch(Table.SUBMISSIONS, submission.id)
+    for snapshot_id in held.damaged:
+        _mark_damaged(state, job, snapshot_id)
+    if held.phase == wire.PHASE_DONE:
+        attempts.close(state, now, job, held.ending)
+    elif held.phase == wire.PHASE_UPLOADING:
+        state.runs.release(job, state.submission(job))
+
+
+def _bounded(notes: list[str]) -> tuple[str, ...]:
+    return tuple(note[:MAX_NOTE] for note in notes if note)[: jobs.MAX_NOTES]
+
+
+def _mark_damaged(state: State, job: JobRecord, snapshot_id: str) -> None:
+    if any(each.id == snapshot_id for each in state.submission(job).record.inputs.values()):
+        # With this mark, the next submit of the same data uploads it anew.
+        if not state.inputs[snapshot_id].snapshot.damaged:
+            state.inputs[snapshot_id].snapshot.damaged = True
+            state.touch(Table.INPUTS, snapshot_id)
+        return
+    note = f"snapshot {snapshot_id[:40]} is damaged in the store, and was passed over"
+    if note in job.notes:
+        return
+    jobs.add_note(job, note)
+    for checkpoint in job.checkpoints:
+        if checkpoint.id == snapshot_id:
+            checkpoint.damaged = True
+    state.save(job)

@@ -1,0 +1,187 @@
+"""An attempt, from its assignment to its close."""
+
+from gpuq_coordinator.rules.lifecycle import budgets, checkpoints, jobs, quarantine, queue
+from gpuq_coordinator.rules.model import snapshots
+from gpuq_coordinator.rules.model.changes import Measure
+from gpuq_coordinator.rules.model.records import set_time
+from gpuq_coordinator.rules.model.run_table import Run
+from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.worker import Worker
+from gpuq_sdk import features
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1 import worker_service_pb2 as wire
+from gpuq_sdk.v1.records_pb2 import JobRecord
+
+# Older attempts lose their messages, which keeps a job's record within the size that etcd takes.
+ATTEMPTS_WITH_MESSAGES = 50
+MAX_MESSAGE = 1000
+OUTPUT_TIME_RESOLUTION = 0.5
+_OUTCOME_NAMES = {number: name.removeprefix("OUTCOME_") for name, number in pb.Outcome.items()}
+
+
+def open_attempt(state: State, now: float, job: JobRecord, team: list[Worker]) -> None:
+    """Assigns a queued job, which raises its generation. The team's first worker runs it."""
+    lead = team[0]
+    queue.dequeue(state, job)
+    attempt = job.attempts.add(
+        number=len(job.attempts) + 1, worker=lead.name, partners=[w.name for w in team[1:]]
+    )
+    set_time(attempt.started_at, now)
+    if attempt.number > ATTEMPTS_WITH_MESSAGES:
+        job.attempts[-ATTEMPTS_WITH_MESSAGES - 1].message = ""
+    job.state = pb.JOB_STATE_PENDING_REVIEW if lead.shape.reviewed else pb.JOB_STATE_RUNNING
+    job.saved_at, job.reopenable, job.message = now, False, ""
+    _put_aside_earlier_output(state, job)
+    if features.SAVED_PATHS in lead.shape.lacks:
+        jobs.add_note(job, f"{lead.name} runs an older release, which keeps only output/")
+    state.save(job)
+
+    run = occupy(state, job, team)
+    if not lead.shape.reviewed:
+        run.sent_at = now
+    checkpoints.borrow(state, job)
+    if attempt.number == 1:
+        state.measure(Measure.WAIT, now - job.submitted_at)
+    # A worker beats faster for a short --lost-after, but only once it has heard of the job.
+    for worker in team:
+        if worker.lost_after < state.settings.worker_ttl:
+            worker.grace_until = max(worker.grace_until, now + worker.lost_after)
+
+
+def _put_aside_earlier_output(state: State, job: JobRecord) -> None:
+    """The last attempt's result is kept until this one stores better, unless it is a checkpoint too."""
+    if any(each.id == job.result.id for each in job.checkpoints):
+        job.ClearField("result")
+    job.result_is_earlier = job.HasField("result")
+    if job.HasField("upload"):
+        job.ClearField("upload")
+        state.changes.jobs_to_collect.add(job.id)
+
+
+def occupy(state: State, job: JobRecord, team: list[Worker]) -> Run:
+    """Gives the workers an attempt that has been opened, reopened or loaded."""
+    run = state.runs.open(job, state.submission(job), team)
+    redispatch(state, job)
+    return run
+
+
+def redispatch(state: State, job: JobRecord) -> None:
+    for worker in state.runs[job.id].workers:
+        state.dispatch(worker.name)
+
+
+def request_stop(
+    state: State, now: float, job: JobRecord, stop: wire.Stop.ValueType, why: str
+) -> None:
+    """Asks the worker to end an open attempt. A cancel overrides an interruption."""
+    if job.stop in (stop, wire.STOP_CANCEL):
+        return
+    job.stop = stop
+    job.attempts[-1].message = why
+    state.save(job)
+    redispatch(state, job)
+    is_cancel, lead = stop == wire.STOP_CANCEL, state.runs[job.id].workers[0]
+    if job.state == pb.JOB_STATE_PENDING_REVIEW:
+        outcome = pb.OUTCOME_CANCELLED if is_cancel else pb.OUTCOME_INTERRUPTED
+        close(state, now, job, wire.Ending(outcome=outcome))
+    elif is_cancel and lead.lost:
+        lose(state, now, job, lead, f"{lead.name} was lost")
+
+
+def lose(
+    state: State, now: float, job: JobRecord, worker: Worker, why: str, silent: bool = False
+) -> None:
+    """Closes an attempt whose worker gave no ending, so that its processes may still run.
+
+    If the worker was only `silent`, it gets the attempt back when it returns in time.
+    """
+    lead = state.runs[job.id].workers[0]
+    started = job.state == pb.JOB_STATE_RUNNING
+    if started and state.spec(job).no_overlap:
+        # By that time the keeper has killed the job, whether or not its worker hears of this.
+        job.not_before = lead.heard_at + lost_after(state, job, lead)
+    job.reopenable = silent and started and (worker is lead or lead.lost)
+    close(state, now, job, wire.Ending(outcome=pb.OUTCOME_LOST, message=why, started=started))
+    if job.reopenable:
+        lead.reopenable_jobs.add(job.id)
+
+
+def lost_after(state: State, job: JobRecord, worker: Worker) -> float:
+    """How long to wait for a silent worker. The more a restart would throw away, the longer."""
+    spec, ttl = state.spec(job), state.settings.worker_ttl
+    if spec.lost_after_seconds or spec.no_overlap:
+        return spec.lost_after_seconds or ttl
+    unsaved_seconds = worker.heard_at - job.saved_at
+    return min(max(unsaved_seconds / 10, ttl), 5 * ttl)
+
+
+def close(state: State, now: float, job: JobRecord, ending: wire.Ending) -> None:
+    """Closes the open attempt, and finishes or requeues its job."""
+    if ending.outcome not in _OUTCOME_NAMES:
+        # Clients of the first release raise on an outcome that they do not know.
+        ending = wire.Ending(
+            outcome=pb.OUTCOME_LOST, message=ending.message, started=ending.started
+        )
+    why_stopped, was_cancelled = job.attempts[-1].message, job.stop == wire.STOP_CANCEL
+    _record_ending(now, job.attempts[-1], state.runs[job.id], ending)
+    checkpoints.give_back(state, state.runs[job.id])
+    checkpoints.judge_resume(state, job, ending)
+    worker = state.runs.close(job, state.submission(job))
+    quarantine.judge(state, now, worker, job, ending)
+    job.stop = wire.STOP_UNSPECIFIED
+    job.faulty_node = worker.node if ending.node_fault else ""
+    state.save(job)
+
+    if ending.outcome == pb.OUTCOME_COMPLETED:
+        if job.result_is_earlier:
+            snapshots.drop_result(state, job)
+        jobs.finish(state, now, job, pb.JOB_STATE_COMPLETED)
+    elif was_cancelled:
+        jobs.finish(state, now, job, pb.JOB_STATE_CANCELLED, message=why_stopped)
+    elif failure := budgets.spend(now, job, state.spec(job), ending):
+        jobs.finish(state, now, job, pb.JOB_STATE_FAILED, failure.reason, failure.message)
+    else:
+        job.state = pb.JOB_STATE_QUEUED
+        state.measure(Measure.REQUEUE, label=_OUTCOME_NAMES[ending.outcome])
+        jobs.enqueue(state, now, job)
+
+
+def _record_ending(now: float, attempt: pb.Attempt, run: Run, ending: wire.Ending) -> None:
+    attempt.outcome, attempt.signal = ending.outcome, ending.signal
+    # Otherwise the message stays what request_stop() has made it.
+    if ending.message or ending.outcome == pb.OUTCOME_COMPLETED:
+        attempt.message = ending.message[:MAX_MESSAGE]
+    if ending.HasField("exit_code"):
+        attempt.exit_code = ending.exit_code
+    if run.last_output_at:
+        set_time(attempt.last_output_at, run.last_output_at)
+    set_time(attempt.finished_at, now)
+
+
+def reopen(state: State, job: JobRecord) -> bool:
+    """Gives a lost attempt back to its worker. Returns False if that is no longer possible."""
+    attempt = job.attempts[-1]
+    names = [attempt.worker, *attempt.partners]
+    team = [state.workers[name] for name in names if name in state.workers]
+    # A lone worker may be busy: one that ran a job and uploaded another takes both back.
+    if attempt.partners and (len(team) < len(names) or any(worker.on_gpu for worker in team)):
+        return False
+    submission = state.submission(job)
+    if 0 < submission.record.max_parallel <= submission.running:
+        return False
+    queue.dequeue(state, job)
+    attempt.outcome, attempt.message = pb.OUTCOME_UNSPECIFIED, ""
+    attempt.ClearField("finished_at")
+    job.state, job.reopenable, job.not_before = pb.JOB_STATE_RUNNING, False, 0
+    job.losses = max(job.losses - 1, 0)
+    state.save(job)
+    occupy(state, job, team)
+    return True
+
+
+def note_output(run: Run, now: float, silent_seconds: float) -> None:
+    """Notes when the job last printed. Workers report an age, since their clocks may be wrong."""
+    printed_at = now - silent_seconds
+    # Two reports of the same line differ by the time that each took to arrive.
+    if run.last_output_at + OUTPUT_TIME_RESOLUTION < printed_at <= now:
+        run.last_output_at = printed_at

@@ -1,0 +1,74 @@
+"""Decides whether a job runs again after an attempt that did not complete.
+
+A failure spends one of the job's --retries, and a lost worker one of its ten losses. An interruption
+or a rejection spends nothing.
+"""
+
+from typing import NamedTuple
+
+from gpuq_sdk.units import format_duration
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1.records_pb2 import JobRecord
+from gpuq_sdk.v1.worker_service_pb2 import Ending
+
+MAX_LOSSES = 10
+MAX_BACKOFF = 300
+# This keeps a job's record within the size that etcd takes.
+MAX_ATTEMPTS = 2000
+
+
+class Failure(NamedTuple):
+    """Why a job does not run again."""
+
+    reason: pb.Reason.ValueType
+    message: str
+
+
+def spend(now: float, job: JobRecord, spec: pb.JobSpec, ending: Ending) -> Failure | None:
+    """Charges the last attempt to the job. Returns None if the job runs again."""
+    attempt = job.attempts[-1]
+    if attempt.number >= MAX_ATTEMPTS:
+        message = f"has had {MAX_ATTEMPTS:,} attempts; go on with --resume-from"
+        return Failure(pb.REASON_NOT_REQUEUED, message)
+    if ending.outcome in (pb.OUTCOME_FAILED, pb.OUTCOME_TIMED_OUT):
+        return _spend_retry(now, job, spec, ending)
+    if ending.outcome == pb.OUTCOME_REJECTED:
+        job.rejected_by.append(attempt.worker)
+        return None
+    if spec.no_requeue and ending.started:
+        return Failure(pb.REASON_NOT_REQUEUED, f"{attempt.message}, and the job has --no-requeue")
+    if ending.outcome == pb.OUTCOME_LOST:
+        return _spend_loss(now, job, ending)
+    return None
+
+
+def _spend_retry(now: float, job: JobRecord, spec: pb.JobSpec, ending: Ending) -> Failure | None:
+    if job.failures >= spec.retries or ending.reason == pb.REASON_RESTORE_FAILED:
+        return _describe_failure(job, ending)
+    job.not_before = now + min(2.0**job.failures, MAX_BACKOFF)
+    job.failures += 1
+    return None
+
+
+def _spend_loss(now: float, job: JobRecord, ending: Ending) -> Failure | None:
+    job.losses += 1
+    if ending.node_fault:
+        # The job may have caused the fault itself, as by filling the disk, so others go first.
+        job.not_before = now + min(2.0 ** (job.losses + 1), MAX_BACKOFF)
+    if job.losses < MAX_LOSSES:
+        return None
+    message = f"lost {job.losses} workers in a row with no progress saved"
+    return Failure(pb.REASON_TOO_MANY_LOSSES, f"{message}; the last: {job.attempts[-1].message}")
+
+
+def _describe_failure(job: JobRecord, ending: Ending) -> Failure:
+    message = job.attempts[-1].message
+    if ending.reason:
+        return Failure(ending.reason, message)
+    if ending.outcome == pb.OUTCOME_TIMED_OUT:
+        limit = format_duration(job.time_limit_seconds)
+        return Failure(pb.REASON_TIME_LIMIT, f"ran past its time limit of {limit}")
+    if ending.signal:
+        return Failure(pb.REASON_EXIT_CODE, message or f"died of signal {ending.signal}")
+    cause = f": {message}" if ending.message else ""
+    return Failure(pb.REASON_EXIT_CODE, f"exited with code {ending.exit_code}{cause}")

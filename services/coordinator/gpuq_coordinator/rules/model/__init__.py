@@ -1,0 +1,1 @@
+"""The records in memory, and the indexes over them. Each table keeps its own indexes true."""

@@ -1,0 +1,139 @@
+"""The index that keeps the cost of a placement from growing with the number of waiting jobs.
+
+Ready jobs with equal needs share a *lane*, and workers with equal offers share a *shape*. Only a
+lane's first job is ever a candidate, and only for the shapes that fit it.
+"""
+
+from bisect import insort
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sortedcontainers import SortedList
+
+# Drivers and firmware keep some memory back: an "80 GB" H100 reports 81,559 MiB.
+MEMORY_SLACK = 0.93
+
+
+class WorkerShape(NamedTuple):
+    """What a worker offers.
+
+    The fields are in the order of preference, so the best shape sorts first: one with a GPU, with
+    no review, of the newest release, and then the smallest.
+    """
+
+    cpu_only: bool
+    reviewed: bool
+    lacks: tuple[str, ...]
+    """The features that its release does not have."""
+    vram: int
+    ram: int
+    classes: tuple[str, ...]
+    allowed_users: tuple[str, ...]
+    is_mig: bool = False
+    """It is a slice of a GPU, and CUDA cannot use two of those in one job."""
+
+
+class Needs(NamedTuple):
+    """What the jobs of a lane have in common."""
+
+    gpus: int
+    vram: int
+    ram: int
+    disk: int
+    classes: tuple[str, ...]
+    target: str
+    user: str
+    priority: int
+    rejected_by: tuple[str, ...]
+    features: frozenset[str] = frozenset()
+
+    def met_by(self, shape: WorkerShape) -> bool:
+        return (
+            not (shape.cpu_only and self.gpus)
+            and not (shape.is_mig and self.gpus > 1)
+            and shape.vram >= self.vram * MEMORY_SLACK
+            and shape.ram >= self.ram * MEMORY_SLACK
+            and (not self.classes or all(name in shape.classes for name in self.classes))
+            and self.features.isdisjoint(shape.lacks)
+            and (not shape.allowed_users or self.user in shape.allowed_users)
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """The ready jobs that have the same needs, in the order of their ids."""
+
+    needs: Needs
+    jobs: SortedList[int] = field(default_factory=SortedList)
+    shapes: list[WorkerShape] = field(default_factory=list)
+    """The shapes that fit, best first. A pinned lane has none, and is found by its target."""
+    reserved_node: str = ""
+    vacating: set[str] = field(default_factory=set)
+    """The workers whose jobs are being preempted for this lane."""
+
+
+class Lanes:
+    """All lanes, and the ways in which the scheduler finds them. A lane exists only while it has a
+    job.
+    """
+
+    def __init__(self) -> None:
+        self.by_needs: dict[Needs, Lane] = {}
+        self.by_job: dict[int, Lane] = {}
+        self.by_shape: dict[WorkerShape, dict[Lane, None]] = {}
+        self.by_target: dict[str, dict[Lane, None]] = {}
+        self.woken: dict[Lane, None] = {}
+        """Lanes whose first job may have become placeable since the last pass."""
+
+    def add(self, job_id: int, needs: Needs) -> None:
+        lane = self.by_needs.get(needs) or self._open(needs)
+        lane.jobs.add(job_id)
+        self.by_job[job_id] = lane
+        self.woken[lane] = None
+
+    def remove(self, job_id: int) -> Lane | None:
+        lane = self.by_job.pop(job_id, None)
+        if lane is not None:
+            lane.jobs.remove(job_id)
+            if lane.jobs:
+                self.woken[lane] = None
+            else:
+                self._close(lane)
+        return lane
+
+    def wake_all(self) -> None:
+        self.woken.update(dict.fromkeys(self.by_needs.values()))
+
+    def add_shape(self, shape: WorkerShape) -> None:
+        if shape in self.by_shape:
+            return
+        self.by_shape[shape] = {}
+        for needs, lane in self.by_needs.items():
+            if not needs.target and needs.met_by(shape):
+                self.by_shape[shape][lane] = None
+                insort(lane.shapes, shape)
+
+    def remove_shape(self, shape: WorkerShape) -> None:
+        for lane in self.by_shape.pop(shape):
+            lane.shapes.remove(shape)
+
+    def _open(self, needs: Needs) -> Lane:
+        lane = self.by_needs[needs] = Lane(needs)
+        if needs.target:
+            self.by_target.setdefault(needs.target, {})[lane] = None
+        else:
+            lane.shapes = sorted(shape for shape in self.by_shape if needs.met_by(shape))
+        for shape in lane.shapes:
+            self.by_shape[shape][lane] = None
+        return lane
+
+    def _close(self, lane: Lane) -> None:
+        needs = lane.needs
+        del self.by_needs[needs]
+        self.woken.pop(lane, None)
+        for shape in lane.shapes:
+            del self.by_shape[shape][lane]
+        if needs.target:
+            del self.by_target[needs.target][lane]
+            if not self.by_target[needs.target]:
+                del self.by_target[needs.target]

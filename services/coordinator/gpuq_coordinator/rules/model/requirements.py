@@ -1,0 +1,33 @@
+"""Works out what a job needs of a worker."""
+
+from gpuq_coordinator.rules.model import snapshots
+from gpuq_coordinator.rules.model.lanes import Needs
+from gpuq_coordinator.rules.model.state import State
+from gpuq_sdk import features
+from gpuq_sdk.options import features_of
+from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
+
+
+def needs_of(state: State, job: JobRecord) -> Needs:
+    return needs_from(state, job, state.submission(job).record)
+
+
+def needs_from(state: State, job: JobRecord, record: SubmissionRecord) -> Needs:
+    spec = record.spec
+    needed = features_of(spec) & features.OF_WORKERS
+    if job.checkpoints or spec.resume_from:
+        restorable = snapshots.resume_source(state, job, spec).checkpoints
+        if any(checkpoint.outside_output for checkpoint in restorable):
+            needed |= {features.SAVED_PATHS}
+    return Needs(
+        max(spec.gpus, 1) if spec.vram_bytes else spec.gpus,
+        spec.vram_bytes,
+        spec.ram_bytes,
+        spec.disk_bytes,
+        tuple(job.classes[:]),
+        job.target,
+        job.user,
+        job.priority,
+        tuple(job.rejected_by[:]),
+        needed,
+    )

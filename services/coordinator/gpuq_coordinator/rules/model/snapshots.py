@@ -1,0 +1,111 @@
+"""Which stored snapshots belong to a job, and the area of the store that holds each."""
+
+import hashlib
+
+from gpuq_coordinator.rules.model.records import FINAL
+from gpuq_coordinator.rules.model.specs import PREVIOUS
+from gpuq_coordinator.rules.model.state import State
+from gpuq_sdk.contract import WORKDIR
+from gpuq_sdk.v1.job_pb2 import JOB_STATE_COMPLETED, JobSpec, Snapshot
+from gpuq_sdk.v1.records_pb2 import JobRecord, UploadRecord
+
+Located = tuple[str, Snapshot]
+"""A snapshot, with the area of the store that holds it."""
+
+
+def job_area(area: str) -> str:
+    """The key prefix of a job's checkpoints and result."""
+    return f"jobs/{area}/snapshots"
+
+
+def user_area(state: State, user: str) -> str:
+    """The key prefix of a user's workdirs and inputs."""
+    return f"users/{state.cluster.user_areas.get(user, 'none')}"
+
+
+def snapshots_of(job: JobRecord) -> list[Snapshot]:
+    return [*job.checkpoints, *([job.result] if job.HasField("result") else [])]
+
+
+def drop_result(state: State, job: JobRecord) -> None:
+    if job.HasField("result"):
+        job.ClearField("result")
+        state.changes.jobs_to_collect.add(job.id)
+    job.result_is_earlier = False
+
+
+def resume_points(job: JobRecord) -> list[Snapshot]:
+    return [checkpoint for checkpoint in job.checkpoints if not checkpoint.damaged]
+
+
+def output_of(job: JobRecord) -> Snapshot | None:
+    """The result of a finished job, else its newest good checkpoint."""
+    if job.state in FINAL and job.HasField("result"):
+        return job.result
+    return None if job.state == JOB_STATE_COMPLETED else next(iter(resume_points(job)), None)
+
+
+def resume_source(state: State, job: JobRecord, spec: JobSpec) -> JobRecord:
+    """The job whose checkpoints an attempt restores: itself, as soon as it has one."""
+    return job if job.checkpoints else state.jobs.get(spec.resume_from, job)
+
+
+def restores_of(state: State, job: JobRecord) -> list[Located]:
+    """What an attempt tries to restore, best first. Damaged ones last: the store may be repaired."""
+    spec = state.spec(job)
+    source = resume_source(state, job, spec)
+    run = state.runs.get(job.id)
+    if source is not job and run is not None and run.borrowed:
+        return [(job_area(source.area), checkpoint) for checkpoint in run.borrowed]
+    ordered = sorted(source.checkpoints, key=lambda checkpoint: checkpoint.damaged)
+    if source is not job and spec.resume_checkpoint:
+        ordered = [each for each in ordered if each.number == spec.resume_checkpoint]
+    return [(job_area(source.area), checkpoint) for checkpoint in ordered]
+
+
+def workdir_of(state: State, job: JobRecord) -> Located:
+    """The snapshot has no id if the job has no workdir, or that has not arrived."""
+    return user_area(state, job.user), state.submission(job).record.inputs.get(WORKDIR, Snapshot())
+
+
+def inputs_of(state: State, job: JobRecord) -> dict[str, Located]:
+    record = state.submission(job).record
+    found = {name: (user_area(state, job.user), each) for name, each in record.inputs.items()}
+    sources = {each.name: each.job_id for each in record.spec.inputs if each.job_id}
+    if job.previous:
+        sources[PREVIOUS] = job.previous
+    for name, job_id in sources.items():
+        source = state.jobs[job_id]
+        found[name] = job_area(source.area), source.result
+    return found
+
+
+MARK_LENGTH = 6
+
+
+def upload_mark(state: State) -> str:
+    """The start of this cluster's upload ids, by which a restored cluster knows its own."""
+    return hashlib.sha256(state.cluster.id.encode()).hexdigest()[:MARK_LENGTH]
+
+
+def open_inputs(state: State, user: str) -> list[UploadRecord]:
+    """The user's uploads of inputs that are under way, newest first."""
+    records = (
+        state.submissions[i].record for i in sorted(state.jobs.awaiting_upload, reverse=True)
+    )
+    return [u for record in records if record.user == user for u in record.awaited.values() if u.id]
+
+
+def copy_of(snapshot: Snapshot) -> Snapshot:
+    """A copy that stays valid when the record that held the snapshot changes."""
+    return Snapshot.FromString(snapshot.SerializeToString())
+
+
+def number_old(job: JobRecord) -> None:
+    """Numbers the checkpoints in a record of the first release, which gave them none.
+
+    Call it on each record that is read. It gives the same numbers every time, so they need not be stored.
+    """
+    for checkpoint in reversed(job.checkpoints):
+        if not checkpoint.number:
+            checkpoint.number = job.last_checkpoint = job.last_checkpoint + 1

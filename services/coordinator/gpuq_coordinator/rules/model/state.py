@@ -1,0 +1,153 @@
+"""All that the leader knows, and the bookkeeping between its memory and etcd."""
+
+from collections.abc import Iterable, Set
+from typing import Any
+
+from gpuq_coordinator.rules.model.changes import Changes, Measure
+from gpuq_coordinator.rules.model.download_table import DownloadTable
+from gpuq_coordinator.rules.model.input_table import InputTable
+from gpuq_coordinator.rules.model.job_table import JobTable, Submission
+from gpuq_coordinator.rules.model.lanes import Lanes
+from gpuq_coordinator.rules.model.queue_table import QueueTable
+from gpuq_coordinator.rules.model.records import FINAL, Key, NotInMemory, Settings, Table
+from gpuq_coordinator.rules.model.run_table import RunTable
+from gpuq_coordinator.rules.model.token_table import TokenTable
+from gpuq_coordinator.rules.model.worker import Worker
+from gpuq_coordinator.rules.model.worker_table import WorkerTable
+from gpuq_sdk.errors import NotFoundError
+from gpuq_sdk.v1.job_pb2 import JobSpec
+from gpuq_sdk.v1.records_pb2 import (
+    ClusterRecord,
+    JobRecord,
+    RequestRecord,
+    TargetRecord,
+    TrashRecord,
+)
+
+
+class State:
+    """The tables of one term. check.py lists what holds for them between two events.
+
+    Finished jobs, their submissions and request ids are read from etcd when a rule asks for them,
+    and leave memory after the next commit. All other records stay.
+    """
+
+    def __init__(self, settings: Settings, cluster: ClusterRecord) -> None:
+        self.settings = settings
+        self.changes = Changes()
+        self.evictable: set[Key] = set()
+        """The records that may leave memory after the next commit."""
+        self._absent: set[Key] = set()
+        """The records that etcd was asked for since the last commit, and does not have."""
+
+        # Each of these has a table in etcd, of the same name.
+        self.cluster = cluster
+        self.jobs = JobTable(self.evictable)
+        self.submissions: dict[int, Submission] = {}
+        self.requests: dict[str, RequestRecord] = {}
+        self.inputs = InputTable()
+        self.trash: dict[int, TrashRecord] = {}
+        self.targets: dict[str, TargetRecord] = {}
+        self.tokens = TokenTable()
+        self.lanes = Lanes()
+        self.workers = WorkerTable(settings.worker_ttl, self.targets, self.lanes, self.dispatch)
+
+        # These exist only in memory, as the lanes do.
+        self.queue = QueueTable(self.lanes, self.workers)
+        self.runs = RunTable(self.lanes, self.workers, self.queue)
+        self.downloads = DownloadTable()
+        self.ticked_at = 0.0
+        self.blackout = False
+        """Most remote nodes have fallen silent together, and none has returned yet."""
+
+    def job(self, job_id: int) -> JobRecord:
+        """Any job that exists, finished or not."""
+        if not 0 < job_id <= self.cluster.last_job_id:
+            raise NotFoundError(f"there is no job {job_id}; `gpuqctl status --all` lists the jobs")
+        self.recall(Table.JOBS, [job_id])
+        if job_id not in self.jobs:
+            raise NotFoundError(f"job {job_id} has been removed")
+        return self.jobs[job_id]
+
+    def submission(self, job: JobRecord) -> Submission:
+        if job.submission_id not in self.submissions:
+            self.recall(Table.SUBMISSIONS, [job.submission_id])
+        return self.submissions[job.submission_id]
+
+    def spec(self, job: JobRecord) -> JobSpec:
+        """As submitted, without the job's own parameters and updates."""
+        return self.submission(job).record.spec
+
+    def touch(self, table: Table, key: int | str = "") -> None:
+        """Marks a record as changed, so that the next commit writes it."""
+        self.changes.records[table, key] = None
+
+    def save(self, job: JobRecord) -> None:
+        self.touch(Table.JOBS, job.id)
+
+    def delete(self, table: Table, key: int | str) -> None:
+        self._table(table).pop(key, None)
+        self._absent.add((table, key))
+        self.touch(table, key)
+
+    def dispatch(self, worker_name: str) -> None:
+        """After the next commit, this worker is sent its assignments."""
+        self.changes.dispatch.add(worker_name)
+
+    def measure(self, what: Measure, amount: float = 1, label: str = "") -> None:
+        self.changes.measured.append((what, amount, label))
+
+    def use_features(self, names: Set[str]) -> None:
+        """Notes that a record now depends on these, so that a release without them refuses to lead."""
+        if added := names - set(self.cluster.features):
+            self.cluster.features.extend(sorted(added))
+            self.touch(Table.CLUSTER)
+
+    def take_changes(self) -> Changes:
+        changes, self.changes = self.changes, Changes()
+        return changes
+
+    def record(self, table: Table, key: int | str) -> Any:
+        """The record as etcd should have it, or None if etcd should have none."""
+        if table is Table.CLUSTER:
+            return self.cluster
+        found = self._table(table).get(key)
+        return found.record if isinstance(found, Submission | Worker) else found
+
+    def recall(self, table: Table, keys: Iterable[int | str]) -> None:
+        """Raises NotInMemory unless each of these records is in memory, or is known not to exist."""
+        present = self._table(table)
+        missing = [(table, k) for k in keys if k not in present and (table, k) not in self._absent]
+        if missing:
+            raise NotInMemory(list(dict.fromkeys(missing)))
+
+    def remember(self, key: Key, record: Any) -> None:
+        """Takes what etcd has for a key that was recalled, or None."""
+        table, name = key
+        self.evictable.add(key)
+        if record is None:
+            self._absent.add(key)
+        elif table is Table.SUBMISSIONS:
+            self.submissions[int(name)] = Submission(record)
+        else:
+            self._table(table)[name] = record
+
+    def evict(self) -> list[Key]:
+        """Drops from memory what only etcd needs to keep. Nothing may be uncommitted."""
+        gone = [key for key in self.evictable if not self._is_wanted(*key)]
+        for table, name in gone:
+            self._table(table).pop(name, None)
+        self.evictable.clear()
+        self._absent.clear()
+        return gone
+
+    def _is_wanted(self, table: Table, key: Any) -> bool:
+        if table is Table.JOBS and key in self.jobs:
+            return self.jobs[key].state not in FINAL or self.jobs.is_needed(key)
+        if table is Table.SUBMISSIONS and key in self.submissions:
+            return bool(self.submissions[key].unfinished)
+        return False
+
+    def _table(self, table: Table) -> dict[Any, Any]:
+        found: dict[Any, Any] = getattr(self, table.value)
+        return found

@@ -1,0 +1,19 @@
+"""The tokens by name."""
+
+from gpuq_sdk.v1.records_pb2 import TokenRecord
+
+
+class TokenTable(dict[str, TokenRecord]):
+    """Also finds each token by the hash of its secret."""
+
+    def __init__(self) -> None:
+        self.by_hash: dict[bytes, TokenRecord] = {}
+
+    def put(self, record: TokenRecord) -> None:
+        """It replaces any token of the same name."""
+        if record.token.name in self:
+            self.remove(record.token.name)
+        self[record.token.name] = self.by_hash[record.hash] = record
+
+    def remove(self, name: str) -> None:
+        del self.by_hash[self.pop(name).hash]

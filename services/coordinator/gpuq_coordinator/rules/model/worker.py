@@ -1,0 +1,87 @@
+"""What the coordinator knows of one worker."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpuq_coordinator.rules.model.lanes import Lane, Needs, WorkerShape
+from gpuq_sdk.v1.fleet_pb2 import Readings
+from gpuq_sdk.v1.records_pb2 import WorkerRecord
+
+
+class Hold(NamedTuple):
+    """The options of a held job that bear on its worker."""
+
+    lost_after: float
+    """The job's --lost-after, or 0."""
+    preemptible: bool
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    """Only `record` is stored in etcd. The rest is derived from records, or reported by the worker."""
+
+    # Indexes depend on the fields of this first group, so only WorkerTable changes them.
+    record: WorkerRecord
+    name: str
+    node: str
+    shape: WorkerShape
+    connected: bool = False
+    drained: bool = False
+    holding: dict[int, Hold] = field(default_factory=dict)
+    """The jobs whose open attempt is here, including those that only upload."""
+    on_gpu: set[int] = field(default_factory=set)
+    """Those of them that have the GPU."""
+    lost_after: float = 0
+    """The shortest silence that has any consequence: the TTL, or a held job's --lost-after."""
+    discarding: bool = False
+    """A fenced-off attempt still has processes there."""
+    unhealthy: str = ""
+    occupied: str = ""
+    leaving: bool = False
+    quarantined_until: float = 0
+    quarantine_reason: str = ""
+    cached: frozenset[bytes] = frozenset()
+    """The digests of the inputs on its node."""
+    readings: Readings = field(default_factory=Readings)
+    next_job: int = 0
+    """The queued job whose inputs it may fetch while it is busy."""
+    vacated_for: Lane | None = None
+    """The lane for which its present job is being preempted."""
+
+    # Liveness.
+    lease_alive: bool = False
+    heard_at: float = 0
+    grace_until: float = 0
+    """Its silence does not count before this time, because the fault may be the coordinator's."""
+    reopenable_jobs: set[int] = field(default_factory=set)
+    """The jobs that were requeued because it went silent, and that it may still get back."""
+
+    # Its last report.
+    sequence: int = -1
+    reported: set[tuple[int, int]] = field(default_factory=set)
+    """The job ids and generations of the attempts that it has."""
+
+    # The evidence for a quarantine.
+    quick_failures: dict[int, str] = field(default_factory=dict)
+    """The programs of the jobs that it has failed in a row, by job."""
+    good_program: str = ""
+    """The program of its last job, if that one ran well."""
+    quarantine_count: int = 0
+
+    @property
+    def lost(self) -> bool:
+        return self.record.lost_at > 0
+
+    @property
+    def usable(self) -> bool:
+        """It would take a job if it were free."""
+        trouble = self.unhealthy or self.occupied or self.leaving or self.quarantined_until
+        return self.connected and not (self.drained or trouble)
+
+    def suits(self, needs: Needs) -> bool:
+        """It meets the needs that do not change from moment to moment. A pin is not checked."""
+        return needs.met_by(self.shape) and self.name not in needs.rejected_by
+
+    def fits(self, needs: Needs) -> bool:
+        """It suits the job, and has enough free disk right now."""
+        return self.suits(needs) and self.readings.disk_free_bytes >= needs.disk

@@ -1,0 +1,229 @@
+"""The workers by name, with the indexes that the scheduler and the timers search."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from gpuq_coordinator.rules.model.lanes import Lane, Lanes, WorkerShape
+from gpuq_coordinator.rules.model.worker import Hold, Worker
+from gpuq_sdk import features
+from gpuq_sdk.contract import MIG_PREFIX
+from gpuq_sdk.units import MIB
+from gpuq_sdk.v1.fleet_pb2 import Readings
+from gpuq_sdk.v1.records_pb2 import TargetRecord, WorkerRecord
+
+# A worker uploads one job's result while it runs the next. On a slow link those must not pile up.
+MAX_HELD = 4
+# Identical machines report a few pages more or less, which must not give each a shape of its own.
+RAM_STEP = 64 * MIB
+
+
+class WorkerTable(dict[str, Worker]):
+    """Each method that changes a worker also updates the indexes, and wakes the scheduler."""
+
+    def __init__(
+        self,
+        ttl: float,
+        targets: Mapping[str, TargetRecord],
+        lanes: Lanes,
+        dispatch: Callable[[str], None],
+    ) -> None:
+        """`dispatch` is given the name of a worker that must be sent its assignments again."""
+        self._ttl, self._targets, self._lanes, self._dispatch = ttl, targets, lanes, dispatch
+        self.nodes: dict[str, list[Worker]] = {}
+        self.shape_counts: Counter[WorkerShape] = Counter()
+        self.present: dict[Worker, None] = {}
+        """All workers except those that are lost and have no job or quarantine left."""
+        self.idle: dict[WorkerShape, dict[Worker, None]] = {}
+        """The longest idle comes first. A shape with no idle worker has no entry."""
+        self.woken: dict[Worker, None] = {}
+        """The workers that may have something to offer since the scheduler's last pass."""
+        self.holders: dict[bytes, set[Worker]] = {}
+        """Workers by the digests of the inputs that they have cached."""
+        self.reservations: dict[str, Lane] = {}
+        """The nodes whose idle GPUs are kept for a multi-GPU job."""
+        self.sent_ahead: dict[int, Worker] = {}
+        """The queued jobs that are, or have been, some worker's next job."""
+
+    def of_target(self, target: str) -> list[Worker]:
+        """The worker of this name, or the workers of the node of this name."""
+        if target in self:
+            return [self[target]]
+        return self.nodes.get(target, [])
+
+    def is_idle(self, worker: Worker) -> bool:
+        return worker in self.idle.get(worker.shape, ())
+
+    def shape_of(self, record: WorkerRecord) -> WorkerShape:
+        info = record.info
+        is_member = dict.fromkeys(info.classes, True)
+        for name in (info.node, info.name):
+            if name in self._targets:
+                is_member.update(self._targets[name].classes)
+        return WorkerShape(
+            cpu_only=not info.HasField("gpu"),
+            reviewed=info.approval_timeout_seconds > 0,
+            lacks=tuple(sorted(features.OF_WORKERS.difference(info.features))),
+            vram=info.gpu.memory_bytes,
+            ram=info.ram_bytes // RAM_STEP * RAM_STEP,
+            classes=tuple(sorted(name for name in is_member if is_member[name])),
+            allowed_users=tuple(sorted(info.allowed_users)),
+            is_mig=info.gpu.uuid.startswith(MIG_PREFIX),
+        )
+
+    def add(self, record: WorkerRecord) -> Worker:
+        worker = Worker(record, record.info.name, record.info.node, self.shape_of(record))
+        self[worker.name] = worker
+        self._index(worker)
+        return worker
+
+    def remove(self, worker: Worker) -> None:
+        self._unindex(worker)
+        self.set_cached(worker, frozenset())
+        self.present.pop(worker, None)
+        del self[worker.name]
+
+    def set_record(self, worker: Worker, record: WorkerRecord) -> None:
+        self._unindex(worker)
+        worker.record, worker.node, worker.shape = record, record.info.node, self.shape_of(record)
+        self._index(worker)
+
+    def apply_targets(self, worker: Worker) -> None:
+        """Takes over the drains and rosters that are now stored for the worker and its node."""
+        self.set_record(worker, worker.record)
+
+    def set_connected(self, worker: Worker, connected: bool) -> None:
+        worker.connected = connected
+        self._refresh(worker)
+
+    def set_lost(self, worker: Worker) -> None:
+        worker.record.lost_at = worker.heard_at
+        self.set_connected(worker, False)
+
+    def set_condition(
+        self, worker: Worker, *, unhealthy: str, occupied: str, leaving: bool, discarding: bool
+    ) -> None:
+        worker.unhealthy, worker.occupied = unhealthy, occupied
+        worker.leaving, worker.discarding = leaving, discarding
+        self._refresh(worker)
+
+    def set_quarantine(self, worker: Worker, until: float, reason: str) -> None:
+        worker.quarantined_until, worker.quarantine_reason = until, reason
+        self._refresh(worker)
+
+    def set_readings(self, worker: Worker, readings: Readings) -> None:
+        if readings.disk_free_bytes > worker.readings.disk_free_bytes and self.is_idle(worker):
+            self.woken[worker] = None  # A job with --disk may fit now.
+        worker.readings = readings
+
+    def set_cached(self, worker: Worker, digests: frozenset[bytes]) -> None:
+        for digest in worker.cached - digests:
+            self.holders[digest].remove(worker)
+            if not self.holders[digest]:
+                del self.holders[digest]
+        for digest in digests - worker.cached:
+            self.holders.setdefault(digest, set()).add(worker)
+        worker.cached = digests
+
+    def give_job(self, worker: Worker, job_id: int, hold: Hold) -> None:
+        worker.holding[job_id] = hold
+        worker.on_gpu.add(job_id)
+        self._refresh(worker)
+
+    def free_gpu(self, worker: Worker, job_id: int) -> None:
+        worker.on_gpu.discard(job_id)
+        if (lane := worker.vacated_for) is not None:
+            lane.vacating.discard(worker.name)
+            self._lanes.woken[lane] = None
+            worker.vacated_for = None
+        self._refresh(worker)
+
+    def take_job(self, worker: Worker, job_id: int) -> None:
+        del worker.holding[job_id]
+        self._dispatch(worker.name)
+        self._refresh(worker)
+
+    def vacate(self, worker: Worker, lane: Lane) -> None:
+        worker.vacated_for = lane
+        lane.vacating.add(worker.name)
+
+    def reserve(self, lane: Lane, node: str) -> None:
+        if lane.reserved_node == node:
+            return
+        self.unreserve(lane)
+        if other := self.reservations.get(node):
+            self.unreserve(other)
+            self._lanes.woken[other] = None
+        lane.reserved_node = node
+        self.reservations[node] = lane
+
+    def unreserve(self, lane: Lane) -> None:
+        if lane.reserved_node:
+            del self.reservations[lane.reserved_node]
+            self.woken.update(dict.fromkeys(self.nodes.get(lane.reserved_node, ())))
+            lane.reserved_node = ""
+
+    def send_ahead(self, worker: Worker, job_id: int) -> None:
+        self.sent_ahead[job_id], worker.next_job = worker, job_id
+        self._dispatch(worker.name)
+
+    def recall_sent_ahead(self, job_id: int) -> None:
+        """The job has left the queue, so no worker may fetch its inputs ahead any more."""
+        worker = self.sent_ahead.pop(job_id, None)
+        if worker is not None and worker.next_job == job_id:
+            self._clear_next_job(worker)
+
+    def _clear_next_job(self, worker: Worker) -> None:
+        worker.next_job = 0
+        self._dispatch(worker.name)
+
+    def _refresh(self, worker: Worker) -> None:
+        limits = (hold.lost_after for hold in worker.holding.values() if hold.lost_after)
+        worker.lost_after = min([self._ttl, *limits])
+        if worker.lost and not (worker.holding or worker.quarantined_until):
+            self.present.pop(worker, None)
+        else:
+            self.present[worker] = None
+
+        is_free = not (worker.on_gpu or worker.discarding) and len(worker.holding) < MAX_HELD
+        if not (worker.usable and is_free):
+            self._leave_idle(worker)
+        elif not self.is_idle(worker):
+            self.idle.setdefault(worker.shape, {})[worker] = None
+            self.woken[worker] = None
+
+        if not worker.usable:
+            self._wake_reserving_lane(worker)
+        elif any(worker.holding[job_id].preemptible for job_id in worker.on_gpu):
+            self.woken[worker] = None
+        if worker.next_job and not (worker.usable and worker.on_gpu):
+            self._clear_next_job(worker)
+
+    def _index(self, worker: Worker) -> None:
+        targets = (self._targets.get(worker.name), self._targets.get(worker.node))
+        worker.drained = any(target is not None and target.drained for target in targets)
+        self.nodes.setdefault(worker.node, []).append(worker)
+        self.shape_counts[worker.shape] += 1
+        self._lanes.add_shape(worker.shape)
+        self._refresh(worker)
+
+    def _unindex(self, worker: Worker) -> None:
+        self._leave_idle(worker)
+        self._wake_reserving_lane(worker)
+        self.nodes[worker.node].remove(worker)
+        if not self.nodes[worker.node]:
+            del self.nodes[worker.node]
+        self.shape_counts[worker.shape] -= 1
+        if not self.shape_counts[worker.shape]:
+            del self.shape_counts[worker.shape]
+            self._lanes.remove_shape(worker.shape)
+
+    def _wake_reserving_lane(self, worker: Worker) -> None:
+        """The node may no longer have enough workers for the job that has reserved it."""
+        if lane := self.reservations.get(worker.node):
+            self._lanes.woken[lane] = None
+
+    def _leave_idle(self, worker: Worker) -> None:
+        if self.is_idle(worker):
+            del self.idle[worker.shape][worker]
+            if not self.idle[worker.shape]:
+                del self.idle[worker.shape]

@@ -1,0 +1,1 @@
+"""Chooses which job runs on which worker, which job gives way, and which is fetched ahead."""

@@ -1,0 +1,121 @@
+"""Jobs as callers see them."""
+
+from collections.abc import Iterable
+
+from gpuq_coordinator.rules.model import snapshots, specs
+from gpuq_coordinator.rules.model.records import Caller, Table, set_time
+from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.views import access, reasons
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
+
+
+def as_stored(job: JobRecord) -> pb.Job:
+    """All that the record alone tells, which for a finished job is everything."""
+    view = pb.Job(id=job.id, name=job.name, user=job.user, state=job.state)
+    set_time(view.submitted_at, job.submitted_at)
+    params = job.params
+    for key in params:
+        view.params[key] = params[key]
+    if job.attempts:
+        view.attempts.extend(job.attempts)
+        view.checkpoints.extend(job.checkpoints)
+        view.notes.extend(job.notes)
+        # While a later attempt is under way, its checkpoints are what a fetch should bring.
+        if job.HasField("result") and (job.finished_at or not job.result_is_earlier):
+            view.result.CopyFrom(job.result)
+    if job.finished_at:
+        set_time(view.finished_at, job.finished_at)
+        view.reason, view.message = job.reason, job.message
+    return view
+
+
+def with_reasons(state: State, now: float, records: Iterable[JobRecord]) -> list[pb.Job]:
+    """These jobs, each with the reason why it waits or has failed."""
+    memo = reasons.Memo()
+    described = []
+    for job in records:
+        view = as_stored(job)
+        view.reason, view.message = reasons.explain(state, now, job, memo)
+        if run := state.runs.get(job.id):
+            view.notes.extend(each for each in run.warnings if each not in job.notes)
+            if run.last_output_at:
+                set_time(view.attempts[-1].last_output_at, run.last_output_at)
+        described.append(view)
+    return described
+
+
+def job_by_id(state: State, now: float, job_id: int, with_spec: bool = False) -> pb.Job:
+    job = state.job(job_id)
+    (view,) = with_reasons(state, now, [job])
+    if with_spec:
+        view.spec.CopyFrom(_public_spec(job, state.submission(job).record))
+        if (workdir := snapshots.workdir_of(state, job)[1]).id:
+            view.workdir.CopyFrom(workdir)
+    return view
+
+
+def add_specs(state: State, now: float, page: list[pb.Job], most_bytes: int) -> list[pb.Job]:
+    """Adds their specs, without scripts and requirements, to as many listed jobs as fit in
+    `most_bytes`.
+    """
+    state.recall(Table.JOBS, (view.id for view in page))
+    records = {view.id: state.jobs[view.id] for view in page if view.id in state.jobs}
+    state.recall(Table.SUBMISSIONS, (job.submission_id for job in records.values()))
+    for count, view in enumerate(page, 1):
+        if job := records.get(view.id):  # Unless it has been removed since it was listed.
+            view.spec.CopyFrom(_public_spec(job, state.submission(job).record))
+            view.spec.requirements = view.spec.requirements and "..."
+            if view.spec.HasField("script"):
+                view.spec.script.content = b""
+        if (most_bytes := most_bytes - view.spec.ByteSize()) < 0:
+            return page[:count]
+    return page
+
+
+def state_name(job: JobRecord) -> str:
+    return pb.JobState.Name(job.state).removeprefix("JOB_STATE_")
+
+
+def job_counts(state: State, now: float) -> dict[str, int]:
+    """Unfinished jobs by state."""
+    return {
+        "QUEUED": len(state.jobs.unfinished) - len(state.runs),
+        "PENDING_REVIEW": len(state.runs.in_review),
+        "RUNNING": len(state.runs) - len(state.runs.in_review),
+    }
+
+
+def preview(job: JobRecord, submission: SubmissionRecord) -> pb.Job:
+    """A job that a dry run would make. Scripts are left out: a sweep would repeat them."""
+    view = as_stored(job)
+    view.id = 0
+    spec = specs.resolve(job, submission)
+    view.spec.command.extend(spec.command)
+    if spec.HasField("script"):
+        view.spec.script.name = spec.script.name
+    return view
+
+
+def _public_spec(job: JobRecord, submission: SubmissionRecord) -> pb.JobSpec:
+    spec = specs.resolve(job, submission)
+    spec.secrets.update(dict.fromkeys(spec.secrets, ""))
+    return spec
+
+
+def awaiting_review(state: State, now: float, caller: Caller) -> list[pb.Job]:
+    """The jobs in PENDING_REVIEW that the caller may decide."""
+    mine = (
+        i
+        for i in sorted(state.runs.in_review)
+        if access.owns_worker_of(state, caller, state.jobs[i].attempts[-1])
+    )
+    return [job_by_id(state, now, job_id, with_spec=True) for job_id in mine]
+
+
+def attempts_of(state: State, now: float, job_id: int) -> JobRecord:
+    """A copy of as much of a job's record as a reader of its log needs."""
+    job = state.job(job_id)
+    return JobRecord(
+        id=job.id, area=job.area, state=job.state, attempts=job.attempts, reopenable=job.reopenable
+    )

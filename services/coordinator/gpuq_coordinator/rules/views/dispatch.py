@@ -1,0 +1,47 @@
+"""What a worker is told: the attempts that it should hold, and how to start them."""
+
+from collections.abc import Container
+
+from gpuq_coordinator.rules.model import snapshots, specs
+from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.worker import Worker
+from gpuq_coordinator.rules.scheduler import prefetch
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1 import worker_service_pb2 as wire
+from gpuq_sdk.v1.records_pb2 import JobRecord
+
+
+def assignments(state: State, worker: Worker, followed: Container[int]) -> wire.Assignments:
+    """The attempts that the worker should hold."""
+    message = wire.Assignments()
+    for job_id in sorted(worker.holding):
+        job, team = state.jobs[job_id], state.runs[job_id].workers
+        assignment = message.assignments.add(
+            fence=wire.Fence(job_id=job_id, generation=len(job.attempts)),
+            stop=job.stop,
+            followed=job_id in followed,
+            time_limit_seconds=job.time_limit_seconds,
+            lost_after_seconds=state.spec(job).lost_after_seconds or state.settings.worker_ttl,
+            in_review=job.state == pb.JOB_STATE_PENDING_REVIEW,
+        )
+        known = (job_id, len(job.attempts)) in worker.reported
+        if worker is team[0] and not known and not assignment.in_review:
+            _fill_launch(state, job, team, assignment.launch)
+    if worker.next_job:
+        message.next.job_id = worker.next_job
+        message.next.inputs.extend(prefetch.inputs_to_fetch(state, worker.next_job))
+    return message
+
+
+def _fill_launch(state: State, job: JobRecord, team: list[Worker], launch: wire.Launch) -> None:
+    launch.spec.CopyFrom(specs.resolve(job, state.submission(job).record))
+    launch.params.update(job.params)
+    launch.versions = state.submission(job).record.versions
+    launch.checkpoints.extend(snapshot for _, snapshot in snapshots.restores_of(state, job))
+    if not job.checkpoints:  # Attempt 0 tells the worker that they are another job's.
+        for borrowed in launch.checkpoints:
+            borrowed.attempt = 0
+    for name, (_, snapshot) in snapshots.inputs_of(state, job).items():
+        launch.inputs[name].CopyFrom(snapshot)
+    gpus = [worker.record.info.gpu for worker in team if not worker.shape.cpu_only]
+    launch.gpus.extend(sorted(gpus, key=lambda gpu: gpu.index))

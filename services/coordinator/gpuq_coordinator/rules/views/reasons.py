@@ -1,0 +1,262 @@
+"""Says why a job waits: a code, and a sentence with numbers."""
+
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
+
+from gpuq_coordinator.rules.lifecycle import queue
+from gpuq_coordinator.rules.model.lanes import MEMORY_SLACK, Needs
+from gpuq_coordinator.rules.model.records import FINAL, seconds_of
+from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.worker import Worker
+from gpuq_coordinator.rules.scheduler import placement
+from gpuq_sdk import features
+from gpuq_sdk.contract import WORKDIR
+from gpuq_sdk.units import format_duration, format_ids, format_size, plural
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1 import worker_service_pb2 as wire
+from gpuq_sdk.v1.records_pb2 import JobRecord
+
+Explanation = tuple[pb.Reason.ValueType, str]
+
+
+class Memo(dict[object, Explanation]):
+    """The explanations that the jobs of one listing share, so that each is worked out once."""
+
+    def __init__(self) -> None:
+        self.first_in_line: dict[Worker, int] = {}
+
+
+def explain(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation:
+    if job.state in FINAL:
+        return job.reason, job.message
+    if job.state != pb.JOB_STATE_QUEUED:
+        return _explain_open(state, now, job)
+    needs, submission = state.queue.ready_needs(job, state.submission(job)), state.submission(job)
+    if needs is None:
+        return _explain_hold(state, now, job, memo)
+    is_throttled = 0 < submission.record.max_parallel <= submission.running
+    key = needs, submission.running if is_throttled else 0
+    if key not in memo:
+        memo[key] = _explain_ready(state, *key)
+    worker = state.workers.get(job.target)
+    if worker is not None and memo[key][0] == pb.REASON_WORKERS_BUSY:
+        if worker not in memo.first_in_line:
+            memo.first_in_line[worker] = placement.first_in_line(state, worker)
+        if (first := memo.first_in_line[worker]) not in (0, job.id):
+            ahead = plural(max(state.queue.pinned[job.target].index(job.id), 1), "job")
+            return pb.REASON_IN_LINE, f"behind {ahead} pinned to {worker.name}; job {first} is next"
+    return memo[key]
+
+
+def unmet(state: State, needs: Needs) -> str:
+    """What no present worker offers, or "" if some could run the job."""
+    plain = needs.gpus <= 1 and not (needs.target or needs.disk)
+    # Usually some worker fits, and then the search ends at the first that does.
+    if plain and any(not w.lost and needs.met_by(w.shape) for w in state.workers.present):
+        return ""
+    pool = [worker for worker in state.workers.present if not worker.lost]
+    if needs.target:
+        known = state.workers.of_target(needs.target)
+        if not known:
+            hint = nearest(needs.target, [*state.workers, *state.workers.nodes])
+            return f"no worker or node is named {needs.target}{hint}"
+        if all(worker.lost for worker in known):
+            return (
+                f"pinned to {needs.target}, which is lost; to move its jobs, run "
+                f"`gpuqctl update --on {needs.target} --worker OTHER`"
+            )
+        pool = [
+            w
+            for w in (state.workers.nodes[known[0].node] if needs.gpus > 1 else known)
+            if not w.lost
+        ]
+        if needs.gpus > 1 and len(known) == 1 and (alone := unmet(state, needs._replace(gpus=1))):
+            return alone
+    if not pool:
+        return "no worker is connected"
+    for passes, complaint in _tests(needs):
+        left = [worker for worker in pool if passes(worker)]
+        if not left:
+            return complaint(pool)
+        pool = left
+    largest = max(len(peers) for peers in _by_node(pool).values())
+    if largest < needs.gpus:
+        return f"needs {needs.gpus} GPUs on one node; the most that fit on any is {largest}"
+    return ""
+
+
+_Test = tuple[Callable[[Worker], bool], Callable[[list[Worker]], str]]
+
+
+def _tests(needs: Needs) -> Iterable[_Test]:
+    """Each need as a test of a worker, with what to say about the workers if none passes it."""
+
+    def at_least(wanted: int, what: str, has: Callable[[Worker], int], slack: float) -> _Test:
+        return (
+            lambda worker: has(worker) >= wanted * slack,
+            lambda pool: (
+                f"needs {format_size(wanted)} of {what}; the largest of "
+                f"{plural(len(pool), 'worker')} has {format_size(max(map(has, pool)))}"
+            ),
+        )
+
+    def member(name: str) -> _Test:
+        return (
+            lambda worker: name in worker.shape.classes,
+            lambda pool: (
+                f"needs class {name}, and none of {plural(len(pool), 'worker')} is in it"
+                + nearest(name, {each for worker in pool for each in worker.shape.classes})
+            ),
+        )
+
+    yield from map(member, needs.classes)
+    yield (
+        lambda worker: not (needs.gpus and worker.shape.cpu_only),
+        lambda pool: (
+            f"needs {plural(needs.gpus, 'GPU')}, and none of {plural(len(pool), 'worker')} has one"
+        ),
+    )
+    yield (
+        lambda worker: not (needs.gpus > 1 and worker.shape.is_mig),
+        lambda pool: f"needs {needs.gpus} GPUs, and CUDA cannot join MIG instances in one job",
+    )
+    yield at_least(needs.vram, "GPU memory", lambda w: w.shape.vram, MEMORY_SLACK)
+    yield at_least(needs.ram, "RAM", lambda w: w.shape.ram, MEMORY_SLACK)
+    yield at_least(needs.disk, "free disk", lambda w: w.readings.disk_free_bytes, 1)
+    yield (
+        lambda worker: needs._replace(features=frozenset()).met_by(worker.shape),
+        lambda pool: f"user {needs.user} is allowed on none of {plural(len(pool), 'worker')}",
+    )
+    yield (
+        lambda worker: needs.met_by(worker.shape),
+        lambda pool: (
+            "needs a newer worker, for "
+            f"{features.describe(needs.features.intersection(pool[0].shape.lacks))}; upgrade "
+            f"gpuqctl on a node such as {pool[0].node}, and restart its workers"
+        ),
+    )
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    matches = get_close_matches(name, sorted(names), n=1, cutoff=0.5)
+    return f" (did you mean {matches[0]}?)" if matches else ""
+
+
+def _by_node(pool: Iterable[Worker]) -> dict[str, list[Worker]]:
+    nodes: dict[str, list[Worker]] = {}
+    for worker in pool:
+        nodes.setdefault(worker.node, []).append(worker)
+    return nodes
+
+
+def _explain_open(state: State, now: float, job: JobRecord) -> Explanation:
+    run = state.runs[job.id]
+    worker = run.workers[0]
+    if worker.lost:
+        silence = format_duration(now - worker.heard_at)
+        return pb.REASON_WORKER_LOST, f"{worker.name} has been silent for {silence}"
+    if job.state == pb.JOB_STATE_PENDING_REVIEW:
+        waited = now - seconds_of(job.attempts[-1].started_at)
+        limit = format_duration(worker.record.info.approval_timeout_seconds - waited)
+        return pb.REASON_AWAITING_APPROVAL, (
+            f"the owner of {worker.name} has {limit} left to run `gpuqctl approve {job.id}`"
+        )
+    if run.released:
+        return pb.REASON_UPLOADING, "its output and log are being stored"
+    if job.stop or run.phase == wire.PHASE_STOPPING:
+        return pb.REASON_STOPPING, job.attempts[-1].message or "its processes are being stopped"
+    if run.phase == wire.PHASE_PREPARING:
+        return (
+            pb.REASON_PREPARING,
+            "fetching its checkpoint and inputs, and setting up its environment",
+        )
+    return pb.REASON_UNSPECIFIED, ""
+
+
+def _explain_hold(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation:
+    reason, submission = queue.hold(state, now, job), state.submission(job)
+    if reason == pb.REASON_AWAITING_UPLOAD:
+        names = [n if n != WORKDIR else "the workdir" for n in sorted(submission.record.awaited)]
+        return reason, f"waits for {plural(len(names), 'upload')}: {', '.join(names)}"
+    if reason == pb.REASON_DEPENDENCY:
+        if not submission.pending:
+            return reason, f"waits for job {job.previous}"
+        if submission not in memo:
+            memo[submission] = reason, f"waits for {format_ids(list(submission.pending))}"
+        return memo[submission]
+    pause = format_duration(job.not_before - now)
+    if job.faulty_node:
+        return pb.REASON_BACKOFF, f"starts again in {pause}; {job.attempts[-1].message}"
+    if job.attempts and job.attempts[-1].outcome == pb.OUTCOME_LOST:
+        return pb.REASON_BACKOFF, f"waits {pause} more, in case its last copy still runs"
+    retries = submission.record.spec.retries
+    return pb.REASON_BACKOFF, f"retry {job.failures} of {retries} is due in {pause}"
+
+
+def _explain_ready(state: State, needs: Needs, running_at_limit: int) -> Explanation:
+    """`running_at_limit` counts the running jobs of a sweep that is at its --max-parallel."""
+    pinned = state.workers.of_target(needs.target)
+    if missing := unmet(state, needs):
+        if needs.features and not unmet(state, needs._replace(features=frozenset())):
+            return pb.REASON_NEEDS_NEWER_WORKER, missing
+        lost = pinned and all(worker.lost for worker in pinned)
+        return pb.REASON_WORKER_LOST if lost else pb.REASON_NO_MATCHING_WORKER, missing
+    if running_at_limit:
+        running = plural(running_at_limit, "job")
+        return pb.REASON_MAX_PARALLEL, f"its sweep runs {running}, which is its --max-parallel"
+    pool = (
+        pinned if needs.gpus <= 1 else [w for n in pinned[:1] for w in state.workers.nodes[n.node]]
+    )
+    fitting = [w for w in pool or state.workers.present if not w.lost and w.fits(needs)]
+    most = max(map(len, _by_node(fitting).values()), default=0)
+    if most < max(needs.gpus, 1) or needs.target in needs.rejected_by:
+        return pb.REASON_REJECTED, (
+            f"rejected by {', '.join(needs.rejected_by[:5])}, and too few other workers fit; "
+            "`gpuqctl update` with --worker or --class offers it again"
+        )
+    usable = [worker for worker in fitting if worker.usable]
+    groups = [group for group in _by_node(usable).values() if len(group) >= needs.gpus]
+    if not groups or (len(pinned) == 1 and not pinned[0].usable):
+        return _explain_unusable(fitting)
+    if needs.gpus > 1:
+        group = max(groups, key=lambda group: sum(map(state.workers.is_idle, group)))
+        free = sum(map(state.workers.is_idle, group))
+        return pb.REASON_WORKERS_BUSY, (
+            f"needs {needs.gpus} GPUs on one node; {group[0].node} has {free} free"
+            + _held_by(state, needs, group, ", the rest held by ")
+        )
+    if len(usable) == 1:
+        which = "the 1 worker that fits is"
+    else:
+        which = f"all {len(usable):,} workers that fit are"
+    return pb.REASON_WORKERS_BUSY, f"{which} busy{_held_by(state, needs, usable, ' with ')}"
+
+
+def _held_by(state: State, needs: Needs, workers: list[Worker], lead_in: str) -> str:
+    running = [job_id for worker in workers for job_id in worker.on_gpu]
+    text = lead_in + format_ids(running) if running else ""
+    holders = (state.workers.reservations.get(worker.node) for worker in workers)
+    if kept := [lane.jobs[0] for lane in holders if lane is not None and lane.needs != needs]:
+        text += f"; free GPUs are kept for {format_ids(kept)}"
+    lane = state.lanes.by_needs[needs]
+    if lane.vacating:
+        text += f"; {plural(len(lane.vacating), 'GPU')} being vacated for it"
+    return text
+
+
+def _explain_unusable(fitting: list[Worker]) -> Explanation:
+    stuck = [worker for worker in fitting if not worker.usable]
+    worker = next(
+        (worker for worker in stuck if worker.occupied), stuck[0] if stuck else fitting[0]
+    )
+    count = f"of {plural(len(fitting), 'suitable worker')}, {len(stuck)} cannot take it"
+    if worker.occupied:
+        return pb.REASON_GPU_OCCUPIED, f"{count}; {worker.name} is occupied: {worker.occupied}"
+    trouble = worker.unhealthy or worker.quarantine_reason
+    if trouble:
+        how = f"unhealthy: {trouble}"
+    elif worker.drained:
+        how = "drained"
+    else:
+        how = "out of touch"
+    return pb.REASON_WORKERS_UNAVAILABLE, f"{count}; {worker.name} is {how}"

@@ -1,1 +1,0 @@
-"""The object store: signed URLs, logs and the collection of garbage."""

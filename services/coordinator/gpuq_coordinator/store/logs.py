@@ -1,0 +1,180 @@
+"""Attempts' logs in the store, as blocks of a fixed size of which only the last one grows.
+
+A block's key ends in its length, so a PUT that timed out and lands late cannot shorten the log.
+The last block of a live log is also kept in memory, where followers read it.
+"""
+
+import asyncio
+import logging
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpuq_coordinator.store.bucket import Store
+from gpuq_host import clock
+from gpuq_sdk.contract import LOG_BLOCK
+from gpuq_sdk.errors import LimitError, UnavailableError
+from gpuq_sdk.units import GIB, MIB
+from gpuq_sdk.v1.records_pb2 import JobRecord
+
+log = logging.getLogger(__name__)
+
+MAX_LOG = GIB + MIB
+MAX_LINE = MIB
+MAX_TAIL = 16 * MIB
+KEPT_BYTES = 64 * MIB
+# Any beyond these stay in the store until their job is removed.
+MAX_SUPERSEDED = 100_000
+IDLE_SECONDS = 30
+FLUSH_SECONDS = 6
+
+
+class LogId(NamedTuple):
+    """Names one attempt's log in the store."""
+
+    area: str
+    attempt: str
+
+    @classmethod
+    def of(cls, job: JobRecord, number: int) -> "LogId":
+        # With the time, since after a backup is restored an attempt's number is given out again.
+        return cls(job.area, f"{number}-{job.attempts[number - 1].started_at.seconds}")
+
+    @property
+    def prefix(self) -> str:
+        return f"jobs/{self.area}/logs/{self.attempt}/"
+
+    def key(self, block: int, length: int) -> str:
+        return f"{self.prefix}{block:06}-{length}"
+
+
+@dataclass
+class _End:
+    """A log's last block."""
+
+    block: int = 0
+    data: bytearray = field(default_factory=bytearray)
+    stored: int = 0
+    used_at: float = 0
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def size(self) -> int:
+        return self.block * LOG_BLOCK + len(self.data)
+
+
+class Logs:
+    """Appends to logs and reads them. Appending the same bytes twice changes nothing."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._ends: dict[LogId, _End] = {}
+        self.superseded: set[str] = set()
+        """The keys of blocks that a longer one has replaced, for the collector to delete."""
+
+    async def append(self, log_id: LogId, offset: int, data: bytes, store: bool) -> int:
+        """Adds what is new of these bytes, and returns the log's size."""
+        if offset + len(data) > MAX_LOG or len(data) > LOG_BLOCK:
+            raise LimitError("a log takes 256 KiB a call, and 1 GiB an attempt")
+        end = await self._end(log_id, is_new=offset == 0 and bool(data))
+        async with end.lock:
+            fresh = data[end.size - offset :] if offset <= end.size else b""
+            while fresh or len(end.data) == LOG_BLOCK:
+                room = LOG_BLOCK - len(end.data)
+                end.data += fresh[:room]
+                fresh = fresh[room:]
+                if len(end.data) == LOG_BLOCK:
+                    await self._flush(log_id, end)
+                    end.block, end.data, end.stored = end.block + 1, bytearray(), 0
+            if store:
+                await self._flush(log_id, end)
+            return end.size
+
+    async def size(self, log_id: LogId) -> int:
+        return (await self._end(log_id)).size
+
+    async def read(self, log_id: LogId, offset: int) -> bytes:
+        """The bytes from `offset` to the end of their block; none at the end of the log."""
+        end = await self._end(log_id)
+        block, start = divmod(offset, LOG_BLOCK)
+        if block >= end.block:
+            return bytes(end.data[start:]) if block == end.block else b""
+        data = await self._store.run(self._store.get, log_id.key(block, LOG_BLOCK))
+        if data is None:
+            data = b"\n[gpuq: this part of the log is missing from the store]".ljust(LOG_BLOCK)
+        return data[start:]
+
+    async def tail(self, log_id: LogId, size: int, count: int) -> list[bytes]:
+        """The last lines of the first `size` bytes, each as it was last drawn."""
+        lines: list[bytes] = []
+        head, total = b"", 0
+        while size and len(lines) < count and total < MAX_TAIL:
+            start = (size - 1) // LOG_BLOCK * LOG_BLOCK
+            text = (await self.read(log_id, start))[: size - start] + head
+            size = start
+            parts = text.split(b"\n")
+            whole = [part + b"\n" for part in parts[:-1]]
+            if parts[-1]:
+                whole.append(parts[-1])
+            head = whole[0][-MAX_LINE:]
+            lines[:0] = drawn = [_last_drawing(line) for line in whole[1:]]
+            total += sum(map(len, drawn))
+            if len(lines) + 1 == count and _last_drawing(head) != head:
+                break
+        return [*([_last_drawing(head)] if head else []), *lines][-count:] if count else []
+
+    async def run(self) -> None:
+        """Stores what a lost worker left in memory, and bounds that memory."""
+        while True:
+            await asyncio.sleep(1)
+            excess = sum(len(end.data) for end in self._ends.values()) - KEPT_BYTES
+            for log_id, end in sorted(self._ends.items(), key=lambda item: item[1].used_at):
+                idle = clock.now() - end.used_at
+                if end.lock.locked():
+                    continue
+                if end.stored < len(end.data) and idle > FLUSH_SECONDS:
+                    try:
+                        await self.append(log_id, end.size, b"", store=True)
+                    except UnavailableError as error:
+                        log.debug("a log's end is not stored yet: %s", error)
+                elif end.stored == len(end.data) and (idle > IDLE_SECONDS or excess > 0):
+                    self._ends.pop(log_id, None)
+                    excess -= len(end.data)
+
+    def drop(self, area: str) -> None:
+        self._ends = {log_id: end for log_id, end in self._ends.items() if log_id.area != area}
+
+    async def _end(self, log_id: LogId, is_new: bool = False) -> _End:
+        if log_id not in self._ends:
+            loaded = _End() if is_new else await self._store.run(self._load, log_id)
+            self._ends.setdefault(log_id, loaded)
+        end = self._ends[log_id]
+        end.used_at = clock.now()
+        return end
+
+    def _load(self, log_id: LogId) -> _End:
+        names = (name.partition("-") for name in self._store.sizes(log_id.prefix))
+        block, length = max(
+            ((int(block), int(length)) for block, _, length in names), default=(0, 0)
+        )
+        if length == 0:
+            return _End(block)
+        if length == LOG_BLOCK:
+            return _End(block + 1)
+        data = self._store.get(log_id.key(block, length))
+        if data is None:
+            raise UnavailableError("the log grew while it was being read; try again")
+        return _End(block, bytearray(data), length)
+
+    async def _flush(self, log_id: LogId, end: _End) -> None:
+        if end.stored == len(end.data):
+            return
+        shorter, data = end.stored, bytes(end.data)
+        await self._store.run(self._store.put, log_id.key(end.block, len(data)), data)
+        end.stored = len(data)
+        if shorter and len(self.superseded) < MAX_SUPERSEDED:
+            self.superseded.add(log_id.key(end.block, shorter))
+
+
+def _last_drawing(line: bytes) -> bytes:
+    body = line.rstrip(b"\r\n")
+    return line[body.rfind(b"\r") + 1 :]

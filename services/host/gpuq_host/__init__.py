@@ -1,0 +1,1 @@
+"""What gpuq's programs share and its users do not need: flags, logging, exit codes, supervision."""

@@ -1,0 +1,337 @@
+"""One worker: it holds the attempts that the coordinator says it should, and reports them."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import os
+import platform
+import secrets
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuq_host.program import REFUSED, complain
+from gpuq_sdk import features
+from gpuq_sdk.connection import Connection, Route
+from gpuq_sdk.contract import WORKER_PROTOCOLS
+from gpuq_sdk.errors import GpuqError
+from gpuq_sdk.files import write_private
+from gpuq_sdk.snapshot.http import Http
+from gpuq_sdk.v1 import worker_service_pb2 as wire
+from gpuq_sdk.v1.fleet_pb2 import Gpu, Join, Readings, WorkerInfo
+from gpuq_sdk.v1.job_pb2 import OUTCOME_INTERRUPTED
+from gpuq_worker.agent.stream import Stream
+from gpuq_worker.attempt.driver import Attempt
+from gpuq_worker.keeper.clock import now
+from gpuq_worker.node.cache import Cache
+from gpuq_worker.node.folders import Folders
+from gpuq_worker.node.gpu import model_class
+from gpuq_worker.node.health import Health
+from gpuq_worker.node.python.interpreter import inherited
+from gpuq_worker.node.python.node_python import NodePython
+from gpuq_worker.node.state_folder import Node, ram_bytes
+from gpuq_worker.prepare.inputs import Prefetcher
+from gpuq_worker.resources import Resources
+from gpuq_worker.runtime.keeper_client import KeeperClient
+
+log = logging.getLogger(__name__)
+
+CHORE_SECONDS = 1.0
+CLEAN_UP_SECONDS = 10
+MAX_CACHED = 64
+STORE_WAIT_TTLS = 4
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The flags of one worker."""
+
+    name: str
+    node_name: str
+    gpu: Gpu | None
+    join: Join
+    through_tunnel: bool
+    classes: list[str]
+    allowed_users: list[str]
+    approval_timeout: float
+    python: str
+    cache_size: int
+    exit_when_idle: float
+    ignore_occupied: bool
+
+
+class Agent:
+    """Makes the attempts that it holds match the coordinator's last assignments, and reports every
+    change.
+    """
+
+    def __init__(self, settings: Settings, node: Node) -> None:
+        self._settings, self._folder = settings, node.worker_dir(settings.name)
+        join = settings.join
+        route = Route(list(join.addresses), follow_leader=not settings.through_tunnel)
+        connection = Connection(join, ping_seconds=15, route=route)
+        self._cluster_file, self._joined_file = self._folder / "cluster", self._folder / "joined"
+        self._cluster_id = _read_if_present(self._cluster_file)
+        self._join_digest = hashlib.sha256(join.ca + join.token.encode()).hexdigest()
+        has_joined = _read_if_present(self._joined_file) == self._join_digest
+        self._stream = Stream(join, route, self, self._cluster_id if has_joined else "")
+        folders = Folders(node, self._folder / "spare")
+        self._resources = Resources(
+            name=settings.name,
+            node=node,
+            attempts=self._folder / "attempts",
+            folders=folders,
+            cache=Cache(node, settings.cache_size),
+            keeper=KeeperClient(node.root, node.run_dir),
+            health=Health(
+                node,
+                settings.gpu,
+                connection,
+                lambda: self._stream.report(urgent=True),
+                settings.ignore_occupied,
+            ),
+            connection=connection,
+            http=Http(join.store_address),
+            python=NodePython(settings.python, self._folder / "python", folders.discard),
+            job_env=inherited(),
+            report=self._on_change,
+        )
+        self._resources.attempts.mkdir(exist_ok=True)
+        self._prefetcher = Prefetcher(self._resources)
+        self._process_id = secrets.token_hex(8)
+        self._attempts: dict[tuple[int, int], Attempt] = {}
+        self._reserved: set[int] = set()
+        """Jobs that have this GPU without running here: in review, or led by a neighbour."""
+        self._revision = self._sequence = self._cache_count = 0
+        self._cached: list[bytes] = []
+        self._busy_at = now()
+        self._leaving = asyncio.Event()
+        self._group = asyncio.TaskGroup()
+
+    async def run(self) -> None:
+        loop, resources = asyncio.get_running_loop(), self._resources
+        loop.set_default_executor(ThreadPoolExecutor(32))
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._on_signal, number)
+        async with self._group as group:
+            group.create_task(resources.keeper.keep_alive())
+            await resources.keeper.ready.wait()
+            await resources.health.check_node()
+            for folder in resources.attempts.iterdir():
+                job_id, generation = map(int, folder.name.split("."))
+                self._hold(
+                    Attempt(resources, wire.Fence(job_id=job_id, generation=generation), None)
+                )
+            chores = (
+                resources.health.watch_node,
+                resources.health.watch_store,
+                resources.folders.run,
+            )
+            for chore in (*chores, self._prefetcher.run, self._do_chores):
+                group.create_task(chore())
+            await self._stay(group.create_task(self._converse()))
+            await asyncio.wait(
+                [group.create_task(self._await_clean_up())], timeout=CLEAN_UP_SECONDS
+            )
+            log.info("stopped")
+            # Threads may still wait for a store that is away; what they hold is safe on disk.
+            os._exit(0)
+
+    async def _converse(self) -> None:
+        try:
+            await self._stream.run()
+        except GpuqError as refusal:
+            complain(refusal)
+            os._exit(REFUSED)  # The keeper kills whatever runs.
+
+    async def _await_clean_up(self) -> None:
+        for attempt in [each for each in self._attempts.values() if each.gone]:
+            await attempt.removed.wait()
+        await asyncio.to_thread(self._resources.node.empty_trash)
+
+    def hello(self) -> wire.Hello:
+        settings = self._settings
+        model = [model_class(settings.gpu.model)] if settings.gpu else []
+        info = WorkerInfo(
+            name=settings.name,
+            node=settings.node_name,
+            gpu=settings.gpu,
+            classes=sorted({*model, platform.machine().lower(), *settings.classes}),
+            ram_bytes=ram_bytes(),
+            approval_timeout_seconds=settings.approval_timeout,
+            allowed_users=settings.allowed_users,
+            pid=os.getpid(),
+            features=sorted(features.OF_WORKERS),
+        )
+        return wire.Hello(
+            protocol=WORKER_PROTOCOLS[0],
+            newest_protocol=WORKER_PROTOCOLS[-1],
+            cluster_id=self._cluster_id,
+            process_id=self._process_id,
+            node_id=self._resources.node.id,
+            info=info,
+            report=self.report(),
+            readings=self.readings(),
+        )
+
+    def report(self) -> wire.Report:
+        self._sequence += 1
+        if (count := self._resources.cache.handed_out) != self._cache_count:
+            self._cached, self._cache_count = self._resources.cache.inputs()[:MAX_CACHED], count
+        return wire.Report(
+            sequence=self._sequence,
+            attempts=[attempt.report() for attempt in self._held()],
+            unhealthy=self._resources.health.fault,
+            occupied=self._resources.health.occupied,
+            leaving=self._leaving.is_set(),
+            cached=self._cached,
+        )
+
+    def readings(self) -> Readings:
+        return self._resources.health.readings()
+
+    def on_welcome(self, welcome: wire.Welcome) -> None:
+        self._resources.features = frozenset(welcome.features)
+        if _read_if_present(self._joined_file) != self._join_digest:
+            with suppress(OSError):  # Without it, only a restart is less patient with a refusal.
+                write_private(self._joined_file, self._join_digest)
+        if welcome.cluster_id == self._cluster_id:
+            return
+        # This is another cluster, or one restored from a backup, where the same ids mean other jobs.
+        for attempt in self._held():
+            attempt.drop()
+        self._cluster_id, self._revision = welcome.cluster_id, 0
+        write_private(self._cluster_file, welcome.cluster_id)
+
+    def on_assignments(self, message: wire.Assignments) -> None:
+        if message.revision < self._revision:
+            return
+        self._revision = message.revision
+        wanted = {(a.fence.job_id, a.fence.generation): a for a in message.assignments}
+        for key, attempt in self._attempts.items():
+            if key not in wanted:
+                attempt.drop()
+        reserved = set()
+        for key, assignment in wanted.items():
+            older = self._attempts.get(key)
+            if assignment.HasField("launch") and (older is None or older.gone):
+                attempt = Attempt(
+                    self._resources, assignment.fence, assignment.launch, message.revision
+                )
+                self._hold(attempt, after=older)
+                if self._leaving.is_set():
+                    attempt.stop(OUTCOME_INTERRUPTED)
+            if key in self._attempts:
+                self._attempts[key].update(assignment)
+            else:
+                reserved.add(key[0])
+                if assignment.in_review and key[0] not in self._reserved:
+                    log.warning(
+                        "job %d awaits your review; see `gpuqctl reviews`",
+                        key[0],
+                        extra={"job": key[0], "attempt": key[1]},
+                    )
+        self._reserved = reserved
+        self._prefetcher.want(message.next)
+        self._note_use()
+
+    def on_acknowledged(self, sent_at: float) -> None:
+        self._resources.acknowledged_at = max(self._resources.acknowledged_at, sent_at)
+        for attempt in self._held():
+            attempt.note_acknowledgement()
+
+    def _held(self) -> list[Attempt]:
+        return [attempt for attempt in self._attempts.values() if not attempt.gone]
+
+    def _hold(self, attempt: Attempt, after: Attempt | None = None) -> None:
+        key = attempt.fence.job_id, attempt.fence.generation
+
+        async def live() -> None:
+            if after is not None:  # The earlier one has the same folder, which must be gone first.
+                await after.removed.wait()
+            await attempt.live()
+            if self._attempts[key] is attempt:
+                del self._attempts[key]
+
+        self._attempts[key] = attempt
+        self._group.create_task(live())
+        self._on_change(urgent=False)
+
+    def _on_change(self, *, urgent: bool) -> None:
+        self._busy_at = now()
+        self._note_use()
+        self._stream.report(urgent=urgent)
+
+    def _note_use(self) -> None:
+        self._resources.health.set_in_use(
+            bool(self._reserved) or any(a.uses_gpu for a in self._held())
+        )
+
+    def _on_signal(self, number: int) -> None:
+        if self._leaving.is_set() and number == signal.SIGINT:
+            log.warning("exiting at once; the keeper kills what still runs")
+            os._exit(128 + number)
+        self._leave("asked to stop")
+
+    def _leave(self, why: str) -> None:
+        if not self._leaving.is_set():
+            log.info("%s; handing back what runs here", why)
+            self._leaving.set()
+            for attempt in self._held():
+                attempt.stop(OUTCOME_INTERRUPTED)
+            self._stream.report(urgent=True)
+
+    async def _stay(self, stream: asyncio.Task[None]) -> None:
+        """Waits until the worker is asked to leave and has handed back its jobs.
+
+        If the coordinator or the store stays away, it gives up, and leaves results on disk for the
+        next start.
+        """
+        await self._leaving.wait()
+        heard_at = now()
+        while not stream.done():
+            held = self._held()
+            stuck = [
+                a for a in held if a.store_trouble.seconds > STORE_WAIT_TTLS * self._stream.ttl
+            ]
+            if stuck and not any(attempt.uses_gpu for attempt in held):
+                log.warning(
+                    "leaving %s on disk for the next start, since the store is away", stuck[0]
+                )
+                return
+            if self._stream.connected or any(attempt.uses_gpu for attempt in held):
+                heard_at = now()
+            elif not held or now() - heard_at > 2 * self._stream.ttl:
+                return
+            await asyncio.wait([stream], timeout=0.1)
+
+    async def _do_chores(self) -> None:
+        resources, published = self._resources, None
+        while True:
+            idle = not (self._held() or self._reserved)
+            if not idle:
+                self._busy_at = now()
+            elif 0 < self._settings.exit_when_idle <= now() - self._busy_at:
+                self._leave("idle for long enough")
+            status = {
+                "pid": os.getpid(),
+                "connected": self._stream.connected,
+                "complaint": self._stream.complaint,
+                "idle_since": self._busy_at if idle else None,
+            }
+            if status != published:
+                with suppress(OSError):  # On a full disk, the supervisor reads the one before.
+                    (self._folder / "status.new").write_text(json.dumps(status))
+                    (self._folder / "status.new").rename(self._folder / "status")
+                    published = status
+            if (cached := resources.cache.inputs()[:MAX_CACHED]) != self._cached:
+                self._cached = cached
+                self._stream.report(urgent=False)
+            await asyncio.sleep(CHORE_SECONDS if self._stream.connected else CHORE_SECONDS / 10)
+
+
+def _read_if_present(file: Path) -> str:
+    return file.read_text() if file.exists() else ""

@@ -1,0 +1,1 @@
+"""What belongs to the machine: its state folder, cache, GPUs, health and Python."""

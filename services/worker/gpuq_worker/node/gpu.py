@@ -1,0 +1,211 @@
+"""Reads GPUs through NVML. Any call may hang, and any field may be unsupported."""
+
+import os
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pynvml
+
+from gpuq_sdk.contract import MIG_PREFIX
+from gpuq_sdk.errors import StateError
+from gpuq_sdk.units import GIB, format_size
+from gpuq_sdk.v1.fleet_pb2 import Gpu
+from gpuq_worker.node.state_folder import ram_bytes
+
+T = TypeVar("T")
+HANG_SECONDS = 5
+FOREIGN_MEMORY = GIB
+FOREIGN_LOAD = 15
+# NVML gives MIG instances no index, so those of GPU 0 get 100, 101 and so on.
+MIG_STRIDE = 100
+_UNSUPPORTED = (
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,  # A MIG instance answers so about its card's sensors.
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+)
+_NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_OF_ONE_GPU = (
+    pynvml.NVML_ERROR_GPU_IS_LOST,
+    pynvml.NVML_ERROR_UNKNOWN,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+)
+_BRANDS = {"nvidia", "geforce", "tesla", "quadro"}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One look at a GPU. None stands for a value that it does not report."""
+
+    utilization: int | None = None
+    memory_used: int | None = None
+    temperature: int | None = None
+    processes: int = 0
+    """Their ids are the host's, which mean nothing in a container, so they are only counted."""
+    fault: str = ""
+
+    @property
+    def use(self) -> str:
+        """What shows that the GPU is in use, if anything."""
+        signs = []
+        if self.processes:
+            signs.append(f"{self.processes} other process(es)")
+        if (self.memory_used or 0) > FOREIGN_MEMORY:
+            signs.append(f"{format_size(self.memory_used or 0)} of memory in use")
+        if (self.utilization or 0) >= FOREIGN_LOAD:
+            signs.append(f"{self.utilization}% load")
+        return ", ".join(signs)
+
+
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """In a thread that can be left behind, since a hung driver never lets go of it."""
+    future: Future[T] = Future()
+
+    def work() -> None:
+        future.set_running_or_notify_cancel()
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="nvml", daemon=True).start()
+    return future
+
+
+def discover() -> list[Gpu]:
+    """All GPUs, in PCI bus order; none on a machine without a driver."""
+    try:
+        return in_background(_discover).result(4 * HANG_SECONDS)
+    except TimeoutError:
+        raise StateError("NVML does not answer; check the driver with nvidia-smi") from None
+    except pynvml.NVMLError as error:
+        if error.value in _NO_DRIVER:
+            return []
+        raise StateError(f"NVML failed ({error}); check the driver with nvidia-smi") from None
+
+
+def visible(gpus: list[Gpu]) -> list[Gpu]:
+    """Those that this process's own CUDA_VISIBLE_DEVICES leaves it."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return gpus
+    words = [word.strip() for word in listed.split(",")]
+    uuids = tuple(word for word in words if word.startswith(("GPU-", MIG_PREFIX)))
+    return [gpu for gpu in gpus if str(_card_of(gpu)) in words or gpu.uuid.startswith(uuids)]
+
+
+def _card_of(gpu: Gpu) -> int:
+    return gpu.index // MIG_STRIDE - 1 if gpu.uuid.startswith(MIG_PREFIX) else gpu.index
+
+
+def cuda_name(gpu: Gpu) -> str:
+    """What stands for it in CUDA_VISIBLE_DEVICES."""
+    return gpu.uuid if gpu.uuid.startswith(MIG_PREFIX) else str(gpu.index)
+
+
+def model_class(model: str) -> str:
+    """h100 for "NVIDIA H100 80GB HBM3", a100 for "NVIDIA A100-SXM4-40GB", rtx4090, rtx3080ti."""
+    words = [word for word in re.findall(r"[a-z0-9]+", model.lower()) if word not in _BRANDS]
+    number = next((i for i, word in enumerate(words) if re.search(r"\d", word)), len(words))
+    suffixes = [word for word in words[number + 1 : number + 3] if word in ("ti", "super", "ada")]
+    return "".join([*words[: number + 1], *suffixes]) or "gpu"
+
+
+def read(gpu: Gpu) -> Reading:
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+        load, memory = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle), _memory(handle)
+        kinds = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
+        ecc_errors = _optional(pynvml.nvmlDeviceGetTotalEccErrors, handle, *kinds)
+        return Reading(
+            utilization=load.gpu if load else None,
+            memory_used=memory.used if memory else None,
+            temperature=_temperature(handle),
+            processes=_count_compute_processes(handle),
+            fault=f"the GPU has {ecc_errors} uncorrectable ECC errors; reset it"
+            if ecc_errors
+            else "",
+        )
+    except pynvml.NVMLError as error:
+        return Reading(fault=f"NVML cannot read the GPU ({error}); check it with nvidia-smi")
+
+
+def _discover() -> list[Gpu]:
+    pynvml.nvmlInit()
+    found = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            found += (
+                _mig_instances(index, handle) if _is_split(handle) else [_describe(index, handle)]
+            )
+        except pynvml.NVMLError as error:
+            # One GPU that is lost or forbidden must not take its neighbours out of service.
+            if error.value not in _OF_ONE_GPU:
+                raise
+    return found
+
+
+def _describe(index: int, handle: Any) -> Gpu:
+    memory = _memory(handle)
+    return Gpu(
+        index=index,
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        model=pynvml.nvmlDeviceGetName(handle),
+        # A GPU that reports no memory, like the GB10, shares the system's.
+        memory_bytes=memory.total if memory else ram_bytes(),
+    )
+
+
+def _is_split(handle: Any) -> bool:
+    modes = _optional(pynvml.nvmlDeviceGetMigMode, handle)
+    return bool(modes) and modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+
+
+def _mig_instances(index: int, handle: Any) -> list[Gpu]:
+    found = []
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        try:
+            instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
+        except pynvml.NVMLError as error:
+            if error.value not in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_NO_PERMISSION):
+                raise
+        else:
+            found.append(_describe(MIG_STRIDE * (index + 1) + slot, instance))
+    return found
+
+
+def _temperature(handle: Any) -> int | None:
+    """Older drivers lack the first call, and CUDA 14 is to drop the second."""
+    for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"):
+        call = getattr(pynvml, name, None)
+        if call and (degrees := _optional(call, handle, pynvml.NVML_TEMPERATURE_GPU)) is not None:
+            return int(degrees)
+    return None
+
+
+def _count_compute_processes(handle: Any) -> int:
+    """One that also draws is part of a desktop, and counts only by its memory and load."""
+    computing = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
+    drawing = computing and _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle)
+    # A container sees the id 0 for each process outside it, and cannot match those.
+    desktop = {process.pid for process in drawing or () if process.pid}
+    return sum(process.pid not in desktop for process in computing)
+
+
+def _memory(handle: Any) -> Any:
+    # The first version counts what the driver reserves as used, up to a gigabyte on a large card.
+    newer = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    return newer or _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+
+
+def _optional(call: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return call(*args)
+    except pynvml.NVMLError as error:
+        if error.value in _UNSUPPORTED:
+            return None
+        raise

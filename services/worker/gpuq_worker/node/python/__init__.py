@@ -1,0 +1,1 @@
+"""The node's own Python, and the thin environment that each job gets on top of a Python."""

@@ -1,0 +1,79 @@
+"""The node's own Python, as jobs without --requirements get it."""
+
+import os
+import secrets
+import shlex
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuq_sdk.files import remove_tree, write_private
+from gpuq_worker.node.python import interpreter, layer
+from gpuq_worker.node.python.interpreter import Interpreter
+from gpuq_worker.node.python.layer import Environment
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A layer that has been made, and how to tell whether a job has installed anything since."""
+
+    folder: Path
+    environment: Environment
+    watched: list[str]
+    """The folders that an install changes, in the layer and on the node."""
+    made_with: list[int]
+    """Their times."""
+
+
+class NodePython:
+    """Lends each job a layer. Most jobs install nothing, and theirs is lent again."""
+
+    def __init__(self, python: str, folder: Path, discard: Callable[[Path], None]) -> None:
+        self.program, self._folder, self._discard = python, folder, discard
+        self.interpreter = interpreter.probe(python)
+        self._free: list[_Layer] = []
+        remove_tree(folder)
+        # So that the first job need not wait for one. On a full disk, that job reports the fault.
+        with suppress(OSError), ExitStack() as uses:
+            self.lend(uses)
+
+    def lend(self, uses: ExitStack) -> Environment:
+        """The layer is the caller's alone until `uses` closes."""
+        if self.interpreter is None:
+            return self._without_layer()
+        try:
+            found = self._free.pop()
+        except IndexError:
+            found = self._make(self.interpreter)
+        if found.made_with != _times(found.watched):
+            self._discard(found.folder)
+            return self.lend(uses)
+        uses.callback(self._free.append, found)
+        return found.environment
+
+    def _make(self, base: Interpreter) -> _Layer:
+        folder, beside = self._folder / secrets.token_hex(4), os.path.dirname(base.executable)
+        on_path = beside in os.environ.get("PATH", os.defpath).split(os.pathsep)
+        environment = layer.make(folder, base, [] if on_path else [beside])
+        own = (folder, folder / "bin", layer.site_packages(folder, base))
+        watched = [*map(str, own), *base.scripts]
+        return _Layer(folder, environment, watched, _times(watched))
+
+    def _without_layer(self) -> Environment:
+        """For an interpreter that cannot have one, such as Python 2."""
+        for name in ("python", "python3"):
+            if not (self._folder / name).exists():
+                write_private(
+                    self._folder / name, f'#!/bin/sh\nexec {shlex.quote(self.program)} "$@"\n'
+                )
+                (self._folder / name).chmod(0o700)
+        return Environment([str(self._folder)])
+
+
+def _times(folders: list[str]) -> list[int]:
+    times = []
+    for folder in folders:
+        with suppress(FileNotFoundError):
+            times.append(os.stat(folder).st_mtime_ns)
+    return times

@@ -1,0 +1,63 @@
+"""What a worker's attempts share."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from gpuq_sdk import retry
+from gpuq_sdk.connection import Connection
+from gpuq_sdk.snapshot.codec import LinkMeter
+from gpuq_sdk.snapshot.http import Http
+from gpuq_sdk.snapshot.remote import Remote
+from gpuq_worker.node.cache import Cache
+from gpuq_worker.node.folders import Folders
+from gpuq_worker.node.health import Health
+from gpuq_worker.node.python.node_python import NodePython
+from gpuq_worker.node.state_folder import Node
+from gpuq_worker.runtime.keeper_client import KeeperClient
+
+
+class Reporter(Protocol):
+    """Tells the coordinator of a change. A report that is not urgent waits a moment for others."""
+
+    def __call__(self, *, urgent: bool) -> None: ...
+
+
+@dataclass
+class Resources:
+    """The agent makes this once, and hands it to every attempt."""
+
+    name: str
+    node: Node
+    attempts: Path
+    folders: Folders
+    cache: Cache
+    keeper: KeeperClient
+    health: Health
+    connection: Connection
+    """For logs and URLs. The stream has a connection of its own, which they cannot delay."""
+    http: Http
+    python: NodePython
+    job_env: dict[str, str]
+    report: Reporter
+    link: LinkMeter = field(default_factory=LinkMeter)
+    features: frozenset[str] = frozenset()
+    """Those of the coordinator."""
+    acknowledged_at: float = 0
+    """When the last beat that the coordinator acknowledged was sent."""
+
+    def remote(self, on_trouble: Callable[[str], None] = lambda trouble: None) -> Remote:
+        """Transfers that wait for the store however long it is away.
+
+        `on_trouble` is told on the event loop why a step has failed, or "" when it has succeeded.
+        """
+        loop = asyncio.get_running_loop()
+
+        def doubt(trouble: str) -> None:
+            loop.call_soon_threadsafe(self.health.doubt_store)
+            loop.call_soon_threadsafe(on_trouble, trouble)
+
+        return Remote(self.connection, math.inf, self.http, self.link, doubt, retry.in_transfer)

@@ -1,0 +1,105 @@
+"""What each release stored opens whole. The folders in tests/fixtures never change."""
+
+import gzip
+import io
+import json
+import struct
+import zipfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from pyetcd import etcdrpc
+
+from gpuq_cli.local.cluster import Cluster
+from gpuq_sdk import join as joins
+from gpuq_sdk.models import to_json
+from gpuq_sdk.snapshot.reader import Reader
+from gpuq_sdk.snapshot.restore import restore
+from gpuq_sdk.v1.fleet_service_pb2 import BackupPart
+from gpuq_sdk.v1.job_pb2 import Snapshot
+from tests.fixtures.stored import PREFIX, outline
+from tests.rig import Rig, Servers, until
+from tests.rig.rig import is_listening
+from tests.unit.sdk.snapshot.snapshots import Bucket
+
+RELEASES = sorted(
+    each.parent for each in Path(__file__).parents[3].glob("fixtures/*/expected.json")
+)
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def expected(release):
+    return json.loads((release / "expected.json").read_text())
+
+
+def members(file):
+    with zipfile.ZipFile(file) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def fill_etcd(servers, backup):
+    """As that release left it, without this one's help."""
+    stream = io.BytesIO(gzip.decompress(backup.read_bytes()))
+    with servers.etcd_channel() as channel:
+
+        def put(key, value):
+            request = etcdrpc.PutRequest(key=f"/{PREFIX}/{key}".encode(), value=value)
+            etcdrpc.KVStub(channel).Put(request, timeout=60, wait_for_ready=True)
+
+        while length := stream.read(4):
+            part = BackupPart.FromString(stream.read(*struct.unpack(">I", length)))
+            put("format", b"%d" % part.format)
+            for key, value in part.records.items():
+                put(f"v{part.format}/{key}", value)
+
+
+def within(old, new):
+    """Later releases may add fields, and word messages otherwise."""
+    if isinstance(old, dict):
+        return all(name == "message" or within(value, new[name]) for name, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(within, old, new))
+    return old == new
+
+
+@pytest.mark.parametrize("source", ["etcd", "backup"])
+def test_a_stored_cluster_shows_its_jobs_and_goes_on(release, expected, tmp_path, source):
+    with closing(Servers(tmp_path / "servers")) as servers:
+        if source == "etcd":
+            until(lambda: is_listening(servers.config.etcd_port))
+            fill_etcd(servers, release / "backup")
+        with closing(Rig(tmp_path, servers, prefix=PREFIX)) as rig:
+            rig.ready()
+            for key, data in members(release / "store.zip").items():
+                servers.minio.put_object("gpuq", key, io.BytesIO(data), len(data))
+            if source == "backup":
+                rig.client.restore(release / "backup")
+            join = joins.decode(expected["join"])
+            join.addresses[:], join.ca = rig.join.addresses, rig.join.ca
+            assert within(expected["jobs"], to_json(rig.client_for(joins.encode(join)).jobs()))
+            assert (rig.output(1), rig.output(2)) == ("result\n", "broken\n")
+            assert (rig.fetch(1) / "result").read_text() == "result\n"
+            assert {"lab", "old"} <= {*rig.worker("old").classes}
+            assert rig.sh("echo result | tee output/result", name="done", request_id="first") == 1
+
+            rig.add_worker("new", join=rig.client.create_token("new", "worker"))
+            assert rig.wait(6).state == "COMPLETED"
+            assert rig.output(5, attempt=2) == "saved\ndata\nresult\n7\n"
+
+
+def test_a_stored_snapshot_restores_whole(release, expected, tmp_path):
+    bucket = Bucket()
+    bucket.objects = members(release / "snapshot.zip")
+    restore(Reader(Snapshot.FromString(bucket.objects["pointer"]), bucket), tmp_path)
+    assert outline(tmp_path) == expected["snapshot"]
+
+
+def test_the_embedded_clusters_settings_load(release):
+    config = Cluster(release).load()
+    assert (config.advertise, config.workers, config.keep) == ("gpuq.example.org", 3, 86400)

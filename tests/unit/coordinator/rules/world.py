@@ -1,0 +1,182 @@
+"""The rules with nothing around them: a clock that tests set, and a dictionary for etcd."""
+
+import itertools
+
+from gpuq_coordinator.rules.events import commands, recovery, retry, submit, timers, workers
+from gpuq_coordinator.rules.model.changes import Changes
+from gpuq_coordinator.rules.model.check import check
+from gpuq_coordinator.rules.model.records import FINAL, Caller, NotInMemory, Settings, Table
+from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.scheduler.assign import schedule
+from gpuq_coordinator.rules.views import describe
+from gpuq_sdk import features, submission
+from gpuq_sdk.errors import GpuqError
+from gpuq_sdk.models import Job
+from gpuq_sdk.selection import id_list, selector
+from gpuq_sdk.units import GIB
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1 import job_service_pb2 as api
+from gpuq_sdk.v1 import worker_service_pb2 as wire
+from gpuq_sdk.v1.fleet_pb2 import Gpu, Readings, WorkerInfo
+from gpuq_sdk.v1.records_pb2 import ClusterRecord
+
+TTL = 15
+ADMIN = Caller("admin", admin=True)
+READINGS = Readings(disk_free_bytes=100 * GIB)
+
+
+def copy(record):
+    return None if record is None else type(record).FromString(record.SerializeToString())
+
+
+def info(name, node=None, vram=24, classes=(), **fields):
+    """`vram` is in GiB; with 0 the worker has no GPU."""
+    gpu = Gpu(uuid=name, memory_bytes=int(vram * GIB)) if vram else None
+    fields.setdefault("features", features.OF_WORKERS)
+    return WorkerInfo(
+        name=name, node=node or name, gpu=gpu, classes=classes, ram_bytes=64 * GIB, **fields
+    )
+
+
+class World:
+    is_checked = True
+    """A test or benchmark that counts work turns off the check of the indexes after each step."""
+
+    def __init__(self):
+        self.now = 1000.0
+        self.stored = {(Table.CLUSTER, ""): ClusterRecord(id="cluster")}
+        self.revision = 0
+        self.silent = set()
+        self._infos, self._sequence = {}, itertools.count(1)
+        self.restart()
+
+    def restart(self):
+        """As a new leader does: all that it knows comes from what was stored."""
+        self.state = state = State(Settings(TTL, 600), copy(self.stored[Table.CLUSTER, ""]))
+        joined = []
+        for (table, key), record in sorted(self.stored.items(), key=lambda item: str(item[0])):
+            if table is Table.WORKERS:
+                joined.append(copy(record))
+            elif table is Table.JOBS and record.state in FINAL:
+                continue
+            elif table is Table.TOKENS:
+                state.tokens.put(copy(record))
+            elif table not in (Table.INPUTS, Table.CLUSTER, Table.SUBMISSIONS, Table.REQUESTS):
+                getattr(state, table.value)[key] = copy(record)
+        state.inputs.load(copy(r) for (table, _), r in self.stored.items() if table is Table.INPUTS)
+        self.apply(recovery.on_new_term, joined)
+
+    def apply(self, rule, *args):
+        while True:
+            try:
+                result = rule(self.state, self.now, *args)
+            except NotInMemory as missing:
+                assert not self.state.changes.records, (
+                    "a rule changed something, then asked for more"
+                )
+                for key in missing.keys:
+                    self.state.remember(key, copy(self.stored.get(key)))
+            except (GpuqError, workers.NameInUse):
+                self._commit()
+                raise
+            else:
+                is_view = ".views." in rule.__module__
+                assert not is_view or self.state.changes == Changes(), "a view changed the state"
+                self._commit()
+                return result
+
+    def _commit(self):
+        schedule(self.state, self.now)
+        changes = self.state.take_changes()
+        for key in changes.records:
+            self.stored[key] = copy(self.state.record(*key))
+            if self.stored[key] is None:
+                del self.stored[key]
+        self.revision += bool(changes.records)
+        self.committed(changes)
+        self.state.evict()
+        if self.is_checked:
+            check(self.state)
+
+    def committed(self, changes):
+        """For a subclass that plays the workers."""
+
+    def join(self, name, **offer):
+        self._infos[name] = (
+            info(name, **offer) if offer or name not in self._infos else self._infos[name]
+        )
+        hello = wire.Hello(
+            protocol=1,
+            cluster_id="cluster",
+            process_id=name,
+            node_id=self._infos[name].node,
+            info=self._infos[name],
+            report=self._report(name, {}),
+            readings=READINGS,
+        )
+        self.silent.discard(name)
+        self.apply(workers.on_hello, "nodes", hello)
+
+    def node(self, node, count, **offer):
+        for index in range(count):
+            self.join(f"{node}-gpu{index}", node=node, **offer)
+
+    def submit(self, user="admin", scripts=(), command=("train",), **options):
+        """Takes the SDK's options, and returns the first job's id."""
+        request = submission.gather(command, (), options, print).request
+        request.scripts.extend(pb.Script(name=name, content=name.encode()) for name in scripts)
+        self.response = self.apply(submit.on_submit, Caller(user), request, b"entropy")
+        return self.response.jobs[0].id
+
+    def job(self, job_id):
+        return Job.of(self.apply(describe.job_by_id, job_id))
+
+    def running(self):
+        """The worker of each job that has a GPU."""
+        runs = self.state.runs.items()
+        return {job_id: run.workers[0].name for job_id, run in sorted(runs) if not run.released}
+
+    def end(self, job_id, outcome=pb.OUTCOME_COMPLETED, **fields):
+        name = self.state.runs[job_id].workers[0].name
+        fields.setdefault("exit_code", int(outcome == pb.OUTCOME_FAILED))
+        self.tell(name, {job_id: wire.Ending(outcome=outcome, started=True, **fields)})
+
+    def tell(self, name, endings=None, **fields):
+        self.apply(workers.on_report, name, name, self._report(name, endings or {}, **fields))
+
+    def cancel(self, ids, caller=ADMIN):
+        return self.apply(commands.on_cancel, caller, api.CancelJobsRequest(selector=selector(ids)))
+
+    def retry(self, ids):
+        request = api.RetryJobsRequest(selector=selector(ids))
+        return [job.id for job in self.apply(retry.on_retry, ADMIN, request, id_list(ids))]
+
+    def update(self, jobs, **changes):
+        request = api.UpdateJobsRequest(selector=selector(jobs), **changes)
+        return self.apply(commands.on_update, ADMIN, request)
+
+    def pass_time(self, seconds):
+        """Workers go on beating, but for the silent ones, whose leases run out."""
+        end = self.now + seconds
+        while self.now < end:
+            self.now = min(self.now + 0.5, end)
+            for worker in self.state.workers.values():
+                if worker.name not in self.silent and worker.connected:
+                    workers.on_beat(self.state, self.now, worker.name, READINGS)
+                elif self.now - worker.heard_at >= TTL:
+                    timers.on_lease_expired(self.state, self.now, worker.name)
+            self.apply(timers.on_tick)
+
+    def _report(self, name, endings, **fields):
+        report = wire.Report(sequence=next(self._sequence), **fields)
+        worker = self.state.workers.get(name)
+        for job_id in sorted(worker.holding.keys() | worker.reopenable_jobs) if worker else ():
+            record = self.stored[Table.JOBS, job_id]
+            mine = [attempt.number for attempt in record.attempts if attempt.worker == name]
+            if mine and record.state != pb.JOB_STATE_PENDING_REVIEW:
+                report.attempts.add(
+                    fence=wire.Fence(job_id=job_id, generation=mine[-1]),
+                    phase=wire.PHASE_DONE if job_id in endings else wire.PHASE_RUNNING,
+                    ending=endings.get(job_id),
+                )
+        return report
