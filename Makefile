@@ -10,7 +10,7 @@ TEST_JOBS ?= 4
 FAULTS ?= 200
 
 .PHONY: help demo test test-web screenshots test-slow test-checker test-frameworks test-newest chaos bench bench-goodput bench-scale \
-	bench-checkpoint bench-scheduler bench-projects check proto fmt
+	bench-checkpoint bench-scheduler bench-projects check proto generate docs fmt
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s %s\n", $$1, $$2}' Makefile
@@ -73,9 +73,16 @@ check: $(ENV) $(PROTO_ENV) ## Lint, check types and imports, and check the contr
 	$(foreach image,$(wildcard tests/fixtures/*/contract.binpb),$(BIN)/buf breaking protos --against $(image) &&) true
 	$(BIN)/buf format --diff --exit-code protos
 	.venv-proto/bin/python scripts/generate_protos.py --check
+	$(BIN)/python scripts/generate_options.py --check
 
 proto: $(PROTO_ENV) ## Generate Python code from protos/
 	.venv-proto/bin/python scripts/generate_protos.py
+
+generate: $(ENV) proto ## That, and the manual's page of submit options
+	$(BIN)/python scripts/generate_options.py
+
+docs: $(ENV) ## Build the manual as a site, in build/site
+	$(BIN)/mkdocs build --strict
 
 fmt: $(ENV) ## Format the code and the contracts
 	$(BIN)/buf format -w protos

@@ -1,4 +1,4 @@
-"""Runs the commands and units of docs/deployment.md, with its three hosts on loopback addresses."""
+"""Runs the commands and units of the deployment page, with its three hosts on loopback addresses."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from gpuq_host.supervision import Part
 from tests.rig import until
 from tests.rig.rig import BIN, Processes, free_port, gpuqctl
 
-PAGE = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text().replace("\\\n", "")
+PAGE = (Path(__file__).parents[2] / "docs/how-to/deployment.md").read_text().replace("\\\n", "")
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")

@@ -17,12 +17,12 @@ from gpuq_sdk.v1.job_pb2 import Reason
 from gpuq_worker.main import command as worker
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FLAG = r"(?<![\w-])--[a-z][a-z-]*"
 
 
 def section(page, heading=""):
-    text = (ROOT / "docs" / page).read_text()
+    text = (ROOT / "docs/reference" / page).read_text()
     return text.split(f"\n## {heading}\n")[1].split("\n## ")[0] if heading else text
 
 
@@ -47,12 +47,14 @@ def commands(group=gpuqctl, prefix=""):
 
 
 def test_the_command_line_reference_has_every_command_and_flag():
-    text, known = section("cli.md"), dict(commands())
+    text, known = section("command-line.md"), dict(commands())
     assert all(re.search(f"`{name}[ `]", text) for name in known)
-    assert {*re.findall(FLAG, text)} == {flag for each in known.values() for flag in flags(each)}
-    for name in ("submit", "up"):
-        listed = re.findall(FLAG, " ".join(column(section("cli.md", name), 0)))
-        assert {*listed, "--json", "--quiet"} == flags(known[name])
+    options = {*re.findall(FLAG, " ".join(column(section("options.md"), 0)))}
+    every_flag = {flag for each in known.values() for flag in flags(each)}
+    assert {*re.findall(FLAG, text), *options} == every_flag
+    for name, elsewhere in (("submit", options), ("up", ())):
+        listed = re.findall(FLAG, " ".join(column(section("command-line.md", name), 0)))
+        assert {*listed, *elsewhere, "--json", "--quiet"} == flags(known[name])
 
 
 @pytest.mark.parametrize(
@@ -79,6 +81,7 @@ def test_the_http_page_has_every_route_parameter_and_option():
     listed = {(name, *sorted(column(row, 1))) for row in rows for name in column(row, 0)}
     assert listed == {(f"{r.method} {r.path}", *sorted(r.parameters)) for r in routes.ROUTES}
     options = {*column(section("http.md", "The body of a submit"), 0)}
+    options.update(column(section("options.md"), 1))
     assert options == {*submits.OPTIONS} >= SweepOptions.__optional_keys__
 
 
@@ -89,7 +92,7 @@ def test_every_reason_and_json_field_is_listed():
     fields = [
         each.name for kind in kinds for each in dataclasses.fields(kind) if each.name != "spec"
     ]
-    assert column(section("cli.md", "JSON"), 1) == fields
+    assert column(section("command-line.md", "JSON"), 1) == fields
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -100,9 +103,16 @@ def test_a_pages_links_lead_somewhere_and_its_commands_exist(page):
         assert target.exists(), path
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if heading else [""]
         assert heading in [each.lower().replace(" ", "-") for each in headings]
-    for line in re.findall(r"(?:^ *|`)gpuqctl ([a-z][^`#\n]*)", text, re.M):
+    for line in re.findall(r"(?:^[$ ]*|`)gpuqctl ([a-z][^`#\n]*)", text, re.M):
         name = max((name for name in known if f"{line} ".startswith(f"{name} ")), key=len)
         own = re.sub(r"'.*?'|=\S+", "", line.partition(" -- ")[0])
         assert {*re.findall(FLAG, own)} <= flags(known[name]), line
     for target in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+
+
+def test_the_architecture_page_names_only_files_that_exist():
+    text = (ROOT / "docs/explanation/architecture.md").read_text()
+    files = [str(file) for top in ("sdk", "services") for file in (ROOT / top).rglob("*.py")]
+    for name in re.findall(r"`([\w/]+\.py)`", text):
+        assert any(file.endswith(f"/{name}") for file in files), name

@@ -53,6 +53,6 @@ def test_metrics_follow_jobs_workers_and_a_fenced_off_copy(make_rig):
 
     rig.client.cancel(rig.client.submit_many(["true"], params={"i": "1..50"}, gpus=8))
     assert scrape(rig).keys() == found.keys()
-    manual = (Path(__file__).parents[4] / "docs/monitoring.md").read_text()
+    manual = (Path(__file__).parents[4] / "docs/how-to/monitoring.md").read_text()
     served = re.findall(r"^# TYPE (\w+)", rig.curl("/metrics").body.decode(), re.M)
     assert {*served} == {*re.findall(r"`(gpuq_\w+)`", manual)}

@@ -1,0 +1,37 @@
+"""Writes the manual's page of submit options from their table. With --check, fails if it differs."""
+
+import sys
+from pathlib import Path
+
+from gpuq_sdk.options import TABLE
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference" / "options.md"
+INTRODUCTION = """<!-- Generated from sdk/gpuq_sdk/options.py by `make generate`. Do not edit. -->
+
+# Submit options
+
+`gpuqctl submit` and `gpuqctl rerun` take these as flags. In a
+[job file](../how-to/experiments.md#a-job-in-a-file), the key is the flag without its dashes. The
+[SDK](api.md) and [HTTP](http.md) use the name in the second column.
+
+An option with a feature needs a cluster that has it; see [upgrading](../how-to/upgrading.md).
+
+| Flag | Name | Meaning | Value over HTTP | Feature |
+|---|---|---|---|---|
+"""
+
+
+def generate() -> str:
+    rows = []
+    for name, option in TABLE.items():
+        flag = " or ".join(f"`{form}`" for form in option.usage.split("|") if form)
+        cells = [flag, f"`{name}`", option.help, option.type.description, option.feature]
+        rows.append(f"| {' | '.join(cells)} |\n")
+    return INTRODUCTION + "".join(rows)
+
+
+if __name__ == "__main__":
+    if "--check" not in sys.argv:
+        PAGE.write_text(generate())
+    elif PAGE.read_text() != generate():
+        sys.exit(f"{PAGE} is out of date; run `make generate`")
