@@ -1,5 +1,6 @@
-"""A plain job's start on today's code, beside the first release's."""
+"""A plain job's start on today's code, beside that of the first release, or of another commit."""
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -26,7 +27,8 @@ def start_to_start(rig: Rig) -> float:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        old = variables_for(FIRST, Path(scratch))
+        commit = sys.argv[1] if sys.argv[1:] else FIRST
+        old = variables_for(commit, Path(scratch))
         with cluster() as today, cluster(coordinators={"coordinator": old}) as first:
             today.add_worker("w")
             first.add_worker("w", env=old)
@@ -34,9 +36,7 @@ if __name__ == "__main__":
                 found = medians(
                     rounds, now=lambda m=measure: m(today), then=lambda m=measure: m(first)
                 )
-                figures = (
-                    f"{found['now'] * 1000:.1f} ms; the first release {found['then'] * 1000:.1f} ms"
-                )
+                figures = f"{found['now'] * 1000:.1f} ms; {commit} {found['then'] * 1000:.1f} ms"
                 show(
                     measure.__name__.replace("_", " "),
                     figures,
