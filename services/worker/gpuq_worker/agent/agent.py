@@ -78,7 +78,7 @@ class Agent:
         self._join_digest = hashlib.sha256(join.ca + join.token.encode()).hexdigest()
         has_joined = _read_if_present(self._joined_file) == self._join_digest
         self._stream = Stream(join, route, self, self._cluster_id if has_joined else "")
-        folders = Folders(node, self._folder / "spare")
+        folders = Folders(node)
         self._resources = Resources(
             name=settings.name,
             node=node,

@@ -1,7 +1,6 @@
-"""Makes and deletes attempts' folders at quiet moments, and not between two jobs."""
+"""Deletes attempts' folders at a quiet moment, so that the next job does not wait for that."""
 
 import asyncio
-import logging
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +9,6 @@ from gpuq_sdk.files import remove_tree
 from gpuq_worker.node.state_folder import Node
 from gpuq_worker.threads import blocking
 
-log = logging.getLogger(__name__)
-
 # By then the next job has started, and short jobs share one round.
 QUIET_SECONDS = 0.2
 # Keepers, and workers that have died since, also leave trash.
@@ -19,21 +16,11 @@ SWEEP_SECONDS = 1.0
 
 
 class Folders:
-    """Keeps a spare folder ready for the next attempt, and empties the node's trash."""
+    """Moves used folders to the node's trash at once, and empties that in the background."""
 
-    def __init__(self, node: Node, stock: Path) -> None:
-        self._node, self._stock = node, stock
-        remove_tree(stock)
-        stock.mkdir()
-        self._spares: list[Path] = []
+    def __init__(self, node: Node) -> None:
+        self._node = node
         self._wakeup = asyncio.Event()
-
-    def take(self, folder: Path) -> None:
-        """Makes a new attempt's folder. Safe in any thread."""
-        try:
-            os.rename(self._spares.pop(), folder)
-        except (IndexError, FileNotFoundError):
-            _make(folder)
 
     def discard(self, folder: Path) -> None:
         try:
@@ -47,25 +34,8 @@ class Folders:
     async def run(self) -> None:
         while True:
             self._wakeup.clear()
-            if not self._spares or os.listdir(self._node.trash):
-                await blocking(self._tidy)
+            if os.listdir(self._node.trash):
+                await blocking(self._node.empty_trash)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._wakeup.wait(), SWEEP_SECONDS)
                 await asyncio.sleep(QUIET_SECONDS)
-
-    def _tidy(self) -> None:
-        self._node.empty_trash()
-        try:
-            if not self._spares:
-                # Under a new name, since another thread may be about to rename the last one.
-                _make(spare := self._stock / os.urandom(8).hex())
-                self._spares.append(spare)
-        except OSError as error:
-            log.debug("no spare folder: %s", error)
-
-
-def _make(folder: Path) -> None:
-    for part in ("", "work", "work/input", "work/output"):
-        os.mkdir(f"{folder}/{part}")
-    for part in ("log", "save.lock"):
-        os.close(os.open(f"{folder}/{part}", os.O_CREAT | os.O_WRONLY, 0o600))

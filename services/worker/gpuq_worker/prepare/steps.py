@@ -40,7 +40,15 @@ def plan(launch: Launch, run: RunCommand) -> list[Step]:
 
 
 def _make_folder(workspace: Workspace) -> None:
-    workspace.resources.folders.take(workspace.folder)
+    for folder in (
+        workspace.folder,
+        workspace.work,
+        workspace.work / "input",
+        workspace.work / "output",
+    ):
+        folder.mkdir()
+    for file in (workspace.log, workspace.save_lock):
+        os.close(os.open(file, os.O_CREAT | os.O_WRONLY, 0o600))
 
 
 def _copy_workdir(workspace: Workspace) -> None:
