@@ -1,4 +1,4 @@
-"""The Python client of gpuq. The names in __all__, and gpuq_sdk.errors, are its public surface.
+"""The Python client of gpuq. Only the names in __all__ and the modules errors, join and v1 are public.
 
 from gpuq_sdk import Client
 

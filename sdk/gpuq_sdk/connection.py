@@ -79,7 +79,7 @@ class Way(NamedTuple):
 
 
 class Route:
-    """Which coordinator to try next."""
+    """Remembers which coordinator to try next."""
 
     def __init__(self, addresses: list[str], follow_leader: bool = True) -> None:
         self._addresses, self._follow_leader = addresses, follow_leader

@@ -20,7 +20,7 @@ URL_SECONDS = 600
 MAX_SPEC = 256 << 10
 LOG_BLOCK = 256 << 10
 AHEAD = 0
-"""In a fence, in place of a generation: the job is its worker's next, and has no attempt yet."""
+"""The generation in a fence that names a worker's next job, which has no attempt yet."""
 MIG_PREFIX = "MIG-"
 """The start of the UUID of a slice of a GPU."""
 WORKDIR = "."

@@ -23,14 +23,14 @@ _MEANINGS = {
     STORED_CODE: "rerun and fetch --code",
     SAFE_RESTORE: "adopt-store, and restores that delete nothing",
 }
-"""For the features that are more than one flag."""
+"""How messages describe the features that stand for more than one flag."""
 _FLAGS = {option.feature: option.flag for option in TABLE.values() if option.feature}
 
 ALL = frozenset({*_FLAGS, *_MEANINGS})
 OF_WORKERS = ALL - {CHECKPOINT_NUMBERS, STORED_CODE, SAFE_RESTORE}
-"""Those that the worker must have as well as the coordinator."""
+"""The features that the worker must have as well as the coordinator."""
 
 
 def describe(names: Iterable[str]) -> str:
-    """For a message. A later release's feature goes by its name."""
+    """The features in words, for a message. One that this release does not know keeps its name."""
     return ", ".join(_MEANINGS.get(name) or _FLAGS.get(name, name) for name in sorted(names))

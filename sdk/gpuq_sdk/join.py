@@ -1,4 +1,7 @@
-"""Join strings, and where a client finds its own."""
+"""Encodes, decodes and saves join strings, and parses HOST:PORT addresses.
+
+A join string is one word that holds the coordinators' addresses, the cluster's CA and a token.
+"""
 
 import base64
 import binascii
@@ -28,7 +31,7 @@ def encode(join: Join) -> str:
 
 
 def decode(text: str) -> Join:
-    # Terminals and mail wrap long words, and people paste the variable's name along.
+    # Remove the line breaks that terminals and mail add, and any GPUQ_JOIN= or quotes pasted with it.
     word = "".join(text.lstrip("\ufeff").split()).removeprefix("GPUQ_JOIN=").strip("'\"")
     try:
         join = Join.FromString(base64.urlsafe_b64decode(word.removeprefix(PREFIX) + "=="))
@@ -38,7 +41,7 @@ def decode(text: str) -> Join:
         word.startswith(PREFIX)
         and join.addresses
         and join.ca
-        and re.fullmatch(r"[!-~]+", join.token)
+        and re.fullmatch(r"[!-~]+", join.token)  # Printable ASCII, without spaces.
     ):
         raise InvalidArgumentError(
             f"that is not a whole join string; copy all of the word that starts with {PREFIX} "
@@ -65,7 +68,7 @@ def save(join: Join) -> None:
 
 
 def read_ca(file: Path) -> bytes:
-    """A certificate file's content, as a join string carries it."""
+    """Reads a PEM certificate, and returns it in DER, which is the form in a join string."""
     import ssl
 
     try:
@@ -98,7 +101,7 @@ def with_port(address: str, default: int) -> str:
     return f"{host}:{port or default}"
 
 
-def host_as_node() -> str:
-    """The default node name: this machine's host name, made plain."""
+def default_node_name() -> str:
+    """The host name up to its first dot, with unusual characters replaced by dashes."""
     short = socket.gethostname().partition(".")[0]
     return re.sub(r"[^A-Za-z0-9_-]", "-", short).strip("-") or "node"

@@ -147,11 +147,11 @@ class Job:
     result: Snapshot | None
     notes: list[str]
     spec: pb.JobSpec | None = field(default=None, metadata={"json": False})
-    """From Client.get, Client.reviews, dry runs, and Client.jobs with `with_specs`."""
+    """Only Client.get, Client.reviews, dry runs, and Client.jobs with `with_specs` fill this in."""
     last_output_at: datetime | None = None
     """When its last attempt last printed."""
     command: list[str] | None = None
-    """With its script's name first, if it has one. This and the next two come with the spec."""
+    """It starts with the script's name, if any. This field and the next two are set only with `spec`."""
     git_commit: str | None = None
     options: dict[str, Any] | None = None
     """The options that are set, by their names in the SDK. Secrets have no values."""

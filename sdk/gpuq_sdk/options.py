@@ -173,7 +173,7 @@ class Options(TypedDict, total=False):
 
 
 class SweepOptions(Options, total=False):
-    """Also the options that make several jobs."""
+    """The options of one job, and those that make several."""
 
     params: Annotated[Mapping[str, str | Iterable[object]], Option(
         "--param K=a,b,c|K=0..9", values.PARAMS, "params",

@@ -10,7 +10,7 @@ import os
 from gpuq_sdk.join import is_loopback, split_address
 
 _through_proxy: dict[str, bool] = {}
-"""By address. The entry under "" is the latest choice, which a new address starts with."""
+"""Whether each address goes through the proxy. A new address starts with the latest choice, under ""."""
 
 
 def for_address(address: str) -> str:

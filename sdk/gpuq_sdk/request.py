@@ -58,7 +58,7 @@ def add_input(spec: JobSpec, name: str, source: object) -> bool:
 
 
 def natural_order(path: PathLike) -> tuple[list[object], str]:
-    """So that 2_train.sh comes before 10_eval.sh."""
+    """A sort key under which 2_train.sh comes before 10_eval.sh."""
     parts = re.split(r"([0-9]+)", Path(path).name[:255])
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(path)
 

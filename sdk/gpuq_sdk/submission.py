@@ -31,7 +31,7 @@ class Submission:
 
     request: SubmitJobRequest
     uploads: dict[str, "Input"] = field(default_factory=dict)
-    """By input name."""
+    """What to upload, by the input's name."""
 
 
 def gather(

@@ -147,7 +147,7 @@ def _switch(value: object) -> bool:
 
 
 def _each(parse: Callable[[Any], str]) -> Callable[[Any], list[str]]:
-    """For an option that takes a list, or one item alone."""
+    """Makes the parser of an option that takes a list, or a single item in place of one."""
     return lambda value: [
         parse(each) for each in ([value] if isinstance(value, str | os.PathLike) else value)
     ]

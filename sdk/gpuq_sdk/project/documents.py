@@ -1,4 +1,4 @@
-"""Reads users' text and YAML files, and words errors about them with the file and the line."""
+"""Reads users' text and YAML files, and makes errors that name the file and the line."""
 
 import json
 from pathlib import Path
@@ -44,7 +44,7 @@ def yaml_mapping(text: str, file: object) -> dict[str, tuple[int, "Node"]]:
     """A YAML document's top-level values, each with its key's line.
 
     The values stay nodes, whose scalars are the text that was typed. So `no`, `1e-4`, `3.10` and
-    `007` keep the meaning that the key gives them, and are not turned into YAML's own types.
+    `007` stay text, and the caller converts each to the type that its option needs.
     """
     import yaml
 
@@ -79,7 +79,7 @@ def is_scalar(node: "Node") -> bool:
 
 
 def is_blank(node: "Node") -> bool:
-    """Nothing follows the key, or `null` does."""
+    """Whether the value is empty, as in `name:` or `name: null`."""
     return node.tag.endswith(":null")
 
 

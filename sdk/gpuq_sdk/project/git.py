@@ -22,7 +22,7 @@ def is_installed() -> bool:
 
 
 def commit_of(folder: Path) -> str:
-    """Such as 1a2b3c4d5e6f, with -dirty after it if files have changed; "" outside a checkout."""
+    """The commit, such as 1a2b3c4d5e6f or 1a2b3c4d5e6f-dirty, or "" outside a checkout."""
     if not (is_in_checkout(folder) and is_installed()):
         return ""
     try:

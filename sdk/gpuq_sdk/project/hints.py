@@ -85,7 +85,7 @@ def _largest(sizes: Counter[bytes]) -> str:
 
 
 def _size(path: bytes) -> int:
-    """Of a file, or of a folder's first files. Environments and caches count as nothing."""
+    """The size of a file, or of a folder's first files. Environments and caches count as nothing."""
     if os.path.isdir(path) and is_tool_folder(path):
         return 0
     inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)

@@ -29,10 +29,10 @@ class JobFile:
     """What a job file asks for."""
 
     command: list[str] = field(default_factory=list)
-    """With scripts, their arguments."""
+    """The command, or the arguments of the scripts if there are any."""
     scripts: list[PathLike] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
-    """By their names in the SDK."""
+    """The options, by their names in the SDK."""
     wait: bool = False
     follow: bool = False
 

@@ -44,7 +44,7 @@ def pieces(file: IO[bytes], size: int) -> Iterator[int]:
 
 
 def is_cut_short(file: IO[bytes], size: int) -> bool:
-    """It starts like a zip or a safetensors file, but lacks the end that it promises."""
+    """Whether the file starts like a zip or a safetensors file, but lacks the end that it promises."""
     window = _Window(file, size)
     head = window.read(9)
     try:

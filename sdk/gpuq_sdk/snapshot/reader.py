@@ -43,7 +43,7 @@ class Reader:
         if isinstance(snapshot, Snapshot) and manifests.digest(self.manifest) != snapshot.digest:
             raise DamagedError("its manifest does not match its digest")
         self.entries = _matching(self.manifest.entries, include)
-        """Those that `include` names, with the folders above them."""
+        """The entries that `include` names, with the folders above them."""
 
     def chunks(self, order: Sequence[int], use: Callable[[int, memoryview], T]) -> Iterator[T]:
         """Fetches chunks a few at a time, calls `use` in those threads, and yields in order."""

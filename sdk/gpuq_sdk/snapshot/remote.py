@@ -147,7 +147,7 @@ class Upload:
         self._remote, self._scope, self._begun, self._parents = remote, scope, begun, parents
         self._signed_at = time.monotonic()
         self.on_progress: Callable[[], None] = lambda: None
-        """It may raise an error, to end this upload alone."""
+        """It is called as the upload goes on, and may raise an error to end this upload alone."""
 
     @property
     def has_parent(self) -> bool:

@@ -75,11 +75,11 @@ class Tree:
     """The result of scanning a folder."""
 
     nodes: dict[bytes, Node] = field(default_factory=dict)
-    """By relative path, each after its folder."""
+    """Each entry by its relative path. An entry always comes after its folder."""
     skipped: list[bytes] = field(default_factory=list)
     """Sockets, FIFOs and devices."""
     deleted: list[bytes] = field(default_factory=list)
-    """For a job's saved paths: what its workdir had there, and the job has deleted."""
+    """The files that a job's workdir had under its saved paths, and that the job has deleted."""
     sources: dict[bytes, bytes] = field(default_factory=dict)
     """The real paths of the files that stand in for symlinks."""
 

@@ -14,8 +14,8 @@ from gpuq_sdk.units import format_duration, format_size, plural
 from gpuq_sdk.v1.job_pb2 import JobSpec
 
 NOTABLE_SILENCE = timedelta(minutes=10)
-# A job's story words these options itself, or leaves them out. It lists any other by its name.
-_WORDED = {
+# show_job() has its own wording for these options, or omits them. It prints any other as name and value.
+_NOT_LISTED_BY_NAME = {
     *(
         "name",
         "env",
@@ -83,6 +83,13 @@ def saved(job: Job) -> str:
     return "nothing saved" if job.attempts else ""
 
 
+def has_saved_nothing(job: Job) -> bool:
+    """The job has started, and a fetch would find nothing."""
+    has_result = job.state.final and job.result
+    has_checkpoint = job.checkpoint and job.state is not JobState.COMPLETED
+    return bool(job.attempts) and not (has_result or has_checkpoint)
+
+
 def command_line(job: Job) -> str:
     return shlex.join(job.command or ())
 
@@ -99,7 +106,7 @@ def _detail(job: Job) -> str:
 
 
 def ending(attempt: Attempt) -> str:
-    """Such as "FAILED, rc=1" or "LOST: node2-gpu0 was silent for 15s"."""
+    """How an attempt ended, such as "FAILED, rc=1" or "LOST: node2-gpu0 was silent for 15s"."""
     text = f"{attempt.outcome or 'open'}"
     if attempt.exit_code is not None:
         text += f", rc={attempt.exit_code}"
@@ -112,7 +119,7 @@ def ending(attempt: Attempt) -> str:
     return text
 
 
-def story(job: Job) -> None:
+def show_job(job: Job) -> None:
     why = f" ({job.reason})" if job.reason else ""
     if job.message:
         why += f": {job.message}"
@@ -130,7 +137,7 @@ def story(job: Job) -> None:
     lines += [("checkpoint", _numbered(each)) for each in job.checkpoints]
     if job.result and job.state.final:
         lines.append(("result", _snapshot(job.result)))
-    elif saved(job) == "nothing saved":
+    elif has_saved_nothing(job):
         lines.append(("output", f"nothing saved; {WHAT_IS_KEPT}"))
     lines += [("note", note) for note in job.notes]
     for label, text in lines:
@@ -139,7 +146,9 @@ def story(job: Job) -> None:
 
 
 def show_code(spec: JobSpec) -> None:
-    """Everything inline that will run, for the one who must approve it."""
+    """Prints the job's script and requirements, so that a node's owner can read them before
+    approving.
+    """
     texts = {"requirements": spec.requirements}
     texts[f"script {spec.script.name}"] = spec.script.content.decode(errors="backslashreplace")
     for title, text in texts.items():
@@ -171,7 +180,9 @@ def _spec_lines(spec: JobSpec) -> list[tuple[str, str]]:
         f"its checkpoint {spec.resume_checkpoint}": spec.resume_checkpoint,
     }
     flags |= {
-        f"{name} {value}": True for name, value in set_in(spec).items() if name not in _WORDED
+        f"{name} {value}": True
+        for name, value in set_in(spec).items()
+        if name not in _NOT_LISTED_BY_NAME
     }
     inputs = ["a workdir"] if spec.workdir else []
     inputs += [f"{e.name} (job {e.job_id})" if e.job_id else e.name for e in spec.inputs]
@@ -194,7 +205,7 @@ def _when(moment: datetime | None) -> str:
 
 
 def _numbered(checkpoint: Snapshot) -> str:
-    number = f"{checkpoint.number}: " if checkpoint.number else ""  # The first release gave none.
+    number = f"{checkpoint.number}: " if checkpoint.number else ""  # 0.1.0 numbered none.
     return number + _snapshot(checkpoint) + (", never read, so kept" if checkpoint.unread else "")
 
 

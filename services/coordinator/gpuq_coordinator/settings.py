@@ -28,7 +28,7 @@ class WebSettings:
     host: str
     port: int
     distance: int
-    """From the gRPC port. A tunnel or a port forward is taken to keep it."""
+    """The HTTP port less the gRPC port. A tunnel or a port forward is assumed to keep that."""
     url: str
     """Where browsers find it, if not beside the gRPC port."""
 
@@ -52,10 +52,10 @@ class Config:
 
     listen: str
     addresses: list[str]
-    """For join strings: this coordinator's own address, then the others'."""
+    """The addresses that go into join strings: this coordinator's own, and then the others'."""
     server_name: str
     ca: bytes
-    """In DER."""
+    """The CA's certificate, in DER."""
     certificate: Path
     key: Path
     credentials: grpc.ServerCredentials

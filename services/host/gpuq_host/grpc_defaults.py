@@ -11,6 +11,6 @@ DEFAULTS = {
 
 
 def apply() -> None:
-    """For gpuq's own programs. The SDK leaves its host's environment alone."""
+    """Only gpuq's own programs call this. The SDK leaves the environment of its user's program alone."""
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)

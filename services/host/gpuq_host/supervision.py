@@ -141,7 +141,7 @@ class Supervisor:
         self.folder = folder
         """Holds a record for each part."""
         self.exit_codes: dict[str, int] = {}
-        """Of the parts that this supervisor started, and that have ended since."""
+        """The exit codes of the parts that this supervisor started, and that have ended since."""
         self._running = recorded(folder)
         self._quick_deaths: Counter[str] = Counter()
         self._children: dict[str, subprocess.Popen[bytes]] = {}

@@ -115,7 +115,7 @@ def _check(flags: dict[str, Any]) -> Join:
         raise InvalidArgumentError("--name needs --gpu or --cpu; --node names the whole machine")
     if flags["require_approval"] and not flags["approval_timeout"]:
         raise InvalidArgumentError("--approval-timeout must be more than 0")
-    flags["node"] = check_name("node", flags["node"] or joins.host_as_node())
+    flags["node"] = check_name("node", flags["node"] or joins.default_node_name())
     classes = (name for each in flags["classes"] for name in each.lower().split(","))
     flags["classes"] = [check_name("class", name) for name in classes]
     flags["allow_user"] = [check_name("user", n) for e in flags["allow_user"] for n in e.split(",")]

@@ -38,14 +38,14 @@ class Resources:
     keeper: KeeperClient
     health: Health
     connection: Connection
-    """For logs and URLs. The stream has a connection of its own, which they cannot delay."""
+    """The connection for logs and URLs. The stream has its own, so that they cannot delay it."""
     http: Http
     python: NodePython
     job_env: dict[str, str]
     report: Reporter
     link: LinkMeter = field(default_factory=LinkMeter)
     features: frozenset[str] = frozenset()
-    """Those of the coordinator."""
+    """The features that the coordinator has."""
     acknowledged_at: float = 0
     """When the last beat that the coordinator acknowledged was sent."""
 

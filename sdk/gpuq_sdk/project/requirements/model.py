@@ -7,7 +7,7 @@ from pathlib import Path
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.project.formats import Format
 
-# A local project's dependencies are taken to follow from these, so that a change to its code alone
+# Only these files are taken to decide a local project's dependencies, so that a change to its code alone
 # builds no new environment.
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "uv.toml")
 _PROJECT_LISTS = ("*req*.txt", "*dep*.txt", "*req*.in", "req*/*.txt", "req*/*/*.txt")
@@ -22,13 +22,13 @@ class Requirements:
     path: str
     text: str
     needed: dict[str, str] = field(default_factory=dict)
-    """The files and folders that must travel with it, each with the place that names it."""
+    """The files and folders that must be uploaded with it, each with the line that mentions it."""
     inputs: set[str] = field(default_factory=set)
     """The files whose content decides what is installed."""
     lines: list[str] = field(default_factory=list)
-    """A list's lines, with those of the lists that it includes; or a conda file's pip section."""
+    """The lines of a pip file and of the files that it includes, or of a conda file's pip section."""
     index_options: list[str] = field(default_factory=list)
-    """Those of its lines that say where packages come from."""
+    """The lines that say where packages come from."""
     python: str = ""
     """The Python versions that the project allows, such as ">=3.12"."""
     extras: list[str] = field(default_factory=list)
@@ -62,10 +62,12 @@ class Requirements:
         return path
 
     def refer_to_project(self, start: str, reference: str, where: str) -> str:
-        """The same for something to install: a wheel, an archive, or a project's folder."""
+        """Like refer_to(), for a wheel, an archive or a project's folder that is to be installed."""
         path = self.refer_to(start, reference, where)
         if (self.root / path).is_dir():
-            if not any((self.root / path / name).is_file() for name in _PROJECT_FILES[:2]):
+            if not any(
+                (self.root / path / name).is_file() for name in ("pyproject.toml", "setup.py")
+            ):
                 raise InvalidArgumentError(
                     f"{where}: {reference} has neither a pyproject.toml nor a setup.py, so it "
                     "cannot be installed; remove the line, or check --workdir"

@@ -37,7 +37,7 @@ def logical_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def read(found: Requirements, file: str, lines: Iterable[tuple[int, str]], start: str) -> None:
-    """As for pip, lists are relative to the list that names them, and projects to `start`."""
+    """Reads a list. As in pip, an included list is relative to this one, and a project to `start`."""
     for number, line in lines:
         found.lines.append(line)
         where = f"{file}, line {number}"

@@ -24,10 +24,13 @@ POLL_SECONDS = 0.25
 @formatted
 def workers(format: Format, words: tuple[str, ...]) -> None:
     """Shows workers and their nodes. `workers forget TARGET` drops lost ones."""
-    if len(words) > 1 and (len(words), words[0]) != (2, "forget"):
-        raise click.UsageError("give one worker or node, or `forget` and one")
+    is_forget = len(words) == 2 and words[0] == "forget"
+    if len(words) > 1 and not is_forget:
+        raise click.UsageError(
+            "write `gpuqctl workers [TARGET]` or `gpuqctl workers forget TARGET`"
+        )
     with connect() as client:
-        if len(words) == 2:
+        if is_forget:
             _tell(format, client.forget(words[1]), "Forgot")
         else:
             found = client.workers(*words)
@@ -40,10 +43,13 @@ def workers(format: Format, words: tuple[str, ...]) -> None:
 @click.option("--wait", is_flag=True, help="Return when the last output and log are stored.")
 @formatted
 def drain(format: Format, target: str, now: bool, wait: bool) -> None:
-    """Gives a worker or node no new jobs. With --wait, exits 1 if pinned jobs are stranded there."""
+    """Gives a worker or node no new jobs.
+
+    With --wait, it exits with 1 if queued jobs are pinned there, since they cannot run anywhere else.
+    """
     with connect() as client:
         for job in client.jobs(Jobs(on=target, states=["RUNNING"])):
-            if job_views.saved(job) == "nothing saved":
+            if job_views.has_saved_nothing(job):
                 note(f"job {job.id} has nothing saved so far; if it is moved, it starts over")
         drained = client.drain(target, now=now)
         while wait and _holds_jobs(client, target, drained):
@@ -107,7 +113,7 @@ def add(format: Format, name: str, targets: tuple[str, ...]) -> None:
 @click.argument("targets", nargs=-1, required=True, shell_complete=completion.targets)
 @formatted
 def remove(format: Format, name: str, targets: tuple[str, ...]) -> None:
-    """Takes workers or nodes out of a class, even one of their own flags or hardware."""
+    """Takes workers or nodes out of a class, even one that they got from their flags or hardware."""
     with connect() as client:
         _tell(format, client.edit_class(name, targets, remove=True), f"Not in class {name}:")
 
@@ -150,6 +156,7 @@ def _worker_row(worker: Worker) -> tuple[object, ...]:
 
 def _node_row(node: str, members: list[Worker]) -> tuple[object, ...]:
     live = [worker for worker in members if worker.state is not WorkerState.LOST]
+    # The jobs of a worker that has its node's name are already counted with the node's.
     pinned = members[0].node_pinned_jobs + sum(w.pinned_jobs for w in members if w.name != node)
     measured = ["", "", ""]
     if live and live[0].uptime_seconds:

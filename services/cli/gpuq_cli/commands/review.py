@@ -25,7 +25,7 @@ def reviews(format: Format) -> None:
         if not jobs:
             say("No job awaits review.")
         for job in jobs:
-            job_views.story(job)
+            job_views.show_job(job)
             if job.spec is not None:
                 job_views.show_code(job.spec)
             say(

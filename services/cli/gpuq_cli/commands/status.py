@@ -95,7 +95,7 @@ def _show_one(client: Client, format: Format, job_id: int) -> None:
         (job,) = in_review
 
     def tell() -> None:
-        job_views.story(job)
+        job_views.show_job(job)
         if job.state == "PENDING_REVIEW" and job.spec is not None:
             job_views.show_code(job.spec)
 

@@ -13,7 +13,7 @@ from gpuq_sdk.join import is_loopback, split_address
 FORMAT = 1
 LOOPBACK = "127.0.0.1"
 SERVER_NAME = "coordinator.gpuq.internal"
-"""In the certificate whatever the address, so that a tunnel or a new host name breaks nothing."""
+"""A name that the certificate always has, so that a tunnel or a new host name breaks nothing."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Config:
     advertise: str = ""
     node: str = ""
     workers: int | None = None
-    """As asked for; None is the default."""
+    """The number that --workers gave, or None for the default."""
     gpus: list[int] = field(default_factory=list)
     python: str = ""
     etcd_program: str = ""

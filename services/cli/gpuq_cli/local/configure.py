@@ -15,7 +15,7 @@ from gpuq_cli.local.cluster import LOOPBACK, Cluster, Config
 from gpuq_host import supervision
 from gpuq_sdk.contract import MIN_WORKER_TTL, check_name
 from gpuq_sdk.errors import InvalidArgumentError, StateError
-from gpuq_sdk.join import host_as_node, split_address
+from gpuq_sdk.join import default_node_name, split_address
 
 _ONLY_WITH_STORE = ("store_public_url", "store_ca")
 _KEYS = ("store_access_key", "store_secret_key", "store_session_token", "store_profile")
@@ -34,7 +34,7 @@ def configure(cluster: Cluster, flags: dict[str, Any], note: Callable[[str], Non
         flags["store_session_token"] = flags["store_session_token"] or os.environ.get(
             "AWS_SESSION_TOKEN", ""
         )
-    config = replace(old or Config(node=host_as_node()), **flags)
+    config = replace(old or Config(node=default_node_name()), **flags)
     _check(config, old, flags)
     if config.python and not (found := shutil.which(os.path.expanduser(config.python))):
         raise InvalidArgumentError(f"--python {config.python} is not a program; give its path")

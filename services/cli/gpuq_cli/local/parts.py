@@ -10,12 +10,12 @@ from gpuq_sdk.contract import version
 from gpuq_sdk.v1.fleet_pb2 import Join
 
 SERVERS = ("coordinator", "store", "etcd")
-"""In the order in which they stop."""
+"""The parts that are not workers, in the order in which they are stopped."""
 WORKER = [sys.executable, "-P", "-m", "gpuq_worker"]
 
 
 def local_join(cluster: Cluster, config: Config, token: str) -> Join:
-    """For this machine, which may not be able to reach its own advertised name."""
+    """A join string for this machine, which may not be able to reach its own advertised name."""
     return Join(
         addresses=[f"{LOOPBACK}:{config.port}"],
         ca=joins.read_ca(cluster.ca),

@@ -57,7 +57,7 @@ class Call:
         return Caller(self.token.name, self.token.role == ROLE_ADMIN)
 
     def outlive_term(self) -> None:
-        """For a call that itself ends the term, and must still be answered."""
+        """Lets the call be answered although it ends the term, or its own token."""
         self.term.calls.pop(_scope.get(), None)
 
 

@@ -48,7 +48,7 @@ async def _page(call: Call, request: api.ListJobsRequest) -> api.ListJobsRespons
 
 
 async def finished_ids(call: Call, selector: api.Selector) -> list[int]:
-    """For a change, so filters match only the caller's own jobs."""
+    """The finished jobs that a change would apply to. Filters match only the caller's own jobs."""
     narrowed = selection.for_change(call.caller, selector)
     spans, matches = await call.term.engine.apply(pages.resolve, narrowed)
     return [job.id for span in spans async for job in _finished(call, matches, span)]

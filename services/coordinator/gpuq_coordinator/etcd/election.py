@@ -50,12 +50,12 @@ class Leadership:
 
     @property
     def fresh(self) -> bool:
-        """It was the leader, and reached etcd, a moment ago."""
+        """Whether this coordinator renewed its lead within the last second."""
         return clock.now() - self._renewed_at < FRESH_SECONDS
 
     @property
     def lapsed(self) -> bool:
-        """It has been out of touch with etcd for so long that another may lead by now."""
+        """Whether it has been out of touch with etcd for so long that another may lead by now."""
         # Twice the TTL, since an election in etcd can take several seconds, and renews every lease.
         return clock.now() - self._renewed_at > 2 * LEADER_TTL
 

@@ -45,7 +45,7 @@ class Engine:
 
     def __init__(self, state: State, database: Database) -> None:
         self.state = state
-        """It may be ahead of etcd. What a caller is told must come through apply()."""
+        """The state may be ahead of etcd, so answers about jobs must come through apply()."""
         self.listeners: list[Callable[[Changes], None]] = []
         """Called after each commit, while the state is exactly what etcd holds."""
         self._database = database

@@ -39,7 +39,7 @@ class SignIns:
         return cookie
 
     def secret_hash(self, cookie: str) -> bytes:
-        """Of the token that the cookie stands for."""
+        """The hash of the token that the cookie stands for."""
         name, _, rest = cookie.partition("~")
         ends_at, record = rest.partition("~")[0], self._state.tokens.get(name)
         if record is not None and cookie.isascii():

@@ -38,7 +38,7 @@ class Timeline:
     def __init__(self, engine: Engine, database: Database) -> None:
         self._state, self._database = engine.state, database
         self._bars: OrderedDict[int, list[Bar]] = OrderedDict()
-        """By job, the one that changed last at the end."""
+        """Each job's bars. The job that changed last is at the end."""
         self._loaded, self._loading = False, asyncio.Lock()
         engine.listeners.append(self._note_changes)
 

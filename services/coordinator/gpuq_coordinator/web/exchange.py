@@ -27,7 +27,7 @@ class Route(NamedTuple):
     handler: Callable[[Call, web.Request], Awaitable[web.StreamResponse]]
     parameters: Sequence[str] = ()
     takes_body: bool = False
-    """Then it needs the token itself, so that a stolen cookie cannot bring new code or data."""
+    """Such a route refuses a cookie, so that a stolen one cannot bring in new code or data."""
 
 
 def job_id(request: web.Request) -> int:

@@ -91,7 +91,7 @@ def _jobs(state: State, now: float) -> Iterator[GaugeMetricFamily]:
     yield GaugeMetricFamily(
         "gpuq_jobs_not_saving",
         "Running jobs whose saves cannot be captured or stored.",
-        sum(bool(run.trouble) for run in state.runs.values()),
+        len([run for run in state.runs.values() if run.trouble]),
     )
     saves = (state.jobs[job_id].saved_at for job_id in state.runs.keys() - state.runs.in_review)
     yield GaugeMetricFamily(

@@ -49,7 +49,7 @@ class LogSender:
             self._wakeup.set()
 
     def store_soon(self) -> None:
-        """So that the stored log reaches as far as a checkpoint does."""
+        """Stores the log now, so that the stored log reaches as far as the new checkpoint does."""
         self._store_at = now()
         self._wakeup.set()
 

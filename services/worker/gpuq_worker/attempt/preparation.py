@@ -39,7 +39,7 @@ class Preparation:
         self._workspace, self._runner, self._saving = workspace, runner, saving
         self._downloads, self._loop = downloads, asyncio.get_running_loop()
         self.is_slow = steps.is_slow(workspace.launch) or bool(workspace.spec.setup)
-        """It downloads, installs or runs something, and does not only write a script."""
+        """Whether it downloads, installs or runs something, and does not only write a script."""
 
     async def run(self) -> None:
         """Returns when the job's command can start. Otherwise it raises NotStarted."""
@@ -51,7 +51,9 @@ class Preparation:
         except FencedError:
             raise
         except (GpuqError, OSError) as error:
-            has_run = bool(workspace.launch.versions)
+            # A uv.lock records no versions, but a checkpoint of its own also shows that a job has run.
+            launch = workspace.launch
+            has_run = bool(launch.versions) or any(each.attempt for each in launch.checkpoints)
             raise NotStarted(
                 endings.of_preparation(error, workspace.resources.name, has_run)
             ) from None

@@ -110,7 +110,7 @@ class Runner:
             await keeper.ready.wait()
             if self.stop_outcome or self._killed:
                 return Exit(asked=True)
-            order = self._runtime.order(command, self._base_order(hooks.stop_signal))
+            order = self._runtime.make_order(command, self._base_order(hooks.stop_signal))
             self.tree = keeper.run(order, hooks.on_start)
             if hooks.limited:
                 self._limited_since = min(self._limited_since, now())

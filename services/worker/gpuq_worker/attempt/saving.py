@@ -23,7 +23,7 @@ class Saving:
     """What one attempt saves: it sets up the checkpointer, and stores the result at the end."""
 
     checkpointer: Checkpointer
-    """From `start` on."""
+    """It exists once start() has been called."""
 
     def __init__(self, workspace: Workspace, uploads: Remote) -> None:
         self._workspace = workspace
@@ -106,7 +106,7 @@ class Saving:
         return any(path != OUTPUT for path in tree.nodes)
 
     def store_result(self, record: EndingRecord) -> None:
-        """It blocks. After a restart of the worker, `record` is all that is known of the attempt."""
+        """Uploads the result, and blocks. After a restart, `record` is all that is known of the attempt."""
         root = self._uploader.root
         if self._started:
             tree = self.checkpointer.scan()

@@ -77,7 +77,7 @@ class Started:
 
 @dataclass(frozen=True)
 class StopRequested:
-    """By the coordinator, by a signal to the worker, or by one of the job's own limits."""
+    """The coordinator, a signal to the worker, or one of the job's own limits asks the job to end."""
 
     outcome: pb.Outcome.ValueType
 

@@ -84,9 +84,9 @@ class Checkpointer:
         self._holds_lock = False
         """At the last look, the job held GPUQ_SAVE_LOCK and had begun to save."""
         self._in_locked_save = False
-        """It has held the lock, and has not been seen alive since it let go."""
+        """The job has held the lock, and has not been seen alive since the lock became free."""
         self._turn = asyncio.Lock()
-        """Held for each look at the job's folder, since those run in threads."""
+        """Held for each scan of the job's folder, since scans run in threads and must not overlap."""
         self._capture_trouble = self._upload_trouble = ""
         self.skipped = ""
         """A note about a file that cannot be kept at all."""
@@ -215,7 +215,7 @@ class Checkpointer:
         return None
 
     def scan(self) -> Tree:
-        """For when the job has ended, and nothing else looks at its folder."""
+        """Lists the saved files. Call it only once the job has ended, since it takes no lock."""
         return self._saved.scan()
 
     async def is_resumable(self, exit: Exit) -> bool:
@@ -228,14 +228,14 @@ class Checkpointer:
             return await blocking(ended_between_saves, watch, stager.saved, exit, self._every)
 
     def has_only_new_logs(self, tree: Tree) -> bool:
-        """Since the last capture, or since the start."""
+        """Whether only logs have changed since the last capture, or since the start if there was none."""
         before = self._capture[1].saved if self._capture else self._start
         nodes = before.nodes | tree.nodes
         kind = self._capture[0].kind if self._capture else kinds.by_name
         return all(kind(path, nodes[path]) is FileKind.LOG for path in differences(before, tree))
 
     def has_progressed(self, tree: Tree) -> bool:
-        """Since the start, the job has written or deleted more than logs and settings."""
+        """Whether the job has written or deleted more than logs and settings since it started."""
         nodes = self._start.nodes | tree.nodes
         kind = self._capture[0].kind if self._capture else kinds.by_name
         return any(

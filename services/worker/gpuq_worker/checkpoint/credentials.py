@@ -28,7 +28,7 @@ class Credentials:
         self._known: dict[bytes, tuple[Node, bool]] = {}
 
     def is_one(self, path: bytes, node: Node) -> bool:
-        """It is named like a credential, or is small and holds the value of one of the secrets."""
+        """Whether the file is named like a credential, or is small and holds one of the job's secrets."""
         if _NAME.search(os.path.basename(path)):
             return True
         if not (self._secrets and node.is_file and node.size <= MIB):

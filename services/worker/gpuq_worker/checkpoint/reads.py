@@ -40,7 +40,7 @@ def has_access_times(scratch: Path) -> bool:
 
 
 class _AccessTimes:
-    """It holds the files by descriptors, since the job may replace or delete them."""
+    """Compares access times. It holds the files open, since the job may replace or delete them."""
 
     def __init__(self, files: Sequence[bytes]) -> None:
         self._before: dict[int, int] = {}

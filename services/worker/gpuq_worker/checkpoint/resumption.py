@@ -90,7 +90,7 @@ class Resumption:
             self._reads = None
 
     def _has_saved_anew(self, tree: Tree) -> bool:
-        """It has rewritten a restored file, or written a model whose name is like a restored one's."""
+        """Whether the job has rewritten a restored file, or written a model with a name like one."""
         changed = (
             p for p, node in tree.nodes.items() if node.is_file and node != self._restored.get(p)
         )

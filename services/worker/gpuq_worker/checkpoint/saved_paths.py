@@ -72,7 +72,7 @@ class SavedPaths:
         self._stored = {path for path in tree.nodes if not is_in_output(path)}
 
     def is_optional(self, path: bytes) -> bool:
-        """It is kept only to be fetched: the next attempt would not get it."""
+        """Whether the file is kept only to be fetched, and would not be restored to the next attempt."""
         return self.keeps_found_models and not self._resumes and not is_in_output(path)
 
     @property

@@ -47,7 +47,7 @@ def is_model_file(path: bytes) -> bool:
 
 
 def is_likely_a_save(path: bytes) -> bool:
-    """It is a model file, and neither an export for inference nor what may be plain data."""
+    """Whether it is a model file, and neither an export for inference nor possibly plain data."""
     if _HOLDS_ANY_DATA.search(path):
         return _is_named_like_a_save(path)
     return is_model_file(path) and not _EXPORTED.search(path)
@@ -62,7 +62,7 @@ def _is_named_like_a_save(path: bytes) -> bool:
 
 
 def holds_progress(path: bytes, node: Node) -> bool:
-    """It is neither a log nor a description of the run."""
+    """Whether the file is neither a log nor a description of the run."""
     is_log = kinds.by_name(path, node) is FileKind.LOG
     return node.is_file and not is_log and not _DESCRIBES_THE_RUN.search(path)
 

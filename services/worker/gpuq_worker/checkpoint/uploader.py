@@ -30,7 +30,7 @@ class Uploader:
         self.parent: Stored | None = None
         """The last checkpoint that was stored or restored, whose chunks the next can reuse."""
         self.found = False
-        """As in Manifest."""
+        """Whether the files outside output/ are models that gpuq found, and not named by --save."""
 
     @property
     def root(self) -> bytes:
@@ -79,7 +79,7 @@ class Uploader:
     def store_result(
         self, tree: Tree, resumable: bool, logs_only: bool, start: StartingPoint, no_progress: bool
     ) -> None:
-        """With the job gone nothing changes any more, so the files are read where they lie."""
+        """Uploads the files from where they lie. The job has ended, so they need no staging."""
         upload = self._remote.upload(self._scope, self.parent)
         with upload.writer(of_job=self._layout(tree)) as writer:
             trees.write(self.root, tree, writer)

@@ -157,7 +157,7 @@ def open_for_writing(pid: int) -> set[int]:
 
 
 def _is_writable(pid: int, descriptor: str) -> bool:
-    """From fdinfo, since under gVisor the mode of a descriptor's link does not tell."""
+    """Whether a descriptor is open for writing. Under gVisor only fdinfo tells that."""
     with open(f"/proc/{pid}/fdinfo/{descriptor}", "rb") as file:
         flags = file.read().partition(b"flags:")[2].split()
     return not flags or int(flags[0], 8) & os.O_ACCMODE != os.O_RDONLY

@@ -1,7 +1,8 @@
-"""A node's inputs and environments: built once for all its workers, bounded, and checked for use.
+"""A node's inputs and environments, which are built once for all its workers.
 
-Each entry is a folder KEY.RANDOM. Its seal records every file's inode and times, so an entry that
-a job has altered, which a job running as root can, is never given to another.
+Each entry is a folder KEY.RANDOM. Its file `seal` holds a hash of every file's inode and times. The
+files are read-only, but a job that runs as root can still change them. The hash then differs, and
+the entry is never handed out again.
 """
 
 import ctypes
@@ -27,7 +28,7 @@ DOWNLOADS = "downloads.0"
 # A builder that shows no sign of life for this long is frozen, and is no longer waited for.
 STALL_SECONDS = 30
 Build = Callable[[Path, Callable[[], None]], None]
-"""Fills a folder, and calls the function often while it does."""
+"""Fills the folder. It must call the function often, to show other workers that it has not frozen."""
 
 
 class Cache:
@@ -49,7 +50,11 @@ class Cache:
     def get(
         self, key: str, size: int, build: Build, check: Callable[[], None], uses: ExitStack
     ) -> Path:
-        """The entry's folder, safe from eviction until `uses` closes. `check` raises to give up."""
+        """Returns the entry's folder, which is built if need be, and is not evicted until `uses`
+        closes.
+
+        `check` is called during the wait and the build, and may raise an error to call them off.
+        """
         folder = self.find(key, uses) or self._build_once(key, size, build, check, uses)
         self.handed_out += 1
         return folder
@@ -69,17 +74,17 @@ class Cache:
             try:
                 yield entry / "data"
             finally:
-                if self._built != built_before:  # Little is downloaded for anything but a build.
+                if self._built != built_before:  # Only a build downloads much.
                     with suppress(OSError):
                         (entry / "size").write_text(str(_disk_use(entry)))
 
     def _build_once(
         self, key: str, size: int, build: Build, check: Callable[[], None], uses: ExitStack
     ) -> Path:
-        turn = self._folder / f"{key}.lock"
+        lock_file = self._folder / f"{key}.lock"
         with ExitStack() as building:
             give_up_at = time.time() + STALL_SECONDS
-            while (lock := try_lock(turn)) is None and not _has_stalled(turn, give_up_at):
+            while (lock := try_lock(lock_file)) is None and not _has_stalled(lock_file, give_up_at):
                 check()
                 time.sleep(0.05)
             if lock is not None:
@@ -87,7 +92,7 @@ class Cache:
 
             def alive() -> None:
                 check()
-                turn.touch()
+                lock_file.touch()
 
             alive()
             # If this build breaks off, its entry is freed before the lock, so the next builder can resume it.
@@ -107,17 +112,21 @@ class Cache:
             )
 
     def trim(self, incoming: int = 0, cached: bool = True) -> None:
-        """Evicts what is not in use, oldest first, until `incoming` more bytes fit."""
+        """Evicts altered entries, and then the least recently used, until `incoming` more bytes
+        fit.
+
+        An entry that is in use stays. With `cached`, the new bytes count towards the cache's limit.
+        """
         entries = sorted((_last_use(e), _size(e), e) for e in self._folder.iterdir() if e.is_dir())
         total = sum(size for _, size, _ in entries) + (incoming if cached else 0)
         for _, size, entry in entries:
-            room = total <= self._limit and self._node.disk_free() >= incoming + DISK_RESERVE
+            fits = total <= self._limit and self._node.disk_free() >= incoming + DISK_RESERVE
             spoiled = (entry / "spoiled").exists()
-            if (spoiled or not room) and self._evict(entry):
+            if (spoiled or not fits) and self._evict(entry):
                 total -= size
 
     def find(self, key: str, uses: ExitStack) -> Path | None:
-        """As `get`, but it builds nothing."""
+        """Returns the entry's folder as get() does, or None if it would have to be built."""
         for seal in self._folder.glob(f"{key}.*/seal"):
             entry = seal.parent
             with ExitStack() as claim, suppress(FileNotFoundError):
@@ -134,9 +143,9 @@ class Cache:
     def _build(
         self, key: str, size: int, build: Build, alive: Callable[[], None], uses: ExitStack
     ) -> Path:
-        entry, had = self._start(key, uses)
-        (entry / "size").write_text(str(had))
-        self.make_room(max(size - had, 0), cached=True)
+        entry, bytes_present = self._start(key, uses)
+        (entry / "size").write_text(str(bytes_present))
+        self.make_room(max(size - bytes_present, 0), cached=True)
         (entry / "size").write_text(str(size))
         self._built += 1
         build(entry / "data", alive)
@@ -155,7 +164,10 @@ class Cache:
         return entry / "data"
 
     def _start(self, key: str, uses: ExitStack) -> tuple[Path, int]:
-        """A folder to build in, and the bytes that it has: an input goes on where it broke off."""
+        """Returns a folder to build in, and how many bytes it already holds.
+
+        An input whose download was interrupted goes on in its old folder.
+        """
         broken_off = (e for e in self._folder.glob(f"{key}.*/") if key.startswith(INPUT))
         for entry in broken_off:
             with suppress(FileNotFoundError):
@@ -163,7 +175,8 @@ class Cache:
                 lock = try_lock(entry / "use") if untouched and (entry / "data").exists() else None
                 if lock is not None:
                     os.close(lock)
-                    if os.stat(entry / "data").st_mode & 0o200 and self._claim(entry, uses):
+                    is_unfinished = os.stat(entry / "data").st_mode & stat.S_IWUSR
+                    if is_unfinished and self._claim(entry, uses):
                         return entry, trees.scan(os.fsencode(entry / "data")).size
         while True:
             entry = self._folder / f"{key}.{secrets.token_hex(4)}"
@@ -197,7 +210,7 @@ class Cache:
 
 
 def _fingerprint(folder: Path) -> str:
-    # Python writes these by itself when it can. It checks them against their sources.
+    # __pycache__ is left out: Python writes it by itself, and checks it against the sources.
     tree = trees.scan(
         os.fsencode(folder), lambda path, is_folder: not path.endswith(b"__pycache__")
     )
@@ -208,7 +221,7 @@ def _fingerprint(folder: Path) -> str:
 
 
 def _sync(folder: bytes) -> None:
-    """A seal that outlives a power cut must not vouch for bytes that did not."""
+    """Flushes the files to disk. Otherwise a power cut could leave a valid seal on incomplete files."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         ctypes.CDLL(None).syncfs(descriptor)
@@ -216,15 +229,15 @@ def _sync(folder: bytes) -> None:
         os.close(descriptor)
 
 
-def _has_stalled(turn: Path, not_before: float) -> bool:
+def _has_stalled(lock_file: Path, not_before: float) -> bool:
     try:
-        return time.time() > max(turn.stat().st_mtime + STALL_SECONDS, not_before)
+        return time.time() > max(lock_file.stat().st_mtime + STALL_SECONDS, not_before)
     except FileNotFoundError:
         return False
 
 
 def _disk_use(folder: Path) -> int:
-    """Of a folder that other installers may be changing."""
+    """The size of a folder, less the files that another installer deletes meanwhile."""
     total = 0
     for parent, _, names in os.walk(folder):
         for name in names:

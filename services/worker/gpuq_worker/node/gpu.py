@@ -45,7 +45,7 @@ class Reading:
     memory_used: int | None = None
     temperature: int | None = None
     processes: int = 0
-    """Their ids are the host's, which mean nothing in a container, so they are only counted."""
+    """How many processes compute on it. In a container their ids mean nothing, so none are kept."""
     fault: str = ""
 
     @property
@@ -62,7 +62,7 @@ class Reading:
 
 
 def in_background(call: Callable[[], T]) -> Future[T]:
-    """In a thread that can be left behind, since a hung driver never lets go of it."""
+    """Makes the call in a thread that can be abandoned, since a hung driver never returns."""
     future: Future[T] = Future()
 
     def work() -> None:
@@ -89,7 +89,7 @@ def discover() -> list[Gpu]:
 
 
 def visible(gpus: list[Gpu]) -> list[Gpu]:
-    """Those that this process's own CUDA_VISIBLE_DEVICES leaves it."""
+    """The GPUs that this process's own CUDA_VISIBLE_DEVICES allows."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return gpus
     words = [word.strip() for word in listed.split(",")]

@@ -58,7 +58,7 @@ class Workspace:
         """What was installed, if no earlier attempt had decided that."""
         self.damaged: list[str] = []
         self.notes: list[str] = []
-        """For the job's status."""
+        """The notes that the job's status is to show."""
 
     def say(self, text: str) -> None:
         """Adds a line of gpuq's own to the job's log."""

@@ -26,7 +26,7 @@ class KeeperClient:
         self.pid = 0
         self.ready = asyncio.Event()
         self.turn = asyncio.Lock()
-        """Held from an order until its exit: a GPU takes no job while the last has a process."""
+        """Held from an order until its exit, so that no job starts while the last one has a process."""
         self._folders = [str(state_dir), str(run_dir)]
         self._writer: asyncio.StreamWriter | None = None
         self._exit: asyncio.Future[Exit] | None = None

@@ -1,4 +1,4 @@
-"""The seam between what an attempt wants to run and how the keeper starts it."""
+"""Turns a command into an Order, which is the request that the keeper carries out."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,12 +18,12 @@ class Command:
 class Runtime(Protocol):
     """A way of running commands."""
 
-    def order(self, command: Command, base: Order) -> Order:
-        """Completes `base`, which has the attempt's folder, log, locks and deadlines."""
+    def make_order(self, command: Command, base: Order) -> Order:
+        """Returns `base`, which has the attempt's folder, log and locks, with the command filled in."""
 
 
 class ProcessRuntime:
     """Runs commands as plain processes of the node, under the worker's own user."""
 
-    def order(self, command: Command, base: Order) -> Order:
+    def make_order(self, command: Command, base: Order) -> Order:
         return replace(base, command=list(command.arguments), env=dict(command.variables))

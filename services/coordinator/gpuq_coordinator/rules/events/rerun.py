@@ -58,7 +58,7 @@ def on_rerun(
 
 
 def _spec_of(state: State, job: JobRecord, stored: SubmissionRecord) -> JobSpec:
-    """As it was submitted and since updated, with its parameters not yet filled in."""
+    """The job's spec with its updates, but with its parameters not yet filled in."""
     state.recall(Table.JOBS, [*stored.spec.after, *stored.spec.after_any])
     spec = JobSpec()
     spec.CopyFrom(stored.spec)

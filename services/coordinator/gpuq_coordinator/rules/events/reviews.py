@@ -10,23 +10,34 @@ from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 
-_REMEDY = "`gpuqctl reviews` lists the jobs that await yours"
-_STARTED = (pb.OUTCOME_UNSPECIFIED, pb.OUTCOME_COMPLETED, pb.OUTCOME_FAILED, pb.OUTCOME_TIMED_OUT)
+_REMEDY = "`gpuqctl reviews` lists the jobs that await your review"
+_OUTCOMES_THAT_IMPLY_APPROVAL = (
+    pb.OUTCOME_UNSPECIFIED,
+    pb.OUTCOME_COMPLETED,
+    pb.OUTCOME_FAILED,
+    pb.OUTCOME_TIMED_OUT,
+)
 
 
 def on_review(
     state: State, now: float, caller: Caller, job_id: int, approve: bool, number: int = 0
 ) -> pb.Job:
-    """If the attempt's `number` is given, repeating a decision that has been made is no error."""
+    """Approves or rejects the attempt of this `number`, or the latest attempt if that is 0.
+
+    With a number, repeating the same decision succeeds and changes nothing.
+    """
     state.recall(Table.JOBS, [job_id])
+    # Only an admin is told that a job does not exist. Anyone else gets the error below.
     job = state.job(job_id) if caller.admin else state.jobs.get(job_id, JobRecord())
-    attempt = next((a for a in reversed(job.attempts) if number in (0, a.number)), pb.Attempt())
+    attempt = next(
+        (a for a in reversed(job.attempts) if not number or a.number == number), pb.Attempt()
+    )
     if not access.owns_worker_of(state, caller, attempt):
         raise PermissionDeniedError(
             f"job {job_id} awaits no review on a worker of this token; {_REMEDY}"
         )
     if not attempt.number or attempt.outcome or job.state != pb.JOB_STATE_PENDING_REVIEW:
-        if not (number and _stands(state, attempt, approve)):
+        if not (number and _is_already_decided(state, attempt, approve)):
             raise StateError(f"{_why_not(job, attempt, number)}; {_REMEDY}")
     elif approve:
         job.state, job.saved_at = pb.JOB_STATE_RUNNING, now
@@ -39,13 +50,13 @@ def on_review(
     return replies.after_change(state, now, [job])[0]
 
 
-def _stands(state: State, attempt: pb.Attempt, approve: bool) -> bool:
+def _is_already_decided(state: State, attempt: pb.Attempt, approve: bool) -> bool:
     """Whether the attempt has already been decided in this way."""
     if not approve:
         return attempt.outcome == pb.OUTCOME_REJECTED
     worker = state.workers.get(attempt.worker)
     reviewed = worker is not None and worker.record.info.approval_timeout_seconds > 0
-    return reviewed and attempt.outcome in _STARTED
+    return reviewed and attempt.outcome in _OUTCOMES_THAT_IMPLY_APPROVAL
 
 
 def _why_not(job: JobRecord, attempt: pb.Attempt, number: int) -> str:

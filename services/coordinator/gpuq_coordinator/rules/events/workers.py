@@ -73,7 +73,7 @@ def on_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
 
 
 def on_beat(state: State, now: float, name: str, readings: Readings) -> None:
-    """It changes no record, so it is the one event that need not go through the engine."""
+    """Records a heartbeat. It changes no record, so it need not go through the engine."""
     worker = state.workers[name]
     worker.heard_at, worker.grace_until = now, 0
     state.workers.set_readings(worker, readings)

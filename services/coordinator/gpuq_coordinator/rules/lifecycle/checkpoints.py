@@ -87,7 +87,7 @@ def give_back(state: State, run: Run) -> None:
 
 
 def _awaited_numbers(state: State, job: JobRecord) -> list[int]:
-    """Those that unfinished jobs have asked to resume from."""
+    """The numbers of this job's checkpoints that unfinished jobs have asked to resume from."""
     specs = (each.record.spec for each in dependencies.submissions_naming(state, job.id))
     return [spec.resume_checkpoint for spec in specs if spec.resume_from == job.id]
 

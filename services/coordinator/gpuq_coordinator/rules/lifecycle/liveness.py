@@ -108,6 +108,6 @@ def _begin_blackout(state: State, now: float) -> None:
 
 
 def _is_local(state: State, worker: Worker) -> bool:
-    """It was started beside the coordinator, with the token from the coordinator's settings."""
+    """Whether the worker was started beside the coordinator, with the token from its settings."""
     token = state.tokens.get(worker.record.token)
     return token is not None and token.configured

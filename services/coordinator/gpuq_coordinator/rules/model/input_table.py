@@ -8,9 +8,10 @@ MAX_HINTS_KEPT = 16
 
 
 class InputTable(dict[str, InputRecord]):
-    """A hint is a hash of where an input came from, or of its files' names and sizes.
+    """Finds an input by its id, or by a *hint*.
 
-    An upload builds on the last input that had one of its hints, which likely holds the same bytes.
+    A hint is a hash of where an input came from, or of its files' names and sizes. An upload builds
+    on the last input that had one of its hints, which probably holds the same bytes.
     """
 
     def __init__(self) -> None:

@@ -32,7 +32,7 @@ class QueueTable:
             heappush(self.backoffs, (job.not_before, job.id))
 
     def remove(self, job: JobRecord, submission: Submission) -> None:
-        """It does nothing to a job that is not queued."""
+        """Takes a job out of the queue, if it is there."""
         self.set_unready(job, submission)
         line = self.pinned.get(job.target)
         if line is None or job.id not in line:

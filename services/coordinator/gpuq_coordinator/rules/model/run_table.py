@@ -22,15 +22,15 @@ class Run:
     phase: Phase.ValueType = PHASE_UNSPECIFIED
     released: bool = False
     """Its processes are gone and its GPUs are free, but its upload goes on."""
-    preemptible_at: int | None = None
+    listed_priority: int | None = None
     """The priority under which it is listed as preemptible, if it is."""
     trouble: str = ""
-    """What keeps its saves from being stored."""
+    """The worker's explanation of why the job's saves or log are not being stored, if they are not."""
     has_saved: bool = False
     borrowed_from: int = 0
-    """The job of its --resume-from, until this attempt has restored a checkpoint."""
+    """The job that --resume-from names, while this attempt still needs its checkpoints, or else 0."""
     borrowed: list[Snapshot] = field(default_factory=list)
-    """That job's checkpoints, which must stay in the store for as long."""
+    """That job's checkpoints. The collector must keep them until this attempt has been prepared."""
     warnings: tuple[str, ...] = ()
     last_output_at: float = 0
     sent_at: float = 0
@@ -38,7 +38,9 @@ class Run:
 
 
 class RunTable(dict[int, Run]):
-    """Also keeps the workers' held jobs, and the submissions' counts of running jobs, in step."""
+    """Maps a job's id to its open attempt. It also updates the jobs that each worker holds, and how
+    many jobs of each submission are running.
+    """
 
     def __init__(self, lanes: Lanes, workers: WorkerTable, queue: QueueTable) -> None:
         self._lanes, self._workers, self._queue = lanes, workers, queue
@@ -46,9 +48,9 @@ class RunTable(dict[int, Run]):
         self.preemptible: dict[int, set[int]] = {}
         """The preemptible jobs that have a GPU, by priority."""
         self.gpus_in_use: Counter[str] = Counter()
-        """By user."""
+        """How many GPUs each user's jobs have."""
         self.moved: set[int] = set()
-        """The jobs that have been pinned elsewhere while their open attempt stays where it is."""
+        """The jobs whose --worker names another place than their open attempt's, as after an update."""
 
     def open(self, job: JobRecord, submission: Submission, team: list[Worker]) -> Run:
         spec = submission.record.spec
@@ -68,7 +70,7 @@ class RunTable(dict[int, Run]):
         self.in_review.remove(job.id)
 
     def apply_update(self, job: JobRecord) -> None:
-        """Takes over the job's new priority and target."""
+        """Updates the indexes after the job's priority or target has changed."""
         if self._unlist_as_preemptible(job):
             self._list_as_preemptible(job)
             self._lanes.wake_all()
@@ -82,7 +84,8 @@ class RunTable(dict[int, Run]):
         run.released = True
         self._queue.count_running(submission, -1)
         self.gpus_in_use[job.user] -= len(run.workers)
-        # Preemption waits while a job is stopping on a worker that is out of touch. It can go on now.
+        # Preemption pauses while a preemptible job is being stopped on a disconnected worker. This job
+        # may have caused such a pause, so the scheduler must look at every lane again.
         if self._unlist_as_preemptible(job) and not run.workers[0].connected:
             self._lanes.wake_all()
         for worker in run.workers:
@@ -92,7 +95,7 @@ class RunTable(dict[int, Run]):
         del run.workers[1:]
 
     def close(self, job: JobRecord, submission: Submission) -> Worker:
-        """Returns the worker that ran it."""
+        """Removes the attempt, frees its workers, and returns the worker that ran it."""
         self.release(job, submission)
         (worker,) = self.pop(job.id).workers
         self._workers.take_job(worker, job.id)
@@ -107,17 +110,17 @@ class RunTable(dict[int, Run]):
             self.moved.add(job.id)
 
     def _list_as_preemptible(self, job: JobRecord) -> None:
-        self[job.id].preemptible_at = job.priority
+        self[job.id].listed_priority = job.priority
         self.preemptible.setdefault(job.priority, set()).add(job.id)
 
     def _unlist_as_preemptible(self, job: JobRecord) -> bool:
         """Returns whether it was listed."""
         run = self[job.id]
-        if run.preemptible_at is None:
+        if run.listed_priority is None:
             return False
-        peers = self.preemptible[run.preemptible_at]
+        peers = self.preemptible[run.listed_priority]
         peers.remove(job.id)
         if not peers:
-            del self.preemptible[run.preemptible_at]
-        run.preemptible_at = None
+            del self.preemptible[run.listed_priority]
+        run.listed_priority = None
         return True

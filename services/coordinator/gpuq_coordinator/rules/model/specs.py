@@ -266,7 +266,7 @@ def _check_environment(spec: JobSpec) -> None:
 
 
 def _is_relative_path(name: str) -> bool:
-    """It lies inside the job's folder, and outside input/ and output/."""
+    """Whether the path lies inside the job's folder, and outside input/ and output/."""
     parts = name.split("/")
     odd = any(part in ("", ".", "..") or len(part.encode()) > 255 for part in parts)
     return not (odd or "\0" in name or len(name) > 1024 or parts[0] in ("input", "output"))

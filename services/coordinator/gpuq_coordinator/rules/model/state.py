@@ -75,7 +75,7 @@ class State:
         return self.submissions[job.submission_id]
 
     def spec(self, job: JobRecord) -> JobSpec:
-        """As submitted, without the job's own parameters and updates."""
+        """The job's spec as it was submitted, without the job's own parameters and updates."""
         return self.submission(job).record.spec
 
     def touch(self, table: Table, key: int | str = "") -> None:

@@ -27,7 +27,7 @@ class Throttle:
 
     def __init__(self) -> None:
         self.needs: dict[int, Needs] = {}
-        """Of each ready job."""
+        """The needs of each ready job."""
         self._groups: dict[Needs, _Group] = {}
 
     def add(self, job_id: int, needs: Needs) -> None:

@@ -4,13 +4,13 @@ from gpuq_sdk.v1.records_pb2 import TokenRecord
 
 
 class TokenTable(dict[str, TokenRecord]):
-    """Also finds each token by the hash of its secret."""
+    """Finds a token by its name, or by the hash of its secret."""
 
     def __init__(self) -> None:
         self.by_hash: dict[bytes, TokenRecord] = {}
 
     def put(self, record: TokenRecord) -> None:
-        """It replaces any token of the same name."""
+        """Adds a token, in place of any of the same name."""
         if record.token.name in self:
             self.remove(record.token.name)
         self[record.token.name] = self.by_hash[record.hash] = record

@@ -30,7 +30,7 @@ class Worker:
     holding: dict[int, Hold] = field(default_factory=dict)
     """The jobs whose open attempt is here, including those that only upload."""
     on_gpu: set[int] = field(default_factory=set)
-    """Those of them that have the GPU."""
+    """The held jobs that have the GPU."""
     lost_after: float = 0
     """The shortest silence that has any consequence: the TTL, or a held job's --lost-after."""
     discarding: bool = False
@@ -74,14 +74,14 @@ class Worker:
 
     @property
     def usable(self) -> bool:
-        """It would take a job if it were free."""
+        """Whether the worker would take a job if it were free."""
         trouble = self.unhealthy or self.occupied or self.leaving or self.quarantined_until
         return self.connected and not (self.drained or trouble)
 
     def suits(self, needs: Needs) -> bool:
-        """It meets the needs that do not change from moment to moment. A pin is not checked."""
+        """Whether it meets the needs that do not change from moment to moment. A pin is not checked."""
         return needs.met_by(self.shape) and self.name not in needs.rejected_by
 
     def fits(self, needs: Needs) -> bool:
-        """It suits the job, and has enough free disk right now."""
+        """Whether it suits the job, and has enough free disk right now."""
         return self.suits(needs) and self.readings.disk_free_bytes >= needs.disk

@@ -115,7 +115,7 @@ def check_owner(caller: Caller, records: list[JobRecord]) -> None:
 
 
 def removed_already(state: State, now: float, selector: api.Selector) -> list[int]:
-    """Those of the jobs that a selector names one by one which have existed, and are gone."""
+    """The jobs that the selector names by their own ids, and that have been removed."""
     ids = [i for i in singled_out(selector) if 0 < i <= state.cluster.last_job_id]
     state.recall(Table.JOBS, ids)
     return [job_id for job_id in ids if job_id not in state.jobs]
@@ -125,7 +125,7 @@ RETRIABLE = frozenset({pb.JOB_STATE_FAILED, pb.JOB_STATE_CANCELLED})
 
 
 def finished_among(state: State, ids: list[int], states: frozenset[int]) -> list[JobRecord]:
-    """Those of these jobs that still exist and are in one of these states."""
+    """The jobs with these ids that still exist and are in one of these states."""
     state.recall(Table.JOBS, ids)
     return [job for i in ids if (job := state.jobs.get(i)) is not None and job.state in states]
 

@@ -26,6 +26,7 @@ MAX_HELD = 500
 COPY_THREADS = 4
 MISSED_BEFORE_ANY_MOMENT = 8
 OPEN_FILE_TRIES = 4
+BUSY_FILE_TRIES = 500
 _FICLONE = 0x40049409
 
 
@@ -94,7 +95,7 @@ class Stager:
         self.saved = watch.tree
         """The files as of the last capture, or as the job found them."""
         self.stamps: dict[bytes, int] = {}
-        """Of the files that the next upload can reuse."""
+        """The stamps of the files that the next upload can reuse."""
         self._unsure = False
         self.repack: set[bytes] = set()
         """Unchanged files to copy all the same, so that the packs which hold them can be freed."""
@@ -102,7 +103,7 @@ class Stager:
 
     @property
     def has_news(self) -> bool:
-        """As of the watch's last poll. Folders alone are never a checkpoint."""
+        """Whether the last poll found anything to capture. Folders alone are never a checkpoint."""
         tree = self._watch.tree
         news = self._unsure or bool(differences(self.saved, tree))
         return news and any(node.is_file or node.target for node in tree.nodes.values())
@@ -199,7 +200,7 @@ class Stager:
         any_moment = self._missed > MISSED_BEFORE_ANY_MOMENT and self._watch.is_rewritten_often(
             path
         )
-        for _ in range(500 * any_moment):
+        for _ in range(BUSY_FILE_TRIES if any_moment else 0):
             try:
                 with self._open_closed(path) as file:
                     return self._copy(staged, small, path, file)
@@ -289,7 +290,7 @@ def _copy_large(source: int, target: Path, size: int) -> int:
 
 
 def _size_on_disk(path: bytes, node: Node) -> int:
-    """Less than its size if it has holes."""
+    """The bytes that a file takes on disk, which are fewer than its size if it has holes."""
     if node.size <= MIB:
         return node.size
     with open_file(path) as file:

@@ -108,7 +108,7 @@ class Watch:
         )
 
     def changed_at(self, path: bytes, node: Node | None) -> float:
-        """For a path that is gone, the time of the nearest folder that is not."""
+        """When the path last changed. For one that is gone, that is the time of the nearest folder."""
         if node:
             return node.ctime_ns / 1e9
         while path:

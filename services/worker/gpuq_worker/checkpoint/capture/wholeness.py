@@ -69,7 +69,7 @@ class Wholeness:
         return "", left_out
 
     def is_whole_at_end(self, tree: Tree, exit: Exit) -> bool:
-        """For when the job has ended, and every change has been noted."""
+        """Whether the job's last save is whole. Call it once the job has ended and every change is noted."""
         self._take_in(tree, 0)
         if any(not self._is_optional(path) for path in self._torn):
             return False

@@ -40,7 +40,7 @@ class Interpreter:
     """The real program, outside any virtual environment."""
     version: str
     name: str
-    """As in lib/python3.12."""
+    """The name of its folder under lib/, such as python3.12."""
     packages: list[str]
     scripts: list[str]
     pip: str

@@ -22,19 +22,22 @@ class _Layer:
     environment: Environment
     watched: list[str]
     """The folders that an install changes, in the layer and on the node."""
-    made_with: list[int]
-    """Their times."""
+    original_mtimes: list[int]
+    """The modification times of those folders when the layer was made."""
 
 
 class NodePython:
-    """Lends each job a layer. Most jobs install nothing, and theirs is lent again."""
+    """Gives each job a *layer*: a thin virtual environment on top of the node's Python.
+
+    If the job installs nothing, the next job gets the same layer.
+    """
 
     def __init__(self, python: str, folder: Path, discard: Callable[[Path], None]) -> None:
         self.program, self._folder, self._discard = python, folder, discard
         self.interpreter = interpreter.probe(python)
         self._free: list[_Layer] = []
         remove_tree(folder)
-        # So that the first job need not wait for one. On a full disk, that job reports the fault.
+        # Make a layer now, so that the first job need not wait. On a full disk, that job tries again.
         with suppress(OSError), ExitStack() as uses:
             self.lend(uses)
 
@@ -46,22 +49,27 @@ class NodePython:
             found = self._free.pop()
         except IndexError:
             found = self._make(self.interpreter)
-        if found.made_with != _times(found.watched):
+        if found.original_mtimes != _times(found.watched):
             self._discard(found.folder)
             return self.lend(uses)
         uses.callback(self._free.append, found)
         return found.environment
 
     def _make(self, base: Interpreter) -> _Layer:
-        folder, beside = self._folder / secrets.token_hex(4), os.path.dirname(base.executable)
-        on_path = beside in os.environ.get("PATH", os.defpath).split(os.pathsep)
-        environment = layer.make(folder, base, [] if on_path else [beside])
+        folder, interpreter_folder = (
+            self._folder / secrets.token_hex(4),
+            os.path.dirname(base.executable),
+        )
+        on_path = interpreter_folder in os.environ.get("PATH", os.defpath).split(os.pathsep)
+        environment = layer.make(folder, base, [] if on_path else [interpreter_folder])
         own = (folder, folder / "bin", layer.site_packages(folder, base))
         watched = [*map(str, own), *base.scripts]
         return _Layer(folder, environment, watched, _times(watched))
 
     def _without_layer(self) -> Environment:
-        """For an interpreter that cannot have one, such as Python 2."""
+        """Makes `python` and `python3` scripts for an interpreter that cannot have a layer, such as
+        Python 2.
+        """
         for name in ("python", "python3"):
             if not (self._folder / name).exists():
                 write_private(

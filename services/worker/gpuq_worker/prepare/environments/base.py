@@ -33,7 +33,7 @@ class BaseBuilder:
             )
 
     def build(self, python: str, versions: list[str], prefix: Path) -> None:
-        """With `versions`, those are installed again, as far as this node allows."""
+        """Builds the environment. If `versions` are given, it installs those, as far as this node allows."""
         built = self._try(python, versions, prefix)
         if versions and not built:
             self._workspace.say(

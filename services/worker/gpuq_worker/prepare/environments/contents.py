@@ -15,10 +15,10 @@ _FILE = "gpuq.json"
 
 @dataclass
 class Contents:
-    """It is stored inside the environment, so a cached one need not be read again."""
+    """The packages of one environment. This is stored inside it, so that it is surveyed only once."""
 
     versions: list[str] = field(default_factory=list)
-    """Such as `numpy==2.1.0`, `kit @ git+URL@COMMIT` or `conda python=3.12.8`."""
+    """One line for each package: `numpy==2.1.0`, `kit @ git+URL@COMMIT` or `conda python=3.12.8`."""
     projects: dict[str, str] = field(default_factory=dict)
     """The job's own projects by name, each as a line of a requirements list. They are installed
     for each attempt, since their code changes from job to job."""
