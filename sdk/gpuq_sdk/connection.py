@@ -109,10 +109,15 @@ class Route:
             self.address = self._addresses[self._turn]
 
 
-def translate(error: Any, address: str) -> GpuqError:
+def translate(error: Any, way: Way) -> GpuqError:
     """The error of ours that a failed call stands for."""
-    code, details = error.code(), error.details() or ""
+    code, details, address = error.code(), error.details() or "", way.address
     if "CERTIFICATE_VERIFY_FAILED" in details or "ostname verification" in details.lower():
+        if way.proxy:  # The direct way may still work.
+            return UnavailableError(
+                f"through HTTPS_PROXY, the certificate of {address} is not this cluster's; the "
+                "proxy must pass TLS on unchanged"
+            )
         return CertificateError(
             f"the certificate of {address} is not this cluster's, or has expired; check the "
             "address and this machine's clock, or get a new join string"
@@ -198,7 +203,9 @@ class Connection:
         while True:
             way = self.route.way
             try:
-                return method(self._at(way))(request, timeout=DEADLINE, metadata=self._metadata)
+                answer = method(self._at(way))(request, timeout=DEADLINE, metadata=self._metadata)
+                proxies.note_success(*way)
+                return answer
             except grpc.RpcError as error:
                 self._recover(error, way, backoff)
                 on_repeat()
@@ -210,7 +217,7 @@ class Connection:
             answer = method(self._at(way))(request, metadata=self._metadata)
             yield from answer if isinstance(answer, Iterator) else [answer]
         except grpc.RpcError as error:
-            raise translate(error, way.address) from None
+            raise translate(error, way) from None
 
     def stream(
         self,
@@ -233,6 +240,7 @@ class Connection:
             try:
                 for response in responses:
                     backoff = Backoff(seconds)
+                    proxies.note_success(*way)
                     yield response
                 return
             except grpc.RpcError as error:
@@ -243,7 +251,7 @@ class Connection:
         raise WaitTimeoutError("the time for waiting ran out")
 
     def _recover(self, error: grpc.RpcError, way: Way, backoff: Backoff) -> None:
-        translated = translate(error, way.address)
+        translated = translate(error, way)
         if isinstance(translated, UnavailableError | CertificateError):
             self.route.failed(way, error)
         if not retry.in_client(translated):

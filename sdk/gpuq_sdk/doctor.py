@@ -4,7 +4,7 @@ import socket
 from collections.abc import Iterator
 from typing import Protocol
 
-from gpuq_sdk import features
+from gpuq_sdk import features, proxies
 from gpuq_sdk.connection import Connection
 from gpuq_sdk.contract import DEFAULT_PORT, version
 from gpuq_sdk.errors import GpuqError
@@ -71,6 +71,8 @@ def _port(address: str) -> Finding:
     try:
         socket.create_connection((host.strip("[]"), port or DEFAULT_PORT), DIAL_SECONDS).close()
     except OSError as error:
+        if proxies.configured_for(address):
+            return Finding(f"coordinator at {address}", "no direct connection; trying HTTPS_PROXY")
         remedy = "start it (`gpuqctl up`), and open or forward that port"
         return Finding(f"coordinator at {address}", error.strerror or "no answer", remedy)
     return Finding(f"coordinator at {address}", "accepts connections")

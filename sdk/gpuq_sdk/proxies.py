@@ -1,8 +1,8 @@
 """Chooses between a direct connection and the proxy that HTTPS_PROXY names.
 
 A machine often has a proxy for the internet and a direct route to its cluster, without saying so in
-NO_PROXY. So an address is first dialled directly, and each failure to connect switches to the other
-way. The proxy only relays TLS, and sees neither tokens nor data.
+NO_PROXY. So an address is first dialled directly, and failures to connect switch between the two ways.
+The proxy only relays TLS, and sees neither tokens nor data.
 """
 
 import os
@@ -10,23 +10,31 @@ import os
 from gpuq_sdk.join import is_loopback, split_address
 
 _through_proxy: dict[str, bool] = {}
-"""Whether each address goes through the proxy. A new address starts with the latest choice, under ""."""
+"""Whether each address goes through the proxy. Under "" is the way that worked last for any address."""
+_worked_last_time: set[str] = set()
 
 
 def for_address(address: str) -> str:
     """The proxy's URL for the next connection to HOST:PORT, or "" to dial it directly."""
     if not _through_proxy.get(address, _through_proxy.get("")):
         return ""
-    return _configured_for(address)
+    return configured_for(address)
+
+
+def note_success(address: str, proxy: str) -> None:
+    _through_proxy[address] = _through_proxy[""] = bool(proxy)
+    _worked_last_time.add(address)
 
 
 def note_failure(address: str, proxy: str) -> None:
-    """Call when a connection could not be made in the way that for_address() gave."""
-    if proxy or _configured_for(address):
-        _through_proxy[address] = _through_proxy[""] = not proxy
+    """A way that has just worked gets a second try, since a connection can break by chance."""
+    if address in _worked_last_time:
+        _worked_last_time.discard(address)
+    elif proxy or configured_for(address):
+        _through_proxy[address] = not proxy
 
 
-def _configured_for(address: str) -> str:
+def configured_for(address: str) -> str:
     url = os.environ.get("https_proxy") or os.environ.get("HTTPS_PROXY")
     if not url or is_loopback(split_address(address)[0]):
         return ""

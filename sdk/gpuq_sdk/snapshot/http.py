@@ -87,6 +87,8 @@ class Http:
                 f"cannot reach the store at {where} ({cause}); check that it runs and that its "
                 "port is open"
             ) from None
+        if is_tls:
+            proxies.note_success(where, proxy)
         if response.status == 200:
             return content
         code = re.search(rb"<Code>(\w+)</Code>", content)

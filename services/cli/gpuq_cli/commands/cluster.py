@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from gpuq_cli.local import control
 from gpuq_cli.local.cluster import Cluster
@@ -77,9 +78,10 @@ def up(format: Format, foreground: bool, **flags: Any) -> None:
     Safe to repeat. It applies the flags that have changed, and remembers them.
     """
     cluster = Cluster(joins.home() / "cluster")
-    config = control.up(
-        cluster, {name: value for name, value in flags.items() if value is not None}, note
-    )
+    given = {name: value for name, value in flags.items() if value is not None}
+    source = click.get_current_context().get_parameter_source
+    from_variables = {name for name in given if source(name) is ParameterSource.ENVIRONMENT}
+    config = control.up(cluster, given, note, from_variables)
     summary = control.summary(cluster, config)
 
     def tell() -> None:

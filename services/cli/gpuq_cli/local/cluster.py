@@ -11,6 +11,8 @@ from gpuq_sdk.files import write_private
 from gpuq_sdk.join import is_loopback, split_address
 
 FORMAT = 1
+_LATER_SETTINGS = ("store_session_token", "store_profile")
+"""The first release refuses a file that has these, so they are stored only when they are set."""
 LOOPBACK = "127.0.0.1"
 SERVER_NAME = "coordinator.gpuq.internal"
 """A name that the certificate always has, so that a tunnel or a new host name breaks nothing."""
@@ -107,7 +109,8 @@ class Cluster:
             ) from None
 
     def save(self, config: Config) -> None:
-        write_private(self.config_file, json.dumps({"format": FORMAT, **asdict(config)}, indent=2))
+        stored = {k: v for k, v in asdict(config).items() if v or k not in _LATER_SETTINGS}
+        write_private(self.config_file, json.dumps({"format": FORMAT, **stored}, indent=2))
 
     def secret_file(self, name: str) -> Path:
         """Made on first use."""

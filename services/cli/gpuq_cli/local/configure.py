@@ -6,7 +6,7 @@ import re
 import shutil
 import socket
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import replace
 from typing import Any
 
@@ -19,21 +19,16 @@ from gpuq_sdk.join import default_node_name, split_address
 
 _ONLY_WITH_STORE = ("store_public_url", "store_ca")
 _KEYS = ("store_access_key", "store_secret_key", "store_session_token", "store_profile")
-_FROM_ENVIRONMENT = (*_KEYS, "store_region")
+_ACCOUNT = (*_KEYS, "store_region")
 
 
-def configure(cluster: Cluster, flags: dict[str, Any], note: Callable[[str], None]) -> Config:
-    old, flags = cluster.load(), dict(flags)
+def configure(
+    cluster: Cluster, flags: dict[str, Any], note: Callable[[str], None], from_variables: Set[str]
+) -> Config:
+    """`from_variables` names the flags that were not typed, but read from the environment."""
+    old = cluster.load()
+    flags = _with_whole_keys(flags, from_variables, old or Config())
     port = flags.pop("port", None)
-    # A shell's AWS_* variables may be for anything, so they count only beside --store.
-    if not flags.get("store"):
-        flags = {name: value for name, value in flags.items() if name not in _FROM_ENVIRONMENT}
-    if flags.get("store_access_key") or flags.get("store_profile"):
-        flags = dict.fromkeys(_KEYS, "") | flags  # No part of the earlier keys goes with new ones.
-    if flags.get("store_access_key", "") == os.environ.get("AWS_ACCESS_KEY_ID") != "":
-        flags["store_session_token"] = flags["store_session_token"] or os.environ.get(
-            "AWS_SESSION_TOKEN", ""
-        )
     config = replace(old or Config(node=default_node_name()), **flags)
     _check(config, old, flags)
     if config.python and not (found := shutil.which(os.path.expanduser(config.python))):
@@ -54,6 +49,25 @@ def configure(cluster: Cluster, flags: dict[str, Any], note: Callable[[str], Non
         etcd_program=_program(config.etcd_program, "etcd", note),
         minio_program="" if config.store else _program(config.minio_program, "minio", note),
     )
+
+
+def _with_whole_keys(
+    flags: dict[str, Any], from_variables: Set[str], old: Config
+) -> dict[str, Any]:
+    """Drops the store's keys that are not meant for this cluster, and never mixes old keys with new."""
+    ignored: Set[str] = set()
+    if not flags.get("store"):
+        # A shell's AWS_* variables may be for anything, so they count only beside --store.
+        ignored = from_variables & {*_ACCOUNT} if old.store else {*_ACCOUNT}
+    elif old.store_access_key:
+        ignored = from_variables & {"store_profile"}
+    flags = {name: value for name, value in flags.items() if name not in ignored}
+    if flags.get("store_access_key") or flags.get("store_profile"):
+        flags = dict.fromkeys(_KEYS, "") | flags
+    if flags.get("store_access_key", "") == os.environ.get("AWS_ACCESS_KEY_ID") != "":
+        token = flags["store_session_token"] or os.environ.get("AWS_SESSION_TOKEN", "")
+        flags["store_session_token"] = token
+    return flags
 
 
 def _program(remembered: str, name: str, note: Callable[[str], None]) -> str:

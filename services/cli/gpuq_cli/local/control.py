@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -26,12 +26,12 @@ READY_SECONDS = 120
 EXTERNAL_STORE_SECONDS = 10
 
 
-def up(cluster: Cluster, flags: dict[str, Any], note: Note) -> Config:
+def up(cluster: Cluster, flags: dict[str, Any], note: Note, from_variables: Set[str]) -> Config:
     if sys.platform != "linux":
         raise StateError("a cluster runs on Linux only; join one with `gpuqctl login JOIN`")
     with _alone(cluster):
         old, was_running = cluster.load(), bool(supervision.recorded(cluster.processes))
-        config = configure(cluster, flags, note)
+        config = configure(cluster, flags, note, from_variables)
         certificates.ensure(cluster, config.host)
         wanted = parts.servers(cluster, config) + parts.workers(cluster, config)
         cluster.save(config)

@@ -91,7 +91,7 @@ async def stream_output(
         raise InvalidArgumentError("ask for the code or for a checkpoint, not both")
 
     async def send_part(part: bytes) -> None:
-        engine.post(downloads.on_download_progress, download_id)
+        engine.post(downloads.on_download_progress, download_id, download)
         await send(part)
 
     def read(bridge: Bridge) -> None:

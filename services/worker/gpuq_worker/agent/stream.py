@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import grpc
 
-from gpuq_sdk import retry
+from gpuq_sdk import proxies, retry
 from gpuq_sdk.connection import Route, Way, authorization, channel_arguments, translate
 from gpuq_sdk.contract import BEATS_PER_TTL, CLUSTER_METADATA
 from gpuq_sdk.errors import UnavailableError
@@ -65,7 +65,7 @@ class Stream:
             try:
                 return await self._session(way)
             except grpc.aio.AioRpcError as error:
-                cause = translate(error, way.address)
+                cause = translate(error, way)
                 refuser = dict(error.trailing_metadata() or ()).get(CLUSTER_METADATA)
                 by_another = refuser not in (None, self._cluster_id)
                 if not retry.on_stream(cause, bool(self._cluster_id), by_another):
@@ -100,6 +100,7 @@ class Stream:
             if first is grpc.aio.EOF:
                 raise UnavailableError("the coordinator closed the stream")
             log.info("connected to %s", way.address)
+            proxies.note_success(*way)
             self.ttl, self.connected, self.complaint = first.welcome.ttl_seconds, True, ""
             self._beat_at, self._unanswered = sent_at + self._interval, 0
             self._cluster_id = first.welcome.cluster_id

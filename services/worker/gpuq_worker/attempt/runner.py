@@ -150,7 +150,7 @@ class Runner:
             prepared=str(workspace.work),
             folder=str(workspace.job_dir),
             locks=[f"job-{workspace.fence.job_id}", *(gpus or [f"cpu-{self._resources.name}"])],
-            assigned_revision=self._assigned_revision,
+            rank=self._assigned_revision,
             grace=self.spec.grace_seconds,
             stop_signal=stop_signal,
             deadline=self._deadline(),

@@ -315,9 +315,9 @@ class Checkpointer:
             self._last_copies = staged.copies
             self._backlog += 1
             self._queue.put_nowait(staged)
-            self._resources.report(
-                urgent=False
-            )  # Taking it may have shown that the job started over.
+            self._capture_trouble = ""
+            # Taking it may also have shown that the job started over.
+            self._resources.report(urgent=False)
             return Taken()
 
     def _poll_and_take(self, capture: bool) -> Staged | None:

@@ -23,7 +23,10 @@ _CLOCK_REALTIME_COARSE = 5
 
 @dataclass
 class Order:
-    """The agent's request to run one command."""
+    """The agent's request to run one command.
+
+    The fields keep their names, since a keeper that starts after an upgrade serves the older agent.
+    """
 
     secrets: list[str]
     log: str
@@ -32,7 +35,7 @@ class Order:
     folder: str
     """Where it is while the job runs, which is the same for every attempt on this node."""
     locks: list[str]
-    assigned_revision: int
+    rank: int
     """The etcd revision of the assignment. Of two attempts that want a lock, the later one wins."""
     grace: float
     command: list[str] = field(default_factory=list)
@@ -162,7 +165,7 @@ class Run:
         try:
             if self._kill_at < math.inf:
                 self._finish()
-            elif self.locks.take(order.locks, order.assigned_revision):
+            elif self.locks.take(order.locks, order.rank):
                 self._start()
         except Superseded:
             self.exit.cause = "a later attempt on this node has its place"
@@ -173,7 +176,7 @@ class Run:
 
     def _start(self) -> None:
         order = self.order
-        self.locks.sign(order.assigned_revision, self._mark, order.folder)
+        self.locks.sign(order.rank, self._mark, order.folder)
         self._spool = Spool(order.log, order.secrets, reserve=order.log_reserve)
         self.locks.discard(order.folder)
         os.rename(order.prepared, order.folder)
@@ -193,9 +196,7 @@ class Run:
             os.close(write_end)
         self.exit.started = True
         with suppress(OSError):  # On a full disk, the processes can still be found by their mark.
-            self.locks.sign(
-                order.assigned_revision, self._mark, order.folder, tree.look_up(self._main.pid)
-            )
+            self.locks.sign(order.rank, self._mark, order.folder, tree.look_up(self._main.pid))
 
     def _reap(self) -> bool:
         """Whether any descendant is left."""

@@ -60,7 +60,9 @@ def test_a_node_and_a_client_that_have_only_a_proxy_run_a_job_and_fetch_it(rig):
 
     rig.add_worker("w", join=hidden(rig.worker_join), env=variables)
     job = rig.wait(rig.sh("echo 0.9 > output/score")).id
-    rig.ctl("fetch", job, env=variables | {"GPUQ_JOIN": hidden(rig.env["GPUQ_JOIN"])})
+    env = variables | {"GPUQ_JOIN": hidden(rig.env["GPUQ_JOIN"])}
+    assert "the store, from here" in rig.ctl("doctor", env=env, expect=None).stdout
+    rig.ctl("fetch", job, env=env)
     assert (rig.folder / f"job-{job}" / "score").read_text() == "0.9\n"
 
 

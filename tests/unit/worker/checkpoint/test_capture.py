@@ -44,7 +44,7 @@ class Bench:
             with self.bucket.writer(*self.parents) as writer:
                 self.staged.write(writer)
                 self.parents = [writer.finish()]
-            restored = self.bucket.restore(self.parents[2], self.folder / "restored")
+            restored = self.bucket.restore(self.parents[0], self.folder / "restored")
             files = {
                 str(f.relative_to(restored)): f.read_bytes()
                 for f in restored.rglob("*")
@@ -136,7 +136,7 @@ def test_logs_never_block_and_files_held_open_are_copied_and_flagged(tmp_path, m
     ):
         log.write(b"1\n")
         assert bench.capture() == {"metrics.csv": b"1\n", "table.map": b""}
-        assert (bench.parents[2].snapshot.open_files, bench.staged.logs_only) == (1, False)
+        assert (bench.parents[0].snapshot.open_files, bench.staged.logs_only) == (1, False)
         log.write(b"2\n")
         assert bench.capture()["metrics.csv"] == b"1\n2\n"
         assert bench.staged.logs_only

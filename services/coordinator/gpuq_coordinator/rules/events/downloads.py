@@ -3,6 +3,8 @@
 A snapshot is pinned in the same event that finds it, so that no delete can come between the two.
 """
 
+from contextlib import suppress
+
 from gpuq_coordinator.rules.events import uploads
 from gpuq_coordinator.rules.lifecycle import fencing
 from gpuq_coordinator.rules.model import snapshots
@@ -14,7 +16,7 @@ from gpuq_coordinator.rules.scheduler import prefetch
 from gpuq_coordinator.rules.views import describe
 from gpuq_sdk.checkpoints import WHAT_IS_KEPT, find_checkpoint
 from gpuq_sdk.contract import AHEAD
-from gpuq_sdk.errors import NotFoundError, PermissionDeniedError
+from gpuq_sdk.errors import LimitError, NotFoundError, PermissionDeniedError
 from gpuq_sdk.v1.job_pb2 import Job
 from gpuq_sdk.v1.job_service_pb2 import ReceiveOutputRequest
 from gpuq_sdk.v1.records_pb2 import JobRecord
@@ -70,8 +72,9 @@ def on_receive_output(
     return download, view
 
 
-def on_download_progress(state: State, now: float, download_id: str) -> None:
-    if download := state.downloads.get(download_id):
+def on_download_progress(state: State, now: float, download_id: str, download: Download) -> None:
+    """Extends the pin, or makes it again if it has expired while the reader stalled."""
+    with suppress(LimitError):
         state.downloads.pin(download_id, download, now)
 
 
