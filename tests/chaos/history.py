@@ -3,7 +3,7 @@
 import json
 import threading
 from collections import Counter, defaultdict
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 from gpuq_coordinator.etcd.election import LEADER_TTL
 from gpuq_coordinator.rules.model.records import FINAL, OPEN, seconds_of
@@ -126,16 +126,18 @@ class History:
 
     def _losses(self, versions):
         faults = self.read("faults")
+        outages = [fault for fault in faults if fault["target"].startswith("etcd")]
         no_overlap = {submit["id"] for submit in self.read("submits") if submit["no_overlap"]}
         for job in (records[-1] for records in versions.values()):
             for attempt in (each for each in job.attempts if each.outcome == pb.OUTCOME_LOST):
                 began, ended = seconds_of(attempt.started_at), seconds_of(attempt.finished_at)
-                during = [
+                own = [
                     f
                     for f in faults
-                    if f["began"] <= ended and f["ended"] + RESTART_SECONDS >= began
+                    if f["target"] == attempt.worker
+                    and f["began"] <= ended
+                    and _reconnected_by(f, outages) >= began
                 ]
-                own = [fault for fault in during if fault["target"] == attempt.worker]
                 if not own and job.id not in no_overlap:
                     yield f"promise 4: attempt {attempt.number} of job {job.id} was lost for no fault"
                 is_killed = any(fault["how"] in KILLS for fault in own)
@@ -178,6 +180,19 @@ class History:
 
 def _role(target):
     return {"node": "worker", "etcd": "etcd", "stor": "store"}.get(target[:4], "coordinator")
+
+
+def _reconnected_by(fault, outages):
+    """The coordinator learns that a worker has restarted only once etcd lets it take the Hello."""
+    back = fault["ended"] + RESTART_SECONDS
+    without_quorum = [
+        min(one["ended"], other["ended"]) + RESTART_SECONDS
+        for one, other in combinations(
+            [f for f in outages if f["began"] < back and f["ended"] > fault["ended"]], 2
+        )
+        if max(one["began"], other["began"]) < min(one["ended"], other["ended"])
+    ]
+    return max([back, *without_quorum])
 
 
 def _gives_grace(fault):
