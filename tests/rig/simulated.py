@@ -44,7 +44,7 @@ class SimulatedWorker:
 
     def on_assignments(self, message: wire.Assignments) -> None:
         self._held = [assignment.fence for assignment in message.assignments]
-        self.stream.report(at_once=True)
+        self.stream.report(urgent=True)
 
     def on_acknowledged(self, sent_at: float) -> None:
         pass

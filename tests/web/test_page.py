@@ -188,12 +188,12 @@ def test_another_site_cannot_use_the_cookie(rig, page):
     <script>fetch("{rig.web}/jobs/{queued}", {{method: "DELETE", credentials: "include"}})
     .finally(() => document.title = "tried").catch(() => 0)</script>"""
 
-    class Resources(http.server.BaseHTTPRequestHandler):
+    class Site(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             self.wfile.write(f"HTTP/1.0 200 OK\r\nContent-Type: text/html\r\n\r\n{attack}".encode())
 
     # On another port of the same host, to which the browser does send the cookie.
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Resources) as site:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Site) as site:
         threading.Thread(target=site.serve_forever, daemon=True).start()
         try:
             page.goto(f"http://127.0.0.1:{site.server_port}/")

@@ -115,7 +115,7 @@ def _overview(client: Client, jobs: list[Job]) -> None:
 
 
 def _summary(cluster: Cluster, workers: list[Worker]) -> str:
-    states = Counter(worker.state.lower() for worker in workers)
+    states = Counter(sorted(worker.state.lower() for worker in workers))
     tally = ", ".join(f"{count} {state}" for state, count in states.most_common())
     nodes = plural(len({worker.node for worker in workers}), "node")
     fleet = f"{plural(len(workers), 'worker')} on {nodes}: {tally}" if workers else "no workers"

@@ -15,7 +15,7 @@ from tests.rig.curl import curl
 from tests.rig.rig import free_port
 
 ROUTES = [*routes.ROUTES, *page.ROUTES]
-PAGE = ["-H", "Sec-Fetch-Resources: same-origin"]
+PAGE = ["-H", "Sec-Fetch-Site: same-origin"]
 
 
 def token_for(rig, name, role):
@@ -54,11 +54,11 @@ def test_a_cookie_changes_nothing_from_another_site_and_can_submit_nothing(rig):
         ["-H", "Origin: https://example.org"],
         ["-H", "Origin: http://127.0.0.1:1"],
         ["-H", "Origin: null"],
-        ["-H", "Sec-Fetch-Resources: same-site", "-H", f"Origin: {rig.web}"],
+        ["-H", "Sec-Fetch-Site: same-site", "-H", f"Origin: {rig.web}"],
     ):
         assert rig.curl(f"/jobs/{job}", "-X", "DELETE", *cookie, *foreign, token=None).status == 403
     assert (
-        rig.curl("/jobs", *cookie, "-H", "Sec-Fetch-Resources: same-site", token=None).status == 403
+        rig.curl("/jobs", *cookie, "-H", "Sec-Fetch-Site: same-site", token=None).status == 403
     )
     assert rig.curl("/jobs", *cookie, *PAGE, "-d", '{"script": "x"}', token=None).status == 401
     assert [job.state for job in rig.client.jobs()] == ["QUEUED"]

@@ -162,7 +162,7 @@ def test_an_interrupted_upload_goes_on_where_it_broke_off(rig):
 
 def test_a_client_without_the_snapshot_code_sends_and_receives_tar(cluster):
     connection, packed = cluster.client._connection, io.BytesIO()
-    stub, metadata = connection._at(connection.route.address).jobs, authorization(cluster.join)
+    stub, metadata = connection._at(connection.route.way).jobs, authorization(cluster.join)
     content = os.urandom(9 * MIB)
     with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1) as archive:
         archive.add(make_files(cluster.folder / "data", {"deep/er/file": content}), ".")

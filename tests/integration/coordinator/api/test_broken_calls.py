@@ -68,9 +68,9 @@ def patched(patch):
 import asyncio, os, signal
 from gpuq_coordinator.api import archives, jobs
 from gpuq_coordinator.api.gate import Gate
+from gpuq_coordinator.etcd.election import Deposed, Leadership
+from gpuq_coordinator.leader.term import Term
 from gpuq_coordinator.main import main
-from gpuq_coordinator.state.leader import Deposed, Leadership
-from gpuq_coordinator.term import Term
 """
     return [sys.executable, "-c", f"{imports}{patch}main()"]
 
