@@ -13,5 +13,10 @@ def test_a_minute_of_chaos_breaks_no_promise(tmp_path):
 @pytest.mark.checker
 @pytest.mark.parametrize("guard", GUARDS)
 def test_the_checker_fails_when_a_guard_is_taken_out(tmp_path, guard):
-    violations, _ = run(tmp_path, seed=1, seconds=60, without=guard)
+    # A missing guard shows only if a fault meets a job at the right moment, so this is a search.
+    violations = (
+        violation
+        for seed in range(1, 7)
+        for violation in run(tmp_path / str(seed), seed=seed, seconds=30, without=guard)[0]
+    )
     assert any(violation.startswith(GUARDS[guard].violation) for violation in violations)
