@@ -57,9 +57,7 @@ def test_a_cookie_changes_nothing_from_another_site_and_can_submit_nothing(rig):
         ["-H", "Sec-Fetch-Site: same-site", "-H", f"Origin: {rig.web}"],
     ):
         assert rig.curl(f"/jobs/{job}", "-X", "DELETE", *cookie, *foreign, token=None).status == 403
-    assert (
-        rig.curl("/jobs", *cookie, "-H", "Sec-Fetch-Site: same-site", token=None).status == 403
-    )
+    assert rig.curl("/jobs", *cookie, "-H", "Sec-Fetch-Site: same-site", token=None).status == 403
     assert rig.curl("/jobs", *cookie, *PAGE, "-d", '{"script": "x"}', token=None).status == 401
     assert [job.state for job in rig.client.jobs()] == ["QUEUED"]
     own = ["-H", f"Origin: {rig.web}"]

@@ -163,3 +163,58 @@ def test_cancel_does_not_wait_for_a_lost_worker(world):
     world.pass_time(TTL + 1)
     assert (world.job(job).state, world.job(job).reason) == ("RUNNING", "WORKER_LOST")
     assert world.cancel(job)[0].state == pb.JOB_STATE_CANCELLED
+
+
+def test_a_worker_whose_lease_is_alive_is_not_lost_whatever_the_leaders_clock_says(world):
+    job = world.submit()
+    for _ in range(4 * TTL):
+        world.now += 0.5
+        world.apply(timers.on_tick)
+    assert world.running() == {job: "a"}
+
+
+def test_a_no_overlap_job_that_is_lost_early_waits_until_its_old_copy_must_be_dead(world):
+    job = world.submit(no_overlap=True, lost_after=60)
+    hello = world.hello("a")
+    hello.process_id = "restarted"
+    del hello.report.attempts[:]
+    world.apply(workers.on_disconnect, "a")
+    world.apply(workers.on_hello, "nodes", hello)
+    world.pass_time(55)
+    assert world.job(job).state == "QUEUED"
+    world.pass_time(10)
+    assert world.job(job).state == "RUNNING"
+
+
+def test_a_returning_worker_does_not_get_its_job_back_beyond_max_parallel(world):
+    first = world.submit(command=("train", "{i}"), params={"i": [1, 2]}, max_parallel=1)
+    world.silent.add("a")
+    world.pass_time(TTL + 1)
+    world.update(first + 1, priority=5)
+    world.join("b")
+    world.join("a")
+    assert world.running() == {first + 1: "b"}
+
+
+def test_a_report_that_arrives_after_a_later_one_is_ignored(world):
+    late = world.report("a", unhealthy="its GPU is gone")
+    world.tell("a")
+    world.apply(workers.on_report, "a", "a", late)
+    job = world.submit()
+    assert world.running() == {job: "a"}
+
+
+def test_a_worker_gets_no_job_while_a_fenced_off_copy_still_runs_there(world):
+    report = world.report("a")
+    report.attempts.add(fence={"job_id": 99, "generation": 1}, phase=wire.PHASE_RUNNING)
+    world.apply(workers.on_report, "a", "a", report)
+    job = world.submit()
+    assert not world.running()
+    world.tell("a")
+    assert world.running() == {job: "a"}
+
+
+def test_a_job_whose_checkpoints_cannot_be_restored_is_not_retried(world):
+    job = world.submit(retries=3)
+    world.end(job, pb.OUTCOME_FAILED, reason=pb.REASON_RESTORE_FAILED)
+    assert world.job(job).state == "FAILED"

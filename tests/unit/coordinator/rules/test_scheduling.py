@@ -297,3 +297,13 @@ def test_a_worker_that_needs_no_approval_is_preferred(world):
     world.join("owned", approval_timeout_seconds=60)
     world.join("free", vram=80)
     assert world.job(world.submit()).worker == "free"
+
+
+def test_a_preemptible_job_does_not_give_way_to_one_of_its_own_priority():
+    world = World()
+    world.join("a")
+    running = world.submit(preemptible=True, priority=3)
+    world.pass_time(3600)
+    world.submit(priority=3)
+    world.pass_time(60)
+    assert not world.state.jobs[running].stop

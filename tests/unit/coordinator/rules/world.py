@@ -105,17 +105,19 @@ class World:
         self._infos[name] = (
             info(name, **offer) if offer or name not in self._infos else self._infos[name]
         )
-        hello = wire.Hello(
+        self.silent.discard(name)
+        self.apply(workers.on_hello, "nodes", self.hello(name))
+
+    def hello(self, name):
+        return wire.Hello(
             protocol=1,
             cluster_id="cluster",
             process_id=name,
             node_id=self._infos[name].node,
             info=self._infos[name],
-            report=self._report(name, {}),
+            report=self.report(name),
             readings=READINGS,
         )
-        self.silent.discard(name)
-        self.apply(workers.on_hello, "nodes", hello)
 
     def node(self, node, count, **offer):
         for index in range(count):
@@ -142,7 +144,7 @@ class World:
         self.tell(name, {job_id: wire.Ending(outcome=outcome, started=True, **fields)})
 
     def tell(self, name, endings=None, **fields):
-        self.apply(workers.on_report, name, name, self._report(name, endings or {}, **fields))
+        self.apply(workers.on_report, name, name, self.report(name, endings, **fields))
 
     def cancel(self, ids, caller=ADMIN):
         return self.apply(commands.on_cancel, caller, api.CancelJobsRequest(selector=selector(ids)))
@@ -167,7 +169,8 @@ class World:
                     timers.on_lease_expired(self.state, self.now, worker.name)
             self.apply(timers.on_tick)
 
-    def _report(self, name, endings, **fields):
+    def report(self, name, endings=None, **fields):
+        endings = endings or {}
         report = wire.Report(sequence=next(self._sequence), **fields)
         worker = self.state.workers.get(name)
         for job_id in sorted(worker.holding.keys() | worker.reopenable_jobs) if worker else ():

@@ -11,6 +11,7 @@ import pytest
 
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot.tree import Tree
+from gpuq_worker.checkpoint.capture import staging
 from gpuq_worker.checkpoint.capture import watch as watch_module
 from gpuq_worker.checkpoint.capture.staging import Deferred, Stager
 from gpuq_worker.checkpoint.capture.watch import Watch
@@ -222,3 +223,21 @@ def test_busy_side_files_neither_starve_captures_nor_hurry_them_into_a_save(tmp_
             files = bench.capture()
             assert files["state.json"] == files["model.pt"] == files["optimizer.pt"]
             steps.add(files["model.pt"])
+
+
+@pytest.mark.parametrize("name", ["model.bin", "optimizer.bin"])
+def test_a_save_that_goes_on_during_the_copy_spoils_the_capture(tmp_path, monkeypatch, name):
+    bench, copy = Bench(tmp_path, quiet=0.01), staging._copy_large
+    (bench.output / "model.bin").write_bytes(b"1" * (2 << 20))
+    # A file that has only just changed would be held with a lease, and the writer would wait.
+    until(lambda: not bench.watch.poll() and bench.watch.tree.nodes[b"model.bin"].settled_stamp())
+
+    def copy_and_save(*arguments):
+        size = copy(*arguments)
+        (bench.output / name).write_bytes(b"2" * (2 << 20))
+        return size
+
+    monkeypatch.setattr(staging, "_copy_large", copy_and_save)
+    reason = "changed while it was being copied" if name == "model.bin" else "a save began"
+    with pytest.raises(Deferred, match=reason):
+        bench.stager.take()

@@ -272,3 +272,15 @@ def test_a_tiny_pickle_is_whole(tmp_path):
         folder.write("pending.pkl", pickle.dumps(value))
         folder.wait(2 * QUIET)
         assert folder.checkpoints[-1] == {"pending.pkl": pickle.dumps(value)}
+
+
+@pytest.mark.parametrize("trouble", [None, "killed", "cut off", "cut short"])
+def test_a_save_that_the_stop_has_broken_off_is_not_resumed_from(tmp_path, trouble):
+    folder, told_at = Folder(tmp_path), 1000.0
+    # No check knows the format of the .bin file, so only the keeper can tell that it is unfinished.
+    folder.write("model.bin", b"weights")
+    folder.write("optimizer.pt", as_zip(b"state")[: -5 if trouble == "cut short" else None])
+    exit = Exit(True, 0, told_at, asked=True, told_at=told_at, handled=True)
+    exit.killed = trouble == "killed"
+    exit.cut_off = [(tmp_path / "model.bin").stat().st_ino] if trouble == "cut off" else []
+    assert ended_between_saves(folder.watch, Tree(), exit, 60) == (trouble is None)
