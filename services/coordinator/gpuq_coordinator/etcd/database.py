@@ -9,6 +9,7 @@ from gpuq_coordinator.etcd import client as ops
 from gpuq_coordinator.etcd.client import Etcd, end_of
 from gpuq_coordinator.etcd.election import Leadership
 from gpuq_coordinator.etcd.keys import RECORDS, Keys, format_of
+from gpuq_coordinator.etcd.requests import RequestFilter
 from gpuq_coordinator.rules.events import recovery
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.changes import Changes
@@ -76,6 +77,7 @@ class Database:
 
     def __init__(self, etcd: Etcd, key_names: Keys, leadership: Leadership) -> None:
         self.etcd, self.key_names, self.leadership = etcd, key_names, leadership
+        self.requests = RequestFilter(etcd, key_names.table(Table.REQUESTS))
         self._marked_features = 0
         self._stored: dict[int, tuple[int, bool]] = {}
         """For each job in memory: its revision in etcd, and whether it is among the finished."""
@@ -118,7 +120,7 @@ class Database:
     async def recall(self, state: State, keys: list[Key]) -> None:
         """Reads records that are not in memory. A job that is not there has finished."""
         wanted = {self._recalled_at(*key): key for key in keys}
-        async for pair in self._read(sorted(wanted)):
+        async for pair in self._read(sorted(k for k in wanted if not self.requests.rules_out(k))):
             if key := wanted.pop(pair.key, None):
                 read = _read_job if key[0] is Table.JOBS else RECORDS[key[0]].FromString
                 state.remember(key, read(pair.value))
@@ -215,6 +217,8 @@ class Database:
         # Jobs above the cluster's last job id are deleted at the next start, so a submit takes effect
         # only with that record. Its request id must be written in the same transaction.
         last = _Transaction()
+        for name in names[Table.REQUESTS]:
+            self.requests.add(self.key_names.key(Table.REQUESTS, name))
         for table in (Table.REQUESTS, Table.CLUSTER):
             for name in names[table]:
                 step = _Transaction() if state.record(table, name) is None else last

@@ -50,6 +50,7 @@ class Term:
         for name, role, secret in self.config.tokens:
             self.engine.post(admin.on_configured_token, name, role, hash_secret(secret))
         group.create_task(self.engine.run())
+        group.create_task(self.database.requests.fill())
         group.create_task(self._tick())
         group.create_task(self._expire_calls())
         group.create_task(self.streams.watch_leases())
