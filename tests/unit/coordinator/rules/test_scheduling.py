@@ -301,9 +301,9 @@ def test_a_worker_that_needs_no_approval_is_preferred(world):
 
 def test_a_preemptible_job_does_not_give_way_to_one_of_its_own_priority():
     world = World()
-    world.join("a")
+    world.join("small", vram=8)
+    world.submit(preemptible=True)  # It would give way, but its GPU is of no use.
+    world.join("large")
     running = world.submit(preemptible=True, priority=3)
-    world.pass_time(3600)
-    world.submit(priority=3)
-    world.pass_time(60)
-    assert not world.state.jobs[running].stop
+    world.submit(priority=3, vram="20G")
+    assert world.running()[running] == "large" and not world.state.jobs[running].stop
