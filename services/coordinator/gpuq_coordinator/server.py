@@ -154,7 +154,7 @@ class Server:
                 term = Term(self._config, state, database, self._store, quota)
                 term.engine.listeners.append(self._metrics.record)
                 term.start(group)
-                await term.engine.apply(lambda state, now: None)
+                await term.engine.apply(lambda state, now: None)  # Waits for the first commit.
                 self._gate.term = term
                 await self._set_serving(True)
                 log.info(

@@ -22,7 +22,7 @@ _REMEDIES = {
 
 
 def find(program: str, note: Callable[[str], None], package: str = "") -> str:
-    """The program's path."""
+    """Returns the program's path. If PATH has none that will do, one is installed in the user's cache."""
     found = shutil.which(program)
     if found and not (program == "etcd" and _is_old_etcd(found)):
         return os.path.abspath(found)

@@ -1,4 +1,4 @@
-"""Runs a blocking transfer in one of a few threads, and lets it trade bytes with its call.
+"""Runs an archive's upload or download in a thread, which sends and receives through the loop.
 
 Each transfer holds some tens of megabytes, so further ones wait their turn. A caller that has stopped
 reading or sending must not keep them waiting, so its transfer is then ended.
@@ -49,7 +49,7 @@ class Bridge:
             self._end()
 
     def wait(self, step: Coroutine[Any, Any, T]) -> T:
-        """Called from the transfer's thread."""
+        """Runs `step` on the event loop, and blocks the transfer's thread until it has the result."""
         with self._lock:
             if self._ended:
                 step.close()

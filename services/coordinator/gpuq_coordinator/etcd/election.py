@@ -30,14 +30,21 @@ MAX_COMMIT_DEADLINE = 30.0
 
 
 class Deposed(Exception):
-    """Another coordinator has led since, or a record changed under this one."""
+    """This term must end.
+
+    Another coordinator has led, a record was changed outside gpuq, a commit is too large for etcd, or
+    the state has been replaced.
+    """
 
 
 class Leadership:
     """One term as the leader: the campaign for it, its lease, and the commits that it allows."""
 
     def __init__(self, etcd: Etcd, key_names: Keys, address: str, listen_identity: str) -> None:
-        """`listen_identity` is equal only for processes that cannot run at once, such as on one port."""
+        """`listen_identity` names the boot, the network namespace and the listening address.
+
+        It is stored as `seat`. A leader with the same one must have exited, so its lead is taken at once.
+        """
         self._etcd, self._key_names, self._listen_identity = etcd, key_names, listen_identity
         self._term = secrets.token_hex(8)
         self._claim = json.dumps(

@@ -29,7 +29,7 @@ class Bar:
     end: float
     """0 while it is open."""
     count: int = 1
-    """The attempts that it stands for, the others too short to be told from it."""
+    """How many attempts this bar shows. Several that are too short to draw apart share one."""
 
 
 class Timeline:
@@ -43,7 +43,10 @@ class Timeline:
         engine.listeners.append(self._note_changes)
 
     async def rows(self, since: float, finest: float) -> dict[str, list[Bar]]:
-        """Each worker's attempts in order. Like ones within `finest` seconds share a bar."""
+        """Each worker's attempts, in order.
+
+        Consecutive ones with one outcome share a bar if together they span less than `finest` seconds.
+        """
         async with self._loading:
             if not self._loaded:
                 await self._load()

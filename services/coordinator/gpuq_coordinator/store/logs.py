@@ -22,7 +22,8 @@ MAX_LOG = GIB + MIB
 MAX_LINE = MIB
 MAX_TAIL = 16 * MIB
 KEPT_BYTES = 64 * MIB
-# Any beyond these stay in the store until their job is removed.
+# How many replaced blocks are remembered for the collector. Further ones stay in the store until
+# their job is removed.
 MAX_SUPERSEDED = 100_000
 IDLE_SECONDS = 30
 FLUSH_SECONDS = 6
@@ -72,7 +73,10 @@ class Logs:
         """The keys of blocks that a longer one has replaced, for the collector to delete."""
 
     async def append(self, log_id: LogId, offset: int, data: bytes, store: bool) -> int:
-        """Adds what is new of these bytes, and returns the log's size."""
+        """Adds what is new of these bytes, and returns the log's size.
+
+        Bytes that would leave a gap are ignored. With `store`, the unfinished last block is stored too.
+        """
         if offset + len(data) > MAX_LOG or len(data) > LOG_BLOCK:
             raise LimitError("a log takes 256 KiB a call, and 1 GiB an attempt")
         end = await self._end(log_id, is_new=offset == 0 and bool(data))
@@ -104,7 +108,7 @@ class Logs:
         return data[start:]
 
     async def tail(self, log_id: LogId, size: int, count: int) -> list[bytes]:
-        """The last lines of the first `size` bytes, each as it was last drawn."""
+        """The last lines of the first `size` bytes. Of a progress bar, only the last version is kept."""
         lines: list[bytes] = []
         head, total = b"", 0
         while size and len(lines) < count and total < MAX_TAIL:

@@ -4,8 +4,11 @@
         |           |          ^
         +-------> Stopping ----+          any state -> Discarding -> Gone
 
-Only two events take a job's processes from it: StopRequested and Dropped. There is no event for
-trouble with the coordinator or the store, so such trouble cannot end a job.
+A dropped attempt without processes goes straight to Gone, and one with nothing to upload skips Storing.
+
+Only two events stop a job's processes: StopRequested and Dropped. There is no event for trouble with
+the coordinator or the store. Outside these states, the keeper kills a --no-overlap job that is cut
+off, and the driver kills a job if the driver itself fails.
 """
 
 from dataclasses import dataclass
@@ -150,7 +153,7 @@ def uses_gpu(state: State) -> bool:
 
 
 def stop_request(stop: wire.Stop.ValueType) -> StopRequested:
-    """Whatever else a newer coordinator may ask for, handing the job back loses nothing."""
+    """Any request but a cancel is an interruption, even one that this release does not know."""
     is_cancel = stop == wire.STOP_CANCEL
     return StopRequested(pb.OUTCOME_CANCELLED if is_cancel else pb.OUTCOME_INTERRUPTED)
 

@@ -36,7 +36,9 @@ class Cache:
 
     def __init__(self, node: Node, limit: int) -> None:
         self._node, self._folder = node, node.cache
-        self.handed_out = self._built = 0
+        self._built = 0
+        self.handed_out = 0
+        """How many entries get() has returned. When it changes, the agent lists the inputs again."""
         self._limit = limit or shutil.disk_usage(node.root).total // 2
 
     def inputs(self) -> list[bytes]:
@@ -112,8 +114,7 @@ class Cache:
             )
 
     def trim(self, incoming: int = 0, cached: bool = True) -> None:
-        """Evicts altered entries, and then the least recently used, until `incoming` more bytes
-        fit.
+        """Evicts every spoiled entry, and then the least recently used until `incoming` more bytes fit.
 
         An entry that is in use stays. With `cached`, the new bytes count towards the cache's limit.
         """

@@ -9,7 +9,8 @@ from gpuq_sdk.files import remove_tree
 from gpuq_worker.node.state_folder import Node
 from gpuq_worker.threads import blocking
 
-# By then the next job has started, and short jobs share one round.
+# The wait before the trash is emptied. It lets the next job start first, and the folders of several
+# short jobs be deleted together.
 QUIET_SECONDS = 0.2
 # Keepers, and workers that have died since, also leave trash.
 SWEEP_SECONDS = 1.0

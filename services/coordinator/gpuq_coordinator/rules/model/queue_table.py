@@ -15,7 +15,7 @@ from gpuq_sdk.v1.records_pb2 import JobRecord
 
 
 class QueueTable:
-    """Keeps each ready job in its lane, unless its submission's throttle holds it back."""
+    """Keeps each ready job in its lane (see lanes.py), unless its --max-parallel holds it back."""
 
     def __init__(self, lanes: Lanes, workers: WorkerTable) -> None:
         self._lanes, self._workers = lanes, workers
