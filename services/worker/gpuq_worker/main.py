@@ -25,7 +25,8 @@ from gpuq_worker.node.state_folder import Node
 
 SELF = [sys.executable, "-P", "-m", "gpuq_worker"]
 _M_ARENA_MAX = -8
-# Left out while off, or a running worker of the first release would seem to have other settings.
+# These flags are left out of a worker's variables while they are off. Otherwise a running worker of
+# a release without them would seem to have other settings.
 _LATER_FLAGS = ("log_debug", "ignore_occupied")
 
 

@@ -1,4 +1,4 @@
-"""Keeps one worker running for each GPU of a node, and starts either kind in the background."""
+"""Keeps one worker running for each GPU, and starts a worker or a supervisor in the background."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ JOIN_SECONDS = 30
 
 
 def supervise(node: Node, workers: list[Part], exit_when_idle: float) -> None:
-    """Returns after SIGTERM, or when all have been idle for long enough, once they have left."""
+    """Runs the workers until a stop signal or until all are idle too long, then stops them."""
     supervisor, leaving = Supervisor(node.root / "processes"), []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, frame: leaving.append(number))

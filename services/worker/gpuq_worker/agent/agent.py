@@ -196,7 +196,8 @@ class Agent:
     def on_welcome(self, welcome: wire.Welcome) -> None:
         self._resources.features = frozenset(welcome.features)
         if _read_if_present(self._joined_file) != self._join_digest:
-            with suppress(OSError):  # Without it, only a restart is less patient with a refusal.
+            # Without this file, a restarted worker only gives up sooner when it is refused.
+            with suppress(OSError):
                 write_private(self._joined_file, self._join_digest)
         if welcome.cluster_id == self._cluster_id:
             return
@@ -250,7 +251,8 @@ class Agent:
         key = attempt.fence.job_id, attempt.fence.generation
 
         async def live() -> None:
-            if after is not None:  # The earlier one has the same folder, which must be gone first.
+            # The earlier attempt has the same folder, which must be gone first.
+            if after is not None:
                 await after.removed.wait()
             await attempt.live()
             if self._attempts[key] is attempt:
@@ -323,7 +325,7 @@ class Agent:
                 "idle_since": self._busy_at if idle else None,
             }
             if status != published:
-                with suppress(OSError):  # On a full disk, the supervisor reads the one before.
+                with suppress(OSError):  # On a full disk, the supervisor reads the previous status.
                     (self._folder / "status.new").write_text(json.dumps(status))
                     (self._folder / "status.new").rename(self._folder / "status")
                     published = status

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 UNANSWERED_BEATS = 3
 WELCOME_SECONDS = 30
-# A short job's start and end then travel in one report.
+# A report that is not urgent waits this long, so a short job's start and end share one report.
 LAZY_SECONDS = 0.05
 
 
@@ -59,7 +59,7 @@ class Stream:
             self._wakeup.set()
 
     async def run(self) -> None:
-        """Returns when the coordinator lets this worker leave. Raises if it refuses it for good."""
+        """Returns when the coordinator lets this worker leave. Raises on a permanent refusal."""
         while True:
             way = self._route.way
             try:
@@ -94,7 +94,8 @@ class Stream:
             call = stub.Connect(metadata=authorization(self._join))
             sent_at, self._report_at = now(), float("inf")
             async with asyncio.timeout(WELCOME_SECONDS + self.ttl):
-                with suppress(asyncio.InvalidStateError):  # Refused already; the read says why.
+                # If the call is refused, read() says why.
+                with suppress(asyncio.InvalidStateError):
                     await call.write(wire.ConnectRequest(hello=self._holder.hello()))
                 first = await call.read()
             if first is grpc.aio.EOF:

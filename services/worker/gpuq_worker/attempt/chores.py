@@ -28,7 +28,10 @@ class Chores:
         self._job_has_ended = True
 
     async def run(self, complaint: str, chore: Callable[[], Awaitable[None]]) -> None:
-        """Runs a chore until it returns, and again whenever it fails. Only a fence gets through."""
+        """Runs a chore until it returns, and retries it after a failure while the job runs.
+
+        FencedError and StoppedError are raised to the caller instead.
+        """
         loop = asyncio.get_running_loop()
         while True:
             recovery = loop.call_later(RECOVERY_SECONDS, self._note_recovery, complaint)

@@ -41,7 +41,7 @@ class Attempt:
         launch: wire.Launch | None,
         assigned_revision: int = 0,
     ) -> None:
-        """Without a launch, it is one that an earlier process of this worker left on disk."""
+        """`launch` is None for an attempt that an earlier process of this worker left on disk."""
         self.fence, self._resources = fence, resources
         self._log_fields = {"job": fence.job_id, "attempt": fence.generation}
         self.state: states.State = states.Preparing() if launch else states.Storing()
@@ -115,13 +115,16 @@ class Attempt:
             self._runner.wake()
 
     def drop(self) -> None:
-        """The coordinator has recorded its ending, or has fenced it off."""
+        """Discards the attempt, which the coordinator has recorded as ended or fenced off."""
         if not isinstance(self.state, states.Done | states.Discarding | states.Gone):
             log.warning("%s has been fenced off; discarding it", self, extra=self._log_fields)
         self._handle(states.Dropped(has_processes=self._runner.is_running))
 
     async def live(self) -> None:
-        """Cancelled, as when the worker exits, it leaves its folder for the next process."""
+        """Runs the attempt and cleans up after it.
+
+        If this task is cancelled, as when the worker exits, the folder stays for the next process.
+        """
         add_fields(**self._log_fields)
         work = asyncio.create_task(self._work_until_done())
         try:
@@ -167,7 +170,7 @@ class Attempt:
             await self._give_up()
 
     async def _give_up(self) -> None:
-        """After a bug in the driver, nothing would stop the job or report its end any more."""
+        """Kills the job and reports it lost, since a failed driver can no longer look after it."""
         self._runner.kill()
         await self._runner.wait_until_gone()
         self._handle(
@@ -233,7 +236,8 @@ class Attempt:
             try:
                 await self._chores.run("its log cannot be sent", self._log.run)
             except FencedError:
-                self.drop()  # At once: the other tasks may be waiting for transfers to be called off.
+                # Drop the attempt now: its other tasks may be waiting for transfers to stop.
+                self.drop()
 
         if self._sending is None:
             self._sending = self._group.create_task(send())

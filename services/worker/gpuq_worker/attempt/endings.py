@@ -30,7 +30,10 @@ def lost(why: str, node_fault: bool = False, started: bool = True) -> Ending:
 
 
 def of_preparation(error: GpuqError | OSError, worker: str, has_run: bool = False) -> Ending:
-    """`has_run` says that the job's environment has been built before, so its file is right."""
+    """Returns the ending of an attempt whose preparation failed.
+
+    `has_run` says that the job's environment was built before, so its requirements are valid.
+    """
     if isinstance(error, IndexAwayError) and has_run:
         return lost(f"on {worker}, {error}", node_fault=True, started=False)
     if isinstance(error, OSError) and error.errno in DISK_FULL:
@@ -96,7 +99,10 @@ def output_failed(why: str) -> Ending:
 def of_exit(
     exit: Exit, stop: pb.Outcome.ValueType, program: str, worker: str, fault: str
 ) -> Ending:
-    """`stop` is why it was asked to end, if it was; `fault` what is wrong with the node."""
+    """Returns the ending for a command's exit.
+
+    `stop` is why the command was asked to end, and `fault` is what is wrong with the node, if any.
+    """
     if exit.cause:
         return lost(exit.cause, started=exit.started)
     if exit.errno:
@@ -106,7 +112,7 @@ def of_exit(
         ending.signal = max(-exit.status, 0)
         ending.exit_code = 128 + ending.signal if ending.signal else exit.status
     if exit.asked:
-        # Never a success, even if it exits 0 on SIGTERM.
+        # A stopped command never counts as a success, even if it exits 0 on SIGTERM.
         ending.outcome = stop
     elif exit.status == 0:
         ending.outcome = pb.OUTCOME_COMPLETED
@@ -145,5 +151,5 @@ def _of_failed_start(number: int, program: str, worker: str) -> Ending:
 
 
 def text(message: str) -> str:
-    """File names need not be UTF-8, and the protocol's strings must."""
+    """Escapes and shortens a message, since file names may not be UTF-8 as the protocol needs."""
     return message.encode(errors="backslashreplace").decode()[:1000]

@@ -16,7 +16,8 @@ def new(boot_id: str) -> EndingRecord:
 
 
 def save(record: EndingRecord, folder: Path) -> None:
-    # The first release would store output/ alone and report success, so it must not read this one.
+    # A record with saved paths gets its own version. A worker that reads only OUTPUT_ONLY would
+    # otherwise store output/ alone and report success.
     record.version = WITH_SAVED_PATHS if record.HasField("saved") else OUTPUT_ONLY
     with open(draft := f"{folder}/ending.new", "wb") as file:
         file.write(record.SerializeToString())
@@ -24,7 +25,7 @@ def save(record: EndingRecord, folder: Path) -> None:
 
 
 def recover(folder: Path, boot_id: str, worker: str) -> EndingRecord:
-    """What an earlier process saved, if its output can be trusted. Else the attempt is lost."""
+    """Returns the saved record, or a LOST one if the record or its output cannot be trusted."""
     try:
         found = EndingRecord.FromString((folder / "ending").read_bytes())
     except (FileNotFoundError, DecodeError):

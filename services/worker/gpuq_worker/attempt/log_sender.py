@@ -31,7 +31,7 @@ class LogSender:
         return not self._size()
 
     def state(self) -> tuple[int, int]:
-        """Changes whenever the job prints, also once its log has reached the size limit."""
+        """Returns a value that changes whenever the job prints, even past the log's size limit."""
         try:
             found = self._spool.stat()
         except FileNotFoundError:

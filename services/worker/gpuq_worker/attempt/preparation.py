@@ -51,7 +51,8 @@ class Preparation:
         except FencedError:
             raise
         except (GpuqError, OSError) as error:
-            # A uv.lock records no versions, but a checkpoint of its own also shows that a job has run.
+            # A job with a uv.lock records no versions, so its own checkpoints also count as proof
+            # of a run.
             launch = workspace.launch
             has_run = bool(launch.versions) or any(each.attempt for each in launch.checkpoints)
             raise NotStarted(
@@ -91,7 +92,9 @@ class Preparation:
 
         running = asyncio.run_coroutine_threadsafe(run(), self._loop)
         while not concurrent.futures.wait([running], ALIVE_SECONDS).done:
-            with suppress(StoppedError):  # The runner stops it, and its folder must outlast it.
+            # The runner stops the installer. Keep waiting, since the folder must outlast that
+            # process.
+            with suppress(StoppedError):
                 alive()
         return running.result()
 

@@ -18,7 +18,7 @@ from gpuq_worker.runtime.process import Command, ProcessRuntime, Runtime
 
 # With --no-overlap, the keeper kills the job at this share of its --lost-after.
 OVERLAP_MARGIN = 0.85
-# Nothing else runs while a job starts, and one that ends this soon needs no watching at all.
+# A command's helper tasks start after this delay, so a very short command needs none.
 UNWATCHED_SECONDS = 0.02
 MAX_SILENCE_CHECK_SECONDS = 30
 Task = Coroutine[Any, Any, None]
@@ -102,7 +102,8 @@ class Runner:
     async def run(self, command: Command, hooks: Hooks) -> Exit:
         keeper = self._resources.keeper
         async with keeper.turn:
-            # A short --lost-after can be over before its job has started; the next beat renews it.
+            # Wait for a heartbeat to renew the deadline, or a short --lost-after could pass before
+            # the job has started.
             while self._deadline() - now() < self.assignment.lost_after_seconds / 2 and not (
                 self.stop_outcome or self._killed
             ):
@@ -128,7 +129,7 @@ class Runner:
                     helper.cancel()
 
     async def ending_of(self, exit: Exit, command: Command) -> Ending:
-        """A command that fails on a node which is itself at fault does not fail its job."""
+        """Returns the command's ending. A failure on a faulty node counts as LOST, not FAILED."""
         resources, fault = self._resources, ""
         if exit.status != 0 and not exit.asked:
             fault = await resources.health.check_node()

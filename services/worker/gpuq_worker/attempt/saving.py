@@ -23,7 +23,7 @@ class Saving:
     """What one attempt saves: it sets up the checkpointer, and stores the result at the end."""
 
     checkpointer: Checkpointer
-    """It exists once start() has been called."""
+    """The checkpointer exists only once start() has been called."""
 
     def __init__(self, workspace: Workspace, uploads: Remote) -> None:
         self._workspace = workspace
@@ -44,7 +44,8 @@ class Saving:
         if restored.save is not None:
             on_resume = bool(workspace.spec.on_resume)
             self._resumption.watch(self._uploader.root, restored.save, workspace.folder, on_resume)
-        # A job that keeps its progress in output/ may write a cache in a model's format elsewhere.
+        # Warn of a withheld model, unless the job has another save and the file may be just a
+        # cache.
         if restored.withheld and (
             restored.save is None or saves.is_likely_a_save(restored.withheld[0])
         ):
@@ -75,14 +76,15 @@ class Saving:
             return
         checkpointer = self.checkpointer
         report.trouble, report.note = as_text(checkpointer.trouble), as_text(checkpointer.skipped)
-        # What was never kept is worth a lasting note, but its wording changes while the job runs.
+        # Warnings about unkept files change while the job runs, so they become notes only at its
+        # end.
         (report.notes if self._ended else report.warnings).extend(map(as_text, checkpointer.unkept))
         if not self._ended:
             warnings = self._resumption.warning, checkpointer.left_out
             report.warnings.extend(as_text(warning) for warning in warnings if warning)
 
     async def finish(self, record: EndingRecord) -> bool:
-        """Call when the job has ended. It records what to store, and says whether there is any."""
+        """Records what to store once the job has ended, and returns whether there is anything."""
         try:
             tree = Tree() if self._is_untouched() else await self.checkpointer.current_files()
         except (OSError, GpuqError):
@@ -125,7 +127,7 @@ class Saving:
         self._uploader.close()
 
     def _is_untouched(self) -> bool:
-        """A quick answer for the many short jobs that write no file at all."""
+        """Whether the job wrote no file at all. This check spares short jobs a full scan."""
         root, script = self._uploader.root, self._workspace.spec.script.name.encode()
         names = set(os.listdir(root)) - {script}
         return names == set(OWN_FOLDERS) and not os.listdir(os.path.join(root, OUTPUT))

@@ -21,7 +21,7 @@ from gpuq_sdk.v1 import worker_service_pb2 as wire
 
 @dataclass(frozen=True)
 class Preparing:
-    """Its files are being fetched, and its environment built."""
+    """The job's files are being fetched, and its environment is being built."""
 
     phase: ClassVar = wire.PHASE_PREPARING
 
@@ -35,7 +35,7 @@ class Running:
 
 @dataclass(frozen=True)
 class Stopping:
-    """It has been asked to end, and may still save."""
+    """The job has been asked to end, and may still save."""
 
     phase: ClassVar = wire.PHASE_STOPPING
     outcome: pb.Outcome.ValueType
@@ -50,7 +50,7 @@ class Storing:
 
 @dataclass(frozen=True)
 class Done:
-    """It reports its ending until the coordinator drops it."""
+    """The attempt reports its ending until the coordinator drops it."""
 
     phase: ClassVar = wire.PHASE_DONE
     ending: wire.Ending
@@ -99,7 +99,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class Dropped:
-    """The coordinator has recorded its ending, or has fenced it off."""
+    """The coordinator has recorded the attempt's ending, or has fenced the attempt off."""
 
     has_processes: bool
 
@@ -125,7 +125,7 @@ class Effect(Enum):
 
 
 def step(state: State, event: Event) -> tuple[State, list[Effect]]:
-    """An event that a state has no use for changes nothing, since events can be late or repeated."""
+    """Returns the next state and its effects. A late or repeated event changes nothing."""
     match state, event:
         case Preparing(), Started():
             return Running(), [Effect.REPORT_SOON]

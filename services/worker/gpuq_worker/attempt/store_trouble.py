@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from gpuq_worker.keeper.clock import now
 
-# A fail-over or a dropped connection is over sooner, and is not worth a word.
+# Failures are reported only after this long, since a fail-over or a reconnect is over sooner.
 WORTH_TELLING_SECONDS = 5
 
 

@@ -32,8 +32,9 @@ class Baseline:
     def __init__(
         self, root: bytes, restored: Collection[bytes] = (), replaced: Collection[bytes] = ()
     ) -> None:
-        """`restored` paths are the job's own. `replaced` are those of the workdir among them,
-        and those that the restore deleted."""
+        """`restored` are the paths that a checkpoint restored, which count as written by the job.
+        `replaced` are the workdir's paths that the restore overwrote or deleted.
+        """
         nodes = scan_project(root).nodes.items()
         self._files: dict[bytes, tuple[int, ...] | None] = {
             path: _identity(node) for path, node in nodes if path not in restored

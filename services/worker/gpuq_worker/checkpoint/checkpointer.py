@@ -34,7 +34,7 @@ from gpuq_worker.threads import blocking
 
 log = logging.getLogger(__name__)
 
-# Long enough for a job whose writer has crashed to show it.
+# A capture is accepted only after this wait, in which a crash of the job's writer would show.
 CRASH_SECONDS = 0.05
 FAILURE_PAUSE = 2.0
 SEARCH_SECONDS = 0.5
@@ -129,7 +129,7 @@ class Checkpointer:
         """Runs until it is cancelled."""
         due_at, waiting_since, pause = 0.0, math.inf, CRASH_SECONDS
         while self._every:
-            # With jitter, or the polls could fall in step with the job's saves.
+            # The jitter keeps the polls from falling in step with the job's saves.
             await asyncio.sleep(pause * random.uniform(0.7, 1.3))
             began = now()
             due = began >= due_at and not self._backlog
@@ -254,7 +254,7 @@ class Checkpointer:
         return 2 * outdated > sum(copy.size for copy in self._last_copies.values())
 
     def _survey(self) -> float:
-        """Returns the processor time that it took."""
+        """Updates the model search and the warnings, and returns the processor time that took."""
         began = time.thread_time()
         with suppress(OSError, GpuqError):  # The next capture meets the same fault, and reports it.
             self._saved.search()
@@ -274,7 +274,7 @@ class Checkpointer:
         )
 
     def _parts(self) -> tuple[Watch, Stager]:
-        """Made on first use, which a short job never pays for."""
+        """Returns the watch and the stager. They are made on first use, to spare short jobs."""
         if self._capture is None:
             writers = Writers(self._folder, lambda: self._resources.keeper.pid)
             quiet, root = quiet_period(self._every), self._uploader.root
@@ -290,7 +290,8 @@ class Checkpointer:
     async def _look(self, capture: bool) -> Taken | NothingNew | Blocked:
         """Scans the saved files. With `capture`, it also takes a checkpoint if they have settled."""
         async with self._turn:
-            # Death frees the lock too, so a free lock ends a save only if the job has lived on.
+            # A crash frees the save lock too, so a free lock ends a save only if the job is still
+            # alive.
             if self._in_locked_save and not self._holds_lock:
                 await asyncio.sleep(CRASH_SECONDS)
                 self._in_locked_save = not await self._resources.keeper.is_intact()
@@ -316,7 +317,7 @@ class Checkpointer:
             self._backlog += 1
             self._queue.put_nowait(staged)
             self._capture_trouble = ""
-            # Taking it may also have shown that the job started over.
+            # Report now, since the capture may have shown that the job started over.
             self._resources.report(urgent=False)
             return Taken()
 

@@ -108,7 +108,7 @@ class ModelSearch:
             return listing
         try:
             entries = list(os.scandir(whole))
-        except OSError:  # It has just been deleted, or the job has closed it to us.
+        except OSError:  # The folder has just been deleted, or the job has made it unreadable.
             return listing
         for entry in entries:
             path = os.path.join(folder, entry.name)

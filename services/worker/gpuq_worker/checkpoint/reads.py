@@ -22,7 +22,10 @@ class Reads(Protocol):
 
 
 def watch(files: Sequence[bytes], scratch: Path) -> Reads | None:
-    """None where there is no way to tell. `scratch` is a folder on the same file system."""
+    """Starts to watch for reads, or returns None if they cannot be detected here.
+
+    `scratch` is a folder on the same file system as the files.
+    """
     try:
         return _AccessTimes(files) if has_access_times(scratch) else _Inotify(files)
     except OSError:
@@ -57,7 +60,11 @@ class _AccessTimes:
 
 
 class _Inotify:
-    """A read through a memory map sends no event, so a file that is opened and not written counts."""
+    """Watches with inotify.
+
+    A read through a memory map sends no event, so a file that is opened and not written counts as
+    read.
+    """
 
     def __init__(self, files: Sequence[bytes]) -> None:
         libc = ctypes.CDLL(None, use_errno=True)

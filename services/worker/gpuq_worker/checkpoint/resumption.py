@@ -26,7 +26,7 @@ class Resumption:
     """The checkpoint that an attempt started from, until the job has read it or gone on without."""
 
     def __init__(self, job_id: int, number: int, tell: Callable[[str], None]) -> None:
-        """`number` is 0 if the checkpoint is another job's. `tell` gets the verdict's note."""
+        """`number` is 0 for another job's checkpoint. `tell` gets a note if the job starts over."""
         self.start, self.was_read = StartingPoint(), False
         self._job_id, self._number, self._tell = job_id, number, tell
         self._reads: reads.Reads | None = None
@@ -41,7 +41,7 @@ class Resumption:
             self.start = StartingPoint(number=self._number)
 
     def note_withheld(self, path: bytes) -> None:
-        """Found model files are not restored to a job that has no way to load them."""
+        """Tells the user that a found model was not restored, since the job cannot load it."""
         top = shlex.quote(os.fsdecode(path.partition(b"/")[0]))
         self._conclude(
             f"{os.fsdecode(path)} was not restored, since the job has no --on-resume, so it starts over",
@@ -66,7 +66,8 @@ class Resumption:
     def observe(self, scan: Callable[[], Tree]) -> None:
         if self._reads is None:
             return
-        # Scanned first: a job that reads and then saves must not be seen to have only saved.
+        # Scan before the last check for reads, or a job that reads and then saves could seem to
+        # have only saved.
         tree = Tree() if self._reads.any_read() else scan()
         name = os.fsdecode(self._save.path)
         if self._reads.any_read():

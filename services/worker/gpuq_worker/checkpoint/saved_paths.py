@@ -81,7 +81,7 @@ class SavedPaths:
         return self._search.models
 
     def search(self) -> bool:
-        """Looks for model files, and says whether they are others than before.
+        """Looks for model files, and returns whether their paths differ from the last search's.
 
         `scan` sees only the folders where the last search found one.
         """
@@ -165,12 +165,16 @@ class SavedPaths:
             del found[path]
         if sum(node.size for node in found.values()) > MAX_FOUND:
             self._why_not_kept = f", since the model files take over {format_size(MAX_FOUND)}"
-            # Without these, the next checkpoints would push out the last ones that have a model.
+            # Keep the files that are already stored. Otherwise checkpoints without a model would
+            # push out the last ones that have one.
             found = {path: node for path, node in found.items() if path in self._stored}
         add_with_folders(tree, self._root, found.items())
 
     def _is_saving_to_output(self, output: Tree) -> bool:
-        """Once found models have been stored, it takes a model in output/ to replace them."""
+        """Whether output/ holds the job's saves, so that models found elsewhere need not be kept.
+
+        Any heavy file counts, but once found models have been stored, only a likely save does.
+        """
         if self._resumes:
             return False
         files = [(path, node) for path, node in output.nodes.items() if node.is_file]
@@ -212,7 +216,7 @@ def _about_data(path: bytes) -> str:
 
 
 def scan_output(root: bytes) -> Tree:
-    """output/ itself may be a link, which a job makes to have its own folder of results kept."""
+    """Lists output/. It may be a link, which a job makes to have its own results folder kept."""
     tree = Tree()
     with suppress(FileNotFoundError, NotADirectoryError):
         _add_whole(tree, root, OUTPUT, Node.of(root + b"/" + OUTPUT + b"/."))

@@ -35,7 +35,10 @@ _MARKS_A_SAVE_FOLDER = (_TRAINER_STATE, b".metadata", b"_CHECKPOINT_METADATA")
 
 
 def is_model_file(path: bytes) -> bool:
-    """Datasets use the same formats, so in a folder such as data/ the name must say so too."""
+    """Whether the path names a model. In a folder such as data/, most formats are not enough.
+
+    Datasets use those formats too, so there the file must also be named like a save.
+    """
     name = os.path.basename(path)
     if _ARCHIVE_OR_BARE.search(name):
         return bool(_NAMES_A_MODEL.search(name))
@@ -75,7 +78,7 @@ class Save:
     """The file, or the folder, to hand to the trainer."""
     is_model: bool
     alike: list[bytes]
-    """The files that a job which resumes would read at least one of, newest first."""
+    """The save's candidate files, newest first. A job that resumes reads at least one of them."""
 
 
 def latest(files: Mapping[bytes, Node]) -> Save | None:

@@ -34,7 +34,7 @@ class Uploader:
 
     @property
     def root(self) -> bytes:
-        """The job's files, wherever they lie. Ask first while no command of the attempt runs.
+        """The path of the job's files. Its first use must come while none of its commands runs.
 
         The path leads through a descriptor, since the keeper moves the folder, and another attempt
         may then take the place where it was.

@@ -90,18 +90,18 @@ class Keeper:
 
     def _say(self, message: dict[str, Any]) -> None:
         if self._agent is not None:
-            with suppress(ConnectionError):  # Its death shows at the next read.
+            with suppress(ConnectionError):  # The next read finds out that the agent has died.
                 self._agent.sendall(json.dumps(message).encode() + b"\n")
 
 
 def _raise_limits() -> None:
-    """A soft limit is an accident of how the worker was started, and 1,024 files kill a DataLoader.
+    """Raises the soft limits that the worker inherited, since 1,024 files can kill a DataLoader.
 
     The stack's limit stays, since it sets the size of every thread's stack.
     """
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC, resource.RLIMIT_MEMLOCK):
         soft, hard = resource.getrlimit(limit)
-        # Some programs close every possible descriptor, which takes minutes with a billion.
+        # Cap the open files: some programs close every possible descriptor, which can take minutes.
         most = max(min(hard, MAX_OPEN_FILES), soft) if limit == resource.RLIMIT_NOFILE else hard
         with suppress(OSError, ValueError):
             resource.setrlimit(limit, (most, hard))

@@ -66,7 +66,7 @@ class Locks:
                 with suppress(FileNotFoundError):
                     os.unlink(os.path.join(self._folder, name))
             else:
-                os.ftruncate(descriptor, 0)  # The next job needs it too.
+                os.ftruncate(descriptor, 0)  # The file of a GPU or CPU lock stays for the next job.
             os.close(descriptor)
 
     def is_evicted(self, mark: str) -> bool:
@@ -126,14 +126,15 @@ class Locks:
             return
         if holder["rank"] > assigned_revision:
             raise Superseded
-        # The file names the tree, since by the time the signal arrives its keeper may run another.
+        # The eviction file names the job's mark, since the keeper may run another job by the time
+        # the signal arrives.
         os.close(os.open(os.path.join(self._folder, f"evict-{holder['mark']}"), os.O_CREAT, 0o600))
         tree.send([keeper], signal.SIGUSR1)
         tree.send([keeper], signal.SIGCONT)
 
 
 def _parse(text: bytes) -> dict[str, Any]:
-    """Nothing, if its holder is writing it right now or a power cut has garbled it."""
+    """Parses a lock file. Returns {} if it is half written, or a power cut has garbled it."""
     try:
         return dict(json.loads(text))
     except ValueError:

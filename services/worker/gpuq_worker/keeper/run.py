@@ -15,7 +15,7 @@ from gpuq_worker.keeper.locks import Locks, Superseded
 from gpuq_worker.keeper.spool import Spool
 
 POLL_SECONDS = 0.02
-# What a job leaves behind gets a moment to end by itself, as a `tee` does, and then a short grace.
+# Processes that outlive the main one get this long to exit, as a `tee` does, before SIGTERM.
 LINGER_SECONDS = 0.2
 LEFTOVER_GRACE = 5.0
 _CLOCK_REALTIME_COARSE = 5
@@ -33,7 +33,7 @@ class Order:
     prepared: str
     """Where the agent keeps the job's folder before and after the run."""
     folder: str
-    """Where it is while the job runs, which is the same for every attempt on this node."""
+    """Where the job's folder is while the job runs. The path is the same for every attempt here."""
     locks: list[str]
     rank: int
     """The etcd revision of the assignment. Of two attempts that want a lock, the later one wins."""
@@ -55,7 +55,7 @@ class Exit:
     at: float = 0
     """When the main process ended, by the wall clock."""
     asked: bool = False
-    """It was still running when it was told to stop."""
+    """Whether the command was still running when it was told to stop."""
     told_at: float = 0
     """When it was sent its stop signal, by the clock that stamps files."""
     handled: bool = False
@@ -63,9 +63,9 @@ class Exit:
     cut_off: list[int] = field(default_factory=list)
     """The inodes of the files that were open for writing in processes that the signal killed."""
     killed: bool = False
-    """It took SIGKILL to end it."""
+    """Whether it took SIGKILL to end the command's processes."""
     cause: str = ""
-    """Why the keeper, unasked, killed it or did not start it."""
+    """Why the keeper killed the command, or did not start it, without being asked to."""
     errno: int = 0
     disk_was_full: bool = False
 
@@ -100,7 +100,10 @@ class Run:
         self._term_at, self._kill_at = now(), min(self._kill_at, now() + grace)
 
     def is_intact(self) -> bool:
-        """No process is dying, which would close a half-written file as if it were whole."""
+        """Whether the command runs and none of its processes is dying.
+
+        A dying process closes its half-written files, which then look finished.
+        """
         self._reap()
         dying = any(process.exiting for process in tree.descendants(os.getpid()))
         return self._main is not None and self._kill_at == math.inf and not dying
@@ -146,7 +149,8 @@ class Run:
                 stopped += [process.pid for process in moving]
             time.sleep(2 * time.clock_getres(_CLOCK_REALTIME_COARSE))
             self.exit.told_at = time.clock_gettime(_CLOCK_REALTIME_COARSE)
-        # What a job leaves behind when it ends by itself has nothing to save.
+        # Processes left over by a job that ended by itself have nothing to save, so they get
+        # SIGTERM.
         self._termination.advance(
             os.getpid(), self.order.stop_signal if self.exit.asked else signal.SIGTERM
         )

@@ -59,7 +59,7 @@ class Spool:
         os.close(self._file)
 
     def _mask(self, data: bytes) -> bytes:
-        """Holds back an end that could be the start of a secret, until the next write tells."""
+        """Masks the secrets. A tail that could start a secret is held back until the next write."""
         text = self._undecided + data
         decided = min(_unfinished_at(text, secret) for secret in self._secrets)
         parts: list[bytes] = []
@@ -74,7 +74,7 @@ class Spool:
 
     def _keep(self, data: bytes) -> None:
         self._end += data
-        # What a full disk has held back goes first, unless some of it has been dropped since.
+        # Write what a full disk has held back, after a note of any bytes that were dropped since.
         if self._room > 0:
             if self._skipped and self._append(_GAP % self._skipped):
                 self._skipped = 0

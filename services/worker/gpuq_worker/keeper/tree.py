@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 MARK = "GPUQ_TREE"
-"""A variable that tells a job's processes once their keeper is dead."""
+"""The variable by which a job's processes can be found once their keeper is dead."""
 SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "busybox"}
 _PR_SET_CHILD_SUBREAPER = 36
 _PF_EXITING = 4
@@ -102,16 +102,18 @@ class Termination:
 
     def __init__(self) -> None:
         self.is_blind = False
-        """/proc shows no handlers, as under gVisor, so any program may have one."""
+        """Whether /proc hides signal handlers, as under gVisor, so that any program may
+        have one.
+        """
         self.handled = False
         """A program with only shells above it caught the signal."""
         self.cut_off: set[int] = set()
-        """Inodes that were open for writing in the processes that did not."""
+        """The inodes that were open for writing in the processes that did not catch the signal."""
         self._told: set[tuple[int, int]] = set()
         self._savers: set[int] = set()
 
     def advance(self, root: int, number: int) -> None:
-        """Signals those that are due. Call it again whenever one may have exited."""
+        """Signals the processes whose turn has come. Call it again whenever one may have exited."""
         processes, first = everyone(), not self._told
         children, due = _by_parent(processes), []
         # The root is a keeper, which always has handlers.

@@ -28,7 +28,7 @@ DOWNLOADS = "downloads.0"
 # A builder that shows no sign of life for this long is frozen, and is no longer waited for.
 STALL_SECONDS = 30
 Build = Callable[[Path, Callable[[], None]], None]
-"""Fills the folder. It must call the function often, to show other workers that it has not frozen."""
+"""Fills a folder. It must call its callback often, to show other workers that it is not frozen."""
 
 
 class Cache:
@@ -71,7 +71,7 @@ class Cache:
                     entry.mkdir(exist_ok=True)
                     if self._claim(entry, use):
                         break
-            (entry / "seal").touch()  # Its time is that of the entry's last use.
+            (entry / "seal").touch()  # The seal's mtime records the entry's last use.
             built_before = self._built
             try:
                 yield entry / "data"
@@ -104,7 +104,10 @@ class Cache:
                 return folder
 
     def make_room(self, size: int, cached: bool = False) -> None:
-        """Raises ENOSPC unless `size` more bytes fit on the disk, after evictions if need be."""
+        """Raises ENOSPC unless `size` more bytes fit on the disk, after evictions if need be.
+
+        With `cached`, the bytes also count towards the cache's limit.
+        """
         if cached or self._node.disk_free() < size + DISK_RESERVE:
             self._node.empty_trash()
             self.trim(size, cached)

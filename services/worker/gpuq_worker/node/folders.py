@@ -12,7 +12,7 @@ from gpuq_worker.threads import blocking
 # The wait before the trash is emptied. It lets the next job start first, and the folders of several
 # short jobs be deleted together.
 QUIET_SECONDS = 0.2
-# Keepers, and workers that have died since, also leave trash.
+# The trash is also checked this often, since keepers and dead workers leave folders there too.
 SWEEP_SECONDS = 1.0
 
 

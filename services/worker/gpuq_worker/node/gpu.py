@@ -102,7 +102,7 @@ def _card_of(gpu: Gpu) -> int:
 
 
 def cuda_name(gpu: Gpu) -> str:
-    """What stands for it in CUDA_VISIBLE_DEVICES."""
+    """Returns the name of this GPU in CUDA_VISIBLE_DEVICES."""
     return gpu.uuid if gpu.uuid.startswith(MIG_PREFIX) else str(gpu.index)
 
 
@@ -188,7 +188,9 @@ def _temperature(handle: Any) -> int | None:
 
 
 def _count_compute_processes(handle: Any) -> int:
-    """One that also draws is part of a desktop, and counts only by its memory and load."""
+    """Counts the GPU's compute processes, except those that also draw, which belong to a
+    desktop.
+    """
     computing = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
     drawing = computing and _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle)
     # A container sees the id 0 for each process outside it, and cannot match those.
@@ -197,7 +199,7 @@ def _count_compute_processes(handle: Any) -> int:
 
 
 def _memory(handle: Any) -> Any:
-    # The first version counts what the driver reserves as used, up to a gigabyte on a large card.
+    # Prefer version 2: version 1 counts the driver's reserve, up to a gigabyte, as used memory.
     newer = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     return newer or _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
 

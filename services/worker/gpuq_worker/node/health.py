@@ -54,7 +54,7 @@ class Health:
         return self._reading.fault or self._disk_fault or self._store_fault
 
     def set_in_use(self, in_use: bool) -> None:
-        """Whether one of gpuq's own jobs has the GPU."""
+        """Records whether one of gpuq's own jobs has the GPU."""
         self._used_until = float("inf") if in_use else min(self._used_until, now())
         if in_use:
             self.occupied = ""
@@ -113,7 +113,7 @@ class Health:
             await asyncio.sleep(0.25)
 
     def _probe(self, http: Http) -> str | None:
-        """None if the coordinator is away, which says nothing of the store."""
+        """Returns the store's fault, "" if it has none, or None if the coordinator gave no URL."""
         try:
             signed = self._connection.call(
                 lambda to: to.snapshots.SignProbe, SignProbeRequest(), Backoff(0)

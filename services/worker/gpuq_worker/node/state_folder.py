@@ -43,12 +43,13 @@ class Node:
         return self.run_dir / "jobs"
 
     def run_jobs_in(self, home: Path, cluster: bytes) -> None:
-        """Keeps the node's name out of its jobs' paths, if its state folder lies in `home`.
+        """Runs jobs under `home` if the state folder lies there, so their paths lack the node's
+        name.
 
         Trainers record absolute paths, which then hold on every node with the same home. Workers
-        can share that place only if their keepers can signal each other and their job ids mean the
-        same. So the first claims it for its machine and cluster until the last of them has exited,
-        and any other, as on a home that is mounted over the network, keeps to its state folder.
+        can share `home` only if their keepers can signal each other and they serve one cluster. So
+        the first worker claims it for its machine and cluster, until all such workers have exited.
+        Any other worker, as with a home mounted over the network, uses its state folder.
         """
         if not self.root.is_relative_to(home) or self.root.stat().st_dev != home.stat().st_dev:
             return
@@ -73,11 +74,14 @@ class Node:
 
     def empty_trash(self) -> None:
         for path in self.trash.iterdir():
-            with suppress(OSError):  # Another worker is at it too; the next round finishes.
+            # Another worker may be deleting it too; the next round retries.
+            with suppress(OSError):
                 remove_tree(path)
 
     def _create_once(self, name: str, proposal: str) -> str:
-        """A file's content, which of several workers that start at once the first one decides."""
+        """Returns a file's content. If the file is missing, the first worker's `proposal`
+        fills it.
+        """
         file = self.root / name
         if not file.exists():
             draft = self.root / f".{name}-{secrets.token_hex(4)}"

@@ -22,7 +22,7 @@ from gpuq_worker.threads import blocking
 
 log = logging.getLogger(__name__)
 
-# A guess must not fill the disk under the job that runs.
+# A prefetch may take only this share of the free disk, to leave room for the running job.
 MAX_SHARE_OF_FREE_DISK = 0.25
 
 
@@ -49,7 +49,7 @@ class Prefetcher:
         self._changed = asyncio.Event()
 
     def want(self, job: NextJob) -> None:
-        """What has been fetched of the job before stays in the cache, to be resumed or evicted."""
+        """Switches to another job. What was fetched for the previous one stays in the cache."""
         if job.job_id != self._wanted.job_id:
             self._wanted = job
             self._changed.set()

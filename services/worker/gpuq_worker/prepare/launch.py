@@ -18,7 +18,7 @@ def job_command(workspace: Workspace) -> Command:
 
 
 def setup_command(workspace: Workspace) -> Command:
-    # With -e, a line that fails ends it, and is not hidden by a later one that succeeds.
+    # With -e, the first failing line ends the setup, so a later success cannot hide the failure.
     return Command(["bash", "-e", "-c", workspace.spec.setup], variables(workspace))
 
 
@@ -30,7 +30,7 @@ def resume_arguments(workspace: Workspace) -> list[str]:
 
 
 def announce_resume(workspace: Workspace) -> None:
-    """Says in the log which save the job is given. Any other job's log stays its own bytes."""
+    """Logs which save was restored, if the job uses --on-resume or GPUQ_CHECKPOINT."""
     restored, added = workspace.restored, resume_arguments(workspace)
     if restored is None or not (workspace.spec.on_resume or _asks_for_checkpoint(workspace)):
         return
@@ -99,7 +99,9 @@ def variables(workspace: Workspace) -> dict[str, str]:
 
 
 def _checkpoint_path(workspace: Workspace) -> str:
-    """Absolute, so that it still holds for a trainer that changes its working folder."""
+    """Returns the restored save's path, or "". It is absolute, since a trainer may change
+    folder.
+    """
     save = workspace.restored and workspace.restored.save
     return f"{workspace.job_dir}/{os.fsdecode(save.path)}" if save else ""
 
@@ -110,7 +112,7 @@ def _interpreter(script: Script) -> list[str]:
     if script.content.startswith(b"\x7fELF"):
         return [path]
     line = script.content.partition(b"\n")[0]
-    # Read here rather than by the kernel, so that a missing interpreter can be named.
+    # The #! line is read here, not by the kernel, so that an error can name a missing interpreter.
     if line.startswith(b"#!") and (words := os.fsdecode(line[2:]).split()):
         return [*words, path] if words[1:2] != ["-S"] else [path]
     return ["python" if script.name.lower().endswith(".py") else "bash", path]

@@ -30,7 +30,7 @@ class RestoreError(GpuqError):
 
 
 def restore_checkpoint(workspace: Workspace) -> None:
-    """An unreachable store is waited for. Only damage leads on to the checkpoint before."""
+    """Restores the newest undamaged checkpoint. An unreachable store is waited for."""
     staging, last_damage = workspace.folder / STAGING, None
     for snapshot in workspace.launch.checkpoints:
         staging.mkdir()
@@ -50,7 +50,7 @@ def restore_checkpoint(workspace: Workspace) -> None:
 
 
 def finish_restore(workspace: Workspace) -> None:
-    """Moves in what has waited for --setup."""
+    """Moves the restored files that had to wait for --setup into the job's folder."""
     if restored := workspace.restored:
         staging = os.fsencode(workspace.folder / STAGING)
         _move_in(restored.waiting, staging, os.fsencode(workspace.work), restored)
@@ -87,7 +87,7 @@ def _restore(workspace: Workspace, snapshot: Snapshot, staging: bytes) -> Restor
 
 
 def _move_times_into_the_past(manifest: Manifest) -> None:
-    """The last node's clock may have been ahead, and a save made here must still be the newest."""
+    """Shifts future mtimes back, so that a new save is the newest even after a clock ran ahead."""
     ahead = max((entry.mtime_ns for entry in manifest.entries), default=0) - time.time_ns()
     if ahead > 0:
         for entry in manifest.entries:

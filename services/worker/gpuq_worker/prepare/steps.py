@@ -18,7 +18,7 @@ Step = Callable[[Workspace], None]
 
 
 def is_slow(launch: Launch) -> bool:
-    """Whether a step may wait for the network, so that they must run in a thread."""
+    """Whether a step may wait for the network, in which case the steps must run in a thread."""
     spec = launch.spec
     return bool(launch.checkpoints or launch.inputs or spec.requirements or spec.requirements_file)
 

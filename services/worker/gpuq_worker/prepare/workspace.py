@@ -29,9 +29,9 @@ class Restored:
     stored: Stored
     paths: set[bytes] = field(default_factory=set)
     replaced: set[bytes] = field(default_factory=set)
-    """Paths of the workdir that it has overwritten or deleted."""
+    """The workdir's paths that the restore has overwritten or deleted."""
     withheld: list[bytes] = field(default_factory=list)
-    """Model files that it holds, but that were not restored."""
+    """The model files that the checkpoint holds, but that were not restored."""
     waiting: list[Entry] = field(default_factory=list)
     """What is downloaded, and is moved in after --setup."""
     progress: dict[bytes, Node] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class Workspace:
         spool.close()
 
     def tell(self, text: str) -> None:
-        """Says it in the job's log and in its status."""
+        """Adds a note to both the job's log and its status."""
         self.notes.append(text)
         self.say(text)
 
@@ -84,7 +84,9 @@ class Workspace:
         return list(self.spec.secrets.values())
 
     def end_of_log(self, start: int = 0) -> bytes:
-        """Its last few kilobytes, but nothing before `start`. They serve only to explain a failure."""
+        """Returns the log's last few kilobytes, but nothing before `start`, to explain a
+        failure.
+        """
         with suppress(OSError), self.log.open("rb") as file:
             file.seek(max(start, os.fstat(file.fileno()).st_size - 8192))
             return file.read()

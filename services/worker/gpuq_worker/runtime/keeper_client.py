@@ -59,7 +59,10 @@ class KeeperClient:
             await asyncio.sleep(0.1)
 
     def run(self, order: Order, on_start: Callable[[], None]) -> asyncio.Future[Exit]:
-        """Needs `turn` and `ready`. The future is done when the whole tree is gone."""
+        """Sends an order. The future is done when all the command's processes are gone.
+
+        The caller must hold `turn`, and `ready` must be set.
+        """
         self._exit, self._on_start = asyncio.get_running_loop().create_future(), on_start
         self._say({"run": vars(order)})
         return self._exit
@@ -95,7 +98,10 @@ class KeeperClient:
 
 
 def _end_orphans(keeper: subprocess.Popen[bytes]) -> None:
-    """The dead keeper's descendants are ours now. Our other children share our session."""
+    """Kills a dead keeper's descendants, which this process has adopted as a subreaper.
+
+    They differ from the agent's other children in being outside its session.
+    """
     keeper.wait()
     me, session = os.getpid(), os.getsid(0)
 

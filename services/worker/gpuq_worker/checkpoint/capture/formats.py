@@ -22,7 +22,7 @@ _OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46"
 
 
 def is_cut_short(path: bytes) -> bool:
-    """False for a format that does not tell, and for a file that is gone."""
+    """Whether the file is truncated. False if its format cannot show that, or if it is gone."""
     try:
         with open_file(path) as file:
             return _is_cut_short(path, file, os.fstat(file.fileno()).st_size)
@@ -31,12 +31,15 @@ def is_cut_short(path: bytes) -> bool:
 
 
 def is_sure(path: bytes) -> bool:
-    """Programs also give JSON's and pickle's endings to streams that never look whole."""
+    """Whether a file of this name that looks truncated is sure to be so.
+
+    Programs also use JSON's and pickle's extensions for streams, which never look whole.
+    """
     return not path.endswith((b".json", b".pkl", b".pickle"))
 
 
 def least_telling(path: bytes) -> int:
-    """A shorter file does not even tell its format."""
+    """Returns the smallest size at which the format of a file of this name can be recognised."""
     if path.endswith(b".json"):
         return 0
     return 9 if is_sure(path) else 2
@@ -69,7 +72,7 @@ def _is_json(data: bytes) -> bool:
 
 
 def _size_of_npy(head: bytes) -> int:
-    """The least that the header promises."""
+    """Returns the smallest file size that the .npy header allows."""
     start = 10 if head[6:7] == b"\x01" else 12
     end = start + int.from_bytes(head[8:start], "little")
     if fields := _NPY_FIELDS.search(head[start:end]):
@@ -79,7 +82,7 @@ def _size_of_npy(head: bytes) -> int:
 
 
 def _size_of_hdf5(head: bytes) -> int:
-    """The superblock's third address is that of the file's end."""
+    """Returns the file size that the HDF5 superblock records as its third address."""
     if len(head) < 48:
         return 48
     width_at, first_address = {0: (13, 24), 1: (13, 28)}.get(head[8], (9, 12))

@@ -28,11 +28,11 @@ class FileKind(Enum):
     """How a capture treats a file."""
 
     LOG = auto()
-    """It only grows, so any prefix will do."""
+    """The file only grows, so any prefix of it is a valid copy."""
     OPEN = auto()
-    """Held open for the whole run; copied as it is, and flagged."""
+    """The job keeps the file open throughout, so it is copied as it is and flagged as open."""
     HEAVY = auto()
-    """A checkpoint format, or large: it must have been still for the quiet period."""
+    """The file is large or in a checkpoint format, and must be still for the quiet period."""
     LIGHT = auto()
 
 
@@ -45,12 +45,12 @@ def is_checkpoint_format(path: bytes) -> bool:
 
 
 def is_table(path: bytes) -> bool:
-    """A log's name that programs also give to a file which they rewrite whole."""
+    """Whether the file is a table such as a CSV, which a program may append to or rewrite."""
     return _TABLE.search(path) is not None
 
 
 def may_be_mapped(path: bytes) -> bool:
-    """A checkpoint format that programs also keep open, and change in place."""
+    """Whether the file has a checkpoint format that programs may keep open and change in place."""
     return _MAPPED.search(path) is not None
 
 
@@ -67,8 +67,8 @@ def by_name(path: bytes, node: Node) -> FileKind:
 def without_unfinished_saves(tree: Tree) -> Tree:
     """Leaves out a checkpoint-N/ that a Hugging Face Trainer has not finished.
 
-    The Trainer writes trainer_state.json last, and resumes from the highest N without a check.
-    Trainer.save_model() writes none, nor an optimizer, and its folders are kept.
+    A folder from Trainer.save_model() has neither that file nor an optimizer, and is kept. The
+    Trainer writes trainer_state.json last, and resumes from the highest N without a check.
     """
     nodes = tree.nodes
     matches = (_TRAINER_FOLDER.fullmatch(path) for path in nodes if b"checkpoint-" in path)

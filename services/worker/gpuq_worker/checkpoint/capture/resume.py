@@ -16,7 +16,10 @@ from gpuq_worker.keeper.run import Exit
 
 
 def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> bool:
-    """A crash between two files of one save leaves both readable, and from different steps."""
+    """Whether the job ended outside a save, so that its files are safe to resume from.
+
+    A crash between two files of one save leaves both readable, but from different steps.
+    """
     tree = watch.scan_all()
     if exit.killed or kinds.without_unfinished_saves(tree) is not tree:
         return False
@@ -39,7 +42,8 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
     if not watch.wholeness.is_whole_at_end(tree, exit):
         return False
 
-    # What a handler wrote counts: all of it if the program itself caught the signal.
+    # Files written after the stop signal are trusted. If the program caught the signal and then
+    # wrote a heavy file, the whole save is trusted.
     by_handler = {
         path for path, (_, at) in changes.items() if exit.asked and at >= exit.told_at > 0
     }
@@ -50,7 +54,7 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
     # A process that exits by itself has written its small files; a signal can cut one short.
     crashed = not exit.asked and not 0 <= exit.status <= 128
     if crashed and not every:
-        return False  # Nobody watched for open files.
+        return False  # With periodic checkpoints off, no poll has looked for open files.
     quiet = quiet_period(every)
     needed = {FileKind.HEAVY: quiet, FileKind.LIGHT: 0.0}
     if crashed or exit.asked:
@@ -63,7 +67,7 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
 
 
 def _is_superseded(path: bytes, tree: Tree, left_out: set[bytes]) -> bool:
-    """A later file of its family has been written since."""
+    """Whether the file is gone, or a later file of its family has been written."""
     own, name = tree.nodes.get(path), family(path)
     return own is None or any(
         other not in left_out and node.mtime_ns > own.mtime_ns and family(other) == name

@@ -26,13 +26,13 @@ class Rhythm:
     def __init__(self, since: float, is_shards: bool) -> None:
         self.since = self.changed_at = since
         self.repeats = False
-        """It has overwritten one of its own files, so its writes are not all part of one long save."""
+        """Whether the family rewrites its files, so that its writes are not one long save."""
         self.looks = 0
         self.idle = 0.0
         """How long it has been still while no other file was open either."""
         self._longest_save = math.inf if is_shards else LONGEST_SAVE
         self._watched = 0.0
-        """How long its pauses could be seen: not in a stall, nor while a file was open."""
+        """How long the family was watched for pauses, without stalls and times with a file open."""
         self._longest: deque[tuple[float, float]] = deque()
         """When pauses were seen, in watched time, and their lengths, the longest first."""
 
@@ -47,7 +47,7 @@ class Rhythm:
             self._longest.popleft()
 
     def is_known(self, quiet: float) -> bool:
-        """Enough has been seen of it to wait less than the quiet period."""
+        """Whether the family has been watched long enough to wait less than the quiet period."""
         age = (1 if self.repeats else self._longest_save) * quiet
         return (
             self.changed_at - self.since >= age and self.looks > MIN_LOOKS and bool(self._longest)
@@ -73,7 +73,10 @@ class Rhythms:
         self._looked_at = math.inf
 
     def note_change(self, path: bytes, at: float, replaces: float, small: bool) -> None:
-        """`replaces` is when the file that this change replaces was written, if there is one."""
+        """Records a write. `replaces` is when the replaced file was written, or -inf if none was.
+
+        `small` marks a new write of a light file, which always counts as a rewrite.
+        """
         family = self._family(path)
         if family not in self._families:
             self._families[family] = Rhythm(at, is_shards=_SHARD in family[1])
@@ -88,7 +91,7 @@ class Rhythms:
         return rhythm is not None and rhythm.needed(quiet, 1) < quiet
 
     def skip(self, now: float) -> None:
-        """A file is being written, so this moment says nothing of the pauses."""
+        """Records a poll at which a file was being written, and which so counts as no pause."""
         self._look(now)
 
     def are_settled(self, now: float, quiet: float) -> bool:
@@ -118,7 +121,8 @@ class Rhythms:
 
     def _family(self, path: bytes) -> tuple[bytes, bytes]:
         folder, _, name = _NUMBERED.sub(b"#", path).rpartition(b"/")
-        # With random names each file would be a family. In a folder that has many, only the ending counts.
+        # Random names would each make a family, so a crowded folder's files are grouped by
+        # extension.
         crowded = (
             self._families_in_folder[folder] > MAX_FAMILIES_IN_FOLDER
             and (folder, name) not in self._families

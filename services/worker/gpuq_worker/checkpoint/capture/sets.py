@@ -14,7 +14,7 @@ _SHARD_OR_NUMBER = re.compile(
     rb"((?:rank|shard|rng_state|random_states|__)[-_]?\d+|\d+-of-\d+)|\d+(?:\.\d+)?", re.I
 )
 _STEP_NUMBER = re.compile(rb"(epoch|step|iter|checkpoint|ckpt|[-_=/]|^)#", re.I)
-# Early in a run every save is the best so far, and later few are.
+# Files named "best" join no set, since only some saves write them.
 _SOMETIMES = re.compile(rb"best", re.I)
 
 Save = Mapping[bytes, bool]
@@ -65,9 +65,13 @@ class Sets:
         self._sets = [each for each in sets if each.members][-MAX_SETS:]
 
     def missing_from(self, save: Save, heavy_only: bool = False) -> Missing | None:
-        """A file that belongs with a heavy one of this save, and has not been written."""
+        """Returns a family that belongs with a heavy file of this save but was not written.
+
+        With `heavy_only`, a missing light file is ignored.
+        """
         for known in self._sets:
-            # epoch3.pt beside last.pt is a copy for the record, and no other part of that save.
+            # Only families that agree in having a step number belong together: epoch3.pt beside
+            # last.pt is a separate copy.
             numbered = {_has_step(name) for name in known.members if save.get(name)}
             for name, heavy in known.members.items():
                 # A small file may have been written with the first save by chance.

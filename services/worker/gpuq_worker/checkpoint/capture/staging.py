@@ -53,7 +53,7 @@ class Staged:
     folder: Path
     tree: Tree = field(default_factory=Tree)
     copies: dict[bytes, Copy] = field(default_factory=dict)
-    """The other files are as in the capture before."""
+    """The files that were copied. All others are unchanged since the previous capture."""
     logs_only: bool = False
 
     def write(self, writer: Writer) -> None:
@@ -109,14 +109,14 @@ class Stager:
         return news and any(node.is_file or node.target for node in tree.nodes.values())
 
     def accept(self, staged: Staged) -> None:
-        """This capture will be uploaded, so the next builds on it."""
+        """Makes this capture, which will be uploaded, the base of the next one."""
         self.saved, copies = staged.tree, staged.copies
         files = {path: node for path, node in staged.tree.nodes.items() if node.is_file}
         self.stamps = {p: copies[p].stamp if p in copies else n.stamp for p, n in files.items()}
         self._unsure = any(not (copy.stamp or copy.was_open) for copy in copies.values())
 
     def forget(self) -> None:
-        """An upload has failed, so the next capture must stand by itself."""
+        """Makes the next capture copy every file. Call it after an upload has failed."""
         self.stamps, self._unsure = {}, True
 
     def is_locked(self) -> bool:
@@ -163,7 +163,7 @@ class Stager:
         sizes = [_size_on_disk(watch.root + b"/" + path, nodes[path]) for path in wanted]
         # Room for the largest file once more, which the job's next save may need before it frees any.
         self._make_room(sum(sizes) + max(sizes, default=0))
-        # The latest first, since those are the likeliest to change again.
+        # Copy the newest files first, since they are the likeliest to change again.
         saved = sorted((p for p in wanted if wanted[p] in SAVED), key=lambda p: -nodes[p].ctime_ns)
         large = [path for path in saved if nodes[path].size > MIB]
 
@@ -215,7 +215,10 @@ class Stager:
             return self._copy(staged, small, path, file)
 
     def _check_that_no_save_goes_on(self) -> None:
-        """A change during the copy may belong to the same save, which paused for over the quiet period."""
+        """Defers the capture if a saved file changed during the copy.
+
+        The change may belong to the same save, if that paused for longer than the quiet period.
+        """
         watch, tree = self._watch, self._watch.scan()
         nodes = watch.tree.nodes | tree.nodes
         for path in differences(watch.tree, tree):
@@ -223,7 +226,9 @@ class Stager:
                 raise Deferred("a save began while the last one was being copied")
 
     def _copy_as_it_is(self, staged: Staged, small: IO[bytes], path: bytes, kind: FileKind) -> None:
-        """A log, or a file that is always open: it never spoils a capture."""
+        """Copies a log or an always-open file. A write during the copy does not defer the
+        capture.
+        """
         try:
             with open_file(self._watch.root + b"/" + path) as file:
                 was_open = kind is FileKind.OPEN and not self._writers.exclude(file.fileno())
@@ -268,7 +273,7 @@ class Stager:
 
 
 def _is_same_content(now: Node, before: Node) -> bool:
-    """A file that has been renamed or deleted since is still the one that was there."""
+    """Compares two versions of a file without their ctime, which a rename or a delete changes."""
     return (now.inode, now.size, now.mtime_ns) == (before.inode, before.size, before.mtime_ns)
 
 

@@ -61,7 +61,8 @@ class Watch:
         self.left_out: dict[bytes, Node | None] = {}
         """The files that checkpoints no longer wait for.
 
-        Each is left out until it differs from this version of it, or with None, until it is closed.
+        A file is left out until it differs from the version given here. If that is None, the file
+        is left out until it is closed.
         """
         self.wholeness = Wholeness(root, quiet, start, is_optional)
         self.reusable: Callable[[bytes], Node | None] = lambda path: None
@@ -81,7 +82,7 @@ class Watch:
 
     @property
     def quiet(self) -> float:
-        """Small files wait as long as large ones only if they may be part of the same save."""
+        """The quiet period in force. It is shorter while the job has written no heavy file."""
         return self._quiet if self._has_weights else min(self._quiet, LIGHT_QUIET_SECONDS)
 
     def scan(self) -> Tree:

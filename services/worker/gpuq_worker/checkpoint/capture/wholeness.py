@@ -14,7 +14,8 @@ from gpuq_worker.checkpoint.capture.kinds import FileKind
 from gpuq_worker.checkpoint.capture.sets import Sets, family
 from gpuq_worker.keeper.run import Exit
 
-# In quiet periods. The short one is for a small file, or for a set that has been seen only once.
+# How many quiet periods to wait for the rest of a save. The short wait applies when the missing
+# file is small, or its set has been seen only once.
 SHORT_WAIT = 6
 LONG_WAIT = 60
 
@@ -28,12 +29,12 @@ class Wholeness:
         self._root, self._quiet, self._is_optional = root, quiet, is_optional
         self._sets, self._start = Sets(), start
         self._fresh: set[bytes] = set()
-        """Changed since the files last settled."""
+        """The paths that have changed since the files last settled."""
         self._unfinished: dict[bytes, Node] = {}
         """What has been written of a save that is not whole yet."""
         self._torn: set[bytes] = set()
         self._seen_whole: set[bytes] = set()
-        """Families."""
+        """The families of which a whole file has been seen."""
         self._last_whole: set[bytes] = set()
         """The heavy files of the last whole save."""
         self._since = math.inf
@@ -55,7 +56,8 @@ class Wholeness:
             if any(_is_heavy(path, self._unfinished[path]) for path in needed):
                 if not self._last_whole <= tree.nodes.keys():
                     return cut_short, left_out  # Only the last checkpoint still has a whole save.
-                # The others of its save would not match the version of it that is kept.
+                # Leave out the save's other heavy files too: they would not match the older version
+                # that is kept of the truncated file.
                 left_out |= {p: node for p, node in self._unfinished.items() if _is_heavy(p, node)}
         elif missing := self._sets.missing_from(self._save()):
             longest_wait = LONG_WAIT if missing.is_sure else SHORT_WAIT
@@ -73,7 +75,7 @@ class Wholeness:
         self._take_in(tree, 0)
         if any(not self._is_optional(path) for path in self._torn):
             return False
-        # A signal handler often saves less than the periodic save does, and means to.
+        # A signal handler often saves fewer files than the periodic save does, on purpose.
         if exit.handled and exit.status == 0:
             return True
         return not self._sets.missing_from(self._save(), heavy_only=exit.handled)
@@ -82,7 +84,10 @@ class Wholeness:
         return {p for p, node in nodes.items() if _is_heavy(p, node) and not self._is_optional(p)}
 
     def _take_in(self, tree: Tree, now: float) -> dict[bytes, Node]:
-        """Returns the files cut short that a later save of their family has made obsolete."""
+        """Adds the changed files to the current save.
+
+        Returns the truncated files that a later save of their family has made obsolete.
+        """
         fresh = {p: node for p in self._fresh if (node := tree.nodes.get(p)) and node.is_file}
         self._unfinished = {p: n for p, n in self._unfinished.items() if p in tree.nodes}
         was_torn = self._torn

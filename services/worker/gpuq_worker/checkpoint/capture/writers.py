@@ -1,7 +1,8 @@
 """Tells whether anyone has a file open for writing.
 
-The kernel refuses a read lease while anyone has, and holds back a new writer while we keep one.
-Comparing stat or reading /proc leaves gaps, so /proc serves only where there are no leases.
+The kernel refuses a read lease on a file that is open for writing, and holds back new writers while
+the lease is held. Comparing stat or reading /proc can miss a writer, so /proc is used only where
+there are no leases.
 """
 
 import fcntl
@@ -31,7 +32,10 @@ class Writers:
         probe.unlink()
 
     def exclude(self, descriptor: int) -> bool:
-        """False if the file is open for writing. Else writers wait until the descriptor is closed."""
+        """Keeps writers out until the descriptor is closed. Returns False if there is one already.
+
+        Without leases it only checks for writers, and job_paused() is what keeps them out.
+        """
         granted = _lease(descriptor) if self.has_leases else None
         if granted is not None:
             return granted
@@ -68,7 +72,7 @@ class Writers:
 
 
 def _is_remote(folder: Path) -> bool:
-    """NFS and SMB refuse a lease whenever the server has not delegated the file, writer or not."""
+    """Whether the folder is on NFS or SMB, which may refuse a lease on a file with no writer."""
     mounts = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
     real = folder.resolve()
     kind = next((mounts[path] for path in (real, *real.parents) if path in mounts), "")
@@ -76,7 +80,9 @@ def _is_remote(folder: Path) -> bool:
 
 
 def _lease(descriptor: int) -> bool | None:
-    """None where leases are not to be had, as on another user's file."""
+    """Takes a read lease. Returns False if the file has a writer, and None if leases do
+    not work.
+    """
     try:
         # A writer's arrival is signalled to us. SIGIO would kill us; SIGURG is ignored.
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)

@@ -12,7 +12,7 @@ from gpuq_host import grpc_defaults
 from gpuq_sdk.errors import InvalidArgumentError
 
 PROBE_SECONDS = 60
-# It must run on any Python 3 that a node may have.
+# This script must run on any Python 3 that a node may have.
 _PROBE = """
 import importlib.util, json, os, site, sys, sysconfig
 user = bool(site.ENABLE_USER_SITE)
@@ -50,7 +50,7 @@ class Interpreter:
 
 
 def probe(python: str) -> Interpreter | None:
-    """None if it is no working Python 3."""
+    """Asks an interpreter about itself. Returns None if it is not a working Python 3."""
     env = inherited()
     try:
         command = [python, "-c", _PROBE]

@@ -16,7 +16,8 @@ from gpuq_worker.node.python.interpreter import Interpreter
 
 MAX_SHEBANG = 127
 MAX_SCRIPT = 1 << 20
-# conda takes the prefix of the Python that runs it for its own installation.
+# A layer has its own python and pip. conda is not copied either, since it would take the layer for
+# its own installation.
 _NOT_COPIED = re.compile(r"python.*|pip[0-9.]*|conda.*|mamba")
 # Installers start a script with a #! line, or with three lines of sh where that would be too long.
 _SCRIPT_START = re.compile(
@@ -84,13 +85,16 @@ def site_packages(folder: Path, base: Interpreter) -> Path:
 
 
 def _copy_scripts(base: Interpreter, programs: Path, search_path: str) -> None:
-    """The base's `torchrun` would start the base's Python, which lacks what the job installed."""
+    """Copies the base's scripts into the layer, and makes them start the layer's Python.
+
+    Otherwise `torchrun` would start the base's Python, which lacks what the job installed.
+    """
     home = os.path.dirname(base.executable)
     for folder in filter(os.path.isdir, base.scripts):
         for script in Path(folder).iterdir():
             is_used = shutil.which(script.name, path=search_path) == str(script)
             if is_used and not _NOT_COPIED.fullmatch(script.name):
-                with suppress(OSError):  # One that cannot be read still runs from where it is.
+                with suppress(OSError):  # An unreadable script still runs from the base.
                     content = script.read_bytes() if script.stat().st_size < MAX_SCRIPT else b""
                     start = _SCRIPT_START.match(content)
                     if start and os.path.dirname(os.fsdecode(start[1] or start[2])) == home:

@@ -13,7 +13,8 @@ from gpuq_worker.prepare.environments.installer import OWN_PYTHON, Installer, In
 from gpuq_worker.prepare.workspace import Workspace
 
 FAILED = "its requirements could not be installed; the log has the installer's output"
-# As pip does. uv alone would take the first index that has a name, even with no version that fits.
+# This makes uv search all indexes, as pip does. By default uv takes the first index that has the
+# package, even if no version there fits.
 LIKE_PIP = "--index-strategy=unsafe-best-match"
 _INCLUDE = re.compile(r"^(-r|-c|--requirement|--constraint)[\s=]*(?:file:)?(?![\s=/$]|\w+://)")
 
@@ -25,7 +26,9 @@ class BaseBuilder:
         self._workspace, self._found, self._installer = workspace, found, installer
 
     def build_python(self, version: str, prefix: Path) -> None:
-        """An interpreter alone, for a project that the node's own does not suit."""
+        """Installs only a Python interpreter, for a project that the node's Python does
+        not suit.
+        """
         if not self._conda(prefix, [DEFAULT_CHANNEL], [f"python={version}"], []):
             raise InstallError(
                 f"it needs Python {version}, which could not be installed from {DEFAULT_CHANNEL}; "
@@ -46,7 +49,7 @@ class BaseBuilder:
             raise InstallError(FAILED)
         contents = Contents.load(prefix)
         contents.survey(prefix, self._workspace.job_dir)
-        # A branch may have moved on, and a constraint cannot name a commit.
+        # Reinstall git packages at their recorded commits, which a constraints file cannot pin.
         moved = [line for line in versions if " @ " in line and line not in contents.versions]
         if moved and self._installer.uv(
             "pip", "install", "--python", _python(prefix), "--no-deps", *moved
@@ -79,7 +82,8 @@ class BaseBuilder:
         listing, start = workspace.job_dir / found.path, "."
         if found.format is Format.CONDA or workspace.spec.requirements:
             listing = self._write_list()
-            # A list that needs no other file is kept from the project's own settings for uv.
+            # A list that needs no other file is installed from outside the project, so that uv does
+            # not read the project's settings.
             start = found.folder if found.needed else str(workspace.folder)
         arguments = ["-r", listing, *self._constraints(versions)]
         install = ["pip", "install", "--compile-bytecode", LIKE_PIP, "--python", _python(prefix)]
@@ -90,7 +94,7 @@ class BaseBuilder:
         return self._installer.pip(_python(prefix), "install", *arguments, folder=start)
 
     def _write_list(self) -> Path:
-        """Outside the job's folder, so lists that it includes are named by their whole paths."""
+        """Writes the list outside the job's folder. A conda file's includes get absolute paths."""
         found, workspace = self._found, self._workspace
         text = found.text
         if found.format is Format.CONDA:

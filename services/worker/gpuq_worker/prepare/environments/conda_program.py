@@ -52,7 +52,10 @@ async def _solve(order: dict[str, Any], gateway: Gateway) -> list[Any]:
 
 
 def _replace_hard_links(prefix: Path) -> None:
-    """Files shared with the download cache would change whenever another environment links them."""
+    """Replaces hard links into the download cache with copies.
+
+    A shared file's ctime changes whenever another environment links it, which would break the seal.
+    """
     for folder, _, names in os.walk(prefix):
         for file in (Path(folder, name) for name in names):
             if not file.is_symlink() and file.stat().st_nlink > 1:
@@ -63,7 +66,7 @@ def _replace_hard_links(prefix: Path) -> None:
 def _activation(prefix: Path) -> dict[str, str]:
     """The variables that `conda activate` would set."""
     script = 'for each in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$each"; done &>/dev/null; env -0'
-    # The result is shared with later jobs, so it must not be made from this one's variables.
+    # Later jobs share the result, so the script must not see this job's variables.
     before = {"PATH": f"{prefix}/bin:{os.defpath}"}
     printed = subprocess.check_output(
         ["bash", "-c", script], env=before | {"CONDA_PREFIX": str(prefix)}

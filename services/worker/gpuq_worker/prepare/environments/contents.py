@@ -23,7 +23,7 @@ class Contents:
     """The job's own projects by name, each as a line of a requirements list. They are installed
     for each attempt, since their code changes from job to job."""
     variables: dict[str, str] = field(default_factory=dict)
-    """What activating it sets."""
+    """The variables that activating the environment sets."""
 
     def save(self, prefix: Path) -> None:
         (prefix / _FILE).write_text(json.dumps(asdict(self)))

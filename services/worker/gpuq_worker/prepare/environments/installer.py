@@ -26,7 +26,7 @@ _INDEX_AWAY = re.compile(
     rb"|[Cc]onnection (refused|reset|closed)|operation timed out|network timeout|Read timed out"
     rb"|HTTP status server error|429 Too Many|Temporary failure in name resolution"
 )
-# pip's settings that uv would pass over, each with uv's variable and its separator.
+# These are the pip settings that uv ignores, each with uv's own variable and its separator.
 _PIP_SETTINGS = {
     "index-url": ("UV_INDEX_URL", " "),
     "extra-index-url": ("UV_EXTRA_INDEX_URL", " "),
@@ -66,7 +66,8 @@ class Installer:
         if settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
             arguments += ("--no-index",) if "install" in arguments or "sync" in arguments else ()
         flags = ["--no-progress", "--no-python-downloads", "--color=never"]
-        # Copies, since a job that runs as root could alter the cache through a hard link.
+        # uv must copy files, since a job that runs as root could alter the cache through a hard
+        # link.
         ours = {"UV_CACHE_DIR": str(self.downloads / "uv"), "UV_LINK_MODE": "copy"}
         if project_environment is not None:
             ours["UV_PROJECT_ENVIRONMENT"] = str(project_environment)
@@ -105,7 +106,7 @@ class Installer:
 
     @cached_property
     def _scratch(self) -> Path:
-        """On the node's large disk, where /tmp may be too small to unpack a wheel in."""
+        """The installers' TMPDIR. It is in the attempt's folder, since /tmp may be too small."""
         (folder := self._workspace.folder / "tmp").mkdir(exist_ok=True)
         return folder
 

@@ -85,7 +85,8 @@ def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Pa
         python = str(prefix / "bin" / "python")
     key, versions = _key(workspace, found, python), workspace.launch.versions.splitlines()
     if versions:
-        # What this node has built from the same files will do only if it came out the same.
+        # An environment cached for the same files will do only if it has the first attempt's
+        # versions.
         prefix_here = cache.find(key, workspace.uses)
         if prefix_here is not None and Contents.load(prefix_here).versions == versions:
             return prefix_here
@@ -100,7 +101,8 @@ def _other_python(workspace: Workspace, found: Requirements) -> str:
         return ""
     pin = workspace.work / found.folder / ".python-version"
     pinned = re.findall(r"3\.\d+", pin.read_text(errors="replace"))[:1] if pin.is_file() else []
-    # The oldest that is allowed, since that is the likeliest to have wheels for pinned packages.
+    # Without a usable pin, take the oldest allowed version, which is the likeliest to have wheels
+    # for pinned packages.
     for version in (*pinned, *(f"3.{minor}" for minor in _MINOR_VERSIONS)):
         if allowed.contains(f"{version}.99"):
             return version
@@ -109,7 +111,7 @@ def _other_python(workspace: Workspace, found: Requirements) -> str:
 
 
 def _key(workspace: Workspace, found: Requirements, python: str) -> str:
-    """Names all that decides what is installed."""
+    """Returns a cache key that covers everything which decides what is installed."""
     spec, real = workspace.spec, os.path.realpath(python)
     own = {**spec.env, **spec.secrets}
     used = {name for line in found.lines for name in pip_list.VARIABLE.findall(line)}
@@ -137,7 +139,7 @@ def _layer(folder: Path, prefix: Path) -> Environment:
 def _install_projects(
     workspace: Workspace, found: Requirements, contents: Contents, installer: Installer
 ) -> None:
-    """The index options are those of the list, since a project's build may need packages too."""
+    """Installs the job's own projects, with the list's index options for their build packages."""
     listing, python = workspace.folder / "projects.txt", workspace.folder / "env/bin/python"
     listing.write_text("\n".join([*found.index_options, *contents.projects.values()]))
     arguments = ("--no-deps", "-r", listing)
