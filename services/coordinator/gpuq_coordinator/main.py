@@ -77,13 +77,13 @@ def command(log_json: bool, log_debug: bool, **flags: Any) -> None:
     start_logging(log_json, log_debug)
     config = _configure(flags)
 
-    # A full collection walks every job and stream, and no heartbeat is answered meanwhile.
+    # Collect garbage rarely: a full collection walks every job, and heartbeats wait meanwhile.
     gc.set_threshold(50_000, 20, 100)
 
     async def serve() -> None:
         await Server(config).run()
-        # All that counts is in etcd. Ending the loop would log each call's task that has outlived
-        # gRPC's stop(), and ending Python would wait for threads that wait for the store.
+        # Exit at once, since all state is in etcd. A normal exit would log every call that has
+        # outlived gRPC's stop(), and would wait for threads that are blocked on the store.
         os._exit(0)
 
     asyncio.run(serve())

@@ -38,7 +38,7 @@ SERVICES: list[tuple[Any, Routes]] = [
     (snapshot_service_pb2.DESCRIPTOR.services_by_name["SnapshotService"], snapshots.ROUTES),
 ]
 _OPTIONS = [
-    # Otherwise a second coordinator could share the port unnoticed.
+    # With port reuse, a second coordinator could share the port unnoticed.
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", 8 * MIB),
     # Measuring each link would double the packets of a heartbeat, so streams get a fixed window.
@@ -170,7 +170,7 @@ class Server:
 
 
 def _is_our_concern(line: logging.LogRecord) -> bool:
-    """gRPC logs a traceback when a caller vanishes just as its answer is sent."""
+    """Filters out the traceback that gRPC logs when a caller vanishes as its answer is sent."""
     return not (line.exc_info and isinstance(line.exc_info[1], grpc.aio.InternalError))
 
 

@@ -28,9 +28,9 @@ class WebSettings:
     host: str
     port: int
     distance: int
-    """The HTTP port less the gRPC port. A tunnel or a port forward is assumed to keep that."""
+    """The HTTP port minus the gRPC port. A tunnel is assumed to keep this difference."""
     url: str
-    """Where browsers find it, if not beside the gRPC port."""
+    """The web page's URL, if browsers do not find the page beside the gRPC port."""
 
     @property
     def tls(self) -> bool:
@@ -65,7 +65,7 @@ class Config:
     store: StoreSettings
     web: WebSettings | None
     tokens: list[ConfiguredToken]
-    """The admin's first."""
+    """The configured tokens. The admin's token comes first."""
     rules: Settings
     keep: float
     second_look: float

@@ -1,6 +1,6 @@
 """Inputs and outputs as plain byte streams, for clients that lack the snapshot code.
 
-That code blocks, so each transfer runs it in a thread, which trades bytes with the call.
+The snapshot code blocks, so each transfer runs in a thread that exchanges bytes with the call.
 """
 
 import io
@@ -99,7 +99,7 @@ async def stream_output(
         reader = (
             code.reader_of(job, objects) if request.code else Reader(download.snapshots[0], objects)
         )
-        # Closed here, or after an error the buffer would try to send its rest when it is freed.
+        # Close the raw stream here, or after an error the buffer would flush when it is freed.
         with _Outgoing(lambda part: bridge.wait(send_part(part))) as outgoing:
             stream = io.BufferedWriter(outgoing, MIB)
             if request.path:

@@ -27,7 +27,7 @@ async def backup(
     database, root = call.term.database, call.term.database.key_names.root
     part, size = api.BackupPart(prefix=call.term.config.store.prefix), 0
     async for pair in database.etcd.scan(root, end_of(root)):
-        # Read after the scan has begun, so it covers every record in it.
+        # The format is read after the scan has begun, so that it covers every scanned record.
         part.format = format_of(call.term.engine.state.cluster)
         part.records[pair.key[len(root) :].decode()] = pair.value
         if (size := size + len(pair.key) + len(pair.value)) > MIB:
@@ -92,7 +92,8 @@ async def _read_backup(call: Call, requests: AsyncIterator[api.RestoreRequest]) 
             except (KeyError, DecodeError):
                 raise InvalidArgumentError(f"the backup's record {key[:60]!r} is damaged") from None
             if table is Table.WORKERS:
-                record.process_id = ""  # So it counts as restarted, and its jobs are requeued.
+                # The worker then counts as restarted, and its jobs are requeued.
+                record.process_id = ""
             if not (table is Table.TOKENS and record.configured):
                 records[key_names.root + key.encode()] = record
     if not part.last or key_names.key(Table.CLUSTER, "") not in records:

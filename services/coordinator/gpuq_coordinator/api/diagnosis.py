@@ -39,7 +39,7 @@ def _check_deleting(call: Call) -> Iterator[api.Finding]:
 async def _check_member(call: Call, member: Any) -> api.Finding:
     finding = api.Finding(subject=f"etcd at {member.address}")
     try:
-        # It waits for a connection, since a member that has just returned is not yet dialled again.
+        # Wait for a connection, since a member that has just returned may not be redialled yet.
         status = await call.term.database.etcd.call(
             "maintenance", "Status", etcdrpc.StatusRequest(), only=member, wait_for_ready=True
         )

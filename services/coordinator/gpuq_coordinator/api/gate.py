@@ -57,7 +57,7 @@ class Call:
         return Caller(self.token.name, self.token.role == ROLE_ADMIN)
 
     def outlive_term(self) -> None:
-        """Lets the call be answered although it ends the term, or its own token."""
+        """Lets this call be answered even if it ends the term or revokes its own token."""
         self.term.calls.pop(_scope.get(), None)
 
 
@@ -67,7 +67,7 @@ class Gate:
     def __init__(self) -> None:
         self.term: Term | None = None
         self.leader = ""
-        """The leader's address, while another coordinator is it."""
+        """The leader's address while another coordinator leads, or else ""."""
         self.stopping = False
 
     def leading_term(self) -> Term:
@@ -150,7 +150,8 @@ class Gate:
         if self.leader:
             metadata.append((LEADER_METADATA, self.leader))
         if self.term is not None:
-            # So that a worker can tell a revoked token from one that an empty cluster never knew.
+            # The cluster id lets a worker tell a revoked token from one that an empty cluster never
+            # knew.
             metadata.append((CLUSTER_METADATA, self.term.engine.state.cluster.id))
         await context.abort(code, status.message, tuple(metadata))
 
@@ -160,14 +161,17 @@ async def _write(context: Context, response: Any) -> None:
 
 
 async def _whole(requests: AsyncIterator[T], context: Context) -> AsyncIterator[T]:
-    """gRPC ends the requests of a caller that has vanished just as it ends whole ones."""
+    """Yields a stream's requests, and then checks that the caller is still there.
+
+    gRPC ends the requests of a vanished caller in the same way as a complete stream.
+    """
     async for request in requests:
         yield request
     await _unless_gone(context.send_initial_metadata(()))
 
 
 async def _unless_gone(sending: Awaitable[None]) -> None:
-    """Sending to a caller that has vanished fails a moment before gRPC cancels the call."""
+    """Awaits a send. If that fails, waits for gRPC to cancel the call of the vanished caller."""
     try:
         await sending
     except grpc.aio.InternalError:

@@ -14,7 +14,8 @@ from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.job_pb2 import Job
 
 RECORD_BYTES = 200
-# A reason can change although the job's record does not, as when a worker joins.
+# A watch also polls this often, since a job's reason can change without its record, as when a
+# worker joins.
 REFRESH_SECONDS = 2
 
 

@@ -55,7 +55,11 @@ async def finished_ids(call: Call, selector: api.Selector) -> list[int]:
 
 
 def _windows(spans: list[range], past: int, width: int, descending: bool) -> Iterator[range]:
-    """Growing runs of ids. etcd cannot read backwards, and a long search must not hold up beats."""
+    """Splits the ids beyond `past` into windows of growing width.
+
+    A listing reads by window, since etcd cannot read backwards and a long search must not hold up
+    heartbeats.
+    """
     for span in reversed(spans) if descending else spans:
         if descending:
             rest = range(span.start, min(span.stop, past or span.stop))

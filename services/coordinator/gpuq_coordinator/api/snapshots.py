@@ -46,7 +46,7 @@ async def open_upload(call: Call, request: api.BeginUploadRequest) -> uploads.Op
 
 
 def _whole_ones(store: Store, area: str, parents: list[Snapshot]) -> list[Snapshot]:
-    """An upload that reused a chunk which is gone would be damaged from the start."""
+    """Returns the parents that still have all their chunks, and so are safe to build on."""
     keys = store.sizes(f"{area}/")
 
     def is_whole(parent: Snapshot) -> bool:

@@ -18,7 +18,7 @@ DEADLINE = 2.0
 ELECTION_SECONDS = 9.0
 PAGE = 2000
 _FINAL = ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "OUT_OF_RANGE", "NOT_FOUND")
-# Without this, a member that is cut off from its quorum would keep a stream open in silence.
+# This metadata makes a member that has lost its quorum fail a stream, not keep it open in silence.
 _NEEDS_LEADER = (("hasleader", "true"),)
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -120,7 +120,7 @@ class Etcd:
     ) -> Any:
         """Tries the members in turn, for long enough to outlast an election.
 
-        So every request must be safe to apply twice, or late.
+        Every request must therefore be safe to apply twice, or late.
         """
         give_up_at = time.monotonic() + ELECTION_SECONDS
         tries = 0
@@ -167,7 +167,7 @@ class Etcd:
         return int(granted.ID)
 
     async def renew(self, lease: int) -> bool:
-        """False if the lease has expired. An error says nothing about the lease."""
+        """Renews a lease, and returns False if it has expired. After an error it may still live."""
         for _ in range(len(self.members) + 1):
             member = self.members[0]
             if member.renewals is None:

@@ -151,7 +151,7 @@ class Database:
                 self._stored[job_id] = revision, finished
 
     async def write_raw(self, records: list[tuple[bytes, Any]]) -> None:
-        """Writes records by their etcd keys, in order, past the state in memory."""
+        """Writes records by their etcd keys, in order, without touching the state in memory."""
         steps = [_Transaction() for _ in records]
         for step, (key, record) in zip(steps, records, strict=True):
             step.write(key, record)

@@ -43,7 +43,8 @@ class Leadership:
     def __init__(self, etcd: Etcd, key_names: Keys, address: str, listen_identity: str) -> None:
         """`listen_identity` names the boot, the network namespace and the listening address.
 
-        It is stored as `seat`. A leader with the same one must have exited, so its lead is taken at once.
+        etcd stores it as `seat`. A leader with the same identity must have exited, so its lead is
+        taken at once.
         """
         self._etcd, self._key_names, self._listen_identity = etcd, key_names, listen_identity
         self._term = secrets.token_hex(8)
@@ -62,7 +63,9 @@ class Leadership:
 
     @property
     def lapsed(self) -> bool:
-        """Whether it has been out of touch with etcd for so long that another may lead by now."""
+        """Whether this coordinator has been out of touch with etcd so long that another
+        may lead.
+        """
         # Twice the TTL, since an election in etcd can take several seconds, and renews every lease.
         return clock.now() - self._renewed_at > 2 * LEADER_TTL
 
@@ -93,7 +96,7 @@ class Leadership:
             await asyncio.sleep(RENEW_SECONDS)
 
     async def hold(self) -> None:
-        """Renews the key until it is lost. One that lapsed unclaimed is taken again."""
+        """Renews the leader key until the lead is lost. A lapsed, unclaimed key is taken again."""
         key_names = self._key_names
         while True:
             asked_at = clock.now()
@@ -117,7 +120,7 @@ class Leadership:
             raise UnavailableError("this coordinator may no longer lead")
 
     async def resign(self) -> None:
-        """Spares a standby the wait for the lease."""
+        """Deletes the leader key, so that a standby need not wait for its lease to expire."""
         leader = self._key_names.leader
         try:
             async with asyncio.timeout(1):

@@ -8,8 +8,9 @@ from gpuq_sdk.errors import StateError
 from gpuq_sdk.v1 import records_pb2 as records
 
 FORMATS = (1, 2)
-"""Both have the same keys and records. Format 2 only marks that some record depends on a feature,
-which the cluster's record then lists. The first release refuses it, where it would misread them."""
+"""Both formats have the same keys and records. Format 2 marks that some record depends on a feature
+that the cluster's record lists, so a release that reads only format 1 refuses to start.
+"""
 
 RECORDS: dict[Table, type[Message]] = {
     Table.JOBS: records.JobRecord,

@@ -34,7 +34,9 @@ class Quota:
         self._has_refused_submit = False
 
     def check_room(self, incoming: int = 0) -> None:
-        """Submits stop before etcd is full, so that results always fit."""
+        """Raises LimitError if a submit would leave too little of etcd's quota for jobs'
+        results.
+        """
         # A burst of submits could fill etcd between two checks of its size. So the recent ones are
         # added, twice over, since a record takes more room in etcd than its own bytes.
         if self.size + 2 * (sum(self._recent_submit_bytes) + incoming) > self.limit * SUBMIT_SHARE:

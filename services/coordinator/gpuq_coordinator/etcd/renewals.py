@@ -13,8 +13,8 @@ from pyetcd import etcdrpc
 log = logging.getLogger(__name__)
 
 STALL_SECONDS = 1.0
-# grpc.aio has one write of a stream under way at a time, and on a busy event loop each takes
-# milliseconds. On one stream, a large fleet's renewals would queue until the workers redialled.
+# grpc.aio has one write in flight on each stream, and on a busy event loop a write takes
+# milliseconds. With a single stream, a large fleet's renewals would queue until workers redialled.
 MAX_STREAMS = 64
 
 
@@ -34,7 +34,7 @@ class Renewals:
         if stream is None or (stream.answers and len(self._streams) < MAX_STREAMS):
             self._streams.append(stream := _Stream(self._open_stream))
         answer, asked_at = stream.ask(lease), time.monotonic()
-        # While others are answered the member is only slow, and giving up on it would add load.
+        # While other renewals are answered, the member is only slow, and leaving it would add load.
         while not (await asyncio.wait([answer], timeout=STALL_SECONDS))[0]:
             now = time.monotonic()
             if now - self._answered_at > STALL_SECONDS or now - asked_at > 5 * STALL_SECONDS:
@@ -48,7 +48,7 @@ class Renewals:
 
 
 class _Stream:
-    """etcd answers a stream's requests in order."""
+    """One keep-alive stream. etcd answers in order, so answers match requests by position."""
 
     def __init__(self, open_stream: Callable[[AsyncIterator[Any]], Any]) -> None:
         self.answers: deque[asyncio.Future[int | None]] = deque()

@@ -22,7 +22,7 @@ class RequestFilter:
         self._bits, self._complete = bytearray(BITS // 8), False
 
     async def fill(self) -> None:
-        """Runs beside the term's first calls. What they write meanwhile is added as they do."""
+        """Loads the stored request ids in the background. Commits add new ids themselves."""
         while not self._complete:
             try:
                 async for pair in self._etcd.scan(self._prefix, end_of(self._prefix)):

@@ -43,12 +43,12 @@ class Collector:
     def __init__(
         self, engine: Engine, database: Database, store: Store, logs: Logs, second_look: float
     ) -> None:
-        """`second_look` is how long a PUT that was signed may still take to arrive."""
+        """`second_look` is how many seconds a signed PUT may still take to arrive."""
         self._engine, self._database, self._store, self._logs = engine, database, store, logs
         self._second_look = second_look
         self.deleter = Deleter(store, database.leadership)
         state = engine.state
-        # The last leader's list of areas is gone with it, so start with all that it may have had.
+        # The last leader's list of areas is lost, so start with every area that it may have listed.
         jobs = [job.id for job in state.jobs.values() if job.attempts]
         self._due: dict[Owner, None] = dict.fromkeys(
             [*jobs, *state.cluster.recently_finished, *state.cluster.user_areas]
@@ -167,7 +167,7 @@ class Collector:
 
     async def _empty_trash(self) -> None:
         while self._engine.state.trash:
-            # Through the engine, so that only committed removals are acted on.
+            # Ask through the engine, so that only committed removals are acted on.
             batch, spans = await self._engine.apply(retention.next_trash, BATCH)
             if not batch:
                 return

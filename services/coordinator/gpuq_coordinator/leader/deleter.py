@@ -18,7 +18,7 @@ from gpuq_sdk.errors import UnavailableError
 log = logging.getLogger(__name__)
 
 Choose = Callable[[list[str]], Awaitable[list[str]]]
-"""Picks the dead ones among keys that are relative to a prefix."""
+"""Takes keys relative to a prefix, and returns those that may be deleted."""
 
 
 class Deleter:
@@ -30,7 +30,7 @@ class Deleter:
         """Why the last delete failed, if it did."""
 
     async def delete(self, prefix: str, choose: Choose, listed: list[str] | None = None) -> None:
-        """`listed` are keys that the caller already knows to exist."""
+        """Deletes the keys that `choose` picks. If `listed` is given, the store is not listed."""
         keys = listed or list(await self._store.run(self._store.sizes, prefix))
         if not keys:
             return

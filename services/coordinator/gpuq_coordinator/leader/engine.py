@@ -47,7 +47,9 @@ class Engine:
         self.state = state
         """The state may be ahead of etcd, so answers about jobs must come through apply()."""
         self.listeners: list[Callable[[Changes], None]] = []
-        """Called after each commit, while the state is exactly what etcd holds."""
+        """The listeners are called after each commit, while the state is exactly what
+        etcd holds.
+        """
         self._database = database
         self._waiting: deque[_Event] = deque()
         self._batch: list[_Event] = []

@@ -48,7 +48,7 @@ class _Stream:
     renewing: bool = False
     renewed_at: float = field(default_factory=clock.now)
     closed: str | None = None
-    """Why, or "" when the worker may leave."""
+    """Why the stream was closed: "" if the worker may leave, and None while it is open."""
     wakeup: asyncio.Event = field(default_factory=asyncio.Event)
 
     def close(self, why: str) -> None:
@@ -104,7 +104,7 @@ class Streams:
 
     @contextmanager
     def following(self, job_id: int) -> Iterator[None]:
-        """Meanwhile the job's worker sends its log as it comes."""
+        """Makes the job's worker send its log live for as long as this context lasts."""
         self._followed[job_id] += 1
         self._engine.post(workers.on_followers_changed, job_id)
         try:
@@ -173,7 +173,7 @@ class Streams:
     def _attach(
         self, state: State, now: float, token: str, hello: wire.Hello, stream: _Stream
     ) -> workers.NameInUse | None:
-        # Inside the engine, so that the stream and the state change in the same order.
+        # This runs inside the engine, so that the streams and the state change in the same order.
         try:
             workers.on_hello(state, now, token, hello)
         except workers.NameInUse as rival:
@@ -250,7 +250,7 @@ class Streams:
             stream.renewing = False
 
     def _acknowledge(self, stream: _Stream, sent_at: float) -> None:
-        """The worker may rely on this: no leader will count its silence from before this beat."""
+        """Acknowledges a beat, which promises that no leader counts silence from before it."""
         if self._leadership.fresh:
             stream.beat = sent_at
             stream.wakeup.set()

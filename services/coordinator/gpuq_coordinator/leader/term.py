@@ -42,7 +42,7 @@ class Term:
         self.logs = Logs(store)
         self.collector = Collector(self.engine, database, store, self.logs, config.second_look)
         self.calls: dict[asyncio.Timeout, bytes] = {}
-        """Open calls, each with its token's hash. Expiring the time-out ends one."""
+        """The open calls, each with its token's hash. Expiring a call's time-out ends the call."""
         self._watchers: dict[int, set[asyncio.Event]] = {}
         self.engine.listeners.append(self._announce)
 
@@ -115,6 +115,7 @@ class Term:
         lapsed = 0
         while True:
             await asyncio.sleep(0.5)
-            # A lapse counts only if it is seen twice: after a stall, this may run before the renewal.
+            # A lapse must be seen twice to count: after a stall, this loop may run before the
+            # renewal.
             lapsed = lapsed + 1 if self.database.leadership.lapsed else 0
             self.end_calls(only_unauthenticated=lapsed < 2)

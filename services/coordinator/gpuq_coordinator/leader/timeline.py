@@ -27,7 +27,7 @@ class Bar:
     outcome: Outcome.ValueType
     start: float
     end: float
-    """0 while it is open."""
+    """When the attempt ended, or 0 while it is open."""
     count: int = 1
     """How many attempts this bar shows. Several that are too short to draw apart share one."""
 
@@ -50,7 +50,7 @@ class Timeline:
         async with self._loading:
             if not self._loaded:
                 await self._load()
-        # However many workers there are, each shows what it runs now.
+        # Running jobs are added afresh, since a large fleet's may not all fit within MAX_JOBS.
         running = {job_id: _bars_of(self._state.jobs[job_id]) for job_id in self._state.runs}
         bars = (bar for each in (self._bars | running).values() for bar in each)
         rows: dict[str, list[Bar]] = {}
@@ -72,7 +72,9 @@ class Timeline:
             self._bars.popitem(last=False)
 
     async def _load(self) -> None:
-        """What happened before this term: of finished jobs, those with the highest ids."""
+        """Loads the bars from before this term: unfinished jobs, then finished ones by
+        newest id.
+        """
         for job in self._state.jobs.values():
             self._add_older(job)
         stop, seen = self._state.cluster.last_job_id + 1, 0

@@ -48,7 +48,7 @@ class StoreSettings:
 
 
 class Store:
-    """Its calls block; from the event loop, make them through run()."""
+    """The client of the bucket. Its calls block; from the event loop, make them through run()."""
 
     def __init__(self, settings: StoreSettings) -> None:
         self.access = StoreAccess(ca=settings.ca.read_text() if settings.ca else "")
@@ -80,7 +80,7 @@ class Store:
             await asyncio.sleep(0.25)
 
     def sign(self, method: str, key: str) -> str:
-        """Needs no network, since the region is given."""
+        """Returns a signed URL. Signing needs no network, since the region is configured."""
         life = timedelta(seconds=URL_SECONDS)
         return self._signer.get_presigned_url(method, self._bucket, self._root + key, life)
 
@@ -123,9 +123,11 @@ class Store:
                     raise UnavailableError(f"the store did not delete an object: {error.message}")
 
     def _is_versioned(self) -> bool:
-        """There a plain delete only hides an object, and frees no space."""
+        """Whether the bucket has versioning, where a plain delete hides an object and frees no
+        space.
+        """
         if time.monotonic() - self._versioning_read_at > VERSIONING_SECONDS:
-            # Some stores have no versioning, and some keys may not ask about it.
+            # Some stores have no versioning, and some credentials may not read that setting.
             with suppress(S3Error):
                 status = self._client.get_bucket_versioning(self._bucket).status
                 self._versioned = status in ("Enabled", "Suspended")

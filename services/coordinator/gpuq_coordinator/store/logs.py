@@ -37,7 +37,7 @@ class LogId(NamedTuple):
 
     @classmethod
     def of(cls, job: JobRecord, number: int) -> "LogId":
-        # With the time, since after a backup is restored an attempt's number is given out again.
+        # The name includes the start time, since a restored cluster reuses attempts' numbers.
         return cls(job.area, f"{number}-{job.attempts[number - 1].started_at.seconds}")
 
     @property

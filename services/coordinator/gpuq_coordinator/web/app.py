@@ -60,7 +60,7 @@ async def serving(config: Config, gate: Gate, metrics: Metrics) -> AsyncIterator
     if (settings := config.web) is None:
         yield
         return
-    # Anyone can send what is not HTTP, and that is no fault of ours to log.
+    # Malformed requests are not logged, since anyone can send them.
     log.addFilter(lambda line: not (line.exc_info and isinstance(line.exc_info[1], _MALFORMED)))
     app = _Application(settings, gate, metrics).application()
     runner = web.AppRunner(
@@ -88,7 +88,8 @@ class _Application:
     def __init__(self, settings: WebSettings, gate: Gate, metrics: Metrics) -> None:
         self._gate, self._metrics = gate, metrics
         self._secure = settings.tls or settings.url.startswith("https:")
-        # A browser sends a host's cookies to all its ports, and so to other clusters there.
+        # The cookie's name includes the port, since a browser sends a host's cookies to all its
+        # ports, where other clusters may listen.
         self._cookie = f"gpuq-{settings.port}"
 
     def application(self) -> web.Application:
@@ -164,7 +165,10 @@ class _Application:
 
 
 def _check_origin(request: web.Request) -> None:
-    """SameSite is not enough: to a browser, another port of this host is the same site."""
+    """Refuses a request that does not come from gpuq's own page.
+
+    SameSite is not enough: to a browser, another port of this host is the same site.
+    """
     origin, site = request.headers.get("Origin"), request.headers.get("Sec-Fetch-Site")
     if request.method == "GET":
         own = site in (None, "none", "same-origin")
@@ -198,7 +202,8 @@ async def _errors(
         log.exception("%s %s failed", request.method, request.rel_url.raw_path)
         status, code, message = 500, "INTERNAL", "the coordinator failed; its log says how"
     if request.get(STREAMING) and request.transport is not None:
-        request.transport.abort()  # The status has been sent, so only a break can tell of this.
+        # The status has been sent, so only a broken connection can signal the error.
+        request.transport.abort()
     if status == 401:
         headers = {"WWW-Authenticate": "Bearer"}
     body = {"error": {"code": code, "message": message}}

@@ -13,7 +13,7 @@ from gpuq_sdk.units import KIB
 
 T = TypeVar("T")
 
-# A transfer holds one of a few threads, which a client that has gone quiet must give back.
+# A transfer fails after stalling this long, since it holds one of only a few threads.
 STALL_SECONDS = 120
 STREAMING = web.RequestKey("streaming", bool)
 
@@ -27,7 +27,7 @@ class Route(NamedTuple):
     handler: Callable[[Call, web.Request], Awaitable[web.StreamResponse]]
     parameters: Sequence[str] = ()
     takes_body: bool = False
-    """Such a route refuses a cookie, so that a stolen one cannot bring in new code or data."""
+    """A route that takes a body refuses cookies, so a stolen cookie cannot send code or data."""
 
 
 def job_id(request: web.Request) -> int:

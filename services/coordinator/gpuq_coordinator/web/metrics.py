@@ -22,7 +22,7 @@ _COMMITS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 
 
 class Metrics(Collector):
-    """Counters last as long as the process, and count what it committed while it led."""
+    """The coordinator's metrics. Counters span terms, and count this process's own commits."""
 
     def __init__(self, gate: Gate) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -53,7 +53,7 @@ class Metrics(Collector):
         ended = Counter("jobs_finished", "Jobs that have ended.", ["state"], **ours)
         requeued = Counter("requeues", "Attempts whose job was queued again.", ["outcome"], **ours)
         self._amounts |= {Measure.JOB_ENDED: ended, Measure.REQUEUE: requeued}
-        # A series that starts at 0 shows its first increase.
+        # Create each series at 0, so that Prometheus sees its first increase.
         for name in ("COMPLETED", "FAILED", "CANCELLED"):
             ended.labels(name)
         for name in ("LOST", "INTERRUPTED", "FAILED", "TIMED_OUT", "REJECTED"):

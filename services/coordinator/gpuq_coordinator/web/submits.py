@@ -1,4 +1,4 @@
-"""Turns the body of POST /jobs into a submit request. It names no file of this machine."""
+"""Turns the body of POST /jobs into a submit request, without reading any local file."""
 
 import json
 from collections.abc import AsyncIterator
@@ -28,7 +28,7 @@ OPTIONS = {name: option.type for name, option in TABLE.items()} | {
     "script_name": values.TEXT,
     "requirements_file": values.TEXT,
 }
-"""The submit options, and what stands for the command line's arguments and for a file's name."""
+"""The submit options, plus the fields that replace the command line's arguments and files."""
 
 
 async def read(request: web.Request) -> SubmitJobRequest:

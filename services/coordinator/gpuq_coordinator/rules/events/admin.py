@@ -110,7 +110,7 @@ def on_create_token(
 def on_configured_token(
     state: State, now: float, name: str, role: fleet_pb2.Role.ValueType, secret_hash: bytes
 ) -> None:
-    """Makes the token that the coordinator's settings name, in place of any of that name."""
+    """Stores a token from the coordinator's settings, replacing any token of the same name."""
     if name not in state.tokens or state.tokens[name].hash != secret_hash:
         token = fleet_pb2.Token(name=name, role=role)
         _store_token(state, now, TokenRecord(token=token, hash=secret_hash, configured=True))

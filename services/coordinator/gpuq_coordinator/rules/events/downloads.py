@@ -26,7 +26,8 @@ from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 def on_get_job_to_read(state: State, now: float, job_id: int, download_id: str) -> Job:
     """Describes a job, and pins the checkpoints that the description names."""
     job = describe.job_by_id(state, now, job_id, with_spec=True)
-    # A finished job's snapshots are never replaced, and a sweep has more than could be pinned.
+    # Only an unfinished job needs a pin. A finished job's snapshots are never replaced, and
+    # fetching a large sweep would exceed the limit on pins.
     if job.state not in FINAL and job.checkpoints:
         area = snapshots.job_area(state.job(job_id).area)
         state.downloads.pin(download_id, Download(area, [*job.checkpoints]), now)
@@ -113,7 +114,7 @@ def _output(job: JobRecord, checkpoint: int) -> Located:
 
 
 def _workdir(state: State, caller: Caller, job: JobRecord) -> Located:
-    """Every user may read a job's outputs, but not its code, which can hold keys."""
+    """Returns the job's workdir. Only its owner or an admin may read it, as code can hold keys."""
     area, snapshot = snapshots.workdir_of(state, job)
     if snapshot.id and not (caller.admin or caller.name == job.user):
         raise PermissionDeniedError(

@@ -6,7 +6,7 @@ from gpuq_sdk import features
 
 
 def on_adopt_store(state: State, now: float) -> None:
-    """From now on a restored cluster may delete what its backup does not know."""
+    """Lets a restored cluster delete the stored data that its backup does not list."""
     state.cluster.ClearField("restored_last_job_id")
     state.cluster.features[:] = sorted(set(state.cluster.features) - {features.SAFE_RESTORE})
     state.touch(Table.CLUSTER)

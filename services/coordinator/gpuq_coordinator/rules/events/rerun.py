@@ -11,7 +11,7 @@ from gpuq_sdk.v1.job_pb2 import JobSpec
 from gpuq_sdk.v1.job_service_pb2 import RerunJobRequest, SubmitJobRequest, SubmitJobResponse
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 
-# Changing the first field of a row makes the job's own values of the others meaningless.
+# When a rerun changes the field named by a key, the fields listed for that key are cleared.
 _OUTDATED_BY = {
     "classes": ("target",),
     "target": ("classes",),
@@ -64,7 +64,7 @@ def _spec_of(state: State, job: JobRecord, stored: SubmissionRecord) -> JobSpec:
     spec.CopyFrom(stored.spec)
     specs.apply_updates(spec, job)
     for awaited in (spec.after, spec.after_any):
-        # A job that has started has had its turn, and a removed job cannot be waited for.
+        # A job that has started has already waited, and a removed job cannot be waited for.
         awaited[:] = [] if job.attempts else [i for i in awaited if i in state.jobs]
     return spec
 
@@ -91,7 +91,7 @@ def _apply(spec: JobSpec, changes: JobSpec, changed: set[str], request: RerunJob
 def _keep_place_in_sweep(
     request: SubmitJobRequest, job: JobRecord, stored: SubmissionRecord
 ) -> None:
-    """The job's own script, parameters and input/previous, unless the request has others."""
+    """Gives the rerun the job's script, parameters and input/previous, unless it has its own."""
     if stored.scripts and not specs.scripts_of(request):
         request.scripts.append(stored.scripts[job.script])
     if request.each:

@@ -34,7 +34,7 @@ def on_retry(
     state.recall(Table.JOBS, (job.previous for job in chosen.values() if job.previous))
     for job in named:
         _check_retriable(state, job, chosen)
-    # A dependant that cannot run again stays failed, and must not hold back its cause.
+    # A dependant that cannot run again stays failed, and does not block the other jobs' retry.
     able = (job for _, job in sorted(chosen.items()) if not _lacks_uploads(state, job))
     revived = [job for job in able if not _missing_source(state, job)]
     if request.fresh:
@@ -101,7 +101,7 @@ def _lacks_uploads(state: State, job: JobRecord) -> bool:
 
 
 def _missing_source(state: State, job: JobRecord) -> int:
-    """A removed job that this one cannot do without."""
+    """Returns the id of a removed job that this job needs, or 0."""
     spec = state.spec(job)
     data = [job.previous, spec.resume_from, *(each.job_id for each in spec.inputs)]
     order = [] if job.attempts else spec.after

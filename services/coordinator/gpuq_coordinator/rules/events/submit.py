@@ -80,7 +80,8 @@ def on_submit(
         state.requests[key] = RequestRecord(
             fingerprint=_fingerprint(request, origin), submission_id=record.id
         )
-        if request.request_id_is_random:  # Nobody can repeat it later, so it goes with the jobs.
+        # No client can repeat a random id later, so its record is deleted with the jobs.
+        if request.request_id_is_random:
             record.request_key = key
         state.touch(Table.REQUESTS, key)
         state.evictable.add((Table.REQUESTS, key))
@@ -106,7 +107,7 @@ def _response(
 
 
 def _fingerprint(request: SubmitJobRequest, origin: Origin) -> bytes:
-    """Equal for a request and its repeat, even if the user has made a commit in between."""
+    """Hashes a request without its git commit, which may change before the request is repeated."""
     essence, rerun_of = SubmitJobRequest(), b""
     if origin.asked:
         request = origin.asked.changes
@@ -194,7 +195,8 @@ def _submission(
     )
     record.spec.ClearField("script")
     if record.spec.resume_from and not record.spec.save:
-        # The job is about to get that one's saved paths, and would lose them at its first move.
+        # Inherit the source job's --save, or the restored files would be missing from this job's
+        # own checkpoints.
         source = state.jobs[record.spec.resume_from]
         record.spec.save[:] = specs.resolve(source, state.submission(source).record).save
     specs.normalize(record.spec)

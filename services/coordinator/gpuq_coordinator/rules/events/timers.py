@@ -64,6 +64,7 @@ def _expire_uploads(state: State, now: float) -> None:
         )
         why = f"the upload of {names} made no progress for {format_duration(limit)}; submit again"
         for job_id in sorted(submission.unfinished):
-            if job_id in submission.unfinished:  # Else it has just failed with the job before it.
+            # The job may have just failed along with a job that it depends on.
+            if job_id in submission.unfinished:
                 job = state.jobs[job_id]
                 jobs.finish(state, now, job, pb.JOB_STATE_FAILED, pb.REASON_UPLOAD_TIMEOUT, why)

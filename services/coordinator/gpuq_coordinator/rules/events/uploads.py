@@ -121,7 +121,8 @@ def _commit_output(state: State, now: float, job: JobRecord, request: CommitUplo
         if snapshot.outside_output and not was_outside:
             state.use_features({features.SAVED_PATHS})
             queue.update_borrowers(state, now, job)
-    # Tables count as logs, yet a large one may be all that a job is meant to produce.
+    # An earlier attempt's result is kept if this one made no progress and is small. Size matters
+    # because tables count as logs, yet a large table may be all that a job is meant to produce.
     is_small = snapshot.bytes < max(job.result.bytes, MIB)
     is_worse = job.result_is_earlier and request.no_progress and is_small
     if request.result and not is_worse:

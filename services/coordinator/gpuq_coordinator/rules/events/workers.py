@@ -80,7 +80,7 @@ def on_beat(state: State, now: float, name: str, readings: Readings) -> None:
 
 
 def on_report(state: State, now: float, name: str, process_id: str, message: wire.Report) -> None:
-    """A report is the whole truth about its worker, so an older or repeated one is ignored."""
+    """Applies a worker's report. Each holds the worker's whole state, so stale ones are ignored."""
     worker = state.workers.get(name)
     if worker is None or not worker.connected or worker.record.process_id != process_id:
         return
@@ -123,13 +123,13 @@ def on_log(state: State, now: float, token: str, request: wire.AppendLogRequest)
 
 
 def on_followers_changed(state: State, now: float, job_id: int) -> None:
-    """The job's worker sends its log live only while someone follows it."""
+    """Resends the job's assignment, which tells its worker whether to send the log live."""
     if job_id in state.runs:
         attempts.redispatch(state, state.jobs[job_id])
 
 
 def agreed_protocol(message: wire.Hello) -> int:
-    """The newest that both sides speak."""
+    """Returns the newest protocol that both sides speak, or raises if there is none."""
     newest = min(max(message.protocol, message.newest_protocol), WORKER_PROTOCOLS[-1])
     if newest < max(message.protocol, WORKER_PROTOCOLS[0]):
         older = "the coordinator" if message.protocol > newest else "gpuqctl on the node"
@@ -170,7 +170,7 @@ def _check_hello(state: State, now: float, token: str, message: wire.Hello) -> N
 
 
 def _lose_unreported(state: State, now: float, worker: Worker, report: wire.Report) -> None:
-    """A new process reports the attempts whose endings it found on disk. The others died with the old."""
+    """Closes as lost the attempts that a restarted worker no longer reports."""
     reported = {held.fence.job_id for held in report.attempts}
     for job_id in sorted(worker.holding.keys() - reported):
         if state.runs[job_id].workers[0] is worker:

@@ -42,14 +42,18 @@ def open_attempt(state: State, now: float, job: JobRecord, team: list[Worker]) -
     checkpoints.borrow(state, job)
     if attempt.number == 1:
         state.measure(Measure.WAIT, now - job.submitted_at)
-    # A worker beats faster for a short --lost-after, but only once it has heard of the job.
+    # Give the workers a grace: they beat faster for a short --lost-after only once they have heard
+    # of the job.
     for worker in team:
         if worker.lost_after < state.settings.worker_ttl:
             worker.grace_until = max(worker.grace_until, now + worker.lost_after)
 
 
 def _put_aside_earlier_output(state: State, job: JobRecord) -> None:
-    """The last attempt's result is kept until this one stores better, unless it is a checkpoint too."""
+    """Marks the last attempt's result as earlier, to be kept until this attempt stores a better.
+
+    A result that is also a checkpoint is cleared, since the checkpoint keeps its data.
+    """
     if any(each.id == job.result.id for each in job.checkpoints):
         job.ClearField("result")
     job.result_is_earlier = job.HasField("result")
@@ -91,7 +95,7 @@ def request_stop(
 def lose(
     state: State, now: float, job: JobRecord, worker: Worker, why: str, silent: bool = False
 ) -> None:
-    """Closes an attempt whose worker gave no ending, so that its processes may still run.
+    """Closes an attempt whose worker gave no ending, and whose processes may still be running.
 
     If the worker was only `silent`, it gets the attempt back when it returns in time.
     """
@@ -118,7 +122,7 @@ def lost_after(state: State, job: JobRecord, worker: Worker) -> float:
 def close(state: State, now: float, job: JobRecord, ending: wire.Ending) -> None:
     """Closes the open attempt, and finishes or requeues its job."""
     if ending.outcome not in _OUTCOME_NAMES:
-        # Clients of the first release raise on an outcome that they do not know.
+        # An unknown outcome is recorded as LOST, since older clients raise an error on it.
         ending = wire.Ending(
             outcome=pb.OUTCOME_LOST, message=ending.message, started=ending.started
         )
@@ -148,7 +152,7 @@ def close(state: State, now: float, job: JobRecord, ending: wire.Ending) -> None
 
 def _record_ending(now: float, attempt: pb.Attempt, run: Run, ending: wire.Ending) -> None:
     attempt.outcome, attempt.signal = ending.outcome, ending.signal
-    # Otherwise the message stays what request_stop() has made it.
+    # If the ending has no message, the attempt keeps the one from request_stop().
     if ending.message or ending.outcome == pb.OUTCOME_COMPLETED:
         attempt.message = ending.message[:MAX_MESSAGE]
     if ending.HasField("exit_code"):
@@ -163,7 +167,8 @@ def reopen(state: State, job: JobRecord) -> bool:
     attempt = job.attempts[-1]
     names = [attempt.worker, *attempt.partners]
     team = [state.workers[name] for name in names if name in state.workers]
-    # A lone worker may be busy: one that ran a job and uploaded another takes both back.
+    # A team must be whole and idle. A single worker may be busy, since it may be taking back both a
+    # running job and one that was uploading.
     if attempt.partners and (len(team) < len(names) or any(worker.on_gpu for worker in team)):
         return False
     submission = state.submission(job)

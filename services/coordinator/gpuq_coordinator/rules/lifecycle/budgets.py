@@ -53,7 +53,8 @@ def _spend_retry(now: float, job: JobRecord, spec: pb.JobSpec, ending: Ending) -
 def _spend_loss(now: float, job: JobRecord, ending: Ending) -> Failure | None:
     job.losses += 1
     if ending.node_fault:
-        # The job may have caused the fault itself, as by filling the disk, so others go first.
+        # The job may have caused the fault, as by filling the disk, so it waits while other jobs
+        # run.
         job.not_before = now + min(2.0 ** (job.losses + 1), MAX_BACKOFF)
     if job.losses < MAX_LOSSES:
         return None

@@ -17,7 +17,10 @@ FAILED_RESUMES_BEFORE_FALLING_BACK = 2
 def add(
     state: State, job: JobRecord, snapshot: Snapshot, logs_only: bool, start: StartingPoint
 ) -> None:
-    """Puts a new checkpoint first, gives it its number, and drops those that are too old."""
+    """Puts a new checkpoint first, gives it its number, and drops those that are too old.
+
+    With `logs_only`, it replaces the newest checkpoint and takes its number, unless that is unread.
+    """
     older = [each for each in job.checkpoints if not each.damaged]
     if logs_only and older and not older[0].unread:
         snapshot.number = older.pop(0).number
@@ -31,7 +34,7 @@ def add(
 
 
 def note_start(state: State, job: JobRecord, start: StartingPoint) -> None:
-    """Keeps the checkpoint that an attempt has ignored until the job is removed."""
+    """Marks a checkpoint that an attempt ignored as unread, so that newer ones never evict it."""
     for checkpoint in job.checkpoints:
         if start.ignored and checkpoint.number == start.number and not checkpoint.unread:
             checkpoint.unread = True
@@ -40,7 +43,7 @@ def note_start(state: State, job: JobRecord, start: StartingPoint) -> None:
 
 
 def put_first(job: JobRecord, number: int) -> None:
-    """The next attempt resumes from this one. The others stay until newer ones push them out."""
+    """Makes the next attempt resume from checkpoint `number`. The other checkpoints are kept."""
     chosen = find_checkpoint(job.id, job.checkpoints, number)
     job.failed_resumes = 0
     chosen.damaged = False  # It is worth another try, since the store may have been repaired.

@@ -9,7 +9,7 @@ from gpuq_sdk.v1.records_pb2 import JobRecord
 
 
 def submissions_naming(state: State, job_id: int) -> list[Submission]:
-    """Only those that have unfinished jobs."""
+    """Returns the submissions that name this job and still have unfinished jobs."""
     return [state.submissions[i] for i in sorted(state.jobs.dependants.get(job_id, ()))]
 
 
@@ -49,7 +49,7 @@ def note_end(state: State, job: JobRecord) -> list[JobRecord]:
 
 
 def _has_ended(state: State, job_id: int) -> bool:
-    # A named job stays in memory unless it is removed, and only a job that has ended can be.
+    # A named job leaves memory only when it is removed, and only an ended job can be removed.
     return job_id not in state.jobs or state.jobs[job_id].state in FINAL
 
 

@@ -89,7 +89,7 @@ def _end(
 
 
 def _abandon_uploads(state: State, submission: Submission) -> None:
-    """The inputs' names stay in the record, to show that they never arrived."""
+    """Clears the open uploads, but keeps the inputs' names to show that they never arrived."""
     record = submission.record
     for upload in record.awaited.values():
         upload.Clear()

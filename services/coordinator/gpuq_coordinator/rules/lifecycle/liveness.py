@@ -8,12 +8,12 @@ from gpuq_sdk.contract import BEATS_PER_TTL
 from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1.worker_service_pb2 import STOP_CANCEL
 
-# Beats that arrived during a short stall are still in their sockets. This is time to read them.
+# After a short stall, the coordinator gets this long to read the beats waiting in its sockets.
 STALL_SECONDS = 0.6
 
 
 def begin_grace(state: State, now: float, seconds: float) -> None:
-    """Nobody could reach the coordinator, so for a while no silence counts."""
+    """Stops counting the workers' silence for `seconds`, after the coordinator was unreachable."""
     for worker in state.workers.present:
         worker.grace_until = max(worker.grace_until, now + seconds)
     if seconds > STALL_SECONDS:
@@ -69,7 +69,10 @@ def evict(state: State, now: float, worker: Worker, why: str) -> None:
 
 
 def end_blackout(state: State, now: float, first: Worker) -> None:
-    """The first worker that returns from a blackout must not take the jobs that the others still run."""
+    """Ends a blackout when the first remote worker returns, and gives the others a TTL to follow.
+
+    Otherwise the first worker would take the jobs that the others still run.
+    """
     if not state.blackout or _is_local(state, first):
         return
     state.blackout = False

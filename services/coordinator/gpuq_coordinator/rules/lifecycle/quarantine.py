@@ -40,7 +40,7 @@ def judge(state: State, now: float, worker: Worker, job: JobRecord, ending: Endi
     peers = [peer for peer in state.workers.present if peer is not worker]
     others = [peer for peer in peers if program in peer.quick_failures.values()]
     if others:
-        # It fails on several workers, so the program is the likelier cause.
+        # The program fails on several workers, so it is the likelier cause.
         for peer in others:
             if peer.quarantined_until:
                 lift(state, peer)
@@ -72,7 +72,7 @@ def _runs_well(state: State, peer: Worker, programs: set[str]) -> bool:
 
 
 def _program(state: State, job: JobRecord) -> str:
-    """Jobs are alike if one user runs the same script, or a command that starts the same."""
+    """Returns a key that is equal for one user's jobs with the same script or command start."""
     record = state.submission(job).record
     if record.scripts:
         return f"{job.user} {hash(record.scripts[job.script].content)}"

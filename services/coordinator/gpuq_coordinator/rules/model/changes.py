@@ -26,7 +26,7 @@ class Changes:
     """All that has changed since the last commit."""
 
     records: dict[Key, None] = field(default_factory=dict)
-    """To write or delete, in the order in which they first changed."""
+    """The records to write or delete, in the order in which they first changed."""
     dispatch: set[str] = field(default_factory=set)
     """Workers that must be sent their assignments."""
     hang_up: set[str] = field(default_factory=set)
@@ -37,4 +37,4 @@ class Changes:
     users_to_collect: set[str] = field(default_factory=set)
     """Jobs and users whose areas of the store may hold garbage now."""
     measured: list[tuple[Measure, float, str]] = field(default_factory=list)
-    """Each with its amount, and a label if its metric has one."""
+    """The measurements, each with its amount, and a label if its metric has one."""

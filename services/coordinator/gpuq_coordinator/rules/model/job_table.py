@@ -23,7 +23,7 @@ class Submission:
     running: int = 0
     """How many of its jobs have a GPU."""
     throttle: Throttle | None = None
-    """Its ready jobs, if it has a --max-parallel."""
+    """The submission's ready jobs, if it has a --max-parallel."""
     upload_progress_at: float = 0
 
 
@@ -42,7 +42,7 @@ class JobTable(dict[int, JobRecord]):
         """The submissions with unfinished jobs whose workdir or inputs have not arrived."""
 
     def is_needed(self, job_id: int) -> bool:
-        """An unfinished job names it."""
+        """Whether an unfinished job names this job."""
         return job_id in self.dependants or job_id in self.successors
 
     def mark_unfinished(self, job: JobRecord, submission: Submission) -> None:

@@ -30,7 +30,7 @@ class WorkerShape(NamedTuple):
     classes: tuple[str, ...]
     allowed_users: tuple[str, ...]
     is_mig: bool = False
-    """It is a slice of a GPU, and CUDA cannot use two of those in one job."""
+    """Whether the GPU is a MIG slice. CUDA cannot use two slices in one job."""
 
 
 class Needs(NamedTuple):

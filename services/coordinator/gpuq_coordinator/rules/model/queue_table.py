@@ -25,7 +25,7 @@ class QueueTable:
         """A heap of the times at which jobs may start again, with their ids."""
 
     def add(self, job: JobRecord, now: float) -> None:
-        """The job is not ready until set_ready() says so."""
+        """Adds a queued job. It does not count as ready until set_ready() is called."""
         if job.target:
             self.pinned.setdefault(job.target, SortedList()).add(job.id)
         if job.not_before > now:
@@ -44,7 +44,7 @@ class QueueTable:
             del self.pinned[job.target]
 
     def ready_needs(self, job: JobRecord, submission: Submission) -> Needs | None:
-        """None if the job is not ready."""
+        """Returns the job's needs, or None if the job is not ready."""
         if lane := self._lanes.by_job.get(job.id):
             return lane.needs
         if submission.throttle is None:
@@ -75,7 +75,7 @@ class QueueTable:
             yield heappop(self.backoffs)[1]
 
     def wake_pinned(self, target: str) -> None:
-        """Another job may be first in line for this worker now."""
+        """Wakes the lanes pinned to `target`, since another job may now be first in its line."""
         self._lanes.woken.update(self._lanes.by_target.get(target, {}))
 
     def _rebalance(self, submission: Submission) -> None:

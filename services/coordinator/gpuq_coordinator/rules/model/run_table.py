@@ -21,7 +21,7 @@ class Run:
     """The first one runs the job. Any others only lend it their GPUs."""
     phase: Phase.ValueType = PHASE_UNSPECIFIED
     released: bool = False
-    """Its processes are gone and its GPUs are free, but its upload goes on."""
+    """Whether the attempt's processes are gone and its GPUs free, while its upload goes on."""
     listed_priority: int | None = None
     """The priority under which it is listed as preemptible, if it is."""
     trouble: str = ""
@@ -34,7 +34,7 @@ class Run:
     warnings: tuple[str, ...] = ()
     last_output_at: float = 0
     sent_at: float = 0
-    """When it was dispatched, until its worker reports that it has started."""
+    """When the attempt was dispatched. It is reset to 0 once the attempt has started."""
 
 
 class RunTable(dict[int, Run]):

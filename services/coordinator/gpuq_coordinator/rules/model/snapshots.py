@@ -46,12 +46,18 @@ def output_of(job: JobRecord) -> Snapshot | None:
 
 
 def resume_source(state: State, job: JobRecord, spec: JobSpec) -> JobRecord:
-    """The job whose checkpoints an attempt restores: itself, as soon as it has one."""
+    """Returns the job whose checkpoints an attempt restores.
+
+    That is the --resume-from job, if there is one, until this job has a checkpoint of its own.
+    """
     return job if job.checkpoints else state.jobs.get(spec.resume_from, job)
 
 
 def restores_of(state: State, job: JobRecord) -> list[Located]:
-    """What an attempt tries to restore, best first. Damaged ones last: the store may be repaired."""
+    """Returns the checkpoints to try, best first.
+
+    Damaged ones are included, last, since the store may have been repaired.
+    """
     spec = state.spec(job)
     source = resume_source(state, job, spec)
     run = state.runs.get(job.id)
@@ -64,7 +70,7 @@ def restores_of(state: State, job: JobRecord) -> list[Located]:
 
 
 def workdir_of(state: State, job: JobRecord) -> Located:
-    """The snapshot has no id if the job has no workdir, or that has not arrived."""
+    """Returns the job's workdir. Its snapshot has no id if there is none, or none has arrived."""
     return user_area(state, job.user), state.submission(job).record.inputs.get(WORKDIR, Snapshot())
 
 
@@ -84,7 +90,9 @@ MARK_LENGTH = 6
 
 
 def upload_mark(state: State) -> str:
-    """The start of this cluster's upload ids, by which a restored cluster knows its own."""
+    """Returns the prefix of this cluster's upload ids, which a restored cluster needs to
+    spot them.
+    """
     return hashlib.sha256(state.cluster.id.encode()).hexdigest()[:MARK_LENGTH]
 
 

@@ -34,7 +34,7 @@ PLACEHOLDER = re.compile(r"\{([A-Za-z_][A-Za-z0-9_]*)\}")
 
 
 def refuse_unknown_fields(request: Message) -> None:
-    """A newer client's option must not be dropped in silence."""
+    """Refuses a request with an unknown field, so a newer client's option is not silently lost."""
     known = type(request)()
     known.CopyFrom(request)
     known.DiscardUnknownFields()
@@ -233,7 +233,9 @@ def _check_contradictions(request: SubmitJobRequest) -> None:
 
 
 def check_saved_paths(spec: JobSpec, job: JobRecord) -> None:
-    """A parameter's value can make a path lead outside the job's folder, too."""
+    """Checks the --save paths with the job's parameters filled in, which could lead them
+    outside.
+    """
     for path in spec.save:
         if "{" in path:
             values.parse_saved_path(fill(path, job.params))
@@ -301,7 +303,7 @@ def _check_params(request: SubmitJobRequest) -> None:
                 f"--param {param.name[:40]!r} needs a name of letters, digits and _ and at least "
                 "one value, such as seed=0..4"
             )
-        # Both would become the same GPUQ_PARAM_ variable.
+        # Names that differ only in case would become the same GPUQ_PARAM_ variable.
         if param.name.upper() in seen:
             raise InvalidArgumentError(f"--param {param.name} is given twice; join the values")
         seen.add(param.name.upper())

@@ -122,7 +122,7 @@ class State:
             raise NotInMemory(list(dict.fromkeys(missing)))
 
     def remember(self, key: Key, record: Any) -> None:
-        """Takes what etcd has for a key that was recalled, or None."""
+        """Stores a record that was read from etcd. `record` is None if etcd does not have it."""
         table, name = key
         self.evictable.add(key)
         if record is None:
@@ -133,7 +133,7 @@ class State:
             self._table(table)[name] = record
 
     def evict(self) -> list[Key]:
-        """Drops from memory what only etcd needs to keep. Nothing may be uncommitted."""
+        """Drops from memory what only etcd needs to keep. Call it only after a commit."""
         gone = [key for key in self.evictable if not self._is_wanted(*key)]
         for table, name in gone:
             self._table(table).pop(name, None)

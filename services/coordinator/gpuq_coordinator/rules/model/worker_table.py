@@ -11,9 +11,10 @@ from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.fleet_pb2 import Readings
 from gpuq_sdk.v1.records_pb2 import TargetRecord, WorkerRecord
 
-# A worker uploads one job's result while it runs the next. On a slow link those must not pile up.
+# A worker holds at most this many jobs, so that on a slow link its uploads do not pile up.
 MAX_HELD = 4
-# Identical machines report a few pages more or less, which must not give each a shape of its own.
+# RAM is rounded down to this step, so that identical machines which report a few pages more or less
+# share one shape.
 RAM_STEP = 64 * MIB
 
 
@@ -34,7 +35,9 @@ class WorkerTable(dict[str, Worker]):
         self.present: dict[Worker, None] = {}
         """All workers except those that are lost and have no job or quarantine left."""
         self.idle: dict[WorkerShape, dict[Worker, None]] = {}
-        """The longest idle comes first. A shape with no idle worker has no entry."""
+        """The idle workers by shape, longest idle first. A shape with no idle worker has
+        no entry.
+        """
         self.woken: dict[Worker, None] = {}
         """The workers that may have something to offer since the scheduler's last pass."""
         self.holders: dict[bytes, set[Worker]] = {}
@@ -218,7 +221,9 @@ class WorkerTable(dict[str, Worker]):
             self._lanes.remove_shape(worker.shape)
 
     def _wake_reserving_lane(self, worker: Worker) -> None:
-        """The node may no longer have enough workers for the job that has reserved it."""
+        """Wakes the lane that reserved this node, which may no longer have enough workers
+        for it.
+        """
         if lane := self.reservations.get(worker.node):
             self._lanes.woken[lane] = None
 

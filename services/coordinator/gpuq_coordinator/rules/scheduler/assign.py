@@ -78,7 +78,7 @@ def _serve(state: State, now: float, lane: Lane) -> bool:
 
 
 def _reserve_best_node(state: State, lane: Lane) -> None:
-    """Keeps the node that is nearest to having enough idle GPUs, so small jobs cannot starve it."""
+    """Reserves the node with the most idle GPUs, so that small jobs cannot starve this lane."""
     best, most_idle = "", 0
     for node in placement.idle_nodes(state, lane):
         holder = state.workers.reservations.get(node)

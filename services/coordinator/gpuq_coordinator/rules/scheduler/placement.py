@@ -9,7 +9,7 @@ from gpuq_coordinator.rules.model.worker import Worker
 
 
 def pick(state: State, lane: Lane) -> list[Worker]:
-    """The idle workers that the first job should start on, the one that runs it first."""
+    """Returns the idle workers for the lane's first job. The first of them is to run the job."""
     needs = lane.needs
     if needs.gpus > 1:
         return _pick_team(state, lane)
@@ -102,7 +102,7 @@ def _by_preference(state: State, lane: Lane) -> Iterator[Worker]:
     shapes = [shape for shape in lane.shapes if shape in state.workers.idle]
     if not shapes:
         return
-    # A cached input is reason enough to take a larger GPU, but not to take no GPU or a review.
+    # A cached input can justify a larger GPU, but not a worker without a GPU or with a review.
     best = shapes[0]
     near = [
         worker

@@ -13,8 +13,8 @@ def make_room(state: State, now: float, lane: Lane, startable: int) -> None:
     """`startable` is how many of the lane's jobs could start if workers were free."""
     if not any(priority < lane.needs.priority for priority in state.runs.preemptible):
         return
-    # Who is being vacated for whom is not stored. After a restart, a job that is stopping on a
-    # worker that has not returned yet may be making room for this lane already, so wait for it.
+    # Which lane a preemption serves is not stored in etcd. So after a restart, wait for any job
+    # that is stopping on a worker that has not returned: it may be making room for this lane.
     for job_id in set().union(*state.runs.preemptible.values()):
         lead = state.runs[job_id].workers[0]
         if state.jobs[job_id].stop and lead.grace_until > now and not lead.connected:

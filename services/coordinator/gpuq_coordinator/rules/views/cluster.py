@@ -30,7 +30,7 @@ def saving_findings(state: State) -> Iterator[api.Finding]:
 
 
 def summary(state: State, now: float, caller: Token) -> api.GetClusterResponse:
-    """A worker's token learns nothing of the queue."""
+    """Describes the cluster. The job counts are left out for a worker's token."""
     response = api.GetClusterResponse(
         cluster_id=state.cluster.id,
         features=sorted(features.ALL),

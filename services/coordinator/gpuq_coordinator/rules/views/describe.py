@@ -63,7 +63,7 @@ def add_specs(state: State, now: float, page: list[pb.Job], most_bytes: int) -> 
     records = {view.id: state.jobs[view.id] for view in page if view.id in state.jobs}
     state.recall(Table.SUBMISSIONS, (job.submission_id for job in records.values()))
     for count, view in enumerate(page, 1):
-        if job := records.get(view.id):  # Unless it has been removed since it was listed.
+        if job := records.get(view.id):  # A job that was removed since it was listed gets no spec.
             view.spec.CopyFrom(_public_spec(job, state.submission(job).record))
             view.spec.requirements = view.spec.requirements and "..."
             if view.spec.HasField("script"):

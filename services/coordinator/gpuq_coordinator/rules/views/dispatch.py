@@ -38,7 +38,7 @@ def _fill_launch(state: State, job: JobRecord, team: list[Worker], launch: wire.
     launch.params.update(job.params)
     launch.versions = state.submission(job).record.versions
     launch.checkpoints.extend(snapshot for _, snapshot in snapshots.restores_of(state, job))
-    if not job.checkpoints:  # Attempt 0 tells the worker that they are another job's.
+    if not job.checkpoints:  # Attempt 0 tells the worker that the checkpoints are another job's.
         for borrowed in launch.checkpoints:
             borrowed.attempt = 0
     for name, (_, snapshot) in snapshots.inputs_of(state, job).items():

@@ -24,7 +24,7 @@ class Live:
     deletable_prefix: str = ""
     """Only the uploads whose ids begin with this may be deleted."""
     has_passing_pins: bool = False
-    """Some snapshot is needed only until a download has ended."""
+    """Whether some snapshot is needed only until a download has ended."""
 
     def add(self, needed: list[Snapshot], open_uploads: list[UploadRecord]) -> None:
         for upload in open_uploads:

@@ -100,7 +100,7 @@ def for_change(caller: Caller, selector: Selector) -> Selector:
 
 
 def singled_out(selector: Selector) -> list[int]:
-    """The ids that were given one by one: a change that does not apply to them is an error."""
+    """Returns the ids that were given singly. A change that cannot apply to one is an error."""
     return [each.first for each in selector.ids if each.last in (0, each.first)]
 
 
