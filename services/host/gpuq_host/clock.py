@@ -6,5 +6,5 @@ _OFFSET = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 def now() -> float:
-    """Seconds since 1970, but steady: setting the system clock must not expire anything."""
+    """Seconds since 1970. The value never jumps, so setting the system clock expires nothing."""
     return _OFFSET + time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -3,9 +3,9 @@
 import os
 
 DEFAULTS = {
-    # Its fork handlers crash some of the children that are started from a threaded process.
+    # gRPC's fork handlers crash some children that are started from a threaded process.
     "GRPC_ENABLE_FORK_SUPPORT": "0",
-    # Its own messages would repeat ours, less clearly.
+    # gRPC's own messages would repeat gpuq's, less clearly.
     "GRPC_VERBOSITY": "NONE",
 }
 

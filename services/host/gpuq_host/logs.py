@@ -16,7 +16,9 @@ _fields: ContextVar[Mapping[str, object]] = ContextVar("fields", default=Mapping
 
 
 def add_fields(**fields: object) -> None:
-    """They hold for the rest of the current task, and for the tasks that it starts from now on."""
+    """Adds fields to the log records of the current task, and of the tasks it starts from
+    now on.
+    """
     _fields.set({**_fields.get(), **fields})
 
 

@@ -35,7 +35,7 @@ SIZE = Parsed("size", parse_size)
 
 
 def setting(flag: str, *name: str, also: str = "", **options: Any) -> Callable[[Any], Any]:
-    """A flag that can also be given as its GPUQ_* variable."""
+    """A flag that can also be given as its GPUQ_* variable, or as the variable named by `also`."""
     variable = "GPUQ_" + flag.lstrip("-").replace("-", "_").upper()
     variables = [variable, also] if also else variable
     return click.option(flag, *name, envvar=variables, show_envvar=True, **options)
@@ -70,7 +70,7 @@ def run(command: click.Command) -> NoReturn:
         complain(f"{' '.join(error.format_message().split()).rstrip('.')} (see `{where} --help`)")
         code = BAD_USAGE
     except (click.Abort, KeyboardInterrupt):
-        # Without waiting for transfers that are still in their threads.
+        # Exit without waiting for transfers that are still running in threads.
         os._exit(INTERRUPTED)
     except BrokenPipeError:
         os._exit(BROKEN_PIPE)
@@ -84,7 +84,7 @@ def run(command: click.Command) -> NoReturn:
         complain(error)
         code = exit_code(error)
     except Exception:
-        # Python's own code for this is 1, which a supervisor would take for a refusal.
+        # Python would exit with 1 here, which a supervisor would take for a refusal.
         traceback.print_exc()
         code = CRASHED
     sys.exit(code if isinstance(code, int) else 0)

@@ -1,6 +1,7 @@
 """Keeps processes running: those of the embedded cluster, and a node's workers.
 
-Each is recorded by its id and start time. They outlive their supervisor, and the next adopts them.
+Each process is recorded by its id and start time. It outlives its supervisor, and the next
+supervisor adopts it.
 """
 
 import hashlib
@@ -35,7 +36,7 @@ class Part:
     name: str
     command: list[str]
     env: dict[str, str] = field(default_factory=dict)
-    """Added to the supervisor's own."""
+    """These variables are added to the supervisor's own environment."""
     log: Path | None = None
 
     @property
@@ -146,7 +147,7 @@ class Supervisor:
         self._quick_deaths: Counter[str] = Counter()
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._starts: dict[str, tuple[float, float]] = {}
-        """When each part was last started, and the least time until it is again."""
+        """When each part was last started, and the least pause before its next start."""
         self._retiring: set[Process] = set()
 
     def running(self) -> dict[str, Process]:
