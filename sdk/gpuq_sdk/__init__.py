@@ -32,7 +32,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    # On first use, so that importing one small module of this package does not load gRPC.
+    # Import on first use, so that importing one small module of this package does not load gRPC.
     if name not in __all__:
         raise AttributeError(f"module 'gpuq_sdk' has no attribute {name!r}")
     module = {"Client": "client", "GpuqError": "errors", "Jobs": "selection"}.get(name, "models")

@@ -19,7 +19,7 @@ ROLES = ("admin", "user", "worker")
 
 
 class FleetCalls:
-    """A target is a worker's or a node's name."""
+    """The client's calls about the fleet. A `target` is a worker's or a node's name."""
 
     _connection: Connection
 
@@ -69,7 +69,7 @@ class FleetCalls:
         return [Worker.of(worker) for worker in response.workers]
 
     def create_token(self, name: str, role: str, *, expires: str | float = 0) -> str:
-        """Returns its join string, which cannot be had again."""
+        """Creates a token and returns its join string, which cannot be retrieved later."""
         if role not in ROLES:
             raise InvalidArgumentError(f"{role!r} is not a role; use one of {', '.join(ROLES)}")
         request = api.CreateTokenRequest(
@@ -116,7 +116,9 @@ class FleetCalls:
         self._connection.call(lambda to: to.fleet.AdoptStore, api.AdoptStoreRequest())
 
     def diagnose(self) -> list[Finding]:
-        """Checks every link: from here to the coordinators and the store, theirs, and the workers'."""
+        """Checks the links from here, the coordinator's links to etcd and the store, and the
+        workers.
+        """
         from gpuq_sdk import doctor
 
         return list(doctor.examine(self, self._connection))

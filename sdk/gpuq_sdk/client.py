@@ -212,7 +212,10 @@ class Client(FleetCalls):
         checkpoint: int | None = None,
         dry_run: bool = False,
     ) -> list[Job]:
-        """Jobs go on from their newest checkpoints, from the one of this number, or afresh."""
+        """Queues failed or cancelled jobs again. Each resumes from its newest checkpoint.
+
+        `checkpoint` picks another checkpoint by its number, and `fresh` starts from nothing.
+        """
         if checkpoint is not None:
             self._require({features.CHECKPOINT_NUMBERS})
         request = api.RetryJobsRequest(
@@ -263,7 +266,11 @@ class Client(FleetCalls):
         return _jobs(self._connection.call(lambda to: to.jobs.ListReviews, request).jobs)
 
     def approve(self, job_id: int | Job, *, attempt: int | None = None) -> Job:
-        """Given `attempt`, or a Job in PENDING_REVIEW, this and `reject` decide no later review."""
+        """Lets a job in PENDING_REVIEW run.
+
+        Given `attempt`, or a Job in PENDING_REVIEW, this call and `reject` decide only that
+        attempt's review, and never a later one.
+        """
         return self._review(job_id, attempt, approve=True)
 
     def reject(self, job_id: int | Job, *, attempt: int | None = None) -> Job:
@@ -321,7 +328,9 @@ class Client(FleetCalls):
         return self._fetch(chosen, destination, self._choice(include, checkpoint, code), force)
 
     def _require(self, needed: Set[str]) -> None:
-        """The first release drops what it does not know, so the client must ask beforehand."""
+        """Raises unless the coordinator has these features. An old one would ignore their
+        options.
+        """
         if needed and (lacking := needed - set((cluster := self.cluster()).features)):
             raise StateError(
                 f"the coordinator runs gpuqctl {cluster.version}, which lacks "
@@ -363,7 +372,9 @@ class Client(FleetCalls):
             return fetch.run(found, Path(destination).expanduser())
 
     def _get_to_read(self, job_id: int | Job, pins: ExitStack) -> pb.Job:
-        """The checkpoints of an unfinished job stay in the store until `pins` is closed."""
+        """Returns the job. If it is unfinished, its checkpoints stay pinned until `pins`
+        is closed.
+        """
         from gpuq_sdk.snapshot.remote import end_download
 
         request = api.GetJobRequest(job_id=one_id(job_id), download_id=secrets.token_hex(8))

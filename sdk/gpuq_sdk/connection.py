@@ -51,12 +51,12 @@ def channel_arguments(
     ping = int(ping_seconds * 1000)
     options: list[tuple[str, Any]] = [
         ("grpc.max_receive_message_length", -1),
-        # Its own TCP connection: a log's bytes must not queue in front of a heartbeat.
+        # Each channel gets its own TCP connection, so a log's bytes never delay a heartbeat.
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 400),
-        ("grpc.min_reconnect_backoff_ms", ping),  # In fact the time-out for connecting.
+        ("grpc.min_reconnect_backoff_ms", ping),  # This is the time-out for connecting.
         ("grpc.keepalive_time_ms", ping),
         ("grpc.keepalive_timeout_ms", ping),
         ("grpc.http2.ping_timeout_ms", ping),
@@ -168,7 +168,7 @@ class Stubs:
 
 
 class Connection:
-    """Safe to share between threads."""
+    """Makes calls to a cluster's leader, with retries. It is safe to share between threads."""
 
     def __init__(
         self,
@@ -186,7 +186,7 @@ class Connection:
         self._lock, self._closed = threading.Lock(), False
 
     def close(self) -> None:
-        """Calls that other threads have under way fail."""
+        """Closes the channels. Calls that other threads have under way then fail."""
         with self._lock:
             self._closed = True
             while self._stubs:
@@ -226,7 +226,10 @@ class Connection:
         until: float = math.inf,
         persist: bool = False,
     ) -> Iterator[Response]:
-        """After a break it calls `request` again, which must say where to go on.
+        """Yields a stream's responses. After a break, `request` must return where to resume.
+
+        With `persist`, it waits for the cluster for as long as the cluster is away. `until` is a
+        deadline on the monotonic clock.
 
         With `persist` it waits for the cluster however long that is away.
         `until` is a time on the monotonic clock.

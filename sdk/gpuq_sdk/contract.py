@@ -40,7 +40,7 @@ _NAME = re.compile(rf"[A-Za-z0-9_][A-Za-z0-9_.@-]{{0,{MAX_NAME - 1}}}")
 
 
 def version() -> str:
-    """This release's version. It is looked up on demand, which costs a short command 20 ms."""
+    """This release's version. It is looked up only on demand, since the lookup takes 20 ms."""
     from importlib import metadata
 
     return metadata.version(DISTRIBUTION)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-# Windows, where people only submit and fetch, lacks the first two and needs the third.
+# Windows, where people only submit and fetch, lacks O_NOFOLLOW and O_NONBLOCK, and needs O_BINARY.
 NO_FOLLOW, NO_BLOCK, BINARY = (
     getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY")
 )
@@ -67,14 +67,14 @@ def reserve(descriptor: int, size: int) -> None:
 
 
 def data_spans(descriptor: int, size: int) -> Iterator[tuple[int, int]]:
-    """The starts and ends of a file's parts that are no holes. It moves the file's position."""
+    """Yields the start and end of each part that is not a hole. It moves the file's position."""
     end = 0
     while end < size:
         try:
             start = os.lseek(descriptor, end, os.SEEK_DATA)
             end = min(os.lseek(descriptor, start, os.SEEK_HOLE), size)
         except OSError as error:
-            if error.errno != errno.ENXIO:  # That one says that only a hole is left.
+            if error.errno != errno.ENXIO:  # ENXIO means that only a hole is left.
                 yield end, size
             return
         if start < end:
@@ -83,7 +83,7 @@ def data_spans(descriptor: int, size: int) -> Iterator[tuple[int, int]]:
 
 def try_lock(path: Path, shared: bool = False) -> int | None:
     """A descriptor that holds the lock until it is closed, or None if another holds it."""
-    import fcntl  # Only here, since a client must be able to load this module without it.
+    import fcntl  # Imported here, since Windows clients load this module and have no fcntl.
 
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:

@@ -65,7 +65,8 @@ def send(
     note: Note,
     progress: Callable[[str, int, int], None],
 ) -> None:
-    # The same place, or the same names and sizes, are likely to hold the same bytes as last time.
+    # The hints name earlier inputs from the same place, or with the same names and sizes, which are
+    # likely to hold the same bytes.
     place = blake3(socket.gethostname().encode() + source.root)
     shape = blake3()
     for relative, node in source.tree.nodes.items():

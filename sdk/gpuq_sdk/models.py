@@ -14,7 +14,7 @@ from gpuq_sdk.v1.job_service_pb2 import ReadLogResponse
 
 
 class _OpenEnum(StrEnum):
-    """A newer coordinator may send a value that this release has no name for. It stays a number."""
+    """An enum that keeps a newer coordinator's unknown value as its number, in a string."""
 
     @classmethod
     def _missing_(cls, value: object) -> Self | None:
@@ -112,7 +112,7 @@ class Snapshot:
     number: int | None = None
     """A checkpoint's number in its job, for `fetch` and `retry`."""
     unread: bool = False
-    """An attempt started from it and never read it, so it is kept until the job is removed."""
+    """Whether an attempt started from this checkpoint but never read it. If so, it is kept."""
 
     @classmethod
     def of(cls, each: pb.Snapshot) -> "Snapshot":
@@ -142,7 +142,7 @@ class Job:
     finished_at: datetime | None
     attempts: list[Attempt]
     checkpoint: Snapshot | None
-    """The one that it would resume from."""
+    """The checkpoint that the job would resume from."""
     checkpoints: list[Snapshot]
     result: Snapshot | None
     notes: list[str]
@@ -151,7 +151,10 @@ class Job:
     last_output_at: datetime | None = None
     """When its last attempt last printed."""
     command: list[str] | None = None
-    """It starts with the script's name, if any. This field and the next two are set only with `spec`."""
+    """The command, starting with the script's name if there is one.
+
+    This field, `git_commit` and `options` are set only when `spec` is.
+    """
     git_commit: str | None = None
     options: dict[str, Any] | None = None
     """The options that are set, by their names in the SDK. Secrets have no values."""
@@ -335,7 +338,7 @@ def to_json(value: Any) -> Any:
 
 
 def _name(enum: Any, number: int, prefix: str) -> str | None:
-    """A newer coordinator may send a value that this client has no name for."""
+    """Returns an enum value's name, its number as text if it is unknown, or None for 0."""
     value = enum.DESCRIPTOR.values_by_number.get(number)
     return (value.name.removeprefix(prefix) if value else str(number)) if number else None
 

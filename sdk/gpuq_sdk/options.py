@@ -30,7 +30,7 @@ class Option:
     """Where a SubmitJobRequest carries it. Empty if it only adds to another option."""
     help: str
     feature: str = ""
-    """What the coordinator and the worker must have, if that field is set. A new option needs one."""
+    """The feature that a cluster needs when this option is set. Every new option needs one."""
 
     @property
     def flag(self) -> str:

@@ -10,7 +10,7 @@ import os
 from gpuq_sdk.join import is_loopback, split_address
 
 _through_proxy: dict[str, bool] = {}
-"""Whether each address goes through the proxy. Under "" is the way that worked last for any address."""
+"""Whether each address goes through the proxy. The key "" holds the last way that worked."""
 _worked_last_time: set[str] = set()
 
 
@@ -27,7 +27,7 @@ def note_success(address: str, proxy: str) -> None:
 
 
 def note_failure(address: str, proxy: str) -> None:
-    """A way that has just worked gets a second try, since a connection can break by chance."""
+    """Switches the address between direct and proxy, after a second failure if it last worked."""
     if address in _worked_last_time:
         _worked_last_time.discard(address)
     elif proxy or configured_for(address):
@@ -38,7 +38,8 @@ def configured_for(address: str) -> str:
     url = os.environ.get("https_proxy") or os.environ.get("HTTPS_PROXY")
     if not url or is_loopback(split_address(address)[0]):
         return ""
-    from urllib.request import proxy_bypass  # Only here, since it slows every command's start.
+    # Imported here, since importing it at the top would slow every command's start.
+    from urllib.request import proxy_bypass
 
     if proxy_bypass(address):
         return ""

@@ -36,7 +36,10 @@ def build(command: Sequence[str], options: Mapping[str, Any]) -> SubmitJobReques
 
 
 def rerun(job_id: int, changes: SubmitJobRequest, options: Mapping[str, Any]) -> RerunJobRequest:
-    """`changes` was built from `options`. It cannot show a value of 0 or "", so those are named."""
+    """Builds a rerun request from `changes`, which was built from `options`.
+
+    protobuf cannot show that a field was set to 0 or "", so such fields are listed in `cleared`.
+    """
     given = (TABLE[name] for name in TABLE if options.get(name) is not None)
     fields = {
         o.spec_field

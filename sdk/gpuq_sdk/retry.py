@@ -38,7 +38,12 @@ def in_transfer(error: GpuqError) -> bool:
 
 
 def on_stream(error: GpuqError, has_joined: bool, by_another_cluster: bool) -> bool:
-    """A worker that has never joined has no job, and its user is waiting to hear what is wrong."""
+    """Whether a worker dials again after this error on its stream.
+
+    A worker that has never joined exits instead of waiting out a refusal: it has no job, and its
+    user is waiting to hear what is wrong. `by_another_cluster` says that the refusal came from a
+    cluster other than the one that the worker joined.
+    """
     if isinstance(error, CertificateError | StateError):
         return has_joined
     if isinstance(error, AuthenticationError):

@@ -97,7 +97,8 @@ def _add_workdir(submission: Submission, options: Mapping[str, Any], note: Note)
         raise InvalidArgumentError(f"--workdir {options['workdir']} is a file; give its folder")
     workdir = Workdir(root, note)
     if "env_file" in options and spec.secrets:
-        # The job gets its variables anyway, and the file holds them in the clear.
+        # Leave the env file out: it holds the secrets in the clear, and the job gets its variables
+        # anyway.
         inside = _relative(Path(options["env_file"]), root)
         if workdir.tree.nodes.pop(os.fsencode(inside), None):
             note(f"{inside} is left out of the workdir, since it may hold the secrets")
@@ -136,7 +137,7 @@ def _add_scripts(
             raise InvalidArgumentError(
                 f"{path} is no script; if it is a job file, give it to --file"
             )
-        # Inside the workdir it keeps its place, so that it finds the files beside it.
+        # A script inside the workdir keeps its path, so that it finds the files beside it.
         name = _relative(path, root) or path.name
         request.scripts.add(name=os.fsencode(name).decode(errors="replace"), content=content)
         if root is None and path.suffix == ".py":
@@ -165,7 +166,8 @@ def _add_requirements(spec: JobSpec, file: Path, workdir: "Input | None") -> Non
     base = root if root and relative else file.parent
     found = requirements.read(base, relative or file.name, spec.extras)
     if not found.needed:
-        # Its text is all there is to it. A plain list then runs on a worker of any release.
+        # The file needs no others, so its text is sent. A plain list then suits any worker's
+        # release.
         spec.requirements = found.text.removesuffix("\n") + "\n"
         if found.format is not Format.LIST:
             spec.requirements_file = file.name

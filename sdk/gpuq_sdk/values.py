@@ -63,7 +63,7 @@ def whole_number(least: int, most: int) -> ValueType:
 
 
 def parse_interval(value: str | float) -> float:
-    """A duration, or `off`, which is 0. A typed 0 could mean "never" or "always", so is refused."""
+    """Parses a duration, or `off` as 0. A typed 0 is refused, as it could mean never or always."""
     if isinstance(value, str) and value.strip().lower() == "off":
         return 0
     if seconds := parse_duration(value):

@@ -8,7 +8,7 @@ from pathlib import Path
 from gpuq_sdk.errors import InvalidArgumentError
 
 TIMEOUT_SECONDS = 120
-# A hook that submits a job would otherwise have every question answered about its own repository.
+# These variables are removed, or in a git hook git would answer about the hook's repository.
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX")
 
 
@@ -35,8 +35,8 @@ def commit_of(folder: Path) -> str:
 def ignored_in(folder: Path) -> set[bytes] | None:
     """The untracked files and folders that git ignores, but not those inside nested checkouts.
 
-    None if the folder is no part of a checkout. That is also so if git ignores it as a whole, as
-    a repository of dotfiles does with a project in the home folder.
+    It returns None if the folder is not in a checkout, or if git ignores the whole folder, as a
+    repository of dotfiles does with a project in the home folder.
     """
     try:
         prefix = _git(folder, "rev-parse", "--show-prefix").removesuffix(b"\n")

@@ -14,7 +14,7 @@ from gpuq_sdk.units import GIB, MIB, format_size
 
 LARGE_WORKDIR = GIB
 LARGE_IGNORED = MIB
-# An ignored dataset can have millions of files, and its size is only for a remark.
+# At most this many files of an ignored folder are measured, since a dataset can have millions.
 MOST_MEASURED = 2000
 _IMPORT = re.compile(r"^\s*(?:from|import)\s+([A-Za-z_]\w*)", re.M)
 _DATA_FILE = re.compile(rb"\.(bin|npy|npz|pt|pth|pkl|ckpt|safetensors|h5|parquet|arrow|csv|jsonl)$")

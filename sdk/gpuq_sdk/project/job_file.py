@@ -52,7 +52,8 @@ class JobFile:
             if value is not None:
                 merged[name] = value
         if command and command[0].startswith("-") and not (scripts or self.scripts):
-            command = [*self.command, *command]  # No program is called that, so they are arguments.
+            # No program's name starts with a dash, so these words are extra arguments.
+            command = [*self.command, *command]
         keeps_command = not command and not (scripts and not self.scripts)
         return JobFile(
             self.command if keeps_command else list(command),
@@ -147,7 +148,7 @@ def _text(node: "Node", file: Path) -> str:
 
 
 def _is_placeholder(node: "Node") -> bool:
-    """YAML takes an unquoted {seed} for a mapping with one key and no value."""
+    """Whether the node is an unquoted {seed}, which YAML reads as a mapping with one empty key."""
     if node.id != "mapping" or len(node.value) != 1:  # type: ignore[attr-defined]
         return False
     key, value = node.value[0]

@@ -126,7 +126,7 @@ class Workdir:
 
 
 def _is_pattern(line: str) -> bool:
-    """Git passes over a malformed line, where pathspec raises."""
+    """Whether the line is a valid pattern. Git skips a malformed line, but pathspec would raise."""
     try:
         GitIgnoreSpec.from_lines([line])
     except ValueError:

@@ -39,7 +39,7 @@ def write_tar(
     compress: bool,
     advance: Callable[[int], None] = lambda count: None,
 ) -> None:
-    """Each snapshot goes under its folder, or at the top if that is empty."""
+    """Writes snapshots as one tar archive. Each goes under its folder, or at the top for b""."""
     with ExitStack() as stack:
         if compress:
             stream = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", 1, stream)))
@@ -88,7 +88,7 @@ def read_tar(stream: IO[bytes], writer: Writer) -> None:
 
 
 class _Member(tarfile.TarInfo):
-    """tarfile takes a cut-off or garbled header for the archive's end, and trusts any size."""
+    """A stricter TarInfo, since tarfile takes a bad header for the end, and trusts any size."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> "_Member":

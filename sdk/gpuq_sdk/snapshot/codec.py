@@ -40,8 +40,8 @@ class LinkMeter:
 
     @property
     def slow(self) -> bool:
-        """It counts as slow until it has been measured, since sending raw bytes on a slow link
-        costs most.
+        """Whether the link is slow. An unmeasured link counts as slow, which is the cheaper
+        mistake.
         """
         return self._bytes < MIB or self._bytes < SLOW_LINK * (self._seconds - WARM_UP_SECONDS)
 
@@ -64,7 +64,10 @@ class LinkMeter:
 
 
 def choose(plain: bytes, slow: bool, is_pack: bool) -> Codec.ValueType:
-    """Tries the codecs that could pay on a sample."""
+    """Picks a codec by trying those that could pay off on a sample of the chunk.
+
+    `slow` says that the link to the store is slow, and `is_pack` that the chunk holds small pieces.
+    """
     if not (slow or is_pack):
         return CODEC_RAW
     middle = max(len(plain) - SAMPLE, 0) // 8 * 4

@@ -1,7 +1,7 @@
 """Where to cut a file into pieces.
 
-Cut at its tensors, a frozen layer keeps its hash when the header before it grows. The headers are
-only measured, never unpickled, and one that makes no sense gives fixed cuts.
+A file is cut at its tensors, so a frozen layer keeps its hash when the header before it grows.
+Headers are only measured, never unpickled. A file with a malformed header gets fixed cuts.
 """
 
 import io
@@ -27,13 +27,13 @@ _MALFORMED = (
 
 
 def fixed(size: int) -> Iterator[int]:
-    """Pieces' lengths."""
+    """Yields the lengths of fixed-size pieces that add up to `size`."""
     for start in range(0, size, MAX_CHUNK):
         yield min(MAX_CHUNK, size - start)
 
 
 def pieces(file: IO[bytes], size: int) -> Iterator[int]:
-    """Pieces' lengths. It leaves the file's position alone."""
+    """Yields the lengths of a file's pieces, cut at its tensors, without moving its position."""
     try:
         spans = _tensors(_Window(file, size)) if size > SMALL_FILE else []
     except _MALFORMED:

@@ -38,7 +38,7 @@ class Http:
 
     def put(self, url: str, ca: str, data: bytes, on_step: Callable[[], None]) -> None:
         def steps() -> Iterator[bytes]:
-            # In steps, so that the time-out means "no progress" and not "too slow".
+            # The body is sent in steps, so that the time-out means "no progress", not "too slow".
             view = memoryview(data)
             for start in range(0, len(data), STEP):
                 on_step()
@@ -123,10 +123,14 @@ def _manager(proxy: str) -> urllib3.PoolManager:
 
 
 def _socket_options() -> list[tuple[int, int, int]]:
-    """Behind a tunnel the kernel would take megabytes at once, and a slow link would look stalled."""
+    """Returns socket options that limit how many unsent bytes the kernel buffers.
+
+    Behind a tunnel the kernel would take megabytes at once, and a slow link would look stalled.
+    """
     options = [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)]
-    with suppress(AttributeError, OSError), socket.socket() as probe:  # Not every system has it.
-        # conda-forge builds Python against headers that are too old to name it.
+    # Not every system has the option.
+    with suppress(AttributeError, OSError), socket.socket() as probe:
+        # conda-forge builds Python against headers that are too old to define TCP_NOTSENT_LOWAT.
         name = _LINUX_NOTSENT_LOWAT if sys.platform == "linux" else socket.TCP_NOTSENT_LOWAT
         probe.setsockopt(*(little_unsent := (socket.IPPROTO_TCP, name, STEP)))
         options.append(little_unsent)

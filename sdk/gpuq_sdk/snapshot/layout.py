@@ -39,7 +39,8 @@ def arrange(manifest: Manifest) -> None:
         folder, name = os.path.split(home := entry.path)
         place = os.path.join(places[folder], name)
         if entry.kind == ENTRY_KIND_FOLDER == kinds.get(place):
-            places[home] = place  # The two folders become one, and restoring makes it again.
+            # The two folders merge here. A restore recreates this one from its files' homes.
+            places[home] = place
             continue
         while place in kinds or (
             name != os.path.basename(home) and os.path.join(folder, name) in homes

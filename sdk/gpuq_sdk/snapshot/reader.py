@@ -23,11 +23,14 @@ class ChunkSource(Protocol):
     """Where a reader gets a snapshot's objects from."""
 
     def get(self, key: str, most: int, upcoming: Sequence[str] = ()) -> bytes | None:
-        """At most `most` bytes of an object, or None if it is missing. Called from several threads."""
+        """Returns at most `most` bytes of an object, or None if it is missing.
+
+        Several threads call it. `upcoming` are the next keys, whose URLs can be signed in advance.
+        """
 
 
 class Reader:
-    """One snapshot, opened for reading. Nothing that it hands out has escaped verification."""
+    """One snapshot, opened for reading. Everything that it returns has been verified."""
 
     def __init__(
         self, snapshot: Snapshot | Manifest, source: ChunkSource, include: Sequence[str] = ()

@@ -30,7 +30,7 @@ class StoppedError(GpuqError):
 
 
 def end_download(connection: Connection, download_id: str) -> bool:
-    """Lets the store collect what was downloaded. If that fails, it does so a little later."""
+    """Releases a download's pin, and returns whether that worked. If not, the pin soon expires."""
     try:
         request = api.EndDownloadRequest(download_id=download_id)
         connection.call(lambda to: to.snapshots.EndDownload, request, Backoff(0))
@@ -107,7 +107,9 @@ class Remote:
         return self.retry(lambda again: self._connection.call(method, request, Backoff(0)))
 
     def retry(self, step: Callable[[bool], T]) -> T:
-        """`step` is told whether it has failed before, and then asks for a new URL."""
+        """Runs `step` with retries. Its argument is True on a retry, so it can ask for a
+        new URL.
+        """
         backoff, again = Backoff(self._retry_seconds, self.stop), False
         while True:
             self.check()
@@ -176,7 +178,9 @@ class Upload:
         self._remote.retry(step)
 
     def show_progress(self) -> None:
-        """An input that is slow but moving must not run into the upload time-out."""
+        """Tells the coordinator that an input is still moving, so that its upload does not time
+        out.
+        """
         self._remote.check()
         self.on_progress()
         if self._scope.input and time.monotonic() - self._signed_at > PROGRESS_SECONDS:

@@ -72,7 +72,9 @@ def restore(
 
 
 def _check_windows_names(entries: list[Entry]) -> None:
-    """There, a backslash or a colon in a name could lead outside the folder."""
+    """Refuses a name with a backslash or a colon, which on Windows could lead outside the
+    folder.
+    """
     for entry in entries:
         if b"\\" in entry.path or b":" in entry.path:
             raise StateError(

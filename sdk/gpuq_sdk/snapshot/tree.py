@@ -54,7 +54,11 @@ class Node(NamedTuple):
         return int.from_bytes(blake3(b"%d %d %d %d %d" % self[:5]).digest(8)) or 1
 
     def settled_stamp(self) -> int:
-        """The stamp, or 0 if the file could still change without changing it. Ask before reading."""
+        """Returns the stamp, or 0 if the file is so new that a write might leave the stamp as it
+        is.
+
+        Call it before reading the file.
+        """
         # A time of whole seconds suggests a file system whose clock is far coarser.
         tick = CLOCK_TICK_NS if self.ctime_ns % 10**9 else 2 * 10**9
         return self.stamp if abs(time.time_ns() - self.ctime_ns) > tick else 0
@@ -130,7 +134,7 @@ def open_file(path: bytes) -> IO[bytes]:
     flags = os.O_RDONLY | NO_FOLLOW | NO_BLOCK | BINARY
     try:
         descriptor = os.open(path, flags | getattr(os, "O_NOATIME", 0))
-    except PermissionError:  # Only a file's owner may ask for that.
+    except PermissionError:  # Only a file's owner may use O_NOATIME.
         descriptor = os.open(path, flags)
     return open(descriptor, "rb", buffering=0)
 

@@ -79,7 +79,9 @@ class Writer:
         advance: Callable[[int], None] = lambda count: None,
         of_job: Manifest | None = None,
     ) -> None:
-        """With `of_job`, paths are relative to a job's folder, and the snapshot gets its fields."""
+        """`of_job` marks a job's snapshot: paths are then relative to the job's folder, and the
+        manifest starts with the fields of `of_job`.
+        """
         self._upload_id, self._sink, self._parents = upload_id, sink, parents
         self._link, self._advance = link or codec.LinkMeter(), advance
         self._leftovers = {leftover.hash: leftover for leftover in leftovers}

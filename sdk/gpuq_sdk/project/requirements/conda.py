@@ -20,7 +20,7 @@ def read(found: Requirements) -> None:
     file = found.path
     entries = documents.yaml_mapping(found.text, file)
     for key, (line, _) in entries.items():
-        # conda passes over other keys, but one that is nearly right is a slip.
+        # conda ignores unknown keys, so only a near miss of a known key is refused, as a typo.
         if key not in _KEYS and (near := get_close_matches(key.lower(), _KEYS, 1, 0.8)):
             raise error_at(file, line, f"there is no key {key[:40]!r}; did you mean {near[0]}?")
     if "dependencies" not in entries:
@@ -40,7 +40,7 @@ def read(found: Requirements) -> None:
 
 
 def _channels(names: list[str]) -> list[str]:
-    """`defaults` is whatever a machine's conda is set to, and here that is conda-forge."""
+    """Returns the channels to use. `defaults` means conda-forge, and `nodefaults` leaves it out."""
     names = [*names, "defaults"] if "nodefaults" not in names else names
     chosen = (DEFAULT_CHANNEL if name == "defaults" else name for name in names)
     return [name for name in dict.fromkeys(chosen) if name != "nodefaults"] or [DEFAULT_CHANNEL]

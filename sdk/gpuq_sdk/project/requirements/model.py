@@ -15,7 +15,7 @@ _PROJECT_LISTS = ("*req*.txt", "*dep*.txt", "*req*.in", "req*/*.txt", "req*/*/*.
 
 @dataclass
 class Requirements:
-    """Its paths are relative to `root`, and none leads outside it."""
+    """A parsed requirements file. Its paths are relative to `root`, and none leads outside it."""
 
     format: Format
     root: Path
