@@ -1,4 +1,4 @@
-"""Completes job ids, workers, classes and tokens from the cluster. Without one, it offers nothing."""
+"""Completes job ids, workers, classes and tokens. Without a cluster, it offers nothing."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -25,7 +25,7 @@ Completer = Callable[[click.Context, click.Parameter, str], list[CompletionItem]
 
 
 def _completer(find: Callable[[Client, str, str], Iterable[tuple[str, str]]]) -> Completer:
-    """`find` gives each word with a line about it."""
+    """Makes a click completer from `find`, which yields each word with its help text."""
 
     def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
         try:
@@ -53,7 +53,7 @@ def job_ids(client: Client, command: str, typed: str) -> Iterable[tuple[str, str
 
 
 def _starting_with(client: Client, digits: str, states: Sequence[str]) -> list[Job]:
-    """12 leads to 12, 120-129, 1200-1299 and so on."""
+    """Returns the jobs whose ids start with `digits`: for 12, those are 12, 120-129 and so on."""
     if not digits.isdecimal():
         return []
     jobs: list[Job] = []

@@ -208,7 +208,8 @@ def _when(moment: datetime | None) -> str:
 
 
 def _numbered(checkpoint: Snapshot) -> str:
-    number = f"{checkpoint.number}: " if checkpoint.number else ""  # 0.1.0 numbered none.
+    # An older coordinator sends no number.
+    number = f"{checkpoint.number}: " if checkpoint.number else ""
     return number + _snapshot(checkpoint) + (", never read, so kept" if checkpoint.unread else "")
 
 

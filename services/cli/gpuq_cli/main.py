@@ -49,7 +49,7 @@ def gpuqctl(as_json: bool, quiet: bool) -> None:
 
 
 def main() -> None:
-    # Most commands do little but import, which leaves no garbage to look for.
+    # Collect garbage rarely: most commands do little but import, which leaves none.
     gc.set_threshold(100_000)
     try:
         program.run(gpuqctl)

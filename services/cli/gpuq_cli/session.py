@@ -55,7 +55,10 @@ def _bars(stack: ExitStack) -> Progress:
 
 
 def selects_jobs(changes: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Adds JOBS and the filters, and passes them to the command as `jobs`."""
+    """Adds JOBS and the filters, and passes them to the command as `jobs`.
+
+    With `changes`, it also adds --all-users and --dry-run.
+    """
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(command)

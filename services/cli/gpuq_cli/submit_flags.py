@@ -78,7 +78,7 @@ def _form(name: str, option: Option) -> dict[str, Any]:
 
 
 def _checked(kind: values.ValueType, text: str) -> str:
-    """The SDK reads the text again. It is read here so that an error can name the flag."""
+    """Checks a flag's text and returns it unparsed, so that an error can name the flag."""
     kind.parse(text)
     return text
 

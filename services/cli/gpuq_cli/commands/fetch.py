@@ -41,7 +41,8 @@ def fetch(
 ) -> None:
     """Brings a job's final output, or its newest checkpoint. Several jobs go to DIR/ID."""
     ranges = id_ranges(require_some(jobs).ids)
-    # By how the jobs are named, not by how many match, so that a script's paths never change.
+    # The layout depends on how the jobs are named, not on how many match, so that a script's paths
+    # never change.
     single = len(ranges) == 1 and ranges[0][0] == ranges[0][1] and jobs == Jobs(jobs.ids)
     with connect() as client:
         if only_list:

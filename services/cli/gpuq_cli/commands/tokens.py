@@ -47,7 +47,7 @@ def create(format: Format, role: str, name: str, expires: float) -> None:
     def tell() -> None:
         requirement, remark = _requirement()
         note("paste these two lines on the other machine; they are safe to run twice")
-        # In an environment of its own, so that it changes no training library's version.
+        # gpuq gets its own virtual environment, so that it changes no training library's version.
         say(f"python3 -m venv {VENV} && {VENV}/bin/pip install --quiet {shlex.quote(requirement)}")
         if role == "worker":
             say(f"GPUQ_JOIN={text} {VENV}/bin/gpuq-worker --detach")
@@ -96,7 +96,7 @@ def revoke(format: Format, name: str, force: bool) -> None:
 
 
 def _requirement() -> tuple[str, str]:
-    """How to install what runs here, and a remark if another machine cannot do just that."""
+    """Returns the pip requirement for this installation, and a remark if it is a local path."""
     origin = json.loads(metadata.distribution(DISTRIBUTION).read_text("direct_url.json") or "{}")
     if not origin:
         return f"{DISTRIBUTION}=={version()}", ""

@@ -38,7 +38,7 @@ def ensure(cluster: Cluster, host: str, now: datetime | None = None) -> None:
         has = present.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
         if has == names and present.not_valid_after_utc - now > RENEW_BEFORE:
             return
-    # The coordinator also shows it to etcd, as a client.
+    # The coordinator also uses this certificate as etcd's client.
     uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
     authority = x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key())
     builder = (

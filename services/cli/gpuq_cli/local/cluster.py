@@ -12,7 +12,7 @@ from gpuq_sdk.join import is_loopback, split_address
 
 FORMAT = 1
 _LATER_SETTINGS = ("store_session_token", "store_profile")
-"""The first release refuses a file that has these, so they are stored only when they are set."""
+"""These settings are stored only when set, since older releases refuse a file that has them."""
 LOOPBACK = "127.0.0.1"
 SERVER_NAME = "coordinator.gpuq.internal"
 """A name that the certificate always has, so that a tunnel or a new host name breaks nothing."""
@@ -113,7 +113,7 @@ class Cluster:
         write_private(self.config_file, json.dumps({"format": FORMAT, **stored}, indent=2))
 
     def secret_file(self, name: str) -> Path:
-        """Made on first use."""
+        """Returns the file that holds this secret, and creates it on first use."""
         file = self.root / "secrets" / name
         if not file.exists():
             write_private(file, secrets.token_hex(24))

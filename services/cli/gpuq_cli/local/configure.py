@@ -71,7 +71,7 @@ def _with_whole_keys(
 
 
 def _program(remembered: str, name: str, note: Callable[[str], None]) -> str:
-    # The one that wrote the data comes first: another release might not read it.
+    # Prefer the program that wrote the data, since another release might not read it.
     return remembered if os.access(remembered, os.X_OK) else programs.find(name, note)
 
 

@@ -88,7 +88,7 @@ def summary(cluster: Cluster, config: Config) -> dict[str, Any]:
 
 
 def save_login(join: Join, note: Note) -> None:
-    """A join string cannot be had again, so the one that this replaces is kept."""
+    """Saves the login. The old one goes to login.previous, since it cannot be retrieved again."""
     file = joins.home() / "login"
     with suppress(FileNotFoundError, GpuqError):
         if joins.decode(text := file.read_text()).token != join.token:
@@ -108,7 +108,8 @@ def _alone(cluster: Cluster) -> Iterator[None]:
 def _start_supervisor(cluster: Cluster, config: Config) -> None:
     if Process.read(cluster.supervisor_record):
         return
-    # Jobs inherit this environment, and etcd and MinIO would read settings from it.
+    # gpuq's settings and the store's keys are removed, since jobs inherit this environment. So are
+    # the variables that etcd and MinIO would read settings from.
     keys = {config.store_access_key, config.store_secret_key} - {""}
     env = {
         name: value
@@ -119,7 +120,8 @@ def _start_supervisor(cluster: Cluster, config: Config) -> None:
     command = [sys.executable, "-P", "-m", supervisor.__name__, str(cluster.root)]
     child = supervision.spawn(Part("supervisor", command, log=cluster.log("supervisor")), env)
     Process.record(cluster.supervisor_record, child.pid)
-    child.returncode = 0  # It outlives us, and that is no leak.
+    # This stops Popen's warning about a child that is meant to outlive this process.
+    child.returncode = 0
 
 
 def _stop(cluster: Cluster) -> None:

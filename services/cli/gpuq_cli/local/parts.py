@@ -42,7 +42,8 @@ def etcd(cluster: Cluster, config: Config) -> Part:
         "initial-cluster": f"gpuq={peer}",
         "logger": "zap",
         "log-level": "warn",
-        # It would dial itself with the server's certificate, and so admit requests in its name.
+        # The gateway would dial etcd with the server's certificate, and so admit requests in its
+        # name.
         "enable-grpc-gateway": "false",
         # etcd keeps this many entries in memory; its default of 100,000 can take gigabytes.
         "snapshot-count": 5000,

@@ -37,7 +37,7 @@ def find(program: str, note: Callable[[str], None], package: str = "") -> str:
 
 
 def _is_old_etcd(path: str) -> bool:
-    """Ubuntu 22.04, for one, has 3.3, which lacks flags that the embedded cluster needs."""
+    """Whether this etcd is older than 3.4, and so lacks flags that the embedded cluster needs."""
     said = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
     return re.search(r"etcd Version: (2|3\.[0-3])\.", said) is not None
 
@@ -50,7 +50,7 @@ def _install(program: str, package: str, prefix: Path, note: Callable[[str], Non
         )
     note(f"installing {program} from conda-forge into {prefix}")
     remove_tree(prefix)
-    # In a process of its own: the installer's threads outlive it, and can crash a later exit.
+    # The installer gets its own process, since its threads outlive it and can crash a later exit.
     command = [sys.executable, "-P", "-m", __name__, package, str(prefix)]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=INSTALL_SECONDS)

@@ -47,7 +47,7 @@ def supervise(cluster: Cluster) -> None:
 
 
 def shut_down(cluster: Cluster, config: Config | None, supervisor: Supervisor) -> None:
-    """Workers first, with the servers kept up for their last checkpoints."""
+    """Stops the workers first, keeping the servers up for their last checkpoints, then the rest."""
     log.info("stopping the cluster")
     deadline = time.monotonic() + WORKERS_PATIENCE
     while config and supervisor.running().keys() - {*parts.SERVERS} and time.monotonic() < deadline:
