@@ -65,7 +65,7 @@ class Worker:
     quick_failures: dict[int, str] = field(default_factory=dict)
     """The programs of the jobs that it has failed in a row, by job."""
     good_program: str = ""
-    """The program of its last job, if that one ran well."""
+    """The program of the worker's last job, if that job ran well."""
     quarantine_count: int = 0
 
     @property

@@ -67,8 +67,8 @@ def by_name(path: bytes, node: Node) -> FileKind:
 def without_unfinished_saves(tree: Tree) -> Tree:
     """Leaves out a checkpoint-N/ that a Hugging Face Trainer has not finished.
 
-    A folder from Trainer.save_model() has neither that file nor an optimizer, and is kept. The
-    Trainer writes trainer_state.json last, and resumes from the highest N without a check.
+    The Trainer writes trainer_state.json last, and resumes from the highest N without a check.
+    A folder from Trainer.save_model() has neither that file nor an optimizer, and is kept.
     """
     nodes = tree.nodes
     matches = (_TRAINER_FOLDER.fullmatch(path) for path in nodes if b"checkpoint-" in path)
