@@ -16,6 +16,7 @@ def cluster(**settings: object) -> Iterator[Rig]:
     """As `gpuqctl up` runs it: TLS, tokens and synced commits, on loopback."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuq-bench-")))
+        os.environ["GPUQ_HOME"] = str(folder / "home")
         servers = stack.enter_context(closing(Servers(folder / "servers")))
         yield stack.enter_context(closing(Rig(folder, servers, **settings))).ready()
 

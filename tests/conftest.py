@@ -9,6 +9,14 @@ settings.register_profile("gpuq", deadline=None, suppress_health_check=list(Heal
 settings.load_profile("gpuq")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_home(tmp_path_factory):
+    """The SDK keeps a record of each fetch in gpuq's folder, which must not be the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GPUQ_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def servers(tmp_path_factory):
     with closing(Servers(tmp_path_factory.mktemp("servers"))) as shared:

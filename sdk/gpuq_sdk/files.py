@@ -12,6 +12,7 @@ from pathlib import Path
 NO_FOLLOW, NO_BLOCK, BINARY = (
     getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY")
 )
+_FICLONE = 0x40049409
 
 
 def write_private(path: Path, content: bytes | str) -> None:
@@ -64,6 +65,17 @@ def reserve(descriptor: int, size: int) -> None:
     if size >= 1 << 23 and hasattr(os, "posix_fallocate"):
         with suppress(OSError):  # If the disk is full, the writes say so.
             os.posix_fallocate(descriptor, 0, size)
+
+
+def clone(source: int, target: int) -> bool:
+    """Makes `target` share the blocks of `source` (a reflink), if the file system can do that."""
+    import fcntl
+
+    try:
+        fcntl.ioctl(target, _FICLONE, source)
+    except OSError:
+        return False
+    return True
 
 
 def data_spans(descriptor: int, size: int) -> Iterator[tuple[int, int]]:

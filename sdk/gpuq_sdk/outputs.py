@@ -11,8 +11,10 @@ from pathlib import Path
 from gpuq_sdk.checkpoints import WHAT_IS_KEPT, find_checkpoint
 from gpuq_sdk.connection import Connection
 from gpuq_sdk.errors import AlreadyExistsError, DamagedError, InvalidArgumentError, NotFoundError
+from gpuq_sdk.fetch_record import FetchRecord, remove_old_records
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot import archive, code, restore
+from gpuq_sdk.snapshot.local import LocalPieces
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.units import format_ids, plural
@@ -96,9 +98,10 @@ class Fetch:
                 self._into_archive(readers, destination)
             else:
                 # Every conflict is found before anything is written.
-                plans = {f: self._plan(reader, destination / f) for f, reader in readers.items()}
+                plans = {f: self._plan(found[f], destination / f) for f in readers}
                 for folder in readers:
                     self._bring(found[folder], plans[folder], destination / folder)
+                remove_old_records()
         return [saved[folder].id for folder in readers]
 
     def _note_clashes(self, reader: Reader) -> None:
@@ -110,24 +113,29 @@ class Fetch:
     def _bring(self, output: "_Output", plan: list[Entry], folder: Path) -> None:
         while True:
             try:
-                return self._into_folder(output.reader, plan, folder, f"job {output.job.id}")
+                return self._into_folder(output, plan, folder)
             except DamagedError as damage:
                 output.fall_back(damage)
-                plan = self._plan(output.reader, folder)
+                plan = self._plan(output, folder)
 
-    def _plan(self, reader: Reader, folder: Path) -> list[Entry]:
-        """The entries to write: all but the files that are there already."""
+    def _plan(self, output: "_Output", folder: Path) -> list[Entry]:
+        """The entries to write: all but the files that are there already.
+
+        A file that differs is replaced only if an earlier fetch of this job wrote it as it is.
+        """
         if folder.exists() and not folder.is_dir():
             raise AlreadyExistsError(
                 f"{folder} is a file; give a folder, or a name like out.tar.gz"
             )
         root, plan, differing, replaced = os.fsencode(folder), [], [], set()
-        for entry in reader.entries:
+        earlier = FetchRecord(output.job, self.choice.code, folder).entries
+        for entry in output.reader.entries:
             path = os.path.join(root, entry.path)
             if os.path.dirname(entry.path) in replaced or not os.path.lexists(path):
                 replaced.add(entry.path)
             elif not _same(entry, path):
-                differing.append(os.fsdecode(path))
+                if not (entry.path in earlier and _same(earlier[entry.path], path)):
+                    differing.append(os.fsdecode(path))
                 replaced.add(entry.path)
             elif entry.kind != ENTRY_KIND_FOLDER:
                 continue
@@ -140,10 +148,14 @@ class Fetch:
             )
         return plan
 
-    def _into_folder(self, reader: Reader, plan: list[Entry], folder: Path, label: str) -> None:
+    def _into_folder(self, output: "_Output", plan: list[Entry], folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
+        record = FetchRecord(output.job, self.choice.code, folder)
+        local = LocalPieces.wanted_by(plan)
+        local.add(os.fsencode(folder), record.entries.values())
+        advance = self._meter(f"job {output.job.id}", plan)
         with tempfile.TemporaryDirectory(prefix=".gpuq-fetch-", dir=os.fsdecode(folder)) as partial:
-            restore.restore(reader, Path(partial), plan, self._meter(label, plan))
+            restore.Restore(output.reader, Path(partial), plan, advance, local).run()
             moved = set()
             for entry in plan:
                 source, target = (
@@ -156,6 +168,7 @@ class Fetch:
                         remove_tree(target)
                     os.replace(source, target)
                     moved.add(entry.path)
+        record.add(plan)
 
     def _into_archive(self, readers: dict[str, Reader], file: Path) -> None:
         if os.path.lexists(file) and not self.force:

@@ -1,16 +1,21 @@
-"""A network link on loopback that can be slowed or cut."""
+"""A network link on loopback that can be slowed, delayed or cut."""
 
 import socket
 import threading
 import time
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 
 class Link:
-    """Forwards ports. All its connections share one `rate`, in bytes a second, each way."""
+    """Forwards ports. All its connections share one `rate`, in bytes a second, each way.
 
-    def __init__(self, rate=None):
-        self.rate = rate
+    Bytes arrive half of `round_trip` after they were sent. The link loses nothing, and TCP's windows
+    do not see its delay.
+    """
+
+    def __init__(self, rate=None, round_trip=0):
+        self.rate, self._round_trip = rate, round_trip
         self.detours = {}
         """New connections to these ports go to others instead."""
         self.sent = 0
@@ -65,6 +70,7 @@ class Link:
 
     def _join(self, near, port):
         with near, socket.socket() as far, suppress(OSError):
+            time.sleep(self._round_trip)  # TCP's handshake.
             far.connect(("127.0.0.1", self.detours.get(port, port)))
             for each in (near, far):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -76,8 +82,8 @@ class Link:
             back.join()
 
     def _pump(self, source, target, gate):
-        with suppress(OSError):
-            while data := source.recv(1 << 15):
+        with suppress(OSError), self._sender(target) as send:
+            while data := source.recv(1 << 17 if self._round_trip else 1 << 15):
                 gate.wait()
                 with self._lock:
                     self.sent += len(data) * (gate is self._up)
@@ -86,10 +92,22 @@ class Link:
                     self._free_at[gate] = due = due + (len(data) / self.rate if self.rate else 0)
                 if (pause := due - time.monotonic()) > 0:
                     time.sleep(pause)
-                target.sendall(data)
+                send(data)
         gate.wait()
         _shut(source)
         _shut(target)
+
+    @contextmanager
+    def _sender(self, target):
+        def send_at(due, data):
+            time.sleep(max(due - time.monotonic(), 0))
+            target.sendall(data)
+
+        if not self._round_trip:
+            yield target.sendall
+            return
+        with ThreadPoolExecutor(1) as line:
+            yield lambda data: line.submit(send_at, time.monotonic() + self._round_trip / 2, data)
 
 
 def _shut(connection):

@@ -300,8 +300,8 @@ class Rig(Processes):
         )
         return self._clients[-1]
 
-    def link(self, rate=None):
-        self.links.append(Link(rate))
+    def link(self, rate=None, round_trip=0):
+        self.links.append(Link(rate, round_trip))
         return self.links[-1]
 
     def through(self, link, join=None):
@@ -374,6 +374,13 @@ class Rig(Processes):
     def keeper(self, name):
         children = psutil.Process(self.pid(name)).children()
         return next(child for child in children if "gpuq_worker.keeper" in command_of(child))
+
+    def signal_node(self, name, number):
+        """Signals a worker, its keeper and its job together, as when a whole machine stops."""
+        worker = psutil.Process(self.pid(name))
+        for process in (worker, *worker.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
     def sh(self, script, **options):
         """Submits a line of bash, and returns the job's id."""

@@ -167,9 +167,7 @@ def _pieces(reader: Reader, entries: Sequence[Entry]) -> Generator[memoryview, N
         fetches.append(piece.chunk not in kept)
         keep(piece, memoryview(b""))
     kept.clear()
-    fetched = reader.chunks(
-        [p.chunk for p in itertools.compress(pieces, fetches)], lambda _, plain: plain
-    )
+    fetched = reader.chunks([piece.chunk for piece in itertools.compress(pieces, fetches)])
     for piece, fetch in zip(pieces, fetches, strict=True):
         plain = next(fetched) if fetch else kept[piece.chunk]
         keep(piece, plain)

@@ -1,5 +1,6 @@
 """One GET or PUT on a signed URL."""
 
+import io
 import re
 import socket
 import ssl
@@ -44,14 +45,25 @@ class Http:
                 on_step()
                 yield view[start : start + STEP]  # type: ignore[misc]
 
-        self._request("PUT", url, ca, steps(), len(data))
+        self._request("PUT", url, ca, steps(), len(data), lambda: None)
 
-    def get(self, url: str, ca: str, most: int) -> bytes | None:
-        """None only if the store itself says that there is no such object."""
-        return self._request("GET", url, ca, None, most)
+    def get(
+        self, url: str, ca: str, most: int, on_step: Callable[[], None] = lambda: None
+    ) -> bytes | None:
+        """None only if the store itself says that there is no such object.
+
+        `on_step` is called as the body arrives, and may raise an error to end the download.
+        """
+        return self._request("GET", url, ca, None, most, on_step)
 
     def _request(
-        self, method: str, url: str, ca: str, body: Iterator[bytes] | None, size: int
+        self,
+        method: str,
+        url: str,
+        ca: str,
+        body: Iterator[bytes] | None,
+        size: int,
+        on_step: Callable[[], None],
     ) -> bytes | None:
         parts = urlsplit(url)
         where = self._store_address or parts.netloc
@@ -71,10 +83,7 @@ class Http:
             )
             try:
                 wanted = size if response.status == 200 and not body else 64 * KIB
-                whole = (
-                    response.length_remaining is not None and response.length_remaining <= wanted
-                )
-                content = response.read(None if whole else wanted)
+                content = _read_body(response, wanted, on_step)
             finally:
                 if not response.closed:
                     response.close()
@@ -112,6 +121,14 @@ class Http:
                 host, port = split_address(self._store_address or netloc)
                 self._pools[key] = _manager(proxy).connection_from_host(host, port, scheme, options)
             return self._pools[key]
+
+
+def _read_body(response: urllib3.BaseHTTPResponse, most: int, on_step: Callable[[], None]) -> bytes:
+    body = io.BytesIO()
+    while body.tell() < most and (part := response.read(min(STEP, most - body.tell()))):
+        body.write(part)
+        on_step()
+    return body.getvalue()
 
 
 def _manager(proxy: str) -> urllib3.PoolManager:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Protocol, TypeVar
 
 from gpuq_sdk.contract import MANIFEST
@@ -17,6 +18,8 @@ from gpuq_sdk.v1.manifest_pb2 import Entry, Manifest
 T = TypeVar("T")
 THREADS = 4
 SIGN_AHEAD = 64
+Fetch = Callable[[], memoryview]
+"""Downloads and verifies one chunk."""
 
 
 class ChunkSource(Protocol):
@@ -48,24 +51,33 @@ class Reader:
         self.entries = _matching(self.manifest.entries, include)
         """The entries that `include` names, with the folders above them."""
 
-    def chunks(self, order: Sequence[int], use: Callable[[int, memoryview], T]) -> Iterator[T]:
-        """Fetches chunks a few at a time, calls `use` in those threads, and yields in order."""
+    def chunks(self, order: Sequence[int]) -> Iterator[memoryview]:
+        """Yields these chunks in order, and fetches a few ahead."""
+        return self.work_through(order, lambda index, fetch: fetch(), THREADS + 1)
+
+    def work_through(
+        self, order: Sequence[int], work: Callable[[int, Fetch], T], ahead: int
+    ) -> Iterator[T]:
+        """Calls `work` in threads, with each chunk's index and a function that fetches the chunk.
+
+        It yields the results in order, and lets the threads get `ahead` chunks past the caller.
+        """
         chunks = self.manifest.chunks
         keys = [manifests.key_of(chunks[index]) for index in order]
 
-        def fetch(place: int) -> T:
+        def fetch(place: int) -> memoryview:
             chunk = chunks[order[place]]
             stored = self._source.get(
                 keys[place], chunk.size + 1, keys[place + 1 : place + SIGN_AHEAD]
             )
-            return use(order[place], memoryview(codec.decode(stored, chunk)))
+            return memoryview(codec.decode(stored, chunk))
 
         pending: deque[Future[T]] = deque()
         with ThreadPoolExecutor(THREADS, thread_name_prefix="download") as threads:
             try:
-                for place in range(len(order)):
-                    pending.append(threads.submit(fetch, place))
-                    if len(pending) > THREADS + 1:
+                for place, index in enumerate(order):
+                    pending.append(threads.submit(work, index, partial(fetch, place)))
+                    if len(pending) > ahead:
                         yield pending.popleft().result()
                 while pending:
                     yield pending.popleft().result()

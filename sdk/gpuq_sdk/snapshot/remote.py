@@ -93,10 +93,10 @@ class Remote:
         return Upload(self, scope, begun, parents)
 
     def download(self, scope: api.Scope, snapshot_id: str) -> "Download":
-        self._downloads.append(secrets.token_hex(8))
         request = api.SignDownloadRequest(
-            scope=scope, snapshot_id=snapshot_id, download_id=self._downloads[-1]
+            scope=scope, snapshot_id=snapshot_id, download_id=secrets.token_hex(8)
         )
+        self._downloads.append(request.download_id)
         return Download(self, request)
 
     def end_downloads(self) -> None:
@@ -216,7 +216,7 @@ class Download:
                 if again or stale or key not in self._urls:
                     self._sign([key, *upcoming])
                 url = self._urls[key]
-            return self._remote.http.get(url, self._ca, most)
+            return self._remote.http.get(url, self._ca, most, self._remote.check)
 
         return self._remote.retry(step)
 

@@ -1,16 +1,20 @@
-"""Writes a snapshot's entries into a folder."""
+"""Writes a snapshot's entries into a folder, and downloads only the pieces that are not at hand."""
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from blake3 import blake3
 
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.files import BINARY, NO_FOLLOW, reserve
+from gpuq_sdk.snapshot.local import LocalPieces, read_verified, with_offsets
 from gpuq_sdk.snapshot.manifest import MAX_CHUNK
-from gpuq_sdk.snapshot.reader import Reader
+from gpuq_sdk.snapshot.reader import Fetch, Reader
 from gpuq_sdk.v1.manifest_pb2 import (
     ENTRY_KIND_FILE,
     ENTRY_KIND_FOLDER,
@@ -20,58 +24,103 @@ from gpuq_sdk.v1.manifest_pb2 import (
 )
 
 _WRITE = os.O_WRONLY | os.O_CREAT | NO_FOLLOW | BINARY
-_Use = tuple[bytes, Entry, int, Piece]
-"""A file's path and entry, and a piece with its place in that file."""
+# The threads may get this far past a chunk that is slow to arrive.
+CHUNKS_AHEAD = 256
 
 
-def restore(
-    reader: Reader,
-    folder: Path,
-    entries: Sequence[Entry] | None = None,
-    advance: Callable[[int], None] = lambda count: None,
-    resume: bool = False,
-) -> None:
-    """The folder must be empty, or with `resume` hold an unfinished restore of the same snapshot.
+class _Use(NamedTuple):
+    """One piece, and the place in a file that it fills."""
 
-    The reader has checked the paths, and symlinks are made last, so nothing lands outside it.
+    path: bytes
+    entry: Entry
+    offset: int
+    piece: Piece
+    may_be_there: bool
+
+
+@dataclass
+class Restore:
+    """One restore. The reader has checked the paths, and symlinks are made last, so nothing lands
+    outside the folder.
     """
-    root = os.fsencode(folder) + b"/"
-    chosen = [
-        (root + entry.path, entry) for entry in (reader.entries if entries is None else entries)
-    ]
-    if os.name == "nt":
-        _check_windows_names([entry for _, entry in chosen])
-    uses: dict[int, list[_Use]] = {}
-    unfinished = []
-    for path, entry in chosen:
-        if entry.kind == ENTRY_KIND_FOLDER:
-            os.makedirs(path, 0o700, exist_ok=True)
-        elif entry.kind == ENTRY_KIND_FILE:
-            if len(entry.pieces) != 1 or resume:
-                unfinished.append((path, entry))
-                _create(path, entry, resume)
-            offset = 0
-            for piece in entry.pieces:
-                if _is_hole(entry, piece) or (resume and _has_piece(path, offset, piece)):
-                    advance(piece.size)
-                else:
-                    uses.setdefault(piece.chunk, []).append((path, entry, offset, piece))
-                offset += piece.size
 
-    for count in reader.chunks(list(uses), lambda index, plain: _write(uses[index], plain)):
-        advance(count)
+    reader: Reader
+    folder: Path
+    entries: Sequence[Entry]
+    advance: Callable[[int], None] = lambda count: None
+    """Is told of every byte that is in place, whether or not it was downloaded."""
+    local: LocalPieces = field(default_factory=LocalPieces)
+    turn: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Each chunk is handled inside this context, which may wait, or raise to end the restore."""
+    in_place: set[tuple[bytes, int]] = field(default_factory=set)
+    """The pieces that are known to be in their files, each as its entry's path and its offset."""
+    downloaded: int = 0
 
-    for path, entry in unfinished:
-        _set_attributes(path, entry)
-    for path, entry in chosen:
-        if entry.kind == ENTRY_KIND_SYMLINK and not (resume and os.path.islink(path)):
-            os.symlink(entry.target, path)
-    for path, entry in reversed(chosen):
-        if entry.kind == ENTRY_KIND_FOLDER:
-            _set_attributes(path, entry)
+    def run(self) -> None:
+        """The folder may hold some of the entries already, with any content, but nothing else."""
+        if os.name == "nt":
+            _check_windows_names(self.entries)
+        root, is_empty = os.fsencode(self.folder) + b"/", not os.listdir(self.folder)
+        uses: dict[int, list[_Use]] = {}
+        opened = []
+        for entry in self.entries:
+            path = root + entry.path
+            if entry.kind == ENTRY_KIND_FOLDER:
+                os.makedirs(path, 0o700, exist_ok=True)
+            elif entry.kind == ENTRY_KIND_FILE:
+                exists = not is_empty and os.path.lexists(path)
+                if exists or len(entry.pieces) != 1:
+                    opened.append(entry)
+                    _create(path, entry, exists)
+                for use in self._missing(path, entry, exists):
+                    uses.setdefault(use.piece.chunk, []).append(use)
+
+        for index, was_fetched in self.reader.work_through(
+            list(uses), lambda index, fetch: (index, self._fill(uses[index], fetch)), CHUNKS_AHEAD
+        ):
+            self.downloaded += self.reader.manifest.chunks[index].size if was_fetched else 0
+            self.advance(sum(use.piece.size for use in uses[index]))
+
+        for entry in opened:
+            _set_attributes(root + entry.path, entry)
+        for entry in self.entries:
+            if entry.kind == ENTRY_KIND_SYMLINK and not os.path.islink(root + entry.path):
+                os.symlink(entry.target, root + entry.path)
+        for entry in reversed(self.entries):
+            if entry.kind == ENTRY_KIND_FOLDER:
+                _set_attributes(root + entry.path, entry)
+
+    def _missing(self, path: bytes, entry: Entry, exists: bool) -> list[_Use]:
+        missing = []
+        for offset, piece in with_offsets(entry):
+            if (entry.path, offset) in self.in_place or (_is_hole(entry, piece) and not exists):
+                self.in_place.add((entry.path, offset))
+                self.advance(piece.size)
+            else:
+                missing.append(_Use(path, entry, offset, piece, exists))
+        return missing
+
+    def _fill(self, uses: list[_Use], fetch: Fetch) -> bool:
+        """Puts one chunk's pieces in their places, and returns whether it had to be downloaded."""
+        plain = None
+        with self.turn():
+            for use in uses:
+                piece = use.piece
+                if plain is not None or not self._fill_locally(use):
+                    plain = fetch() if plain is None else plain
+                    _write(use, plain[piece.offset : piece.offset + piece.size])
+                self.in_place.add((use.entry.path, use.offset))
+        return plain is not None
+
+    def _fill_locally(self, use: _Use) -> bool:
+        if use.may_be_there and read_verified(use.path, use.offset, use.piece) is not None:
+            return True
+        if (data := self.local.read(use.piece)) is not None:
+            _write(use, data)
+        return data is not None
 
 
-def _check_windows_names(entries: list[Entry]) -> None:
+def _check_windows_names(entries: Sequence[Entry]) -> None:
     """Refuses a name with a backslash or a colon, which on Windows could lead outside the
     folder.
     """
@@ -89,12 +138,6 @@ def has_content(path: bytes, entry: Entry) -> bool:
         )
 
 
-def _has_piece(path: bytes, offset: int, piece: Piece) -> bool:
-    with open(path, "rb") as file:
-        file.seek(offset)
-        return blake3(file.read(piece.size)).digest() == piece.hash
-
-
 def size_on_disk(entries: Sequence[Entry]) -> int:
     return sum(p.size for entry in entries for p in entry.pieces if not _is_hole(entry, p))
 
@@ -109,24 +152,23 @@ def _hash_of_zeros() -> bytes:
     return blake3(bytes(MAX_CHUNK)).digest()
 
 
-def _create(path: bytes, entry: Entry, resume: bool) -> None:
-    if resume and os.path.isfile(path):
+def _create(path: bytes, entry: Entry, exists: bool) -> None:
+    """Gives a file its final size. What it holds below that size stays."""
+    if exists:
         os.chmod(path, 0o600)
     with open(os.open(path, _WRITE, 0o600), "wb", buffering=0) as file:
-        if size_on_disk([entry]) < entry.size:
+        if exists or size_on_disk([entry]) < entry.size:
             file.truncate(entry.size)
         else:
             reserve(file.fileno(), entry.size)
 
 
-def _write(uses: list[_Use], plain: memoryview) -> int:
-    for path, entry, offset, piece in uses:
-        with open(os.open(path, _WRITE, 0o600), "wb") as file:
-            file.seek(offset)
-            file.write(plain[piece.offset : piece.offset + piece.size])
-        if len(entry.pieces) == 1:
-            _set_attributes(path, entry)
-    return sum(piece.size for _, _, _, piece in uses)
+def _write(use: _Use, data: bytes | memoryview) -> None:
+    with open(os.open(use.path, _WRITE, 0o600), "wb") as file:
+        file.seek(use.offset)
+        file.write(data)
+    if len(use.entry.pieces) == 1:
+        _set_attributes(use.path, use.entry)
 
 
 def _set_attributes(file: bytes, entry: Entry) -> None:

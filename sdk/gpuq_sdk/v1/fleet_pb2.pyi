@@ -193,6 +193,7 @@ class Readings(google.protobuf.message.Message):
     DISK_FREE_BYTES_FIELD_NUMBER: builtins.int
     SHM_FREE_BYTES_FIELD_NUMBER: builtins.int
     UPTIME_SECONDS_FIELD_NUMBER: builtins.int
+    DISK_RECLAIMABLE_BYTES_FIELD_NUMBER: builtins.int
     utilization: builtins.int
     """GPU load in percent."""
     memory_used_bytes: builtins.int
@@ -205,6 +206,8 @@ class Readings(google.protobuf.message.Message):
     """Free space in /dev/shm."""
     uptime_seconds: builtins.int
     """Time since the node booted."""
+    disk_reclaimable_bytes: builtins.int
+    """Space that cached checkpoints and results take, and give up when a job needs it."""
     def __init__(
         self,
         *,
@@ -214,9 +217,10 @@ class Readings(google.protobuf.message.Message):
         disk_free_bytes: builtins.int = ...,
         shm_free_bytes: builtins.int = ...,
         uptime_seconds: builtins.int = ...,
+        disk_reclaimable_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_memory_used_bytes", b"_memory_used_bytes", "_temperature", b"_temperature", "_utilization", b"_utilization", "memory_used_bytes", b"memory_used_bytes", "temperature", b"temperature", "utilization", b"utilization"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_memory_used_bytes", b"_memory_used_bytes", "_temperature", b"_temperature", "_utilization", b"_utilization", "disk_free_bytes", b"disk_free_bytes", "memory_used_bytes", b"memory_used_bytes", "shm_free_bytes", b"shm_free_bytes", "temperature", b"temperature", "uptime_seconds", b"uptime_seconds", "utilization", b"utilization"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_memory_used_bytes", b"_memory_used_bytes", "_temperature", b"_temperature", "_utilization", b"_utilization", "disk_free_bytes", b"disk_free_bytes", "disk_reclaimable_bytes", b"disk_reclaimable_bytes", "memory_used_bytes", b"memory_used_bytes", "shm_free_bytes", b"shm_free_bytes", "temperature", b"temperature", "uptime_seconds", b"uptime_seconds", "utilization", b"utilization"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memory_used_bytes", b"_memory_used_bytes"]) -> typing.Literal["memory_used_bytes"] | None: ...
     @typing.overload

@@ -663,3 +663,29 @@ class EndingRecord(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["boot_id", b"boot_id", "ending", b"ending", "resumable", b"resumable", "saved", b"saved", "start", b"start", "stored", b"stored", "version", b"version"]) -> None: ...
 
 global___EndingRecord = EndingRecord
+
+@typing.final
+class PieceIndex(google.protobuf.message.Message):
+    """Which pieces some files on a node had when they were stored or restored. It is only a hint, since
+    each piece is verified when it is used.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    digest: builtins.bytes
+    """The digest of the snapshot that the files came from."""
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.manifest_pb2.Entry]:
+        """Each with its path, its size, and its pieces' sizes and hashes. A piece without a hash is a gap."""
+
+    def __init__(
+        self,
+        *,
+        digest: builtins.bytes = ...,
+        files: collections.abc.Iterable[gpuq_sdk.v1.manifest_pb2.Entry] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "files", b"files"]) -> None: ...
+
+global___PieceIndex = PieceIndex

@@ -99,7 +99,7 @@ class Fence(google.protobuf.message.Message):
     """The job."""
     generation: builtins.int
     """The attempt's number. With 0, the job is the caller's Assignments.next, and only its inputs
-    can be read.
+    and checkpoints can be read.
     """
     def __init__(
         self,
@@ -249,7 +249,7 @@ class Report(google.protobuf.message.Message):
 
     @property
     def cached(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """Digests of inputs in its node's cache, most recently used first."""
+        """Digests of inputs, checkpoints and results in its node's cache, most recently used first."""
 
     def __init__(
         self,
@@ -488,7 +488,7 @@ class Assignments(google.protobuf.message.Message):
 
     @property
     def next(self) -> global___NextJob:
-        """The job that is likely to follow, if it has inputs to fetch meanwhile."""
+        """The job that is likely to run here next, if it has anything to fetch meanwhile."""
 
     def __init__(
         self,
@@ -504,25 +504,36 @@ global___Assignments = Assignments
 
 @typing.final
 class NextJob(google.protobuf.message.Message):
-    """A queued job that is given to a busy worker ahead of its turn. It may yet run elsewhere."""
+    """A job that a worker may prepare ahead of any attempt: a queued one if the worker is busy, or one
+    that is about to lose its node if the worker is idle. The job may yet run elsewhere.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_ID_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
+    LAUNCH_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.job_pb2.Snapshot]:
         """Its inputs and its workdir."""
 
+    @property
+    def launch(self) -> global___Launch:
+        """The same inputs by name, and the checkpoint that it would resume from. An idle worker also gets
+        the part of the spec that decides the environment, without the secrets' values.
+        """
+
     def __init__(
         self,
         *,
         job_id: builtins.int = ...,
         inputs: collections.abc.Iterable[gpuq_sdk.v1.job_pb2.Snapshot] | None = ...,
+        launch: global___Launch | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "job_id", b"job_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["launch", b"launch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "job_id", b"job_id", "launch", b"launch"]) -> None: ...
 
 global___NextJob = NextJob
 

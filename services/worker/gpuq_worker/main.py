@@ -47,7 +47,10 @@ _LATER_FLAGS = ("log_debug", "ignore_occupied")
 @setting("--approval-timeout", type=DURATION, default="60s", help="Then it counts as rejected.")
 @setting("--allow-user", multiple=True, help="Run only this user's jobs; may be repeated.")
 @setting(
-    "--cache-size", type=SIZE, default="0", help="For inputs and environments; 0: half the disk."
+    "--cache-size",
+    type=SIZE,
+    default="0",
+    help="For inputs, saves, environments; 0: half the disk.",
 )
 @setting(
     "--exit-when-idle", type=DURATION, default="0", help="Exit after this long idle; 0: never."

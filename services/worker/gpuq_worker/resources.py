@@ -13,9 +13,11 @@ from gpuq_sdk.snapshot.codec import LinkMeter
 from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_worker.node.cache import Cache
+from gpuq_worker.node.downloads import Downloads
 from gpuq_worker.node.folders import Folders
 from gpuq_worker.node.health import Health
 from gpuq_worker.node.python.node_python import NodePython
+from gpuq_worker.node.save_cache import SaveCache
 from gpuq_worker.node.state_folder import Node
 from gpuq_worker.runtime.keeper_client import KeeperClient
 
@@ -33,8 +35,12 @@ class Resources:
     name: str
     node: Node
     attempts: Path
+    ahead: Path
+    """Holds the folders in which environments are built ahead of an attempt."""
     folders: Folders
     cache: Cache
+    saves: SaveCache
+    downloads: Downloads
     keeper: KeeperClient
     health: Health
     connection: Connection
@@ -43,6 +49,8 @@ class Resources:
     python: NodePython
     job_env: dict[str, str]
     report: Reporter
+    stop_warming: Callable[[], None]
+    """Ends any environment's build that runs ahead of its job, since an attempt needs the keeper."""
     link: LinkMeter = field(default_factory=LinkMeter)
     features: frozenset[str] = frozenset()
     """The features that the coordinator has."""

@@ -25,17 +25,20 @@ from gpuq_sdk.v1.fleet_pb2 import Gpu, Join, Readings, WorkerInfo
 from gpuq_sdk.v1.job_pb2 import OUTCOME_INTERRUPTED
 from gpuq_worker.agent.stream import Stream
 from gpuq_worker.attempt.driver import Attempt
+from gpuq_worker.attempt.warming import Warmer
 from gpuq_worker.keeper.clock import now
-from gpuq_worker.node.cache import Cache
+from gpuq_worker.node.cache import SAVED, Cache
+from gpuq_worker.node.downloads import Downloads
 from gpuq_worker.node.folders import Folders
 from gpuq_worker.node.gpu import model_class
 from gpuq_worker.node.health import Health
 from gpuq_worker.node.python.interpreter import inherited
 from gpuq_worker.node.python.node_python import NodePython
+from gpuq_worker.node.save_cache import SaveCache
 from gpuq_worker.node.state_folder import Node, ram_bytes
-from gpuq_worker.prepare.inputs import Prefetcher
 from gpuq_worker.resources import Resources
 from gpuq_worker.runtime.keeper_client import KeeperClient
+from gpuq_worker.threads import blocking
 
 log = logging.getLogger(__name__)
 
@@ -78,13 +81,16 @@ class Agent:
         self._join_digest = hashlib.sha256(join.ca + join.token.encode()).hexdigest()
         has_joined = _read_if_present(self._joined_file) == self._join_digest
         self._stream = Stream(join, route, self, self._cluster_id if has_joined else "")
-        folders = Folders(node)
+        folders, cache = Folders(node), Cache(node, settings.cache_size)
         self._resources = Resources(
             name=settings.name,
             node=node,
             attempts=self._folder / "attempts",
+            ahead=self._folder / "ahead",
             folders=folders,
-            cache=Cache(node, settings.cache_size),
+            cache=cache,
+            saves=SaveCache(node, cache),
+            downloads=Downloads(node),
             keeper=KeeperClient(node.root, node.run_dir),
             health=Health(
                 node,
@@ -98,18 +104,21 @@ class Agent:
             python=NodePython(settings.python, self._folder / "python", folders.discard),
             job_env=inherited(),
             report=self._on_change,
+            stop_warming=lambda: self._warmer.stop_installers(),
         )
         self._resources.attempts.mkdir(exist_ok=True)
-        self._prefetcher = Prefetcher(self._resources)
+        folders.discard(self._resources.ahead)
         self._process_id = secrets.token_hex(8)
         self._attempts: dict[tuple[int, int], Attempt] = {}
         self._reserved: set[int] = set()
         """Jobs that have this GPU without running here: in review, or led by a neighbour."""
         self._revision = self._sequence = self._cache_count = 0
         self._cached: list[bytes] = []
+        self._reclaimable = 0
         self._busy_at = now()
         self._leaving = asyncio.Event()
         self._group = asyncio.TaskGroup()
+        self._warmer: Warmer = Warmer(self._resources, self._group.create_task)
 
     async def run(self) -> None:
         loop, resources = asyncio.get_running_loop(), self._resources
@@ -130,7 +139,7 @@ class Agent:
                 resources.health.watch_store,
                 resources.folders.run,
             )
-            for chore in (*chores, self._prefetcher.run, self._do_chores):
+            for chore in (*chores, self._watch_cache, self._do_chores):
                 group.create_task(chore())
             await self._stay(group.create_task(self._converse()))
             await asyncio.wait(
@@ -179,8 +188,9 @@ class Agent:
 
     def report(self) -> wire.Report:
         self._sequence += 1
-        if (count := self._resources.cache.handed_out) != self._cache_count:
-            self._cached, self._cache_count = self._resources.cache.inputs()[:MAX_CACHED], count
+        if (count := self._resources.cache.changes) != self._cache_count:
+            self._cache_count = count
+            self._note_cached(self._resources.cache.digests()[:MAX_CACHED])
         return wire.Report(
             sequence=self._sequence,
             attempts=[attempt.report() for attempt in self._held()],
@@ -191,7 +201,9 @@ class Agent:
         )
 
     def readings(self) -> Readings:
-        return self._resources.health.readings()
+        readings = self._resources.health.readings()
+        readings.disk_reclaimable_bytes = self._reclaimable
+        return readings
 
     def on_welcome(self, welcome: wire.Welcome) -> None:
         self._resources.features = frozenset(welcome.features)
@@ -236,7 +248,7 @@ class Agent:
                         extra={"job": key[0], "attempt": key[1]},
                     )
         self._reserved = reserved
-        self._prefetcher.want(message.next)
+        self._warmer.want(message.next, {job_id for job_id, _ in wanted})
         self._note_use()
 
     def on_acknowledged(self, sent_at: float) -> None:
@@ -244,16 +256,23 @@ class Agent:
         for attempt in self._held():
             attempt.note_acknowledgement()
 
+    def _note_cached(self, digests: list[bytes]) -> None:
+        self._cached, self._reclaimable = digests, self._resources.cache.size_of(f"{SAVED}*")
+
     def _held(self) -> list[Attempt]:
         return [attempt for attempt in self._attempts.values() if not attempt.gone]
 
     def _hold(self, attempt: Attempt, after: Attempt | None = None) -> None:
         key = attempt.fence.job_id, attempt.fence.generation
 
+        earlier = [a for k, a in self._attempts.items() if k[0] == key[0] and a.is_dropped]
+
         async def live() -> None:
             # The earlier attempt has the same folder, which must be gone first.
             if after is not None:
                 await after.removed.wait()
+            for each in earlier:
+                await each.files_cached.wait()
             await attempt.live()
             if self._attempts[key] is attempt:
                 del self._attempts[key]
@@ -310,8 +329,22 @@ class Agent:
                 return
             await asyncio.wait([stream], timeout=0.1)
 
+    async def _watch_cache(self) -> None:
+        """Frees disk space for the running job, and reports what the node's cache holds."""
+        cache, node = self._resources.cache, self._resources.node
+        while True:
+            with suppress(OSError):
+                if node.disk_free() < cache.margin:
+                    await blocking(cache.give_way, cache.margin)
+                    if any(attempt.uses_gpu for attempt in self._held()):
+                        await blocking(cache.give_way, cache.margin // 4, "*")
+                if (cached := cache.digests()[:MAX_CACHED]) != self._cached:
+                    self._note_cached(cached)
+                    self._stream.report(urgent=False)
+            await asyncio.sleep(CHORE_SECONDS)
+
     async def _do_chores(self) -> None:
-        resources, published = self._resources, None
+        published = None
         while True:
             idle = not (self._held() or self._reserved)
             if not idle:
@@ -329,9 +362,6 @@ class Agent:
                     (self._folder / "status.new").write_text(json.dumps(status))
                     (self._folder / "status.new").rename(self._folder / "status")
                     published = status
-            if (cached := resources.cache.inputs()[:MAX_CACHED]) != self._cached:
-                self._cached = cached
-                self._stream.report(urgent=False)
             await asyncio.sleep(CHORE_SECONDS if self._stream.connected else CHORE_SECONDS / 10)
 
 

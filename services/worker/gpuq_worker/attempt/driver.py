@@ -18,6 +18,7 @@ from gpuq_worker.attempt.runner import Hooks, Runner, Task
 from gpuq_worker.attempt.saving import Saving
 from gpuq_worker.attempt.states import Effect
 from gpuq_worker.attempt.store_trouble import StoreTrouble
+from gpuq_worker.node import pieces
 from gpuq_worker.prepare import launch as launches
 from gpuq_worker.prepare import steps
 from gpuq_worker.prepare.workspace import Workspace
@@ -47,6 +48,8 @@ class Attempt:
         self.state: states.State = states.Preparing() if launch else states.Storing()
         self.removed = asyncio.Event()
         """Set once its folder is gone."""
+        self.files_cached = asyncio.Event()
+        """Set once a later attempt of the job can find this one's saved files in the cache."""
         self.store_trouble = StoreTrouble("its saves are not being stored", self._on_store_trouble)
         self._log_trouble = StoreTrouble("its log is not being stored", self._on_store_trouble)
         self._group, self._killed = asyncio.TaskGroup(), asyncio.Event()
@@ -68,7 +71,7 @@ class Attempt:
         self._saving = Saving(self._workspace, self._uploads)
         self._sending: asyncio.Task[None] | None = None
         self._uploading: asyncio.Task[None] | None = None
-        self._is_new = launch is not None
+        self._is_new, self._record_is_saved = launch is not None, True
         if self._is_new:
             self._record = journal.new(resources.node.boot_id)
         else:
@@ -82,6 +85,10 @@ class Attempt:
     @property
     def gone(self) -> bool:
         return isinstance(self.state, states.Gone)
+
+    @property
+    def is_dropped(self) -> bool:
+        return self._killed.is_set()
 
     @property
     def uses_gpu(self) -> bool:
@@ -131,6 +138,7 @@ class Attempt:
             await self._killed.wait()
             await self._runner.wait_until_gone()
             self._handle(states.Cleared())
+            await self._cache_files()
         finally:
             self._stop_transfers()
             work.cancel()
@@ -189,6 +197,8 @@ class Attempt:
             record.stored = True
             return
 
+        if preparation.is_slow:
+            self._group.create_task(blocking(self._downloads.end_downloads))
         command = launches.job_command(self._workspace)
         log.info("%s starts", self)
         exit = await self._runner.run(command, self._job_hooks())
@@ -250,6 +260,10 @@ class Attempt:
             self._send_log()
         if not record.stored:
             await self._store_result()
+        # This comes before the ending is reported, since the next attempt or job may start at once.
+        # A restarted worker that found an outdated record would store the result again, without them.
+        if self._record_is_saved:
+            await self._cache_files()
         if self._sending is not None:
             # A job that must run again does not wait long for its log.
             hurried = record.ending.outcome == pb.OUTCOME_LOST
@@ -280,6 +294,13 @@ class Attempt:
         record.stored = True
         self._save_record()
 
+    async def _cache_files(self) -> None:
+        workspace = self._workspace
+        if (workspace.folder / pieces.INDEX).exists():
+            keep = self._resources.saves.keep_files
+            await blocking(keep, self.fence.job_id, workspace.folder, workspace.work)
+        self.files_cached.set()
+
     def _stop_transfers(self) -> None:
         for remote in (self._downloads, self._uploads, self._log_uploads):
             remote.stop.set()
@@ -296,7 +317,9 @@ class Attempt:
     def _save_record(self) -> None:
         try:
             journal.save(self._record, self._workspace.folder)
+            self._record_is_saved = True
         except OSError as error:
+            self._record_is_saved = False
             log.warning("the ending of %s will not survive a restart: %s", self, error.strerror)
 
     def _release_cache(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -9,25 +10,59 @@ from functools import partial
 from gpuq_sdk import features
 from gpuq_sdk.errors import FencedError, GpuqError
 from gpuq_sdk.snapshot.remote import Remote, StoppedError
+from gpuq_sdk.units import format_size
 from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 from gpuq_worker.attempt import endings
 from gpuq_worker.attempt.runner import Hooks, Runner
 from gpuq_worker.attempt.saving import Saving
+from gpuq_worker.keeper.clock import now
 from gpuq_worker.prepare import launch as launches
 from gpuq_worker.prepare import restore, steps
-from gpuq_worker.prepare.workspace import Workspace
+from gpuq_worker.prepare.steps import Step
+from gpuq_worker.prepare.workspace import RunCommand, Workspace
 from gpuq_worker.runtime.process import Command
 from gpuq_worker.threads import blocking
 
+log = logging.getLogger(__name__)
+
 ALIVE_SECONDS = 0.2
+LANES = 4
 
 
 class NotStarted(Exception):
     """The attempt ends before the job's own command has started."""
 
     def __init__(self, ending: Ending) -> None:
+        super().__init__(ending.message or "it was stopped")
         self.ending = ending
+
+
+def installer_of(runner: Runner) -> RunCommand:
+    """Returns the function with which a step's thread runs an installer on this event loop."""
+    loop = asyncio.get_running_loop()
+
+    async def run(command: Command) -> bool:
+        exit = await runner.run(command, Hooks())
+        if exit.asked or exit.cause or exit.errno:
+            raise NotStarted(endings.before_start(await runner.ending_of(exit, command)))
+        return exit.status == 0
+
+    def run_from_thread(command: Command, alive: Callable[[], None]) -> bool:
+        running = asyncio.run_coroutine_threadsafe(run(command), loop)
+        while not concurrent.futures.wait([running], ALIVE_SECONDS).done:
+            # The runner stops the installer. Keep waiting, since the folder must outlast that
+            # process.
+            with suppress(StoppedError):
+                alive()
+        return running.result()
+
+    return run_from_thread
+
+
+def in_lanes(downloads: list[Step]) -> list[list[Step]]:
+    """Deals the steps out to a few sequences, so that a job with many inputs needs few threads."""
+    return [downloads[first::LANES] for first in range(min(len(downloads), LANES))]
 
 
 class Preparation:
@@ -37,7 +72,7 @@ class Preparation:
         self, workspace: Workspace, runner: Runner, saving: Saving, downloads: Remote
     ) -> None:
         self._workspace, self._runner, self._saving = workspace, runner, saving
-        self._downloads, self._loop = downloads, asyncio.get_running_loop()
+        self._downloads, self._run_installer = downloads, installer_of(runner)
         self.is_slow = steps.is_slow(workspace.launch) or bool(workspace.spec.setup)
         """Whether it downloads, installs or runs something, and does not only write a script."""
 
@@ -60,9 +95,20 @@ class Preparation:
             ) from None
 
     async def _take_steps(self) -> None:
-        workspace = self._workspace
-        for step in steps.plan(workspace.launch, self._run_installer):
-            await self._take(partial(step, workspace))
+        workspace, began = self._workspace, now()
+        await self._take(partial(steps.make_folder, workspace))
+        download_seconds = await self._take_side_by_side()
+        await self._take_in_turn(steps.last_steps(workspace.launch, self._run_installer))
+        if self.is_slow:
+            log.info(
+                "job %d, attempt %d was prepared in %.2f s; its checkpoint and inputs took %.2f s, "
+                "and %s was downloaded",
+                workspace.fence.job_id,
+                workspace.fence.generation,
+                now() - began,
+                download_seconds,
+                format_size(sum(workspace.downloaded)),
+            )
         setup_first = bool(workspace.restored and workspace.restored.waiting)
         if setup_first:
             await self._run_setup()
@@ -74,29 +120,42 @@ class Preparation:
         may_keep_models = features.SAVED_PATHS in workspace.resources.features
         await self._take(partial(self._saving.start, may_keep_models))
 
-    async def _take(self, step: Callable[[], None]) -> None:
+    async def _take(self, step: Callable[[], object]) -> None:
         self._downloads.check()
         if self.is_slow:
             await blocking(step)
         else:
             step()  # Handing it to a thread would take longer than the step.
 
-    def _run_installer(self, command: Command, alive: Callable[[], None]) -> bool:
-        """Called from the preparation's thread. Returns whether the installer succeeded."""
+    async def _take_in_turn(self, sequence: list[Step]) -> None:
+        for step in sequence:
+            await self._take(partial(step, self._workspace))
 
-        async def run() -> bool:
-            exit = await self._runner.run(command, Hooks())
-            if exit.asked or exit.cause or exit.errno:
-                raise NotStarted(endings.before_start(await self._runner.ending_of(exit, command)))
-            return exit.status == 0
+    async def _take_side_by_side(self) -> float:
+        """Takes the slow steps, and returns how long the downloads took. One failure ends them all."""
+        launch, began, ends = self._workspace.launch, now(), [0.0]
+        code = steps.code_and_dependencies(launch, self._run_installer)
+        if not (downloads := steps.downloads(launch)):
+            await self._take_in_turn(code)
+            return 0
+        errors: list[Exception] = []
 
-        running = asyncio.run_coroutine_threadsafe(run(), self._loop)
-        while not concurrent.futures.wait([running], ALIVE_SECONDS).done:
-            # The runner stops the installer. Keep waiting, since the folder must outlast that
-            # process.
-            with suppress(StoppedError):
-                alive()
-        return running.result()
+        async def take(sequence: list[Step]) -> None:
+            try:
+                await self._take_in_turn(sequence)
+            except Exception as error:
+                errors.append(error)
+                self._downloads.stop.set()
+                self._runner.kill()
+            if sequence is not code:
+                ends.append(now() - began)
+
+        async with asyncio.TaskGroup() as group:
+            for sequence in (code, *in_lanes(downloads)):
+                group.create_task(take(sequence))
+        if errors:
+            raise errors[0]
+        return max(ends)
 
     async def _run_setup(self) -> None:
         command = launches.setup_command(self._workspace)

@@ -101,6 +101,10 @@ class Runner:
 
     async def run(self, command: Command, hooks: Hooks) -> Exit:
         keeper = self._resources.keeper
+        if self._killed:  # Another command may have the keeper for hours.
+            return Exit(asked=True)
+        if not self._workspace.is_ahead:
+            self._resources.stop_warming()
         async with keeper.turn:
             # Wait for a heartbeat to renew the deadline, or a short --lost-after could pass before
             # the job has started.
@@ -144,13 +148,15 @@ class Runner:
 
     def _base_order(self, stop_signal: int) -> Order:
         workspace = self._workspace
-        gpus = [f"gpu-{gpu.uuid}" for gpu in workspace.launch.gpus]
+        gpus = [f"gpu-{gpu.uuid}" for gpu in workspace.launch.gpus] or [
+            f"cpu-{self._resources.name}"
+        ]
         return Order(
             secrets=list(workspace.secrets),
             log=str(workspace.log),
             prepared=str(workspace.work),
             folder=str(workspace.job_dir),
-            locks=[f"job-{workspace.fence.job_id}", *(gpus or [f"cpu-{self._resources.name}"])],
+            locks=[f"job-{workspace.job_dir.name}", *([] if workspace.is_ahead else gpus)],
             rank=self._assigned_revision,
             grace=self.spec.grace_seconds,
             stop_signal=stop_signal,

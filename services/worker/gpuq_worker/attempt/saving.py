@@ -27,7 +27,9 @@ class Saving:
 
     def __init__(self, workspace: Workspace, uploads: Remote) -> None:
         self._workspace = workspace
-        self._uploader = Uploader(workspace.scope, uploads, workspace.work, workspace.job_dir)
+        self._uploader = Uploader(
+            workspace.scope, uploads, workspace.work, workspace.job_dir, workspace.resources.saves
+        )
         self._resumption = Resumption(workspace.fence.job_id, 0, workspace.tell)
         self._started = self._ended = False
         self.has_newer_save = False

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from gpuq_sdk.errors import FencedError, GpuqError
@@ -30,7 +31,7 @@ from gpuq_worker.checkpoint.uploader import AbandonedError, Uploader
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.keeper.run import Exit
 from gpuq_worker.resources import Resources
-from gpuq_worker.threads import blocking
+from gpuq_worker.threads import blocking, yielding
 
 log = logging.getLogger(__name__)
 
@@ -162,6 +163,7 @@ class Checkpointer:
         """Before an interruption: lets a save in progress finish, and captures it."""
         began = now()
         async with self._turn:
+            self._parts()[1].is_urgent = True
             await blocking(self._survey)
         while self._every and isinstance(await self._look(capture=True), Blocked):
             watch, _ = self._parts()
@@ -176,7 +178,8 @@ class Checkpointer:
         while (staged := await self._queue.get()) is not None:
             try:
                 start, no_progress = self._resumption.start, not self.has_progressed(staged.tree)
-                await blocking(self._uploader.store_checkpoint, staged, start, no_progress)
+                store = partial(self._uploader.store_checkpoint, staged, start, no_progress)
+                await blocking(store if self._parts()[1].is_urgent else partial(yielding, store))
                 if self._uploader.parent is not None:
                     self._parts()[1].repack = await blocking(
                         wasteful_files, self._uploader.parent.manifest

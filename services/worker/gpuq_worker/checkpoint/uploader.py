@@ -6,13 +6,16 @@ from pathlib import Path
 from gpuq_sdk.errors import GpuqError, StateError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot import tree as trees
+from gpuq_sdk.snapshot.layout import home_of
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.snapshot.tree import Tree
 from gpuq_sdk.snapshot.writer import Stored
-from gpuq_sdk.v1.manifest_pb2 import Manifest
+from gpuq_sdk.v1.manifest_pb2 import Entry, Manifest
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 from gpuq_sdk.v1.worker_service_pb2 import StartingPoint
 from gpuq_worker.checkpoint.capture.staging import Staged
+from gpuq_worker.node import pieces
+from gpuq_worker.node.save_cache import SaveCache
 
 
 class AbandonedError(GpuqError):
@@ -22,10 +25,12 @@ class AbandonedError(GpuqError):
 class Uploader:
     """The uploads of one attempt. Its methods block, and only one may run at a time."""
 
-    def __init__(self, scope: Scope, remote: Remote, work: Path, job_folder: Path) -> None:
+    def __init__(
+        self, scope: Scope, remote: Remote, work: Path, job_folder: Path, saves: SaveCache
+    ) -> None:
         """`work` is where the job's files lie now, and `job_folder` where they do while it runs."""
         self._scope, self._remote, self._job_folder = scope, remote, job_folder
-        self._work, self._abandoned = work, False
+        self._work, self._saves, self._abandoned = work, saves, False
         self._descriptor: int | None = None
         self.parent: Stored | None = None
         """The last checkpoint that was stored or restored, whose chunks the next can reuse."""
@@ -72,6 +77,8 @@ class Uploader:
                 start=start,
                 no_progress=no_progress,
             )
+            self._index(stored)
+            self._cache_capture(staged, stored)
             self.parent = stored
         finally:
             remove_tree(staged.folder)
@@ -93,6 +100,30 @@ class Uploader:
             start=start,
             no_progress=no_progress,
         )
+        self._index(stored)
+        if resumable and stored.snapshot.bytes >= pieces.MIN_BYTES:
+            self._saves.forget(self._scope.fence.job_id)
+
+    def _index(self, stored: Stored) -> None:
+        """Records which pieces the job's files hold, for later attempts and jobs on this node."""
+        if stored.snapshot.bytes >= pieces.MIN_BYTES:
+            entries = stored.manifest.entries
+            files = (Entry(path=home_of(e), size=e.size, pieces=e.pieces) for e in entries)
+            pieces.write_index(self._work.parent, stored.snapshot.digest, files)
+
+    def _cache_capture(self, staged: Staged, stored: Stored) -> None:
+        """Keeps the staged copies of a job that overwrites or deletes its saves.
+
+        Such a job may die after it has spoiled the files of its last checkpoint. For a job whose
+        saves only add files, the index of those files is enough.
+        """
+        job_id, copied = self._scope.fence.job_id, sum(each.size for each in staged.copies.values())
+        if staged.logs_only or copied < pieces.MIN_BYTES:
+            return
+        self._saves.forget(job_id)
+        if self.parent is None or stored.snapshot.bytes - self.parent.snapshot.bytes < copied / 2:
+            files = staged.describe(stored.manifest)
+            self._saves.keep_capture(job_id, stored.snapshot.digest, staged.folder, files)
 
     def _layout(self, tree: Tree) -> Manifest:
         return Manifest(

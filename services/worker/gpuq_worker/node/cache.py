@@ -1,8 +1,10 @@
-"""A node's inputs and environments, which are built once for all its workers.
+"""A node's cache, which all its workers share: inputs, environments, and jobs' saved files.
 
-Each entry is a folder KEY.RANDOM. Its file `seal` holds a hash of every file's inode and times. The
-files are read-only, but a job that runs as root can still change them. The hash then differs, and
-the entry is never handed out again.
+Each entry is a folder KEY.RANDOM. An input or an environment is built once. Its file `seal` holds a
+hash of every file's inode and times. The files are read-only, but a job that runs as root can still
+change them. The hash then differs, and the entry is never handed out again.
+
+Saved files are never handed out whole, so their seal is empty; see save_cache.py.
 """
 
 import ctypes
@@ -20,10 +22,12 @@ from blake3 import blake3
 
 from gpuq_sdk.files import try_lock, write_private
 from gpuq_sdk.snapshot import tree as trees
-from gpuq_sdk.units import format_size
+from gpuq_sdk.units import GIB, format_size
 from gpuq_worker.node.state_folder import DISK_RESERVE, Node
 
 INPUT = "input-"
+SAVED = "saved-"
+MAX_SAVED_ENTRIES = 32
 DOWNLOADS = "downloads.0"
 # A builder that shows no sign of life for this long is frozen, and is no longer waited for.
 STALL_SECONDS = 30
@@ -37,17 +41,29 @@ class Cache:
     def __init__(self, node: Node, limit: int) -> None:
         self._node, self._folder = node, node.cache
         self._built = 0
-        self.handed_out = 0
-        """How many entries get() has returned. When it changes, the agent lists the inputs again."""
-        self._limit = limit or shutil.disk_usage(node.root).total // 2
+        self.changes = 0
+        """It rises when an entry is handed out or sealed, and the agent then lists the digests again."""
+        disk = shutil.disk_usage(node.root).total
+        self.limit = limit or disk // 2
+        self.margin = min(4 * GIB, disk // 10)
+        """Saved files are evicted to keep this much of the disk free."""
 
-    def inputs(self) -> list[bytes]:
-        """The digests of the cached inputs, most recently used first."""
+    def digests(self) -> list[bytes]:
+        """The digests of the cached snapshots, most recently used first."""
         used = {}
-        for seal in self._folder.glob(f"{INPUT}*/seal"):
-            with suppress(FileNotFoundError):
-                used[bytes.fromhex(seal.parent.stem.removeprefix(INPUT))] = seal.stat().st_mtime
+        for seal in self._folder.glob("*/seal"):
+            if seal.parent.name.startswith((INPUT, SAVED)):
+                with suppress(FileNotFoundError):
+                    used[bytes.fromhex(seal.parent.stem.rpartition("-")[2])] = seal.stat().st_mtime
         return sorted(used, key=used.__getitem__, reverse=True)
+
+    def entries(self, pattern: str = "*") -> list[Path]:
+        """The entries whose keys match a glob pattern, most recently used first."""
+        found = (entry for entry in self._folder.glob(f"{pattern}.*") if entry.is_dir())
+        return sorted(found, key=_last_use, reverse=True)
+
+    def size_of(self, pattern: str) -> int:
+        return sum(map(_size, self.entries(pattern)))
 
     def get(
         self, key: str, size: int, build: Build, check: Callable[[], None], uses: ExitStack
@@ -58,7 +74,7 @@ class Cache:
         `check` is called during the wait and the build, and may raise an error to call them off.
         """
         folder = self.find(key, uses) or self._build_once(key, size, build, check, uses)
-        self.handed_out += 1
+        self.changes += 1
         return folder
 
     @contextmanager
@@ -77,31 +93,65 @@ class Cache:
                 yield entry / "data"
             finally:
                 if self._built != built_before:  # Only a build downloads much.
-                    with suppress(OSError):
-                        (entry / "size").write_text(str(_disk_use(entry)))
+                    self.recount(entry)
 
-    def _build_once(
-        self, key: str, size: int, build: Build, check: Callable[[], None], uses: ExitStack
-    ) -> Path:
+    @contextmanager
+    def building(self, key: str, check: Callable[[], None]) -> Iterator[Callable[[], None]]:
+        """Waits until nobody else builds this key, and yields the callback that a Build needs."""
         lock_file = self._folder / f"{key}.lock"
-        with ExitStack() as building:
+        with ExitStack() as turn:
             give_up_at = time.time() + STALL_SECONDS
             while (lock := try_lock(lock_file)) is None and not _has_stalled(lock_file, give_up_at):
                 check()
-                time.sleep(0.05)
+                time.sleep(0.02)
             if lock is not None:
-                building.callback(os.close, lock)
+                turn.callback(os.close, lock)
+                turn.callback(lock_file.unlink, missing_ok=True)
 
             def alive() -> None:
                 check()
                 lock_file.touch()
 
             alive()
-            # If this build breaks off, its entry is freed before the lock, so the next builder can resume it.
-            with ExitStack() as claim:
-                folder = self.find(key, claim) or self._build(key, size, build, alive, claim)
-                uses.push(claim.pop_all())
-                return folder
+            yield alive
+
+    def _build_once(
+        self, key: str, size: int, build: Build, check: Callable[[], None], uses: ExitStack
+    ) -> Path:
+        # If this build breaks off, its entry is freed before the lock, so the next builder can resume it.
+        with self.building(key, check) as alive, ExitStack() as claim:
+            folder = self.find(key, claim) or self._build(key, size, build, alive, claim)
+            uses.push(claim.pop_all())
+            return folder
+
+    def create(self, key: str, uses: ExitStack) -> Path:
+        """Returns a new entry with an empty folder `data`. It is not evicted until `uses` closes."""
+        while True:
+            entry = self._folder / f"{key}.{secrets.token_hex(4)}"
+            with suppress(FileNotFoundError):  # Evicted before it was claimed.
+                entry.mkdir()
+                if self._claim(entry, uses):
+                    (entry / "data").mkdir()
+                    return entry
+
+    def recount(self, entry: Path) -> None:
+        """Records an entry's size after its files have changed."""
+        with suppress(OSError):
+            (entry / "size").write_text(str(_disk_use(entry)))
+
+    def seal_saved(self, entry: Path) -> None:
+        """Marks an entry of saved files as complete, so that its digest is reported."""
+        self.recount(entry)
+        (entry / "seal").touch()
+        self.changes += 1
+
+    def give_way(self, free: int, pattern: str = f"{SAVED}*") -> None:
+        """Evicts the least recently used of these entries until so many bytes of the disk are free."""
+        if self._node.disk_free() < free:
+            self._node.empty_trash()
+            for entry in reversed(self.entries(pattern)):
+                if self._node.disk_free() < free:
+                    self._evict(entry)
 
     def make_room(self, size: int, cached: bool = False) -> None:
         """Raises ENOSPC unless `size` more bytes fit on the disk, after evictions if need be.
@@ -121,10 +171,12 @@ class Cache:
 
         An entry that is in use stays. With `cached`, the new bytes count towards the cache's limit.
         """
+        for entry in self.entries(f"{SAVED}*")[MAX_SAVED_ENTRIES:]:
+            self.discard(entry)
         entries = sorted((_last_use(e), _size(e), e) for e in self._folder.iterdir() if e.is_dir())
         total = sum(size for _, size, _ in entries) + (incoming if cached else 0)
         for _, size, entry in entries:
-            fits = total <= self._limit and self._node.disk_free() >= incoming + DISK_RESERVE
+            fits = total <= self.limit and self._node.disk_free() >= incoming + DISK_RESERVE
             spoiled = (entry / "spoiled").exists()
             if (spoiled or not fits) and self._evict(entry):
                 total -= size
@@ -182,13 +234,7 @@ class Cache:
                     is_unfinished = os.stat(entry / "data").st_mode & stat.S_IWUSR
                     if is_unfinished and self._claim(entry, uses):
                         return entry, trees.scan(os.fsencode(entry / "data")).size
-        while True:
-            entry = self._folder / f"{key}.{secrets.token_hex(4)}"
-            with suppress(FileNotFoundError):  # Evicted before it was claimed.
-                entry.mkdir()
-                if self._claim(entry, uses):
-                    (entry / "data").mkdir()
-                    return entry, 0
+        return self.create(key, uses), 0
 
     @staticmethod
     def _claim(entry: Path, uses: ExitStack) -> bool:
@@ -197,20 +243,27 @@ class Cache:
         uses.callback(os.close, lock)
         return entry.exists()
 
+    def discard(self, entry: Path) -> bool:
+        """Moves an entry to the trash, unless it is in use. Returns whether it did."""
+        with ExitStack() as alone, suppress(FileNotFoundError):
+            if claim_alone(entry, alone):
+                entry.rename(self._node.trash / entry.name)
+                return True
+        return False
+
     def _evict(self, entry: Path) -> bool:
-        doomed = self._node.trash / entry.name
-        try:
-            if (lock := try_lock(entry / "use")) is None:
-                return False
-            try:
-                entry.rename(doomed)
-            finally:
-                os.close(lock)
-        except FileNotFoundError:
-            return False
-        (self._folder / f"{entry.stem}.lock").unlink(missing_ok=True)
-        self._node.empty_trash()
-        return True
+        if is_evicted := self.discard(entry):
+            self._node.empty_trash()
+        return is_evicted
+
+
+def claim_alone(entry: Path, uses: ExitStack) -> bool:
+    """Keeps everyone else from using or evicting an entry. Returns False if it is in use, or gone."""
+    with suppress(FileNotFoundError):
+        if (lock := try_lock(entry / "use")) is not None:
+            uses.callback(os.close, lock)
+            return True
+    return False
 
 
 def _fingerprint(folder: Path) -> str:

@@ -1,48 +1,43 @@
 """Restores a checkpoint over a job's workdir.
 
-It is downloaded and verified in a folder of its own, and only then moved in. So a damaged
-checkpoint leaves the workdir whole for the one before it.
+It is downloaded and verified in the node's cache, and only then moved in. So a damaged checkpoint
+leaves the workdir whole for the one before it.
 """
 
 import os
 import stat
 import time
-from pathlib import Path
+from contextlib import ExitStack
 
 from gpuq_sdk.errors import DamagedError, GpuqError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot import layout
 from gpuq_sdk.snapshot.manifest import ancestors
 from gpuq_sdk.snapshot.reader import Reader
-from gpuq_sdk.snapshot.restore import restore, size_on_disk
 from gpuq_sdk.snapshot.tree import Node, look_up
 from gpuq_sdk.snapshot.writer import Stored
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FOLDER, Entry, Manifest
 from gpuq_worker.checkpoint import saved_paths, saves
-from gpuq_worker.prepare.workspace import Restored, Workspace
-
-STAGING = "restoring"
+from gpuq_worker.node import pieces
+from gpuq_worker.prepare import inputs
+from gpuq_worker.prepare.workspace import Fetched, Restored, Workspace
 
 
 class RestoreError(GpuqError):
     """The job has checkpoints, and none of them is whole."""
 
 
-def restore_checkpoint(workspace: Workspace) -> None:
-    """Restores the newest undamaged checkpoint. An unreachable store is waited for."""
-    staging, last_damage = workspace.folder / STAGING, None
+def fetch_checkpoint(workspace: Workspace) -> None:
+    """Downloads the newest undamaged checkpoint. An unreachable store is waited for."""
+    last_damage = None
     for snapshot in workspace.launch.checkpoints:
-        staging.mkdir()
         try:
-            workspace.restored = _restore(workspace, snapshot, os.fsencode(staging))
+            workspace.fetched = _fetch(workspace, snapshot)
             return
         except DamagedError as damage:
             workspace.damaged.append(snapshot.id)
             last_damage = damage
-        finally:
-            if not (workspace.restored and workspace.restored.waiting):
-                remove_tree(staging)
     raise RestoreError(
         f"none of its checkpoints is whole ({last_damage}); mend the store and retry, or "
         f"run `gpuqctl retry --fresh {workspace.fence.job_id}`"
@@ -51,22 +46,48 @@ def restore_checkpoint(workspace: Workspace) -> None:
 
 def finish_restore(workspace: Workspace) -> None:
     """Moves the restored files that had to wait for --setup into the job's folder."""
-    if restored := workspace.restored:
-        staging = os.fsencode(workspace.folder / STAGING)
+    if fetched := workspace.fetched:
+        restored, staging = fetched.restored, os.fsencode(fetched.folder)
         _move_in(restored.waiting, staging, os.fsencode(workspace.work), restored)
         restored.waiting = []
-        remove_tree(staging)
+        fetched.claim.close()
 
 
-def _restore(workspace: Workspace, snapshot: Snapshot, staging: bytes) -> Restored:
+def _fetch(workspace: Workspace, snapshot: Snapshot) -> Fetched:
+    if not snapshot.attempt and _is_worth_sharing(workspace, snapshot):
+        inputs.fetch(workspace, snapshot)
     reader = Reader(snapshot, workspace.remote.download(workspace.scope, snapshot.id))
-    manifest, work = reader.manifest, os.fsencode(workspace.work)
-    _move_times_into_the_past(manifest)
-    restored = Restored(Stored(snapshot, manifest))
-    entries = _wanted(workspace, manifest, restored)
-    workspace.resources.cache.make_room(size_on_disk(entries))
-    restore(reader, Path(os.fsdecode(staging)), entries)
+    _move_times_into_the_past(reader.manifest)
+    restored = Restored(Stored(snapshot, reader.manifest))
+    entries = _wanted(workspace, reader.manifest, restored)
+    claim = workspace.uses.enter_context(ExitStack())
+    folder = workspace.resources.saves.fetch(
+        workspace.fence.job_id,
+        snapshot.digest,
+        reader,
+        entries,
+        workspace.download,
+        workspace.check,
+        None if workspace.is_ahead else claim,
+    )
+    return Fetched(restored, entries, folder, claim)
 
+
+def _is_worth_sharing(workspace: Workspace, snapshot: Snapshot) -> bool:
+    """Whether to keep another job's checkpoint as an input, since more jobs may resume from it."""
+    cache, free = workspace.resources.cache, workspace.resources.node.disk_free()
+    return pieces.MIN_BYTES <= snapshot.bytes <= min(cache.limit, (free - cache.margin) // 2)
+
+
+def restore_checkpoint(workspace: Workspace) -> None:
+    """Moves the checkpoint that was fetched into the job's folder."""
+    if (fetched := workspace.fetched) is None:
+        return
+    restored, entries = fetched.restored, fetched.entries
+    snapshot, manifest = restored.stored.snapshot, restored.stored.manifest
+    workspace.restored, work = restored, os.fsencode(workspace.work)
+    if snapshot.bytes >= pieces.MIN_BYTES:
+        pieces.write_index(workspace.folder, snapshot.digest, entries)
     for path in manifest.deleted:
         if _lies_in_real_folders(work, path):
             remove_tree(os.path.join(work, path))
@@ -75,7 +96,9 @@ def _restore(workspace: Workspace, snapshot: Snapshot, staging: bytes) -> Restor
         # The models may lie in a folder that --setup makes, and `git clone` refuses one that exists.
         restored.waiting = [entry for entry in entries if not layout.is_in_output(entry.path)]
         entries = [entry for entry in entries if layout.is_in_output(entry.path)]
-    _move_in(entries, staging, work, restored)
+    _move_in(entries, os.fsencode(fetched.folder), work, restored)
+    if not restored.waiting:
+        fetched.claim.close()
     has_moved = manifest.job_folder not in (b"", os.fsencode(workspace.job_dir))
     if snapshot.attempt and has_moved and (restored.progress or restored.waiting):
         workspace.notes.append(
@@ -83,7 +106,6 @@ def _restore(workspace: Workspace, snapshot: Snapshot, staging: bytes) -> Restor
             f"{workspace.job_dir}, so absolute paths in its saves no longer hold; if that matters, "
             "give all nodes the same --state-dir"
         )
-    return restored
 
 
 def _move_times_into_the_past(manifest: Manifest) -> None:

@@ -1,59 +1,80 @@
-"""The steps that prepare an attempt, in order. Each is left out for a job that does not need it."""
+"""The steps that prepare an attempt. Each is left out for a job that does not need it.
+
+The slow steps fill the node's cache, and run side by side. The last steps then put the job's folder
+together from what they fetched. Warming takes only the slow steps.
+"""
 
 import os
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from gpuq_sdk.contract import WORKDIR
 from gpuq_sdk.errors import DamagedError
 from gpuq_sdk.files import remove_tree
-from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.worker_service_pb2 import Launch
 from gpuq_worker.prepare import inputs, restore
 from gpuq_worker.prepare.environments import project
 from gpuq_worker.prepare.workspace import RunCommand, Workspace
 
-Step = Callable[[Workspace], None]
+Step = Callable[[Workspace], object]
 
 
 def is_slow(launch: Launch) -> bool:
-    """Whether a step may wait for the network, in which case the steps must run in a thread."""
-    spec = launch.spec
-    return bool(launch.checkpoints or launch.inputs or spec.requirements or spec.requirements_file)
+    """Whether a step may wait for the network or the disk, so that the steps must run in threads."""
+    return bool(
+        launch.checkpoints or launch.inputs or has_environment(launch) or launch.spec.disk_bytes
+    )
 
 
-def plan(launch: Launch, run: RunCommand) -> list[Step]:
-    spec = launch.spec
-    has_environment = bool(spec.requirements or spec.requirements_file)
+def has_environment(launch: Launch) -> bool:
+    return bool(launch.spec.requirements or launch.spec.requirements_file)
+
+
+def downloads(launch: Launch) -> list[Step]:
+    """The steps that fetch the checkpoint and the inputs. They leave the job's folder alone."""
+    found: list[Step] = [restore.fetch_checkpoint] if launch.checkpoints else []
+    names = (name for name, snapshot in launch.inputs.items() if snapshot.id and name != WORKDIR)
+    return found + [partial(fetch_input, name=name) for name in names]
+
+
+def code_and_dependencies(launch: Launch, run: RunCommand) -> list[Step]:
+    """The steps that run one after another, beside the downloads."""
     needed: list[tuple[Step, bool]] = [
-        (_make_folder, True),
         (_copy_workdir, WORKDIR in launch.inputs),
-        (_write_script, spec.HasField("script")),
-        (restore.restore_checkpoint, bool(launch.checkpoints)),
-        (_link_inputs, bool(launch.inputs)),
-        (lambda workspace: workspace.remote.end_downloads(), is_slow(launch)),
-        (lambda workspace: project.install(workspace, run), has_environment),
-        (_use_nodes_python, not has_environment),
+        (_write_script, launch.spec.HasField("script")),
+        (partial(_build_base, run=run), has_environment(launch)),
     ]
     return [step for step, is_needed in needed if is_needed]
 
 
-def _make_folder(workspace: Workspace) -> None:
+def last_steps(launch: Launch, run: RunCommand) -> list[Step]:
+    needed: list[tuple[Step, bool]] = [
+        (restore.restore_checkpoint, bool(launch.checkpoints)),
+        (_link_inputs, bool(launch.inputs)),
+        (partial(project.install, run=run), has_environment(launch)),
+        (_use_nodes_python, not has_environment(launch)),
+        (_free_disk, bool(launch.spec.disk_bytes)),
+    ]
+    return [step for step, is_needed in needed if is_needed]
+
+
+def make_folder(workspace: Workspace) -> None:
     for folder in (
         workspace.folder,
         workspace.work,
         workspace.work / "input",
         workspace.work / "output",
     ):
-        folder.mkdir()
+        folder.mkdir(parents=True)
     for file in (workspace.log, workspace.save_lock):
         os.close(os.open(file, os.O_CREAT | os.O_WRONLY, 0o600))
 
 
 def _copy_workdir(workspace: Workspace) -> None:
     snapshot = workspace.launch.inputs[WORKDIR]
-    source = _cached_input(workspace, "workdir", snapshot)
+    source = fetch_input(workspace, WORKDIR)
     workspace.resources.cache.make_room(snapshot.bytes)
 
     def copy(old: str, new: str) -> None:
@@ -76,12 +97,20 @@ def _write_script(workspace: Workspace) -> None:
     file.chmod(0o755)
 
 
+def _build_base(workspace: Workspace, run: RunCommand) -> None:
+    if project.may_read_inputs(workspace):
+        _link_inputs(workspace)
+    project.build_base(workspace, run)
+
+
 def _link_inputs(workspace: Workspace) -> None:
     for name, snapshot in workspace.launch.inputs.items():
         place = workspace.work / "input" / name
-        if name != WORKDIR and snapshot.id:
-            place.symlink_to(_cached_input(workspace, name, snapshot))
-        elif name != WORKDIR:
+        if name == WORKDIR or os.path.lexists(place):
+            continue
+        if snapshot.id:
+            place.symlink_to(workspace.inputs.get(name) or fetch_input(workspace, name))
+        else:
             place.mkdir()
 
 
@@ -89,12 +118,19 @@ def _use_nodes_python(workspace: Workspace) -> None:
     workspace.environment = workspace.resources.python.lend(workspace.uses)
 
 
-def _cached_input(workspace: Workspace, name: str, snapshot: Snapshot) -> Path:
-    cache, remote = workspace.resources.cache, workspace.remote
+def _free_disk(workspace: Workspace) -> None:
+    """The scheduler has counted cached checkpoints and results as free space for --disk."""
+    workspace.resources.cache.give_way(workspace.spec.disk_bytes)
+
+
+def fetch_input(workspace: Workspace, name: str) -> Path:
+    snapshot = workspace.launch.inputs[name]
     try:
-        return inputs.fetch(cache, remote, workspace.scope, snapshot, workspace.uses)
+        workspace.inputs[name] = inputs.fetch(workspace, snapshot)
     except DamagedError as damage:
         workspace.damaged.append(snapshot.id)
+        what = "workdir" if name == WORKDIR else name
         raise DamagedError(
-            f"its input {name} is damaged in the store ({damage}); submit again"
+            f"its input {what} is damaged in the store ({damage}); submit again"
         ) from None
+    return workspace.inputs[name]

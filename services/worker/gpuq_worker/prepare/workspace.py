@@ -1,11 +1,16 @@
 """One attempt's places on the node, and what the steps of its preparation have found out."""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from gpuq_sdk.snapshot.remote import Remote
+from gpuq_sdk.contract import AHEAD
+from gpuq_sdk.project.requirements.model import Requirements
+from gpuq_sdk.snapshot.remote import Remote, StoppedError
+from gpuq_sdk.snapshot.restore import Restore
 from gpuq_sdk.snapshot.tree import Node
 from gpuq_sdk.snapshot.writer import Stored
 from gpuq_sdk.v1.manifest_pb2 import Entry
@@ -39,17 +44,50 @@ class Restored:
     save: Save | None = None
 
 
+@dataclass
+class Fetched:
+    """A checkpoint that has been downloaded and verified, and is not in the job's folder yet."""
+
+    restored: Restored
+    entries: list[Entry]
+    folder: Path
+    claim: ExitStack
+    """Keeps `folder` in the cache."""
+
+
+@dataclass
+class Base:
+    """The shared part of a job's environment, and the requirements that it was built from."""
+
+    prefix: Path
+    requirements: Requirements
+
+
 class Workspace:
     """The steps of the preparation fill this in, and the rest of the attempt reads it."""
 
     def __init__(self, resources: Resources, fence: Fence, launch: Launch, remote: Remote) -> None:
         self.resources, self.fence, self.launch, self.remote = resources, fence, launch, remote
         self.spec, self.scope = launch.spec, Scope(fence=fence)
+        self.is_ahead = fence.generation == AHEAD
+        """It belongs to no attempt, and serves only to fill the cache for a job that may come."""
         self.folder = resources.attempts / f"{fence.job_id}.{fence.generation}"
-        self.work, self.log = self.folder / "work", self.folder / "log"
-        self.save_lock = self.folder / "save.lock"
         self.job_dir = resources.node.jobs / str(fence.job_id)
         """Where the keeper puts `work` while a command runs."""
+        if self.is_ahead:
+            # The job itself may be running in its folder on this node.
+            self.folder = resources.ahead / os.urandom(8).hex()
+            self.job_dir = resources.node.jobs / f"ahead-{resources.name}"
+        self.work, self.log = self.folder / "work", self.folder / "log"
+        self.save_lock = self.folder / "save.lock"
+        self.handed_over = threading.Event()
+        """Ends the downloads once the chunks on their way have arrived, so that others can go on."""
+        self.downloaded: list[int] = []
+        """The bytes that each download took from the store."""
+        self.inputs: dict[str, Path] = {}
+        """Where the inputs lie in the cache."""
+        self.fetched: Fetched | None = None
+        self.base: Base | None = None
         self.uses = ExitStack()
         """Keeps the job's inputs and environment in the cache."""
         self.restored: Restored | None = None
@@ -59,6 +97,19 @@ class Workspace:
         self.damaged: list[str] = []
         self.notes: list[str] = []
         """The notes that the job's status is to show."""
+
+    def check(self) -> None:
+        """Raises StoppedError if no more should be downloaded."""
+        self.remote.check()
+        if self.handed_over.is_set():
+            raise StoppedError("the download was handed over")
+
+    def download(self, restore: Restore) -> None:
+        downloads = self.resources.downloads
+        try:
+            (downloads.run_ahead if self.is_ahead else downloads.run)(restore, self.check)
+        finally:
+            self.downloaded.append(restore.downloaded)
 
     def say(self, text: str) -> None:
         """Adds a line of gpuq's own to the job's log."""

@@ -15,13 +15,12 @@ from gpuq_cli.local.cluster import Cluster
 from gpuq_sdk import join as joins
 from gpuq_sdk.models import to_json
 from gpuq_sdk.snapshot.reader import Reader
-from gpuq_sdk.snapshot.restore import restore
 from gpuq_sdk.v1.fleet_service_pb2 import BackupPart
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from tests.fixtures.stored import PREFIX, outline
 from tests.rig import Rig, Servers, until
 from tests.rig.rig import is_listening
-from tests.unit.sdk.snapshot.snapshots import Bucket
+from tests.unit.sdk.snapshot.snapshots import Bucket, restore
 
 RELEASES = sorted(
     each.parent for each in Path(__file__).parents[3].glob("fixtures/*/expected.json")

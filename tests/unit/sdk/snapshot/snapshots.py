@@ -10,8 +10,12 @@ import zipfile
 
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.reader import Reader
-from gpuq_sdk.snapshot.restore import restore
+from gpuq_sdk.snapshot.restore import Restore
 from gpuq_sdk.snapshot.writer import Writer
+
+
+def restore(reader, folder, entries=None):
+    Restore(reader, folder, reader.entries if entries is None else entries).run()
 
 
 class Bucket:

@@ -18,10 +18,9 @@ from gpuq_sdk.snapshot import archive, codec, cuts
 from gpuq_sdk.snapshot import manifest as manifests
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.reader import Reader
-from gpuq_sdk.snapshot.restore import restore
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1 import manifest_pb2 as pb
-from tests.unit.sdk.snapshot.snapshots import Bucket, describe, safetensors, torch_zip
+from tests.unit.sdk.snapshot.snapshots import Bucket, describe, restore, safetensors, torch_zip
 
 NAMES = st.sampled_from(
     [b"a b", b"line\nbreak", b"\xff\xfe", "é".encode(), b"-", b"x" * 200]
@@ -185,7 +184,7 @@ def test_an_interrupted_restore_fetches_only_what_is_missing(tmp_path):
     bucket.objects = {key: bucket.objects[key] for key in bucket.objects.keys() - keys} | {
         keys[-1]: last
     }
-    restore(Reader(stored.snapshot, bucket), tmp_path / "partial", resume=True)
+    restore(Reader(stored.snapshot, bucket), tmp_path / "partial")
     assert describe(tmp_path / "partial") == describe(tmp_path / "source")
 
 

@@ -15,7 +15,6 @@ from gpuq_sdk.errors import DamagedError
 from gpuq_sdk.snapshot import layout
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.reader import Reader
-from gpuq_sdk.snapshot.restore import restore
 from gpuq_sdk.snapshot.tree import Node
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FILE, ENTRY_KIND_SYMLINK, Entry, Manifest
@@ -23,7 +22,7 @@ from gpuq_worker.checkpoint import reads, saved_paths, saves
 from gpuq_worker.checkpoint.baseline import Baseline
 from gpuq_worker.checkpoint.saved_paths import SavedPaths
 from tests.rig.projects import make_files
-from tests.unit.sdk.snapshot.snapshots import Bucket
+from tests.unit.sdk.snapshot.snapshots import Bucket, restore
 
 SHIPPED = {"train.py": "", "pretrained.pt": "old", "configs/a.yaml": "", "out/README": ""}
 

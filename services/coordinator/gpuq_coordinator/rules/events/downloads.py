@@ -89,7 +89,7 @@ def _readable(
     """The snapshots that the caller may read through this scope."""
     if scope.HasField("fence") and scope.fence.generation == AHEAD:
         job = prefetch.check_next(state, caller.name, scope.fence.job_id)
-        return [*snapshots.inputs_of(state, job).values()]
+        return [*snapshots.restores_of(state, job), *snapshots.inputs_of(state, job).values()]
     if scope.HasField("fence"):
         job = fencing.check_fence(state, now, caller.name, scope.fence)
         return [*snapshots.restores_of(state, job), *snapshots.inputs_of(state, job).values()]

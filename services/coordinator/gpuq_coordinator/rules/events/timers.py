@@ -4,7 +4,7 @@ from gpuq_coordinator.rules.lifecycle import attempts, jobs, liveness, quarantin
 from gpuq_coordinator.rules.lifecycle.liveness import STALL_SECONDS
 from gpuq_coordinator.rules.model.records import seconds_of
 from gpuq_coordinator.rules.model.state import State
-from gpuq_coordinator.rules.scheduler import prefetch
+from gpuq_coordinator.rules.scheduler import prefetch, successors
 from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.worker_service_pb2 import Ending
@@ -26,6 +26,7 @@ def on_tick(state: State, now: float) -> None:
     for worker in list(state.workers.present):
         if 0 < worker.quarantined_until <= now:
             quarantine.lift(state, worker)
+        liveness.note_lateness(state, now, worker)
         if now - worker.heard_at >= worker.lost_after and now >= worker.grace_until:
             liveness.judge_silence(state, now, worker)
     for job_id in state.queue.take_due_backoffs(now):
@@ -33,10 +34,13 @@ def on_tick(state: State, now: float) -> None:
             queue.update_readiness(state, now, job)
     _expire_reviews(state, now)
     _expire_uploads(state, now)
+    successors.plan(state, now)
     is_new_second = int(now) != int(now - gap)
     if is_new_second:
         state.downloads.expire(now)
         prefetch.plan(state)
+        for node in [node for node, until in state.workers.doubted_nodes.items() if until <= now]:
+            del state.workers.doubted_nodes[node]
 
 
 def on_lease_expired(state: State, now: float, name: str) -> None:

@@ -75,7 +75,7 @@ def on_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
 def on_beat(state: State, now: float, name: str, readings: Readings) -> None:
     """Records a heartbeat. It changes no record, so it need not go through the engine."""
     worker = state.workers[name]
-    worker.heard_at, worker.grace_until = now, 0
+    state.workers.set_heard(worker, now)
     state.workers.set_readings(worker, readings)
 
 

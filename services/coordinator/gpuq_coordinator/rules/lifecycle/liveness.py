@@ -10,6 +10,14 @@ from gpuq_sdk.v1.worker_service_pb2 import STOP_CANCEL
 
 # After a short stall, the coordinator gets this long to read the beats waiting in its sockets.
 STALL_SECONDS = 0.6
+LATE_SECONDS = 1.5
+
+
+def note_lateness(state: State, now: float, worker: Worker) -> None:
+    """Marks a worker whose heartbeat is overdue, long before it would count as lost."""
+    is_overdue = now - worker.heard_at >= worker.lost_after / BEATS_PER_TTL + LATE_SECONDS
+    if is_overdue and now >= worker.grace_until and (worker.holding or not worker.lost):
+        state.workers.set_late(worker, now)
 
 
 def begin_grace(state: State, now: float, seconds: float) -> None:

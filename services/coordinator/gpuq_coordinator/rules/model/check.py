@@ -83,6 +83,9 @@ def _workers(state: State) -> Iterator[Comparison]:
         yield "Worker.drained", worker.drained, any(target.drained for target in targets)
         if worker.next_job:
             yield "workers.sent_ahead", table.sent_ahead.get(worker.next_job), worker
+            yield "a next job's worker is usable", worker.usable, True
+            yield "a next job's worker reviews jobs", worker.shape.reviewed, False
+            yield "a next job is unfinished", worker.next_job in state.jobs.unfinished, True
     yield "workers.nodes", _as_sets(table.nodes), _grouped((w.record.info.node, w) for w in workers)
     yield "workers.shape_counts", dict(table.shape_counts), dict(Counter(w.shape for w in workers))
     present = {w for w in workers if not w.lost or w.holding or w.quarantined_until}

@@ -31,6 +31,10 @@ class Run:
     """The job that --resume-from names, while this attempt still needs its checkpoints, or else 0."""
     borrowed: list[Snapshot] = field(default_factory=list)
     """That job's checkpoints. The collector must keep them until this attempt has been prepared."""
+    warmed_for: object = None
+    """What scheduler/successors.py last chose a successor for."""
+    successor_due_at: float = 0
+    """After no successor was found, none is looked for until this time."""
     warnings: tuple[str, ...] = ()
     last_output_at: float = 0
     sent_at: float = 0

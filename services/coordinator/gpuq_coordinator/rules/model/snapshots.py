@@ -86,6 +86,12 @@ def inputs_of(state: State, job: JobRecord) -> dict[str, Located]:
     return found
 
 
+def to_fetch(state: State, job: JobRecord) -> list[Snapshot]:
+    """What the job's next attempt would download: its best checkpoint, its workdir and its inputs."""
+    located = [*restores_of(state, job)[:1], *inputs_of(state, job).values()]
+    return [snapshot for _, snapshot in located if snapshot.id]
+
+
 MARK_LENGTH = 6
 
 

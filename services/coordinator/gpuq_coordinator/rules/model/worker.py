@@ -26,6 +26,8 @@ class Worker:
     node: str
     shape: WorkerShape
     connected: bool = False
+    late: bool = False
+    """A heartbeat is overdue, so the worker gets no job until it is heard again."""
     drained: bool = False
     holding: dict[int, Hold] = field(default_factory=dict)
     """The jobs whose open attempt is here, including those that only upload."""
@@ -41,10 +43,10 @@ class Worker:
     quarantined_until: float = 0
     quarantine_reason: str = ""
     cached: frozenset[bytes] = frozenset()
-    """The digests of the inputs on its node."""
+    """The digests of the inputs, checkpoints and results on its node."""
     readings: Readings = field(default_factory=Readings)
     next_job: int = 0
-    """The queued job whose inputs it may fetch while it is busy."""
+    """The job that it may prepare ahead: a queued one, or one that is about to lose its node."""
     vacated_for: Lane | None = None
     """The lane for which its present job is being preempted."""
 
@@ -76,7 +78,11 @@ class Worker:
     def usable(self) -> bool:
         """Whether the worker would take a job if it were free."""
         trouble = self.unhealthy or self.occupied or self.leaving or self.quarantined_until
-        return self.connected and not (self.drained or trouble)
+        return self.connected and not (self.late or self.drained or trouble)
+
+    @property
+    def disk_for_jobs(self) -> int:
+        return self.readings.disk_free_bytes + self.readings.disk_reclaimable_bytes
 
     def suits(self, needs: Needs) -> bool:
         """Whether it meets the needs that do not change from moment to moment. A pin is not checked."""
@@ -84,4 +90,4 @@ class Worker:
 
     def fits(self, needs: Needs) -> bool:
         """Whether it suits the job, and has enough free disk right now."""
-        return self.suits(needs) and self.readings.disk_free_bytes >= needs.disk
+        return self.suits(needs) and self.disk_for_jobs >= needs.disk

@@ -41,11 +41,15 @@ class WorkerTable(dict[str, Worker]):
         self.woken: dict[Worker, None] = {}
         """The workers that may have something to offer since the scheduler's last pass."""
         self.holders: dict[bytes, set[Worker]] = {}
-        """Workers by the digests of the inputs that they have cached."""
+        """Workers by the digests of the snapshots that they have cached."""
         self.reservations: dict[str, Lane] = {}
         """The nodes whose idle GPUs are kept for a multi-GPU job."""
         self.sent_ahead: dict[int, Worker] = {}
-        """The queued jobs that are, or have been, some worker's next job."""
+        """The jobs that are, or have been, some worker's next job. A job is listed until it starts,
+        ends, or no longer looks likely to need another worker.
+        """
+        self.doubted_nodes: dict[str, float] = {}
+        """The nodes on which a worker has just fallen silent, and when each is trusted again."""
 
     def of_target(self, target: str) -> list[Worker]:
         """The worker of this name, or the workers of the node of this name."""
@@ -87,7 +91,10 @@ class WorkerTable(dict[str, Worker]):
 
     def set_record(self, worker: Worker, record: WorkerRecord) -> None:
         self._unindex(worker)
+        before = worker.shape
         worker.record, worker.node, worker.shape = record, record.info.node, self.shape_of(record)
+        if worker.shape != before:  # Its owner may have withdrawn the consent to its next job.
+            self._clear_next_job(worker)
         self._index(worker)
 
     def apply_targets(self, worker: Worker) -> None:
@@ -97,6 +104,19 @@ class WorkerTable(dict[str, Worker]):
     def set_connected(self, worker: Worker, connected: bool) -> None:
         worker.connected = connected
         self._refresh(worker)
+
+    def set_late(self, worker: Worker, now: float) -> None:
+        if not worker.late:
+            worker.late = True
+            self._refresh(worker)
+        self.doubted_nodes[worker.node] = now + self._ttl
+
+    def set_heard(self, worker: Worker, now: float) -> None:
+        worker.heard_at, worker.grace_until = now, 0
+        if worker.late:
+            worker.late = False
+            self.doubted_nodes.pop(worker.node, None)
+            self._refresh(worker)
 
     def set_lost(self, worker: Worker) -> None:
         worker.record.lost_at = worker.heard_at
@@ -114,9 +134,9 @@ class WorkerTable(dict[str, Worker]):
         self._refresh(worker)
 
     def set_readings(self, worker: Worker, readings: Readings) -> None:
-        if readings.disk_free_bytes > worker.readings.disk_free_bytes and self.is_idle(worker):
+        before, worker.readings = worker.disk_for_jobs, readings
+        if worker.disk_for_jobs > before and self.is_idle(worker):
             self.woken[worker] = None  # A job with --disk may fit now.
-        worker.readings = readings
 
     def set_cached(self, worker: Worker, digests: frozenset[bytes]) -> None:
         for digest in worker.cached - digests:
@@ -130,10 +150,13 @@ class WorkerTable(dict[str, Worker]):
     def give_job(self, worker: Worker, job_id: int, hold: Hold) -> None:
         worker.holding[job_id] = hold
         worker.on_gpu.add(job_id)
+        self._clear_next_job(worker)
         self._refresh(worker)
 
     def free_gpu(self, worker: Worker, job_id: int) -> None:
         worker.on_gpu.discard(job_id)
+        if not worker.on_gpu:
+            self._clear_next_job(worker)
         if (lane := worker.vacated_for) is not None:
             lane.vacating.discard(worker.name)
             self._lanes.woken[lane] = None
@@ -167,17 +190,20 @@ class WorkerTable(dict[str, Worker]):
 
     def send_ahead(self, worker: Worker, job_id: int) -> None:
         self.sent_ahead[job_id], worker.next_job = worker, job_id
+        if self.is_idle(worker):  # Other jobs take it last among the workers of its shape.
+            self.idle[worker.shape][worker] = self.idle[worker.shape].pop(worker)
         self._dispatch(worker.name)
 
     def recall_sent_ahead(self, job_id: int) -> None:
-        """The job has left the queue, so no worker may fetch its inputs ahead any more."""
+        """After this, no worker may prepare the job ahead any more."""
         worker = self.sent_ahead.pop(job_id, None)
         if worker is not None and worker.next_job == job_id:
             self._clear_next_job(worker)
 
     def _clear_next_job(self, worker: Worker) -> None:
-        worker.next_job = 0
-        self._dispatch(worker.name)
+        if worker.next_job:
+            worker.next_job = 0
+            self._dispatch(worker.name)
 
     def _refresh(self, worker: Worker) -> None:
         limits = (hold.lost_after for hold in worker.holding.values() if hold.lost_after)
@@ -198,7 +224,7 @@ class WorkerTable(dict[str, Worker]):
             self._wake_reserving_lane(worker)
         elif any(worker.holding[job_id].preemptible for job_id in worker.on_gpu):
             self.woken[worker] = None
-        if worker.next_job and not (worker.usable and worker.on_gpu):
+        if not worker.usable:
             self._clear_next_job(worker)
 
     def _index(self, worker: Worker) -> None:

@@ -1,26 +1,30 @@
 """Which workers a lane's first job may have, and which of them is best."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 
 from gpuq_coordinator.rules.model import requirements, snapshots
 from gpuq_coordinator.rules.model.lanes import Lane, Needs
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 
+Skip = Callable[[Worker], bool]
 
-def pick(state: State, lane: Lane) -> list[Worker]:
+
+def pick(state: State, lane: Lane, skip: Skip = lambda worker: False) -> list[Worker]:
     """Returns the idle workers for the lane's first job. The first of them is to run the job."""
     needs = lane.needs
     if needs.gpus > 1:
-        return _pick_team(state, lane)
+        return _pick_team(state, lane, skip)
     if needs.target:
-        idle = [w for w in state.workers.of_target(needs.target) if _is_free_for(state, lane, w)]
-        return [min(idle, key=lambda worker: worker.shape)] if idle else []
-    job = state.jobs[lane.jobs[0]]
+        pinned = state.workers.of_target(needs.target)
+        idle = [w for w in pinned if _is_free_for(state, lane, w) and not skip(w)]
+        held = _bytes_held(state, lane) if idle[1:] else {}
+        return [min(idle, key=lambda w: (-held.get(w, 0), w.shape))] if idle else []
     fallback: list[Worker] = []
     for worker in _by_preference(state, lane):
-        if _is_free_for(state, lane, worker):
-            if worker.node != job.faulty_node:
+        if _is_free_for(state, lane, worker) and not skip(worker):
+            if not _is_last_resort(state, lane, worker.node):
                 return [worker]
             fallback = fallback or [worker]
     return fallback
@@ -89,28 +93,51 @@ def _is_free_for(state: State, lane: Lane, worker: Worker) -> bool:
     return state.workers.is_idle(worker) and may_use(state, lane, worker)
 
 
-def _holders(state: State, lane: Lane) -> set[Worker]:
-    """The workers that have the first job's largest input."""
-    if not state.workers.holders:
-        return set()
-    inputs = snapshots.inputs_of(state, state.jobs[lane.jobs[0]]).values()
-    largest = max((snapshot for _, snapshot in inputs), key=lambda s: s.bytes, default=None)
-    return state.workers.holders.get(largest.digest, set()) if largest is not None else set()
+def _is_last_resort(state: State, lane: Lane, node: str) -> bool:
+    """The node's fault ended the job's last attempt, or another of its workers has just fallen silent."""
+    return node == state.jobs[lane.jobs[0]].faulty_node or node in state.workers.doubted_nodes
+
+
+def _bytes_held(state: State, lane: Lane) -> dict[Worker, int]:
+    """How many of the bytes that the first job must download each worker's node has already."""
+    job, holders = state.jobs[lane.jobs[0]], state.workers.holders
+    successor = state.workers.sent_ahead.get(job.id)
+    if not holders and successor is None:
+        return {}
+    wanted, held = snapshots.to_fetch(state, job), Counter[Worker]()
+    for snapshot in wanted:
+        held.update(dict.fromkeys(holders.get(snapshot.digest, ()), snapshot.bytes))
+    if job.checkpoints:
+        # Another of the job's snapshots is taken to lack only what the best one had to upload.
+        best, others = wanted[0], snapshots.snapshots_of(job)
+        older = set().union(*(holders.get(each.digest, ()) for each in others))
+        unchanged = max(best.bytes - best.uploaded_bytes, 0)
+        held.update(dict.fromkeys(older - holders.get(best.digest, set()), unchanged))
+    if successor is not None:
+        # It reports a snapshot only once it has all of it, and reports no environment. So it comes
+        # before every node but one that has everything.
+        held[successor] = max(held[successor], sum(each.bytes for each in wanted) - 1, 1)
+    return held
 
 
 def _by_preference(state: State, lane: Lane) -> Iterator[Worker]:
     shapes = [shape for shape in lane.shapes if shape in state.workers.idle]
     if not shapes:
         return
-    # A cached input can justify a larger GPU, but not a worker without a GPU or with a review.
-    best = shapes[0]
+    # Cached bytes can justify a larger GPU, but not a worker without a GPU or with a review.
+    best, held = shapes[0], _bytes_held(state, lane)
     near = [
         worker
-        for worker in _holders(state, lane)
-        if state.workers.is_idle(worker)
+        for worker, size in held.items()
+        if size
+        and state.workers.is_idle(worker)
         and (worker.shape.cpu_only, worker.shape.reviewed) == (best.cpu_only, best.reviewed)
     ]
-    yield from sorted(near, key=lambda worker: (worker.shape, worker.name))
+    # Among equals, the job's own successor comes first, and another job's last.
+    yield from sorted(
+        near,
+        key=lambda w: (-held[w], w.next_job != lane.jobs[0], bool(w.next_job), w.shape, w.name),
+    )
     for shape in shapes:
         yield from state.workers.idle[shape]
 
@@ -122,12 +149,13 @@ def idle_nodes(state: State, lane: Lane) -> Iterable[str]:
     return dict.fromkeys(w.node for shape in lane.shapes for w in state.workers.idle.get(shape, ()))
 
 
-def _pick_team(state: State, lane: Lane) -> list[Worker]:
-    needs, holders = lane.needs, _holders(state, lane)
-    faulty = state.jobs[lane.jobs[0]].faulty_node
+def _pick_team(state: State, lane: Lane, skip: Skip) -> list[Worker]:
+    needs, held = lane.needs, _bytes_held(state, lane)
     options = []
     for node in idle_nodes(state, lane):
-        idle = [worker for worker in candidates(state, lane, node) if state.workers.is_idle(worker)]
+        idle = [
+            w for w in candidates(state, lane, node) if state.workers.is_idle(w) and not skip(w)
+        ]
         idle.sort(key=lambda w: (w.name != needs.target, w.shape, w.record.info.gpu.index))
         if len(idle) < needs.gpus or (
             needs.target in state.workers and idle[0].name != needs.target
@@ -135,7 +163,15 @@ def _pick_team(state: State, lane: Lane) -> list[Worker]:
             continue
         team = idle[: needs.gpus]
         # Among equals, fill the fullest node, which keeps whole nodes free for larger jobs.
-        rank = (node == faulty, holders.isdisjoint(idle), team[-1].shape, len(idle), node)
+        shape, most_held = team[-1].shape, max(held.get(worker, 0) for worker in idle)
+        rank = (
+            _is_last_resort(state, lane, node),
+            shape.reviewed,
+            -most_held,
+            shape,
+            len(idle),
+            node,
+        )
         options.append((rank, team))
     if not options:
         return []

@@ -1,4 +1,4 @@
-"""Gives each busy worker the job that is likely to follow, so that it can fetch the inputs.
+"""Gives each busy worker the job that is likely to follow, so that it can fetch that job's files.
 
 It is only a guess, and changes no order: the job still goes to the first worker that is free.
 """
@@ -16,7 +16,6 @@ from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.scheduler import placement
 from gpuq_coordinator.rules.scheduler.assign import rank
 from gpuq_sdk.errors import FencedError
-from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
 JOBS_PER_SHAPE = 32
@@ -43,10 +42,6 @@ def plan(state: State) -> None:
         paired.add(job_id)
         if job_id and _is_worth_sending(state, job_id, worker):
             state.workers.send_ahead(worker, job_id)
-
-
-def inputs_to_fetch(state: State, job_id: int) -> list[Snapshot]:
-    return [each for _, each in snapshots.inputs_of(state, state.jobs[job_id]).values() if each.id]
 
 
 def check_next(state: State, token: str, job_id: int) -> JobRecord:
@@ -81,7 +76,8 @@ def _next_in_sweep(state: State, running_id: int) -> int:
 
 
 def _is_worth_sending(state: State, job_id: int, worker: Worker) -> bool:
-    lacking = any(each.digest not in worker.cached for each in inputs_to_fetch(state, job_id))
+    wanted = snapshots.to_fetch(state, state.jobs[job_id])
+    lacking = any(each.digest not in worker.cached for each in wanted)
     needs = requirements.needs_of(state, state.jobs[job_id])
     lane = state.lanes.by_job.get(job_id) or Lane(needs, SortedList([job_id]))
     return (

@@ -5,7 +5,6 @@ from collections.abc import Container
 from gpuq_coordinator.rules.model import snapshots, specs
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_coordinator.rules.scheduler import prefetch
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.records_pb2 import JobRecord
@@ -28,9 +27,31 @@ def assignments(state: State, worker: Worker, followed: Container[int]) -> wire.
         if worker is team[0] and not known and not assignment.in_review:
             _fill_launch(state, job, team, assignment.launch)
     if worker.next_job:
-        message.next.job_id = worker.next_job
-        message.next.inputs.extend(prefetch.inputs_to_fetch(state, worker.next_job))
+        _fill_next(state, state.jobs[worker.next_job], worker, message.next)
     return message
+
+
+def _fill_next(state: State, job: JobRecord, worker: Worker, message: wire.NextJob) -> None:
+    """Tells the worker only what it needs to prepare the job: never the command, or a secret."""
+    launch = message.launch
+    _fill_launch(state, job, [worker], launch)
+    message.job_id = job.id
+    message.inputs.extend(each for _, each in sorted(launch.inputs.items()) if each.id)
+    del launch.checkpoints[1:]
+    launch.params.clear()
+    spec = launch.spec
+    # These decide which of the checkpoint's files are restored. Of --on-resume only its presence counts.
+    on_resume = [""] if spec.on_resume else []
+    part = pb.JobSpec(save=spec.save, resume_from=spec.resume_from, on_resume=on_resume)
+    # A busy worker cannot run an installer, since its keeper runs one command at a time.
+    if (spec.requirements or spec.requirements_file) and not worker.on_gpu:
+        part.requirements, part.requirements_file = spec.requirements, spec.requirements_file
+        part.extras.extend(spec.extras)
+        part.env.update(spec.env)
+        part.secrets.update(dict.fromkeys(spec.secrets, ""))
+    else:
+        launch.versions = ""
+    launch.spec.CopyFrom(part)
 
 
 def _fill_launch(state: State, job: JobRecord, team: list[Worker], launch: wire.Launch) -> None:

@@ -122,7 +122,7 @@ def _tests(needs: Needs) -> Iterable[_Test]:
     )
     yield at_least(needs.vram, "GPU memory", lambda w: w.shape.vram, MEMORY_SLACK)
     yield at_least(needs.ram, "RAM", lambda w: w.shape.ram, MEMORY_SLACK)
-    yield at_least(needs.disk, "free disk", lambda w: w.readings.disk_free_bytes, 1)
+    yield at_least(needs.disk, "free disk", lambda w: w.disk_for_jobs, 1)
     yield (
         lambda worker: needs._replace(features=frozenset()).met_by(worker.shape),
         lambda pool: f"user {needs.user} is allowed on none of {plural(len(pool), 'worker')}",

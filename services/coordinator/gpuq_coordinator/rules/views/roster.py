@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.records import set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
@@ -26,6 +27,10 @@ def describe_worker(state: State, now: float, worker: Worker) -> fleet_pb2.Worke
     )
     view.info.classes[:] = worker.shape.classes
     view.state, view.message = worker_state(now, worker)
+    if view.state == fleet_pb2.WORKER_STATE_IDLE and worker.next_job and not view.message:
+        wanted = snapshots.to_fetch(state, state.jobs[worker.next_job])
+        is_ready = all(each.digest in worker.cached for each in wanted)
+        view.message = f"{'has' if is_ready else 'is fetching'} the files of job {worker.next_job}"
     set_time(view.heartbeat_at, worker.heard_at)
     return view
 
@@ -54,7 +59,7 @@ def worker_state(now: float, worker: Worker) -> tuple[fleet_pb2.WorkerState.Valu
         return fleet_pb2.WORKER_STATE_BUSY, "ending a copy that was fenced off"
     if worker.occupied:
         return fleet_pb2.WORKER_STATE_OCCUPIED, worker.occupied
-    return fleet_pb2.WORKER_STATE_IDLE, ""
+    return fleet_pb2.WORKER_STATE_IDLE, "its heartbeat is late" if worker.late else ""
 
 
 def known_workers(state: State, target: str) -> list[Worker]:

@@ -1,25 +1,27 @@
 """Copies the saved files that have changed to a staging folder, and makes sure that the copy is whole."""
 
-import fcntl
 import itertools
 import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
 from gpuq_sdk.errors import StateError
-from gpuq_sdk.files import data_spans, remove_tree, reserve, try_lock
+from gpuq_sdk.files import clone, data_spans, remove_tree, reserve, try_lock
 from gpuq_sdk.snapshot import cuts
+from gpuq_sdk.snapshot.layout import home_of
 from gpuq_sdk.snapshot.tree import Node, Tree, open_file
 from gpuq_sdk.snapshot.writer import Writer
 from gpuq_sdk.units import MIB
+from gpuq_sdk.v1.manifest_pb2 import Entry, Manifest
 from gpuq_worker.checkpoint.capture.kinds import SAVED, FileKind
 from gpuq_worker.checkpoint.capture.watch import Watch, differences
 from gpuq_worker.checkpoint.capture.writers import Writers
+from gpuq_worker.threads import lower_priority
 
 SPOILED_BEFORE_HOLDING = 3
 MAX_HELD = 500
@@ -27,7 +29,6 @@ COPY_THREADS = 4
 MISSED_BEFORE_ANY_MOMENT = 8
 OPEN_FILE_TRIES = 4
 BUSY_FILE_TRIES = 500
-_FICLONE = 0x40049409
 
 
 class Deferred(Exception):
@@ -74,6 +75,19 @@ class Staged:
                 elif not writer.reuse(path, node.stamp):
                     raise StateError("the checkpoint before this one cannot be built upon")
 
+    def describe(self, manifest: Manifest) -> list[Entry]:
+        """The staging folder's files with their pieces, given the manifest that write() led to."""
+        stored = {home_of(entry): entry for entry in manifest.entries}
+        files: dict[Path, Entry] = {}
+        for path, copy in sorted(self.copies.items(), key=lambda item: item[1].offset):
+            if path in stored:
+                file = files.setdefault(copy.file, Entry(path=os.fsencode(copy.file.name)))
+                if copy.offset > file.size:  # A copy that was made again has left a gap.
+                    file.pieces.add(size=copy.offset - file.size)
+                file.pieces.extend(stored[path].pieces)
+                file.size = copy.offset + copy.size
+        return list(files.values())
+
 
 class Stager:
     """Makes captures. Each has every saved file exactly as one poll of the watch saw it, or is
@@ -99,6 +113,8 @@ class Stager:
         self._unsure = False
         self.repack: set[bytes] = set()
         """Unchanged files to copy all the same, so that the packs which hold them can be freed."""
+        self.is_urgent = False
+        """The job is about to be stopped, so copying no longer yields to it."""
         watch.reusable = self._reusable
 
     @property
@@ -188,7 +204,10 @@ class Stager:
                     if not (closed and _is_same_content(Node.of(file.fileno()), nodes[path])):
                         raise Deferred(f"{os.fsdecode(path)!r} changed while it was being copied")
 
-        with ThreadPoolExecutor(COPY_THREADS if self._writers.has_leases else 1) as threads:
+        # A copy that the job may be waiting for keeps the normal priority.
+        start = None if self.is_urgent or to_hold else lower_priority
+        count = COPY_THREADS if self._writers.has_leases else 1
+        with ThreadPoolExecutor(count, initializer=start) as threads:
             list(threads.map(copy_large, large))
         if not insist:
             self._check_that_no_save_goes_on()
@@ -280,8 +299,7 @@ def _is_same_content(now: Node, before: Node) -> bool:
 def _copy_large(source: int, target: Path, size: int) -> int:
     """Copies the first `size` bytes, or as many as there are."""
     with target.open("wb", buffering=0) as file:
-        with suppress(OSError):
-            fcntl.ioctl(file.fileno(), _FICLONE, source)
+        if clone(source, file.fileno()):
             return min(size, os.fstat(file.fileno()).st_size)
         spans = list(data_spans(source, size))
         if spans == [(0, size)]:

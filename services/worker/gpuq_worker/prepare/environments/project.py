@@ -7,7 +7,8 @@ whatever it installs later, go into its layer.
 import os
 import platform
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,19 +25,33 @@ from gpuq_worker.node.python.layer import Environment
 from gpuq_worker.prepare.environments.base import FAILED, LIKE_PIP, BaseBuilder
 from gpuq_worker.prepare.environments.contents import Contents
 from gpuq_worker.prepare.environments.installer import Installer, InstallError
-from gpuq_worker.prepare.workspace import RunCommand, Workspace
+from gpuq_worker.prepare.workspace import Base, RunCommand, Workspace
 
 _MINOR_VERSIONS = range(8, 20)
 
 
-def install(workspace: Workspace, run: RunCommand) -> None:
+def build_base(workspace: Workspace, run: RunCommand) -> None:
+    """Finds the job's dependencies in the node's cache, or builds them there."""
     found = _read(workspace)
-    with workspace.resources.cache.downloads() as downloads:
-        installer = Installer(workspace, run, downloads)
-        installer.names_own_index = any(
-            e.startswith(("-i", "--index-url")) for e in found.index_options
-        )
-        prefix = _base(workspace, found, installer)
+    if workspace.is_ahead and not set(_settings(workspace, found)).isdisjoint(
+        workspace.spec.secrets
+    ):
+        return  # Only an attempt gets the secrets' values.
+    with _installer(workspace, found, run) as installer:
+        workspace.base = Base(_base(workspace, found, installer), found)
+
+
+def may_read_inputs(workspace: Workspace) -> bool:
+    """Whether the installer may need the job's inputs, such as a folder of wheels."""
+    texts = [_read(workspace).text, *workspace.spec.env.values()]
+    return any("input/" in text or "GPUQ_INPUT_DIR" in text for text in texts)
+
+
+def install(workspace: Workspace, run: RunCommand) -> None:
+    """Makes the job's layer on top of its base, and installs the job's own projects there."""
+    assert workspace.base is not None
+    prefix, found = workspace.base.prefix, workspace.base.requirements
+    with _installer(workspace, found, run) as installer:
         contents = Contents.load(prefix)
         environment = _layer(workspace.folder / "env", prefix)
         if contents.projects:
@@ -48,6 +63,16 @@ def install(workspace: Workspace, run: RunCommand) -> None:
     workspace.environment = replace(environment, variables=variables | environment.variables)
     if found.format is not Format.UV_LOCK:  # A lock file decides the versions itself.
         _note_versions(workspace, contents)
+
+
+@contextmanager
+def _installer(workspace: Workspace, found: Requirements, run: RunCommand) -> Iterator[Installer]:
+    with workspace.resources.cache.downloads() as downloads:
+        installer = Installer(workspace, run, downloads)
+        installer.names_own_index = any(
+            e.startswith(("-i", "--index-url")) for e in found.index_options
+        )
+        yield installer
 
 
 def _read(workspace: Workspace) -> Requirements:
@@ -110,13 +135,18 @@ def _other_python(workspace: Workspace, found: Requirements) -> str:
     return next(exact, "3")
 
 
+def _settings(workspace: Workspace, found: Requirements) -> dict[str, str]:
+    """The job's variables and secrets that the installers read."""
+    own = {**workspace.spec.env, **workspace.spec.secrets}
+    used = {name for line in found.lines for name in pip_list.VARIABLE.findall(line)}
+    return {n: value for n, value in own.items() if n in used or n.startswith(("PIP_", "UV_"))}
+
+
 def _key(workspace: Workspace, found: Requirements, python: str) -> str:
     """Returns a cache key that covers everything which decides what is installed."""
-    spec, real = workspace.spec, os.path.realpath(python)
-    own = {**spec.env, **spec.secrets}
-    used = {name for line in found.lines for name in pip_list.VARIABLE.findall(line)}
+    real = os.path.realpath(python)
     # Credentials count too: one user's private packages must not reach another through the cache.
-    settings = sorted((n, v) for n, v in own.items() if n in used or n.startswith(("PIP_", "UV_")))
+    settings = sorted(_settings(workspace, found).items())
     machine = [real, os.stat(real).st_mtime, platform.machine(), platform.libc_ver()]
     described = [found.format.name, found.path, found.text, found.extras, found.groups]
     hasher = blake3(repr([described, settings, machine]).encode())
