@@ -7,7 +7,7 @@ verified when it is used.
 
 import os
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +26,8 @@ from gpuq_sdk.v1.records_pb2 import PieceIndex
 INDEX = "pieces"
 MIN_BYTES = MIB
 """A smaller snapshot is downloaded sooner than it is looked for, so it is neither indexed nor sought."""
+Unchecked = Mapping[int, tuple[int, ...]]
+"""By a file's stamp, the offsets of its pieces that may not be as its index says. The rest are."""
 
 
 class Indexed(NamedTuple):
@@ -80,12 +82,12 @@ def search(wanted: Sequence[Entry], places: Iterable[Indexed]) -> LocalPieces:
     return local
 
 
-def take_over(restore: Restore, owned: Sequence[Path], verified: Container[int] = ()) -> int:
+def take_over(restore: Restore, owned: Sequence[Path], unchecked: Unchecked) -> int:
     """Starts each file of a restore from a local file that has most of its pieces in place.
 
     A file in one of the `owned` cache entries is moved, and any other is cloned if the file system
     has reflinks. The restore then checks each piece and writes only those that differ. It skips that
-    check for a file whose stamp is among the `verified`. Returns the bytes that were moved.
+    check for the pieces that `unchecked` vouches for. Returns the bytes that were moved.
     """
     roots, taken, moved = tuple(os.fsencode(entry) + b"/" for entry in owned), set(), 0
     for entry, source, offsets in _best_matches(restore):
@@ -99,8 +101,8 @@ def take_over(restore: Restore, owned: Sequence[Path], verified: Container[int] 
                 os.rename(source.path, target)
                 source.path, moved = target, moved + min(before.size, entry.size)
                 taken.add(source)
-                if before.stamp in verified:
-                    restore.in_place.update((entry.path, offset) for offset in offsets)
+                if (doubtful := unchecked.get(before.stamp)) is not None:
+                    restore.in_place.update((entry.path, at) for at in {*offsets} - {*doubtful})
             elif entry.size >= MIN_BYTES:
                 _clone(source.path, target)
     return moved

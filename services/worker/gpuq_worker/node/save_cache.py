@@ -31,8 +31,8 @@ class SaveCache:
 
     def __init__(self, node: Node, cache: Cache) -> None:
         self._node, self._cache = node, cache
-        self._verified: set[int] = set()
-        """The stamps of the files that this process last fetched ahead. Their index is exact."""
+        self._unchecked: pieces.Unchecked = {}
+        """What is known of the files that this process last fetched ahead."""
 
     def fetch(
         self,
@@ -65,7 +65,7 @@ class SaveCache:
                 run(restore)
             finally:
                 if is_ahead:
-                    self._note_verified(entry, digest, restore)
+                    self._note_checked(restore)
             self.forget(job_id)
             if uses is None:
                 cache.seal_saved(entry)
@@ -78,7 +78,7 @@ class SaveCache:
         """Moves files of these entries into a restore's folder, and returns their size."""
         with ExitStack() as claims:
             owned = [entry for entry in entries if claim_alone(entry, claims)]
-            moved = pieces.take_over(restore, owned, self._verified)
+            moved = pieces.take_over(restore, owned, self._unchecked)
             for entry in owned:
                 (entry / "seal").unlink(missing_ok=True)
                 self._cache.recount(entry)
@@ -131,21 +131,19 @@ class SaveCache:
             yield Indexed(folder, work if work.exists() else self._node.jobs / str(job_id))
         yield from (Indexed.in_cache(entry) for entry in self._cache.entries() if entry not in own)
 
-    def _note_verified(self, entry: Path, digest: bytes, restore: Restore) -> None:
-        """Makes the entry's index list exactly the pieces that are in place, and notes the stamps.
-
-        The attempt that follows then need not read the files again, unless they have changed.
-        """
-        self._verified, files = set(), []
-        for wanted in restore.entries:
-            files.append(file := Entry(path=wanted.path, size=wanted.size))
-            for offset, piece in with_offsets(wanted):
-                is_there = (wanted.path, offset) in restore.in_place
-                file.pieces.add(size=piece.size, hash=piece.hash if is_there else b"")
-        if pieces.write_index(entry, digest, files):
-            time.sleep(trees.CLOCK_TICK_NS / 1e9)
-            nodes = trees.scan(os.fsencode(entry / "data")).nodes.values()
-            self._verified = {node.settled_stamp() for node in nodes if node.is_file}
+    def _note_checked(self, restore: Restore) -> None:
+        """Notes which pieces are in place, so that the attempt that follows need not read them."""
+        time.sleep(trees.CLOCK_TICK_NS / 1e9)
+        nodes = trees.scan(os.fsencode(restore.folder)).nodes
+        self._unchecked = {
+            node.settled_stamp(): tuple(
+                offset
+                for offset, _ in with_offsets(entry)
+                if (entry.path, offset) not in restore.in_place
+            )
+            for entry in restore.entries
+            if (node := nodes.get(entry.path)) and node.is_file
+        }
 
 
 def _key(job_id: int, digest: bytes) -> str:

@@ -66,7 +66,7 @@ def test_a_result_is_handed_to_the_next_job_without_a_download_or_a_second_copy(
     taker = rig.sh("cd input/made; sha1sum -c digest", inputs={"made": f"job:{maker}"})
     assert rig.wait(taker).state == "COMPLETED"
     assert link.received < SIZE / 20
-    assert len(list(rig.state_dir("w-node").glob("cache/*/data/data"))) == 1
+    assert len(list(rig.state_dir("w-node").glob("cache/*/data/**/data"))) == 1
 
 
 def test_jobs_that_resume_from_one_checkpoint_download_it_once(rig):
@@ -124,7 +124,7 @@ def test_the_cache_gives_way_to_a_job_that_fills_the_disk(mount, rig):
     disk = mount("-t", "tmpfs", "-o", "size=100m", "tmpfs")
     rig.add_worker("w")
     rig.wait(rig.sh(f"{RANDOM} > output/data"))
-    assert list(disk.glob("cache/saved-*/data/data"))
+    assert list(disk.glob("cache/saved-*/data/output/data"))
     evicted = f'until [ -z "$(ls {disk}/trash; ls {disk}/cache | grep saved)" ]; do sleep 0.1; done'
     job = rig.sh(f"set -e; head -c 56M /dev/zero > a; {evicted}; head -c 20M /dev/zero > b")
     assert rig.wait(job).state == "COMPLETED" and rig.job(job).attempt == 1

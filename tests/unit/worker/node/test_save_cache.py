@@ -124,6 +124,17 @@ def test_a_download_that_broke_off_is_taken_up_by_another_process(bench, ahead):
     assert 2 * TENSOR <= bench.fetch(stored) < 3 * TENSOR + MIB
 
 
+def test_a_warming_that_ends_before_it_has_checked_anything_loses_no_pieces(bench):
+    keep(bench, 1, stored := bench.store())
+
+    def hand_over(restore):
+        raise StoppedError
+
+    with pytest.raises(StoppedError):
+        bench.fetch(stored, ahead=True, run=hand_over)
+    assert bench.fetch(bench.store()) == 0
+
+
 def test_another_jobs_files_are_copied_from_and_stay_in_the_cache(bench):
     bench.fetch(stored := bench.store(), job=1, ahead=True)
     assert bench.fetch(stored, job=2) == 0
