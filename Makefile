@@ -10,7 +10,8 @@ TEST_JOBS ?= 4
 FAULTS ?= 200
 
 .PHONY: help demo test test-web screenshots test-slow test-checker test-frameworks test-newest chaos bench bench-goodput bench-scale \
-	bench-checkpoint bench-scheduler bench-projects check proto generate docs fmt
+	bench-recovery bench-links bench-overhead bench-checkpoint bench-scheduler bench-projects \
+	check proto generate docs fmt
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s %s\n", $$1, $$2}' Makefile
@@ -48,8 +49,17 @@ bench: $(ENV) ## Time a job's start beside HyperQueue and xargs, around transfer
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.releases
 
-bench-goodput: $(ENV) ## Account for eight workers' time while they keep freezing
-	$(BIN)/python -m benchmarks.goodput
+bench-recovery: $(FRAMEWORKS_ENV) ## Time a PyTorch job's moves between nodes behind slow links
+	.venv-frameworks/bin/python -m benchmarks.recovery
+
+bench-goodput: $(FRAMEWORKS_ENV) ## Account for eight training workers' time while they keep freezing
+	.venv-frameworks/bin/python -m benchmarks.goodput
+
+bench-links: $(ENV) ## Measure how much of a long, fast link uploads and downloads fill
+	$(BIN)/python -m benchmarks.links
+
+bench-overhead: $(ENV) ## Measure the CPU time that checkpoints take from a job
+	$(BIN)/python -m benchmarks.overhead
 
 bench-scale: $(ENV) ## Load one coordinator with 2,000 simulated workers and 200,000 jobs
 	$(BIN)/python -m benchmarks.scale

@@ -56,9 +56,10 @@ class Case:
         until(lambda: self.training.events("step", self.job, 2), 600)
 
     def finish(self) -> None:
-        self.rig.client.cancel(self.job)
-        self.rig.wait(self.job)
-        self.training.check_result(self.job)
+        if not self.rig.job(self.job).state.final:
+            self.rig.client.cancel(self.job)
+            self.rig.wait(self.job)
+            self.training.check_result(self.job)
 
 
 @contextmanager

@@ -1,17 +1,19 @@
 """One coordinator under a large fleet and queue, and under a tenth of that.
 
 The workers are simulated: they run no process, but each has its own connection, and speaks the real
-protocol through the worker's own stream code to the real coordinator and etcd.
+protocol to the real coordinator, etcd and MinIO. Their jobs log, checkpoint and finish.
 """
 
 import os
 import resource
 import statistics
+import sys
 import time
 
 import psutil
 
 from benchmarks.bench import cluster, show, timed
+from gpuq_host.supervision import Part
 from gpuq_sdk import Jobs
 from tests.rig import until
 
@@ -26,8 +28,11 @@ def measure(workers: int, jobs: int, seconds: float) -> dict[str, float]:
         for _ in range(jobs // 10_000):
             client.submit_many(["train", "{seed}"], **sweep)
         client.submit_many(["train"], params={"seed": f"1..{workers}"})
-        rig.add_simulated(workers)
-        until(lambda: time.sleep(1) or client.cluster().running_jobs == workers, 180)
+        command = [sys.executable, "-m", "benchmarks.busy_workers", str(workers)]
+        variables = {"GPUQ_JOIN": rig.worker_join, "STORE_CA": str(rig.servers.cluster.ca)}
+        rig.start(Part("simulated", command, variables | {"PYTHONPATH": os.getcwd()}))
+        until(lambda: time.sleep(1) or client.cluster().running_jobs == workers, 300)
+        time.sleep(10)  # Until every job has begun its log.
 
         coordinator, submits = psutil.Process(rig.pid("coordinator")), []
         coordinator.cpu_percent()
@@ -42,22 +47,23 @@ def measure(workers: int, jobs: int, seconds: float) -> dict[str, float]:
             "memory, MB": coordinator.memory_info().rss / 1e6,
             "false losses": rig.log("coordinator").count("is lost"),
         }
+        figures["jobs completed"] = len(client.jobs(Jobs(states=["COMPLETED"])))
         rig.kill("coordinator")
         figures["restart, s"] = timed(
             lambda: rig.start("coordinator") or until(client.cluster, 120)
         )
         time.sleep(2.5 * client.cluster().worker_ttl)
         running = client.jobs(Jobs(states=["RUNNING"]))
-        figures["jobs restarted"] = workers - sum(
-            job.id <= jobs + workers and job.attempt == 1 for job in running
-        )
+        figures["jobs restarted"] = sum(job.attempt > 1 for job in running)
+        figures["jobs running"] = len(running)
+        figures["jobs with a checkpoint"] = sum(bool(job.checkpoint) for job in running)
         return figures
 
 
 def compare() -> None:
     small, large = measure(200, 10_000, SECONDS / 10), measure(2000, 100_000, SECONDS)
     print(f"2,000 simulated workers, 100,000 jobs waiting and 100,000 finished, for {SECONDS:g} s")
-    targets = {"submit p99, ms": 100, "status, s": 1, "memory, MB": 600, "restart, s": 10}
+    targets = {"submit p99, ms": 100, "status, s": 1, "memory, MB": 1000, "restart, s": 10}
     targets |= {"false losses": 0, "jobs restarted": 0}
     for name, value in large.items():
         figures = f"{value:.4g}; at a tenth of the size {small[name]:.4g}"

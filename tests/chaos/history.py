@@ -11,6 +11,7 @@ from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
 TTL = 6
+TABLE_BYTES = 2_000_000
 RESTART_SECONDS = 5
 KILLS = ("kill", "kill keeper", "kill both", "stop")
 
@@ -55,6 +56,7 @@ class History:
             "attempts": dict(Counter(pb.Outcome.Name(each.outcome)[8:] for each in attempts)),
             "resumes": sum(event == "resumed" for _, _, _, event, _ in self.sightings()),
             "deaths in mid-save": sum(event == "died" for _, _, _, event, _ in self.sightings()),
+            **self.read("cache")[0],
             "refused writes": sum(attempt.refused_writes for attempt in attempts),
         }
 
@@ -110,7 +112,7 @@ class History:
                     yield f"promise 2: job {job_id} left a final state"
                 known = {checkpoint.id for checkpoint in old.checkpoints}
                 for added in (each for each in new.checkpoints if each.id not in known):
-                    writer = added.bytes / 2 - 100
+                    writer = (added.bytes - TABLE_BYTES) / 2 - 100
                     # A result whose files were restored, and never rewritten, bears an earlier length.
                     stale = writer != added.attempt and added.digest not in {
                         c.digest for c in old.checkpoints
@@ -170,11 +172,12 @@ class History:
             )
             if event == "fresh" and assigned.checkpoints:
                 yield f"promise 5: attempt {attempt} of job {job_id} ignored its checkpoint"
+            elif event == "altered":
+                yield f"promise 5: attempt {attempt} of job {job_id} resumed from altered bytes"
             elif event == "resumed":
+                size = assigned.checkpoints[0].bytes - TABLE_BYTES
                 whole = len(words) == 7 and words[:3] == words[3:6] and int(words[1]) == job_id
-                if not whole or not int(words[6]) == assigned.checkpoints[0].bytes == 2 * (
-                    100 + int(words[2])
-                ):
+                if not whole or not int(words[6]) == size == 2 * (100 + int(words[2])):
                     yield f"promise 5: attempt {attempt} of job {job_id} resumed from {words}"
 
 

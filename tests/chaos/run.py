@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 import signal
 import threading
 import time
@@ -17,6 +18,7 @@ from pyetcd import etcdrpc
 from gpuq_cli.local import parts
 from gpuq_coordinator.etcd.client import end_of
 from gpuq_sdk.errors import DamagedError
+from gpuq_worker.node.cache import claim_alone
 from tests.chaos.guards import GUARDS, variables_without
 from tests.chaos.history import TTL, History
 from tests.rig import Link, Rig, Servers, background, until
@@ -27,7 +29,8 @@ from tests.rig.store_admin import StoreUser
 WORKERS = [f"node{node}-w{index}" for node in range(4) for index in range(2)]
 COORDINATORS, MEMBERS = ["one", "two"], ["etcd0", "etcd1", "etcd2"]
 FIRST_RELEASE_NODE = "node3"
-UNFINISHED = 12
+# The queue is long and short by turns, since only an idle worker becomes a successor.
+UNFINISHED = (12, 5)
 STORE_TROUBLES = ["full", "read-only", "keys refused"]
 REFUSALS = ["certificate expired", "token unknown"]
 
@@ -37,7 +40,7 @@ class Chaos:
         """`without` names a guard to take out of the product, if any."""
         self.seed, self.history = seed, History(folder / "history", seed)
         self._busy, self._lock, self._over = set(), threading.Lock(), threading.Event()
-        self._count = 0
+        self._count, self._unfinished = 0, UNFINISHED[:1] if without else UNFINISHED
         # A stale copy can do harm only while the next attempt still runs.
         self._steps = (15, 20) if without == "generation-check" else (2, 8)
         self._share_that_dies = 0 if without == "generation-check" else 0.3
@@ -134,6 +137,21 @@ class Chaos:
             self._fault(target, generator.choice(kinds), generator.choice([0.3, 1, 2, 7, 3 * TTL]))
             time.sleep(generator.choice([0.5, 3, 4 * TTL]))
 
+    def caches_lane(self, generator):
+        """Alters a byte of a cached table, which a later restore must notice."""
+        while self._goes_on():
+            with suppress(OSError, IndexError):
+                files = self.rig.folder.glob("nodes/*/cache/saved-*/seal")
+                folder = generator.choice(list(files)).with_name("data")
+                file = max(folder.rglob("*"), key=lambda each: each.stat().st_size)
+                # A file that has left the cache belongs to a job, so hold the entry as a worker does.
+                with ExitStack() as claim:
+                    if claim_alone(folder.parent, claim):
+                        opened = claim.enter_context(file.open("r+b"))
+                        opened.seek(generator.randrange(max(file.stat().st_size, 1)))
+                        opened.write(b"?")
+            time.sleep(1)
+
     def zombies_lane(self, generator):
         """Only the fault that the generation check exists for."""
         while self._goes_on():
@@ -208,9 +226,8 @@ class Chaos:
             self.rig.client_for(self.rig.env["GPUQ_JOIN"], patience=120),
         )
         for number in itertools.count():
-            while (
-                len(waiting := client.jobs(self.rig.unfinished)) >= UNFINISHED and self._goes_on()
-            ):
+            most = self._unfinished[number // 12 % len(self._unfinished)]
+            while len(waiting := client.jobs(self.rig.unfinished)) >= most and self._goes_on():
                 time.sleep(0.3)
             if not self._goes_on():
                 return
@@ -295,11 +312,17 @@ class Chaos:
         files = contents(rig.folder / "nodes")
         leaks = [str(file) for file in files if any(key in files[file] for key in keys)]
         self.history.note("end", processes=leftovers(), leaks=leaks)
+        logs = "".join(map(rig.log, WORKERS))
+        counts = {
+            "warmings": len(re.findall(r"prepared job \d+ ahead", logs)),
+            "resumes with no download": logs.count("and 0 B was downloaded"),
+        }
+        self.history.note("cache", **counts)
 
 
 def run(folder, seed, seconds=0, faults=0, without=None):
     """Returns the violations and the figures. The history stays in the folder."""
-    lanes = [Chaos.workers_lane] * 4 + [Chaos.servers_lane] * 2
+    lanes = [Chaos.workers_lane] * 4 + [Chaos.servers_lane] * 2 + [Chaos.caches_lane]
     if without:
         lanes = [getattr(Chaos, f"{GUARDS[without].lane}_lane")] * 2
     with ExitStack() as stack:

@@ -12,6 +12,7 @@ from gpuq_sdk.v1.worker_service_pb2 import AppendLogRequest, Fence
 from gpuq_worker.keeper.clock import now
 
 FIRST_STORE_SECONDS = 0.5
+SEND_SECONDS = 5.0
 STORE_SECONDS = 5.0
 LIVE_SECONDS = 0.05
 

@@ -88,34 +88,41 @@ def test_a_kill_in_the_middle_of_an_upload_resumes_from_the_checkpoint_before(ri
     )
 
 
+def move_to_a_cold_node(rig):
+    """The old node would take the pieces from its cache, and never meet the damage."""
+    rig.add_worker("new")
+    rig.client.drain("old")
+    rig.keeper("old").kill()
+
+
 @pytest.mark.parametrize("harm", ["altered", "missing", "no manifest"])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(cluster, harm):
-    job = stepper(cluster, 2)
-    key = chunks_of(cluster, snapshot_ids(cluster, job)[0])[0]
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(rig, harm):
+    rig.add_worker("old")
+    job = stepper(rig, 2)
+    key = chunks_of(rig, snapshot_ids(rig, job)[0])[0]
     if harm != "altered":
         name = "manifest" if harm == "no manifest" else key.rpartition("/")[2]
-        cluster.servers.minio.remove_object("gpuq", f"{key.rpartition('/')[0]}/{name}")
+        rig.servers.minio.remove_object("gpuq", f"{key.rpartition('/')[0]}/{name}")
     else:
-        size = cluster.objects()[key]
-        cluster.servers.minio.put_object("gpuq", key, io.BytesIO(bytes(size)), size)
-    assert (cluster.fetch(job) / "step.pt").read_text() == "1\n"
-    cluster.keeper(cluster.job(job).worker).kill()
-    assert cluster.wait(job).state == "COMPLETED"
-    assert cluster.output(job, attempt=2) == "1\n"
-    assert "is damaged in the store" in cluster.ctl("status", job).stdout
+        size = rig.objects()[key]
+        rig.servers.minio.put_object("gpuq", key, io.BytesIO(bytes(size)), size)
+    assert (rig.fetch(job) / "step.pt").read_text() == "1\n"
+    move_to_a_cold_node(rig)
+    assert rig.wait(job).state == "COMPLETED"
+    assert rig.output(job, attempt=2) == "1\n"
+    assert "is damaged in the store" in rig.ctl("status", job).stdout
 
 
-def test_a_job_with_no_whole_checkpoint_fails_instead_of_starting_over(cluster):
-    job = stepper(cluster, 1, retries=3)
-    cluster.servers.minio.remove_object(
-        "gpuq", chunks_of(cluster, snapshot_ids(cluster, job)[0])[0]
-    )
-    cluster.keeper(cluster.job(job).worker).kill()
-    failed = cluster.wait(job)
+def test_a_job_with_no_whole_checkpoint_fails_instead_of_starting_over(rig):
+    rig.add_worker("old")
+    job = stepper(rig, 1, retries=3)
+    rig.servers.minio.remove_object("gpuq", chunks_of(rig, snapshot_ids(rig, job)[0])[0])
+    move_to_a_cold_node(rig)
+    failed = rig.wait(job)
     assert (failed.reason, failed.attempt) == ("RESTORE_FAILED", 2)
-    cluster.flag("step1").touch()
-    cluster.ctl("retry", "--fresh", job)
-    assert cluster.wait(job).state == "COMPLETED"
+    rig.flag("step1").touch()
+    rig.ctl("retry", "--fresh", job)
+    assert rig.wait(job).state == "COMPLETED"
 
 
 def test_a_store_that_is_away_never_means_starting_from_nothing(rig):
