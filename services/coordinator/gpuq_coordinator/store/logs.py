@@ -6,6 +6,7 @@ The last block of a live log is also kept in memory, where followers read it.
 
 import asyncio
 import logging
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,12 +22,15 @@ log = logging.getLogger(__name__)
 MAX_LOG = GIB + MIB
 MAX_LINE = MIB
 MAX_TAIL = 16 * MIB
+# The limit on last blocks that are kept only for readers. A log that is being written always keeps its.
 KEPT_BYTES = 64 * MIB
 # How many replaced blocks are remembered for the collector. Further ones stay in the store until
 # their job is removed.
 MAX_SUPERSEDED = 100_000
 IDLE_SECONDS = 30
-FLUSH_SECONDS = 6
+FLUSH_SECONDS = 4
+# With more growing logs than this rate covers, each is stored less often.
+FLUSHES_A_SECOND = 10
 
 
 class LogId(NamedTuple):
@@ -56,6 +60,8 @@ class _End:
     data: bytearray = field(default_factory=bytearray)
     stored: int = 0
     used_at: float = 0
+    written_at: float = -math.inf
+    stored_at: float = field(default_factory=clock.now)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
@@ -80,6 +86,7 @@ class Logs:
         if offset + len(data) > MAX_LOG or len(data) > LOG_BLOCK:
             raise LimitError("a log takes 256 KiB a call, and 1 GiB an attempt")
         end = await self._end(log_id, is_new=offset == 0 and bool(data))
+        end.written_at = clock.now()
         async with end.lock:
             fresh = data[end.size - offset :] if offset <= end.size else b""
             while fresh or len(end.data) == LOG_BLOCK:
@@ -127,22 +134,35 @@ class Logs:
         return [*([_last_drawing(head)] if head else []), *lines][-count:] if count else []
 
     async def run(self) -> None:
-        """Stores what a lost worker left in memory, and bounds that memory."""
         while True:
             await asyncio.sleep(1)
-            excess = sum(len(end.data) for end in self._ends.values()) - KEPT_BYTES
-            for log_id, end in sorted(self._ends.items(), key=lambda item: item[1].used_at):
-                idle = clock.now() - end.used_at
-                if end.lock.locked():
-                    continue
-                if end.stored < len(end.data) and idle > FLUSH_SECONDS:
-                    try:
-                        await self.append(log_id, end.size, b"", store=True)
-                    except UnavailableError as error:
-                        log.debug("a log's end is not stored yet: %s", error)
-                elif end.stored == len(end.data) and (idle > IDLE_SECONDS or excess > 0):
-                    self._ends.pop(log_id, None)
-                    excess -= len(end.data)
+            await self.store_oldest()
+            self.forget_unused()
+
+    async def store_oldest(self) -> None:
+        """Stores the logs that have gone longest with bytes in memory only."""
+        before = clock.now() - FLUSH_SECONDS
+        due = [
+            (log_id, end)
+            for log_id, end in self._ends.items()
+            if end.stored < len(end.data) and end.stored_at <= before and not end.lock.locked()
+        ]
+        due.sort(key=lambda item: item[1].stored_at)
+        await asyncio.gather(*(self._store_end(*item) for item in due[:FLUSHES_A_SECOND]))
+
+    def forget_unused(self) -> None:
+        """Frees stored blocks that nobody writes to: the idle ones, and the oldest beyond the limit."""
+        before = clock.now() - IDLE_SECONDS
+        spare = [
+            (log_id, end)
+            for log_id, end in self._ends.items()
+            if end.stored == len(end.data) and end.written_at < before and not end.lock.locked()
+        ]
+        excess = sum(len(end.data) for _, end in spare) - KEPT_BYTES
+        for log_id, end in sorted(spare, key=lambda item: item[1].used_at):
+            if end.used_at < before or excess > 0:
+                del self._ends[log_id]
+                excess -= len(end.data)
 
     def drop(self, area: str) -> None:
         self._ends = {log_id: end for log_id, end in self._ends.items() if log_id.area != area}
@@ -169,12 +189,19 @@ class Logs:
             raise UnavailableError("the log grew while it was being read; try again")
         return _End(block, bytearray(data), length)
 
+    async def _store_end(self, log_id: LogId, end: _End) -> None:
+        async with end.lock:
+            try:
+                await self._flush(log_id, end)
+            except UnavailableError as error:
+                log.debug("a log's end is not stored yet: %s", error)
+
     async def _flush(self, log_id: LogId, end: _End) -> None:
         if end.stored == len(end.data):
             return
         shorter, data = end.stored, bytes(end.data)
         await self._store.run(self._store.put, log_id.key(end.block, len(data)), data)
-        end.stored = len(data)
+        end.stored, end.stored_at = len(data), clock.now()
         if shorter and len(self.superseded) < MAX_SUPERSEDED:
             self.superseded.add(log_id.key(end.block, shorter))
 

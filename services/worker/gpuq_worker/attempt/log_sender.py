@@ -13,7 +13,8 @@ from gpuq_worker.keeper.clock import now
 
 FIRST_STORE_SECONDS = 0.5
 SEND_SECONDS = 5.0
-STORE_SECONDS = 5.0
+# The coordinator stores logs at its own pace. This is how often a worker insists that it does.
+STORE_SECONDS = 60.0
 LIVE_SECONDS = 0.05
 
 
@@ -24,7 +25,7 @@ class LogSender:
         self._spool, self._fence, self._remote = spool, fence, remote
         self._sent = self._stored = 0
         self._followed = self._ended = False
-        self._store_at = now() + FIRST_STORE_SECONDS
+        self._send_at = self._store_at = now() + FIRST_STORE_SECONDS
         self._wakeup = asyncio.Event()
 
     @property
@@ -64,10 +65,13 @@ class LogSender:
             self._wakeup.clear()
             size, ended = self._size(), self._ended
             store = size > self._stored and (ended or now() >= self._store_at)
-            if store or (self._followed and size != self._sent):
-                await asyncio.to_thread(self._send, size, store)
+            # A call with no new bytes still finds out whether a new coordinator lacks earlier ones.
+            due = size > self._stored and now() >= self._send_at
+            if store or due or (self._followed and size != self._sent):
                 if store:
                     self._store_at = now() + STORE_SECONDS
+                await asyncio.to_thread(self._send, size, store)
+                self._send_at = now() + SEND_SECONDS
             if ended and self._stored >= size:
                 return
             with suppress(TimeoutError):

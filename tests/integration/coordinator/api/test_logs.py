@@ -2,6 +2,7 @@ import random
 
 import psutil
 
+from gpuq_worker.attempt.log_sender import STORE_SECONDS
 from tests.rig import until
 
 REDRAWS = """
@@ -63,12 +64,26 @@ def test_a_follower_that_stops_reading_costs_no_memory_and_stalls_nothing(rig):
 
 def test_the_log_is_stored_while_nobody_follows(rig):
     rig.add_worker("w")
-    job = rig.sh("echo early; sleep 600")
+    job = rig.sh(f"echo early; {rig.gate()}; echo late; sleep 600")
     until(lambda: any("/logs/" in key for key in rig.objects()))
+    rig.flag("go").touch()
+    until(lambda: any(key.endswith("/000000-11") for key in rig.objects()), STORE_SECONDS / 2)
     rig.kill("w")
     rig.kill("coordinator")
     rig.start("coordinator")
-    assert rig.output(job) == "early\n"
+    assert rig.output(job) == "early\nlate\n"
+
+
+def test_a_quiet_job_s_log_is_sent_again_to_a_new_coordinator(rig):
+    rig.add_worker("w")
+    job = rig.sh(f"echo early; {rig.gate()}; echo late; sleep 600")
+    for part in rig.client.logs(job, follow=True):
+        rig.flag("go").touch()
+        if part.data.endswith(b"late\n"):
+            break
+    rig.kill("coordinator")
+    rig.start("coordinator")
+    until(lambda: rig.output(job) == "early\nlate\n", STORE_SECONDS / 2)
 
 
 def test_logs_show_all_attempts_in_order_or_one_or_the_end(cluster):
