@@ -36,6 +36,7 @@ nav:
       - explanation/job-states.md
       - explanation/promises.md
       - explanation/checkpoints.md
+      - explanation/recovery.md
       - explanation/architecture.md
       - explanation/security.md
       - explanation/performance.md
