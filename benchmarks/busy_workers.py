@@ -113,7 +113,7 @@ class BusyWorker(SimulatedWorker):
             except grpc.aio.AioRpcError as error:
                 if error.code() == grpc.StatusCode.ABORTED:
                     raise asyncio.CancelledError from None  # The attempt was fenced off.
-                if error.code() != grpc.StatusCode.UNAVAILABLE:
+                if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
                     raise
             await asyncio.sleep(random.uniform(1, 5))
 
