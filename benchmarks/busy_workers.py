@@ -4,6 +4,7 @@ Each has a second connection for those calls, and its checkpoints are small but 
 """
 
 import asyncio
+import gc
 import itertools
 import os
 import random
@@ -30,7 +31,12 @@ from gpuq_worker.attempt.log_sender import SEND_SECONDS, STORE_SECONDS
 from tests.rig.simulated import SimulatedWorker
 
 CHECKPOINT_SECONDS, JOB_SECONDS = 600, 1800
-LINES = b"step 1000: loss 2.3456, lr 0.0003, 41.2 ms a step\n" * 5
+LOG = "".join(
+    f"step {step}: loss {random.uniform(1, 3):.4f}, lr {random.random() / 1000:.3e}, "
+    f"{random.uniform(35, 50):.1f} ms a step\n"
+    for step in range(10_000)
+).encode()
+LOG_BYTES_A_SECOND = 50
 
 
 class Objects(dict):
@@ -69,21 +75,23 @@ class BusyWorker(SimulatedWorker):
 
     async def _run(self, fence: wire.Fence, age: float) -> None:
         # The log of a job that is under way ends anywhere in a block.
-        unsent, offset, parent = bytes(random.randrange(LOG_BLOCK - 1000) if age else 0), 0, None
+        offset, printed = 0, random.randrange(LOG_BLOCK - 1000) if age else 0
+        parent, pause = None, SEND_SECONDS
         for turn in itertools.count():
-            await asyncio.sleep(SEND_SECONDS if turn else random.uniform(0, SEND_SECONDS))
-            age += SEND_SECONDS
-            ends, saves = age >= JOB_SECONDS, age % CHECKPOINT_SECONDS < SEND_SECONDS
-            store = ends or saves or not turn or age % STORE_SECONDS < SEND_SECONDS
-            request = wire.AppendLogRequest(
-                fence=fence, offset=offset, data=unsent + LINES, store=store
-            )
-            unsent, offset = b"", (await self._call(self._logs.AppendLog, request)).next_offset
+            await asyncio.sleep(pause if turn else random.uniform(0, pause))
+            age, printed = age + pause, printed + int(pause * LOG_BYTES_A_SECOND)
+            ends, saves = age >= JOB_SECONDS, age % CHECKPOINT_SECONDS < pause
+            store = ends or saves or not turn or age % STORE_SECONDS < pause
+            data = LOG[offset : min(printed, offset + LOG_BLOCK)]
+            request = wire.AppendLogRequest(fence=fence, offset=offset, data=data, store=store)
+            answer = await self._call(self._logs.AppendLog, request)
+            offset, pause = answer.next_offset, max(SEND_SECONDS, answer.pause_seconds)
             if ends or saves:
                 parent = await self._save(api.Scope(fence=fence), parent, ends)
             if ends:
                 self._done = fence.job_id
-                return self.stream.report(urgent=True)
+                self.stream.report(urgent=True)
+                return
 
     async def _save(self, scope: api.Scope, parent: Stored | None, is_result: bool) -> Stored:
         begin = api.BeginUploadRequest(scope=scope, parent_id=parent.snapshot.id if parent else "")
@@ -128,4 +136,6 @@ async def simulate(count: int) -> None:
 
 
 if __name__ == "__main__":
+    # A long collection would hold up all workers together, which happens to no real fleet.
+    gc.set_threshold(2000, 10, 10**6)
     asyncio.run(simulate(int(sys.argv[1])))

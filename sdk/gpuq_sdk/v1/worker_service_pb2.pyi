@@ -711,13 +711,17 @@ class AppendLogResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NEXT_OFFSET_FIELD_NUMBER: builtins.int
+    PAUSE_SECONDS_FIELD_NUMBER: builtins.int
     next_offset: builtins.int
     """Send from here next. It moves back if a restart lost bytes that were not yet stored."""
+    pause_seconds: builtins.float
+    """In a large fleet, wait at least this long before sending more of a log that nobody follows."""
     def __init__(
         self,
         *,
         next_offset: builtins.int = ...,
+        pause_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["next_offset", b"next_offset"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_offset", b"next_offset", "pause_seconds", b"pause_seconds"]) -> None: ...
 
 global___AppendLogResponse = AppendLogResponse

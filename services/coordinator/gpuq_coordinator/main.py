@@ -78,7 +78,7 @@ def command(log_json: bool, log_debug: bool, **flags: Any) -> None:
     config = _configure(flags)
 
     # Collect garbage rarely: a full collection walks every job, and heartbeats wait meanwhile.
-    gc.set_threshold(50_000, 20, 100)
+    gc.set_threshold(20_000, 50, 100)
 
     async def serve() -> None:
         await Server(config).run()

@@ -8,6 +8,9 @@ from gpuq_coordinator.rules.events import workers
 from gpuq_coordinator.store.logs import LogId
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 
+# gRPC accepts calls one at a time, and a submit waits behind those that came before it.
+LOG_CALLS_A_SECOND = 100
+
 
 async def connect(call: Call, requests: AsyncIterator[wire.ConnectRequest], send: Send) -> None:
     await call.term.streams.serve(call.token.name, requests, send)
@@ -21,7 +24,8 @@ async def append_log(call: Call, request: wire.AppendLogRequest) -> wire.AppendL
         size = await term.logs.append(log_id, request.offset, request.data, request.store)
     finally:
         term.notify(fence.job_id)
-    return wire.AppendLogResponse(next_offset=size)
+    pause = len(term.engine.state.runs) / LOG_CALLS_A_SECOND
+    return wire.AppendLogResponse(next_offset=size, pause_seconds=pause)
 
 
 ROUTES: Routes = {"Connect": (WORKERS, connect), "AppendLog": (WORKERS, append_log)}

@@ -10,6 +10,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import zstandard
+
 from gpuq_coordinator.store.bucket import Store
 from gpuq_host import clock
 from gpuq_sdk.contract import LOG_BLOCK
@@ -54,19 +56,29 @@ class LogId(NamedTuple):
 
 @dataclass
 class _End:
-    """A log's last block."""
+    """A log's last block. Its stored part is compressed, since a large fleet has thousands."""
 
     block: int = 0
-    data: bytearray = field(default_factory=bytearray)
     stored: int = 0
+    packed: bytes = b""
+    unstored: bytearray = field(default_factory=bytearray)
     used_at: float = 0
     written_at: float = -math.inf
     stored_at: float = field(default_factory=clock.now)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
+    def length(self) -> int:
+        return self.stored + len(self.unstored)
+
+    @property
     def size(self) -> int:
-        return self.block * LOG_BLOCK + len(self.data)
+        return self.block * LOG_BLOCK + self.length
+
+    def read(self, start: int = 0) -> bytes:
+        if start >= self.stored:
+            return bytes(self.unstored[start - self.stored :])
+        return zstandard.decompress(self.packed)[start:] + self.unstored
 
 
 class Logs:
@@ -89,13 +101,13 @@ class Logs:
         end.written_at = clock.now()
         async with end.lock:
             fresh = data[end.size - offset :] if offset <= end.size else b""
-            while fresh or len(end.data) == LOG_BLOCK:
-                room = LOG_BLOCK - len(end.data)
-                end.data += fresh[:room]
+            while fresh or end.length == LOG_BLOCK:
+                room = LOG_BLOCK - end.length
+                end.unstored += fresh[:room]
                 fresh = fresh[room:]
-                if len(end.data) == LOG_BLOCK:
+                if end.length == LOG_BLOCK:
                     await self._flush(log_id, end)
-                    end.block, end.data, end.stored = end.block + 1, bytearray(), 0
+                    end.block, end.stored, end.packed = end.block + 1, 0, b""
             if store:
                 await self._flush(log_id, end)
             return end.size
@@ -108,7 +120,7 @@ class Logs:
         end = await self._end(log_id)
         block, start = divmod(offset, LOG_BLOCK)
         if block >= end.block:
-            return bytes(end.data[start:]) if block == end.block else b""
+            return end.read(start) if block == end.block else b""
         data = await self._store.run(self._store.get, log_id.key(block, LOG_BLOCK))
         if data is None:
             data = b"\n[gpuq: this part of the log is missing from the store]".ljust(LOG_BLOCK)
@@ -145,7 +157,7 @@ class Logs:
         due = [
             (log_id, end)
             for log_id, end in self._ends.items()
-            if end.stored < len(end.data) and end.stored_at <= before and not end.lock.locked()
+            if end.unstored and end.stored_at <= before and not end.lock.locked()
         ]
         due.sort(key=lambda item: item[1].stored_at)
         await asyncio.gather(*(self._store_end(*item) for item in due[:FLUSHES_A_SECOND]))
@@ -156,13 +168,13 @@ class Logs:
         spare = [
             (log_id, end)
             for log_id, end in self._ends.items()
-            if end.stored == len(end.data) and end.written_at < before and not end.lock.locked()
+            if not end.unstored and end.written_at < before and not end.lock.locked()
         ]
-        excess = sum(len(end.data) for _, end in spare) - KEPT_BYTES
+        excess = sum(len(end.packed) for _, end in spare) - KEPT_BYTES
         for log_id, end in sorted(spare, key=lambda item: item[1].used_at):
             if end.used_at < before or excess > 0:
                 del self._ends[log_id]
-                excess -= len(end.data)
+                excess -= len(end.packed)
 
     def drop(self, area: str) -> None:
         self._ends = {log_id: end for log_id, end in self._ends.items() if log_id.area != area}
@@ -187,7 +199,7 @@ class Logs:
         data = self._store.get(log_id.key(block, length))
         if data is None:
             raise UnavailableError("the log grew while it was being read; try again")
-        return _End(block, bytearray(data), length)
+        return _End(block, length, _pack(data))
 
     async def _store_end(self, log_id: LogId, end: _End) -> None:
         async with end.lock:
@@ -197,13 +209,22 @@ class Logs:
                 log.debug("a log's end is not stored yet: %s", error)
 
     async def _flush(self, log_id: LogId, end: _End) -> None:
-        if end.stored == len(end.data):
+        def put() -> bytes:
+            self._store.put(key, data)
+            return _pack(data)
+
+        if not end.unstored:
             return
-        shorter, data = end.stored, bytes(end.data)
-        await self._store.run(self._store.put, log_id.key(end.block, len(data)), data)
-        end.stored, end.stored_at = len(data), clock.now()
+        shorter, key, data = end.stored, log_id.key(end.block, end.length), end.read()
+        end.packed = await self._store.run(put)
+        end.stored, end.unstored, end.stored_at = len(data), bytearray(), clock.now()
         if shorter and len(self.superseded) < MAX_SUPERSEDED:
             self.superseded.add(log_id.key(end.block, shorter))
+
+
+def _pack(data: bytes) -> bytes:
+    # The compressor's result keeps the memory of its whole buffer, so it is copied.
+    return bytes(memoryview(zstandard.compress(data, 1)))
 
 
 def _last_drawing(line: bytes) -> bytes:

@@ -24,6 +24,7 @@ class LogSender:
     def __init__(self, spool: Path, fence: Fence, remote: Remote) -> None:
         self._spool, self._fence, self._remote = spool, fence, remote
         self._sent = self._stored = 0
+        self._pause = 0.0
         self._followed = self._ended = False
         self._send_at = self._store_at = now() + FIRST_STORE_SECONDS
         self._wakeup = asyncio.Event()
@@ -71,7 +72,7 @@ class LogSender:
                 if store:
                     self._store_at = now() + STORE_SECONDS
                 await asyncio.to_thread(self._send, size, store)
-                self._send_at = now() + SEND_SECONDS
+                self._send_at = now() + max(SEND_SECONDS, self._pause)
             if ended and self._stored >= size:
                 return
             with suppress(TimeoutError):
@@ -94,7 +95,8 @@ class LogSender:
                     store=store and last,
                     silent_seconds=self.silent_seconds() or 0,
                 )
-                self._sent = self._remote.call(lambda to: to.workers.AppendLog, request).next_offset
+                answer = self._remote.call(lambda to: to.workers.AppendLog, request)
+                self._sent, self._pause = answer.next_offset, answer.pause_seconds
                 if last and self._sent >= size:
                     self._stored = size if store else self._stored
                     return

@@ -56,3 +56,16 @@ def test_memory_is_freed_of_logs_that_are_only_read_and_never_of_unstored_bytes(
         assert in_memory == [b"", b"text", b"text"]
 
     asyncio.run(check())
+
+
+def test_a_log_reads_the_same_from_any_offset_of_its_stored_and_unstored_parts():
+    async def check():
+        logs, log_id, text = Logs(bucket := Bucket()), LogId("job", "1"), b"step 1\n" * 20_000
+        await logs.append(log_id, 0, text, store=True)
+        await logs.append(log_id, len(text), b"step 2\n", store=False)
+        for offset in (0, 3, len(text) - 1, len(text), len(text) + 2, len(text) + 7):
+            assert await logs.read(log_id, offset) == (text + b"step 2\n")[offset:]
+        assert list(bucket.values()) == [text]
+        assert len(logs._ends[log_id].packed) < len(text) / 10
+
+    asyncio.run(check())
