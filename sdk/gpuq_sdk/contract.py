@@ -14,6 +14,7 @@ CLUSTER_METADATA = "gpuq-cluster"
 LEADER_METADATA = "gpuq-leader"
 BEATS_PER_TTL = 5
 MAX_NAME = 128
+MAX_RETRIES = 1000
 MAX_SIGNED = 1000
 URL_SECONDS = 600
 """How long a signed URL is valid."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict
 
 from gpuq_sdk import values
+from gpuq_sdk.contract import MAX_RETRIES
 from gpuq_sdk.selection import Ids
 from gpuq_sdk.v1.job_pb2 import JobSpec
 
@@ -138,8 +139,8 @@ class Options(TypedDict, total=False):
         "May be checkpointed and requeued for a higher priority.")]
 
     retries: Annotated[int, Option(
-        "--retries N", values.COUNT, "spec.retries",
-        "Further attempts after a failure (0).")]
+        "--retries N", values.whole_number(0, MAX_RETRIES), "spec.retries",
+        "Further attempts after a failure. Default: none.")]
     time_limit: Annotated[Duration, Option(
         "--time-limit D", values.DURATION, "spec.time_limit_seconds",
         "Run time allowed to each attempt; 0: no limit.")]

@@ -50,7 +50,7 @@ _HEADERS = {
 }
 _NO_ROUTE = (
     "there is no such route; there are /jobs, /jobs/ID (DELETE cancels), "
-    "/jobs/ID/{upload,logs,artifact,retry,approve,reject}, /workers and /metrics"
+    "/jobs/ID/{upload,logs,artifact,retry,rerun,approve,reject}, /workers and /metrics"
 )
 _MALFORMED = (HttpProcessingError, web.RequestPayloadError)
 

@@ -9,7 +9,14 @@ from collections.abc import Mapping, Sequence
 from google.protobuf.message import Message
 
 from gpuq_sdk import values
-from gpuq_sdk.contract import MAX_NAME, MAX_SPEC, SET_BY_GPUQ, VARIABLE_NAME, check_name
+from gpuq_sdk.contract import (
+    MAX_NAME,
+    MAX_RETRIES,
+    MAX_SPEC,
+    SET_BY_GPUQ,
+    VARIABLE_NAME,
+    check_name,
+)
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
 from gpuq_sdk.options import TABLE
 from gpuq_sdk.project.formats import Format, format_of
@@ -21,7 +28,6 @@ from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 
 MAX_SCRIPTS = MIB
 MAX_PARAMS = 4 * KIB
-MAX_RETRIES = 1000
 MAX_CLASSES = 16
 MAX_SAVED_PATHS = 64
 MAX_SECONDS = 10 * 365 * 86400
