@@ -140,7 +140,8 @@ class Chaos:
     def caches_lane(self, generator):
         """Alters a byte of a cached table, which a later restore must notice."""
         while self._goes_on():
-            with suppress(OSError, IndexError, ValueError):  # The last two: there is none to choose.
+            # The last two errors mean that there is nothing to choose from.
+            with suppress(OSError, IndexError, ValueError):
                 files = self.rig.folder.glob("nodes/*/cache/saved-*/seal")
                 folder = generator.choice(list(files)).with_name("data")
                 file = max(folder.rglob("*"), key=lambda each: each.stat().st_size)

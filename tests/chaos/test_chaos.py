@@ -8,6 +8,7 @@ def test_a_minute_of_chaos_breaks_no_promise(tmp_path):
     violations, figures = run(tmp_path, seed=1, seconds=60)
     assert not violations, f"the history is in {tmp_path}/history"
     assert figures["faults"] > 30 and figures["jobs"]["COMPLETED"]
+    assert figures["warmings"] and figures["resumes with no download"]
 
 
 @pytest.mark.checker
