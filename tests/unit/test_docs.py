@@ -102,7 +102,7 @@ def test_a_pages_links_lead_somewhere_and_its_commands_exist(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if heading else [""]
-        assert heading in [each.lower().replace(" ", "-") for each in headings]
+        assert heading in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
     for line in re.findall(r"(?:^[$ ]*|`)gpuqctl ([a-z][^`#\n]*)", text, re.M):
         name = max((name for name in known if f"{line} ".startswith(f"{name} ")), key=len)
         own = re.sub(r"'.*?'|=\S+", "", line.partition(" -- ")[0])
