@@ -7,9 +7,9 @@ from contextlib import closing
 from pathlib import Path
 
 from gpuq_sdk import join as joins
-from gpuq_sdk.connection import Connection
 from gpuq_sdk.errors import InvalidArgumentError, UnavailableError
 from gpuq_sdk.models import Cluster, Finding, Token, Worker
+from gpuq_sdk.pools import PoolCalls
 from gpuq_sdk.selection import utf8
 from gpuq_sdk.units import parse_duration
 from gpuq_sdk.v1 import fleet_service_pb2 as api
@@ -18,13 +18,11 @@ from gpuq_sdk.v1.fleet_pb2 import Role
 ROLES = ("admin", "user", "worker")
 
 
-class FleetCalls:
+class FleetCalls(PoolCalls):
     """The client's calls about the fleet. A `target` is a worker's or a node's name."""
 
-    _connection: Connection
-
     def cluster(self) -> Cluster:
-        found = self._connection.call(lambda to: to.fleet.GetCluster, api.GetClusterRequest())
+        found = self._summary()
         caller, ttl = Token.of(found.caller), found.worker_ttl_seconds
         counts = (found.queued_jobs, found.jobs_in_review, found.running_jobs)
         return Cluster(found.cluster_id, found.version, caller, *counts, ttl, list(found.features))

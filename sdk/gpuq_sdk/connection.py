@@ -230,9 +230,6 @@ class Connection:
 
         With `persist`, it waits for the cluster for as long as the cluster is away. `until` is a
         deadline on the monotonic clock.
-
-        With `persist` it waits for the cluster however long that is away.
-        `until` is a time on the monotonic clock.
         """
         seconds = math.inf if persist else self.patience
         backoff = Backoff(seconds)

@@ -7,6 +7,8 @@ from gpuq_sdk.errors import InvalidArgumentError
 DISTRIBUTION = "gpuqctl"
 WORKER_PROTOCOLS = range(1, 2)
 """The versions of the worker's stream that this release speaks."""
+FIRST_RELEASE = "0.1.0"
+"""The version of any worker that does not say its own."""
 DEFAULT_PORT = 7440
 MIN_WORKER_TTL = 2
 MAX_REQUEST_ID = 32
@@ -15,6 +17,7 @@ LEADER_METADATA = "gpuq-leader"
 BEATS_PER_TTL = 5
 MAX_NAME = 128
 MAX_RETRIES = 1000
+MAX_POOL_NODES = 10_000
 MAX_SIGNED = 1000
 URL_SECONDS = 600
 """How long a signed URL is valid."""
@@ -28,6 +31,9 @@ WORKDIR = "."
 """The name of the input that is a job's working folder."""
 MANIFEST = "manifest"
 """The name of the object that holds an upload's manifest."""
+
+PROVIDER_PATH = "GPUQ_PROVIDER_PATH"
+"""The variable that is put in front of PATH for a provider's program."""
 
 CHECKPOINT_PLACEHOLDER = "{checkpoint}"
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -45,6 +51,11 @@ def version() -> str:
     from importlib import metadata
 
     return metadata.version(DISTRIBUTION)
+
+
+def is_provider_variable(name: str) -> bool:
+    """Whether the variable is for the pools' providers. `up` gives these to the coordinator alone."""
+    return name.startswith(("VAST_", "GPUQ_EC2_", "GPUQ_PROVIDER_", "AWS_ENDPOINT_URL_EC2"))
 
 
 def check_name(kind: str, name: str) -> str:

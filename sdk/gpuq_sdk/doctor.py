@@ -1,7 +1,7 @@
 """Checks each link of a cluster, and names a remedy for each that is broken."""
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from gpuq_sdk import features, proxies
@@ -23,6 +23,7 @@ class Examined(Protocol):
     def cluster(self) -> Cluster: ...
     def check_store(self) -> None: ...
     def workers(self) -> list[Worker]: ...
+    def pools(self) -> Sequence[object]: ...
 
 
 def examine(client: Examined, connection: Connection) -> Iterator[Finding]:
@@ -49,7 +50,9 @@ def examine(client: Examined, connection: Connection) -> Iterator[Finding]:
     if caller.role != "worker":
         for each in connection.call(lambda to: to.fleet.Diagnose, DiagnoseRequest()).findings:
             yield Finding(each.subject, each.detail, each.remedy or None)
-        yield from _workers(client.workers())
+        workers = client.workers()
+        yield from _workers(workers, can_rent=bool(client.pools()))
+        yield from _versions(workers, cluster)
 
 
 def _releases(cluster: Cluster) -> Finding:
@@ -78,9 +81,20 @@ def _port(address: str) -> Finding:
     return Finding(f"coordinator at {address}", "accepts connections")
 
 
-def _workers(workers: list[Worker]) -> Iterator[Finding]:
+def _versions(workers: list[Worker], cluster: Cluster) -> Iterator[Finding]:
+    others = [
+        w for w in workers if w.version != cluster.version and w.state is not WorkerState.LOST
+    ]
+    if others:
+        detail = f"{plural(len(others), 'worker')}, such as {others[0].name}, with another version"
+        yield Finding("workers' releases", f"{detail}; `gpuqctl upgrade` brings them up to date")
+
+
+def _workers(workers: list[Worker], can_rent: bool) -> Iterator[Finding]:
     live = [worker for worker in workers if worker.state is not WorkerState.LOST]
-    remedy = None if live else "add one; `gpuqctl token create --role worker --name N` prints how"
+    remedy: str | None = None
+    if not (live or can_rent):
+        remedy = "add one; `gpuqctl token create --role worker --name N` prints how"
     yield Finding("workers", f"{len(live)} of {plural(len(workers), 'worker')} live", remedy)
     for worker in workers:
         if worker.state is WorkerState.UNHEALTHY:

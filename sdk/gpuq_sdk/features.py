@@ -15,6 +15,7 @@ SAVED_PATHS = TABLE["save"].feature
 CHECKPOINT_NUMBERS = TABLE["keep_checkpoints"].feature
 STORED_CODE = "stored-code"
 SAFE_RESTORE = "safe-restore"
+POOLS = "pools"
 
 _MEANINGS = {
     SAVED_PATHS: "saves outside output/ and --on-resume",
@@ -22,12 +23,13 @@ _MEANINGS = {
     CHECKPOINT_NUMBERS: "numbered checkpoints and --keep-checkpoints",
     STORED_CODE: "rerun and fetch --code",
     SAFE_RESTORE: "adopt-store, and restores that delete nothing",
+    POOLS: "pools, the install line and upgrades in place",
 }
 """How messages describe the features that stand for more than one flag."""
 _FLAGS = {option.feature: option.flag for option in TABLE.values() if option.feature}
 
 ALL = frozenset({*_FLAGS, *_MEANINGS})
-OF_WORKERS = ALL - {CHECKPOINT_NUMBERS, STORED_CODE, SAFE_RESTORE}
+OF_WORKERS = ALL - {CHECKPOINT_NUMBERS, STORED_CODE, SAFE_RESTORE, POOLS}
 """The features that the worker must have as well as the coordinator."""
 
 

@@ -26,6 +26,11 @@ def home() -> Path:
     return Path(os.environ.get("GPUQ_HOME") or f"{data}/gpuq").expanduser().absolute()
 
 
+def cache_folder() -> Path:
+    """The folder of what gpuq has downloaded or built, and can get again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "gpuq"
+
+
 def encode(join: Join) -> str:
     return PREFIX + base64.urlsafe_b64encode(join.SerializeToString()).decode().rstrip("=")
 
@@ -101,7 +106,7 @@ def with_port(address: str, default: int) -> str:
     return f"{host}:{port or default}"
 
 
-def default_node_name() -> str:
+def default_node_name(host: str = "") -> str:
     """The host name up to its first dot, with unusual characters replaced by dashes."""
-    short = socket.gethostname().partition(".")[0]
+    short = (host or socket.gethostname()).partition(".")[0]
     return re.sub(r"[^A-Za-z0-9_-]", "-", short).strip("-") or "node"

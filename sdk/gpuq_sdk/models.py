@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any, Self
 
+from gpuq_sdk.contract import FIRST_RELEASE
 from gpuq_sdk.options import set_in
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -255,6 +256,12 @@ class Worker:
     disk_free_bytes: int
     shm_free_bytes: int
     uptime_seconds: int
+    version: str = FIRST_RELEASE
+    price: float | None = None
+    """Dollars for each GPU-hour."""
+    upgrade: str | None = None
+    """What an upgrade is waiting for, or why it has failed."""
+    upgrade_failed: bool = False
 
     @classmethod
     def of(cls, worker: fleet_pb2.Worker) -> "Worker":
@@ -279,6 +286,10 @@ class Worker:
             disk_free_bytes=readings.disk_free_bytes,
             shm_free_bytes=readings.shm_free_bytes,
             uptime_seconds=readings.uptime_seconds,
+            version=info.version or FIRST_RELEASE,
+            price=info.price or None,
+            upgrade=worker.upgrade.message or None,
+            upgrade_failed=worker.upgrade.failed,
         )
 
 

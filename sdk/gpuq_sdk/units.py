@@ -76,3 +76,19 @@ def format_ids(ids: list[int], most: int = 6) -> str:
         parts.append(f"{rest:,} more")
     listed = ", ".join(parts[:-1]) + " and " + parts[-1] if len(parts) > 1 else "".join(parts)
     return ("job " if len(set(ids)) == 1 else "jobs ") + listed
+
+
+def format_dollars(amount: float) -> str:
+    """Such as $1.49. Amounts under ten cents get one more digit."""
+    return f"${amount:.3f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
+
+
+def parse_dollars(value: str | float) -> float:
+    """Reads an amount such as 1.50 or $1.50."""
+    try:
+        amount = float(str(value).strip().removeprefix("$"))
+    except ValueError:
+        amount = -1
+    if not 0 <= amount < 1e12:
+        raise InvalidArgumentError(f"{str(value)[:40]!r} is not an amount; write it like 1.50")
+    return amount

@@ -137,6 +137,8 @@ class WorkerInfo(google.protobuf.message.Message):
     ALLOWED_USERS_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    PRICE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique in the cluster."""
     node: builtins.str
@@ -147,6 +149,10 @@ class WorkerInfo(google.protobuf.message.Message):
     """With more than 0, each job needs its owner's approval within this time."""
     pid: builtins.int
     """Its process id on the node."""
+    version: builtins.str
+    """Its release. A worker of the first release sends none, and cannot be upgraded in place."""
+    price: builtins.float
+    """Dollars for each GPU-hour; 0 if it has no price."""
     @property
     def gpu(self) -> global___Gpu:
         """Absent on a CPU worker."""
@@ -175,9 +181,11 @@ class WorkerInfo(google.protobuf.message.Message):
         allowed_users: collections.abc.Iterable[builtins.str] | None = ...,
         pid: builtins.int = ...,
         features: collections.abc.Iterable[builtins.str] | None = ...,
+        version: builtins.str = ...,
+        price: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["gpu", b"gpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowed_users", b"allowed_users", "approval_timeout_seconds", b"approval_timeout_seconds", "classes", b"classes", "features", b"features", "gpu", b"gpu", "name", b"name", "node", b"node", "pid", b"pid", "ram_bytes", b"ram_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allowed_users", b"allowed_users", "approval_timeout_seconds", b"approval_timeout_seconds", "classes", b"classes", "features", b"features", "gpu", b"gpu", "name", b"name", "node", b"node", "pid", b"pid", "price", b"price", "ram_bytes", b"ram_bytes", "version", b"version"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 
@@ -244,6 +252,7 @@ class Worker(google.protobuf.message.Message):
     READINGS_FIELD_NUMBER: builtins.int
     PINNED_JOBS_FIELD_NUMBER: builtins.int
     NODE_PINNED_JOBS_FIELD_NUMBER: builtins.int
+    UPGRADE_FIELD_NUMBER: builtins.int
     state: global___WorkerState.ValueType
     """What it can do right now."""
     message: builtins.str
@@ -266,6 +275,10 @@ class Worker(google.protobuf.message.Message):
     def readings(self) -> global___Readings:
         """From its last heartbeat."""
 
+    @property
+    def upgrade(self) -> global___Upgrade:
+        """Set from the request for an upgrade until the worker runs the new release."""
+
     def __init__(
         self,
         *,
@@ -277,11 +290,81 @@ class Worker(google.protobuf.message.Message):
         readings: global___Readings | None = ...,
         pinned_jobs: builtins.int = ...,
         node_pinned_jobs: builtins.int = ...,
+        upgrade: global___Upgrade | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["heartbeat_at", b"heartbeat_at", "info", b"info", "readings", b"readings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["heartbeat_at", b"heartbeat_at", "info", b"info", "job_id", b"job_id", "message", b"message", "node_pinned_jobs", b"node_pinned_jobs", "pinned_jobs", b"pinned_jobs", "readings", b"readings", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["heartbeat_at", b"heartbeat_at", "info", b"info", "readings", b"readings", "upgrade", b"upgrade"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["heartbeat_at", b"heartbeat_at", "info", b"info", "job_id", b"job_id", "message", b"message", "node_pinned_jobs", b"node_pinned_jobs", "pinned_jobs", b"pinned_jobs", "readings", b"readings", "state", b"state", "upgrade", b"upgrade"]) -> None: ...
 
 global___Worker = Worker
+
+@typing.final
+class Upgrade(google.protobuf.message.Message):
+    """How far a worker's upgrade has come."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    FAILED_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """Random for each request."""
+    message: builtins.str
+    """What the worker is doing, or why it has failed."""
+    failed: builtins.bool
+    """The worker has given up, and goes on with its old release."""
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        message: builtins.str = ...,
+        failed: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failed", b"failed", "message", b"message", "request_id", b"request_id"]) -> None: ...
+
+global___Upgrade = Upgrade
+
+@typing.final
+class Node(google.protobuf.message.Message):
+    """A machine that is, or was, in the cluster."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    WORKERS_FIELD_NUMBER: builtins.int
+    DEPARTED_AT_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    COST_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Its name."""
+    message: builtins.str
+    """Why it departed."""
+    pool: builtins.str
+    """The pool that rented it, if any."""
+    cost: builtins.float
+    """What that rental has cost, in dollars."""
+    @property
+    def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerInfo]:
+        """Its workers, as they last joined."""
+
+    @property
+    def departed_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it was last part of the cluster; absent while it still is."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        workers: collections.abc.Iterable[global___WorkerInfo] | None = ...,
+        departed_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        message: builtins.str = ...,
+        pool: builtins.str = ...,
+        cost: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["departed_at", b"departed_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cost", b"cost", "departed_at", b"departed_at", "message", b"message", "name", b"name", "pool", b"pool", "workers", b"workers"]) -> None: ...
+
+global___Node = Node
 
 @typing.final
 class Token(google.protobuf.message.Message):

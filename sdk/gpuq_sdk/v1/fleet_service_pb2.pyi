@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import gpuq_sdk.v1.fleet_pb2
+import gpuq_sdk.v1.pool_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -39,6 +40,7 @@ class GetClusterResponse(google.protobuf.message.Message):
     WORKER_TTL_SECONDS_FIELD_NUMBER: builtins.int
     JOBS_IN_REVIEW_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
+    INSTALLER_FIELD_NUMBER: builtins.int
     cluster_id: builtins.str
     """Random, made when the cluster first started or was restored."""
     version: builtins.str
@@ -61,6 +63,10 @@ class GetClusterResponse(google.protobuf.message.Message):
         A client checks these before it sends an option that needs one.
         """
 
+    @property
+    def installer(self) -> global___Installer:
+        """Where a bare machine gets gpuq. Absent if the coordinator serves no HTTP."""
+
     def __init__(
         self,
         *,
@@ -72,11 +78,36 @@ class GetClusterResponse(google.protobuf.message.Message):
         worker_ttl_seconds: builtins.float = ...,
         jobs_in_review: builtins.int = ...,
         features: collections.abc.Iterable[builtins.str] | None = ...,
+        installer: global___Installer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["caller", b"caller"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["caller", b"caller", "cluster_id", b"cluster_id", "features", b"features", "jobs_in_review", b"jobs_in_review", "queued_jobs", b"queued_jobs", "running_jobs", b"running_jobs", "version", b"version", "worker_ttl_seconds", b"worker_ttl_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["caller", b"caller", "installer", b"installer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "cluster_id", b"cluster_id", "features", b"features", "installer", b"installer", "jobs_in_review", b"jobs_in_review", "queued_jobs", b"queued_jobs", "running_jobs", b"running_jobs", "version", b"version", "worker_ttl_seconds", b"worker_ttl_seconds"]) -> None: ...
 
 global___GetClusterResponse = GetClusterResponse
+
+@typing.final
+class Installer(google.protobuf.message.Message):
+    """What the line that joins a bare machine is made from."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    URLS_FIELD_NUMBER: builtins.int
+    PIN_FIELD_NUMBER: builtins.int
+    pin: builtins.str
+    """The key that their TLS must have, as curl's --pinnedpubkey takes it. Empty if they use none of gpuq's."""
+    @property
+    def urls(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The URL of the install script on each coordinator."""
+
+    def __init__(
+        self,
+        *,
+        urls: collections.abc.Iterable[builtins.str] | None = ...,
+        pin: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pin", b"pin", "urls", b"urls"]) -> None: ...
+
+global___Installer = Installer
 
 @typing.final
 class ListWorkersRequest(google.protobuf.message.Message):
@@ -634,3 +665,309 @@ class AdoptStoreResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___AdoptStoreResponse = AdoptStoreResponse
+
+@typing.final
+class UpgradeWorkersRequest(google.protobuf.message.Message):
+    """Names the workers to upgrade."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TARGET_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    target: builtins.str
+    """Empty for all."""
+    request_id: builtins.str
+    """Random. A worker tries once for each id."""
+    def __init__(
+        self,
+        *,
+        target: builtins.str = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["request_id", b"request_id", "target", b"target"]) -> None: ...
+
+global___UpgradeWorkersRequest = UpgradeWorkersRequest
+
+@typing.final
+class UpgradeWorkersResponse(google.protobuf.message.Message):
+    """The outcome of UpgradeWorkers. ListWorkers shows how each upgrade goes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___UpgradeWorkersResponse = UpgradeWorkersResponse
+
+@typing.final
+class ListNodesRequest(google.protobuf.message.Message):
+    """Asks for one page of nodes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEPARTED_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    departed: builtins.bool
+    """The departed nodes, in the order in which they left, in place of the present ones by name."""
+    page_token: builtins.str
+    """From the page before."""
+    def __init__(
+        self,
+        *,
+        departed: builtins.bool = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["departed", b"departed", "page_token", b"page_token"]) -> None: ...
+
+global___ListNodesRequest = ListNodesRequest
+
+@typing.final
+class ListNodesResponse(google.protobuf.message.Message):
+    """One page of nodes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODES_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.fleet_pb2.Node]:
+        """At most 1000."""
+
+    def __init__(
+        self,
+        *,
+        nodes: collections.abc.Iterable[gpuq_sdk.v1.fleet_pb2.Node] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "nodes", b"nodes"]) -> None: ...
+
+global___ListNodesResponse = ListNodesResponse
+
+@typing.final
+class RemoveNodeRequest(google.protobuf.message.Message):
+    """Names a node to remove."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    NOW_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    """Its name."""
+    now: builtins.bool
+    """Checkpoint and requeue its jobs, rather than let them finish."""
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        now: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["node", b"node", "now", b"now"]) -> None: ...
+
+global___RemoveNodeRequest = RemoveNodeRequest
+
+@typing.final
+class RemoveNodeResponse(google.protobuf.message.Message):
+    """The outcome of RemoveNode."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKERS_FIELD_NUMBER: builtins.int
+    @property
+    def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.fleet_pb2.Worker]:
+        """Its workers that have not stopped yet."""
+
+    def __init__(
+        self,
+        *,
+        workers: collections.abc.Iterable[gpuq_sdk.v1.fleet_pb2.Worker] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["workers", b"workers"]) -> None: ...
+
+global___RemoveNodeResponse = RemoveNodeResponse
+
+@typing.final
+class AddPoolRequest(google.protobuf.message.Message):
+    """Describes a pool."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: builtins.int
+    @property
+    def spec(self) -> gpuq_sdk.v1.pool_pb2.PoolSpec:
+        """If a pool has this name, only its limits and filters can change."""
+
+    def __init__(
+        self,
+        *,
+        spec: gpuq_sdk.v1.pool_pb2.PoolSpec | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["spec", b"spec"]) -> None: ...
+
+global___AddPoolRequest = AddPoolRequest
+
+@typing.final
+class AddPoolResponse(google.protobuf.message.Message):
+    """The outcome of AddPool."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
+    @property
+    def pool(self) -> gpuq_sdk.v1.pool_pb2.Pool:
+        """The pool."""
+
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What the admin should know, such as that no offer is cheap enough today."""
+
+    def __init__(
+        self,
+        *,
+        pool: gpuq_sdk.v1.pool_pb2.Pool | None = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["pool", b"pool"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["pool", b"pool", "warnings", b"warnings"]) -> None: ...
+
+global___AddPoolResponse = AddPoolResponse
+
+@typing.final
+class ListPoolsRequest(google.protobuf.message.Message):
+    """Asks for the pools."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListPoolsRequest = ListPoolsRequest
+
+@typing.final
+class ListPoolsResponse(google.protobuf.message.Message):
+    """The pools."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOLS_FIELD_NUMBER: builtins.int
+    @property
+    def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.pool_pb2.Pool]:
+        """By name."""
+
+    def __init__(
+        self,
+        *,
+        pools: collections.abc.Iterable[gpuq_sdk.v1.pool_pb2.Pool] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pools", b"pools"]) -> None: ...
+
+global___ListPoolsResponse = ListPoolsResponse
+
+@typing.final
+class ListOffersRequest(google.protobuf.message.Message):
+    """Names a pool."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: builtins.int
+    pool: builtins.str
+    """Its name."""
+    def __init__(
+        self,
+        *,
+        pool: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pool", b"pool"]) -> None: ...
+
+global___ListOffersRequest = ListOffersRequest
+
+@typing.final
+class ListOffersResponse(google.protobuf.message.Message):
+    """What a pool would rent."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OFFERS_FIELD_NUMBER: builtins.int
+    @property
+    def offers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.pool_pb2.Offer]:
+        """By the price of a GPU-hour, lowest first."""
+
+    def __init__(
+        self,
+        *,
+        offers: collections.abc.Iterable[gpuq_sdk.v1.pool_pb2.Offer] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["offers", b"offers"]) -> None: ...
+
+global___ListOffersResponse = ListOffersResponse
+
+@typing.final
+class RemovePoolRequest(google.protobuf.message.Message):
+    """Names a pool to remove."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: builtins.int
+    NOW_FIELD_NUMBER: builtins.int
+    pool: builtins.str
+    """Its name."""
+    now: builtins.bool
+    """Checkpoint and requeue its jobs, rather than let them finish."""
+    def __init__(
+        self,
+        *,
+        pool: builtins.str = ...,
+        now: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["now", b"now", "pool", b"pool"]) -> None: ...
+
+global___RemovePoolRequest = RemovePoolRequest
+
+@typing.final
+class RemovePoolResponse(google.protobuf.message.Message):
+    """The outcome of RemovePool."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RemovePoolResponse = RemovePoolResponse
+
+@typing.final
+class ReleaseMachinesRequest(google.protobuf.message.Message):
+    """Asks for all rented machines to be released."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReleaseMachinesRequest = ReleaseMachinesRequest
+
+@typing.final
+class ReleaseMachinesResponse(google.protobuf.message.Message):
+    """The outcome of ReleaseMachines."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOLS_FIELD_NUMBER: builtins.int
+    @property
+    def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.pool_pb2.Pool]:
+        """The pools, with the machines that they still have."""
+
+    def __init__(
+        self,
+        *,
+        pools: collections.abc.Iterable[gpuq_sdk.v1.pool_pb2.Pool] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pools", b"pools"]) -> None: ...
+
+global___ReleaseMachinesResponse = ReleaseMachinesResponse

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class FleetServiceStub(object):
-    """Shows and manages workers and tokens. A target is a worker's or a node's name.
+    """Shows and manages workers, nodes, pools and tokens. A target is a worker's or a node's name.
     """
 
     def __init__(self, channel):
@@ -100,10 +100,50 @@ class FleetServiceStub(object):
                 request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.AdoptStoreRequest.SerializeToString,
                 response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.AdoptStoreResponse.FromString,
                 _registered_method=True)
+        self.UpgradeWorkers = channel.unary_unary(
+                '/gpuq.v1.FleetService/UpgradeWorkers',
+                request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.UpgradeWorkersRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.UpgradeWorkersResponse.FromString,
+                _registered_method=True)
+        self.ListNodes = channel.unary_unary(
+                '/gpuq.v1.FleetService/ListNodes',
+                request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.ListNodesRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.ListNodesResponse.FromString,
+                _registered_method=True)
+        self.RemoveNode = channel.unary_unary(
+                '/gpuq.v1.FleetService/RemoveNode',
+                request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.RemoveNodeRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.RemoveNodeResponse.FromString,
+                _registered_method=True)
+        self.AddPool = channel.unary_unary(
+                '/gpuq.v1.FleetService/AddPool',
+                request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.AddPoolRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.AddPoolResponse.FromString,
+                _registered_method=True)
+        self.ListPools = channel.unary_unary(
+                '/gpuq.v1.FleetService/ListPools',
+                request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.ListPoolsRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.ListPoolsResponse.FromString,
+                _registered_method=True)
+        self.ListOffers = channel.unary_unary(
+                '/gpuq.v1.FleetService/ListOffers',
+                request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.ListOffersRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.ListOffersResponse.FromString,
+                _registered_method=True)
+        self.RemovePool = channel.unary_unary(
+                '/gpuq.v1.FleetService/RemovePool',
+                request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.RemovePoolRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.RemovePoolResponse.FromString,
+                _registered_method=True)
+        self.ReleaseMachines = channel.unary_unary(
+                '/gpuq.v1.FleetService/ReleaseMachines',
+                request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.ReleaseMachinesRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.ReleaseMachinesResponse.FromString,
+                _registered_method=True)
 
 
 class FleetServiceServicer(object):
-    """Shows and manages workers and tokens. A target is a worker's or a node's name.
+    """Shows and manages workers, nodes, pools and tokens. A target is a worker's or a node's name.
     """
 
     def GetCluster(self, request, context):
@@ -197,6 +237,62 @@ class FleetServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpgradeWorkers(self, request, context):
+        """Asks a target's workers to move to the coordinator's release, while their jobs run on. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListNodes(self, request, context):
+        """Lists the present nodes, or the departed ones.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveNode(self, request, context):
+        """Drains a node, and stops its workers. Repeat it until no worker is left. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddPool(self, request, context):
+        """Makes a pool or changes its limits, after a check with its provider. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListPools(self, request, context):
+        """Lists the pools by name, with their machines.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListOffers(self, request, context):
+        """Asks a pool's provider for the offers that the pool would take. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemovePool(self, request, context):
+        """Drains and releases a pool's machines, and then deletes the pool. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseMachines(self, request, context):
+        """Releases every pool's machines now. Nothing is rented for a minute after the call. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FleetServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -265,6 +361,46 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.AdoptStoreRequest.FromString,
                     response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.AdoptStoreResponse.SerializeToString,
             ),
+            'UpgradeWorkers': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpgradeWorkers,
+                    request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.UpgradeWorkersRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.UpgradeWorkersResponse.SerializeToString,
+            ),
+            'ListNodes': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListNodes,
+                    request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.ListNodesRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.ListNodesResponse.SerializeToString,
+            ),
+            'RemoveNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveNode,
+                    request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.RemoveNodeRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.RemoveNodeResponse.SerializeToString,
+            ),
+            'AddPool': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddPool,
+                    request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.AddPoolRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.AddPoolResponse.SerializeToString,
+            ),
+            'ListPools': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPools,
+                    request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.ListPoolsRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.ListPoolsResponse.SerializeToString,
+            ),
+            'ListOffers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListOffers,
+                    request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.ListOffersRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.ListOffersResponse.SerializeToString,
+            ),
+            'RemovePool': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemovePool,
+                    request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.RemovePoolRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.RemovePoolResponse.SerializeToString,
+            ),
+            'ReleaseMachines': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseMachines,
+                    request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.ReleaseMachinesRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.ReleaseMachinesResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'gpuq.v1.FleetService', rpc_method_handlers)
@@ -274,7 +410,7 @@ def add_FleetServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class FleetService(object):
-    """Shows and manages workers and tokens. A target is a worker's or a node's name.
+    """Shows and manages workers, nodes, pools and tokens. A target is a worker's or a node's name.
     """
 
     @staticmethod
@@ -618,6 +754,222 @@ class FleetService(object):
             '/gpuq.v1.FleetService/AdoptStore',
             gpuq_dot_v1_dot_fleet__service__pb2.AdoptStoreRequest.SerializeToString,
             gpuq_dot_v1_dot_fleet__service__pb2.AdoptStoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpgradeWorkers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.FleetService/UpgradeWorkers',
+            gpuq_dot_v1_dot_fleet__service__pb2.UpgradeWorkersRequest.SerializeToString,
+            gpuq_dot_v1_dot_fleet__service__pb2.UpgradeWorkersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.FleetService/ListNodes',
+            gpuq_dot_v1_dot_fleet__service__pb2.ListNodesRequest.SerializeToString,
+            gpuq_dot_v1_dot_fleet__service__pb2.ListNodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.FleetService/RemoveNode',
+            gpuq_dot_v1_dot_fleet__service__pb2.RemoveNodeRequest.SerializeToString,
+            gpuq_dot_v1_dot_fleet__service__pb2.RemoveNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddPool(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.FleetService/AddPool',
+            gpuq_dot_v1_dot_fleet__service__pb2.AddPoolRequest.SerializeToString,
+            gpuq_dot_v1_dot_fleet__service__pb2.AddPoolResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPools(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.FleetService/ListPools',
+            gpuq_dot_v1_dot_fleet__service__pb2.ListPoolsRequest.SerializeToString,
+            gpuq_dot_v1_dot_fleet__service__pb2.ListPoolsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListOffers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.FleetService/ListOffers',
+            gpuq_dot_v1_dot_fleet__service__pb2.ListOffersRequest.SerializeToString,
+            gpuq_dot_v1_dot_fleet__service__pb2.ListOffersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemovePool(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.FleetService/RemovePool',
+            gpuq_dot_v1_dot_fleet__service__pb2.RemovePoolRequest.SerializeToString,
+            gpuq_dot_v1_dot_fleet__service__pb2.RemovePoolResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseMachines(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.FleetService/ReleaseMachines',
+            gpuq_dot_v1_dot_fleet__service__pb2.ReleaseMachinesRequest.SerializeToString,
+            gpuq_dot_v1_dot_fleet__service__pb2.ReleaseMachinesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -18,7 +18,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class FleetServiceStub:
-    """Shows and manages workers and tokens. A target is a worker's or a node's name."""
+    """Shows and manages workers, nodes, pools and tokens. A target is a worker's or a node's name."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     GetCluster: grpc.UnaryUnaryMultiCallable[
@@ -99,8 +99,56 @@ class FleetServiceStub:
     ]
     """Lets a restored cluster delete from the store what its backup does not know. For admins."""
 
+    UpgradeWorkers: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.UpgradeWorkersRequest,
+        gpuq_sdk.v1.fleet_service_pb2.UpgradeWorkersResponse,
+    ]
+    """Asks a target's workers to move to the coordinator's release, while their jobs run on. For admins."""
+
+    ListNodes: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.ListNodesRequest,
+        gpuq_sdk.v1.fleet_service_pb2.ListNodesResponse,
+    ]
+    """Lists the present nodes, or the departed ones."""
+
+    RemoveNode: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.RemoveNodeRequest,
+        gpuq_sdk.v1.fleet_service_pb2.RemoveNodeResponse,
+    ]
+    """Drains a node, and stops its workers. Repeat it until no worker is left. For admins."""
+
+    AddPool: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.AddPoolRequest,
+        gpuq_sdk.v1.fleet_service_pb2.AddPoolResponse,
+    ]
+    """Makes a pool or changes its limits, after a check with its provider. For admins."""
+
+    ListPools: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.ListPoolsRequest,
+        gpuq_sdk.v1.fleet_service_pb2.ListPoolsResponse,
+    ]
+    """Lists the pools by name, with their machines."""
+
+    ListOffers: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.ListOffersRequest,
+        gpuq_sdk.v1.fleet_service_pb2.ListOffersResponse,
+    ]
+    """Asks a pool's provider for the offers that the pool would take. For admins."""
+
+    RemovePool: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.RemovePoolRequest,
+        gpuq_sdk.v1.fleet_service_pb2.RemovePoolResponse,
+    ]
+    """Drains and releases a pool's machines, and then deletes the pool. For admins."""
+
+    ReleaseMachines: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.ReleaseMachinesRequest,
+        gpuq_sdk.v1.fleet_service_pb2.ReleaseMachinesResponse,
+    ]
+    """Releases every pool's machines now. Nothing is rented for a minute after the call. For admins."""
+
 class FleetServiceAsyncStub:
-    """Shows and manages workers and tokens. A target is a worker's or a node's name."""
+    """Shows and manages workers, nodes, pools and tokens. A target is a worker's or a node's name."""
 
     GetCluster: grpc.aio.UnaryUnaryMultiCallable[
         gpuq_sdk.v1.fleet_service_pb2.GetClusterRequest,
@@ -180,8 +228,56 @@ class FleetServiceAsyncStub:
     ]
     """Lets a restored cluster delete from the store what its backup does not know. For admins."""
 
+    UpgradeWorkers: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.UpgradeWorkersRequest,
+        gpuq_sdk.v1.fleet_service_pb2.UpgradeWorkersResponse,
+    ]
+    """Asks a target's workers to move to the coordinator's release, while their jobs run on. For admins."""
+
+    ListNodes: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.ListNodesRequest,
+        gpuq_sdk.v1.fleet_service_pb2.ListNodesResponse,
+    ]
+    """Lists the present nodes, or the departed ones."""
+
+    RemoveNode: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.RemoveNodeRequest,
+        gpuq_sdk.v1.fleet_service_pb2.RemoveNodeResponse,
+    ]
+    """Drains a node, and stops its workers. Repeat it until no worker is left. For admins."""
+
+    AddPool: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.AddPoolRequest,
+        gpuq_sdk.v1.fleet_service_pb2.AddPoolResponse,
+    ]
+    """Makes a pool or changes its limits, after a check with its provider. For admins."""
+
+    ListPools: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.ListPoolsRequest,
+        gpuq_sdk.v1.fleet_service_pb2.ListPoolsResponse,
+    ]
+    """Lists the pools by name, with their machines."""
+
+    ListOffers: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.ListOffersRequest,
+        gpuq_sdk.v1.fleet_service_pb2.ListOffersResponse,
+    ]
+    """Asks a pool's provider for the offers that the pool would take. For admins."""
+
+    RemovePool: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.RemovePoolRequest,
+        gpuq_sdk.v1.fleet_service_pb2.RemovePoolResponse,
+    ]
+    """Drains and releases a pool's machines, and then deletes the pool. For admins."""
+
+    ReleaseMachines: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.ReleaseMachinesRequest,
+        gpuq_sdk.v1.fleet_service_pb2.ReleaseMachinesResponse,
+    ]
+    """Releases every pool's machines now. Nothing is rented for a minute after the call. For admins."""
+
 class FleetServiceServicer(metaclass=abc.ABCMeta):
-    """Shows and manages workers and tokens. A target is a worker's or a node's name."""
+    """Shows and manages workers, nodes, pools and tokens. A target is a worker's or a node's name."""
 
     @abc.abstractmethod
     def GetCluster(
@@ -286,5 +382,69 @@ class FleetServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.AdoptStoreResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.AdoptStoreResponse]]:
         """Lets a restored cluster delete from the store what its backup does not know. For admins."""
+
+    @abc.abstractmethod
+    def UpgradeWorkers(
+        self,
+        request: gpuq_sdk.v1.fleet_service_pb2.UpgradeWorkersRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.UpgradeWorkersResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.UpgradeWorkersResponse]]:
+        """Asks a target's workers to move to the coordinator's release, while their jobs run on. For admins."""
+
+    @abc.abstractmethod
+    def ListNodes(
+        self,
+        request: gpuq_sdk.v1.fleet_service_pb2.ListNodesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.ListNodesResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.ListNodesResponse]]:
+        """Lists the present nodes, or the departed ones."""
+
+    @abc.abstractmethod
+    def RemoveNode(
+        self,
+        request: gpuq_sdk.v1.fleet_service_pb2.RemoveNodeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.RemoveNodeResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.RemoveNodeResponse]]:
+        """Drains a node, and stops its workers. Repeat it until no worker is left. For admins."""
+
+    @abc.abstractmethod
+    def AddPool(
+        self,
+        request: gpuq_sdk.v1.fleet_service_pb2.AddPoolRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.AddPoolResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.AddPoolResponse]]:
+        """Makes a pool or changes its limits, after a check with its provider. For admins."""
+
+    @abc.abstractmethod
+    def ListPools(
+        self,
+        request: gpuq_sdk.v1.fleet_service_pb2.ListPoolsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.ListPoolsResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.ListPoolsResponse]]:
+        """Lists the pools by name, with their machines."""
+
+    @abc.abstractmethod
+    def ListOffers(
+        self,
+        request: gpuq_sdk.v1.fleet_service_pb2.ListOffersRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.ListOffersResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.ListOffersResponse]]:
+        """Asks a pool's provider for the offers that the pool would take. For admins."""
+
+    @abc.abstractmethod
+    def RemovePool(
+        self,
+        request: gpuq_sdk.v1.fleet_service_pb2.RemovePoolRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.RemovePoolResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.RemovePoolResponse]]:
+        """Drains and releases a pool's machines, and then deletes the pool. For admins."""
+
+    @abc.abstractmethod
+    def ReleaseMachines(
+        self,
+        request: gpuq_sdk.v1.fleet_service_pb2.ReleaseMachinesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.ReleaseMachinesResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.ReleaseMachinesResponse]]:
+        """Releases every pool's machines now. Nothing is rented for a minute after the call. For admins."""
 
 def add_FleetServiceServicer_to_server(servicer: FleetServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

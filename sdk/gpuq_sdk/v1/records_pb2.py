@@ -25,10 +25,11 @@ _sym_db = _symbol_database.Default()
 from gpuq_sdk.v1 import fleet_pb2 as gpuq_dot_v1_dot_fleet__pb2
 from gpuq_sdk.v1 import job_pb2 as gpuq_dot_v1_dot_job__pb2
 from gpuq_sdk.v1 import manifest_pb2 as gpuq_dot_v1_dot_manifest__pb2
+from gpuq_sdk.v1 import pool_pb2 as gpuq_dot_v1_dot_pool__pb2
 from gpuq_sdk.v1 import worker_service_pb2 as gpuq_dot_v1_dot_worker__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15gpuq/v1/records.proto\x12\x07gpuq.v1\x1a\x13gpuq/v1/fleet.proto\x1a\x11gpuq/v1/job.proto\x1a\x16gpuq/v1/manifest.proto\x1a\x1cgpuq/v1/worker_service.proto\"\x86\x02\n\rClusterRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0blast_job_id\x18\x02 \x01(\x04\x12\x19\n\x11recently_finished\x18\x03 \x03(\x04\x12\x39\n\nuser_areas\x18\x04 \x03(\x0b\x32%.gpuq.v1.ClusterRecord.UserAreasEntry\x12\x10\n\x08\x66\x65\x61tures\x18\x05 \x03(\t\x12!\n\x14restored_last_job_id\x18\x06 \x01(\x04H\x00\x88\x01\x01\x1a\x30\n\x0eUserAreasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x17\n\x15_restored_last_job_id\"\xb3\x03\n\x10SubmissionRecord\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x1e\n\x04spec\x18\x04 \x01(\x0b\x32\x10.gpuq.v1.JobSpec\x12 \n\x07scripts\x18\x05 \x03(\x0b\x32\x0f.gpuq.v1.Script\x12\x14\n\x0cmax_parallel\x18\x06 \x01(\r\x12\x35\n\x06inputs\x18\x07 \x03(\x0b\x32%.gpuq.v1.SubmissionRecord.InputsEntry\x12\x37\n\x07\x61waited\x18\x08 \x03(\x0b\x32&.gpuq.v1.SubmissionRecord.AwaitedEntry\x12\x13\n\x0brequest_key\x18\t \x01(\t\x12\x10\n\x08versions\x18\n \x01(\t\x1a@\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.gpuq.v1.Snapshot:\x02\x38\x01\x1a\x45\n\x0c\x41waitedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.gpuq.v1.UploadRecord:\x02\x38\x01\"]\n\x0cUploadRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x07parents\x18\x02 \x03(\x0b\x32\x11.gpuq.v1.Snapshot\x12\x0e\n\x06\x64onors\x18\x03 \x03(\t\x12\r\n\x05hints\x18\x04 \x03(\x0c\"\x90\x07\n\tJobRecord\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x15\n\rsubmission_id\x18\x02 \x01(\x04\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12.\n\x06params\x18\x05 \x03(\x0b\x32\x1e.gpuq.v1.JobRecord.ParamsEntry\x12\x0e\n\x06script\x18\x06 \x01(\r\x12\x10\n\x08previous\x18\x07 \x01(\x04\x12\x0c\n\x04\x61rea\x18\x08 \x01(\t\x12 \n\x05state\x18\t \x01(\x0e\x32\x11.gpuq.v1.JobState\x12\x1f\n\x06reason\x18\n \x01(\x0e\x32\x0f.gpuq.v1.Reason\x12\x0f\n\x07message\x18\x0b \x01(\t\x12\x10\n\x08priority\x18\x0c \x01(\x11\x12\x1a\n\x12time_limit_seconds\x18\r \x01(\x01\x12\x0f\n\x07\x63lasses\x18\x0e \x03(\t\x12\x0e\n\x06target\x18\x0f \x01(\t\x12\x14\n\x0csubmitted_at\x18\x10 \x01(\x01\x12\x13\n\x0b\x66inished_at\x18\x11 \x01(\x01\x12\"\n\x08\x61ttempts\x18\x12 \x03(\x0b\x32\x10.gpuq.v1.Attempt\x12\x1b\n\x04stop\x18\x14 \x01(\x0e\x32\r.gpuq.v1.Stop\x12&\n\x0b\x63heckpoints\x18\x15 \x03(\x0b\x32\x11.gpuq.v1.Snapshot\x12!\n\x06result\x18\x16 \x01(\x0b\x32\x11.gpuq.v1.Snapshot\x12%\n\x06upload\x18\x17 \x01(\x0b\x32\x15.gpuq.v1.UploadRecord\x12\x10\n\x08saved_at\x18\x18 \x01(\x01\x12\x10\n\x08\x66\x61ilures\x18\x19 \x01(\r\x12\x0e\n\x06losses\x18\x1a \x01(\r\x12\x12\n\nnot_before\x18\x1b \x01(\x01\x12\x13\n\x0brejected_by\x18\x1c \x03(\t\x12\x19\n\x11\x64\x65pendants_failed\x18\x1d \x03(\x04\x12\r\n\x05notes\x18\x1e \x03(\t\x12\x12\n\nreopenable\x18\x1f \x01(\x08\x12\x13\n\x0b\x66\x61ulty_node\x18\x13 \x01(\t\x12\x17\n\x0flast_checkpoint\x18  \x01(\r\x12\x19\n\x11result_is_earlier\x18! \x01(\x08\x12\x18\n\x10retry_request_id\x18\" \x01(\t\x12\x16\n\x0e\x66\x61iled_resumes\x18# \x01(\r\x12\x1e\n\x16passed_over_checkpoint\x18$ \x01(\r\x1a-\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\";\n\rRequestRecord\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\x15\n\rsubmission_id\x18\x02 \x01(\x04\"g\n\x0bInputRecord\x12#\n\x08snapshot\x18\x01 \x01(\x0b\x32\x11.gpuq.v1.Snapshot\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\r\n\x05hints\x18\x03 \x03(\x0c\x12\x16\n\x0esubmission_ids\x18\x04 \x03(\x04\"B\n\x0bTrashRecord\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\x15\n\rsubmission_id\x18\x02 \x01(\x04\x12\x0c\n\x04\x61rea\x18\x03 \x01(\t\"\x84\x01\n\x0cWorkerRecord\x12!\n\x04info\x18\x01 \x01(\x0b\x32\x13.gpuq.v1.WorkerInfo\x12\r\n\x05token\x18\x02 \x01(\t\x12\x12\n\nprocess_id\x18\x03 \x01(\t\x12\x0f\n\x07node_id\x18\x04 \x01(\t\x12\x0f\n\x07lost_at\x18\x05 \x01(\x01\x12\x0c\n\x04left\x18\x06 \x01(\x08\"\x92\x01\n\x0cTargetRecord\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x64rained\x18\x02 \x01(\x08\x12\x33\n\x07\x63lasses\x18\x03 \x03(\x0b\x32\".gpuq.v1.TargetRecord.ClassesEntry\x1a.\n\x0c\x43lassesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x08:\x02\x38\x01\"b\n\x0bTokenRecord\x12\x1d\n\x05token\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Token\x12\x0c\n\x04hash\x18\x02 \x01(\x0c\x12\x12\n\nconfigured\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"\xbd\x01\n\x0c\x45ndingRecord\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x1f\n\x06\x65nding\x18\x02 \x01(\x0b\x32\x0f.gpuq.v1.Ending\x12\x11\n\tresumable\x18\x03 \x01(\x08\x12\x0e\n\x06stored\x18\x04 \x01(\x08\x12\x0f\n\x07\x62oot_id\x18\x05 \x01(\t\x12 \n\x05saved\x18\x06 \x01(\x0b\x32\x11.gpuq.v1.Manifest\x12%\n\x05start\x18\x07 \x01(\x0b\x32\x16.gpuq.v1.StartingPoint\";\n\nPieceIndex\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x1d\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x0e.gpuq.v1.Entryb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15gpuq/v1/records.proto\x12\x07gpuq.v1\x1a\x13gpuq/v1/fleet.proto\x1a\x11gpuq/v1/job.proto\x1a\x16gpuq/v1/manifest.proto\x1a\x12gpuq/v1/pool.proto\x1a\x1cgpuq/v1/worker_service.proto\"\x86\x02\n\rClusterRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0blast_job_id\x18\x02 \x01(\x04\x12\x19\n\x11recently_finished\x18\x03 \x03(\x04\x12\x39\n\nuser_areas\x18\x04 \x03(\x0b\x32%.gpuq.v1.ClusterRecord.UserAreasEntry\x12\x10\n\x08\x66\x65\x61tures\x18\x05 \x03(\t\x12!\n\x14restored_last_job_id\x18\x06 \x01(\x04H\x00\x88\x01\x01\x1a\x30\n\x0eUserAreasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x17\n\x15_restored_last_job_id\"\xb3\x03\n\x10SubmissionRecord\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x1e\n\x04spec\x18\x04 \x01(\x0b\x32\x10.gpuq.v1.JobSpec\x12 \n\x07scripts\x18\x05 \x03(\x0b\x32\x0f.gpuq.v1.Script\x12\x14\n\x0cmax_parallel\x18\x06 \x01(\r\x12\x35\n\x06inputs\x18\x07 \x03(\x0b\x32%.gpuq.v1.SubmissionRecord.InputsEntry\x12\x37\n\x07\x61waited\x18\x08 \x03(\x0b\x32&.gpuq.v1.SubmissionRecord.AwaitedEntry\x12\x13\n\x0brequest_key\x18\t \x01(\t\x12\x10\n\x08versions\x18\n \x01(\t\x1a@\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.gpuq.v1.Snapshot:\x02\x38\x01\x1a\x45\n\x0c\x41waitedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.gpuq.v1.UploadRecord:\x02\x38\x01\"]\n\x0cUploadRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x07parents\x18\x02 \x03(\x0b\x32\x11.gpuq.v1.Snapshot\x12\x0e\n\x06\x64onors\x18\x03 \x03(\t\x12\r\n\x05hints\x18\x04 \x03(\x0c\"\x90\x07\n\tJobRecord\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x15\n\rsubmission_id\x18\x02 \x01(\x04\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12.\n\x06params\x18\x05 \x03(\x0b\x32\x1e.gpuq.v1.JobRecord.ParamsEntry\x12\x0e\n\x06script\x18\x06 \x01(\r\x12\x10\n\x08previous\x18\x07 \x01(\x04\x12\x0c\n\x04\x61rea\x18\x08 \x01(\t\x12 \n\x05state\x18\t \x01(\x0e\x32\x11.gpuq.v1.JobState\x12\x1f\n\x06reason\x18\n \x01(\x0e\x32\x0f.gpuq.v1.Reason\x12\x0f\n\x07message\x18\x0b \x01(\t\x12\x10\n\x08priority\x18\x0c \x01(\x11\x12\x1a\n\x12time_limit_seconds\x18\r \x01(\x01\x12\x0f\n\x07\x63lasses\x18\x0e \x03(\t\x12\x0e\n\x06target\x18\x0f \x01(\t\x12\x14\n\x0csubmitted_at\x18\x10 \x01(\x01\x12\x13\n\x0b\x66inished_at\x18\x11 \x01(\x01\x12\"\n\x08\x61ttempts\x18\x12 \x03(\x0b\x32\x10.gpuq.v1.Attempt\x12\x1b\n\x04stop\x18\x14 \x01(\x0e\x32\r.gpuq.v1.Stop\x12&\n\x0b\x63heckpoints\x18\x15 \x03(\x0b\x32\x11.gpuq.v1.Snapshot\x12!\n\x06result\x18\x16 \x01(\x0b\x32\x11.gpuq.v1.Snapshot\x12%\n\x06upload\x18\x17 \x01(\x0b\x32\x15.gpuq.v1.UploadRecord\x12\x10\n\x08saved_at\x18\x18 \x01(\x01\x12\x10\n\x08\x66\x61ilures\x18\x19 \x01(\r\x12\x0e\n\x06losses\x18\x1a \x01(\r\x12\x12\n\nnot_before\x18\x1b \x01(\x01\x12\x13\n\x0brejected_by\x18\x1c \x03(\t\x12\x19\n\x11\x64\x65pendants_failed\x18\x1d \x03(\x04\x12\r\n\x05notes\x18\x1e \x03(\t\x12\x12\n\nreopenable\x18\x1f \x01(\x08\x12\x13\n\x0b\x66\x61ulty_node\x18\x13 \x01(\t\x12\x17\n\x0flast_checkpoint\x18  \x01(\r\x12\x19\n\x11result_is_earlier\x18! \x01(\x08\x12\x18\n\x10retry_request_id\x18\" \x01(\t\x12\x16\n\x0e\x66\x61iled_resumes\x18# \x01(\r\x12\x1e\n\x16passed_over_checkpoint\x18$ \x01(\r\x1a-\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\";\n\rRequestRecord\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\x15\n\rsubmission_id\x18\x02 \x01(\x04\"g\n\x0bInputRecord\x12#\n\x08snapshot\x18\x01 \x01(\x0b\x32\x11.gpuq.v1.Snapshot\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\r\n\x05hints\x18\x03 \x03(\x0c\x12\x16\n\x0esubmission_ids\x18\x04 \x03(\x04\"B\n\x0bTrashRecord\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\x15\n\rsubmission_id\x18\x02 \x01(\x04\x12\x0c\n\x04\x61rea\x18\x03 \x01(\t\"\x84\x01\n\x0cWorkerRecord\x12!\n\x04info\x18\x01 \x01(\x0b\x32\x13.gpuq.v1.WorkerInfo\x12\r\n\x05token\x18\x02 \x01(\t\x12\x12\n\nprocess_id\x18\x03 \x01(\t\x12\x0f\n\x07node_id\x18\x04 \x01(\t\x12\x0f\n\x07lost_at\x18\x05 \x01(\x01\x12\x0c\n\x04left\x18\x06 \x01(\x08\"\x92\x01\n\x0cTargetRecord\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x64rained\x18\x02 \x01(\x08\x12\x33\n\x07\x63lasses\x18\x03 \x03(\x0b\x32\".gpuq.v1.TargetRecord.ClassesEntry\x1a.\n\x0c\x43lassesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x08:\x02\x38\x01\"b\n\x0bTokenRecord\x12\x1d\n\x05token\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Token\x12\x0c\n\x04hash\x18\x02 \x01(\x0c\x12\x12\n\nconfigured\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"v\n\nPoolRecord\x12\x1f\n\x04spec\x18\x01 \x01(\x0b\x32\x11.gpuq.v1.PoolSpec\x12\x14\n\x0clabel_prefix\x18\x02 \x01(\t\x12\r\n\x05spent\x18\x03 \x01(\x01\x12\x10\n\x08removing\x18\x04 \x01(\x08\x12\x10\n\x08\x66\x61ilures\x18\x05 \x01(\r\"\x8d\x02\n\x0cRentalRecord\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\r\n\x05label\x18\x03 \x01(\t\x12\x1d\n\x05offer\x18\x04 \x01(\x0b\x32\x0e.gpuq.v1.Offer\x12#\n\x05state\x18\x05 \x01(\x0e\x32\x14.gpuq.v1.RentalState\x12\x0f\n\x07message\x18\x06 \x01(\t\x12\x12\n\nmachine_id\x18\x07 \x01(\t\x12\x0e\n\x06listed\x18\x08 \x01(\x08\x12\x12\n\ncreated_at\x18\t \x01(\x01\x12\x11\n\tjoined_at\x18\n \x01(\x01\x12\x0c\n\x04used\x18\x0b \x01(\x08\x12$\n\x07workers\x18\x0c \x03(\x0b\x32\x13.gpuq.v1.WorkerInfo\"\xbd\x01\n\x0c\x45ndingRecord\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x1f\n\x06\x65nding\x18\x02 \x01(\x0b\x32\x0f.gpuq.v1.Ending\x12\x11\n\tresumable\x18\x03 \x01(\x08\x12\x0e\n\x06stored\x18\x04 \x01(\x08\x12\x0f\n\x07\x62oot_id\x18\x05 \x01(\t\x12 \n\x05saved\x18\x06 \x01(\x0b\x32\x11.gpuq.v1.Manifest\x12%\n\x05start\x18\x07 \x01(\x0b\x32\x16.gpuq.v1.StartingPoint\";\n\nPieceIndex\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x1d\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x0e.gpuq.v1.Entryb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,38 +46,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOBRECORD_PARAMSENTRY']._serialized_options = b'8\001'
   _globals['_TARGETRECORD_CLASSESENTRY']._loaded_options = None
   _globals['_TARGETRECORD_CLASSESENTRY']._serialized_options = b'8\001'
-  _globals['_CLUSTERRECORD']._serialized_start=129
-  _globals['_CLUSTERRECORD']._serialized_end=391
-  _globals['_CLUSTERRECORD_USERAREASENTRY']._serialized_start=318
-  _globals['_CLUSTERRECORD_USERAREASENTRY']._serialized_end=366
-  _globals['_SUBMISSIONRECORD']._serialized_start=394
-  _globals['_SUBMISSIONRECORD']._serialized_end=829
-  _globals['_SUBMISSIONRECORD_INPUTSENTRY']._serialized_start=694
-  _globals['_SUBMISSIONRECORD_INPUTSENTRY']._serialized_end=758
-  _globals['_SUBMISSIONRECORD_AWAITEDENTRY']._serialized_start=760
-  _globals['_SUBMISSIONRECORD_AWAITEDENTRY']._serialized_end=829
-  _globals['_UPLOADRECORD']._serialized_start=831
-  _globals['_UPLOADRECORD']._serialized_end=924
-  _globals['_JOBRECORD']._serialized_start=927
-  _globals['_JOBRECORD']._serialized_end=1839
-  _globals['_JOBRECORD_PARAMSENTRY']._serialized_start=1794
-  _globals['_JOBRECORD_PARAMSENTRY']._serialized_end=1839
-  _globals['_REQUESTRECORD']._serialized_start=1841
-  _globals['_REQUESTRECORD']._serialized_end=1900
-  _globals['_INPUTRECORD']._serialized_start=1902
-  _globals['_INPUTRECORD']._serialized_end=2005
-  _globals['_TRASHRECORD']._serialized_start=2007
-  _globals['_TRASHRECORD']._serialized_end=2073
-  _globals['_WORKERRECORD']._serialized_start=2076
-  _globals['_WORKERRECORD']._serialized_end=2208
-  _globals['_TARGETRECORD']._serialized_start=2211
-  _globals['_TARGETRECORD']._serialized_end=2357
-  _globals['_TARGETRECORD_CLASSESENTRY']._serialized_start=2311
-  _globals['_TARGETRECORD_CLASSESENTRY']._serialized_end=2357
-  _globals['_TOKENRECORD']._serialized_start=2359
-  _globals['_TOKENRECORD']._serialized_end=2457
-  _globals['_ENDINGRECORD']._serialized_start=2460
-  _globals['_ENDINGRECORD']._serialized_end=2649
-  _globals['_PIECEINDEX']._serialized_start=2651
-  _globals['_PIECEINDEX']._serialized_end=2710
+  _globals['_CLUSTERRECORD']._serialized_start=149
+  _globals['_CLUSTERRECORD']._serialized_end=411
+  _globals['_CLUSTERRECORD_USERAREASENTRY']._serialized_start=338
+  _globals['_CLUSTERRECORD_USERAREASENTRY']._serialized_end=386
+  _globals['_SUBMISSIONRECORD']._serialized_start=414
+  _globals['_SUBMISSIONRECORD']._serialized_end=849
+  _globals['_SUBMISSIONRECORD_INPUTSENTRY']._serialized_start=714
+  _globals['_SUBMISSIONRECORD_INPUTSENTRY']._serialized_end=778
+  _globals['_SUBMISSIONRECORD_AWAITEDENTRY']._serialized_start=780
+  _globals['_SUBMISSIONRECORD_AWAITEDENTRY']._serialized_end=849
+  _globals['_UPLOADRECORD']._serialized_start=851
+  _globals['_UPLOADRECORD']._serialized_end=944
+  _globals['_JOBRECORD']._serialized_start=947
+  _globals['_JOBRECORD']._serialized_end=1859
+  _globals['_JOBRECORD_PARAMSENTRY']._serialized_start=1814
+  _globals['_JOBRECORD_PARAMSENTRY']._serialized_end=1859
+  _globals['_REQUESTRECORD']._serialized_start=1861
+  _globals['_REQUESTRECORD']._serialized_end=1920
+  _globals['_INPUTRECORD']._serialized_start=1922
+  _globals['_INPUTRECORD']._serialized_end=2025
+  _globals['_TRASHRECORD']._serialized_start=2027
+  _globals['_TRASHRECORD']._serialized_end=2093
+  _globals['_WORKERRECORD']._serialized_start=2096
+  _globals['_WORKERRECORD']._serialized_end=2228
+  _globals['_TARGETRECORD']._serialized_start=2231
+  _globals['_TARGETRECORD']._serialized_end=2377
+  _globals['_TARGETRECORD_CLASSESENTRY']._serialized_start=2331
+  _globals['_TARGETRECORD_CLASSESENTRY']._serialized_end=2377
+  _globals['_TOKENRECORD']._serialized_start=2379
+  _globals['_TOKENRECORD']._serialized_end=2477
+  _globals['_POOLRECORD']._serialized_start=2479
+  _globals['_POOLRECORD']._serialized_end=2597
+  _globals['_RENTALRECORD']._serialized_start=2600
+  _globals['_RENTALRECORD']._serialized_end=2869
+  _globals['_ENDINGRECORD']._serialized_start=2872
+  _globals['_ENDINGRECORD']._serialized_end=3061
+  _globals['_PIECEINDEX']._serialized_start=3063
+  _globals['_PIECEINDEX']._serialized_end=3122
 # @@protoc_insertion_point(module_scope)

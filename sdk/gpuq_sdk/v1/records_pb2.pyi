@@ -11,6 +11,7 @@ import google.protobuf.message
 import gpuq_sdk.v1.fleet_pb2
 import gpuq_sdk.v1.job_pb2
 import gpuq_sdk.v1.manifest_pb2
+import gpuq_sdk.v1.pool_pb2
 import gpuq_sdk.v1.worker_service_pb2
 import typing
 
@@ -612,6 +613,110 @@ class TokenRecord(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["configured", b"configured", "hash", b"hash", "request_id", b"request_id", "token", b"token"]) -> None: ...
 
 global___TokenRecord = TokenRecord
+
+@typing.final
+class PoolRecord(google.protobuf.message.Message):
+    """A pool."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: builtins.int
+    LABEL_PREFIX_FIELD_NUMBER: builtins.int
+    SPENT_FIELD_NUMBER: builtins.int
+    REMOVING_FIELD_NUMBER: builtins.int
+    FAILURES_FIELD_NUMBER: builtins.int
+    label_prefix: builtins.str
+    """The start of its machines' labels. It keeps the cluster's id from when the pool was made."""
+    spent: builtins.float
+    """The cost of its rentals that have ended."""
+    removing: builtins.bool
+    """As in Pool."""
+    failures: builtins.int
+    """How many rentals in a row have ended without running a job."""
+    @property
+    def spec(self) -> gpuq_sdk.v1.pool_pb2.PoolSpec:
+        """With its defaults filled in."""
+
+    def __init__(
+        self,
+        *,
+        spec: gpuq_sdk.v1.pool_pb2.PoolSpec | None = ...,
+        label_prefix: builtins.str = ...,
+        spent: builtins.float = ...,
+        removing: builtins.bool = ...,
+        failures: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failures", b"failures", "label_prefix", b"label_prefix", "removing", b"removing", "spec", b"spec", "spent", b"spent"]) -> None: ...
+
+global___PoolRecord = PoolRecord
+
+@typing.final
+class RentalRecord(google.protobuf.message.Message):
+    """A rental. It is stored before the machine is asked for, and deleted only once the machine is gone."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
+    OFFER_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    MACHINE_ID_FIELD_NUMBER: builtins.int
+    LISTED_FIELD_NUMBER: builtins.int
+    CREATED_AT_FIELD_NUMBER: builtins.int
+    JOINED_AT_FIELD_NUMBER: builtins.int
+    USED_FIELD_NUMBER: builtins.int
+    WORKERS_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    """The name of its node, and of the token that only it has."""
+    pool: builtins.str
+    """Its pool."""
+    label: builtins.str
+    """As in Machine."""
+    state: gpuq_sdk.v1.pool_pb2.RentalState.ValueType
+    """As in Machine."""
+    message: builtins.str
+    """Why it is being released."""
+    machine_id: builtins.str
+    """The provider's id, once the create has answered or a list has shown the label."""
+    listed: builtins.bool
+    """One of the provider's lists has shown it."""
+    created_at: builtins.float
+    """When it was stored. Its cost counts from then."""
+    joined_at: builtins.float
+    """When its first worker joined, or 0."""
+    used: builtins.bool
+    """It has been given a job."""
+    @property
+    def offer(self) -> gpuq_sdk.v1.pool_pb2.Offer:
+        """What was rented."""
+
+    @property
+    def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.fleet_pb2.WorkerInfo]:
+        """Its workers, once they have left the cluster."""
+
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        pool: builtins.str = ...,
+        label: builtins.str = ...,
+        offer: gpuq_sdk.v1.pool_pb2.Offer | None = ...,
+        state: gpuq_sdk.v1.pool_pb2.RentalState.ValueType = ...,
+        message: builtins.str = ...,
+        machine_id: builtins.str = ...,
+        listed: builtins.bool = ...,
+        created_at: builtins.float = ...,
+        joined_at: builtins.float = ...,
+        used: builtins.bool = ...,
+        workers: collections.abc.Iterable[gpuq_sdk.v1.fleet_pb2.WorkerInfo] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["offer", b"offer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "joined_at", b"joined_at", "label", b"label", "listed", b"listed", "machine_id", b"machine_id", "message", b"message", "node", b"node", "offer", b"offer", "pool", b"pool", "state", b"state", "used", b"used", "workers", b"workers"]) -> None: ...
+
+global___RentalRecord = RentalRecord
 
 @typing.final
 class EndingRecord(google.protobuf.message.Message):

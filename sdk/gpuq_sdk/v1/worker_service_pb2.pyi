@@ -235,6 +235,7 @@ class Report(google.protobuf.message.Message):
     OCCUPIED_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
     CACHED_FIELD_NUMBER: builtins.int
+    UPGRADE_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Rises with each report of a process; a lower one is ignored."""
     unhealthy: builtins.str
@@ -251,6 +252,10 @@ class Report(google.protobuf.message.Message):
     def cached(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """Digests of inputs, checkpoints and results in its node's cache, most recently used first."""
 
+    @property
+    def upgrade(self) -> gpuq_sdk.v1.fleet_pb2.Upgrade:
+        """The last upgrade that it was asked for."""
+
     def __init__(
         self,
         *,
@@ -260,8 +265,10 @@ class Report(google.protobuf.message.Message):
         occupied: builtins.str = ...,
         leaving: builtins.bool = ...,
         cached: collections.abc.Iterable[builtins.bytes] | None = ...,
+        upgrade: gpuq_sdk.v1.fleet_pb2.Upgrade | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "cached", b"cached", "leaving", b"leaving", "occupied", b"occupied", "sequence", b"sequence", "unhealthy", b"unhealthy"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["upgrade", b"upgrade"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "cached", b"cached", "leaving", b"leaving", "occupied", b"occupied", "sequence", b"sequence", "unhealthy", b"unhealthy", "upgrade", b"upgrade"]) -> None: ...
 
 global___Report = Report
 
@@ -480,8 +487,19 @@ class Assignments(google.protobuf.message.Message):
     REVISION_FIELD_NUMBER: builtins.int
     ASSIGNMENTS_FIELD_NUMBER: builtins.int
     NEXT_FIELD_NUMBER: builtins.int
+    UPGRADE_REQUEST_ID_FIELD_NUMBER: builtins.int
+    DISMISSED_FIELD_NUMBER: builtins.int
+    PAID_SECONDS_FIELD_NUMBER: builtins.int
     revision: builtins.int
     """The etcd revision that this reflects; a lower one than already seen is ignored."""
+    upgrade_request_id: builtins.str
+    """The id of a request to move to the coordinator's release. A worker whose owner restricts it refuses."""
+    dismissed: builtins.bool
+    """An admin has removed the node, so the worker is to exit and not be restarted."""
+    paid_seconds: builtins.float
+    """How much longer the pool's budget pays for this machine. If it is out of touch by then, it
+    releases itself. Absent if no budget applies.
+    """
     @property
     def assignments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Assignment]:
         """Open attempts."""
@@ -496,9 +514,13 @@ class Assignments(google.protobuf.message.Message):
         revision: builtins.int = ...,
         assignments: collections.abc.Iterable[global___Assignment] | None = ...,
         next: global___NextJob | None = ...,
+        upgrade_request_id: builtins.str = ...,
+        dismissed: builtins.bool = ...,
+        paid_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["next", b"next"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignments", b"assignments", "next", b"next", "revision", b"revision"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_paid_seconds", b"_paid_seconds", "next", b"next", "paid_seconds", b"paid_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_paid_seconds", b"_paid_seconds", "assignments", b"assignments", "dismissed", b"dismissed", "next", b"next", "paid_seconds", b"paid_seconds", "revision", b"revision", "upgrade_request_id", b"upgrade_request_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_paid_seconds", b"_paid_seconds"]) -> typing.Literal["paid_seconds"] | None: ...
 
 global___Assignments = Assignments
 
@@ -725,3 +747,51 @@ class AppendLogResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["next_offset", b"next_offset", "pause_seconds", b"pause_seconds"]) -> None: ...
 
 global___AppendLogResponse = AppendLogResponse
+
+@typing.final
+class ReadReleaseRequest(google.protobuf.message.Message):
+    """Names an archive. Each is a gzipped tar of one folder, to be unpacked beside the other."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MACHINE_FIELD_NUMBER: builtins.int
+    BASE_FIELD_NUMBER: builtins.int
+    machine: builtins.str
+    """"x86_64" or "aarch64"."""
+    base: builtins.bool
+    """The base, which has Python and the dependencies, rather than gpuq's own code."""
+    def __init__(
+        self,
+        *,
+        machine: builtins.str = ...,
+        base: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["base", b"base", "machine", b"machine"]) -> None: ...
+
+global___ReadReleaseRequest = ReadReleaseRequest
+
+@typing.final
+class ReadReleaseResponse(google.protobuf.message.Message):
+    """Some of an archive."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    BASE_FIELD_NUMBER: builtins.int
+    CODE_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """The next bytes."""
+    base: builtins.str
+    """The name of the base's folder."""
+    code: builtins.str
+    """The name of the code's folder."""
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+        base: builtins.str = ...,
+        code: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["base", b"base", "code", b"code", "data", b"data"]) -> None: ...
+
+global___ReadReleaseResponse = ReadReleaseResponse

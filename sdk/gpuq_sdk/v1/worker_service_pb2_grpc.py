@@ -45,6 +45,11 @@ class WorkerServiceStub(object):
                 request_serializer=gpuq_dot_v1_dot_worker__service__pb2.AppendLogRequest.SerializeToString,
                 response_deserializer=gpuq_dot_v1_dot_worker__service__pb2.AppendLogResponse.FromString,
                 _registered_method=True)
+        self.ReadRelease = channel.unary_stream(
+                '/gpuq.v1.WorkerService/ReadRelease',
+                request_serializer=gpuq_dot_v1_dot_worker__service__pb2.ReadReleaseRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_worker__service__pb2.ReadReleaseResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer(object):
@@ -67,6 +72,13 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadRelease(self, request, context):
+        """Streams one of the two archives of the coordinator's release, which is built first if need be.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -79,6 +91,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.AppendLog,
                     request_deserializer=gpuq_dot_v1_dot_worker__service__pb2.AppendLogRequest.FromString,
                     response_serializer=gpuq_dot_v1_dot_worker__service__pb2.AppendLogResponse.SerializeToString,
+            ),
+            'ReadRelease': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadRelease,
+                    request_deserializer=gpuq_dot_v1_dot_worker__service__pb2.ReadReleaseRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_worker__service__pb2.ReadReleaseResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -136,6 +153,33 @@ class WorkerService(object):
             '/gpuq.v1.WorkerService/AppendLog',
             gpuq_dot_v1_dot_worker__service__pb2.AppendLogRequest.SerializeToString,
             gpuq_dot_v1_dot_worker__service__pb2.AppendLogResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadRelease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gpuq.v1.WorkerService/ReadRelease',
+            gpuq_dot_v1_dot_worker__service__pb2.ReadReleaseRequest.SerializeToString,
+            gpuq_dot_v1_dot_worker__service__pb2.ReadReleaseResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -36,6 +36,12 @@ class WorkerServiceStub:
     ]
     """Adds bytes to an open attempt's log."""
 
+    ReadRelease: grpc.UnaryStreamMultiCallable[
+        gpuq_sdk.v1.worker_service_pb2.ReadReleaseRequest,
+        gpuq_sdk.v1.worker_service_pb2.ReadReleaseResponse,
+    ]
+    """Streams one of the two archives of the coordinator's release, which is built first if need be."""
+
 class WorkerServiceAsyncStub:
     """The calls of gpuq-worker. They need a worker's token."""
 
@@ -53,6 +59,12 @@ class WorkerServiceAsyncStub:
         gpuq_sdk.v1.worker_service_pb2.AppendLogResponse,
     ]
     """Adds bytes to an open attempt's log."""
+
+    ReadRelease: grpc.aio.UnaryStreamMultiCallable[
+        gpuq_sdk.v1.worker_service_pb2.ReadReleaseRequest,
+        gpuq_sdk.v1.worker_service_pb2.ReadReleaseResponse,
+    ]
+    """Streams one of the two archives of the coordinator's release, which is built first if need be."""
 
 class WorkerServiceServicer(metaclass=abc.ABCMeta):
     """The calls of gpuq-worker. They need a worker's token."""
@@ -75,5 +87,13 @@ class WorkerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gpuq_sdk.v1.worker_service_pb2.AppendLogResponse, collections.abc.Awaitable[gpuq_sdk.v1.worker_service_pb2.AppendLogResponse]]:
         """Adds bytes to an open attempt's log."""
+
+    @abc.abstractmethod
+    def ReadRelease(
+        self,
+        request: gpuq_sdk.v1.worker_service_pb2.ReadReleaseRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[gpuq_sdk.v1.worker_service_pb2.ReadReleaseResponse], collections.abc.AsyncIterator[gpuq_sdk.v1.worker_service_pb2.ReadReleaseResponse]]:
+        """Streams one of the two archives of the coordinator's release, which is built first if need be."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

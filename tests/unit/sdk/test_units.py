@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuq_sdk.errors import InvalidArgumentError
+from gpuq_sdk.gpu_models import model_class
 from gpuq_sdk.units import GIB, MIB, format_duration, format_ids, parse_duration, parse_size
 from gpuq_sdk.values import param_values
-from gpuq_worker.node.gpu import model_class
 
 
 def test_durations_and_sizes_read_as_documented():
