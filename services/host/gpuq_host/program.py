@@ -9,9 +9,11 @@ from typing import Any, NoReturn
 import click
 
 from gpuq_sdk.errors import GpuqError, InvalidArgumentError, UnavailableError
-from gpuq_sdk.units import parse_duration, parse_size
+from gpuq_sdk.units import parse_dollars, parse_duration, parse_size
 
 REFUSED, BAD_USAGE, UNREACHABLE, INTERRUPTED, BROKEN_PIPE = 1, 2, 3, 130, 141
+DISMISSED = 4
+"""A worker exits with this when an admin has removed its node, and is then not restarted."""
 CRASHED = 70
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
 _BIDI = {code: f"\\u{code:x}" for code in (*range(0x2028, 0x202F), *range(0x2066, 0x206A))}
@@ -32,6 +34,7 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
 
 DURATION = Parsed("duration", parse_duration)
 SIZE = Parsed("size", parse_size)
+DOLLARS = Parsed("dollars", parse_dollars)
 
 
 def setting(flag: str, *name: str, also: str = "", **options: Any) -> Callable[[Any], Any]:
@@ -60,7 +63,7 @@ def complain(message: object) -> None:
 
 def run(command: click.Command) -> NoReturn:
     try:
-        code = command.main(standalone_mode=False)
+        code = command.main(prog_name=command.name, standalone_mode=False)
         sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()

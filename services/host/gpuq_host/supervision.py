@@ -38,10 +38,13 @@ class Part:
     env: dict[str, str] = field(default_factory=dict)
     """These variables are added to the supervisor's own environment."""
     log: Path | None = None
+    upgrades_in_place: bool = False
+    """The command starts with a Python and its flag, which differ from one release to the next."""
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps([self.command, self.env]).encode()).hexdigest()
+        command = self.command[2:] if self.upgrades_in_place else self.command
+        return hashlib.sha256(json.dumps([command, self.env]).encode()).hexdigest()
 
 
 @dataclass(frozen=True)

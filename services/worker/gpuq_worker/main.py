@@ -3,34 +3,47 @@
 import asyncio
 import ctypes
 import os
-import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import click
 
-from gpuq_host import program
+from gpuq_host import in_place, program
 from gpuq_host.logs import add_fields, start_logging
-from gpuq_host.program import DURATION, SIZE, setting
+from gpuq_host.program import DOLLARS, DURATION, SIZE, setting
 from gpuq_host.supervision import Part, Process
 from gpuq_sdk import join as joins
-from gpuq_sdk.contract import DEFAULT_PORT, DISTRIBUTION, check_name
+from gpuq_sdk.contract import DEFAULT_PORT, DISTRIBUTION, check_name, version
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.files import try_lock
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Join
-from gpuq_worker import supervisor
+from gpuq_sdk.v1.handover_pb2 import Handover
+from gpuq_worker import background, handover, supervisor
 from gpuq_worker.node import gpu as gpus
-from gpuq_worker.node.python.interpreter import find_python
+from gpuq_worker.node.python.interpreter import find_python, own_python
 from gpuq_worker.node.state_folder import Node
 
-SELF = [sys.executable, "-P", "-m", "gpuq_worker"]
 _M_ARENA_MAX = -8
 # These flags are left out of a worker's variables while they are off. Otherwise a running worker of
 # a release without them would seem to have other settings.
-_LATER_FLAGS = ("log_debug", "ignore_occupied")
+_LATER_FLAGS = (
+    "log_debug",
+    "ignore_occupied",
+    "price",
+    "spot_notice",
+    "exit_when_unreachable",
+    "on_exit",
+)
+_FOR_THE_SUPERVISOR = {
+    "exit_when_idle": 0,
+    "exit_when_unreachable": 0,
+    "on_exit": "",
+    "spot_notice": "",
+}
 
 
-@click.command(context_settings={"show_default": True})
+@click.command("gpuq-worker", context_settings={"show_default": True})
 @click.version_option(package_name=DISTRIBUTION)
 @setting("--join", default="", help="The join string. Prefer the variable: flags show in `ps`.")
 @setting("--gpu", type=click.IntRange(0), help="Be one worker, for the GPU with this index.")
@@ -56,54 +69,107 @@ _LATER_FLAGS = ("log_debug", "ignore_occupied")
     "--exit-when-idle", type=DURATION, default="0", help="Exit after this long idle; 0: never."
 )
 @setting(
-    "--detach", is_flag=True, help="Run in the background. Safe to repeat with the same flags."
+    "--exit-when-unreachable",
+    type=DURATION,
+    default="0",
+    help="Exit if idle after this long without the coordinator; 0: never.",
+)
+@setting("--on-exit", default="", help="A line of sh that releases the machine after such an exit.")
+@setting("--spot-notice", default="", help="Poll this URL, and take a notice there as SIGTERM.")
+@setting("--price", type=DOLLARS, default="0", help="Dollars for each GPU-hour.")
+@setting(
+    "--detach", is_flag=True, help="Run in the background. Repeat it to upgrade what runs already."
 )
 @setting("--log-json", is_flag=True, help="Log as JSON lines.")
 @setting("--log-debug", is_flag=True, help="Log each retry and wait too.")
 @click.option("--list-gpus", is_flag=True, hidden=True)
-def command(**flags: Any) -> None:
+@click.option("--trial", is_flag=True, hidden=True)
+def command(list_gpus: bool, trial: bool, **flags: Any) -> None:
     """Runs gpuq jobs on this machine: one worker for each GPU, unless given --gpu or --cpu.
 
     SIGTERM checkpoints the running jobs, hands them back and exits.
     """
-    if flags.pop("list_gpus"):
+    if list_gpus:
         click.echo(" ".join(str(gpu.index) for gpu in gpus.visible(gpus.discover())))
         return
     start_logging(flags["log_json"], flags["log_debug"])
-    join = _check(flags)
-    node, workers = Node(flags["state_dir"]), _workers(flags)
-    single = flags["cpu"] or flags["gpu"] is not None
-    folder = node.worker_dir(next(iter(workers))) if single else node.root
-    folder.mkdir(exist_ok=True)
-
-    part = Part("worker", SELF, _variables(flags, detach=False), folder / "worker.log")
-    if (lock := try_lock(folder / "lock")) is None:
-        message = f"gpuq-worker already runs here for {', '.join(workers)}"
-        running = Process.read(folder / "process")
-        if not flags["detach"]:
-            raise StateError(f"{message}; stop that one first, or give another --name")
-        if running is not None and running.fingerprint != part.fingerprint:
-            raise StateError(
-                f"{message}, with other settings; to change them, run `kill {running.pid}` first"
-            )
-        click.echo(message)
-    elif flags["detach"]:
-        os.close(lock)
-        click.echo(supervisor.detach(node, part, list(workers), folder / "worker.log"))
-    elif single:
-        Process.record(folder / "process", os.getpid(), part.fingerprint)
-        _work(flags, join, node, *workers.popitem())
+    earlier, given_python = handover.receive(), flags["python"]
+    try:
+        join = _check(flags)
+        node, workers = Node(flags["state_dir"]), _workers(flags)
+    except Exception as error:
+        handover.go_back(earlier or Handover(), error)
+        raise
+    if trial:
+        _try(join)
+    elif earlier is not None:
+        _work(flags, join, node, workers, earlier)
     else:
-        Process.record(folder / "process", os.getpid(), part.fingerprint)
-        parts = [
-            Part(name, SELF, _variables(flags, gpu=gpu.index if gpu else None, exit_when_idle=0))
-            for name, gpu in workers.items()
-        ]
-        supervisor.supervise(node, parts, flags["exit_when_idle"])
+        _start(flags, join, node, workers, given_python)
 
 
 def main() -> None:
     program.run(command)
+
+
+def _start(
+    flags: dict[str, Any], join: Join, node: Node, workers: dict[str, Gpu | None], given_python: str
+) -> None:
+    needs_supervisor = flags["exit_when_unreachable"] or flags["on_exit"]
+    single = (flags["cpu"] or flags["gpu"] is not None) and not needs_supervisor
+    folder = node.worker_dir(next(iter(workers))) if single else node.root
+    folder.mkdir(exist_ok=True)
+    # The Python that was found is no setting, since another shell's PATH would lead to another.
+    part = _part(
+        "worker", _variables(flags, detach=False, python=given_python), folder / "worker.log"
+    )
+    if (lock := try_lock(folder / "lock")) is None:
+        if not flags["detach"]:
+            raise StateError(
+                f"gpuq-worker already runs here for {', '.join(workers)}; stop that one first, or "
+                "give another --name"
+            )
+        click.echo(background.revisit(node, part, list(workers), Process.read(folder / "process")))
+        return
+    if flags["detach"]:
+        os.close(lock)
+        click.echo(background.start(node, part, list(workers)))
+        return
+    if not single:
+        node.dismissal.unlink(missing_ok=True)
+    Process.record(folder / "process", os.getpid(), part.fingerprint)
+    if single:
+        handover.follow_earlier_upgrade(folder, lock)
+        _work(flags, join, node, workers, Handover(locks=[lock]))
+        return
+    _watch_for_notice(flags)
+    parts = [
+        _part(name, _variables(flags, gpu=gpu.index if gpu else None, **_FOR_THE_SUPERVISOR))
+        for name, gpu in workers.items()
+    ]
+    limits = (flags["exit_when_idle"], flags["exit_when_unreachable"], flags["on_exit"])
+    supervisor.supervise(node, parts, supervisor.Limits(*limits))
+
+
+def _part(name: str, variables: dict[str, str], log: Path | None = None) -> Part:
+    return Part(name, in_place.WORKER, variables, log, upgrades_in_place=True)
+
+
+def _watch_for_notice(flags: dict[str, Any]) -> None:
+    if flags["spot_notice"]:
+        from gpuq_worker.node import spot_notice
+
+        spot_notice.watch(flags["spot_notice"])
+
+
+def _try(join: Join) -> None:
+    """Shows a worker that is about to move to this release that the release works on this node."""
+    from gpuq_sdk.client import Client
+
+    import_module("gpuq_worker.agent.agent")
+    with Client(joins.encode(join)) as client:
+        client.cluster()
+    click.echo(version())
 
 
 def _check(flags: dict[str, Any]) -> Join:
@@ -119,6 +185,8 @@ def _check(flags: dict[str, Any]) -> Join:
         raise InvalidArgumentError("--name needs --gpu or --cpu; --node names the whole machine")
     if flags["require_approval"] and not flags["approval_timeout"]:
         raise InvalidArgumentError("--approval-timeout must be more than 0")
+    if flags["spot_notice"] and not flags["spot_notice"].startswith(("http://", "https://")):
+        raise InvalidArgumentError("--spot-notice takes a URL, which starts with http://")
     flags["node"] = check_name("node", flags["node"] or joins.default_node_name())
     classes = (name for each in flags["classes"] for name in each.lower().split(","))
     flags["classes"] = [check_name("class", name) for name in classes]
@@ -156,7 +224,8 @@ def _variables(flags: dict[str, Any], **changes: Any) -> dict[str, str]:
     """The flags as the environment of another gpuq-worker, where `ps` does not show the token."""
     variables = {}
     for name, value in sorted((flags | changes).items()):
-        if name in _LATER_FLAGS and not value:
+        # An empty variable keeps a supervisor's own setting from reaching its workers.
+        if name in _LATER_FLAGS and not (value or flags[name]):
             continue
         if isinstance(value, list):
             value = " ".join(value)
@@ -165,13 +234,21 @@ def _variables(flags: dict[str, Any], **changes: Any) -> dict[str, str]:
     return variables
 
 
-def _work(flags: dict[str, Any], join: Join, node: Node, name: str, gpu: Gpu | None) -> None:
+def _work(
+    flags: dict[str, Any], join: Join, node: Node, workers: dict[str, Gpu | None], earlier: Handover
+) -> None:
     # glibc would give each thread a memory arena, and keep a transfer's buffers in every one.
     getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(_M_ARENA_MAX, 1)
-    from gpuq_worker.agent.agent import Agent, Settings
+    from gpuq_worker.agent.agent import Agent
+    from gpuq_worker.agent.settings import Settings
 
+    ((name, gpu),) = workers.items()
     add_fields(worker=name)
-    node.run_jobs_in(joins.home().resolve(), join.ca)
+    node.locks += earlier.locks
+    if earlier.run_dir:
+        node.run_dir = Path(os.fsdecode(earlier.run_dir))
+    else:
+        node.run_jobs_in(joins.home().resolve(), join.ca)
     settings = Settings(
         name=name,
         node_name=flags["node"],
@@ -181,13 +258,24 @@ def _work(flags: dict[str, Any], join: Join, node: Node, name: str, gpu: Gpu | N
         classes=flags["classes"],
         allowed_users=flags["allow_user"],
         approval_timeout=flags["approval_timeout"] if flags["require_approval"] else 0,
-        python=flags["python"],
+        python=flags["python"] or own_python(),
         cache_size=flags["cache_size"],
         exit_when_idle=flags["exit_when_idle"],
         ignore_occupied=flags["ignore_occupied"],
+        price=flags["price"],
+        version=version(),
+        variables=_variables(flags),
     )
 
     async def work() -> None:
-        await Agent(settings, node).run()
+        try:
+            agent = Agent(settings, node, earlier)
+        except Exception as error:
+            handover.go_back(earlier, error)
+            raise
+        if earlier.fallback:
+            handover.remember(node.worker_dir(name), earlier.installed_version, in_place.WORKER)
+        _watch_for_notice(flags)
+        await agent.run()
 
     asyncio.run(work())

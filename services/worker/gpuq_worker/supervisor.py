@@ -1,15 +1,14 @@
-"""Keeps one worker running for each GPU, and starts a worker or a supervisor in the background."""
+"""Keeps one worker running for each GPU, and decides when the machine is no longer needed."""
 
-import json
 import logging
 import math
 import signal
+import subprocess
 import time
-from collections.abc import Iterable
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from gpuq_host import supervision
+from gpuq_host import in_place, supervision
 from gpuq_host.program import REFUSED
 from gpuq_host.supervision import Part, Supervisor
 from gpuq_sdk.errors import StateError
@@ -19,55 +18,85 @@ from gpuq_worker.node.state_folder import Node
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.25
-JOIN_SECONDS = 30
+START_SECONDS = 60
+# With --exit-when-unreachable, a job that runs or has not been stored keeps the machine this long.
+HOLD_JOBS_SECONDS = 86400
+CUT_OFF_GRACE_SECONDS = 30
+ON_EXIT_SECONDS = 60
 
 
-def supervise(node: Node, workers: list[Part], exit_when_idle: float) -> None:
-    """Runs the workers until a stop signal or until all are idle too long, then stops them."""
-    supervisor, leaving = Supervisor(node.root / "processes"), []
+@dataclass(frozen=True)
+class Limits:
+    """When the supervisor exits by itself, and what it runs then. A time of 0 means never."""
+
+    idle: float
+    unreachable: float
+    on_exit: str
+
+
+def supervise(node: Node, workers: list[Part], limits: Limits) -> None:
+    """Runs the workers until a stop signal comes or a limit is reached, and then stops them."""
+    supervisor, signals = Supervisor(node.root / "processes"), []
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, frame: leaving.append(number))
-    names = [worker.name for worker in workers]
-    while not leaving:
-        supervisor.running()
-        if all(supervisor.exit_codes.get(name) == REFUSED for name in names):
+        signal.signal(number, lambda number, frame: signals.append(number))
+    names, contact = [worker.name for worker in workers], _Contact(limits.unreachable)
+    while not signals:
+        running = supervisor.running()
+        codes = [supervisor.exit_codes.get(name) for name in names]
+        if all(code == REFUSED for code in codes):
+            _run_on_exit(limits.on_exit, signals)
             raise StateError("the coordinator refused every worker; the lines above say why")
-        supervisor.reconcile(workers)
-        idle_since = max(_status(node, name).get("idle_since") or math.inf for name in names)
-        if 0 < exit_when_idle <= now() - idle_since:
+        statuses = [in_place.status(node.worker_dir(name)) for name in names]
+        idle_since = max(each.get("idle_since") or math.inf for each in statuses)
+        if why := contact.why_to_give_up(statuses):
+            log.warning("%s", why)
+            supervision.stop(list(running.values()), CUT_OFF_GRACE_SECONDS)
+            break
+        if node.dismissal.exists():
+            log.info("an admin has removed this node")
+            break
+        if 0 < limits.idle <= now() - idle_since:
             log.info("every worker has been idle for long enough")
             break
+        supervisor.reconcile(workers)
         time.sleep(POLL_SECONDS)
     while supervisor.running():
         supervisor.reconcile([])
         time.sleep(supervision.POLL_SECONDS)
+    _run_on_exit(limits.on_exit, signals)
 
 
-def detach(node: Node, part: Part, names: list[str], log_file: Path) -> str:
-    """Starts a worker or a supervisor in the background, and says how its joining went."""
-    child, deadline = supervision.spawn(part), now() + JOIN_SECONDS
-    while not all(_status(node, name).get("connected") for name in names):
-        if child.poll() is not None:
-            raise StateError(f"{_last_error(log_file)} (the log is {log_file})")
-        if now() > deadline:
-            complaints: Iterable[str] = (_status(node, n).get("complaint", "") for n in names)
-            return f"started, and still trying to join: {max(complaints)}; the log is {log_file}"
-        time.sleep(0.05)
-    return f"{', '.join(names)} joined; the log is {log_file}, and `kill {child.pid}` stops them"
+class _Contact:
+    """Follows whether any worker is in touch with the coordinator."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit, self._heard_at, self._paid_until = limit, now() + START_SECONDS, math.inf
+
+    def why_to_give_up(self, statuses: list[dict[str, Any]]) -> str:
+        if connected := [each for each in statuses if each.get("connected")]:
+            self._heard_at = now()
+            self._paid_until = min(each.get("paid_until") or math.inf for each in connected)
+            return ""
+        if now() > self._paid_until:
+            return "the pool's budget is spent, and the coordinator is out of reach"
+        holds_jobs = any(each and not each.get("idle_since") for each in statuses)
+        limit = max(self._limit, HOLD_JOBS_SECONDS) if holds_jobs else self._limit
+        if self._limit and now() - self._heard_at >= limit:
+            return "the coordinator has been out of reach for long enough"
+        return ""
 
 
-def _status(node: Node, name: str) -> dict[str, Any]:
-    """What a worker last wrote of itself, unless it has ended since."""
-    try:
-        status = json.loads((node.worker_dir(name) / "status").read_text())
-    except (FileNotFoundError, ValueError):
-        return {}
-    process = supervision.Process.read(node.worker_dir(name) / "process")
-    return status if process is not None and process.pid == status["pid"] else {}
-
-
-def _last_error(log_file: Path) -> str:
-    lines = log_file.read_text(errors="replace").splitlines()[-200:]
-    errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-    specific = [error for error in errors if "the lines above" not in error]
-    return specific[-1] if specific else supervision.last_words(log_file)
+def _run_on_exit(command: str, signals: list[int]) -> None:
+    """Runs the command until it succeeds, since it is what ends the bill. A stop signal ends that."""
+    pause = 1
+    while command and not signals:
+        log.info("running the command of --on-exit")
+        try:
+            subprocess.run(["sh", "-c", command], check=True, timeout=ON_EXIT_SECONDS)
+        except (OSError, subprocess.SubprocessError):
+            log.error("the command of --on-exit has failed; trying again in %d s", pause)
+        else:
+            return
+        again_at, pause = now() + pause, min(2 * pause, ON_EXIT_SECONDS)
+        while now() < again_at and not signals:
+            time.sleep(POLL_SECONDS)

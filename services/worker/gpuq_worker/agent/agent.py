@@ -5,37 +5,38 @@ import hashlib
 import json
 import logging
 import os
-import platform
 import secrets
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from gpuq_host.program import REFUSED, complain
-from gpuq_sdk import features
+from gpuq_host.program import DISMISSED, REFUSED, complain
 from gpuq_sdk.connection import Connection, Route
 from gpuq_sdk.contract import WORKER_PROTOCOLS
-from gpuq_sdk.errors import GpuqError
-from gpuq_sdk.files import write_private
+from gpuq_sdk.errors import GpuqError, StateError
+from gpuq_sdk.files import remove_tree, write_private
 from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.v1 import worker_service_pb2 as wire
-from gpuq_sdk.v1.fleet_pb2 import Gpu, Join, Readings, WorkerInfo
+from gpuq_sdk.v1.fleet_pb2 import Readings
+from gpuq_sdk.v1.handover_pb2 import Handover
 from gpuq_sdk.v1.job_pb2 import OUTCOME_INTERRUPTED
+from gpuq_worker import handover
+from gpuq_worker.agent.settings import Settings
 from gpuq_worker.agent.stream import Stream
+from gpuq_worker.agent.upgrade import Upgrader
 from gpuq_worker.attempt.driver import Attempt
 from gpuq_worker.attempt.warming import Warmer
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.node.cache import SAVED, Cache
 from gpuq_worker.node.downloads import Downloads
 from gpuq_worker.node.folders import Folders
-from gpuq_worker.node.gpu import model_class
 from gpuq_worker.node.health import Health
 from gpuq_worker.node.python.interpreter import inherited
 from gpuq_worker.node.python.node_python import NodePython
 from gpuq_worker.node.save_cache import SaveCache
-from gpuq_worker.node.state_folder import Node, ram_bytes
+from gpuq_worker.node.state_folder import Node
 from gpuq_worker.resources import Resources
 from gpuq_worker.runtime.keeper_client import KeeperClient
 from gpuq_worker.threads import blocking
@@ -48,31 +49,16 @@ MAX_CACHED = 64
 STORE_WAIT_TTLS = 4
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The flags of one worker."""
-
-    name: str
-    node_name: str
-    gpu: Gpu | None
-    join: Join
-    through_tunnel: bool
-    classes: list[str]
-    allowed_users: list[str]
-    approval_timeout: float
-    python: str
-    cache_size: int
-    exit_when_idle: float
-    ignore_occupied: bool
-
-
 class Agent:
     """Makes the attempts that it holds match the coordinator's last assignments, and reports every
     change.
     """
 
-    def __init__(self, settings: Settings, node: Node) -> None:
+    def __init__(self, settings: Settings, node: Node, earlier: Handover) -> None:
+        """`earlier` is what the release before this one has handed over. Usually it is empty."""
         self._settings, self._folder = settings, node.worker_dir(settings.name)
+        if not earlier.HasField("attempt"):  # A job that runs on has its layer there.
+            remove_tree(self._folder / "python")
         join = settings.join
         route = Route(list(join.addresses), follow_leader=not settings.through_tunnel)
         connection = Connection(join, ping_seconds=15, route=route)
@@ -108,29 +94,91 @@ class Agent:
         )
         self._resources.attempts.mkdir(exist_ok=True)
         folders.discard(self._resources.ahead)
-        self._process_id = secrets.token_hex(8)
+        self._process_id = earlier.process_id or secrets.token_hex(8)
+        self._installed_version = earlier.installed_version or settings.version
         self._attempts: dict[tuple[int, int], Attempt] = {}
-        self._reserved: set[int] = set()
+        self._reserved = set(earlier.reserved)
         """Jobs that have this GPU without running here: in review, or led by a neighbour."""
-        self._revision = self._sequence = self._cache_count = 0
+        self._revision, self._sequence, self._cache_count = earlier.revision, 0, 0
         self._cached: list[bytes] = []
         self._reclaimable = 0
-        self._busy_at = now()
-        self._leaving = asyncio.Event()
+        self._busy_at = earlier.busy_at or now()
+        self._paid_until: float | None = None
+        self._leaving, self._exit_code = asyncio.Event(), 0
         self._group = asyncio.TaskGroup()
         self._warmer: Warmer = Warmer(self._resources, self._group.create_task)
+        report = partial(self._stream.report, urgent=False)
+        self._upgrader = Upgrader(self, self._folder, connection, settings.variables, report)
+        self._inherited = self._take_over(earlier)
+
+    def _take_over(self, earlier: Handover) -> Attempt | None:
+        resources, assignment = self._resources, earlier.attempt.assignment
+        resources.acknowledged_at = earlier.acknowledged_at
+        self._upgrader.resume(earlier.upgrade)
+        has_job = earlier.HasField("attempt")
+        if earlier.keeper_pid:
+            resources.keeper.inherit(earlier.keeper_pid, earlier.keeper_socket, has_job)
+        if not has_job:
+            return None
+        attempt = Attempt(resources, assignment.fence, assignment.launch)
+        attempt.take_over(earlier.attempt)
+        return attempt
+
+    def prepare_handover(self) -> str:
+        """Returns what must happen before handover_state() may be called, or else ""."""
+        if self._leaving.is_set():
+            raise StateError("the worker is shutting down")
+        if not self._stream.connected:
+            self.call_off_handover()
+            return "the coordinator to answer"
+        if self._warmer.is_busy:
+            self.call_off_handover()
+            return "its next job to be prepared"
+        # The job that runs comes last, and its checkpoints pause only once the others have gone.
+        for attempt in self._attempts.values():
+            if obstacle := attempt.prepare_handover():
+                return obstacle
+        return "its keeper" if self._resources.keeper.quiet_socket is None else ""
+
+    def call_off_handover(self) -> None:
+        for attempt in self._attempts.values():
+            attempt.call_off_handover()
+
+    def handover_state(self) -> Handover:
+        resources = self._resources
+        state = Handover(
+            version=handover.FORMAT,
+            process_id=self._process_id,
+            revision=self._revision,
+            acknowledged_at=resources.acknowledged_at,
+            reserved=self._reserved,
+            keeper_pid=resources.keeper.pid,
+            keeper_socket=resources.keeper.quiet_socket or 0,
+            locks=resources.node.locks,
+            run_dir=os.fsencode(resources.node.run_dir),
+            installed_version=self._installed_version,
+            busy_at=self._busy_at,
+        )
+        for attempt in self._attempts.values():
+            attempt.hand_over(state.attempt)
+        return state
 
     async def run(self) -> None:
         loop, resources = asyncio.get_running_loop(), self._resources
         loop.set_default_executor(ThreadPoolExecutor(32))
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in handover.STOP_SIGNALS:
             loop.add_signal_handler(number, self._on_signal, number)
         async with self._group as group:
+            if self._inherited is not None:
+                self._hold(self._inherited)
+            self._note_use()
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, handover.STOP_SIGNALS)
+            on_disk = {tuple(map(int, name.split("."))) for name in os.listdir(resources.attempts)}
+            left_behind = on_disk - self._attempts.keys()
             group.create_task(resources.keeper.keep_alive())
             await resources.keeper.ready.wait()
             await resources.health.check_node()
-            for folder in resources.attempts.iterdir():
-                job_id, generation = map(int, folder.name.split("."))
+            for job_id, generation in sorted(left_behind):
                 self._hold(
                     Attempt(resources, wire.Fence(job_id=job_id, generation=generation), None)
                 )
@@ -139,7 +187,7 @@ class Agent:
                 resources.health.watch_store,
                 resources.folders.run,
             )
-            for chore in (*chores, self._watch_cache, self._do_chores):
+            for chore in (*chores, self._watch_cache, self._do_chores, self._upgrader.run):
                 group.create_task(chore())
             await self._stay(group.create_task(self._converse()))
             await asyncio.wait(
@@ -147,7 +195,7 @@ class Agent:
             )
             log.info("stopped")
             # Threads may still wait for a store that is away; what they hold is safe on disk.
-            os._exit(0)
+            os._exit(self._exit_code)
 
     async def _converse(self) -> None:
         try:
@@ -162,26 +210,13 @@ class Agent:
         await asyncio.to_thread(self._resources.node.empty_trash)
 
     def hello(self) -> wire.Hello:
-        settings = self._settings
-        model = [model_class(settings.gpu.model)] if settings.gpu else []
-        info = WorkerInfo(
-            name=settings.name,
-            node=settings.node_name,
-            gpu=settings.gpu,
-            classes=sorted({*model, platform.machine().lower(), *settings.classes}),
-            ram_bytes=ram_bytes(),
-            approval_timeout_seconds=settings.approval_timeout,
-            allowed_users=settings.allowed_users,
-            pid=os.getpid(),
-            features=sorted(features.OF_WORKERS),
-        )
         return wire.Hello(
             protocol=WORKER_PROTOCOLS[0],
             newest_protocol=WORKER_PROTOCOLS[-1],
             cluster_id=self._cluster_id,
             process_id=self._process_id,
             node_id=self._resources.node.id,
-            info=info,
+            info=self._settings.info(),
             report=self.report(),
             readings=self.readings(),
         )
@@ -198,6 +233,7 @@ class Agent:
             occupied=self._resources.health.occupied,
             leaving=self._leaving.is_set(),
             cached=self._cached,
+            upgrade=self._upgrader.progress if self._upgrader.progress.request_id else None,
         )
 
     def readings(self) -> Readings:
@@ -250,6 +286,19 @@ class Agent:
         self._reserved = reserved
         self._warmer.want(message.next, {job_id for job_id, _ in wanted})
         self._note_use()
+        self._follow_orders(message)
+
+    def _follow_orders(self, message: wire.Assignments) -> None:
+        self._paid_until = (
+            now() + message.paid_seconds if message.HasField("paid_seconds") else None
+        )
+        if not self._settings.is_restricted:
+            self._upgrader.request(message.upgrade_request_id, command=[])
+        if message.dismissed:
+            self._exit_code = DISMISSED
+            with suppress(OSError):
+                self._resources.node.dismissal.touch()
+            self._leave("an admin has removed this node")
 
     def on_acknowledged(self, sent_at: float) -> None:
         self._resources.acknowledged_at = max(self._resources.acknowledged_at, sent_at)
@@ -346,6 +395,7 @@ class Agent:
     async def _do_chores(self) -> None:
         published = None
         while True:
+            self._upgrader.look_for_owners_request()
             idle = not (self._held() or self._reserved)
             if not idle:
                 self._busy_at = now()
@@ -356,6 +406,10 @@ class Agent:
                 "connected": self._stream.connected,
                 "complaint": self._stream.complaint,
                 "idle_since": self._busy_at if idle else None,
+                "paid_until": self._paid_until,
+                "version": self._settings.version,
+                "installed_version": self._installed_version,
+                "upgrade": {f.name: value for f, value in self._upgrader.progress.ListFields()},
             }
             if status != published:
                 with suppress(OSError):  # On a full disk, the supervisor reads the previous status.

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ from gpuq_sdk.errors import FencedError, GpuqError, StateError
 from gpuq_sdk.snapshot.remote import StoppedError
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
+from gpuq_sdk.v1.handover_pb2 import RunningAttempt
 from gpuq_worker.attempt import endings, journal, states
 from gpuq_worker.attempt.chores import Chores
 from gpuq_worker.attempt.log_sender import LogSender
@@ -18,16 +20,20 @@ from gpuq_worker.attempt.runner import Hooks, Runner, Task
 from gpuq_worker.attempt.saving import Saving
 from gpuq_worker.attempt.states import Effect
 from gpuq_worker.attempt.store_trouble import StoreTrouble
+from gpuq_worker.keeper.run import Exit
 from gpuq_worker.node import pieces
 from gpuq_worker.prepare import launch as launches
 from gpuq_worker.prepare import steps
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.resources import Resources
+from gpuq_worker.runtime.process import Command
 from gpuq_worker.threads import blocking
 
 log = logging.getLogger(__name__)
 
 LAST_LOG_SECONDS = 1.0
+# An upgrade leaves the worker unheard for a second or two, which a job must be able to spare.
+HANDOVER_SECONDS = 10
 
 
 class Attempt:
@@ -72,6 +78,8 @@ class Attempt:
         self._sending: asyncio.Task[None] | None = None
         self._uploading: asyncio.Task[None] | None = None
         self._is_new, self._record_is_saved = launch is not None, True
+        self._command: Command | None = None
+        """The job's own command, once it is about to start."""
         if self._is_new:
             self._record = journal.new(resources.node.boot_id)
         else:
@@ -127,6 +135,46 @@ class Attempt:
             log.warning("%s has been fenced off; discarding it", self, extra=self._log_fields)
         self._handle(states.Dropped(has_processes=self._runner.is_running))
 
+    def prepare_handover(self) -> str:
+        """Pauses the checkpoints. Returns what must happen before hand_over(), or else ""."""
+        job, spec = f"job {self.fence.job_id}", self._workspace.spec
+        if isinstance(self.state, states.Preparing):
+            return f"{job} to start"
+        if not (isinstance(self.state, states.Running) and self._runner.is_running):
+            return f"{job} to end and be stored"
+        has_own_limit = spec.no_overlap or spec.lost_after_seconds
+        if has_own_limit and self._runner.assignment.lost_after_seconds < HANDOVER_SECONDS:
+            return f"{job} to end, since its --lost-after is too short for a pause"
+        self._saving.checkpointer.is_paused = True
+        return "" if self._saving.checkpointer.is_at_rest else f"a checkpoint of {job} to be stored"
+
+    def call_off_handover(self) -> None:
+        if self._command is not None:
+            self._saving.checkpointer.is_paused = False
+
+    def hand_over(self, state: RunningAttempt) -> None:
+        assert self._command is not None
+        state.assignment.CopyFrom(self._runner.assignment)
+        state.assignment.launch.CopyFrom(self._workspace.launch)
+        state.report.CopyFrom(self.report())
+        state.program, state.limited_since = self._command.arguments[0], self._runner.limited_since
+        state.cache_locks.extend(self._resources.cache.copy_locks())
+        self._saving.hand_over(state)
+
+    def take_over(self, state: RunningAttempt) -> None:
+        """Goes on with a job that the release before this one has started. Call it before live()."""
+        workspace, runner = self._workspace, self._runner
+        self.state, self._command = states.Running(), Command([state.program], {})
+        runner.assignment, runner.limited_since = state.assignment, state.limited_since
+        runner.tree = self._resources.keeper.exit
+        workspace.versions = state.report.versions
+        workspace.notes.extend(state.report.notes)
+        workspace.damaged.extend(state.report.damaged)
+        for descriptor in state.cache_locks:
+            workspace.uses.callback(os.close, descriptor)
+        self._saving.take_over(state)
+        self._log.take_over()
+
     async def live(self) -> None:
         """Runs the attempt and cleans up after it.
 
@@ -168,7 +216,9 @@ class Attempt:
     async def _work_until_done(self) -> None:
         try:
             async with self._group:
-                if self._is_new:
+                if self._command is not None:
+                    await self._finish(await self._runner.take_over(self._job_hooks()))
+                elif self._is_new:
                     await self._run()
                 await self._store()
         except* (FencedError, StoppedError):
@@ -199,10 +249,14 @@ class Attempt:
 
         if preparation.is_slow:
             self._group.create_task(blocking(self._downloads.end_downloads))
-        command = launches.job_command(self._workspace)
+        self._command = launches.job_command(self._workspace)
         log.info("%s starts", self)
-        exit = await self._runner.run(command, self._job_hooks())
-        ending = await self._runner.ending_of(exit, command)
+        await self._finish(await self._runner.run(self._command, self._job_hooks()))
+
+    async def _finish(self, exit: Exit) -> None:
+        """Records how the job has ended, and waits for the checkpoints that it has taken."""
+        assert self._command is not None
+        record, ending = self._record, await self._runner.ending_of(exit, self._command)
         record.ending.CopyFrom(endings.with_likely_cause(ending, self._workspace))
         has_result = exit.started and not exit.cause and await self._saving.finish(record)
         record.stored = not has_result

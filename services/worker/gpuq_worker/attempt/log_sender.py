@@ -51,6 +51,10 @@ class LogSender:
             self._followed = followed
             self._wakeup.set()
 
+    def take_over(self) -> None:
+        """Asks how much the coordinator has, rather than send the log from its start."""
+        self._sent = self._size()
+
     def store_soon(self) -> None:
         """Stores the log now, so that the stored log reaches as far as the new checkpoint does."""
         self._store_at = now()

@@ -74,7 +74,7 @@ class Runner:
         self.tree: asyncio.Future[Exit] | None = None
         """The last command, done once all its processes are gone."""
         self._killed = False
-        self._limited_since = math.inf
+        self.limited_since = math.inf
         self._changed = asyncio.Event()
 
     @property
@@ -118,19 +118,29 @@ class Runner:
             order = self._runtime.make_order(command, self._base_order(hooks.stop_signal))
             self.tree = keeper.run(order, hooks.on_start)
             if hooks.limited:
-                self._limited_since = min(self._limited_since, now())
-            await asyncio.wait([self.tree], timeout=UNWATCHED_SECONDS)
-            if self.tree.done():
-                return self.tree.result()
-            tasks = [*hooks.beside(), self._steer(hooks)]
-            if hooks.limited and self.spec.silence_limit_seconds:
-                tasks.append(self._limit_silence(hooks))
-            helpers = [self._spawn(task) for task in tasks]
-            try:
-                return await asyncio.shield(self.tree)
-            finally:
-                for helper in helpers:
-                    helper.cancel()
+                self.limited_since = min(self.limited_since, now())
+            return await self._watch(self.tree, hooks)
+
+    async def take_over(self, hooks: Hooks) -> Exit:
+        """Like run(), for the command in `tree`, which was started before the worker's upgrade."""
+        assert self.tree is not None
+        async with self._resources.keeper.turn:
+            await self._resources.keeper.ready.wait()
+            return await self._watch(self.tree, hooks)
+
+    async def _watch(self, tree: asyncio.Future[Exit], hooks: Hooks) -> Exit:
+        await asyncio.wait([tree], timeout=UNWATCHED_SECONDS)
+        if tree.done():
+            return tree.result()
+        tasks = [*hooks.beside(), self._steer(hooks)]
+        if hooks.limited and self.spec.silence_limit_seconds:
+            tasks.append(self._limit_silence(hooks))
+        helpers = [self._spawn(task) for task in tasks]
+        try:
+            return await asyncio.shield(tree)
+        finally:
+            for helper in helpers:
+                helper.cancel()
 
     async def ending_of(self, exit: Exit, command: Command) -> Ending:
         """Returns the command's ending. A failure on a faulty node counts as LOST, not FAILED."""
@@ -169,7 +179,7 @@ class Runner:
         keeper = self._resources.keeper
         while not self.stop_outcome:
             self._renew_deadline()
-            left = self._limited_since + (self.assignment.time_limit_seconds or math.inf) - now()
+            left = self.limited_since + (self.assignment.time_limit_seconds or math.inf) - now()
             if left <= 0:
                 self._on_limit()
             await self._pause(left if 0 < left < math.inf else None)

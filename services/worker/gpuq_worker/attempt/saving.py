@@ -7,10 +7,11 @@ from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.snapshot.layout import OUTPUT, is_in_output
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.snapshot.tree import Tree, look_up
+from gpuq_sdk.v1.handover_pb2 import RunningAttempt
 from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED
 from gpuq_sdk.v1.records_pb2 import EndingRecord
 from gpuq_sdk.v1.worker_service_pb2 import AttemptReport
-from gpuq_worker.checkpoint import saves
+from gpuq_worker.checkpoint import file_states, saves
 from gpuq_worker.checkpoint.baseline import OWN_FOLDERS, Baseline
 from gpuq_worker.checkpoint.checkpointer import Checkpointer
 from gpuq_worker.checkpoint.resumption import Resumption
@@ -56,20 +57,40 @@ class Saving:
     def start(self, may_keep_models: bool) -> None:
         """Call when nothing is left to do but start the job's command."""
         workspace, restored, root = self._workspace, self._workspace.restored, self._uploader.root
-        baseline = Baseline(root, restored.paths, restored.replaced) if restored else Baseline(root)
-        resumes, secrets = workspace.wants_found_models, workspace.secrets
-        saved = SavedPaths(root, workspace.spec.save, baseline, may_keep_models, resumes, secrets)
-        self._uploader.found = saved.keeps_found_models
-        every = workspace.spec.checkpoint_every_seconds
-        self.checkpointer = Checkpointer(
-            workspace.resources, self._uploader, saved, self._resumption, workspace.folder, every
-        )
-        self._started = True
+        restored_paths = (restored.paths, restored.replaced) if restored else ()
+        self._make_checkpointer(Baseline.of(root, *restored_paths), may_keep_models)
         if restored or workspace.spec.save or workspace.spec.setup:
             # Another job's chunks cannot be reused, nor those of a checkpoint that was damaged.
             snapshot = restored.stored.snapshot if restored else None
             reusable = snapshot is not None and snapshot.attempt and not snapshot.damaged
             self.checkpointer.note_start(restored.stored if restored and reusable else None)
+
+    def hand_over(self, state: RunningAttempt) -> None:
+        assert self._uploader.descriptor is not None
+        state.folder, state.keeps_found_models = self._uploader.descriptor, self._uploader.found
+        state.read_checkpoint = self._resumption.was_read
+        state.baseline.extend(file_states.pack(self._baseline.nodes))
+        self.checkpointer.hand_over(state)
+
+    def take_over(self, state: RunningAttempt) -> None:
+        """Goes on from hand_over(). A checkpoint that the job has not read by then stays protected."""
+        self._uploader.descriptor = state.folder
+        self._resumption.start.CopyFrom(state.report.start)
+        self._resumption.was_read = state.read_checkpoint
+        baseline = Baseline(file_states.unpack(state.baseline))
+        self._make_checkpointer(baseline, state.keeps_found_models)
+        self.checkpointer.take_over(state)
+
+    def _make_checkpointer(self, baseline: Baseline, may_keep_models: bool) -> None:
+        workspace, root = self._workspace, self._uploader.root
+        resumes, secrets = workspace.wants_found_models, workspace.secrets
+        saved = SavedPaths(root, workspace.spec.save, baseline, may_keep_models, resumes, secrets)
+        self._baseline, self._uploader.found = baseline, saved.keeps_found_models
+        every = workspace.spec.checkpoint_every_seconds
+        self.checkpointer = Checkpointer(
+            workspace.resources, self._uploader, saved, self._resumption, workspace.folder, every
+        )
+        self._started = True
 
     def describe(self, report: AttemptReport, as_text: Callable[[str], str]) -> None:
         if self._resumption.start.number:

@@ -49,6 +49,10 @@ class Warmer:
             self._spawn(warming.run()).add_done_callback(lambda _: self._under_way.discard(warming))
         self._wanted = job
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._under_way)
+
     def stop_installers(self) -> None:
         for warming in self._under_way:
             warming.runner.kill()

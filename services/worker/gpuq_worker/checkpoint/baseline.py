@@ -10,6 +10,8 @@ from gpuq_sdk.snapshot.tree import Node, Tree
 from gpuq_sdk.tool_folders import is_tool_folder
 
 OWN_FOLDERS = (INPUT, OUTPUT)
+_REPLACED = Node(0, 0, 0, 0, 0)
+"""No file that exists is like this one."""
 
 
 def scan_project(root: bytes) -> Tree:
@@ -29,26 +31,27 @@ class Baseline:
     It compares sizes and times with their earlier values, and never with a clock, which can step.
     """
 
-    def __init__(
-        self, root: bytes, restored: Collection[bytes] = (), replaced: Collection[bytes] = ()
-    ) -> None:
+    def __init__(self, nodes: dict[bytes, Node]) -> None:
+        self.nodes = nodes
+
+    @classmethod
+    def of(
+        cls, root: bytes, restored: Collection[bytes] = (), replaced: Collection[bytes] = ()
+    ) -> "Baseline":
         """`restored` are the paths that a checkpoint restored, which count as written by the job.
         `replaced` are the workdir's paths that the restore overwrote or deleted.
         """
-        nodes = scan_project(root).nodes.items()
-        self._files: dict[bytes, tuple[int, ...] | None] = {
-            path: _identity(node) for path, node in nodes if path not in restored
-        }
-        self._files.update(dict.fromkeys(replaced))
+        nodes = {p: node for p, node in scan_project(root).nodes.items() if p not in restored}
+        return cls(nodes | dict.fromkeys(replaced, _REPLACED))
 
     def __contains__(self, path: bytes) -> bool:
-        return path in self._files
+        return path in self.nodes
 
     def __iter__(self) -> Iterator[bytes]:
-        return iter(self._files)
+        return iter(self.nodes)
 
     def differs(self, path: bytes, node: Node) -> bool:
-        return self._files.get(path) != _identity(node)
+        return _identity(self.nodes.get(path, _REPLACED)) != _identity(node)
 
 
 def _identity(node: Node) -> tuple[int, ...]:

@@ -18,7 +18,8 @@ from gpuq_sdk.snapshot.layout import OUTPUT, home_of
 from gpuq_sdk.snapshot.tree import Tree
 from gpuq_sdk.snapshot.writer import Stored, wasteful_files
 from gpuq_sdk.units import format_duration
-from gpuq_worker.checkpoint import saves
+from gpuq_sdk.v1.handover_pb2 import RunningAttempt
+from gpuq_worker.checkpoint import file_states, saves
 from gpuq_worker.checkpoint.capture import kinds
 from gpuq_worker.checkpoint.capture.kinds import FileKind
 from gpuq_worker.checkpoint.capture.resume import ended_between_saves
@@ -78,6 +79,10 @@ class Checkpointer:
         self._resources, self._uploader, self._saved = resources, uploader, saved
         self._resumption, self._folder, self._every = resumption, folder, every
         self._start = Tree()
+        self._captured: Tree | None = None
+        """The files as of the last capture before the worker was upgraded."""
+        self.is_paused = False
+        """No periodic capture begins, since the worker is about to be upgraded."""
         self._capture: tuple[Watch, Stager] | None = None
         self._queue: asyncio.Queue[Staged | None] = asyncio.Queue()
         self._backlog = 0
@@ -114,6 +119,31 @@ class Checkpointer:
         self._uploader.parent = parent
         self._saved.note_stored(self._start)
 
+    @property
+    def is_at_rest(self) -> bool:
+        """No capture or upload is under way, and the job is not in a save that it has locked."""
+        return not (self._backlog or self._turn.locked() or self._in_locked_save)
+
+    def hand_over(self, state: RunningAttempt) -> None:
+        stager, parent = self._parts()[1], self._uploader.parent
+        state.start.extend(file_states.pack(self._start.nodes))
+        state.captured.extend(
+            file_states.pack((stager.saved if stager.is_sure else self._start).nodes)
+        )
+        if parent is not None:
+            state.parent.CopyFrom(parent.snapshot)
+            state.parent_manifest.CopyFrom(parent.manifest)
+
+    def take_over(self, state: RunningAttempt) -> None:
+        """Call it in place of note_start(), for a job that started before the worker's upgrade."""
+        self._start = Tree(file_states.unpack(state.start))
+        self._captured = Tree(file_states.unpack(state.captured))
+        if state.HasField("parent"):
+            self._uploader.parent = Stored(state.parent, state.parent_manifest)
+        self._saved.note_stored(self._captured)
+        # Otherwise the first scan would lack the models that gpuq has found, and be captured so.
+        self._saved.search()
+
     async def watch_folder(self) -> None:
         """Looks for model files, and for a sign that the job has resumed, until it is cancelled."""
         rest, reported = SEARCH_SECONDS, None
@@ -133,7 +163,7 @@ class Checkpointer:
             # The jitter keeps the polls from falling in step with the job's saves.
             await asyncio.sleep(pause * random.uniform(0.7, 1.3))
             began = now()
-            due = began >= due_at and not self._backlog
+            due = began >= due_at and not (self._backlog or self.is_paused)
             found = await self._look(capture=due)
             pause = self._pause_after(found)
             if isinstance(found, Taken):
@@ -232,7 +262,7 @@ class Checkpointer:
 
     def has_only_new_logs(self, tree: Tree) -> bool:
         """Whether only logs have changed since the last capture, or since the start if there was none."""
-        before = self._capture[1].saved if self._capture else self._start
+        before = self._capture[1].saved if self._capture else self._captured or self._start
         nodes = before.nodes | tree.nodes
         kind = self._capture[0].kind if self._capture else kinds.by_name
         return all(kind(path, nodes[path]) is FileKind.LOG for path in differences(before, tree))
@@ -282,7 +312,8 @@ class Checkpointer:
             writers = Writers(self._folder, lambda: self._resources.keeper.pid)
             quiet, root = quiet_period(self._every), self._uploader.root
             scan, is_optional = self._saved.scan, self._saved.is_optional
-            watch = Watch(root, quiet, writers, self._start, scan=scan, is_optional=is_optional)
+            before = self._captured or self._start
+            watch = Watch(root, quiet, writers, before, scan=scan, is_optional=is_optional)
             room = self._resources.cache.make_room
             stager = Stager(watch, writers, self._folder, self._folder / "save.lock", room)
             if (parent := self._uploader.parent) is not None:

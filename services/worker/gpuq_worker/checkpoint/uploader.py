@@ -31,7 +31,8 @@ class Uploader:
         """`work` is where the job's files lie now, and `job_folder` where they do while it runs."""
         self._scope, self._remote, self._job_folder = scope, remote, job_folder
         self._work, self._saves, self._abandoned = work, saves, False
-        self._descriptor: int | None = None
+        self.descriptor: int | None = None
+        """The job's folder, once `root` has been used."""
         self.parent: Stored | None = None
         """The last checkpoint that was stored or restored, whose chunks the next can reuse."""
         self.found = False
@@ -44,13 +45,13 @@ class Uploader:
         The path leads through a descriptor, since the keeper moves the folder, and another attempt
         may then take the place where it was.
         """
-        if self._descriptor is None:
-            self._descriptor = os.open(self._work, os.O_RDONLY | os.O_DIRECTORY)
-        return b"/proc/self/fd/%d" % self._descriptor
+        if self.descriptor is None:
+            self.descriptor = os.open(self._work, os.O_RDONLY | os.O_DIRECTORY)
+        return b"/proc/self/fd/%d" % self.descriptor
 
     def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
+        if self.descriptor is not None:
+            os.close(self.descriptor)
 
     def abandon_checkpoint(self) -> None:
         """Ends the upload of a checkpoint with AbandonedError, now or when it begins."""

@@ -65,6 +65,16 @@ class Cache:
     def size_of(self, pattern: str) -> int:
         return sum(map(_size, self.entries(pattern)))
 
+    def copy_locks(self) -> list[int]:
+        """New descriptors for the locks with which this process keeps entries from eviction."""
+        copies = []
+        for descriptor in Path("/proc/self/fd").iterdir():
+            with suppress(OSError):  # It has been closed since it was listed.
+                file = descriptor.readlink()
+                if file.name == "use" and file.parents[1].samefile(self._folder):
+                    copies.append(os.dup(int(descriptor.name)))
+        return copies
+
     def get(
         self, key: str, size: int, build: Build, check: Callable[[], None], uses: ExitStack
     ) -> Path:

@@ -4,7 +4,8 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 from gpuq_sdk.files import try_lock
 from gpuq_sdk.snapshot.reader import THREADS
@@ -25,28 +26,31 @@ class Downloads:
     def run(self, restore: Restore, check: Callable[[], None]) -> None:
         """Runs an attempt's restore. `check` may raise an error to end it."""
         restore.turn = lambda: self._slot(check)
-        lock = try_lock(self._busy_file, shared=True)
-        try:
+        with _shared_lock(self._busy_file):
             restore.run()
-        finally:
-            if lock is not None:
-                os.close(lock)
 
-    def run_ahead(self, restore: Restore, check: Callable[[], None]) -> None:
-        """Runs a restore that pauses while any attempt on the node downloads."""
+    def needing(self, digest: bytes) -> AbstractContextManager[None]:
+        """Tells the node that an attempt needs this input now, which a warming may be fetching."""
+        return _shared_lock(self._need_file(digest))
+
+    def run_ahead(self, restore: Restore, check: Callable[[], None], digest: bytes = b"") -> None:
+        """Runs a restore that pauses while any attempt on the node downloads, unless one needs it."""
 
         @contextmanager
         def turn() -> Iterator[None]:
-            while (lock := try_lock(self._busy_file)) is None:
+            while _is_locked(self._busy_file) and not _is_locked(self._need_file(digest)):
                 check()
                 restore.advance(0)
                 time.sleep(0.05)
-            os.close(lock)
             with self._slot(check):
                 yield
 
         restore.turn = turn
         restore.run()
+
+    def _need_file(self, digest: bytes) -> Path:
+        # Digests share 256 files, so that none has to be deleted. A clash only ends a pause early.
+        return self._busy_file.with_name(f"needed-{digest[:1].hex()}")
 
     @contextmanager
     def _slot(self, check: Callable[[], None]) -> Iterator[None]:
@@ -57,3 +61,20 @@ class Downloads:
             yield
         finally:
             self._slots.release()
+
+
+@contextmanager
+def _shared_lock(file: Path) -> Iterator[None]:
+    """It goes on without the lock rather than wait, since a worker may be frozen in _is_locked()."""
+    lock = try_lock(file, shared=True)
+    try:
+        yield
+    finally:
+        if lock is not None:
+            os.close(lock)
+
+
+def _is_locked(file: Path) -> bool:
+    if (lock := try_lock(file)) is not None:
+        os.close(lock)
+    return lock is None

@@ -1,7 +1,6 @@
 """Reads GPUs through NVML. Any call may hang, and any field may be unsupported."""
 
 import os
-import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -34,7 +33,6 @@ _OF_ONE_GPU = (
     pynvml.NVML_ERROR_UNKNOWN,
     pynvml.NVML_ERROR_NO_PERMISSION,
 )
-_BRANDS = {"nvidia", "geforce", "tesla", "quadro"}
 
 
 @dataclass(frozen=True)
@@ -104,14 +102,6 @@ def _card_of(gpu: Gpu) -> int:
 def cuda_name(gpu: Gpu) -> str:
     """Returns the name of this GPU in CUDA_VISIBLE_DEVICES."""
     return gpu.uuid if gpu.uuid.startswith(MIG_PREFIX) else str(gpu.index)
-
-
-def model_class(model: str) -> str:
-    """h100 for "NVIDIA H100 80GB HBM3", a100 for "NVIDIA A100-SXM4-40GB", rtx4090, rtx3080ti."""
-    words = [word for word in re.findall(r"[a-z0-9]+", model.lower()) if word not in _BRANDS]
-    number = next((i for i, word in enumerate(words) if re.search(r"\d", word)), len(words))
-    suffixes = [word for word in words[number + 1 : number + 3] if word in ("ti", "super", "ada")]
-    return "".join([*words[: number + 1], *suffixes]) or "gpu"
 
 
 def read(gpu: Gpu) -> Reading:

@@ -27,6 +27,8 @@ class Node:
         self.cache, self.trash = root / "cache", root / "trash"
         self.run_dir = root
         """Holds the folders of the jobs that run, and the keepers' locks."""
+        self.locks: list[int] = []
+        """The descriptors of the locks that this process holds for the rest of its life."""
         root.mkdir(parents=True, exist_ok=True, mode=0o700)
         if (found := self._create_once("format", FORMAT)) != FORMAT:
             raise StateError(
@@ -62,9 +64,14 @@ class Node:
             if (unclaimed := try_lock(file)) is not None:
                 os.close(unclaimed)
                 file.write_text(claim)
-            # The shared lock is held for the rest of this process's life.
-            if file.read_text() == claim and try_lock(file, shared=True) is not None:
+            if file.read_text() == claim and (lock := try_lock(file, shared=True)) is not None:
+                self.locks.append(lock)
                 self.run_dir = home
+
+    @property
+    def dismissal(self) -> Path:
+        """A file that tells the supervisor that an admin has removed the node."""
+        return self.root / "dismissed"
 
     def worker_dir(self, name: str) -> Path:
         return self.root / "workers" / name

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def _build(workspace: Workspace, snapshot: Snapshot, key: str) -> Path:
     def download(folder: Path, alive: Callable[[], None]) -> None:
         restore = Restore(reader, folder, reader.entries, lambda count: alive(), local)
         saves.take_over(restore, originals)
-        workspace.download(restore)
+        workspace.download(restore, snapshot.digest)
         if snapshot.bytes >= pieces.MIN_BYTES:
             pieces.write_index(folder.parent, snapshot.digest, reader.entries)
         if reader.manifest.single_file:
@@ -44,4 +45,6 @@ def _build(workspace: Workspace, snapshot: Snapshot, key: str) -> Path:
             cache.discard(entry)
 
     growth = max(snapshot.bytes - cache.size_of(as_saved), 0)
-    return cache.get(key, growth, download, workspace.check, workspace.uses)
+    downloads = workspace.resources.downloads
+    with nullcontext() if workspace.is_ahead else downloads.needing(snapshot.digest):
+        return cache.get(key, growth, download, workspace.check, workspace.uses)

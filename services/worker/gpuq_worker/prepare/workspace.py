@@ -104,10 +104,13 @@ class Workspace:
         if self.handed_over.is_set():
             raise StoppedError("the download was handed over")
 
-    def download(self, restore: Restore) -> None:
+    def download(self, restore: Restore, input_digest: bytes = b"") -> None:
         downloads = self.resources.downloads
         try:
-            (downloads.run_ahead if self.is_ahead else downloads.run)(restore, self.check)
+            if self.is_ahead:
+                downloads.run_ahead(restore, self.check, input_digest)
+            else:
+                downloads.run(restore, self.check)
         finally:
             self.downloaded.append(restore.downloaded)
 

@@ -6,17 +6,33 @@ import logging
 import os
 import socket
 import subprocess
-import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gpuq_host import in_place
 from gpuq_worker.keeper import tree
 from gpuq_worker.keeper.run import Exit, Order
 
 log = logging.getLogger(__name__)
+
+
+class _Link(asyncio.Protocol):
+    """The socket to one keeper. Each line is acted on as it arrives, so none waits in a buffer."""
+
+    def __init__(self, hear: Callable[[dict[str, Any]], None]) -> None:
+        self._hear, self.partial_line, self.closed = hear, b"", asyncio.Event()
+
+    def data_received(self, data: bytes) -> None:
+        *lines, self.partial_line = (self.partial_line + data).split(b"\n")
+        for line in lines:
+            self._hear(json.loads(line))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.closed.set()
 
 
 class KeeperClient:
@@ -28,44 +44,82 @@ class KeeperClient:
         self.turn = asyncio.Lock()
         """Held from an order until its exit, so that no job starts while the last one has a process."""
         self._folders = [str(state_dir), str(run_dir)]
-        self._writer: asyncio.StreamWriter | None = None
-        self._exit: asyncio.Future[Exit] | None = None
+        self._link = _Link(self._hear)
+        self._writer: asyncio.Transport | None = None
+        self.exit: asyncio.Future[Exit] | None = None
+        """The end of the last command."""
         self._on_start: Callable[[], None] = lambda: None
         self._questions: deque[asyncio.Future[bool]] = deque()
+        self._inherited: int | None = None
+        """The socket of a keeper from before an upgrade. It is replaced once its job has ended."""
+
+    def inherit(self, pid: int, descriptor: int, has_job: bool) -> None:
+        """Takes over the keeper of the release before this one. Call it before keep_alive()."""
+        self.pid, self._inherited = pid, descriptor
+        if has_job:
+            self.exit = asyncio.get_running_loop().create_future()
+
+    @property
+    def quiet_socket(self) -> int | None:
+        """The socket's descriptor, if no message or answer is on its way."""
+        if self._writer is None or not self.ready.is_set():
+            return None
+        if self._questions or self._link.partial_line or self._writer.get_write_buffer_size():
+            return None
+        return int(self._writer.get_extra_info("socket").fileno())
 
     async def keep_alive(self) -> None:
         """Runs a keeper, and another whenever one dies."""
         tree.become_subreaper()
+        if self._inherited is not None:
+            await self._converse(socket.socket(fileno=self._inherited))
+            self._inherited = None
+            await self._clear_up(partial(os.waitpid, self.pid, 0))
         while True:
             ours, theirs = socket.socketpair()
             with theirs:
-                command = [sys.executable, "-P", "-m", "gpuq_worker.keeper", *self._folders]
+                command = [*in_place.PYTHON, "-m", "gpuq_worker.keeper", *self._folders]
                 process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
             self.pid = process.pid
-            reader, self._writer = await asyncio.open_unix_connection(sock=ours)
-            try:
-                with suppress(ConnectionError):
-                    async for line in reader:
-                        self._hear(json.loads(line))
-            finally:
-                self.ready.clear()
-                self._writer.close()
-                self._writer = None
+            await self._converse(ours)
             log.error("the keeper died; ending its job and starting another keeper")
-            await asyncio.to_thread(_end_orphans, process)
-            self._hear({"exit": vars(Exit(started=True, killed=True, cause="its keeper died"))})
-            while self._questions:
-                self._hear({"intact": False})
+            await self._clear_up(process.wait)
             await asyncio.sleep(0.1)
+
+    async def _converse(self, ours: socket.socket) -> None:
+        connect = asyncio.get_running_loop().create_unix_connection
+        writer, self._link = await connect(lambda: _Link(self._hear), sock=ours)
+        self._writer = writer
+        try:
+            if self._inherited is not None:
+                self.ready.set()
+                self._retire_if_idle()
+            await self._link.closed.wait()
+        finally:
+            self.ready.clear()
+            writer.close()
+            self._writer = None
+
+    def _retire_if_idle(self) -> None:
+        is_idle = self.exit is None or self.exit.done()
+        if self._inherited is not None and self._writer is not None and is_idle:
+            self.ready.clear()
+            self._writer.close()
+
+    async def _clear_up(self, reap: Callable[[], object]) -> None:
+        await asyncio.to_thread(_end_orphans, reap)
+        self._hear({"exit": vars(Exit(started=True, killed=True, cause="its keeper died"))})
+        while self._questions:
+            self._hear({"intact": False})
 
     def run(self, order: Order, on_start: Callable[[], None]) -> asyncio.Future[Exit]:
         """Sends an order. The future is done when all the command's processes are gone.
 
         The caller must hold `turn`, and `ready` must be set.
         """
-        self._exit, self._on_start = asyncio.get_running_loop().create_future(), on_start
+        self.exit, self._on_start = asyncio.get_running_loop().create_future(), on_start
         self._say({"run": vars(order)})
-        return self._exit
+        return self.exit
 
     def stop(self, grace: float) -> None:
         self._say({"stop": grace})
@@ -74,14 +128,14 @@ class KeeperClient:
         self._say({"deadline": deadline})
 
     async def is_intact(self) -> bool:
-        if self._writer is None:
+        if self._writer is None or self._writer.is_closing():
             return False
         self._questions.append(answer := asyncio.get_running_loop().create_future())
         self._say({"intact": None})
         return bool(await answer)
 
     def _say(self, message: dict[str, Any]) -> None:
-        if self._writer is not None:
+        if self._writer is not None and not self._writer.is_closing():
             self._writer.write(json.dumps(message).encode() + b"\n")
 
     def _hear(self, message: dict[str, Any]) -> None:
@@ -90,19 +144,20 @@ class KeeperClient:
                 self.ready.set()
             case {"started": _}:
                 self._on_start()
-            case {"exit": fields} if self._exit is not None and not self._exit.done():
-                self._exit.set_result(Exit(**fields))
+            case {"exit": fields} if self.exit is not None and not self.exit.done():
+                self.exit.set_result(Exit(**fields))
+                self._retire_if_idle()
             case {"intact": intact}:
                 if not (answer := self._questions.popleft()).done():
                     answer.set_result(intact)
 
 
-def _end_orphans(keeper: subprocess.Popen[bytes]) -> None:
+def _end_orphans(reap_keeper: Callable[[], object]) -> None:
     """Kills a dead keeper's descendants, which this process has adopted as a subreaper.
 
     They differ from the agent's other children in being outside its session.
     """
-    keeper.wait()
+    reap_keeper()
     me, session = os.getpid(), os.getsid(0)
 
     def is_orphan(process: tree.Process) -> bool:

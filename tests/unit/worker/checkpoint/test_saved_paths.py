@@ -30,7 +30,7 @@ SHIPPED = {"train.py": "", "pretrained.pt": "old", "configs/a.yaml": "", "out/RE
 def start(folder, *patterns, shipped=SHIPPED):
     (make_files(folder, shipped) / "output").mkdir()
     (folder / "input").mkdir()
-    return SavedPaths(os.fsencode(folder), patterns, Baseline(os.fsencode(folder)))
+    return SavedPaths(os.fsencode(folder), patterns, Baseline.of(os.fsencode(folder)))
 
 
 def kept(saved):
@@ -112,7 +112,7 @@ def test_a_save_made_of_several_folders_is_kept_whole_but_not_a_dataset_beside_i
 def test_credentials_beside_a_model_stay_on_the_node_and_are_named(tmp_path):
     (tmp_path / "output").mkdir()
     root = os.fsencode(tmp_path)
-    saved = SavedPaths(root, [], Baseline(root), secrets=["hunter2secret", "1"])
+    saved = SavedPaths(root, [], Baseline.of(root), secrets=["hunter2secret", "1"])
     save = {"out/model.pt", "out/special_tokens_map.json", "out/tokenizer.json"}
     write(tmp_path, *save, "out/gcp-key.json", "out/server.pem", "out/.env")
     make_files(tmp_path, {"out/db.ini": "password = hunter2secret", "out/step": "1"})

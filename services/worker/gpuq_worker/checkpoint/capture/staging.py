@@ -124,6 +124,11 @@ class Stager:
         news = self._unsure or bool(differences(self.saved, tree))
         return news and any(node.is_file or node.target for node in tree.nodes.values())
 
+    @property
+    def is_sure(self) -> bool:
+        """Whether a file that is still as in `saved` is known to be stored that way."""
+        return not self._unsure
+
     def accept(self, staged: Staged) -> None:
         """Makes this capture, which will be uploaded, the base of the next one."""
         self.saved, copies = staged.tree, staged.copies

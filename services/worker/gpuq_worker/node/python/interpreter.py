@@ -82,9 +82,15 @@ def inherited() -> dict[str, str]:
     }
 
 
+def own_python() -> str:
+    """The Python for the jobs of a node that has none. A downloaded release lends only its base."""
+    return os.path.realpath(sys.executable) if sys.flags.isolated else sys.executable
+
+
 def find_python(given: str) -> str:
+    """Returns "" if none is given and the node has none."""
     if not given:
-        return shutil.which("python") or shutil.which("python3") or sys.executable
+        return shutil.which("python") or shutil.which("python3") or ""
     if found := shutil.which(os.path.expanduser(given)):
         return os.path.abspath(found)
     raise InvalidArgumentError(

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuq_sdk.files import remove_tree, write_private
+from gpuq_sdk.files import write_private
 from gpuq_worker.node.python import interpreter, layer
 from gpuq_worker.node.python.interpreter import Interpreter
 from gpuq_worker.node.python.layer import Environment
@@ -36,7 +36,6 @@ class NodePython:
         self.program, self._folder, self._discard = python, folder, discard
         self.interpreter = interpreter.probe(python)
         self._free: list[_Layer] = []
-        remove_tree(folder)
         # Make a layer now, so that the first job need not wait. On a full disk, that job tries again.
         with suppress(OSError), ExitStack() as uses:
             self.lend(uses)

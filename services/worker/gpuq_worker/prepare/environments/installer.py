@@ -4,13 +4,13 @@ import ast
 import errno
 import re
 import subprocess
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from uv import find_uv_bin
 
+from gpuq_host import in_place
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.units import format_duration
 from gpuq_worker.keeper.clock import now
@@ -20,7 +20,7 @@ from gpuq_worker.runtime.process import Command
 
 INDEX_RETRY_SECONDS = 300
 MAX_PAUSE = 30
-OWN_PYTHON = [sys.executable, "-P", "-m"]
+OWN_PYTHON = [*in_place.PYTHON, "-m"]
 _INDEX_AWAY = re.compile(
     rb"error sending request|Request failed after|dns error|Could not resolve host"
     rb"|[Cc]onnection (refused|reset|closed)|operation timed out|network timeout|Read timed out"

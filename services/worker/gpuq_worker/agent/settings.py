@@ -1,0 +1,54 @@
+"""One worker's flags, and how it describes itself to the coordinator."""
+
+import os
+import platform
+from dataclasses import dataclass
+
+from gpuq_sdk import features
+from gpuq_sdk.gpu_models import model_class
+from gpuq_sdk.v1.fleet_pb2 import Gpu, Join, WorkerInfo
+from gpuq_worker.node.state_folder import ram_bytes
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The flags of one worker."""
+
+    name: str
+    node_name: str
+    gpu: Gpu | None
+    join: Join
+    through_tunnel: bool
+    classes: list[str]
+    allowed_users: list[str]
+    approval_timeout: float
+    python: str
+    cache_size: int
+    exit_when_idle: float
+    ignore_occupied: bool
+    price: float
+    version: str
+    """The release that runs. It is looked up once, since pip may replace the files later."""
+    variables: dict[str, str]
+    """All flags, as the environment of another gpuq-worker."""
+
+    @property
+    def is_restricted(self) -> bool:
+        """Whether the node's owner decides which code runs there."""
+        return bool(self.approval_timeout or self.allowed_users)
+
+    def info(self) -> WorkerInfo:
+        model = [model_class(self.gpu.model)] if self.gpu else []
+        return WorkerInfo(
+            name=self.name,
+            node=self.node_name,
+            gpu=self.gpu,
+            classes=sorted({*model, platform.machine().lower(), *self.classes}),
+            ram_bytes=ram_bytes(),
+            approval_timeout_seconds=self.approval_timeout,
+            allowed_users=self.allowed_users,
+            pid=os.getpid(),
+            features=sorted(features.OF_WORKERS),
+            version=self.version,
+            price=self.price,
+        )
