@@ -17,8 +17,8 @@ _NO_GENERATION_CHECK = """
 from gpuq_coordinator.rules.lifecycle import fencing
 from gpuq_coordinator.rules.views import dispatch
 
-def assignments(state, worker, followed, current=dispatch.assignments):
-    message = current(state, worker, followed)
+def assignments(state, now, worker, followed, current=dispatch.assignments):
+    message = current(state, now, worker, followed)
     for job_id, generation in worker.reported:
         if job_id in state.runs and job_id not in worker.holding:
             message.assignments.add(fence={"job_id": job_id, "generation": generation})

@@ -17,6 +17,7 @@ from gpuq_coordinator.rules.model.records import FINAL, Key, NotInMemory, Settin
 from gpuq_coordinator.rules.model.state import State
 from gpuq_host import clock
 from gpuq_sdk.units import MIB
+from gpuq_sdk.v1.fleet_pb2 import Node
 from gpuq_sdk.v1.records_pb2 import ClusterRecord, JobRecord
 
 # etcd takes 128 operations and 1.5 MiB in a transaction; the fence needs two of the operations.
@@ -25,8 +26,8 @@ MAX_BYTES = MIB
 
 # A commit that is too large for one transaction is written in this order, in which each record comes
 # before those that point to it. A crash between two transactions then leaves no dangling pointer.
-_ORDER = (Table.INPUTS, Table.SUBMISSIONS, Table.JOBS, Table.TRASH)
-_ORDER_LAST = (Table.WORKERS, Table.TARGETS, Table.TOKENS)
+_ORDER = (Table.POOLS, Table.RENTALS, Table.INPUTS, Table.SUBMISSIONS, Table.JOBS, Table.TRASH)
+_ORDER_LAST = (Table.WORKERS, Table.TARGETS, Table.TOKENS, Table.NODES)
 
 
 @dataclass
@@ -106,6 +107,8 @@ class Database:
         state.inputs.load([each async for each in self._all(Table.INPUTS)])
         state.trash.update({each.job_id: each async for each in self._all(Table.TRASH)})
         state.targets.update({each.name: each async for each in self._all(Table.TARGETS)})
+        state.pools.update({each.spec.name: each async for each in self._all(Table.POOLS)})
+        state.rentals.update({each.node: each async for each in self._all(Table.RENTALS)})
         async for token in self._all(Table.TOKENS):
             state.tokens.put(token)
         workers = [each async for each in self._all(Table.WORKERS)]
@@ -133,6 +136,12 @@ class Database:
         start, end = self.key_names.job(span.start, True), self.key_names.job(span.stop, True)
         async for pair in self.etcd.scan(start, end):
             yield _read_job(pair.value)
+
+    async def departed_nodes(self, after: str, most: int) -> dict[str, Node]:
+        """The nodes that departed after the one with this key, by their keys."""
+        table, start = self.key_names.table(Table.NODES), self.key_names.key(Table.NODES, after)
+        pairs = (await self.etcd.range(start + b"\0", end_of(table), limit=most)).kvs
+        return {pair.key[len(table) :].decode(): Node.FromString(pair.value) for pair in pairs}
 
     async def has_jobs(self, span: range) -> bool:
         reads = [

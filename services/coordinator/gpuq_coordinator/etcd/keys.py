@@ -6,6 +6,7 @@ from gpuq_coordinator.rules.model.records import Table
 from gpuq_sdk import features
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.v1 import records_pb2 as records
+from gpuq_sdk.v1.fleet_pb2 import Node
 
 FORMATS = (1, 2)
 """Both formats have the same keys and records. Format 2 marks that some record depends on a feature
@@ -21,6 +22,9 @@ RECORDS: dict[Table, type[Message]] = {
     Table.WORKERS: records.WorkerRecord,
     Table.TARGETS: records.TargetRecord,
     Table.TOKENS: records.TokenRecord,
+    Table.POOLS: records.PoolRecord,
+    Table.RENTALS: records.RentalRecord,
+    Table.NODES: Node,
     Table.CLUSTER: records.ClusterRecord,
 }
 
@@ -32,7 +36,7 @@ def format_of(cluster: records.ClusterRecord) -> int:
 def check_features(cluster: records.ClusterRecord, holder: str) -> None:
     if unknown := set(cluster.features) - features.ALL:
         raise StateError(
-            f"{holder} has jobs that use {features.describe(unknown)}, which this release lacks; "
+            f"{holder} has records that need {features.describe(unknown)}, which this release lacks; "
             "upgrade gpuqctl"
         )
 

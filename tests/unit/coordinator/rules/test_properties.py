@@ -131,7 +131,7 @@ class Fleet(World):
         for name in changes.dispatch - changes.hang_up:
             worker = self.state.workers.get(name)
             if worker is not None and worker.connected:
-                message = dispatch.assignments(self.state, worker, ())
+                message = dispatch.assignments(self.state, self.now, worker, ())
                 message.revision = self.revision
                 self.agents[name].received.append(message)
         for table, job_id in changes.records:

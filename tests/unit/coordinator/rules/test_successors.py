@@ -48,7 +48,7 @@ def next_jobs(world):
 
 
 def sent_to(world, name):
-    return dispatch.assignments(world.state, world.state.workers[name], ())
+    return dispatch.assignments(world.state, world.now, world.state.workers[name], ())
 
 
 def fall_silent(world, *names):

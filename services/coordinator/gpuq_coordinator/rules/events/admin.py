@@ -1,6 +1,6 @@
 """What admins do to the fleet: drains, class rosters and tokens."""
 
-from gpuq_coordinator.rules.lifecycle import attempts, liveness, quarantine
+from gpuq_coordinator.rules.lifecycle import liveness, nodes, quarantine
 from gpuq_coordinator.rules.model.records import Table, set_time
 from gpuq_coordinator.rules.model.specs import check_seconds
 from gpuq_coordinator.rules.model.state import State
@@ -16,7 +16,6 @@ from gpuq_sdk.units import format_ids
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 from gpuq_sdk.v1.records_pb2 import TargetRecord, TokenRecord
-from gpuq_sdk.v1.worker_service_pb2 import STOP_INTERRUPT
 
 
 def on_set_drain(state: State, now: float, request: api.SetDrainRequest) -> list[fleet_pb2.Worker]:
@@ -33,9 +32,7 @@ def on_set_drain(state: State, now: float, request: api.SetDrainRequest) -> list
             quarantine.lift(state, worker)
         state.workers.apply_targets(worker)
     if request.drained and request.now:
-        why = f"{request.target} was drained"
-        for job_id in sorted({job_id for worker in members for job_id in worker.on_gpu}):
-            attempts.request_stop(state, now, state.jobs[job_id], STOP_INTERRUPT, why)
+        nodes.move_jobs(state, now, members, f"{request.target} was drained")
     return [roster.describe_worker(state, now, worker) for worker in members]
 
 
@@ -48,14 +45,10 @@ def on_forget(state: State, now: float, target: str) -> list[fleet_pb2.Worker]:
     if not gone:
         raise StateError(f"{target} is still connected; stop gpuq-worker there first")
     described = [roster.describe_worker(state, now, worker) for worker in gone]
-    for worker in gone:
-        liveness.evict(state, now, worker, f"{worker.name} was forgotten")
-        state.workers.remove(worker)
-        state.touch(Table.WORKERS, worker.name)
-        for name in (worker.name, worker.node):
-            if name in state.targets and not state.workers.of_target(name):
-                del state.targets[name]
-                state.touch(Table.TARGETS, name)
+    node, why = gone[0].node, "an admin had it forgotten"
+    infos = nodes.remove_workers(state, now, gone, f"{target} was forgotten")
+    if node not in state.workers.nodes and node not in state.rentals:
+        nodes.record_departure(state, now, fleet_pb2.Node(name=node, workers=infos, message=why))
     return described
 
 

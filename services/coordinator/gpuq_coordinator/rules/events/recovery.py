@@ -4,6 +4,7 @@ lead.
 
 from gpuq_coordinator.rules.lifecycle import attempts, jobs, liveness
 from gpuq_coordinator.rules.model import specs
+from gpuq_coordinator.rules.model.market import Market
 from gpuq_coordinator.rules.model.records import FINAL, OPEN, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -19,6 +20,7 @@ def on_new_term(state: State, now: float, workers: list[WorkerRecord]) -> None:
     named = [i for s in submissions for i in specs.named_jobs(state.submissions[s].record.spec)]
     state.recall(Table.JOBS, [*named, *(job.previous for job in unfinished if job.previous)])
 
+    state.markets = {name: Market(known_since=now) for name in state.pools}
     for record in workers:
         state.workers.add(record).heard_at = record.lost_at or now
     for job in unfinished:

@@ -62,7 +62,8 @@ def on_submit(
     record.count = len(made)
     warnings += _order_warnings(request) + list(mistakes.find(record, made[0]))
     if unmet := reasons.unmet(state, requirements.needs_from(state, made[0], record)):
-        warnings.append(f"{unmet}; it waits until a worker that fits joins")
+        rented = ", or a pool rents one" if state.pools else ""
+        warnings.append(f"{unmet}; it waits until a worker that fits joins{rented}")
     if request.dry_run:
         previews = [describe.preview(job, record) for job in made]
         return SubmitJobResponse(jobs=previews, warnings=warnings)

@@ -1,6 +1,14 @@
 """What happens because time has passed: losses, the grace after an outage, and time-outs."""
 
-from gpuq_coordinator.rules.lifecycle import attempts, jobs, liveness, quarantine, queue
+from gpuq_coordinator.rules.lifecycle import (
+    attempts,
+    jobs,
+    liveness,
+    nodes,
+    quarantine,
+    queue,
+    rentals,
+)
 from gpuq_coordinator.rules.lifecycle.liveness import STALL_SECONDS
 from gpuq_coordinator.rules.model.records import seconds_of
 from gpuq_coordinator.rules.model.state import State
@@ -41,6 +49,10 @@ def on_tick(state: State, now: float) -> None:
         prefetch.plan(state)
         for node in [node for node, until in state.workers.doubted_nodes.items() if until <= now]:
             del state.workers.doubted_nodes[node]
+        for pool in state.pools.values():
+            rentals.review(state, now, pool)
+    if now // 60 != (now - gap) // 60:
+        nodes.depart_long_lost(state, now)
 
 
 def on_lease_expired(state: State, now: float, name: str) -> None:

@@ -1,28 +1,33 @@
 """What a worker's stream brings: its hello, its beats, its reports, and its end."""
 
+import math
+
 from gpuq_coordinator.rules.lifecycle import (
     attempts,
     checkpoints,
     fencing,
     jobs,
     liveness,
+    rentals,
 )
+from gpuq_coordinator.rules.model import pool_specs
 from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.specs import check_seconds
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_sdk.contract import BEATS_PER_TTL, WORKER_PROTOCOLS, check_name
+from gpuq_sdk.contract import BEATS_PER_TTL, MAX_REQUEST_ID, WORKER_PROTOCOLS, check_name
 from gpuq_sdk.errors import (
     AlreadyExistsError,
+    InvalidArgumentError,
     LimitError,
     StateError,
 )
 from gpuq_sdk.units import KIB
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
-from gpuq_sdk.v1.fleet_pb2 import Readings
-from gpuq_sdk.v1.records_pb2 import JobRecord, WorkerRecord
+from gpuq_sdk.v1.fleet_pb2 import Readings, Upgrade
+from gpuq_sdk.v1.records_pb2 import JobRecord, RentalRecord, WorkerRecord
 
 MAX_CACHED = 64
 MAX_NOTE = 500
@@ -47,6 +52,8 @@ def on_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
     record = WorkerRecord(
         info=message.info, token=token, process_id=message.process_id, node_id=message.node_id
     )
+    if rental := state.rentals.get(token):
+        _note_joining(state, now, rental, record)
     worker = state.workers.get(record.info.name)
     if worker is None:
         worker = state.workers.add(WorkerRecord(info=record.info))
@@ -56,6 +63,10 @@ def on_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
     state.workers.set_record(worker, record)
     state.workers.set_connected(worker, True)
     worker.lease_alive, worker.sequence = True, -1
+    if record.info.version == state.settings.version:
+        worker.upgrade_request = ""
+    if has_restarted:
+        worker.dismissed = False
     state.changes.hang_up.discard(worker.name)
     state.dispatch(worker.name)
     liveness.end_blackout(state, now, worker)
@@ -70,6 +81,14 @@ def on_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
     for job_id in state.runs.moved & worker.holding.keys():
         state.queue.wake_pinned(state.jobs[job_id].target)
     on_report(state, now, worker.name, message.process_id, message.report)
+
+
+def _note_joining(state: State, now: float, rental: RentalRecord, record: WorkerRecord) -> None:
+    record.info.price = pool_specs.unit_price(rental.offer)
+    if rental.state == rentals.STARTING:
+        rental.state, rental.joined_at = rentals.RUNNING, now
+        state.markets[rental.pool].needed_at[rental.node] = now
+        state.touch(Table.RENTALS, rental.node)
 
 
 def on_beat(state: State, now: float, name: str, readings: Readings) -> None:
@@ -88,6 +107,7 @@ def on_report(state: State, now: float, name: str, process_id: str, message: wir
         return
     worker.sequence = message.sequence
     worker.reported = {(held.fence.job_id, held.fence.generation) for held in message.attempts}
+    _note_upgrade(worker, message)
     state.workers.set_cached(worker, frozenset(message.cached[:MAX_CACHED]))
     closed = [held for held in message.attempts if not fencing.is_open(state, held.fence, name)]
     state.workers.set_condition(
@@ -107,6 +127,16 @@ def on_report(state: State, now: float, name: str, process_id: str, message: wir
         if not worker.holding and not message.attempts:
             worker.record.left = True
             liveness.mark_lost(state, worker)
+
+
+def _note_upgrade(worker: Worker, message: wire.Report) -> None:
+    worker.upgrade = None
+    if message.HasField("upgrade"):
+        said = message.upgrade
+        request_id, text = said.request_id[:MAX_REQUEST_ID], said.message[:MAX_NOTE]
+        worker.upgrade = Upgrade(request_id=request_id, message=text, failed=said.failed)
+        if request_id == worker.upgrade_request:
+            worker.upgrade_request = ""
 
 
 def on_disconnect(state: State, now: float, name: str) -> None:
@@ -148,6 +178,10 @@ def _check_hello(state: State, now: float, token: str, message: wire.Hello) -> N
     check_seconds("--approval-timeout", info.approval_timeout_seconds)
     if info.ByteSize() + len(message.process_id) + len(message.node_id) > 16 * KIB:
         raise LimitError("the worker's description is over 16 KiB; give it fewer classes or users")
+    if not 0 <= info.price < math.inf:
+        raise InvalidArgumentError("--price must be 0 or more")
+    if token != info.node and (token in state.rentals or info.node in state.rentals):
+        raise AlreadyExistsError("a rented machine's name and token serve only that machine")
     other = state.workers.get(info.name)
     if other is not None and other.record.token != token and other.record.token in state.tokens:
         raise AlreadyExistsError(

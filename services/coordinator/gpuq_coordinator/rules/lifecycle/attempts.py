@@ -1,16 +1,16 @@
 """An attempt, from its assignment to its close."""
 
 from gpuq_coordinator.rules.lifecycle import budgets, checkpoints, jobs, quarantine, queue
-from gpuq_coordinator.rules.model import snapshots
+from gpuq_coordinator.rules.model import requirements, snapshots
 from gpuq_coordinator.rules.model.changes import Measure
-from gpuq_coordinator.rules.model.records import set_time
+from gpuq_coordinator.rules.model.records import Table, set_time
 from gpuq_coordinator.rules.model.run_table import Run
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_sdk import features
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
-from gpuq_sdk.v1.records_pb2 import JobRecord
+from gpuq_sdk.v1.records_pb2 import JobRecord, RentalRecord
 
 # Older attempts lose their messages, which keeps a job's record within the size that etcd takes.
 ATTEMPTS_WITH_MESSAGES = 50
@@ -40,6 +40,8 @@ def open_attempt(state: State, now: float, job: JobRecord, team: list[Worker]) -
     if not lead.shape.reviewed:
         run.sent_at = now
     checkpoints.borrow(state, job)
+    if rental := state.rentals.get(lead.node):
+        _note_use(state, now, rental, job)
     if attempt.number == 1:
         state.measure(Measure.WAIT, now - job.submitted_at)
     # Give the workers a grace: they beat faster for a short --lost-after only once they have heard
@@ -47,6 +49,16 @@ def open_attempt(state: State, now: float, job: JobRecord, team: list[Worker]) -
     for worker in team:
         if worker.lost_after < state.settings.worker_ttl:
             worker.grace_until = max(worker.grace_until, now + worker.lost_after)
+
+
+def _note_use(state: State, now: float, rental: RentalRecord, job: JobRecord) -> None:
+    market = state.markets[rental.pool]
+    market.needed_at[rental.node] = now
+    market.unserved.pop(requirements.needs_of(state, job), None)
+    if not rental.used:
+        rental.used, state.pools[rental.pool].failures = True, 0
+        state.touch(Table.RENTALS, rental.node)
+        state.touch(Table.POOLS, rental.pool)
 
 
 def _put_aside_earlier_output(state: State, job: JobRecord) -> None:

@@ -22,6 +22,9 @@ class Table(Enum):
     WORKERS = "workers"
     TARGETS = "targets"
     TOKENS = "tokens"
+    POOLS = "pools"
+    RENTALS = "rentals"
+    NODES = "nodes"
     CLUSTER = "cluster"
 
 
@@ -41,6 +44,7 @@ class Settings:
 
     worker_ttl: float = 15
     upload_timeout: float = 600
+    version: str = ""
 
 
 @dataclass(frozen=True)

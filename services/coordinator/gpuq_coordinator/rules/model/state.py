@@ -8,6 +8,7 @@ from gpuq_coordinator.rules.model.download_table import DownloadTable
 from gpuq_coordinator.rules.model.input_table import InputTable
 from gpuq_coordinator.rules.model.job_table import JobTable, Submission
 from gpuq_coordinator.rules.model.lanes import Lanes
+from gpuq_coordinator.rules.model.market import Market
 from gpuq_coordinator.rules.model.queue_table import QueueTable
 from gpuq_coordinator.rules.model.records import FINAL, Key, NotInMemory, Settings, Table
 from gpuq_coordinator.rules.model.run_table import RunTable
@@ -15,10 +16,13 @@ from gpuq_coordinator.rules.model.token_table import TokenTable
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.model.worker_table import WorkerTable
 from gpuq_sdk.errors import NotFoundError
+from gpuq_sdk.v1.fleet_pb2 import Node
 from gpuq_sdk.v1.job_pb2 import JobSpec
 from gpuq_sdk.v1.records_pb2 import (
     ClusterRecord,
     JobRecord,
+    PoolRecord,
+    RentalRecord,
     RequestRecord,
     TargetRecord,
     TrashRecord,
@@ -49,6 +53,10 @@ class State:
         self.trash: dict[int, TrashRecord] = {}
         self.targets: dict[str, TargetRecord] = {}
         self.tokens = TokenTable()
+        self.pools: dict[str, PoolRecord] = {}
+        self.rentals: dict[str, RentalRecord] = {}
+        self.nodes: dict[str, Node] = {}
+        """The nodes that have departed since the last commit. Rules never read them."""
         self.lanes = Lanes()
         self.workers = WorkerTable(settings.worker_ttl, self.targets, self.lanes, self.dispatch)
 
@@ -56,9 +64,15 @@ class State:
         self.queue = QueueTable(self.lanes, self.workers)
         self.runs = RunTable(self.lanes, self.workers, self.queue)
         self.downloads = DownloadTable()
+        self.markets: dict[str, Market] = {}
         self.ticked_at = 0.0
         self.blackout = False
         """Most remote nodes have fallen silent together, and none has returned yet."""
+
+    @property
+    def is_restored(self) -> bool:
+        """The cluster came from a backup, and the one that made the backup may still be running."""
+        return self.cluster.HasField("restored_last_job_id")
 
     def job(self, job_id: int) -> JobRecord:
         """Any job that exists, finished or not."""

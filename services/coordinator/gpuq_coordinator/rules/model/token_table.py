@@ -1,5 +1,7 @@
 """The tokens by name."""
 
+import hashlib
+
 from gpuq_sdk.v1.records_pb2 import TokenRecord
 
 
@@ -17,3 +19,7 @@ class TokenTable(dict[str, TokenRecord]):
 
     def remove(self, name: str) -> None:
         del self.by_hash[self.pop(name).hash]
+
+
+def hash_secret(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="replace")).digest()

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpuq_coordinator.rules.model.lanes import Lane, Needs, WorkerShape
-from gpuq_sdk.v1.fleet_pb2 import Readings
+from gpuq_sdk.v1.fleet_pb2 import Readings, Upgrade
 from gpuq_sdk.v1.records_pb2 import WorkerRecord
 
 
@@ -58,7 +58,12 @@ class Worker:
     reopenable_jobs: set[int] = field(default_factory=set)
     """The jobs that were requeued because it went silent, and that it may still get back."""
 
+    # What an admin has asked of it.
+    upgrade_request: str = ""
+    dismissed: bool = False
+
     # Its last report.
+    upgrade: Upgrade | None = None
     sequence: int = -1
     reported: set[tuple[int, int]] = field(default_factory=set)
     """The job ids and generations of the attempts that it has."""
@@ -79,6 +84,18 @@ class Worker:
         """Whether the worker would take a job if it were free."""
         trouble = self.unhealthy or self.occupied or self.leaving or self.quarantined_until
         return self.connected and not (self.late or self.drained or trouble)
+
+    @property
+    def why_not_upgradable(self) -> str:
+        info = self.record.info
+        if not info.version:
+            return (
+                "its release cannot be upgraded in place; on the node, stop gpuq-worker with "
+                "SIGTERM, which checkpoints its jobs, and run the line from `gpuqctl token create`"
+            )
+        if info.approval_timeout_seconds or info.allowed_users:
+            return "only the node's owner can upgrade it, by running its install line again"
+        return ""
 
     @property
     def disk_for_jobs(self) -> int:

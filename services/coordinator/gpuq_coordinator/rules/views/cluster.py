@@ -33,6 +33,7 @@ def summary(state: State, now: float, caller: Token) -> api.GetClusterResponse:
     """Describes the cluster. The job counts are left out for a worker's token."""
     response = api.GetClusterResponse(
         cluster_id=state.cluster.id,
+        version=state.settings.version,
         features=sorted(features.ALL),
         caller=caller,
         worker_ttl_seconds=state.settings.worker_ttl,

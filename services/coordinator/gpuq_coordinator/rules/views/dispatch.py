@@ -1,7 +1,9 @@
 """What a worker is told: the attempts that it should hold, and how to start them."""
 
+import math
 from collections.abc import Container
 
+from gpuq_coordinator.rules.lifecycle import rentals
 from gpuq_coordinator.rules.model import snapshots, specs
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
@@ -10,9 +12,17 @@ from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
 
-def assignments(state: State, worker: Worker, followed: Container[int]) -> wire.Assignments:
+def assignments(
+    state: State, now: float, worker: Worker, followed: Container[int]
+) -> wire.Assignments:
     """The attempts that the worker should hold."""
-    message = wire.Assignments()
+    message = wire.Assignments(dismissed=worker.dismissed)
+    if worker.upgrade_request and not worker.why_not_upgradable:
+        message.upgrade_request_id = worker.upgrade_request
+    if rental := state.rentals.get(worker.node):
+        paid = rentals.paid_seconds(state, now, state.pools[rental.pool])
+        if paid < math.inf:
+            message.paid_seconds = paid - rentals.PAID_TO_KEEP
     for job_id in sorted(worker.holding):
         job, team = state.jobs[job_id], state.runs[job_id].workers
         assignment = message.assignments.add(

@@ -9,6 +9,7 @@ from gpuq_coordinator.rules.model.records import FINAL, seconds_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.scheduler import placement
+from gpuq_coordinator.rules.views import pools
 from gpuq_sdk import features
 from gpuq_sdk.contract import WORKDIR
 from gpuq_sdk.units import format_duration, format_ids, format_size, plural
@@ -37,7 +38,10 @@ def explain(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation
     is_throttled = 0 < submission.record.max_parallel <= submission.running
     key = needs, submission.running if is_throttled else 0
     if key not in memo:
-        memo[key] = _explain_ready(state, *key)
+        reason, message = _explain_ready(state, *key)
+        if state.pools and not is_throttled and (renting := pools.explain(state, now, needs)):
+            message = f"{renting}; {message}"
+        memo[key] = reason, message
     worker = state.workers.get(job.target)
     if worker is not None and memo[key][0] == pb.REASON_WORKERS_BUSY:
         if worker not in memo.first_in_line:
@@ -131,8 +135,8 @@ def _tests(needs: Needs) -> Iterable[_Test]:
         lambda worker: needs.met_by(worker.shape),
         lambda pool: (
             "needs a newer worker, for "
-            f"{features.describe(needs.features.intersection(pool[0].shape.lacks))}; upgrade "
-            f"gpuqctl on a node such as {pool[0].node}, and restart its workers"
+            f"{features.describe(needs.features.intersection(pool[0].shape.lacks))}; run "
+            f"`gpuqctl upgrade {pool[0].node}`"
         ),
     )
 

@@ -35,8 +35,7 @@ class Live:
 
 def is_inherited(state: State, job_id: int = 0) -> bool:
     """The job came from a backup, and `adopt-store` has not been run. Job 0 stands for the inputs."""
-    cluster = state.cluster
-    return cluster.HasField("restored_last_job_id") and job_id <= cluster.restored_last_job_id
+    return state.is_restored and job_id <= state.cluster.restored_last_job_id
 
 
 def area_of(state: State, now: float, owner: Owner) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from gpuq_coordinator.rules.lifecycle import rentals
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.records import set_time
 from gpuq_coordinator.rules.model.state import State
@@ -32,7 +33,20 @@ def describe_worker(state: State, now: float, worker: Worker) -> fleet_pb2.Worke
         is_ready = all(each.digest in worker.cached for each in wanted)
         view.message = f"{'has' if is_ready else 'is fetching'} the files of job {worker.next_job}"
     set_time(view.heartbeat_at, worker.heard_at)
+    if upgrade := _upgrade_of(worker):
+        view.upgrade.CopyFrom(upgrade)
     return view
+
+
+def _upgrade_of(worker: Worker) -> fleet_pb2.Upgrade | None:
+    request = worker.upgrade_request
+    if worker.lost:
+        return None
+    if request and (why := worker.why_not_upgradable):
+        return fleet_pb2.Upgrade(request_id=request, message=why, failed=True)
+    if request and (worker.upgrade is None or worker.upgrade.failed):
+        return fleet_pb2.Upgrade(request_id=request, message="being asked to upgrade")
+    return worker.upgrade
 
 
 def worker_state(now: float, worker: Worker) -> tuple[fleet_pb2.WorkerState.ValueType, str]:
@@ -86,6 +100,17 @@ def list_tokens(state: State, now: float, request: api.ListTokensRequest) -> api
     names, token = _page(state.tokens, request.page_token, request.page_size)
     tokens = [state.tokens[name].token for name in names]
     return api.ListTokensResponse(tokens=tokens, next_page_token=token)
+
+
+def list_nodes(state: State, now: float, after: str) -> api.ListNodesResponse:
+    names, token = _page(state.workers.nodes, after, MAX_PAGE)
+    response = api.ListNodesResponse(next_page_token=token)
+    for name in names:
+        workers = sorted(state.workers.nodes[name], key=lambda worker: worker.name)
+        node = response.nodes.add(name=name, workers=[worker.record.info for worker in workers])
+        if rental := state.rentals.get(name):
+            node.pool, node.cost = rental.pool, rentals.cost(rental, now)
+    return response
 
 
 def _page(names: Iterable[str], after: str, size: int) -> tuple[list[str], str]:

@@ -1,0 +1,92 @@
+"""Checks a pool's settings, and tells which jobs a machine of that pool could run."""
+
+import math
+import re
+
+from gpuq_coordinator.rules.model.lanes import Needs, WorkerShape
+from gpuq_coordinator.rules.model.specs import check_seconds
+from gpuq_sdk.contract import MAX_POOL_NODES
+from gpuq_sdk.errors import InvalidArgumentError, LimitError
+from gpuq_sdk.gpu_models import model_class
+from gpuq_sdk.units import GIB, KIB
+from gpuq_sdk.v1.pool_pb2 import Offer, PoolSpec
+
+ARCHITECTURE = "x86_64"
+DEFAULT_IDLE, DEFAULT_JOIN_TIMEOUT = 300, 600
+# The name is part of each label, and EC2 takes 64 characters for that.
+_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,23}")
+# The system and the image take part of a machine's disk.
+FREE_SHARE = 0.8
+_UNLIMITED = 1 << 62
+
+
+def checked(given: PoolSpec) -> PoolSpec:
+    """Returns the settings with their defaults filled in."""
+    spec = PoolSpec.FromString(given.SerializeToString())
+    spec.name = spec.name.lower()
+    for what, name in (("pool", spec.name), ("provider", spec.provider.lower())):
+        if not _NAME.fullmatch(name):
+            raise InvalidArgumentError(
+                f"{name[:40]!r} is not a valid {what} name; use up to 24 letters, digits, - and _"
+            )
+    if spec.name == ARCHITECTURE:
+        raise InvalidArgumentError(f"{ARCHITECTURE} is already a class; give the pool another name")
+    if 0 < spec.disk_bytes < GIB:
+        raise InvalidArgumentError("--disk is under 1G; give it a unit, as in 100G")
+    if not 1 <= spec.max_nodes <= MAX_POOL_NODES:
+        raise InvalidArgumentError(f"--max-nodes must be from 1 to {MAX_POOL_NODES:,}")
+    if not (0 < spec.max_price < math.inf and 0 <= spec.budget < math.inf):
+        raise InvalidArgumentError("--max-price and --budget must be more than 0")
+    check_seconds("--idle", spec.idle_seconds)
+    check_seconds("--join-timeout", spec.join_timeout_seconds)
+    if spec.ByteSize() > 16 * KIB:
+        raise LimitError("the pool's settings are over 16 KiB; shorten its options")
+    spec.idle_seconds = spec.idle_seconds or DEFAULT_IDLE
+    spec.join_timeout_seconds = spec.join_timeout_seconds or DEFAULT_JOIN_TIMEOUT
+    models = (name for each in spec.gpu_models for name in each.split(","))
+    spec.gpu_models[:] = sorted({model_class(name) for name in models})
+    return spec
+
+
+def is_same_account(one: PoolSpec, other: PoolSpec) -> bool:
+    """With another provider or region, a list would no longer show the same machines."""
+    return (one.provider, one.options) == (other.provider, other.options)
+
+
+def slots(offer: Offer) -> int:
+    """How many workers the machine gets."""
+    return max(offer.gpus, 1)
+
+
+def unit_price(offer: Offer) -> float:
+    return offer.price / slots(offer)
+
+
+def has_wanted_model(spec: PoolSpec, offer: Offer) -> bool:
+    return not spec.gpu_models or model_class(offer.gpu_model) in spec.gpu_models
+
+
+def is_affordable(spec: PoolSpec, offer: Offer) -> bool:
+    return round(unit_price(offer), 9) <= spec.max_price
+
+
+def classes_of(spec: PoolSpec, offer: Offer) -> tuple[str, ...]:
+    """The classes that the machine's workers are told to have."""
+    return (spec.name, model_class(offer.gpu_model)[:64]) if offer.gpus else (spec.name,)
+
+
+def fits(spec: PoolSpec, offer: Offer, needs: Needs) -> bool:
+    """Whether the machine could run the job. What the provider does not tell is taken to be enough."""
+    shape = WorkerShape(
+        cpu_only=not offer.gpus,
+        reviewed=False,
+        lacks=(),
+        vram=offer.vram_bytes,
+        ram=offer.ram_bytes or _UNLIMITED,
+        classes=(*classes_of(spec, offer), ARCHITECTURE),
+        allowed_users=(),
+    )
+    has_room = needs.gpus <= slots(offer) and needs.disk <= FREE_SHARE * (
+        spec.disk_bytes or _UNLIMITED
+    )
+    return has_room and not needs.target and needs.met_by(shape)

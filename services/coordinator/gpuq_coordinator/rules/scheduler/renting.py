@@ -1,0 +1,139 @@
+"""Decides which machine to rent next: the cheapest for the first waiting job that nothing will serve."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from gpuq_coordinator.rules.lifecycle import rentals
+from gpuq_coordinator.rules.model import pool_specs
+from gpuq_coordinator.rules.model.lanes import Needs
+from gpuq_coordinator.rules.model.market import Step, Wish, host_of
+from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.worker import Worker
+from gpuq_coordinator.rules.scheduler.assign import rank
+from gpuq_sdk.units import format_dollars, format_duration, plural
+from gpuq_sdk.v1.pool_pb2 import Offer
+from gpuq_sdk.v1.records_pb2 import PoolRecord, RentalRecord
+
+MAX_WISHES = 4
+MAX_UNSERVED = 3
+# After a create without a clear answer, another machine may be rented once this has passed.
+UNCLEAR_SECONDS = 20
+
+Demand = list[tuple[Needs, int]]
+"""How many jobs of each lane would have no worker, in the order in which the lanes are served."""
+
+
+@dataclass
+class _Spare:
+    """Workers of one node that have no job, and are expected to be ready soon."""
+
+    fits: Callable[[Needs], bool]
+    count: int
+
+
+def demand(state: State, now: float) -> Demand:
+    lanes = [lane for needs, lane in state.lanes.by_needs.items() if not needs.target]
+    spares = [spare for spare in _spares(state, now) if spare.count > 0] if lanes else []
+    found = []
+    for lane in sorted(lanes, key=partial(rank, state)):
+        size = max(lane.needs.gpus, 1)
+        jobs = len(lane.jobs) - len(lane.vacating) // size
+        for spare in spares:
+            if jobs > 0 and spare.count >= size and spare.fits(lane.needs):
+                served = min(jobs, spare.count // size)
+                jobs, spare.count = jobs - served, spare.count - served * size
+        if jobs > 0:
+            found.append((lane.needs, jobs))
+    return found
+
+
+def _spares(state: State, now: float) -> Iterator[_Spare]:
+    # A rented machine counts even if it takes no job, or a pool would rent ever more of its kind.
+    for rental in state.rentals.values():
+        if is_expected(state, now, rental):
+            workers = state.workers.nodes.get(rental.node, ())
+            taken = sum(_is_taken(worker, rental) for worker in workers)
+            fits = partial(pool_specs.fits, state.pools[rental.pool].spec, rental.offer)
+            yield _Spare(fits, pool_specs.slots(rental.offer) - taken)
+    # After a fail-over or an upgrade, the cluster's own workers take a moment to connect again.
+    for node, workers in state.workers.nodes.items():
+        away = [w for w in workers if not (w.connected or w.lost or w.on_gpu or w.drained)]
+        if away and node not in state.rentals:
+            yield _Spare(away[0].suits, len(away))
+
+
+def _is_taken(worker: Worker, rental: RentalRecord) -> bool:
+    # A machine that runs other jobs is kept with its faulty GPU, so another is needed in its place.
+    is_faulty = rental.used and (worker.unhealthy or worker.occupied or worker.quarantined_until)
+    return bool(worker.on_gpu or worker.lost or worker.drained or worker.leaving or is_faulty)
+
+
+def has_given_up(state: State, pool: PoolRecord, needs: Needs) -> bool:
+    """Whether the pool's machines keep turning out not to fit these jobs, whatever the offers say."""
+    return state.markets[pool.spec.name].unserved[needs] >= MAX_UNSERVED
+
+
+def is_expected(state: State, now: float, rental: RentalRecord) -> bool:
+    """Whether the machine is there to take jobs, or is likely to be."""
+    if rental.state != rentals.STARTING:
+        return rental.state == rentals.RUNNING
+    asked_until = state.markets[rental.pool].creates.get(rental.node, rental.created_at)
+    return bool(rental.machine_id) or now < asked_until + UNCLEAR_SECONDS
+
+
+def obstacle(state: State, now: float, pool: PoolRecord) -> str:
+    """Why the pool can rent nothing now, whatever is on offer, or else ""."""
+    spec, market = pool.spec, state.markets[pool.spec.name]
+    if state.is_restored:
+        return "is on hold until `gpuqctl adopt-store`"
+    if pool.removing:
+        return "is being removed"
+    if len(rentals.of_pool(state, spec.name)) + len(market.strays) >= spec.max_nodes:
+        return f"has its limit of {plural(spec.max_nodes, 'machine')}"
+    if rentals.highest_new_price(state, now, pool) <= 0:
+        return f"has too little left of its budget of {format_dollars(spec.budget)}"
+    # Without a list, it cannot know how many machines it has.
+    if Step.LIST in market.errors or not market.listed_at:
+        return "is waiting for its provider's list of machines"
+    if now < market.paused_until:
+        return f"pauses for {format_duration(market.paused_until - now)}"
+    return ""
+
+
+def wishes(state: State, pool: PoolRecord, wanted: Demand) -> tuple[Wish, ...]:
+    """What to search the pool's offers by. It is empty if no waiting job could run in this pool."""
+    found: dict[Wish, None] = {}
+    for needs, _ in wanted:
+        models = frozenset(needs.classes) - {pool.spec.name, pool_specs.ARCHITECTURE}
+        allowed = frozenset(pool.spec.gpu_models)
+        if len(models) > 1 or models & state.pools.keys() or (allowed and not models <= allowed):
+            continue
+        found[Wish(needs.gpus, needs.vram, models or allowed)] = None
+    # Lanes beyond the limit share one search that rules nothing out.
+    rest = [Wish(models=frozenset(pool.spec.gpu_models))] if len(found) > MAX_WISHES else []
+    return (*list(found)[:MAX_WISHES], *rest)
+
+
+def choose(state: State, now: float) -> tuple[PoolRecord, Offer] | None:
+    options = []
+    for name, pool in sorted(state.pools.items()):
+        if now < state.markets[name].offers_due_at and not obstacle(state, now, pool):
+            most = rentals.highest_new_price(state, now, pool)
+            offers = (each for each in state.markets[name].offers if each.price <= most)
+            options += [(pool, o) for o in offers if pool_specs.is_affordable(pool.spec, o)]
+    for needs, jobs in demand(state, now) if options else ():
+        hopeful = (each for each in options if not has_given_up(state, each[0], needs))
+        if fitting := [each for each in hopeful if pool_specs.fits(each[0].spec, each[1], needs)]:
+            return min(fitting, key=partial(_preference, state, now, needs, jobs))
+    return None
+
+
+def _preference(
+    state: State, now: float, needs: Needs, jobs: int, option: tuple[PoolRecord, Offer]
+) -> tuple[bool, float, float]:
+    """Hosts that have not failed come first, and then the lowest price for each job that would run."""
+    pool, offer = option
+    is_avoided = now < state.markets[pool.spec.name].avoided.get(host_of(offer), 0)
+    served = min(jobs, pool_specs.slots(offer) // max(needs.gpus, 1))
+    return is_avoided, offer.price / served, offer.price

@@ -1,0 +1,232 @@
+"""Pools as callers see them, and what the renter has to do for them."""
+
+import math
+from collections.abc import Iterator
+
+from gpuq_coordinator.rules.lifecycle import rentals
+from gpuq_coordinator.rules.model import pool_specs
+from gpuq_coordinator.rules.model.lanes import Needs
+from gpuq_coordinator.rules.model.market import Market, Step, Wish
+from gpuq_coordinator.rules.model.records import set_time
+from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.scheduler import renting
+from gpuq_sdk.errors import LimitError, NotFoundError, StateError
+from gpuq_sdk.units import format_dollars, plural
+from gpuq_sdk.v1 import fleet_service_pb2 as api
+from gpuq_sdk.v1.pool_pb2 import Machine, Offer, Pool, PoolSpec
+from gpuq_sdk.v1.records_pb2 import PoolRecord, RentalRecord
+
+MAX_POOLS = 64
+POOLS_EXPLAINED = 3
+ERROR_SHOWN_SECONDS = 900
+LIST_SECONDS, URGENT_LIST_SECONDS = 15, 2
+_ON_HOLD = (
+    "this cluster was restored, and its pools rent and destroy nothing until `gpuqctl adopt-store`"
+)
+
+
+def known(state: State, now: float, name: str) -> PoolRecord:
+    if name.lower() not in state.pools:
+        raise NotFoundError(f"no pool is named {name[:40]}; `gpuqctl pool list` lists them")
+    return state.pools[name.lower()]
+
+
+def check_change(state: State, now: float, spec: PoolSpec) -> None:
+    """Raises unless a pool may be made with these settings, or changed to them."""
+    if (pool := state.pools.get(spec.name)) is None:
+        if len(state.pools) >= MAX_POOLS:
+            raise LimitError(f"a cluster has at most {MAX_POOLS} pools; remove one first")
+        return
+    if pool.removing:
+        raise StateError(
+            f"the pool {spec.name} is being removed; wait for that, or use another name"
+        )
+    is_elsewhere = not pool_specs.is_same_account(pool.spec, spec)
+    if is_elsewhere and (rentals.of_pool(state, spec.name) or state.markets[spec.name].strays):
+        raise StateError(
+            f"the pool {spec.name} has machines, so its provider and options must stay as they "
+            f"are; give them again, or first run `gpuqctl pool rm {spec.name} --wait`"
+        )
+
+
+def changes_only_limits(state: State, now: float, spec: PoolSpec) -> bool:
+    if (pool := state.pools.get(spec.name)) is None:
+        return False
+    wanted = ("gpu_models", "on_demand", "disk_bytes", "image")
+    is_same = all(getattr(spec, name) == getattr(pool.spec, name) for name in wanted)
+    return is_same and pool_specs.is_same_account(pool.spec, spec)
+
+
+def spec_of(state: State, name: str) -> PoolSpec:
+    """A copy, which stays as it is while a call to the provider is under way."""
+    return PoolSpec.FromString(state.pools[name].spec.SerializeToString())
+
+
+def list_pools(state: State, now: float, with_options: bool) -> list[Pool]:
+    found = [describe(state, now, pool) for _, pool in sorted(state.pools.items())]
+    for pool in () if with_options else found:
+        pool.spec.options.clear()
+    return found
+
+
+def describe(state: State, now: float, pool: PoolRecord) -> Pool:
+    market = state.markets[pool.spec.name]
+    view = Pool(
+        spec=pool.spec,
+        rate=rentals.rate(state, pool),
+        spent=rentals.spent(state, now, pool),
+        error=error_of(state, now, pool.spec.name),
+        removing=pool.removing,
+    )
+    for rental in sorted(rentals.of_pool(state, pool.spec.name), key=lambda each: each.created_at):
+        machine = view.machines.add(
+            node=rental.node,
+            id=rental.machine_id,
+            label=rental.label,
+            state=rental.state,
+            message=market.undestroyed.get(rental.machine_id, rental.message),
+            offer=rental.offer,
+        )
+        set_time(machine.created_at, rental.created_at)
+    for machine_id in sorted(market.strays):
+        why = market.undestroyed.get(machine_id, "it has the pool's label, but no rental")
+        view.machines.append(Machine(id=machine_id, state=rentals.RELEASING, message=why))
+        set_time(view.machines[-1].created_at, market.listed_at)
+    return view
+
+
+def error_of(state: State, now: float, name: str) -> str:
+    """The most serious of the pool's recent failures."""
+    market = state.markets[name]
+    if state.is_restored:
+        return _ON_HOLD
+    if market.undestroyed:
+        machine_id, why = min(market.undestroyed.items())
+        return f"could not destroy machine {machine_id}, which may still cost money: {why}"
+    for step in Step:
+        why, failed_at = market.errors.get(step, ("", -math.inf))
+        if now - failed_at < ERROR_SHOWN_SECONDS:
+            return f"could not {step.value}: {why}"
+    return ""
+
+
+def findings(state: State, now: float) -> Iterator[api.Finding]:
+    for pool in list_pools(state, now, with_options=False):
+        finding = api.Finding(subject=f"the pool {pool.spec.name}", detail=pool.error)
+        if pool.error:
+            finding.remedy = "see `gpuqctl pool list`, and check the provider's account and keys"
+        else:
+            machines, rate = plural(len(pool.machines), "machine"), format_dollars(pool.rate)
+            finding.detail = f"{machines} at {rate}/h; {format_dollars(pool.spent)} spent"
+        yield finding
+
+
+def explain(state: State, now: float, needs: Needs) -> str:
+    """What the pools are doing for a waiting job, or "" if none concerns it."""
+    pools = [pool for _, pool in sorted(state.pools.items())] if not needs.target else []
+    pools = [pool for pool in pools if renting.wishes(state, pool, [(needs, 1)])]
+    texts = list(filter(None, (_starting(state, now, pool, needs) for pool in pools)))
+    texts = texts or [_not_renting(state, now, pool, needs) for pool in pools]
+    return "; ".join(texts[:POOLS_EXPLAINED])
+
+
+def _starting(state: State, now: float, pool: PoolRecord, needs: Needs) -> str:
+    offers = [
+        rental.offer
+        for rental in rentals.of_pool(state, pool.spec.name)
+        if rental.state == rentals.STARTING
+        and renting.is_expected(state, now, rental)
+        and pool_specs.fits(pool.spec, rental.offer, needs)
+    ]
+    if not offers:
+        return ""
+    more = f", and {plural(len(offers) - 1, 'more machine')}" if offers[1:] else ""
+    return f"pool {pool.spec.name} is renting {describe_offer(offers[0])}{more}"
+
+
+def describe_offer(offer: Offer) -> str:
+    what = f"{offer.gpus} x {offer.gpu_model}" if offer.gpus else "a machine without a GPU"
+    return f"{what} at {format_dollars(offer.price)}/h"
+
+
+def _not_renting(state: State, now: float, pool: PoolRecord, needs: Needs) -> str:
+    spec, market = pool.spec, state.markets[pool.spec.name]
+    error, obstacle = error_of(state, now, spec.name), renting.obstacle(state, now, pool)
+    if renting.has_given_up(state, pool, needs):
+        return (
+            f"pool {spec.name} has stopped renting for it, since {renting.MAX_UNSERVED} machines could "
+            "not take it; lower the job's --disk or --ram, or change the pool with `gpuqctl pool add`"
+        )
+    if error and not state.is_restored:
+        return f"pool {spec.name} {error}"
+    if obstacle:
+        return f"pool {spec.name} {obstacle}"
+    fitting = [offer for offer in market.offers if pool_specs.fits(spec, offer, needs)]
+    affordable = [offer.price for offer in fitting if pool_specs.is_affordable(spec, offer)]
+    if affordable and min(affordable) > rentals.highest_new_price(state, now, pool):
+        return (
+            f"pool {spec.name} has too little left of its budget of {format_dollars(spec.budget)}"
+        )
+    if affordable or not market.offers_due_at:
+        return f"pool {spec.name} is looking for a machine"
+    if not fitting:
+        return f"pool {spec.name} has no offer that fits"
+    cheapest = format_dollars(min(map(pool_specs.unit_price, fitting)))
+    return (
+        f"pool {spec.name} has no offer under {format_dollars(spec.max_price)} a GPU-hour; "
+        f"the cheapest is {cheapest}"
+    )
+
+
+def searches_due(state: State, now: float) -> list[tuple[PoolSpec, tuple[Wish, ...]]] | None:
+    """The pools whose offers must be fetched before one is chosen. None if nothing is to be rented."""
+    able = [pool for pool in state.pools.values() if not renting.obstacle(state, now, pool)]
+    if not (able and (wanted := renting.demand(state, now))):
+        return None
+    searches = []
+    for pool in able:
+        market, wishes = state.markets[pool.spec.name], renting.wishes(state, pool, wanted)
+        if wishes and (now >= market.offers_due_at or not {*wishes} <= {*market.wishes}):
+            searches.append((spec_of(state, pool.spec.name), wishes))
+    return searches
+
+
+def seconds_between_lists(state: State, name: str) -> float:
+    """Lists are frequent only while one could end a rental or a wait."""
+    market = state.markets[name]
+    if state.is_restored:
+        return math.inf
+    if not market.listed_at and Step.LIST not in market.errors:
+        return 0
+    is_urgent = state.pools[name].removing or market.strays or Step.LIST in market.errors
+    for rental in rentals.of_pool(state, name):
+        is_unheard = any(
+            w.late or not w.connected for w in state.workers.nodes.get(rental.node, ())
+        )
+        is_urgent = (
+            is_urgent or is_unheard or rental.state == rentals.RELEASING or not rental.listed
+        )
+    return URGENT_LIST_SECONDS if is_urgent else LIST_SECONDS
+
+
+def to_destroy(state: State, name: str) -> set[str]:
+    if name not in state.pools or state.is_restored:
+        return set()
+    market, own = state.markets[name], rentals.of_pool(state, name)
+    released = {
+        each.machine_id
+        for each in own
+        if each.state == rentals.RELEASING and each.machine_id and not _awaits_list(market, each)
+    }
+    return (released | market.strays) - market.destroyed.keys()
+
+
+def _awaits_list(market: Market, rental: RentalRecord) -> bool:
+    """A new machine is listed once before it is destroyed, since only then does its absence count at once."""
+    is_new = market.listed_at < market.creates.get(rental.node, 0)
+    return is_new and not (rental.listed or rental.joined_at or Step.LIST in market.errors)
+
+
+def destroyer_of(state: State, now: float, name: str, machine_id: str) -> PoolSpec | None:
+    """The settings with which to destroy this machine, or None if it is not to be destroyed."""
+    return spec_of(state, name) if machine_id in to_destroy(state, name) else None
