@@ -19,7 +19,14 @@ from gpuq_coordinator.store.bucket import StoreSettings, region_in
 from gpuq_host import program
 from gpuq_host.logs import start_logging
 from gpuq_host.program import DURATION, SIZE, setting
-from gpuq_sdk.contract import DEFAULT_PORT, DISTRIBUTION, MIN_WORKER_TTL, URL_SECONDS, check_name
+from gpuq_sdk.contract import (
+    DEFAULT_PORT,
+    DISTRIBUTION,
+    MIN_WORKER_TTL,
+    URL_SECONDS,
+    check_name,
+    version,
+)
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.join import read_ca, split_address, with_port
 from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, ROLE_WORKER
@@ -28,7 +35,7 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 MIN_TOKEN = 24
 
 
-@click.command(context_settings={"show_default": True})
+@click.command("gpuq-coordinator", context_settings={"show_default": True})
 @click.version_option(package_name=DISTRIBUTION)
 @setting("--etcd", required=True, help="etcd's members, as HOST:PORT,HOST:PORT.")
 @setting("--etcd-ca", type=FILE, help="etcd's CA certificate. Without it, etcd is plain text.")
@@ -70,6 +77,7 @@ MIN_TOKEN = 24
     default=f"{URL_SECONDS + 60}s",
     help="When to look again for abandoned uploads.",
 )
+@setting("--rented-file", type=Path, hidden=True)
 @setting("--log-json", is_flag=True, help="Log as JSON lines.")
 @setting("--log-debug", is_flag=True, help="Log each retry and wait too.")
 def command(log_json: bool, log_debug: bool, **flags: Any) -> None:
@@ -126,9 +134,10 @@ def _configure(flags: dict[str, Any]) -> Config:
         ),
         web=_web(flags, listen),
         tokens=[ConfiguredToken(n, role, _secret(flags[f])) for n, role, f in files if flags[f]],
-        rules=Settings(flags["worker_ttl"], flags["upload_timeout"]),
+        rules=Settings(flags["worker_ttl"], flags["upload_timeout"], version()),
         keep=flags["keep"],
         second_look=flags["second_look"],
+        rented_file=flags["rented_file"],
     )
 
 

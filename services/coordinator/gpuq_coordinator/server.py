@@ -21,6 +21,7 @@ from gpuq_coordinator.etcd.election import Deposed, Leadership
 from gpuq_coordinator.etcd.keys import Keys
 from gpuq_coordinator.etcd.quota import Quota
 from gpuq_coordinator.leader.term import Term
+from gpuq_coordinator.releases.archives import Archives
 from gpuq_coordinator.settings import Config
 from gpuq_coordinator.store.bucket import Store
 from gpuq_coordinator.web import app as web
@@ -64,6 +65,7 @@ class Server:
         self._store = Store(config.store)
         self._etcd = Etcd(config.etcd, config.etcd_credentials)
         self._key_names = Keys(config.store.prefix)
+        self._archives = Archives()
         self._health = health.aio.HealthServicer()
         self._metrics = Metrics(self._gate)
 
@@ -151,7 +153,7 @@ class Server:
                 group.create_task(quota.run())
                 database = Database(self._etcd, self._key_names, leadership)
                 state = await database.load(self._config.rules)
-                term = Term(self._config, state, database, self._store, quota)
+                term = Term(self._config, state, database, self._store, quota, self._archives)
                 term.engine.listeners.append(self._metrics.record)
                 term.start(group)
                 await term.engine.apply(lambda state, now: None)  # Waits for the first commit.

@@ -1,6 +1,9 @@
 """The coordinator's settings, once they have been read and checked."""
 
-from dataclasses import dataclass
+import base64
+import hashlib
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +12,10 @@ import grpc
 from gpuq_coordinator.rules.model.records import Settings
 from gpuq_coordinator.store.bucket import StoreSettings
 from gpuq_sdk.contract import DEFAULT_PORT
+from gpuq_sdk.errors import StateError
 from gpuq_sdk.join import is_loopback, split_address
-from gpuq_sdk.v1.fleet_pb2 import Role
+from gpuq_sdk.v1.fleet_pb2 import Join, Role
+from gpuq_sdk.v1.fleet_service_pb2 import Installer
 
 
 class ConfiguredToken(NamedTuple):
@@ -69,3 +74,42 @@ class Config:
     rules: Settings
     keep: float
     second_look: float
+    rented_file: Path | None
+    """It exists while machines are rented, so that `down` knows even if the coordinator is away."""
+
+    def join(self, secret: str) -> Join:
+        return Join(
+            addresses=self.addresses, ca=self.ca, token=secret, server_name=self.server_name
+        )
+
+    def installer(self) -> Installer | None:
+        """Where a bare machine gets gpuq. None without HTTP, or half way through a renewal."""
+        if self.web is None:
+            return None
+        if not self.web.tls:
+            return Installer(urls=[f"{self.web.url_beside(self.addresses[0])}/join"])
+        # A proxy in front of the web page would show its own key, so nodes go past it.
+        urls = [f"{replace(self.web, url='').url_beside(each)}/join" for each in self.addresses]
+        try:
+            return Installer(urls=urls, pin=_pin(self.certificate.read_bytes()))
+        except (OSError, ValueError):
+            return None
+
+    def required_installer(self) -> Installer:
+        if (installer := self.installer()) is None:
+            raise StateError(
+                "machines install gpuq from the coordinator's web port; start the coordinator "
+                "without --web-listen off, and with a certificate that it can read"
+            )
+        return installer
+
+
+@lru_cache(maxsize=1)
+def _pin(certificate: bytes) -> str:
+    """The hash of the certificate's key, which a renewal keeps, in the form that curl takes."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+    key = x509.load_pem_x509_certificate(certificate).public_key()
+    digest = hashlib.sha256(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo))
+    return f"sha256//{base64.b64encode(digest.digest()).decode()}"

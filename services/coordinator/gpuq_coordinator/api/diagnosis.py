@@ -9,8 +9,9 @@ from pyetcd import etcdrpc
 
 from gpuq_coordinator.api.gate import Call
 from gpuq_coordinator.etcd.client import EtcdError
-from gpuq_coordinator.rules.views import cluster, retention
+from gpuq_coordinator.rules.views import cluster, pools, retention
 from gpuq_coordinator.store.bucket import PROBE
+from gpuq_host import clock
 from gpuq_sdk.errors import LimitError, UnavailableError
 from gpuq_sdk.units import format_size
 from gpuq_sdk.v1 import fleet_service_pb2 as api
@@ -24,6 +25,7 @@ async def diagnose(call: Call, request: api.DiagnoseRequest) -> api.DiagnoseResp
         *(_check_member(call, each) for each in members), _check_store(call)
     )
     findings += [*_check_deleting(call), *cluster.saving_findings(call.term.engine.state)]
+    findings += pools.findings(call.term.engine.state, clock.now())
     return api.DiagnoseResponse(findings=[*findings, _check_quota(call), _check_certificate(call)])
 
 

@@ -2,22 +2,19 @@
 
 import secrets
 
-from gpuq_coordinator.api import backups, diagnosis
+from gpuq_coordinator.api import backups, diagnosis, nodes, pools
 from gpuq_coordinator.api.gate import ADMINS, ANYONE, USERS, Call, Routes
-from gpuq_coordinator.leader.term import hash_secret
 from gpuq_coordinator.rules.events import admin
+from gpuq_coordinator.rules.model.token_table import hash_secret
 from gpuq_coordinator.rules.views import cluster, roster
-from gpuq_sdk.contract import version
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.v1 import fleet_service_pb2 as api
-from gpuq_sdk.v1.fleet_pb2 import Join
-
-VERSION = version()
 
 
 async def get_cluster(call: Call, request: api.GetClusterRequest) -> api.GetClusterResponse:
     response = await call.term.engine.apply(cluster.summary, call.token)
-    response.version = VERSION
+    if installer := call.term.config.installer():
+        response.installer.CopyFrom(installer)
     return response
 
 
@@ -41,12 +38,9 @@ async def edit_class(call: Call, request: api.EditClassRequest) -> api.EditClass
 
 
 async def create_token(call: Call, request: api.CreateTokenRequest) -> api.CreateTokenResponse:
-    secret, config = secrets.token_hex(24), call.term.config
+    secret = secrets.token_hex(24)
     token = await call.term.engine.apply(admin.on_create_token, request, hash_secret(secret))
-    join = Join(
-        addresses=config.addresses, ca=config.ca, token=secret, server_name=config.server_name
-    )
-    return api.CreateTokenResponse(token=token, join=join)
+    return api.CreateTokenResponse(token=token, join=call.term.config.join(secret))
 
 
 async def list_tokens(call: Call, request: api.ListTokensRequest) -> api.ListTokensResponse:
@@ -82,4 +76,12 @@ ROUTES: Routes = {
     "Backup": (ADMINS, backups.backup),
     "Restore": (ADMINS, backups.restore),
     "AdoptStore": (ADMINS, backups.adopt_store),
+    "UpgradeWorkers": (ADMINS, nodes.upgrade_workers),
+    "ListNodes": (USERS, nodes.list_nodes),
+    "RemoveNode": (ADMINS, nodes.remove_node),
+    "AddPool": (ADMINS, pools.add_pool),
+    "ListPools": (USERS, pools.list_pools),
+    "ListOffers": (ADMINS, pools.list_offers),
+    "RemovePool": (ADMINS, pools.remove_pool),
+    "ReleaseMachines": (ADMINS, pools.release_machines),
 }

@@ -18,8 +18,9 @@ from google.protobuf.message_factory import GetMessageClass
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from gpuq_coordinator.leader.term import Term, hash_secret
+from gpuq_coordinator.leader.term import Term
 from gpuq_coordinator.rules.model.records import Caller
+from gpuq_coordinator.rules.model.token_table import hash_secret
 from gpuq_coordinator.rules.views import access
 from gpuq_host import clock
 from gpuq_sdk.contract import CLUSTER_METADATA, LEADER_METADATA

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 
+from gpuq_coordinator.api import nodes
 from gpuq_coordinator.api.gate import WORKERS, Call, Routes
 from gpuq_coordinator.leader.streams import Send
 from gpuq_coordinator.rules.events import workers
@@ -28,4 +29,8 @@ async def append_log(call: Call, request: wire.AppendLogRequest) -> wire.AppendL
     return wire.AppendLogResponse(next_offset=size, pause_seconds=pause)
 
 
-ROUTES: Routes = {"Connect": (WORKERS, connect), "AppendLog": (WORKERS, append_log)}
+ROUTES: Routes = {
+    "Connect": (WORKERS, connect),
+    "AppendLog": (WORKERS, append_log),
+    "ReadRelease": (WORKERS, nodes.read_release),
+}

@@ -205,7 +205,9 @@ class Streams:
             if stream is None:
                 continue
             if worker is not None and (worker.record.left or not worker.lost):
-                stream.assignments = dispatch.assignments(state, worker, self._followed)
+                stream.assignments = dispatch.assignments(
+                    state, clock.now(), worker, self._followed
+                )
                 stream.assignments.revision = self._leadership.revision
                 stream.wakeup.set()
             if name in changes.hang_up:

@@ -1,7 +1,6 @@
 """Everything that exists only while this coordinator leads."""
 
 import asyncio
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -9,13 +8,16 @@ from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.etcd.quota import Quota
 from gpuq_coordinator.leader.collector import Collector
 from gpuq_coordinator.leader.engine import Engine
+from gpuq_coordinator.leader.renter import Renter
 from gpuq_coordinator.leader.sign_ins import SignIns
 from gpuq_coordinator.leader.streams import Streams
 from gpuq_coordinator.leader.timeline import Timeline
+from gpuq_coordinator.releases.archives import Archives
 from gpuq_coordinator.rules.events import admin, timers
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.token_table import hash_secret
 from gpuq_coordinator.rules.views import access
 from gpuq_coordinator.settings import Config
 from gpuq_coordinator.store.bucket import Store
@@ -24,18 +26,20 @@ from gpuq_host import clock
 from gpuq_sdk.errors import AuthenticationError, UnavailableError
 
 
-def hash_secret(secret: str) -> bytes:
-    return hashlib.sha256(secret.encode(errors="replace")).digest()
-
-
 class Term:
     """The state and the background tasks of one period of leading. None of it outlives the lead."""
 
     def __init__(
-        self, config: Config, state: State, database: Database, store: Store, quota: Quota
+        self,
+        config: Config,
+        state: State,
+        database: Database,
+        store: Store,
+        quota: Quota,
+        archives: Archives,
     ) -> None:
         self.config, self.database, self.store, self.quota = config, database, store, quota
-        self.engine = Engine(state, database)
+        self.archives, self.engine = archives, Engine(state, database)
         self.streams = Streams(self.engine, database)
         self.sign_ins = SignIns(state, config.tokens[0].secret)
         self.timeline = Timeline(self.engine, database)
@@ -58,6 +62,8 @@ class Term:
         group.create_task(self.logs.run())
         group.create_task(self.collector.run())
         group.create_task(self.collector.sweep_after_last_leader())
+        renter = Renter(self.engine, self.database.leadership, self.config, self.archives)
+        group.create_task(renter.run())
         if self.config.keep:
             group.create_task(self.collector.expire(self.config.keep))
 

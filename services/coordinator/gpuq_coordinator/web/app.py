@@ -15,7 +15,7 @@ from aiohttp.http import HttpProcessingError
 from gpuq_coordinator.api.gate import USERS, Call, Gate, bearer_hash
 from gpuq_coordinator.leader.sign_ins import COOKIE_SECONDS
 from gpuq_coordinator.settings import Config, WebSettings
-from gpuq_coordinator.web import page, routes
+from gpuq_coordinator.web import install, page, routes
 from gpuq_coordinator.web.exchange import STREAMING, Route
 from gpuq_coordinator.web.metrics import Metrics
 from gpuq_sdk.errors import (
@@ -98,6 +98,7 @@ class _Application:
         metrics = Route("GET", "/metrics", USERS, self._get_metrics)
         for route in (*routes.ROUTES, *page.ROUTES, metrics):
             app.router.add_route(route.method, route.path, partial(self._serve, route))
+        install.add_routes(app, self._gate)
         app.router.add_get("/", _index)
         app.router.add_static("/static", STATIC)
         app.router.add_get("/health", self._health)

@@ -12,9 +12,10 @@ from prometheus_client.registry import Collector
 from gpuq_coordinator.api.gate import Gate
 from gpuq_coordinator.rules.model.changes import Changes, Measure
 from gpuq_coordinator.rules.model.state import State
-from gpuq_coordinator.rules.views import describe, roster
+from gpuq_coordinator.rules.views import describe, pools, roster
 from gpuq_host import clock
 from gpuq_sdk.v1.fleet_pb2 import WorkerState
+from gpuq_sdk.v1.pool_pb2 import RentalState
 
 _WAITS = (0.01, 0.1, 1, 10, 60, 300, 1800, 3600, 4 * 3600, 86400)
 _STARTS = (0.01, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1800)
@@ -75,6 +76,7 @@ class Metrics(Collector):
         term, now = self._gate.leading_term(), clock.now()
         yield from _jobs(term.engine.state, now)
         yield from _workers(term.engine.state, now)
+        yield from _pools(term.engine.state, now)
         refused = bool(term.collector.deleter.trouble)
         yield GaugeMetricFamily(
             "gpuq_store_deletes_failing", "1 if the last delete failed.", refused
@@ -119,3 +121,21 @@ def _workers(state: State, now: float) -> Iterator[GaugeMetricFamily]:
             if readings.HasField("memory_used_bytes"):
                 used.add_metric(names, readings.memory_used_bytes)
     yield from (workers, load, used, size)
+
+
+def _pools(state: State, now: float) -> Iterator[GaugeMetricFamily]:
+    def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"gpuq_pool_{name}", text, labels=["pool", *labels])
+
+    machines = gauge("machines", "Rented machines.", "state")
+    rate = gauge("dollars_per_hour", "What a pool's machines cost.")
+    spent = gauge("spent_dollars", "What a pool has cost so far.")
+    failing = gauge("failing", "1 if a call to the pool's provider keeps failing.")
+    for pool in pools.list_pools(state, now, with_options=False):
+        tally = Tally(machine.state for machine in pool.machines)
+        for name, number in RentalState.items()[1:]:
+            machines.add_metric([pool.spec.name, name.removeprefix("RENTAL_STATE_")], tally[number])
+        rate.add_metric([pool.spec.name], pool.rate)
+        spent.add_metric([pool.spec.name], pool.spent)
+        failing.add_metric([pool.spec.name], bool(pool.error))
+    yield from (machines, rate, spent, failing)

@@ -7,9 +7,11 @@ from gpuq_coordinator.api import jobs
 from gpuq_coordinator.api.gate import USERS, Call
 from gpuq_coordinator.leader.timeline import Bar
 from gpuq_coordinator.rules.views import describe
+from gpuq_coordinator.rules.views.pools import list_pools
 from gpuq_coordinator.web.exchange import Route, job_id, number
 from gpuq_host import clock
 from gpuq_sdk.models import Job, Token, to_json
+from gpuq_sdk.pool_models import Pool
 from gpuq_sdk.v1.job_pb2 import Outcome
 from gpuq_sdk.v1.job_service_pb2 import GetJobRequest
 
@@ -28,6 +30,11 @@ async def job(call: Call, request: web.Request) -> web.Response:
     if "script" in spec:
         spec["script"]["content"] = found.spec.script.content.decode(errors="backslashreplace")
     return web.json_response({**to_json(Job.of(found)), "spec": spec})
+
+
+async def pools(call: Call, request: web.Request) -> web.Response:
+    found = await call.term.engine.apply(list_pools, with_options=False)
+    return web.json_response([to_json(Pool.of(pool)) for pool in found])
 
 
 async def timeline(call: Call, request: web.Request) -> web.Response:
@@ -53,5 +60,6 @@ async def timeline(call: Call, request: web.Request) -> web.Response:
 ROUTES = [
     Route("GET", "/page/summary", USERS, summary),
     Route("GET", "/page/jobs/{id}", USERS, job),
+    Route("GET", "/page/pools", USERS, pools),
     Route("GET", "/page/timeline", USERS, timeline, ("seconds",)),
 ]

@@ -1,12 +1,16 @@
 // Every GPU, by node.
 
-import { allWorkers, getAll } from "./api.js";
+import { allWorkers, get, getAll } from "./api.js";
 import { h } from "./dom.js";
 import { badge, duration, plural, printable, size, words } from "./format.js";
 
 export async function fleetView() {
-  const [workers, running] = await Promise.all([allWorkers(), getAll("/jobs?state=RUNNING,PENDING_REVIEW&with_specs=false")]);
-  if (!workers.length) return [h("h1", {}, "Fleet"), noWorkers()];
+  const [workers, running, pools] = await Promise.all([
+    allWorkers(),
+    getAll("/jobs?state=RUNNING,PENDING_REVIEW&with_specs=false"),
+    get("/page/pools"),
+  ]);
+  if (!workers.length) return [h("h1", {}, "Fleet"), pools.length ? pools.map(pool) : noWorkers()];
   const jobs = new Map(running.map((job) => [job.id, job]));
   const nodes = Map.groupBy(workers, (worker) => worker.node);
   const tally = [...Map.groupBy(workers, (worker) => worker.state)]
@@ -15,6 +19,7 @@ export async function fleetView() {
   return [
     h("h1", {}, "Fleet"),
     h("p", { class: "muted" }, `${plural(workers.length, "worker")} on ${plural(nodes.size, "node")}: ${tally.join(", ")}`),
+    pools.map(pool),
     [...nodes].map(([name, members]) => node(name, members, jobs)),
   ];
 }
@@ -22,6 +27,34 @@ export async function fleetView() {
 export function noWorkers() {
   const command = h("code", {}, "gpuqctl token create --role worker --name NAME");
   return h("p", { class: "empty" }, "No worker has joined. ", command, " prints how to add a node.");
+}
+
+function pool(each) {
+  const dollars = (amount) => `$${amount.toFixed(2)}`;
+  const facts = [
+    each.provider,
+    `${each.machines.length} of ${plural(each.max_nodes, "machine")}`,
+    `${dollars(each.rate)}/h`,
+    `${dollars(each.spent)}${each.budget ? ` of ${dollars(each.budget)}` : ""} spent`,
+    each.removing && "being removed",
+  ];
+  // A machine that runs is shown below, as a node.
+  const changing = each.machines.filter((machine) => machine.state !== "RUNNING");
+  const machine = ({ node, id, state, offer, message }) =>
+    h(
+      "li",
+      { class: "tile DRAINING", "data-key": node || id },
+      h("div", { class: "top" }, h("b", { title: node }, printable(node || id)), badge(state)),
+      node && h("div", { class: "job" }, `${offer.gpus} x ${printable(offer.gpu_model || "GPU")} at ${dollars(offer.price)}/h`),
+      message && h("div", { class: "message" }, printable(message)),
+    );
+  return h(
+    "section",
+    { class: "node pool", "data-key": `pool ${each.name}` },
+    h("h2", {}, `Pool ${each.name} `, h("span", { class: "muted" }, facts.filter(Boolean).join(" · "))),
+    each.error && h("p", { class: "danger" }, printable(each.error)),
+    h("ul", { class: "tiles" }, changing.map(machine)),
+  );
 }
 
 function node(name, members, jobs) {

@@ -18,6 +18,9 @@ export async function timelineView({ query }) {
   const snug = SPANS.find((each) => each >= history);
   if (!chosen && snug < USUAL_SPAN) return timelineView({ query: new Map([["seconds", snug]]) });
   const span = chosen ?? USUAL_SPAN;
+  const present = new Set(workers.map((worker) => worker.name));
+  const departed = Object.keys(rows).filter((name) => !present.has(name));
+  workers.push(...departed.map((name) => ({ name, node: name.replace(/-[^-]*$/, ""), state: "DEPARTED" })));
   if (!workers.length) return [h("h1", {}, "Timeline"), noWorkers()];
   const since = now() - span;
   const choices = SPANS.map((each) =>

@@ -1,0 +1,149 @@
+"""The handlers for pools, and the checks that come before a pool may spend anything."""
+
+import asyncio
+import ipaddress
+from collections.abc import Awaitable
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+from gpuq_coordinator.api.gate import Call
+from gpuq_coordinator.providers import provider_of
+from gpuq_coordinator.providers.base import CHECK_ADDRESS, Provider, ProviderError, ask
+from gpuq_coordinator.providers.start_script import start_script
+from gpuq_coordinator.rules.events import pools as events
+from gpuq_coordinator.rules.model import pool_specs
+from gpuq_coordinator.rules.model.market import Wish
+from gpuq_coordinator.rules.views import pools
+from gpuq_coordinator.settings import Config
+from gpuq_sdk import join as joins
+from gpuq_sdk.errors import InvalidArgumentError, StateError
+from gpuq_sdk.gpu_models import model_class
+from gpuq_sdk.units import format_dollars
+from gpuq_sdk.v1 import fleet_service_pb2 as api
+from gpuq_sdk.v1.pool_pb2 import Offer
+
+T = TypeVar("T")
+DIAL_SECONDS = 5
+BUILD_WAIT_SECONDS = 75
+MODELS_NAMED = 12
+_OPEN_IT = "run `gpuqctl up --advertise HOST` on a host that they can dial"
+
+
+async def add_pool(call: Call, request: api.AddPoolRequest) -> api.AddPoolResponse:
+    term, spec = call.term, pool_specs.checked(request.spec)
+    await term.engine.apply(pools.check_change, spec)
+    provider = provider_of(spec)
+    spec.disk_bytes = spec.disk_bytes or provider.DISK_BYTES
+    # A provider's outage must not keep an admin from lowering a limit.
+    if await term.engine.apply(pools.changes_only_limits, spec):
+        return api.AddPoolResponse(pool=await term.engine.apply(events.on_add, spec))
+    _check_script(provider, term.config)
+    await _answer(provider, provider.check())
+    warnings = [*await _check_addresses(provider, term.config), *await _check_offers(provider)]
+    try:
+        await asyncio.wait_for(term.archives.prepare(pool_specs.ARCHITECTURE), BUILD_WAIT_SECONDS)
+    except TimeoutError:
+        warnings.append("renting starts once the coordinator has built gpuq for the nodes")
+    return api.AddPoolResponse(pool=await term.engine.apply(events.on_add, spec), warnings=warnings)
+
+
+async def list_pools(call: Call, request: api.ListPoolsRequest) -> api.ListPoolsResponse:
+    found = await call.term.engine.apply(pools.list_pools, with_options=call.caller.admin)
+    return api.ListPoolsResponse(pools=found)
+
+
+async def list_offers(call: Call, request: api.ListOffersRequest) -> api.ListOffersResponse:
+    spec = (await call.term.engine.apply(pools.known, request.pool)).spec
+    offers = await _offers(provider_of(spec))
+    return api.ListOffersResponse(offers=[o for o in offers if pool_specs.is_affordable(spec, o)])
+
+
+async def remove_pool(call: Call, request: api.RemovePoolRequest) -> api.RemovePoolResponse:
+    await call.term.engine.apply(events.on_remove, request.pool, request.now)
+    return api.RemovePoolResponse()
+
+
+async def release_machines(
+    call: Call, request: api.ReleaseMachinesRequest
+) -> api.ReleaseMachinesResponse:
+    return api.ReleaseMachinesResponse(pools=await call.term.engine.apply(events.on_release_all))
+
+
+async def _answer(provider: Provider, question: Awaitable[T]) -> T:
+    try:
+        return await ask(question)
+    except ProviderError as error:
+        raise StateError(f"the provider {provider.spec.provider} failed: {error}") from None
+
+
+async def _offers(provider: Provider) -> list[Offer]:
+    """The offers of the pool's GPU models at any price, the cheapest GPU-hour first."""
+    spec = provider.spec
+    found = await _answer(provider, provider.offers([Wish(models=frozenset(spec.gpu_models))]))
+    wanted = (offer for offer in found if pool_specs.has_wanted_model(spec, offer))
+    return sorted(wanted, key=pool_specs.unit_price)
+
+
+async def _check_offers(provider: Provider) -> list[str]:
+    spec, offers = provider.spec, await _offers(provider)
+    if offers and pool_specs.is_affordable(spec, offers[0]):
+        return []
+    if offers:
+        cheapest, most = map(format_dollars, (pool_specs.unit_price(offers[0]), spec.max_price))
+        return [f"no offer is under {most} a GPU-hour now; the cheapest is {cheapest}"]
+    others = await _answer(provider, provider.offers([Wish()])) if spec.gpu_models else []
+    if not others:
+        raise InvalidArgumentError(
+            f"{spec.provider} offers no machine with these settings; check --disk and each --option"
+        )
+    models = sorted({model_class(offer.gpu_model) for offer in others})[:MODELS_NAMED]
+    raise InvalidArgumentError(
+        f"{spec.provider} offers no {' or '.join(spec.gpu_models)}; give --gpu a model that it has, "
+        f"such as {', '.join(models)}"
+    )
+
+
+def _check_script(provider: Provider, config: Config) -> None:
+    join, longest = joins.encode(config.join("0" * 48)), Offer(gpus=1, gpu_model="x" * 64)
+    node = f"{provider.spec.name}-00000000"
+    size = len(start_script(provider, config.required_installer(), join, node, longest))
+    if size > provider.MAX_SCRIPT:
+        raise StateError(
+            f"the script that joins a machine has {size} characters, and {provider.spec.provider} "
+            f"takes {provider.MAX_SCRIPT}; advertise fewer coordinators, or use a CA with an EC key"
+        )
+
+
+async def _check_addresses(provider: Provider, config: Config) -> list[str]:
+    """Refuses a pool whose machines could not reach the coordinator, its web port or the store."""
+    if provider.spec.options.get(CHECK_ADDRESS) == "no":
+        return []
+    is_remote = await _answer(provider, provider.is_remote())
+    urls = {
+        "the coordinator": f"//{config.addresses[0]}",
+        "the web port": config.required_installer().urls[0],
+        "the store": config.store.public_url or config.store.url,
+    }
+    warnings: list[str] = []
+    for what, url in urls.items():
+        parts = urlsplit(url)
+        host, port = parts.hostname, parts.port or (80 if parts.scheme == "http" else 443)
+        try:
+            _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), DIAL_SECONDS)
+        except OSError:
+            raise StateError(
+                f"{what} does not answer at {parts.netloc}, where rented machines would dial it; "
+                f"open that port, or add --option {CHECK_ADDRESS}=no if only this host cannot"
+            ) from None
+        peer = ipaddress.ip_address(writer.get_extra_info("peername")[0])
+        writer.close()
+        if not peer.is_global and is_remote:
+            raise StateError(
+                f"rented machines cannot reach {what} at {parts.netloc}, a private address; "
+                f"{_OPEN_IT}, or add --option {CHECK_ADDRESS}=no if they are in its network"
+            )
+        if peer.is_loopback and is_remote is None:
+            warnings = warnings or [
+                f"{what} is on loopback, which other machines cannot reach; {_OPEN_IT}"
+            ]
+    return warnings

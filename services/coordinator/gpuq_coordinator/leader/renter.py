@@ -1,0 +1,170 @@
+"""Makes the calls to the pools' providers. The rules decide; this code only asks and reports back.
+
+A create is sent only after its rental has been committed, and a machine is destroyed only after that
+decision has been. So a crash at any point leaves a record or a label for the next leader to find.
+"""
+
+import asyncio
+import logging
+import secrets
+from contextlib import suppress
+
+from gpuq_coordinator.etcd.election import Leadership
+from gpuq_coordinator.leader.engine import Engine
+from gpuq_coordinator.providers import provider_of
+from gpuq_coordinator.providers.base import ProviderError, ask
+from gpuq_coordinator.providers.start_script import start_script
+from gpuq_coordinator.releases.archives import Archives
+from gpuq_coordinator.rules.events import rentals
+from gpuq_coordinator.rules.model.market import Failure, Wish
+from gpuq_coordinator.rules.model.pool_specs import ARCHITECTURE
+from gpuq_coordinator.rules.model.token_table import hash_secret
+from gpuq_coordinator.rules.views import pools
+from gpuq_coordinator.settings import Config
+from gpuq_host import clock
+from gpuq_sdk import join as joins
+from gpuq_sdk.errors import StateError, UnavailableError
+from gpuq_sdk.v1.pool_pb2 import PoolSpec
+from gpuq_sdk.v1.records_pb2 import RentalRecord
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.25
+CREATE_SECONDS = 120
+# A create that takes longer than this goes on beside the next one.
+CREATE_TURN_SECONDS = 10
+DESTROYS_AT_ONCE = 8
+MAX_DESTROY_PAUSE = 30
+
+
+class Renter:
+    """One loop rents for all pools. Each pool has another that lists, and one that destroys."""
+
+    def __init__(
+        self, engine: Engine, leadership: Leadership, config: Config, archives: Archives
+    ) -> None:
+        self._engine, self._state, self._leadership = engine, engine.state, leadership
+        self._config, self._archives = config, archives
+        self._group = asyncio.TaskGroup()
+        self._had_rentals: bool | None = None
+
+    async def run(self) -> None:
+        async with self._group:
+            self._group.create_task(self._keep_renting())
+            tending: dict[str, asyncio.Task[None]] = {}
+            while True:
+                tending = {name: task for name, task in tending.items() if not task.done()}
+                for name in self._state.pools.keys() - tending.keys():
+                    tending[name] = self._group.create_task(self._tend(name))
+                self._note_rentals()
+                await asyncio.sleep(POLL_SECONDS)
+
+    def _note_rentals(self) -> None:
+        file, has_rentals = self._config.rented_file, bool(self._state.rentals)
+        if file is not None and has_rentals != self._had_rentals:
+            with suppress(OSError):
+                if has_rentals:
+                    file.touch()
+                else:
+                    file.unlink(missing_ok=True)
+                self._had_rentals = has_rentals
+
+    async def _keep_renting(self) -> None:
+        while True:
+            with suppress(UnavailableError):
+                while self._state.pools and await self._rent_one():
+                    pass
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _rent_one(self) -> bool:
+        if (searches := await self._engine.apply(pools.searches_due)) is None:
+            return False
+        await asyncio.gather(*(self._search(*each) for each in searches))
+        secret = secrets.token_hex(24)
+        chosen = await self._engine.apply(
+            rentals.on_rent, secrets.token_hex(4), hash_secret(secret)
+        )
+        if chosen is not None:
+            creating = self._group.create_task(self._create(*chosen, secret))
+            await asyncio.wait([creating], timeout=CREATE_TURN_SECONDS)
+        return chosen is not None
+
+    async def _search(self, spec: PoolSpec, wishes: tuple[Wish, ...]) -> None:
+        try:
+            # No machine is rented that would then find nothing to install.
+            self._config.required_installer()
+            await self._archives.prepare(ARCHITECTURE)
+            offers = await ask(provider_of(spec).offers(wishes))
+        except (ProviderError, StateError) as error:
+            self._engine.post(rentals.on_no_offers, spec.name, wishes, str(error))
+        else:
+            self._engine.post(rentals.on_offers, spec, wishes, offers)
+
+    async def _create(self, spec: PoolSpec, rental: RentalRecord, secret: str) -> None:
+        provider, node, offer = provider_of(spec), rental.node, rental.offer
+        log.info("renting %s as %s", pools.describe_offer(offer), node)
+        try:
+            join, installer = self._config.join(secret), self._config.required_installer()
+            script = start_script(provider, installer, joins.encode(join), node, offer)
+            # The next leader waits at least this long for a machine that it has not seen.
+            seconds = min(CREATE_SECONDS, spec.join_timeout_seconds)
+            machine_id = await ask(provider.create(offer, rental.label, script), seconds)
+        except (ProviderError, StateError) as error:
+            log.warning("the create for %s has failed: %s", node, error)
+            failure = error.failure if isinstance(error, ProviderError) else Failure.REFUSED
+            self._engine.post(rentals.on_create_failed, node, failure, str(error))
+        else:
+            self._engine.post(rentals.on_created, node, machine_id)
+
+    async def _tend(self, name: str) -> None:
+        async with asyncio.TaskGroup() as group:
+            destroying = group.create_task(self._keep_destroying(name))
+            ended_at = 0.0
+            while name in self._state.pools:
+                if clock.now() > ended_at + pools.seconds_between_lists(self._state, name):
+                    with suppress(UnavailableError):
+                        await self._list(pools.spec_of(self._state, name))
+                    ended_at = clock.now()
+                await asyncio.sleep(POLL_SECONDS)
+            destroying.cancel()
+
+    async def _list(self, spec: PoolSpec) -> None:
+        asked_at = clock.now()
+        try:
+            machines = await ask(provider_of(spec).machines())
+        except ProviderError as error:
+            log.debug("the pool %s could not list its machines: %s", spec.name, error)
+            self._engine.post(rentals.on_list_failed, spec.name, str(error))
+            return
+        await self._leadership.prove()
+        await self._engine.apply(rentals.on_listed, spec.name, asked_at, machines)
+
+    async def _keep_destroying(self, name: str) -> None:
+        turns, tasks = asyncio.Semaphore(DESTROYS_AT_ONCE), dict[str, asyncio.Task[None]]()
+        async with asyncio.TaskGroup() as group:
+            while True:
+                await asyncio.sleep(POLL_SECONDS)
+                tasks = {machine_id: task for machine_id, task in tasks.items() if not task.done()}
+                for machine_id in pools.to_destroy(self._state, name) - tasks.keys():
+                    tasks[machine_id] = group.create_task(self._destroy(name, machine_id, turns))
+
+    async def _destroy(self, name: str, machine_id: str, turns: asyncio.Semaphore) -> None:
+        """Tries for as long as the rules want the machine destroyed."""
+        pause = 1
+        with suppress(UnavailableError):
+            # Asking through the engine makes sure that the decision has been committed.
+            while spec := await self._engine.apply(pools.destroyer_of, name, machine_id):
+                try:
+                    async with turns:
+                        await ask(provider_of(spec).destroy(machine_id))
+                except ProviderError as error:
+                    log.error(
+                        "machine %s of the pool %s is not destroyed: %s", machine_id, name, error
+                    )
+                    await self._engine.apply(rentals.on_destroyed, name, machine_id, str(error))
+                    await asyncio.sleep(pause)
+                    pause = min(2 * pause, MAX_DESTROY_PAUSE)
+                else:
+                    log.info("destroyed machine %s of the pool %s", machine_id, name)
+                    await self._engine.apply(rentals.on_destroyed, name, machine_id, "")
+                    return

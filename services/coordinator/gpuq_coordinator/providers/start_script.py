@@ -1,0 +1,48 @@
+"""The script that a rented machine runs when it starts, to join the cluster."""
+
+import math
+
+from gpuq_coordinator.providers.base import Provider
+from gpuq_coordinator.rules.model import pool_specs
+from gpuq_sdk import install
+from gpuq_sdk.v1.fleet_service_pb2 import Installer
+from gpuq_sdk.v1.pool_pb2 import Offer
+
+UNREACHABLE = "10m"
+"""An idle machine releases itself after this long without the coordinator."""
+
+# The coordinator may be away for a moment, so the line is tried until the pool would give up too.
+_SCRIPT = """\
+#!/bin/sh
+command -v curl > /dev/null || {{ apt-get update -q && apt-get install -qy curl ca-certificates; }}
+give_up_at=$(($(date +%s) + {seconds}))
+until {line}; do
+    if [ "$(date +%s)" -ge $give_up_at ]; then
+        {release}
+        exit 1
+    fi
+    sleep 2
+done
+"""
+
+
+def start_script(
+    provider: Provider, installer: Installer, join: str, node: str, offer: Offer
+) -> str:
+    spec = provider.spec
+    flags = [f"--node={node}", f"--class={','.join(pool_specs.classes_of(spec, offer))}"]
+    flags += [
+        f"--price={pool_specs.unit_price(offer):.4f}",
+        f"--exit-when-unreachable={UNREACHABLE}",
+    ]
+    if not offer.gpus:
+        flags.append("--cpu")
+    if provider.self_release:
+        flags.append(f"--on-exit={provider.self_release}")
+    if provider.spot_notice:
+        flags.append(f"--spot-notice={provider.spot_notice}")
+    return _SCRIPT.format(
+        seconds=math.ceil(spec.join_timeout_seconds),
+        line=install.line(installer, join, flags),
+        release=provider.self_release,
+    )
