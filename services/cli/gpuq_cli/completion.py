@@ -83,5 +83,10 @@ def tokens(client: Client, command: str, typed: str) -> Iterable[tuple[str, str]
     return ((token.name, token.role) for token in client.tokens())
 
 
+@_completer
+def pools(client: Client, command: str, typed: str) -> Iterable[tuple[str, str]]:
+    return ((pool.name, pool.provider) for pool in client.pools())
+
+
 def states(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
     return [state for state in JobState if state.startswith(typed.upper())]

@@ -17,6 +17,8 @@ _MODULES = {
     "change": ("cancel", "retry", "update", "rm"),
     "review": ("reviews", "approve", "reject"),
     "fleet": ("workers", "drain", "undrain", "class"),
+    "nodes": ("node", "upgrade"),
+    "pools": ("pool",),
     "tokens": ("token",),
     "operations": ("backup", "restore", "adopt-store", "doctor", "dashboard"),
 }

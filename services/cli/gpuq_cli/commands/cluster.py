@@ -104,10 +104,14 @@ def up(format: Format, foreground: bool, **flags: Any) -> None:
 
 
 @click.command()
+@option("--keep-rented", is_flag=True, help="Leave the pools' machines running, and costing money.")
 @formatted
-def down(format: Format) -> None:
-    """Stops the cluster on this machine. Its jobs are checkpointed, and all data is kept."""
-    stopped = control.down(Cluster(joins.home() / "cluster"), note)
+def down(format: Format, keep_rented: bool) -> None:
+    """Stops the cluster on this machine. Its jobs are checkpointed, and all data is kept.
+
+    It first releases the machines that pools have rented.
+    """
+    stopped = control.down(Cluster(joins.home() / "cluster"), note, keep_rented)
     message = (
         "gpuq is down; `gpuqctl up` goes on from here." if stopped else "gpuq was not running."
     )

@@ -4,9 +4,12 @@ from pathlib import Path
 
 import click
 
+from gpuq_cli.local import tunnels
+from gpuq_cli.local.cluster import Cluster
 from gpuq_cli.output import Format, formatted, note, say
 from gpuq_cli.session import connect
 from gpuq_host.program import REFUSED, UNREACHABLE
+from gpuq_sdk import join as joins
 from gpuq_sdk.models import Finding
 from gpuq_sdk.units import plural
 
@@ -51,6 +54,7 @@ def doctor(format: Format) -> int:
     """Checks every link of the cluster, with a remedy for each fault. Exits 1 if it finds any."""
     with connect() as client:
         findings = client.diagnose()
+    findings += tunnels.findings(Cluster(joins.home() / "cluster"))
     faults = [finding for finding in findings if finding.remedy]
     format.show(findings, (fault.subject for fault in faults), lambda: _tell(findings))
     if faults == findings:

@@ -7,7 +7,7 @@ from collections import Counter
 
 import click
 
-from gpuq_cli import job_views
+from gpuq_cli import job_views, pool_views
 from gpuq_cli.output import Format, formatted, say
 from gpuq_cli.session import connect, selects_jobs
 from gpuq_sdk.client import Client
@@ -51,7 +51,8 @@ def _one(jobs: Jobs) -> int | None:
 def _screenful(client: Client, jobs: Jobs, everything: bool) -> None:
     """Running jobs first, then the front of the queue, then the jobs that ended last."""
     columns, lines = shutil.get_terminal_size()
-    room = max(lines - 6, 1)
+    pools = [pool_views.summary(pool) for pool in client.pools()]
+    room = max(lines - 6 - len(pools), 1)
     found = client.jobs(jobs) if everything or jobs != Jobs() else _current(client, room + 1)
     order = {JobState.RUNNING: 0, JobState.PENDING_REVIEW: 0, JobState.QUEUED: 1}
     found.sort(key=lambda job: (order.get(job.state, 2), -job.id if job.state.final else 0))
@@ -60,7 +61,8 @@ def _screenful(client: Client, jobs: Jobs, everything: bool) -> None:
     if found:
         job_views.job_table(found[:room])
     click.echo("... and more\n" if len(found) > room else "")
-    say(summary if len(summary) <= columns else summary[: columns - 1] + "…")
+    for line in (summary, *pools):
+        say(line if len(line) <= columns else line[: columns - 1] + "…")
 
 
 def _current(client: Client, most_queued: int | None, with_specs: bool = False) -> list[Job]:
@@ -112,6 +114,8 @@ def _overview(client: Client, jobs: list[Job]) -> None:
         say(f"... and {cluster.queued_jobs - QUEUED_SHOWN:,} more queued; --all lists every job")
     click.echo()
     say(_summary(cluster, client.workers()))
+    for pool in client.pools():
+        say(pool_views.summary(pool))
 
 
 def _summary(cluster: Cluster, workers: list[Worker]) -> str:

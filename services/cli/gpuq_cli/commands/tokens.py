@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from contextlib import suppress
 from importlib import metadata
 
 import click
@@ -13,6 +14,7 @@ from gpuq_host.program import DURATION
 from gpuq_sdk import join as joins
 from gpuq_sdk.admin import ROLES
 from gpuq_sdk.contract import DISTRIBUTION, version
+from gpuq_sdk.errors import StateError
 
 VENV = "~/.gpuq-venv"
 
@@ -33,6 +35,10 @@ def create(format: Format, role: str, name: str, expires: float) -> None:
     """Makes a token, and prints what to paste on the machine that will use it."""
     with connect() as client:
         text = client.create_token(name, role, expires=expires)
+        line = None
+        if role == "worker":
+            with suppress(StateError):  # The coordinator is too old, or serves no HTTP.
+                line = client.install_line(text)
     join = joins.decode(text)
     details = {
         "name": name,
@@ -42,19 +48,17 @@ def create(format: Format, role: str, name: str, expires: float) -> None:
         "ca": joins.ca_pem(join),
         "token": join.token,
         "server_name": join.server_name or None,
+        "install": line,
     }
 
     def tell() -> None:
-        requirement, remark = _requirement()
-        note("paste these two lines on the other machine; they are safe to run twice")
-        # gpuq gets its own virtual environment, so that it changes no training library's version.
-        say(f"python3 -m venv {VENV} && {VENV}/bin/pip install --quiet {shlex.quote(requirement)}")
-        if role == "worker":
-            say(f"GPUQ_JOIN={text} {VENV}/bin/gpuq-worker --detach")
+        if line:
+            note(
+                "paste this line on the node, with any worker flags at its end; it is safe to run twice"
+            )
+            say(line)
         else:
-            say(f"echo {text} | {VENV}/bin/gpuqctl login")
-        if remark:
-            note(remark)
+            _tell_pip_lines(role, text)
         if join.addresses[0].startswith(("127.", "localhost:")):
             note(
                 "this cluster is on loopback; for other machines, first run `gpuqctl up --advertise HOST`"
@@ -93,6 +97,19 @@ def revoke(format: Format, name: str, force: bool) -> None:
     with connect() as client:
         client.revoke_token(name, force=force)
     format.show({"name": name}, [name], lambda: say(f"Revoked {name}"))
+
+
+def _tell_pip_lines(role: str, join: str) -> None:
+    requirement, remark = _requirement()
+    note("paste these two lines on the other machine; they are safe to run twice")
+    # gpuq gets its own virtual environment, so that it changes no training library's version.
+    say(f"python3 -m venv {VENV} && {VENV}/bin/pip install --quiet {shlex.quote(requirement)}")
+    if role == "worker":
+        say(f"GPUQ_JOIN={join} {VENV}/bin/gpuq-worker --detach")
+    else:
+        say(f"echo {join} | {VENV}/bin/gpuqctl login")
+    if remark:
+        note(remark)
 
 
 def _requirement() -> tuple[str, str]:

@@ -1,11 +1,14 @@
 """The embedded cluster's folder, and the settings that it remembers."""
 
 import json
+import os
 import secrets
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from glob import glob
 from pathlib import Path
 
-from gpuq_sdk.contract import DEFAULT_PORT
+from gpuq_sdk.contract import DEFAULT_PORT, PROVIDER_PATH, is_provider_variable
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.files import write_private
 from gpuq_sdk.join import is_loopback, split_address
@@ -87,7 +90,10 @@ class Cluster:
         self.config_file, self.tls = root / "config.json", root / "tls"
         self.processes, self.logs = root / "processes", root / "logs"
         self.supervisor_record, self.status_file = root / "supervisor", root / "status.json"
-        self.stopped = root / "stopped"
+        self.stopped, self.node = root / "stopped", root / "node"
+        self.rented = root / "rented"
+        """The coordinator keeps this file for as long as a pool has machines."""
+        self.tunnels, self.tunnel_processes = root / "tunnels", root / "tunnel-processes"
         # MinIO looks for these two names.
         self.certificate, self.key = self.tls / "public.crt", self.tls / "private.key"
         self.ca, self.ca_key = self.tls / "ca.crt", self.tls / "ca.key"
@@ -121,6 +127,22 @@ class Cluster:
 
     def secret(self, name: str) -> str:
         return self.secret_file(name).read_text().strip()
+
+    def provider_variables(self) -> dict[str, str]:
+        file = self.root / "secrets" / "providers"
+        return dict(json.loads(file.read_text())) if file.exists() else {}
+
+    def remember_provider_variables(self, env: Mapping[str, str]) -> None:
+        """Keeps the providers' keys and programs, since a later `up` may come from a shell without."""
+        given = {name: value for name, value in env.items() if is_provider_variable(name)}
+        folders = os.get_exec_path(env)
+        if any(glob("gpuq-provider-*", root_dir=folder) for folder in folders):
+            given[PROVIDER_PATH] = os.pathsep.join(map(os.path.abspath, folders))
+        if given:
+            kept = {
+                name: value for name, value in (self.provider_variables() | given).items() if value
+            }
+            write_private(self.root / "secrets" / "providers", json.dumps(kept, sort_keys=True))
 
     def log(self, part: str) -> Path:
         return self.logs / f"{part}.log"

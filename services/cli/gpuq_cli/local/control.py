@@ -7,16 +7,17 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from gpuq_cli.local import certificates, parts, supervisor
+from gpuq_cli.local import certificates, parts, rented, supervisor
 from gpuq_cli.local.cluster import LOOPBACK, Cluster, Config
 from gpuq_cli.local.configure import configure
-from gpuq_host import supervision
+from gpuq_host import in_place, supervision
 from gpuq_host.supervision import Part, Process, Supervisor
 from gpuq_sdk import join as joins
 from gpuq_sdk.client import Client
+from gpuq_sdk.contract import PROVIDER_PATH, is_provider_variable, version
 from gpuq_sdk.errors import GpuqError, StateError, UnavailableError
 from gpuq_sdk.files import write_private
 from gpuq_sdk.v1.fleet_pb2 import Join
@@ -24,6 +25,7 @@ from gpuq_sdk.v1.fleet_pb2 import Join
 Note = Callable[[str], None]
 READY_SECONDS = 120
 EXTERNAL_STORE_SECONDS = 10
+UPGRADE_SECONDS = 30
 
 
 def up(cluster: Cluster, flags: dict[str, Any], note: Note, from_variables: Set[str]) -> Config:
@@ -33,7 +35,9 @@ def up(cluster: Cluster, flags: dict[str, Any], note: Note, from_variables: Set[
         old, was_running = cluster.load(), bool(supervision.recorded(cluster.processes))
         config = configure(cluster, flags, note, from_variables)
         certificates.ensure(cluster, config.host)
+        _remember_provider_variables(cluster, note)
         wanted = parts.servers(cluster, config) + parts.workers(cluster, config)
+        _end_outdated_supervisor(cluster)
         cluster.save(config)
         try:
             _start_supervisor(cluster, config)
@@ -49,19 +53,24 @@ def up(cluster: Cluster, flags: dict[str, Any], note: Note, from_variables: Set[
             raise
         cluster.stopped.unlink(missing_ok=True)
         save_login(parts.local_join(cluster, config, "admin"), note)
+        _upgrade_workers(cluster, config, note)
     if os.environ.get("GPUQ_JOIN"):
         note("GPUQ_JOIN is set, and overrides this cluster's login; unset it to use this cluster")
     return config
 
 
-def down(cluster: Cluster, note: Note) -> bool:
+def down(cluster: Cluster, note: Note, keep_rented: bool = False) -> bool:
     if not cluster.root.exists():
         return False
-    with _alone(cluster):
-        running = supervision.recorded(cluster.processes)
-        if any((cluster.root / "node" / "jobs").glob("*")):
+    with _alone(cluster), ExitStack() as stack:
+        running, config = supervision.recorded(cluster.processes), cluster.load()
+        if running and config is not None:
+            stack.enter_context(rented.released(cluster, config, keep_rented, note))
+        if any((cluster.node / "jobs").glob("*")):
             note("checkpointing the running jobs")
         _stop(cluster)
+    if cluster.rented.exists():
+        note("machines are still rented, and cost money; `gpuqctl up` takes them back")
     return bool(running)
 
 
@@ -105,21 +114,55 @@ def _alone(cluster: Cluster) -> Iterator[None]:
         yield
 
 
+def _remember_provider_variables(cluster: Cluster, note: Note) -> None:
+    before = cluster.provider_variables()
+    before.pop(PROVIDER_PATH, None)
+    cluster.remember_provider_variables(os.environ)
+    changed = sorted(name for name, _ in before.items() - cluster.provider_variables().items())
+    if changed and cluster.rented.exists():
+        note(
+            f"{', '.join(changed)} changed while machines are rented; if the new keys are another "
+            "account's, gpuq cannot destroy those machines, so check them at the provider"
+        )
+
+
+def _release() -> str:
+    return f"{version()} {sys.executable}"
+
+
+def _end_outdated_supervisor(cluster: Cluster) -> None:
+    """SIGTERM would make it stop the cluster. Its processes run on, and the next one adopts them."""
+    process = Process.read(cluster.supervisor_record)
+    if process is not None and process.fingerprint != _release():
+        process.signal(signal.SIGKILL)
+        while process.alive:
+            time.sleep(0.01)
+
+
+def _upgrade_workers(cluster: Cluster, config: Config, note: Note) -> None:
+    folders = [cluster.node / "workers" / part.name for part in parts.workers(cluster, config)]
+    if outdated := [each for each in folders if in_place.is_outdated(in_place.status(each))]:
+        note(f"moving this machine's workers to {version()}, while their jobs run on")
+        if waiting := in_place.upgrade(outdated, UPGRADE_SECONDS):
+            note(f"{waiting}, and will then move by itself")
+
+
 def _start_supervisor(cluster: Cluster, config: Config) -> None:
     if Process.read(cluster.supervisor_record):
         return
-    # gpuq's settings and the store's keys are removed, since jobs inherit this environment. So are
-    # the variables that etcd and MinIO would read settings from.
+    # gpuq's settings and all keys are removed, since jobs inherit this environment. So are the
+    # variables that etcd and MinIO would read settings from.
     keys = {config.store_access_key, config.store_secret_key} - {""}
     env = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("GPUQ_", "ETCD_", "MINIO_"))
+        and not is_provider_variable(name)
         and not (name.startswith("AWS_") and value in keys)
     }
     command = [sys.executable, "-P", "-m", supervisor.__name__, str(cluster.root)]
     child = supervision.spawn(Part("supervisor", command, log=cluster.log("supervisor")), env)
-    Process.record(cluster.supervisor_record, child.pid)
+    Process.record(cluster.supervisor_record, child.pid, _release())
     # This stops Popen's warning about a child that is meant to outlive this process.
     child.returncode = 0
 
@@ -127,7 +170,8 @@ def _start_supervisor(cluster: Cluster, config: Config) -> None:
 def _stop(cluster: Cluster) -> None:
     if process := Process.read(cluster.supervisor_record):
         supervision.stop([process], supervisor.WORKERS_PATIENCE + 60)
-    if supervision.recorded(cluster.processes):  # Its supervisor had died.
+    if any(map(supervision.recorded, (cluster.processes, cluster.tunnel_processes))):
+        # Its supervisor had died.
         supervisor.shut_down(cluster, cluster.load(), Supervisor(cluster.processes))
     if cluster.ca.exists():
         write_private(cluster.stopped, parts.local_join(cluster, Config(), "admin").ca)

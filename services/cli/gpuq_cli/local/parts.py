@@ -97,9 +97,11 @@ def coordinator(cluster: Cluster, config: Config) -> Part:
         "worker_ttl": f"{config.worker_ttl:f}",
         "upload_timeout": f"{config.upload_timeout:f}",
         "keep": f"{config.keep:f}",
+        "rented_file": cluster.rented,
         "release": version(),
     }
     env = {f"GPUQ_{name.upper()}": str(value) for name, value in settings.items()}
+    env |= cluster.provider_variables()
     command = [sys.executable, "-P", "-m", "gpuq_coordinator"]
     return Part(
         "coordinator", command, env | _restart_on_renewal(cluster), cluster.log("coordinator")
@@ -110,7 +112,7 @@ def workers(cluster: Cluster, config: Config) -> list[Part]:
     env = {
         "GPUQ_JOIN": joins.encode(local_join(cluster, config, "local")),
         "GPUQ_NODE": config.node,
-        "GPUQ_STATE_DIR": str(cluster.root / "node"),
+        "GPUQ_STATE_DIR": str(cluster.node),
         "GPUQ_PYTHON": config.python,
     }
     if config.gpus:
@@ -119,7 +121,10 @@ def workers(cluster: Cluster, config: Config) -> list[Part]:
         kinds = {f"cpu{i}": ["--cpu"] for i in range(config.worker_count)}
     named = {f"{config.node}-{suffix}": flags for suffix, flags in kinds.items()}
     return [
-        Part(n, [*WORKER, *flags, "--name", n], env, cluster.log(n)) for n, flags in named.items()
+        Part(
+            name, [*WORKER, *flags, "--name", name], env, cluster.log(name), upgrades_in_place=True
+        )
+        for name, flags in named.items()
     ]
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.files import remove_tree
+from gpuq_sdk.join import cache_folder
 
 INSTALL_SECONDS = 600
 _PACKAGES = {"etcd": "etcd>=3.4", "minio": "minio-server"}
@@ -26,7 +27,7 @@ def find(program: str, note: Callable[[str], None], package: str = "") -> str:
     found = shutil.which(program)
     if found and not (program == "etcd" and _is_old_etcd(found)):
         return os.path.abspath(found)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "gpuq"
+    cache = cache_folder()
     prefix = cache / program
     cache.mkdir(parents=True, exist_ok=True)
     with (cache / "lock").open("w") as lock:

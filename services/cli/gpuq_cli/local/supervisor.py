@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gpuq_cli.local import certificates, parts
+from gpuq_cli.local import certificates, parts, tunnels
 from gpuq_cli.local.cluster import Cluster, Config
 from gpuq_host import supervision
 from gpuq_host.logs import start_logging
@@ -27,16 +27,19 @@ def supervise(cluster: Cluster) -> None:
     supervisor, leaving = Supervisor(cluster.processes), []
     signal.signal(signal.SIGTERM, lambda number, frame: leaving.append(number))
     applied, checked_at, published = 0, 0.0, None
+    tunnel_supervisor = Supervisor(cluster.tunnel_processes)
     while not leaving:
         changed_at = cluster.config_file.stat().st_mtime_ns
         if changed_at != applied or time.time() - checked_at > RENEWAL_CHECK_SECONDS:
-            config = cluster.load()
-            assert config is not None
+            loaded = cluster.load()
+            assert loaded is not None
+            config = loaded
             certificates.ensure(cluster, config.host)
             wanted = parts.servers(cluster, config) + parts.workers(cluster, config)
             applied, checked_at = changed_at, time.time()
             supervisor.forgive()
         supervisor.reconcile(wanted)
+        tunnel_supervisor.reconcile(tunnels.parts(cluster, config))
         status = {"applied": applied, "failed": supervisor.failed()}
         if status != published:
             with suppress(OSError):  # A full disk must not end the supervision.
@@ -58,6 +61,7 @@ def shut_down(cluster: Cluster, config: Config | None, supervisor: Supervisor) -
     for name in parts.SERVERS:
         if name in running:
             supervision.stop([running[name]], SERVER_PATIENCE)
+    supervision.stop([*supervision.recorded(cluster.tunnel_processes).values()], SERVER_PATIENCE)
     supervisor.running()
 
 

@@ -1,0 +1,173 @@
+"""gpuqctl node and upgrade."""
+
+import time
+from itertools import takewhile
+
+import click
+
+from gpuq_cli import completion, output, ssh_nodes
+from gpuq_cli.output import Format, age, formatted, note, say
+from gpuq_cli.session import connect
+from gpuq_host.program import REFUSED, complain
+from gpuq_sdk import contract
+from gpuq_sdk.client import Client
+from gpuq_sdk.errors import GpuqError, NotFoundError
+from gpuq_sdk.models import Worker, WorkerState
+from gpuq_sdk.selection import Jobs
+from gpuq_sdk.units import format_dollars, format_ids, plural
+from gpuq_sdk.values import split_arguments
+
+POLL_SECONDS = 0.25
+
+
+@click.group()
+def node() -> None:
+    """Adds machines over ssh, lists them, and removes them."""
+
+
+@node.command(context_settings={"ignore_unknown_options": True})
+@click.argument("words", nargs=-1, required=True, metavar="[USER@]HOST... [-- WORKER FLAGS]")
+@click.option("--tunnel", is_flag=True, help="Carry the node's connections through ssh too.")
+@click.option("--ssh", default="ssh", metavar="COMMAND", help="Use this, such as 'ssh -p 2222'.")
+@formatted
+def add(format: Format, words: tuple[str, ...], tunnel: bool, ssh: str) -> int:
+    """Installs gpuq on machines through your own ssh, and starts their workers.
+
+    Safe to repeat, which also upgrades them. Each node is named after its HOST.
+    """
+    hosts = list(takewhile(lambda word: not word.startswith("-"), words))
+    flags, command = list(words[len(hosts) :]), split_arguments(ssh)
+    if not command:
+        raise click.UsageError("give --ssh a command, such as 'ssh -p 2222'")
+    if not (hosts and all(hosts)):
+        raise click.UsageError("name a host, as in `gpuqctl node add me@gpubox -- --class fast`")
+    names = [ssh_nodes.name_of(host, flags) for host in hosts]
+    if len(set(names)) < len(names):
+        raise click.UsageError(
+            "two hosts would get one name; add each by itself, with `-- --node N`"
+        )
+    joined: list[Worker] = []
+    failures = 0
+    with connect() as client:
+        for host, name in zip(hosts, names, strict=True):
+            try:
+                joined += ssh_nodes.add(client, name, ssh_nodes.Login(command, host), flags, tunnel)
+            except GpuqError as error:
+                complain(f"{host}: {error}")
+                failures += 1
+    workers = [worker.name for worker in joined]
+    format.show(joined, workers, lambda: say(f"Joined: {', '.join(workers)}") if joined else None)
+    return REFUSED if failures else 0
+
+
+@node.command("list")
+@click.option("--departed", is_flag=True, help="List the nodes that have left, in that order.")
+@formatted
+def list_nodes(format: Format, departed: bool) -> None:
+    """Lists the nodes, with the cost of those that a pool has rented."""
+    with connect() as client:
+        found = client.nodes(departed=departed)
+    rows = [
+        (
+            each.name,
+            len(each.workers),
+            ", ".join(sorted(set(each.gpu_models))),
+            each.pool,
+            "" if each.cost is None else format_dollars(each.cost),
+            each.departed_at and f"{age(each.departed_at)} ago",
+            each.message,
+        )
+        for each in found
+    ]
+    header = ("NODE", "WORKERS", "GPU", "POOL", "COST", "LEFT", "DETAIL")
+    names = (each.name for each in found)
+    format.show(found, names, lambda: output.table(header, rows) if rows else say("No nodes."))
+
+
+@node.command()
+@click.argument("name", metavar="NODE", shell_complete=completion.targets)
+@click.option("--now", is_flag=True, help="Checkpoint and move the running jobs.")
+@formatted
+def rm(format: Format, name: str, now: bool) -> None:
+    """Drains a node, waits for its jobs, and stops its workers. A rented one is destroyed."""
+    with connect() as client:
+        try:
+            _remove(client, name, now)
+        except NotFoundError:
+            # A node that has been lost for long has left the lists, but its tunnel is still tried.
+            if not ssh_nodes.is_known(name):
+                raise
+        ssh_nodes.forget(client, name)
+    format.show({"name": name}, [name], lambda: say(f"Removed {name}"))
+
+
+@click.command()
+@click.argument("target", default="", shell_complete=completion.targets)
+@formatted
+def upgrade(format: Format, target: str) -> int:
+    """Brings workers to the coordinator's version, while their jobs run on.
+
+    It exits with 1 if any worker keeps its version, and says why.
+    """
+    with connect() as client:
+        version = client.cluster().version
+        if version != contract.version():
+            note(
+                f"the coordinator runs {version}; if it is the older, upgrade it first, with `gpuqctl up`"
+            )
+        live = [each for each in client.workers(target) if each.state is not WorkerState.LOST]
+        outdated = {each.name for each in live if each.version != version}
+        client.upgrade(target)
+        failures = _follow(client, target, outdated, version)
+        found = client.workers(target)
+    for name, why in sorted(failures.items()):
+        complain(f"{name} was not upgraded: {why}")
+    upgraded = sorted(outdated - failures.keys())
+    done = f"Upgraded {plural(len(upgraded), 'worker')} to {version}"
+    message = done if outdated else f"Every live worker runs {version}"
+    format.show(found, upgraded, lambda: say(message))
+    return REFUSED if failures else 0
+
+
+def _remove(client: Client, name: str, now: bool) -> None:
+    if pinned := [job.id for job in client.jobs(Jobs(on=name, states=["QUEUED"]))]:
+        note(
+            f"{format_ids(pinned)} will wait for {name}; `gpuqctl update --worker` frees pinned jobs"
+        )
+    if any(
+        each.state is WorkerState.LOST and each.message != "shut down"
+        for each in client.workers(name)
+    ):
+        note(f"{name} does not answer; if gpuq-worker still runs there, stop it by hand")
+    left = client.remove_node(name, now=now)
+    if any(worker.job for worker in left) and not now:
+        note(f"waiting for the jobs on {name} to finish; --now would move them")
+    while left:
+        time.sleep(POLL_SECONDS)
+        try:
+            left = client.remove_node(name, now=now)
+        except NotFoundError:
+            return
+
+
+def _follow(client: Client, target: str, names: set[str], version: str) -> dict[str, str]:
+    """Waits for these workers' upgrades, and returns why each one that failed did."""
+    waiting, told, failures = set(names), set[str](), {}
+    while waiting:
+        found = {worker.name: worker for worker in client.workers(target)}
+        for name in sorted(waiting):
+            worker = found.get(name)
+            if worker is None or worker.state is WorkerState.LOST:
+                failures[name] = "it has been lost"
+            elif worker.version == version:
+                waiting.remove(name)
+            elif worker.upgrade_failed:
+                failures[name] = worker.upgrade or ""
+            elif not worker.upgrade:
+                client.upgrade(name)  # A new leader does not know of the request.
+            elif worker.upgrade not in told:
+                told.add(worker.upgrade)
+                note(f"{name} is {worker.upgrade}")
+        waiting -= failures.keys()
+        time.sleep(POLL_SECONDS if waiting else 0)
+    return failures
