@@ -1,9 +1,12 @@
+import asyncio
+import platform
 from contextlib import ExitStack, closing
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.rig import Rig, Servers
+from gpuq_coordinator.releases.archives import Archives
+from tests.rig import Rig, Servers, background
 
 settings.register_profile("gpuq", deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("gpuq")
@@ -21,6 +24,13 @@ def _own_home(tmp_path_factory):
 def servers(tmp_path_factory):
     with closing(Servers(tmp_path_factory.mktemp("servers"))) as shared:
         yield shared
+
+
+@pytest.fixture(scope="session")
+def archive():
+    """What bare machines download. The first build takes a minute, and is kept in the user's cache."""
+    with background() as threads:  # The browser's tests have an event loop in this thread.
+        return threads.submit(asyncio.run, Archives().prepare(platform.machine())).result()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.chaos import pools
 from tests.chaos.guards import GUARDS
 from tests.chaos.run import run
 
@@ -21,3 +22,8 @@ def test_the_checker_fails_when_a_guard_is_taken_out(tmp_path, guard):
         for violation in run(tmp_path / str(seed), seed=seed, seconds=30, without=guard)[0]
     )
     assert any(violation.startswith(GUARDS[guard].violation) for violation in violations)
+
+
+def test_twenty_rentals_from_faulty_providers_pass_no_limit_and_leak_nothing(tmp_path):
+    violations, figures = pools.run(tmp_path, seed=1, rentals=20)
+    assert not violations and figures["vast"]["faults"] and figures["ec2"]["faults"]

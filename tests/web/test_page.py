@@ -2,6 +2,7 @@ import http.server
 import re
 import tarfile
 import threading
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect
@@ -9,6 +10,7 @@ from playwright.sync_api import expect
 from gpuq_sdk.units import GIB
 from tests.rig import until
 from tests.rig.gpus import H100
+from tests.rig.providers import Vast
 
 pytestmark = pytest.mark.web
 
@@ -239,3 +241,24 @@ def test_ten_thousand_jobs_are_paged_and_filtered_and_every_view_fits_a_phone(ri
         page.goto(f"{rig.web}/#/{view}")
         expect(page.locator(part)).to_have_count(count)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, view
+
+
+def test_the_fleet_shows_a_pool_and_the_timeline_keeps_its_departed_worker(
+    make_rig, page, archive, tmp_path
+):
+    with closing(Vast(tmp_path / "vast")) as vast:
+        rig = make_rig(coordinators={"coordinator": vast.variables})
+        vast.asks = [vast.asks[0] | {"gpu_name": "<b>4090</b>"}]
+        vast.faults["create"].append("hang before")
+        rig.client.add_pool("spot", provider="vast", max_nodes=2, max_price=1, budget=5, idle=1)
+        job = rig.sh("true", name="train")
+        sign_in(page, rig)
+        expect(page.locator(".pool")).to_contain_text("1 of 2 machines")
+        expect(page.locator(".pool .tile")).to_contain_text("1 x <b>4090</b> at $0.2")
+        vast.usual_fault = {"destroy": "error"}.get
+        vast.go_on.set()
+        rig.wait(job)
+        expect(page.locator(".pool .danger")).to_contain_text("may still cost money")
+        page.goto(f"{rig.web}/#/timeline")
+        expect(page.locator(".name.DEPARTED").first).to_contain_text("spot-")
+        expect(page.locator("a.bar.COMPLETED")).to_have_count(1)

@@ -35,7 +35,10 @@ ALLOWED = {
         for name in ["CreateToken", "ListTokens", "RevokeToken", "Backup", "Restore", "AdoptStore"]
     },
     **{name: {"admin", "worker"} for name in ["ListReviews", "ReviewJob"]},
-    **{name: {"worker"} for name in ["Connect", "AppendLog"]},
+    **{name: {"worker"} for name in ["Connect", "AppendLog", "ReadRelease"]},
+    **dict.fromkeys(["ListNodes", "ListPools"], PEOPLE),
+    **{name: {"admin"} for name in ["UpgradeWorkers", "RemoveNode", "ReleaseMachines"]},
+    **{name: {"admin"} for name in ["AddPool", "ListOffers", "RemovePool"]},
     **dict.fromkeys(["BeginUpload", "SignUpload", "CommitUpload", "SignDownload"], EVERYONE),
     **dict.fromkeys(["EndDownload", "SignProbe", "GetCluster"], EVERYONE),
 }

@@ -83,12 +83,9 @@ def test_a_supervisor_restarts_a_dead_worker_and_a_new_one_adopts_the_living(rig
     assert [worker.message for worker in rig.client.workers()] == ["shut down"] * 2
 
 
-def test_the_printed_start_line_can_be_run_twice_and_the_node_leaves_when_idle(rig):
-    install, start = rig.ctl(
-        "token", "create", "--role", "worker", "--name", "burst"
-    ).stdout.splitlines()
-    assert "pip install" in install
-    line = re.sub(r"\S+/bin/", f"{BIN}/", start) + " --node rented --exit-when-idle 5"
+def test_the_printed_start_line_can_be_run_twice_and_the_node_leaves_when_idle(rig, archive):
+    (start,) = rig.ctl("token", "create", "--role", "worker", "--name", "burst").stdout.splitlines()
+    line = start + " --node rented --exit-when-idle 5"
     job = rig.sh(rig.gate(), gpus=2)
     env = rig.env | Gpus(rig.folder / "gpus", A10, A10).env
     runs = [
