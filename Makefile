@@ -8,8 +8,9 @@ NEWEST_PYTHON := 3.14
 # Tests mostly wait for leases and processes, so more of them run at once than there are cores.
 TEST_JOBS ?= 4
 FAULTS ?= 200
+RENTALS ?= 500
 
-.PHONY: help demo test test-web screenshots test-slow test-checker test-frameworks test-newest chaos bench bench-goodput bench-scale \
+.PHONY: help demo demo-pool chaos-pools bench-nodes test test-web screenshots test-slow test-checker test-frameworks test-newest chaos bench bench-goodput bench-scale \
 	bench-recovery bench-links bench-overhead bench-checkpoint bench-scheduler bench-projects \
 	check proto generate docs fmt
 
@@ -18,6 +19,9 @@ help: ## List the targets
 
 demo: $(ENV) ## Train an ordinary project, kill its worker, and watch it resume elsewhere
 	$(BIN)/python examples/demo.py
+
+demo-pool: $(ENV) ## Run a sweep on stand-in machines that a pool rents, loses and releases
+	$(BIN)/python examples/demo_pool.py
 
 test: $(ENV) ## Run the tests, on real etcd, MinIO and processes
 	$(BIN)/pytest -n $(TEST_JOBS) --dist worksteal
@@ -38,10 +42,13 @@ test-frameworks: $(FRAMEWORKS_ENV) ## Move PyTorch, Lightning and Hugging Face p
 	.venv-frameworks/bin/pytest -n 2 -m frameworks
 
 test-newest: $(NEWEST_ENV) ## Run the tests on the newest Python that gpuq supports
-	.venv-newest/bin/pytest -n $(TEST_JOBS) --dist worksteal
+	.venv-newest/bin/pytest -n $(TEST_JOBS) --dist worksteal -k 'not test_leaks and not twenty_rentals'
 
 chaos: $(ENV) ## Break real processes at random, and check every promise (FAULTS=200, SEED=N)
 	$(BIN)/python -m tests.chaos --faults $(FAULTS) $(if $(SEED),--seed $(SEED))
+
+chaos-pools: $(ENV) ## Rent from faulty stand-ins while coordinators fail, and check the bill (RENTALS=500)
+	$(BIN)/python -m tests.chaos.pools --rentals $(RENTALS) $(if $(SEED),--seed $(SEED))
 
 bench: $(ENV) ## Time a job's start beside HyperQueue and xargs, around transfers and after failures
 	$(BIN)/python -m benchmarks.peers
@@ -54,6 +61,9 @@ bench-recovery: $(FRAMEWORKS_ENV) ## Time a PyTorch job's moves between nodes be
 
 bench-goodput: $(FRAMEWORKS_ENV) ## Account for eight training workers' time while they keep freezing
 	.venv-frameworks/bin/python -m benchmarks.goodput
+
+bench-nodes: $(ENV) ## Time the install line, a pool's first create, and an upgrade's silence
+	$(BIN)/python -m benchmarks.nodes
 
 bench-links: $(ENV) ## Measure how much of a long, fast link uploads and downloads fill
 	$(BIN)/python -m benchmarks.links

@@ -4,34 +4,17 @@ import hashlib
 import json
 import os
 import pickle
-import shlex
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
-BIN = Path(sys.executable).parent
+from showing import BIN, gpuqctl, heading, run
+
 PROJECT = os.path.relpath(Path(__file__).with_name("charlm"))
 SUBMIT = ["submit", "--workdir", PROJECT, "--on-resume", "--resume {checkpoint}"]
 SUBMIT += ["--checkpoint-every", "1s", "--", "python", "train.py"]
-
-
-def heading(text: str) -> None:
-    print(f"\n== {text}", flush=True)
-
-
-def gpuqctl(*arguments: str, show: bool = True) -> str:
-    if show:
-        print(f"$ gpuqctl {shlex.join(arguments)}", flush=True)
-    done = subprocess.run(
-        [BIN / "gpuqctl", *arguments], stdout=subprocess.PIPE, text=True, timeout=700
-    )
-    print(done.stdout * show, end="", flush=True)
-    if done.returncode:
-        sys.exit(f"gpuqctl {arguments[0]} exited with {done.returncode}")
-    return done.stdout.strip()
 
 
 def start(stack: ExitStack, *command: str | Path, **options: object) -> subprocess.Popen[bytes]:
@@ -95,9 +78,4 @@ def demo(stack: ExitStack, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    began = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="gpuq-demo-") as scratch, ExitStack() as cleanup:
-        os.environ.pop("GPUQ_JOIN", None)
-        os.environ["GPUQ_HOME"] = scratch
-        demo(cleanup, Path(scratch))
-    print(f"The demo took {time.monotonic() - began:.0f} s.")
+    run(demo)
