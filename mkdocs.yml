@@ -17,6 +17,7 @@ nav:
       - how-to/environments.md
       - how-to/experiments.md
       - how-to/nodes.md
+      - how-to/pools.md
       - how-to/sharing.md
       - how-to/monitoring.md
       - how-to/deployment.md
@@ -37,6 +38,7 @@ nav:
       - explanation/promises.md
       - explanation/checkpoints.md
       - explanation/recovery.md
+      - explanation/rentals.md
       - explanation/architecture.md
       - explanation/security.md
       - explanation/performance.md
