@@ -120,8 +120,9 @@ def test_up_after_pip_has_upgraded_the_package_restarts_only_what_is_out_of_date
     until(lambda: home.ctl("logs", "-q", 1).stdout)
     (worker,) = home.json("workers")
 
-    shutil.rmtree(site)
-    build(site, "0.1.2")
+    build(newer := home.folder / "newer", "0.1.2")
+    site.rename(home.folder / "older")
+    newer.rename(site)
     after = home.json("up")["pids"]
     assert [name for name in after if after[name] != before[name]] == ["coordinator"]
     assert (home.folder / "home/cluster/supervisor").read_text() != supervisor

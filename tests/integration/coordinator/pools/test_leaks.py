@@ -79,7 +79,8 @@ def test_a_failed_page_of_the_list_is_not_taken_for_an_empty_one(rent, cloud):
     rig.kill("coordinator")  # A new leader lists at once, and has not heard from the worker.
     rig.start("coordinator")
     until(lambda: cloud.injected["list: error"] >= 2)
-    assert "could not list" in rig.pool().error and cloud.billed == [machine]
+    until(lambda: "could not list" in (rig.pool().error or ""))
+    assert cloud.billed == [machine]
     cloud.usual_fault = {}.get
     rig.flag("go").touch()
     completes_and_releases(rig, cloud, job)

@@ -12,6 +12,7 @@ from gpuq_sdk.errors import GpuqError, PermissionDeniedError, StateError
 from tests.rig import until
 from tests.rig.gpus import H100, Gpus
 from tests.rig.providers.vast import KEY
+from tests.rig.rig import BIN
 
 EXAMPLES = Path(__file__).parents[4] / "examples"
 LIMITS = ["--max-nodes", 1, "--max-price", 2]
@@ -130,8 +131,11 @@ def test_a_provider_program_gets_options_as_data_and_its_machines_join(make_rig,
         assert "pool home: 1 of 1 machine, $0.25/h" in rig.ctl("status").stdout
         rig.ctl("pool", "rm", "home")
         assert rig.json("pool", "list")[0]["machines"][0]["state"] == "DRAINING"
-        rig.flag("go").touch()
-        rig.ctl("pool", "rm", "home", "--wait")
+        command = [BIN / "gpuqctl", "pool", "rm", "home", "--wait"]
+        with subprocess.Popen(command, env=rig.env, stderr=subprocess.PIPE, text=True) as waiting:
+            said = waiting.stderr.readline()
+            rig.flag("go").touch()
+            assert waiting.wait(90) == 0 and "1 draining" in said
     finally:
         for label in folder.glob("*/label"):
             request = json.dumps({"options": {"folder": str(folder)}, "id": label.parent.name})

@@ -146,6 +146,14 @@ def test_a_pool_stops_renting_for_a_job_that_its_machines_keep_turning_out_not_t
     assert "has stopped renting for it" in world.job(job).message
 
 
+def test_a_machine_that_needs_a_moment_to_become_ready_outlasts_a_short_idle_time():
+    world = Renting(idle_seconds=1)
+    job = world.submit(disk="150G")
+    for _ in range(10):
+        world.step()
+    assert len(world.rented) == 1 and world.machines and not world.job(job).attempts
+
+
 def test_a_faulty_gpu_on_a_busy_machine_does_not_count_as_free():
     world = Renting()
     world.submit(params={"n": "1..4"})

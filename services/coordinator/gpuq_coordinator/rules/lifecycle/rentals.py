@@ -27,6 +27,8 @@ PAID_TO_RENT = 600
 PAID_TO_RUN_JOBS = 300
 PAID_TO_KEEP = 120
 
+# However short --idle is, a machine has this long to become ready for the jobs that wait.
+READY_SECONDS = 30
 AVOID_SECONDS = 3600
 FAILURES_WITHOUT_PAUSE = 2
 FIRST_PAUSE, MAX_PAUSE = 2, 900
@@ -109,7 +111,8 @@ def note_failure(state: State, now: float, rental: RentalRecord) -> None:
 def fail(state: State, now: float, rental: RentalRecord, why: str) -> None:
     if rental.state != RELEASING and not rental.used:
         note_failure(state, now, rental)
-        state.markets[rental.pool].errors[Step.CREATE] = f"{rental.node} ran no job: {why}", now
+        if rental.machine_id:  # Otherwise the create's own failure says more.
+            state.markets[rental.pool].errors[Step.CREATE] = f"{rental.node} ran no job: {why}", now
     release(state, now, rental, why)
 
 
@@ -170,6 +173,8 @@ def _review_use(state: State, now: float, pool: PoolRecord, rental: RentalRecord
         if rental.state == STARTING:
             release(state, now, rental, "no job waits for it any more")
         elif _awaiting(state, pool, rental) and not any(worker.drained for worker in workers):
+            if idle_for < READY_SECONDS:
+                return
             market.avoided[host_of(rental.offer)] = now + AVOID_SECONDS
             market.unserved.update(_awaiting(state, pool, rental))
             fail(state, now, rental, "it could not take the waiting jobs")
