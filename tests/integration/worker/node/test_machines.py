@@ -8,6 +8,7 @@ from tests.rig.proxy import Proxy
 # What Windows lacks, as Python's manual lists it. Only gpuq is kept from the modules, since the
 # standard library and click choose theirs by the platform's name.
 WITHOUT_UNIX = """
+import asyncio  # It reads os.sysconf wherever sockets have sendmsg, which on Windows they lack.
 import builtins, os, signal, time
 for module, names in {
     os: "pread pwrite uname getuid geteuid fchmod statvfs killpg sysconf sendfile posix_fallocate "
