@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.rig import until
-from tests.rig.rig import free_port
+from tests.rig.rig import free_port, matching
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 DRAINS = 10
@@ -41,7 +41,7 @@ def lose_node_after_a_save(rig, job, name):
     def saves():
         """With their times, since a trainer may overwrite one file."""
         folder = rig.fetch(job) if rig.job(job).checkpoint else rig.folder / "none"
-        files = (f for f in folder.rglob("*") if f.suffix in (".pt", ".ckpt", ".done"))
+        files = (f for f in matching(folder, "**") if f.suffix in (".pt", ".ckpt", ".done"))
         return {(file.name, file.stat().st_mtime_ns) for file in files}
 
     before = saves()
@@ -95,7 +95,7 @@ def test_torchrun_that_is_drained_in_mid_save_resumes_every_rank_from_one_step(r
 
     def steps_in(attempt, event):
         """From the node's own copy of the log, which does not lag."""
-        logs = rig.folder.glob(f"home/nodes/*/**/attempts/{job}.{attempt}/log")
+        logs = matching(rig.folder, f"home/nodes/*/workers/*/attempts/{job}.{attempt}/log")
         return [
             int(s) for log in logs for s in re.findall(rf"{event} of step (\d+)", log.read_text())
         ]

@@ -1,5 +1,6 @@
 """Starts the product's own processes, with the embedded cluster's own command lines."""
 
+import glob
 import itertools
 import json
 import os
@@ -96,6 +97,11 @@ def contents(folder):
                 if file.is_file():
                     found[file] = file.read_bytes()
     return found
+
+
+def matching(folder, pattern):
+    """Like Path.glob, for a folder that is in use. Path.glob raises if a subfolder vanishes meanwhile."""
+    return [folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True)]
 
 
 def is_listening(port):

@@ -11,6 +11,7 @@ from gpuq_coordinator.api import bridge
 from gpuq_host.program import REFUSED
 from gpuq_sdk.errors import LimitError
 from tests.rig import background, until
+from tests.rig.rig import matching
 
 LATER_PROTOCOL = """
 from gpuq_coordinator import main
@@ -137,7 +138,7 @@ def test_a_worker_that_is_told_to_stop_leaves_its_result_on_disk_if_the_store_st
     job = rig.sh("echo 1 > output/a")
     until(lambda: rig.job(job).notes)
     assert rig.terminate("w") == 0
-    assert list(rig.state_dir("w-node").rglob("output/a"))
+    assert matching(rig.state_dir("w-node"), "**/output/a")
 
 
 @pytest.mark.parametrize("what", ["rm", "retry", "token create"])

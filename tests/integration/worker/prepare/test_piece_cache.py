@@ -8,6 +8,7 @@ import pytest
 
 from gpuq_sdk.errors import AlreadyExistsError
 from tests.rig import until
+from tests.rig.rig import matching
 
 SIZE = 40_000_000
 RANDOM = f"head -c {SIZE} /dev/urandom"
@@ -66,7 +67,7 @@ def test_a_result_is_handed_to_the_next_job_without_a_download_or_a_second_copy(
     taker = rig.sh("cd input/made; sha1sum -c digest", inputs={"made": f"job:{maker}"})
     assert rig.wait(taker).state == "COMPLETED"
     assert link.received < SIZE / 20
-    assert len(list(rig.state_dir("w-node").glob("cache/*/data/**/data"))) == 1
+    assert len(matching(rig.state_dir("w-node"), "cache/*/data/**/data")) == 1
 
 
 def test_jobs_that_resume_from_one_checkpoint_download_it_once(rig):
