@@ -18,6 +18,7 @@ for module, names in {
 }.items():
     for name in names.split():
         delattr(module, name)
+os.supports_dir_fd.clear()
 
 def only_paths(call):
     def checked(path, *arguments, **options):
