@@ -12,6 +12,7 @@ RENTALS ?= 500
 
 .PHONY: help demo demo-pool chaos-pools bench-nodes test test-web screenshots test-slow test-checker test-frameworks test-newest chaos bench bench-goodput bench-scale \
 	bench-recovery bench-links bench-overhead bench-checkpoint bench-scheduler bench-projects \
+	bench-inside \
 	check proto generate docs fmt
 
 help: ## List the targets
@@ -64,6 +65,9 @@ bench-goodput: $(FRAMEWORKS_ENV) ## Account for eight training workers' time whi
 
 bench-nodes: $(ENV) ## Time the install line, a pool's first create, and an upgrade's silence
 	$(BIN)/python -m benchmarks.nodes
+
+bench-inside: $(ENV) ## Time exec, copies through a tunnel, and containers' starts (needs root)
+	$(BIN)/python -m benchmarks.inside
 
 bench-links: $(ENV) ## Measure how much of a long, fast link uploads and downloads fill
 	$(BIN)/python -m benchmarks.links

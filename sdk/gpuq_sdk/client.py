@@ -24,6 +24,7 @@ from gpuq_sdk.v1 import job_service_pb2 as api
 
 if TYPE_CHECKING:
     from gpuq_sdk.outputs import Choice
+    from gpuq_sdk.tunnels import Tunnel
 
 log = logging.getLogger("gpuq_sdk")
 
@@ -326,6 +327,17 @@ class Client(FleetCalls):
         if not chosen:
             raise NotFoundError("no job matches; `gpuqctl status --all` lists the jobs")
         return self._fetch(chosen, destination, self._choice(include, checkpoint, code), force)
+
+    def _open_tunnel(self, job_id: int) -> "Tunnel":
+        """Connects to the SSH server inside a job."""
+        from gpuq_sdk.tunnels import Tunnel
+
+        self._require({features.EXEC})
+        first = api.OpenTunnelRequest(job_id=job_id)
+        tunnel = Tunnel(self._connection, lambda to: to.jobs.OpenTunnel, first)
+        tunnel.wait_for_answer()
+        tunnel.start()
+        return tunnel
 
     def _require(self, needed: Set[str]) -> None:
         """Raises unless the coordinator has these features. An old one would ignore their

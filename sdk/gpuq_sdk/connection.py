@@ -217,7 +217,9 @@ class Connection:
             answer = method(self._at(way))(request, metadata=self._metadata)
             yield from answer if isinstance(answer, Iterator) else [answer]
         except grpc.RpcError as error:
-            raise translate(error, way) from None
+            if isinstance(translated := translate(error, way), UnavailableError):
+                self.route.failed(way, error)
+            raise translated from None
 
     def stream(
         self,

@@ -16,6 +16,7 @@ CHECKPOINT_NUMBERS = TABLE["keep_checkpoints"].feature
 STORED_CODE = "stored-code"
 SAFE_RESTORE = "safe-restore"
 POOLS = "pools"
+EXEC = "exec"
 
 _MEANINGS = {
     SAVED_PATHS: "saves outside output/ and --on-resume",
@@ -24,6 +25,7 @@ _MEANINGS = {
     STORED_CODE: "rerun and fetch --code",
     SAFE_RESTORE: "adopt-store, and restores that delete nothing",
     POOLS: "pools, the install line and upgrades in place",
+    EXEC: "exec, forward and ssh",
 }
 """How messages describe the features that stand for more than one flag."""
 _FLAGS = {option.feature: option.flag for option in TABLE.values() if option.feature}

@@ -80,6 +80,8 @@ class Attempt:
     started_at: datetime | None
     finished_at: datetime | None
     last_output_at: datetime | None = None
+    entered_by: dict[str, int] = field(default_factory=dict)
+    """How often each user has connected with exec, forward or ssh."""
 
     @classmethod
     def of(cls, attempt: pb.Attempt) -> "Attempt":
@@ -96,6 +98,7 @@ class Attempt:
             started_at=_time(attempt, "started_at"),
             finished_at=_time(attempt, "finished_at"),
             last_output_at=_time(attempt, "last_output_at"),
+            entered_by=dict(sorted(attempt.entered_by.items())),
         )
 
 
@@ -159,6 +162,8 @@ class Job:
     git_commit: str | None = None
     options: dict[str, Any] | None = None
     """The options that are set, by their names in the SDK. Secrets have no values."""
+    kept_until: datetime | None = None
+    """Until when a failed job's folder is open to exec. Only Client.get and Client.watch tell."""
 
     @classmethod
     def of(cls, job: pb.Job) -> "Job":
@@ -191,6 +196,7 @@ class Job:
             command=command_of(spec) if spec else None,
             git_commit=job.spec.git_commit or None,
             options=set_in(spec) if spec else None,
+            kept_until=_time(job, "kept_until"),
         )
 
 
@@ -262,6 +268,10 @@ class Worker:
     upgrade: str | None = None
     """What an upgrade is waiting for, or why it has failed."""
     upgrade_failed: bool = False
+    container_runtime: str | None = None
+    """Which of podman and docker runs its jobs that have an image."""
+    image: str | None = None
+    """The image that the node itself runs in."""
 
     @classmethod
     def of(cls, worker: fleet_pb2.Worker) -> "Worker":
@@ -290,6 +300,8 @@ class Worker:
             price=info.price or None,
             upgrade=worker.upgrade.message or None,
             upgrade_failed=worker.upgrade.failed,
+            container_runtime=info.container_runtime or None,
+            image=info.image or None,
         )
 
 

@@ -62,6 +62,10 @@ class Options(TypedDict, total=False):
     workdir: Annotated[PathLike, Option(
         "--workdir DIR", values.UPLOAD, "spec.workdir",
         "Upload this folder, less what git ignores and what .gpuqignore names.")]
+    image: Annotated[str, Option(
+        "--image IMAGE", values.IMAGE, "spec.image",
+        "Run in this container image.",
+        feature="images")]
     requirements: Annotated[PathLike, Option(
         "--requirements FILE", values.FILE, "spec.requirements_file",
         "Run in an environment built from a list, pyproject.toml, uv.lock or environment.yml.",
@@ -148,6 +152,10 @@ class Options(TypedDict, total=False):
         "--silence-limit D", values.DURATION, "spec.silence_limit_seconds",
         "End an attempt that neither prints nor saves for this long; 0: no limit.",
         feature="silence-limit")]
+    keep_failed: Annotated[Duration, Option(
+        "--keep-failed D", values.DURATION, "spec.keep_failed_seconds",
+        "How long its folder stays open to exec after a failure (1h).",
+        feature="keep-failed")]
     stop_signal: Annotated[str, Option(
         "--stop-signal SIG", values.SIGNAL, "spec.stop_signal",
         "Sent in place of SIGTERM, such as USR1 or INT.",

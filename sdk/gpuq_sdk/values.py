@@ -16,6 +16,7 @@ from enum import Enum, auto
 from typing import Any
 
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
+from gpuq_sdk.images import parse_image
 from gpuq_sdk.selection import id_list, utf8
 from gpuq_sdk.units import parse_duration, parse_size
 
@@ -193,6 +194,7 @@ DURATION = ValueType(parse_duration, str | float, 'seconds, or text like "5m"')
 INTERVAL = ValueType(parse_interval, str | float, 'seconds, or text like "5m" or "off"')
 SIZE = ValueType(parse_size, str | int, 'bytes, or text like "24G"')
 SIGNAL = ValueType(parse_stop_signal, str, 'a signal\'s name, like "USR1"')
+IMAGE = ValueType(parse_image, str, 'an image, like "python:3.12"')
 ARGUMENTS = ValueType(split_arguments, str | list[str], "text to split, or a list of texts")
 NAMES = ValueType(_each(utf8), list[str], "a list of texts", Shape.LIST)
 SAVED_PATHS = ValueType(_each(parse_saved_path), list[str], "a list of texts", Shape.LIST)

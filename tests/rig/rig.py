@@ -50,7 +50,7 @@ def free_port():
     return next(p for p in _ports if all(is_free(p + i) for i in range(3)))
 
 
-def until(condition, timeout=45, what=None):
+def until(condition, timeout=15, what=None):
     """Polls until the condition is true, and returns its value."""
     deadline = time.monotonic() + timeout
     while True:
@@ -118,6 +118,7 @@ class Processes:
         foreign = ("GPUQ_", "AWS_", "CUDA_", "PYTEST_")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(foreign)}
         self.env |= {"RIG_MARK": self.mark, "GPUQ_HOME": str(folder / "home")}
+        self.env["GPUQ_CONTAINERS"] = "off"  # The machine's own podman and docker are left alone.
         self.parts, self.children, self._may_end = {}, {}, set()
 
     def start(self, part):

@@ -139,6 +139,9 @@ class WorkerInfo(google.protobuf.message.Message):
     FEATURES_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     PRICE_FIELD_NUMBER: builtins.int
+    REFUSES_EXEC_FIELD_NUMBER: builtins.int
+    CONTAINER_RUNTIME_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique in the cluster."""
     node: builtins.str
@@ -153,6 +156,12 @@ class WorkerInfo(google.protobuf.message.Message):
     """Its release. A worker of the first release sends none, and cannot be upgraded in place."""
     price: builtins.float
     """Dollars for each GPU-hour; 0 if it has no price."""
+    refuses_exec: builtins.bool
+    """The node's owner lets nobody get inside its jobs."""
+    container_runtime: builtins.str
+    """"podman" or "docker", if it can run containers, and give them its GPU."""
+    image: builtins.str
+    """The image that the node itself runs in, as its owner has said."""
     @property
     def gpu(self) -> global___Gpu:
         """Absent on a CPU worker."""
@@ -183,9 +192,12 @@ class WorkerInfo(google.protobuf.message.Message):
         features: collections.abc.Iterable[builtins.str] | None = ...,
         version: builtins.str = ...,
         price: builtins.float = ...,
+        refuses_exec: builtins.bool = ...,
+        container_runtime: builtins.str = ...,
+        image: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["gpu", b"gpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowed_users", b"allowed_users", "approval_timeout_seconds", b"approval_timeout_seconds", "classes", b"classes", "features", b"features", "gpu", b"gpu", "name", b"name", "node", b"node", "pid", b"pid", "price", b"price", "ram_bytes", b"ram_bytes", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allowed_users", b"allowed_users", "approval_timeout_seconds", b"approval_timeout_seconds", "classes", b"classes", "container_runtime", b"container_runtime", "features", b"features", "gpu", b"gpu", "image", b"image", "name", b"name", "node", b"node", "pid", b"pid", "price", b"price", "ram_bytes", b"ram_bytes", "refuses_exec", b"refuses_exec", "version", b"version"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 

@@ -36,6 +36,7 @@ class Handover(google.protobuf.message.Message):
     UPGRADE_FIELD_NUMBER: builtins.int
     INSTALLED_VERSION_FIELD_NUMBER: builtins.int
     BUSY_AT_FIELD_NUMBER: builtins.int
+    KEEPER_HOSTS_VISITS_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The format's version, which is 1."""
     process_id: builtins.str
@@ -54,6 +55,8 @@ class Handover(google.protobuf.message.Message):
     """The version that the worker was first started from."""
     busy_at: builtins.float
     """When it last had a job."""
+    keeper_hosts_visits: builtins.bool
+    """Its keeper can start a user's commands beside the job."""
     @property
     def reserved(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The jobs that have its GPU without running here."""
@@ -91,9 +94,10 @@ class Handover(google.protobuf.message.Message):
         upgrade: gpuq_sdk.v1.fleet_pb2.Upgrade | None = ...,
         installed_version: builtins.str = ...,
         busy_at: builtins.float = ...,
+        keeper_hosts_visits: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["attempt", b"attempt", "upgrade", b"upgrade"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledged_at", b"acknowledged_at", "attempt", b"attempt", "busy_at", b"busy_at", "fallback", b"fallback", "installed_version", b"installed_version", "keeper_pid", b"keeper_pid", "keeper_socket", b"keeper_socket", "locks", b"locks", "process_id", b"process_id", "reserved", b"reserved", "revision", b"revision", "run_dir", b"run_dir", "upgrade", b"upgrade", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["acknowledged_at", b"acknowledged_at", "attempt", b"attempt", "busy_at", b"busy_at", "fallback", b"fallback", "installed_version", b"installed_version", "keeper_hosts_visits", b"keeper_hosts_visits", "keeper_pid", b"keeper_pid", "keeper_socket", b"keeper_socket", "locks", b"locks", "process_id", b"process_id", "reserved", b"reserved", "revision", b"revision", "run_dir", b"run_dir", "upgrade", b"upgrade", "version", b"version"]) -> None: ...
 
 global___Handover = Handover
 
@@ -102,6 +106,22 @@ class RunningAttempt(google.protobuf.message.Message):
     """An attempt whose job's own command runs."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class VariablesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     ASSIGNMENT_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
@@ -116,6 +136,7 @@ class RunningAttempt(google.protobuf.message.Message):
     PARENT_MANIFEST_FIELD_NUMBER: builtins.int
     KEEPS_FOUND_MODELS_FIELD_NUMBER: builtins.int
     READ_CHECKPOINT_FIELD_NUMBER: builtins.int
+    VARIABLES_FIELD_NUMBER: builtins.int
     program: builtins.str
     """The program that its command starts."""
     limited_since: builtins.float
@@ -158,6 +179,10 @@ class RunningAttempt(google.protobuf.message.Message):
     def parent_manifest(self) -> gpuq_sdk.v1.manifest_pb2.Manifest:
         """That checkpoint's manifest."""
 
+    @property
+    def variables(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
+        """The variables that its command was given."""
+
     def __init__(
         self,
         *,
@@ -174,9 +199,10 @@ class RunningAttempt(google.protobuf.message.Message):
         parent_manifest: gpuq_sdk.v1.manifest_pb2.Manifest | None = ...,
         keeps_found_models: builtins.bool = ...,
         read_checkpoint: builtins.bool = ...,
+        variables: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["assignment", b"assignment", "parent", b"parent", "parent_manifest", b"parent_manifest", "report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "baseline", b"baseline", "cache_locks", b"cache_locks", "captured", b"captured", "folder", b"folder", "keeps_found_models", b"keeps_found_models", "limited_since", b"limited_since", "parent", b"parent", "parent_manifest", b"parent_manifest", "program", b"program", "read_checkpoint", b"read_checkpoint", "report", b"report", "start", b"start"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "baseline", b"baseline", "cache_locks", b"cache_locks", "captured", b"captured", "folder", b"folder", "keeps_found_models", b"keeps_found_models", "limited_since", b"limited_since", "parent", b"parent", "parent_manifest", b"parent_manifest", "program", b"program", "read_checkpoint", b"read_checkpoint", "report", b"report", "start", b"start", "variables", b"variables"]) -> None: ...
 
 global___RunningAttempt = RunningAttempt
 

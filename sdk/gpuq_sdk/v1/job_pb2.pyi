@@ -299,6 +299,8 @@ class JobSpec(google.protobuf.message.Message):
     STOP_SIGNAL_FIELD_NUMBER: builtins.int
     SILENCE_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
     RESUME_CHECKPOINT_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
+    KEEP_FAILED_SECONDS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Shown in lists, at most 128 characters. Default: the script's or the program's name."""
     workdir: builtins.bool
@@ -355,6 +357,12 @@ class JobSpec(google.protobuf.message.Message):
     """An attempt that neither prints nor saves for this long is ended; 0 is no limit."""
     resume_checkpoint: builtins.int
     """With resume_from: the number of the checkpoint to start from; 0 is the newest good one."""
+    image: builtins.str
+    """The container image to run in, such as "pytorch/pytorch:2.5.1-cuda12.4-cudnn9-runtime"."""
+    keep_failed_seconds: builtins.float
+    """How long its folder stays on the node after a failure. Default: an hour, for which no rented
+    machine is kept.
+    """
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The argument list, run with no shell. With a script: the script's arguments."""
@@ -441,13 +449,17 @@ class JobSpec(google.protobuf.message.Message):
         stop_signal: builtins.str = ...,
         silence_limit_seconds: builtins.float = ...,
         resume_checkpoint: builtins.int = ...,
+        image: builtins.str = ...,
+        keep_failed_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "grace_seconds", b"grace_seconds", "script", b"script"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "extras", b"extras", "git_commit", b"git_commit", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "lost_after_seconds", b"lost_after_seconds", "name", b"name", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "silence_limit_seconds", b"silence_limit_seconds", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "grace_seconds", b"grace_seconds", "keep_failed_seconds", b"keep_failed_seconds", "script", b"script"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "extras", b"extras", "git_commit", b"git_commit", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "keep_failed_seconds", b"keep_failed_seconds", "lost_after_seconds", b"lost_after_seconds", "name", b"name", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "silence_limit_seconds", b"silence_limit_seconds", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds"]) -> typing.Literal["checkpoint_every_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_grace_seconds", b"_grace_seconds"]) -> typing.Literal["grace_seconds"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_failed_seconds", b"_keep_failed_seconds"]) -> typing.Literal["keep_failed_seconds"] | None: ...
 
 global___JobSpec = JobSpec
 
@@ -503,6 +515,22 @@ class Attempt(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class EnteredByEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NUMBER_FIELD_NUMBER: builtins.int
     WORKER_FIELD_NUMBER: builtins.int
     PARTNERS_FIELD_NUMBER: builtins.int
@@ -514,6 +542,7 @@ class Attempt(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     REFUSED_WRITES_FIELD_NUMBER: builtins.int
     LAST_OUTPUT_AT_FIELD_NUMBER: builtins.int
+    ENTERED_BY_FIELD_NUMBER: builtins.int
     number: builtins.int
     """From 1. It is also the generation that fences the worker's writes."""
     worker: builtins.str
@@ -544,6 +573,10 @@ class Attempt(google.protobuf.message.Message):
     def last_output_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it last printed; absent if it has not."""
 
+    @property
+    def entered_by(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """How many tunnels each user has opened into it, or into the folder that it left."""
+
     def __init__(
         self,
         *,
@@ -558,9 +591,10 @@ class Attempt(google.protobuf.message.Message):
         message: builtins.str = ...,
         refused_writes: builtins.int = ...,
         last_output_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        entered_by: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "finished_at", b"finished_at", "last_output_at", b"last_output_at", "started_at", b"started_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "finished_at", b"finished_at", "last_output_at", b"last_output_at", "message", b"message", "number", b"number", "outcome", b"outcome", "partners", b"partners", "refused_writes", b"refused_writes", "signal", b"signal", "started_at", b"started_at", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "entered_by", b"entered_by", "exit_code", b"exit_code", "finished_at", b"finished_at", "last_output_at", b"last_output_at", "message", b"message", "number", b"number", "outcome", b"outcome", "partners", b"partners", "refused_writes", b"refused_writes", "signal", b"signal", "started_at", b"started_at", "worker", b"worker"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
 
 global___Attempt = Attempt
@@ -671,6 +705,7 @@ class Job(google.protobuf.message.Message):
     NOTES_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
     WORKDIR_FIELD_NUMBER: builtins.int
+    KEPT_UNTIL_FIELD_NUMBER: builtins.int
     id: builtins.int
     """A small integer, never reused."""
     name: builtins.str
@@ -719,6 +754,10 @@ class Job(google.protobuf.message.Message):
     def workdir(self) -> global___Snapshot:
         """Its stored workdir, if it has one. Filled where the spec is."""
 
+    @property
+    def kept_until(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Until when a failed job's folder can be entered on its node. Filled by GetJob and WatchJob."""
+
     def __init__(
         self,
         *,
@@ -737,8 +776,9 @@ class Job(google.protobuf.message.Message):
         notes: collections.abc.Iterable[builtins.str] | None = ...,
         spec: global___JobSpec | None = ...,
         workdir: global___Snapshot | None = ...,
+        kept_until: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["finished_at", b"finished_at", "result", b"result", "spec", b"spec", "submitted_at", b"submitted_at", "workdir", b"workdir"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "finished_at", b"finished_at", "id", b"id", "message", b"message", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "result", b"result", "spec", b"spec", "state", b"state", "submitted_at", b"submitted_at", "user", b"user", "workdir", b"workdir"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["finished_at", b"finished_at", "kept_until", b"kept_until", "result", b"result", "spec", b"spec", "submitted_at", b"submitted_at", "workdir", b"workdir"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "finished_at", b"finished_at", "id", b"id", "kept_until", b"kept_until", "message", b"message", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "result", b"result", "spec", b"spec", "state", b"state", "submitted_at", b"submitted_at", "user", b"user", "workdir", b"workdir"]) -> None: ...
 
 global___Job = Job

@@ -923,3 +923,43 @@ class ReceiveOutputResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
 
 global___ReceiveOutputResponse = ReceiveOutputResponse
+
+@typing.final
+class OpenTunnelRequest(google.protobuf.message.Message):
+    """Bytes for the job. The first message only names it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """The job."""
+    data: builtins.bytes
+    """The next bytes."""
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "job_id", b"job_id"]) -> None: ...
+
+global___OpenTunnelRequest = OpenTunnelRequest
+
+@typing.final
+class OpenTunnelResponse(google.protobuf.message.Message):
+    """Bytes from the job."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """The next bytes."""
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
+
+global___OpenTunnelResponse = OpenTunnelResponse

@@ -111,6 +111,11 @@ class JobServiceStub(object):
                 request_serializer=gpuq_dot_v1_dot_job__service__pb2.ReceiveOutputRequest.SerializeToString,
                 response_deserializer=gpuq_dot_v1_dot_job__service__pb2.ReceiveOutputResponse.FromString,
                 _registered_method=True)
+        self.OpenTunnel = channel.stream_stream(
+                '/gpuq.v1.JobService/OpenTunnel',
+                request_serializer=gpuq_dot_v1_dot_job__service__pb2.OpenTunnelRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_job__service__pb2.OpenTunnelResponse.FromString,
+                _registered_method=True)
 
 
 class JobServiceServicer(object):
@@ -223,6 +228,14 @@ class JobServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OpenTunnel(self, request_iterator, context):
+        """Connects to an SSH server inside a running job, or in a failed job's kept folder. That server
+        asks for no credentials. For the job's user or an admin. The call ends when the attempt does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_JobServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -300,6 +313,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     servicer.ReceiveOutput,
                     request_deserializer=gpuq_dot_v1_dot_job__service__pb2.ReceiveOutputRequest.FromString,
                     response_serializer=gpuq_dot_v1_dot_job__service__pb2.ReceiveOutputResponse.SerializeToString,
+            ),
+            'OpenTunnel': grpc.stream_stream_rpc_method_handler(
+                    servicer.OpenTunnel,
+                    request_deserializer=gpuq_dot_v1_dot_job__service__pb2.OpenTunnelRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_job__service__pb2.OpenTunnelResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -709,6 +727,33 @@ class JobService(object):
             '/gpuq.v1.JobService/ReceiveOutput',
             gpuq_dot_v1_dot_job__service__pb2.ReceiveOutputRequest.SerializeToString,
             gpuq_dot_v1_dot_job__service__pb2.ReceiveOutputResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenTunnel(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/gpuq.v1.JobService/OpenTunnel',
+            gpuq_dot_v1_dot_job__service__pb2.OpenTunnelRequest.SerializeToString,
+            gpuq_dot_v1_dot_job__service__pb2.OpenTunnelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -113,6 +113,14 @@ class JobServiceStub:
     ]
     """Gives a job's result, or its newest checkpoint, as a tar archive or as one file's bytes."""
 
+    OpenTunnel: grpc.StreamStreamMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.OpenTunnelRequest,
+        gpuq_sdk.v1.job_service_pb2.OpenTunnelResponse,
+    ]
+    """Connects to an SSH server inside a running job, or in a failed job's kept folder. That server
+    asks for no credentials. For the job's user or an admin. The call ends when the attempt does.
+    """
+
 class JobServiceAsyncStub:
     """Submits jobs and follows them. Every call needs the metadata `authorization: Bearer TOKEN`.
     Retry only UNAVAILABLE; a standby names the leader in the trailing metadata `gpuq-leader`.
@@ -207,6 +215,14 @@ class JobServiceAsyncStub:
         gpuq_sdk.v1.job_service_pb2.ReceiveOutputResponse,
     ]
     """Gives a job's result, or its newest checkpoint, as a tar archive or as one file's bytes."""
+
+    OpenTunnel: grpc.aio.StreamStreamMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.OpenTunnelRequest,
+        gpuq_sdk.v1.job_service_pb2.OpenTunnelResponse,
+    ]
+    """Connects to an SSH server inside a running job, or in a failed job's kept folder. That server
+    asks for no credentials. For the job's user or an admin. The call ends when the attempt does.
+    """
 
 class JobServiceServicer(metaclass=abc.ABCMeta):
     """Submits jobs and follows them. Every call needs the metadata `authorization: Bearer TOKEN`.
@@ -332,5 +348,15 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[gpuq_sdk.v1.job_service_pb2.ReceiveOutputResponse], collections.abc.AsyncIterator[gpuq_sdk.v1.job_service_pb2.ReceiveOutputResponse]]:
         """Gives a job's result, or its newest checkpoint, as a tar archive or as one file's bytes."""
+
+    @abc.abstractmethod
+    def OpenTunnel(
+        self,
+        request_iterator: _MaybeAsyncIterator[gpuq_sdk.v1.job_service_pb2.OpenTunnelRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[gpuq_sdk.v1.job_service_pb2.OpenTunnelResponse], collections.abc.AsyncIterator[gpuq_sdk.v1.job_service_pb2.OpenTunnelResponse]]:
+        """Connects to an SSH server inside a running job, or in a failed job's kept folder. That server
+        asks for no credentials. For the job's user or an admin. The call ends when the attempt does.
+        """
 
 def add_JobServiceServicer_to_server(servicer: JobServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

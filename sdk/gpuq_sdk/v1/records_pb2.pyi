@@ -276,6 +276,8 @@ class JobRecord(google.protobuf.message.Message):
     RETRY_REQUEST_ID_FIELD_NUMBER: builtins.int
     FAILED_RESUMES_FIELD_NUMBER: builtins.int
     PASSED_OVER_CHECKPOINT_FIELD_NUMBER: builtins.int
+    KEPT_UNTIL_FIELD_NUMBER: builtins.int
+    KEEPS_NODE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id."""
     submission_id: builtins.int
@@ -330,6 +332,10 @@ class JobRecord(google.protobuf.message.Message):
     """How many attempts in a row have read its first checkpoint, and failed without saving."""
     passed_over_checkpoint: builtins.int
     """The newest checkpoint that has given way to an older one. It is kept, since it may be good."""
+    kept_until: builtins.float
+    """Until when the worker of its last attempt may keep that attempt's folder, or 0."""
+    keeps_node: builtins.bool
+    """As KeptFolder.keeps_node."""
     @property
     def params(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """As in Job."""
@@ -405,9 +411,11 @@ class JobRecord(google.protobuf.message.Message):
         retry_request_id: builtins.str = ...,
         failed_resumes: builtins.int = ...,
         passed_over_checkpoint: builtins.int = ...,
+        kept_until: builtins.float = ...,
+        keeps_node: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["result", b"result", "upload", b"upload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["area", b"area", "attempts", b"attempts", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "message", b"message", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "script", b"script", "state", b"state", "stop", b"stop", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["area", b"area", "attempts", b"attempts", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "message", b"message", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "script", b"script", "state", b"state", "stop", b"stop", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user"]) -> None: ...
 
 global___JobRecord = JobRecord
 

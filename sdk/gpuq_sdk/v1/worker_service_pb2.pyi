@@ -236,6 +236,7 @@ class Report(google.protobuf.message.Message):
     LEAVING_FIELD_NUMBER: builtins.int
     CACHED_FIELD_NUMBER: builtins.int
     UPGRADE_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Rises with each report of a process; a lower one is ignored."""
     unhealthy: builtins.str
@@ -256,6 +257,10 @@ class Report(google.protobuf.message.Message):
     def upgrade(self) -> gpuq_sdk.v1.fleet_pb2.Upgrade:
         """The last upgrade that it was asked for."""
 
+    @property
+    def kept(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Fence]:
+        """The failed attempts whose folders it keeps."""
+
     def __init__(
         self,
         *,
@@ -266,9 +271,10 @@ class Report(google.protobuf.message.Message):
         leaving: builtins.bool = ...,
         cached: collections.abc.Iterable[builtins.bytes] | None = ...,
         upgrade: gpuq_sdk.v1.fleet_pb2.Upgrade | None = ...,
+        kept: collections.abc.Iterable[global___Fence] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["upgrade", b"upgrade"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "cached", b"cached", "leaving", b"leaving", "occupied", b"occupied", "sequence", b"sequence", "unhealthy", b"unhealthy", "upgrade", b"upgrade"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "cached", b"cached", "kept", b"kept", "leaving", b"leaving", "occupied", b"occupied", "sequence", b"sequence", "unhealthy", b"unhealthy", "upgrade", b"upgrade"]) -> None: ...
 
 global___Report = Report
 
@@ -490,6 +496,8 @@ class Assignments(google.protobuf.message.Message):
     UPGRADE_REQUEST_ID_FIELD_NUMBER: builtins.int
     DISMISSED_FIELD_NUMBER: builtins.int
     PAID_SECONDS_FIELD_NUMBER: builtins.int
+    TUNNELS_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
     revision: builtins.int
     """The etcd revision that this reflects; a lower one than already seen is ignored."""
     upgrade_request_id: builtins.str
@@ -508,6 +516,14 @@ class Assignments(google.protobuf.message.Message):
     def next(self) -> global___NextJob:
         """The job that is likely to run here next, if it has anything to fetch meanwhile."""
 
+    @property
+    def tunnels(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tunnel]:
+        """The tunnels that wait for it to call AnswerTunnel."""
+
+    @property
+    def kept(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeptFolder]:
+        """The failed attempts whose folders it should keep. It deletes any other."""
+
     def __init__(
         self,
         *,
@@ -517,12 +533,68 @@ class Assignments(google.protobuf.message.Message):
         upgrade_request_id: builtins.str = ...,
         dismissed: builtins.bool = ...,
         paid_seconds: builtins.float | None = ...,
+        tunnels: collections.abc.Iterable[global___Tunnel] | None = ...,
+        kept: collections.abc.Iterable[global___KeptFolder] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_paid_seconds", b"_paid_seconds", "next", b"next", "paid_seconds", b"paid_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_paid_seconds", b"_paid_seconds", "assignments", b"assignments", "dismissed", b"dismissed", "next", b"next", "paid_seconds", b"paid_seconds", "revision", b"revision", "upgrade_request_id", b"upgrade_request_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_paid_seconds", b"_paid_seconds", "assignments", b"assignments", "dismissed", b"dismissed", "kept", b"kept", "next", b"next", "paid_seconds", b"paid_seconds", "revision", b"revision", "tunnels", b"tunnels", "upgrade_request_id", b"upgrade_request_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_paid_seconds", b"_paid_seconds"]) -> typing.Literal["paid_seconds"] | None: ...
 
 global___Assignments = Assignments
+
+@typing.final
+class Tunnel(google.protobuf.message.Message):
+    """A user's request to get inside an attempt."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    FENCE_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Random, and known only to this worker."""
+    @property
+    def fence(self) -> global___Fence:
+        """The attempt."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        fence: global___Fence | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["fence", b"fence"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fence", b"fence", "id", b"id"]) -> None: ...
+
+global___Tunnel = Tunnel
+
+@typing.final
+class KeptFolder(google.protobuf.message.Message):
+    """A failed attempt whose folder stays on its node."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FENCE_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    KEEPS_NODE_FIELD_NUMBER: builtins.int
+    seconds: builtins.float
+    """How much longer it stays."""
+    keeps_node: builtins.bool
+    """Its user gave --keep-failed, so the node does not count as idle meanwhile."""
+    @property
+    def fence(self) -> global___Fence:
+        """The attempt."""
+
+    def __init__(
+        self,
+        *,
+        fence: global___Fence | None = ...,
+        seconds: builtins.float = ...,
+        keeps_node: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["fence", b"fence"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fence", b"fence", "keeps_node", b"keeps_node", "seconds", b"seconds"]) -> None: ...
+
+global___KeptFolder = KeptFolder
 
 @typing.final
 class NextJob(google.protobuf.message.Message):
@@ -795,3 +867,47 @@ class ReadReleaseResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["base", b"base", "code", b"code", "data", b"data"]) -> None: ...
 
 global___ReadReleaseResponse = ReadReleaseResponse
+
+@typing.final
+class AnswerTunnelRequest(google.protobuf.message.Message):
+    """Bytes for the user. The first message has only the tunnel's id, and perhaps a refusal."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """As in Tunnel."""
+    refusal: builtins.str
+    """Why the attempt cannot be entered now, if it cannot."""
+    data: builtins.bytes
+    """The next bytes."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        refusal: builtins.str = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "id", b"id", "refusal", b"refusal"]) -> None: ...
+
+global___AnswerTunnelRequest = AnswerTunnelRequest
+
+@typing.final
+class AnswerTunnelResponse(google.protobuf.message.Message):
+    """Bytes from the user."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """The next bytes."""
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
+
+global___AnswerTunnelResponse = AnswerTunnelResponse

@@ -50,6 +50,11 @@ class WorkerServiceStub(object):
                 request_serializer=gpuq_dot_v1_dot_worker__service__pb2.ReadReleaseRequest.SerializeToString,
                 response_deserializer=gpuq_dot_v1_dot_worker__service__pb2.ReadReleaseResponse.FromString,
                 _registered_method=True)
+        self.AnswerTunnel = channel.stream_stream(
+                '/gpuq.v1.WorkerService/AnswerTunnel',
+                request_serializer=gpuq_dot_v1_dot_worker__service__pb2.AnswerTunnelRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_worker__service__pb2.AnswerTunnelResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer(object):
@@ -79,6 +84,13 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AnswerTunnel(self, request_iterator, context):
+        """Carries the worker's end of a tunnel that its Assignments have announced.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -96,6 +108,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.ReadRelease,
                     request_deserializer=gpuq_dot_v1_dot_worker__service__pb2.ReadReleaseRequest.FromString,
                     response_serializer=gpuq_dot_v1_dot_worker__service__pb2.ReadReleaseResponse.SerializeToString,
+            ),
+            'AnswerTunnel': grpc.stream_stream_rpc_method_handler(
+                    servicer.AnswerTunnel,
+                    request_deserializer=gpuq_dot_v1_dot_worker__service__pb2.AnswerTunnelRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_worker__service__pb2.AnswerTunnelResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -180,6 +197,33 @@ class WorkerService(object):
             '/gpuq.v1.WorkerService/ReadRelease',
             gpuq_dot_v1_dot_worker__service__pb2.ReadReleaseRequest.SerializeToString,
             gpuq_dot_v1_dot_worker__service__pb2.ReadReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AnswerTunnel(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/gpuq.v1.WorkerService/AnswerTunnel',
+            gpuq_dot_v1_dot_worker__service__pb2.AnswerTunnelRequest.SerializeToString,
+            gpuq_dot_v1_dot_worker__service__pb2.AnswerTunnelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,12 @@ class WorkerServiceStub:
     ]
     """Streams one of the two archives of the coordinator's release, which is built first if need be."""
 
+    AnswerTunnel: grpc.StreamStreamMultiCallable[
+        gpuq_sdk.v1.worker_service_pb2.AnswerTunnelRequest,
+        gpuq_sdk.v1.worker_service_pb2.AnswerTunnelResponse,
+    ]
+    """Carries the worker's end of a tunnel that its Assignments have announced."""
+
 class WorkerServiceAsyncStub:
     """The calls of gpuq-worker. They need a worker's token."""
 
@@ -65,6 +71,12 @@ class WorkerServiceAsyncStub:
         gpuq_sdk.v1.worker_service_pb2.ReadReleaseResponse,
     ]
     """Streams one of the two archives of the coordinator's release, which is built first if need be."""
+
+    AnswerTunnel: grpc.aio.StreamStreamMultiCallable[
+        gpuq_sdk.v1.worker_service_pb2.AnswerTunnelRequest,
+        gpuq_sdk.v1.worker_service_pb2.AnswerTunnelResponse,
+    ]
+    """Carries the worker's end of a tunnel that its Assignments have announced."""
 
 class WorkerServiceServicer(metaclass=abc.ABCMeta):
     """The calls of gpuq-worker. They need a worker's token."""
@@ -95,5 +107,13 @@ class WorkerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[gpuq_sdk.v1.worker_service_pb2.ReadReleaseResponse], collections.abc.AsyncIterator[gpuq_sdk.v1.worker_service_pb2.ReadReleaseResponse]]:
         """Streams one of the two archives of the coordinator's release, which is built first if need be."""
+
+    @abc.abstractmethod
+    def AnswerTunnel(
+        self,
+        request_iterator: _MaybeAsyncIterator[gpuq_sdk.v1.worker_service_pb2.AnswerTunnelRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[gpuq_sdk.v1.worker_service_pb2.AnswerTunnelResponse], collections.abc.AsyncIterator[gpuq_sdk.v1.worker_service_pb2.AnswerTunnelResponse]]:
+        """Carries the worker's end of a tunnel that its Assignments have announced."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

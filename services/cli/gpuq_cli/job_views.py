@@ -49,6 +49,8 @@ _NOT_LISTED_BY_NAME = {
     "lost_after",
     "no_requeue",
     "no_overlap",
+    "image",
+    "keep_failed",
 }
 
 
@@ -135,6 +137,8 @@ def show_job(job: Job) -> None:
         where = ", ".join([attempt.worker, *attempt.partners])
         took = age(attempt.started_at, attempt.finished_at)
         lines.append((f"attempt {attempt.number}", f"{where}, {took}, {ending(attempt)}"))
+        entries = (f"{name} ({plural(n, 'time')})" for name, n in attempt.entered_by.items())
+        lines.append(("entered by", ", ".join(entries)))
     if job.attempts:
         lines.append(("last output", _when(job.last_output_at) or "nothing printed"))
     lines += [("checkpoint", _numbered(each)) for each in job.checkpoints]
@@ -142,6 +146,9 @@ def show_job(job: Job) -> None:
         lines.append(("result", _snapshot(job.result)))
     elif has_saved_nothing(job):
         lines.append(("output", f"nothing saved; {WHAT_IS_KEPT}"))
+    if job.kept_until:
+        until = f"{job.kept_until.astimezone():%Y-%m-%d %H:%M}"
+        lines.append(("folder", f"kept until {until}; `gpuqctl exec {job.id}` opens a shell there"))
     lines += [("note", note) for note in job.notes]
     for label, text in lines:
         if text:
@@ -176,6 +183,7 @@ def _spec_lines(spec: JobSpec) -> list[tuple[str, str]]:
         f"silence limit {format_duration(spec.silence_limit_seconds)}": spec.silence_limit_seconds,
         f"stop signal {spec.stop_signal}": spec.stop_signal,
         f"keeps {spec.keep_checkpoints} checkpoints": spec.keep_checkpoints,
+        f"keep failed {format_duration(spec.keep_failed_seconds)}": spec.keep_failed_seconds,
         "preemptible": spec.preemptible,
         "no requeue": spec.no_requeue,
         "no overlap": spec.no_overlap,
@@ -192,6 +200,7 @@ def _spec_lines(spec: JobSpec) -> list[tuple[str, str]]:
     variables = [f"{name}={shlex.quote(value)}" for name, value in sorted(spec.env.items())]
     return [
         ("on resume", shlex.join(spec.on_resume)),
+        ("image", spec.image),
         ("setup", spec.setup),
         ("installs", " + ".join(filter(None, [spec.requirements_file, *spec.extras]))),
         ("saves", shlex.join(spec.save)),

@@ -13,6 +13,7 @@ _MODULES = {
     "submit": ("submit", "rerun"),
     "status": ("status",),
     "follow": ("logs", "wait"),
+    "inside": ("exec", "forward", "ssh-config", "ssh-proxy"),
     "fetch": ("fetch",),
     "change": ("cancel", "retry", "update", "rm"),
     "review": ("reviews", "approve", "reject"),

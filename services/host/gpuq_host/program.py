@@ -15,6 +15,8 @@ REFUSED, BAD_USAGE, UNREACHABLE, INTERRUPTED, BROKEN_PIPE = 1, 2, 3, 130, 141
 DISMISSED = 4
 """A worker exits with this when an admin has removed its node, and is then not restarted."""
 CRASHED = 70
+GPUQ_FAILED = 125
+"""A command that passes on a job's exit code exits with this if gpuq itself has failed."""
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
 _BIDI = {code: f"\\u{code:x}" for code in (*range(0x2028, 0x202F), *range(0x2066, 0x206A))}
 

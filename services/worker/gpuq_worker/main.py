@@ -11,12 +11,13 @@ import click
 
 from gpuq_host import in_place, program
 from gpuq_host.logs import add_fields, start_logging
-from gpuq_host.program import DOLLARS, DURATION, SIZE, setting
+from gpuq_host.program import DOLLARS, DURATION, SIZE, Parsed, setting
 from gpuq_host.supervision import Part, Process
 from gpuq_sdk import join as joins
 from gpuq_sdk.contract import DEFAULT_PORT, DISTRIBUTION, check_name, version
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.files import try_lock
+from gpuq_sdk.images import parse_image
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Join
 from gpuq_sdk.v1.handover_pb2 import Handover
 from gpuq_worker import background, handover, supervisor
@@ -34,6 +35,9 @@ _LATER_FLAGS = (
     "spot_notice",
     "exit_when_unreachable",
     "on_exit",
+    "no_exec",
+    "containers",
+    "image",
 )
 _FOR_THE_SUPERVISOR = {
     "exit_when_idle": 0,
@@ -59,6 +63,13 @@ _FOR_THE_SUPERVISOR = {
 @setting("--require-approval", is_flag=True, help="Run a job only after `gpuqctl approve`.")
 @setting("--approval-timeout", type=DURATION, default="60s", help="Then it counts as rejected.")
 @setting("--allow-user", multiple=True, help="Run only this user's jobs; may be repeated.")
+@setting("--no-exec", is_flag=True, help="Let nobody inside jobs with exec, forward or ssh.")
+@setting(
+    "--containers",
+    type=click.Choice(["podman", "docker", "off"]),
+    help="What runs jobs with --image. Default: the first of the two that works.",
+)
+@setting("--image", type=Parsed("image", parse_image), help="The image that this node runs in.")
 @setting(
     "--cache-size",
     type=SIZE,
@@ -241,6 +252,7 @@ def _work(
     getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(_M_ARENA_MAX, 1)
     from gpuq_worker.agent.agent import Agent
     from gpuq_worker.agent.settings import Settings
+    from gpuq_worker.runtime import engine
 
     ((name, gpu),) = workers.items()
     add_fields(worker=name)
@@ -263,6 +275,9 @@ def _work(
         exit_when_idle=flags["exit_when_idle"],
         ignore_occupied=flags["ignore_occupied"],
         price=flags["price"],
+        no_exec=flags["no_exec"],
+        engine=engine.find(flags["containers"], gpu),
+        image=flags["image"] or "",
         version=version(),
         variables=_variables(flags),
     )

@@ -19,6 +19,7 @@ from gpuq_worker.node.health import Health
 from gpuq_worker.node.python.node_python import NodePython
 from gpuq_worker.node.save_cache import SaveCache
 from gpuq_worker.node.state_folder import Node
+from gpuq_worker.runtime.engine import Engine
 from gpuq_worker.runtime.keeper_client import KeeperClient
 
 
@@ -48,6 +49,9 @@ class Resources:
     http: Http
     python: NodePython
     job_env: dict[str, str]
+    engine: Engine | None
+    image: str
+    """The full name of the image that the node itself runs in, or ""."""
     report: Reporter
     stop_warming: Callable[[], None]
     """Ends any environment's build that runs ahead of its job, since an attempt needs the keeper."""

@@ -16,7 +16,7 @@ from gpuq_sdk.models import Job, JobState, LogLines, LogPart
 from gpuq_sdk.selection import Ids, Jobs, id_ranges
 from gpuq_sdk.units import format_ids
 
-TIMED_OUT, GPUQ_FAILED = 124, 125
+TIMED_OUT = 124
 MAX_NAMED = 10
 
 
@@ -101,7 +101,7 @@ def _failed(error: GpuqError) -> int:
     program.complain(error)
     if isinstance(error, InvalidArgumentError):
         return program.BAD_USAGE
-    return TIMED_OUT if isinstance(error, WaitTimeoutError) else GPUQ_FAILED
+    return TIMED_OUT if isinstance(error, WaitTimeoutError) else program.GPUQ_FAILED
 
 
 def _summarise(jobs: list[Job]) -> None:

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from gpuq_coordinator.api import archives, listing, logs, snapshots
+from gpuq_coordinator.api import archives, listing, logs, snapshots, tunnels
 from gpuq_coordinator.api.gate import REVIEWERS, USERS, Call, Routes
 from gpuq_coordinator.rules.events import commands, downloads, rerun, retry, reviews, submit
 from gpuq_coordinator.rules.model.records import FINAL
@@ -130,4 +130,5 @@ ROUTES: Routes = {
     "ReadLog": (USERS, logs.read_log),
     "SendInput": (USERS, archives.send_input),
     "ReceiveOutput": (USERS, archives.receive_output),
+    "OpenTunnel": (USERS, tunnels.open_tunnel),
 }

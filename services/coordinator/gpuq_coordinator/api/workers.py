@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from gpuq_coordinator.api import nodes
+from gpuq_coordinator.api import nodes, tunnels
 from gpuq_coordinator.api.gate import WORKERS, Call, Routes
 from gpuq_coordinator.leader.streams import Send
 from gpuq_coordinator.rules.events import workers
@@ -33,4 +33,5 @@ ROUTES: Routes = {
     "Connect": (WORKERS, connect),
     "AppendLog": (WORKERS, append_log),
     "ReadRelease": (WORKERS, nodes.read_release),
+    "AnswerTunnel": (WORKERS, tunnels.answer_tunnel),
 }

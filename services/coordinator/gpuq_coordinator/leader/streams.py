@@ -12,6 +12,7 @@ from gpuq_coordinator.etcd import client as ops
 from gpuq_coordinator.etcd.client import EtcdError
 from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.leader.engine import Engine
+from gpuq_coordinator.leader.tunnels import Tunnels
 from gpuq_coordinator.rules.events import timers, workers
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.state import State
@@ -62,8 +63,8 @@ class Streams:
     committed.
     """
 
-    def __init__(self, engine: Engine, database: Database) -> None:
-        self._engine, self._etcd = engine, database.etcd
+    def __init__(self, engine: Engine, database: Database, tunnels: Tunnels) -> None:
+        self._engine, self._etcd, self._tunnels = engine, database.etcd, tunnels
         self._leadership, self._alive = database.leadership, database.key_names.alive
         self._ttl = engine.state.settings.worker_ttl
         self._streams: dict[str, _Stream] = {}
@@ -209,6 +210,7 @@ class Streams:
                     state, clock.now(), worker, self._followed
                 )
                 stream.assignments.revision = self._leadership.revision
+                stream.assignments.tunnels.extend(self._tunnels.waiting_for(name))
                 stream.wakeup.set()
             if name in changes.hang_up:
                 left = worker is not None and worker.record.left

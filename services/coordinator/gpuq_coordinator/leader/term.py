@@ -12,6 +12,7 @@ from gpuq_coordinator.leader.renter import Renter
 from gpuq_coordinator.leader.sign_ins import SignIns
 from gpuq_coordinator.leader.streams import Streams
 from gpuq_coordinator.leader.timeline import Timeline
+from gpuq_coordinator.leader.tunnels import Tunnels
 from gpuq_coordinator.releases.archives import Archives
 from gpuq_coordinator.rules.events import admin, timers
 from gpuq_coordinator.rules.model.changes import Changes
@@ -40,7 +41,8 @@ class Term:
     ) -> None:
         self.config, self.database, self.store, self.quota = config, database, store, quota
         self.archives, self.engine = archives, Engine(state, database)
-        self.streams = Streams(self.engine, database)
+        self.tunnels = Tunnels()
+        self.streams = Streams(self.engine, database, self.tunnels)
         self.sign_ins = SignIns(state, config.tokens[0].secret)
         self.timeline = Timeline(self.engine, database)
         self.logs = Logs(store)

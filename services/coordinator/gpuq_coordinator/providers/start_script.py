@@ -37,6 +37,8 @@ def start_script(
     ]
     if not offer.gpus:
         flags.append("--cpu")
+    if image := pool_specs.own_image(spec):
+        flags.append(f"--image={image}")
     if provider.self_release:
         flags.append(f"--on-exit={provider.self_release}")
     if provider.spot_notice:

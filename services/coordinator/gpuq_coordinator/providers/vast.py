@@ -12,6 +12,7 @@ from urllib.parse import quote, urlsplit
 import aiohttp
 
 from gpuq_coordinator.providers.base import Provider, ProviderError, usable
+from gpuq_coordinator.rules.model import pool_specs
 from gpuq_coordinator.rules.model.market import Failure, Listed, Wish
 from gpuq_sdk.gpu_models import model_class
 from gpuq_sdk.join import is_loopback
@@ -19,7 +20,6 @@ from gpuq_sdk.units import GIB, MIB
 from gpuq_sdk.v1.pool_pb2 import Offer, PoolSpec
 
 URL = "https://console.vast.ai"
-IMAGE = "nvidia/cuda:12.8.1-base-ubuntu24.04"
 OFFERS_A_SEARCH = 64
 PAGE = 25
 HOURS_A_MONTH = 30 * 24
@@ -71,7 +71,7 @@ class Vast(Provider):
     async def create(self, offer: Offer, label: str, script: str) -> str:
         request: dict[str, Any] = {
             "client_id": "me",
-            "image": self.spec.image or IMAGE,
+            "image": pool_specs.own_image(self.spec),
             "env": {},
             "price": None if self.spec.on_demand else offer.bid,
             "disk": self._disk,

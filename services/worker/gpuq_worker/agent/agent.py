@@ -7,8 +7,9 @@ import logging
 import os
 import secrets
 import signal
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from gpuq_sdk.connection import Connection, Route
 from gpuq_sdk.contract import WORKER_PROTOCOLS
 from gpuq_sdk.errors import GpuqError, StateError
 from gpuq_sdk.files import remove_tree, write_private
+from gpuq_sdk.images import full_name
 from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Readings
@@ -28,6 +30,8 @@ from gpuq_worker.agent.stream import Stream
 from gpuq_worker.agent.upgrade import Upgrader
 from gpuq_worker.attempt.driver import Attempt
 from gpuq_worker.attempt.warming import Warmer
+from gpuq_worker.inside.doors import Doors
+from gpuq_worker.inside.kept import KeptFolders
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.node.cache import SAVED, Cache
 from gpuq_worker.node.downloads import Downloads
@@ -39,6 +43,7 @@ from gpuq_worker.node.save_cache import SaveCache
 from gpuq_worker.node.state_folder import Node
 from gpuq_worker.resources import Resources
 from gpuq_worker.runtime.keeper_client import KeeperClient
+from gpuq_worker.runtime.place import Place
 from gpuq_worker.threads import blocking
 
 log = logging.getLogger(__name__)
@@ -89,6 +94,8 @@ class Agent:
             http=Http(join.store_address),
             python=NodePython(settings.python, self._folder / "python", folders.discard),
             job_env=inherited(),
+            engine=settings.engine,
+            image=full_name(settings.image),
             report=self._on_change,
             stop_warming=lambda: self._warmer.stop_installers(),
         )
@@ -107,6 +114,8 @@ class Agent:
         self._leaving, self._exit_code = asyncio.Event(), 0
         self._group = asyncio.TaskGroup()
         self._warmer: Warmer = Warmer(self._resources, self._group.create_task)
+        self._kept = KeptFolders(self._resources, self._group.create_task)
+        self._doors = Doors(connection, self._enter, self._group.create_task)
         report = partial(self._stream.report, urgent=False)
         self._upgrader = Upgrader(self, self._folder, connection, settings.variables, report)
         self._inherited = self._take_over(earlier)
@@ -117,7 +126,9 @@ class Agent:
         self._upgrader.resume(earlier.upgrade)
         has_job = earlier.HasField("attempt")
         if earlier.keeper_pid:
-            resources.keeper.inherit(earlier.keeper_pid, earlier.keeper_socket, has_job)
+            resources.keeper.inherit(
+                earlier.keeper_pid, earlier.keeper_socket, has_job, earlier.keeper_hosts_visits
+            )
         if not has_job:
             return None
         attempt = Attempt(resources, assignment.fence, assignment.launch)
@@ -134,6 +145,9 @@ class Agent:
         if self._warmer.is_busy:
             self.call_off_handover()
             return "its next job to be prepared"
+        if self._kept.is_open:
+            self.call_off_handover()
+            return "a user to leave a failed job's folder"
         # The job that runs comes last, and its checkpoints pause only once the others have gone.
         for attempt in self._attempts.values():
             if obstacle := attempt.prepare_handover():
@@ -158,6 +172,7 @@ class Agent:
             run_dir=os.fsencode(resources.node.run_dir),
             installed_version=self._installed_version,
             busy_at=self._busy_at,
+            keeper_hosts_visits=resources.keeper.hosts_visits,
         )
         for attempt in self._attempts.values():
             attempt.hand_over(state.attempt)
@@ -174,7 +189,7 @@ class Agent:
             self._note_use()
             signal.pthread_sigmask(signal.SIG_UNBLOCK, handover.STOP_SIGNALS)
             on_disk = {tuple(map(int, name.split("."))) for name in os.listdir(resources.attempts)}
-            left_behind = on_disk - self._attempts.keys()
+            left_behind = [key for key in on_disk - self._attempts.keys() if key not in self._kept]
             group.create_task(resources.keeper.keep_alive())
             await resources.keeper.ready.wait()
             await resources.health.check_node()
@@ -234,11 +249,12 @@ class Agent:
             leaving=self._leaving.is_set(),
             cached=self._cached,
             upgrade=self._upgrader.progress if self._upgrader.progress.request_id else None,
+            kept=[*self._kept.fences, *(a.fence for a in self._attempts.values() if a.keep)],
         )
 
     def readings(self) -> Readings:
         readings = self._resources.health.readings()
-        readings.disk_reclaimable_bytes = self._reclaimable
+        readings.disk_reclaimable_bytes = self._reclaimable + self._kept.size
         return readings
 
     def on_welcome(self, welcome: wire.Welcome) -> None:
@@ -252,6 +268,7 @@ class Agent:
         # This is another cluster, or one restored from a backup, where the same ids mean other jobs.
         for attempt in self._held():
             attempt.drop()
+        self._kept.want([])
         self._cluster_id, self._revision = welcome.cluster_id, 0
         write_private(self._cluster_file, welcome.cluster_id)
 
@@ -260,8 +277,11 @@ class Agent:
             return
         self._revision = message.revision
         wanted = {(a.fence.job_id, a.fence.generation): a for a in message.assignments}
+        self._kept.want(message.kept)
         for key, attempt in self._attempts.items():
             if key not in wanted:
+                if self._kept.is_wanted(key) and not attempt.is_dropped:
+                    attempt.keep = self._kept.keep
                 attempt.drop()
         reserved = set()
         for key, assignment in wanted.items():
@@ -287,6 +307,21 @@ class Agent:
         self._warmer.want(message.next, {job_id for job_id, _ in wanted})
         self._note_use()
         self._follow_orders(message)
+        self._doors.answer(message.tunnels)
+
+    @asynccontextmanager
+    async def _enter(self, fence: wire.Fence) -> AsyncIterator[Place]:
+        key = fence.job_id, fence.generation
+        if self._settings.refuses_exec:
+            raise StateError(f"the owner of {self._settings.node_name} lets nobody inside its jobs")
+        attempt = self._attempts.get(key)
+        if attempt is not None and attempt.keep is None and key not in self._kept:
+            yield attempt.place()
+            return
+        if attempt is not None:
+            await attempt.removed.wait()
+        async with self._kept.enter(key) as place:
+            yield place
 
     def _follow_orders(self, message: wire.Assignments) -> None:
         self._paid_until = (
@@ -396,7 +431,8 @@ class Agent:
         published = None
         while True:
             self._upgrader.look_for_owners_request()
-            idle = not (self._held() or self._reserved)
+            self._kept.tidy()
+            idle = not (self._held() or self._reserved or self._kept.keeps_node)
             if not idle:
                 self._busy_at = now()
             elif 0 < self._settings.exit_when_idle <= now() - self._busy_at:

@@ -8,6 +8,7 @@ from gpuq_sdk import features
 from gpuq_sdk.gpu_models import model_class
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Join, WorkerInfo
 from gpuq_worker.node.state_folder import ram_bytes
+from gpuq_worker.runtime.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class Settings:
     exit_when_idle: float
     ignore_occupied: bool
     price: float
+    no_exec: bool
+    engine: Engine | None
+    image: str
     version: str
     """The release that runs. It is looked up once, since pip may replace the files later."""
     variables: dict[str, str]
@@ -36,6 +40,11 @@ class Settings:
     def is_restricted(self) -> bool:
         """Whether the node's owner decides which code runs there."""
         return bool(self.approval_timeout or self.allowed_users)
+
+    @property
+    def refuses_exec(self) -> bool:
+        """A shell could run what the node's owner has not approved."""
+        return self.no_exec or bool(self.approval_timeout)
 
     def info(self) -> WorkerInfo:
         model = [model_class(self.gpu.model)] if self.gpu else []
@@ -51,4 +60,7 @@ class Settings:
             features=sorted(features.OF_WORKERS),
             version=self.version,
             price=self.price,
+            refuses_exec=self.refuses_exec,
+            container_runtime=self.engine.name if self.engine else "",
+            image=self.image,
         )

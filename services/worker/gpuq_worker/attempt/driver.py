@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from gpuq_host.logs import add_fields
@@ -26,7 +27,9 @@ from gpuq_worker.prepare import launch as launches
 from gpuq_worker.prepare import steps
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.resources import Resources
-from gpuq_worker.runtime.process import Command
+from gpuq_worker.runtime.container import ContainerRuntime
+from gpuq_worker.runtime.place import Place
+from gpuq_worker.runtime.process import Command, ProcessRuntime
 from gpuq_worker.threads import blocking
 
 log = logging.getLogger(__name__)
@@ -80,12 +83,15 @@ class Attempt:
         self._is_new, self._record_is_saved = launch is not None, True
         self._command: Command | None = None
         """The job's own command, once it is about to start."""
+        self.keep: Callable[[Workspace, Mapping[str, str]], None] | None = None
+        """If it is set when the attempt is dropped, it takes the folder over, which is then not deleted."""
         if self._is_new:
             self._record = journal.new(resources.node.boot_id)
         else:
             self._record = journal.recover(
                 self._workspace.folder, resources.node.boot_id, resources.name
             )
+            self._find_container()
 
     def __str__(self) -> str:
         return f"job {self.fence.job_id}, attempt {self.fence.generation}"
@@ -101,6 +107,23 @@ class Attempt:
     @property
     def uses_gpu(self) -> bool:
         return states.uses_gpu(self.state)
+
+    def place(self) -> Place:
+        """Where a user's commands run beside the job. Raises StateError if none can run now."""
+        workspace, keeper, job = self._workspace, self._resources.keeper, f"job {self.fence.job_id}"
+        # An installer that runs on the node is no way into a job that belongs in a container.
+        is_outside = workspace.needs_container and isinstance(workspace.runtime, ProcessRuntime)
+        if isinstance(self.state, states.Preparing) and (is_outside or not self._runner.is_running):
+            raise StateError(f"{job} is being prepared; try again once it has started")
+        if self.is_dropped or not self._runner.is_running:
+            raise StateError(f"{job} has just ended; `gpuqctl status {self.fence.job_id}` says how")
+        if not keeper.hosts_visits:
+            raise StateError(
+                f"{job} was started by a release without exec; a later job can be entered"
+            )
+        assert self._runner.tree is not None
+        variables, ended = self._runner.variables, self._runner.tree
+        return Place(keeper, workspace.runtime, workspace.job_dir, variables, ended)
 
     def report(self) -> wire.AttemptReport:
         report = states.report_of(self.state, self.fence)
@@ -159,6 +182,8 @@ class Attempt:
         state.report.CopyFrom(self.report())
         state.program, state.limited_since = self._command.arguments[0], self._runner.limited_since
         state.cache_locks.extend(self._resources.cache.copy_locks())
+        for name, value in self._runner.variables.items():
+            state.variables[endings.text(name)] = os.fsencode(value)
         self._saving.hand_over(state)
 
     def take_over(self, state: RunningAttempt) -> None:
@@ -167,6 +192,8 @@ class Attempt:
         self.state, self._command = states.Running(), Command([state.program], {})
         runner.assignment, runner.limited_since = state.assignment, state.limited_since
         runner.tree = self._resources.keeper.exit
+        runner.variables = {name: os.fsdecode(value) for name, value in state.variables.items()}
+        self._find_container()
         workspace.versions = state.report.versions
         workspace.notes.extend(state.report.notes)
         workspace.damaged.extend(state.report.damaged)
@@ -174,6 +201,10 @@ class Attempt:
             workspace.uses.callback(os.close, descriptor)
         self._saving.take_over(state)
         self._log.take_over()
+
+    def _find_container(self) -> None:
+        workspace = self._workspace
+        workspace.runtime = ContainerRuntime.left_in(workspace.folder) or workspace.runtime
 
     async def live(self) -> None:
         """Runs the attempt and cleans up after it.
@@ -186,14 +217,24 @@ class Attempt:
             await self._killed.wait()
             await self._runner.wait_until_gone()
             self._handle(states.Cleared())
-            await self._cache_files()
+            if self.keep is None:
+                await self._cache_files()
         finally:
             self._stop_transfers()
             work.cancel()
             await asyncio.wait([work])
         self._saving.close()
+        self._find_container()  # It may have been created although that command failed.
+        if isinstance(self._workspace.runtime, ContainerRuntime):
+            await blocking(self._workspace.runtime.close)
         self._workspace.uses.close()
-        self._resources.folders.discard(self._workspace.folder)
+        if self.keep is None:
+            self._workspace.layer_use.close()
+            self._resources.folders.discard(self._workspace.folder)
+        else:
+            self.files_cached.set()
+            keep, self.keep = self.keep, None
+            keep(self._workspace, self._runner.variables)
         if steps.is_slow(self._workspace.launch):
             await blocking(self._release_cache)
         self.removed.set()
@@ -316,7 +357,9 @@ class Attempt:
             await self._store_result()
         # This comes before the ending is reported, since the next attempt or job may start at once.
         # A restarted worker that found an outdated record would store the result again, without them.
-        if self._record_is_saved:
+        # A failed job's files stay in its folder for now, since that may be kept.
+        has_failed = record.ending.outcome in (pb.OUTCOME_FAILED, pb.OUTCOME_TIMED_OUT)
+        if self._record_is_saved and not has_failed:
             await self._cache_files()
         if self._sending is not None:
             # A job that must run again does not wait long for its log.

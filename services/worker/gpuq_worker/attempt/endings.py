@@ -9,10 +9,12 @@ from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.worker_service_pb2 import Ending
+from gpuq_worker.keeper.container import DID_NOT_START
 from gpuq_worker.keeper.run import Exit
 from gpuq_worker.prepare.environments.installer import IndexAwayError
 from gpuq_worker.prepare.restore import RestoreError
 from gpuq_worker.prepare.workspace import Workspace
+from gpuq_worker.runtime.engine import EngineError
 
 NOT_FOUND, NOT_RUNNABLE = 127, 126
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -35,6 +37,8 @@ def of_preparation(error: GpuqError | OSError, worker: str, has_run: bool = Fals
     `has_run` says that the job's environment was built before, so its requirements are valid.
     """
     if isinstance(error, IndexAwayError) and has_run:
+        return lost(f"on {worker}, {error}", node_fault=True, started=False)
+    if isinstance(error, EngineError):
         return lost(f"on {worker}, {error}", node_fault=True, started=False)
     if isinstance(error, OSError) and error.errno in DISK_FULL:
         return lost(f"the disk of {worker} is too full ({error.strerror})", True, started=False)
@@ -136,7 +140,9 @@ def _death(number: int) -> str:
 def _of_failed_start(number: int, program: str, worker: str) -> Ending:
     if number in (*DISK_FULL, *DISK_BROKEN):
         return of_preparation(OSError(number, os.strerror(number)), worker)
-    if number != errno.ENOENT:
+    if number == DID_NOT_START:
+        why = f"its container did not start on {worker}; the log says why. An image must have `sh`"
+    elif number != errno.ENOENT:
         why = f"cannot run {program!r} on {worker}: {os.strerror(number)}"
     elif " " in program:
         why = f"{program!r} was not found on {worker}; no shell is used, so write -- bash -c '...'"

@@ -98,7 +98,7 @@ class Preparation:
         workspace, began = self._workspace, now()
         await self._take(partial(steps.make_folder, workspace))
         download_seconds = await self._take_side_by_side()
-        await self._take_in_turn(steps.last_steps(workspace.launch, self._run_installer))
+        await self._take_in_turn(steps.last_steps(workspace, self._run_installer))
         if self.is_slow:
             log.info(
                 "job %d, attempt %d was prepared in %.2f s; its checkpoint and inputs took %.2f s, "
@@ -135,7 +135,7 @@ class Preparation:
         """Takes the slow steps, and returns how long the downloads took. One failure ends them all."""
         launch, began, ends = self._workspace.launch, now(), [0.0]
         code = steps.code_and_dependencies(launch, self._run_installer)
-        if not (downloads := steps.downloads(launch)):
+        if not (downloads := steps.downloads(self._workspace)):
             await self._take_in_turn(code)
             return 0
         errors: list[Exception] = []

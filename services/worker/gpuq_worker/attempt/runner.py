@@ -1,9 +1,10 @@
 """Runs an attempt's commands one after another, and stops the one that runs when that is due."""
 
 import asyncio
+import errno
 import math
 import signal
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from gpuq_worker.attempt import endings
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.keeper.run import Exit, Order
 from gpuq_worker.prepare.workspace import Workspace
-from gpuq_worker.runtime.process import Command, ProcessRuntime, Runtime
+from gpuq_worker.runtime.process import Command
 
 # With --no-overlap, the keeper kills the job at this share of its --lost-after.
 OVERLAP_MARGIN = 0.85
@@ -65,7 +66,6 @@ class Runner:
             workspace.resources,
             assigned_revision,
         )
-        self._runtime: Runtime = ProcessRuntime()
         self._spawn, self._log_state, self._on_limit = spawn, log_state, on_limit
         self.spec, self.assignment = workspace.spec, Assignment()
         self.stop_outcome = pb.OUTCOME_UNSPECIFIED
@@ -73,6 +73,8 @@ class Runner:
         self._was_silent = False
         self.tree: asyncio.Future[Exit] | None = None
         """The last command, done once all its processes are gone."""
+        self.variables: Mapping[str, str] = {}
+        """The variables of the last command."""
         self._killed = False
         self.limited_since = math.inf
         self._changed = asyncio.Event()
@@ -115,7 +117,12 @@ class Runner:
             await keeper.ready.wait()
             if self.stop_outcome or self._killed:
                 return Exit(asked=True)
-            order = self._runtime.make_order(command, self._base_order(hooks.stop_signal))
+            try:
+                base = self._base_order(hooks.stop_signal)
+                order = self._workspace.runtime.make_order(command, base)
+            except OSError as error:
+                return Exit(errno=error.errno or errno.EIO)
+            self.variables = command.variables
             self.tree = keeper.run(order, hooks.on_start)
             if hooks.limited:
                 self.limited_since = min(self.limited_since, now())

@@ -81,7 +81,8 @@ class _Warming:
         add_fields(job=self.job_id)
         workspace = self._workspace
         try:
-            results = await asyncio.gather(*map(self._take, self._sequences()))
+            sequences = self._sequences() if await self._take([steps.make_folder]) else []
+            results = await asyncio.gather(*map(self._take, sequences))
             if results and all(results):
                 size = format_size(sum(workspace.downloaded))
                 log.info("prepared job %d ahead, and downloaded %s for it", self.job_id, size)
@@ -102,14 +103,11 @@ class _Warming:
             log.info("job %d is too large to fetch ahead (%s)", self.job_id, format_size(size))
             return []
         code: list[Step] = []
-        if steps.has_environment(launch):
-            code = [
-                steps.make_folder,
-                *steps.code_and_dependencies(launch, installer_of(self.runner)),
-            ]
+        if steps.builds_environment(launch):
+            code = steps.code_and_dependencies(launch, installer_of(self.runner))
         elif WORKDIR in launch.inputs:
             code = [partial(steps.fetch_input, name=WORKDIR)]
-        return [code, *in_lanes(steps.downloads(launch))]
+        return [code, *in_lanes(steps.downloads(self._workspace))]
 
     async def _take(self, sequence: list[Step]) -> bool:
         try:

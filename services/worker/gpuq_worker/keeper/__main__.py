@@ -12,9 +12,8 @@ from typing import Any
 
 from gpuq_worker.keeper import tree
 from gpuq_worker.keeper.locks import Locks
-from gpuq_worker.keeper.run import Order, Run
-
-MAX_OPEN_FILES = 1 << 20
+from gpuq_worker.keeper.run import MAX_OPEN_FILES, Order, Run
+from gpuq_worker.keeper.visits import Visit
 
 
 class Keeper:
@@ -61,6 +60,8 @@ class Keeper:
         run.advance()
         if run.exit.started and not was_started:
             self._say({"started": True})
+        while run.visits.ended:
+            self._say({"visit_ended": run.visits.ended.pop()})
         if run.done:
             self._run = None
             self._say({"exit": vars(run.exit)})
@@ -85,6 +86,10 @@ class Keeper:
                 run.stop(grace)
             case {"deadline": deadline}, Run() as run:
                 run.order.deadline = deadline
+            case {"visit": visit}, Run() as run:
+                run.start_visit(Visit(**visit))
+            case {"hang_up": visit_id}, Run() as run:
+                run.hang_up(visit_id)
             case {"intact": _}, run:
                 self._say({"intact": run is not None and run.is_intact()})
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpuq_worker.keeper import tree
+from gpuq_worker.keeper.container import Container
 
 
 class Superseded(Exception):
@@ -45,7 +46,12 @@ class Locks:
         return True
 
     def sign(
-        self, assigned_revision: int, mark: str, folder: str, root: tree.Process | None = None
+        self,
+        assigned_revision: int,
+        mark: str,
+        folder: str,
+        container: dict[str, str],
+        root: tree.Process | None = None,
     ) -> None:
         """Writes into the held locks who holds them, and how to find the job's processes."""
         holder = {
@@ -54,6 +60,7 @@ class Locks:
             "rank": assigned_revision,
             "mark": mark,
             "folder": folder,
+            "container": container,
         }
         text = json.dumps({**holder, "root": root and [root.pid, root.born]}).encode()
         for descriptor in self._held.values():
@@ -112,6 +119,8 @@ class Locks:
             tree.kill_until_gone(
                 lambda p: (marked and p.session == session) or tree.has_mark(p.pid, holder["mark"])
             )
+        if holder.get("container"):
+            Container(**holder["container"]).remove()
         if name.startswith("job-") and "folder" in holder:
             self.discard(holder["folder"])
 

@@ -11,13 +11,18 @@ from dataclasses import dataclass, field
 
 from gpuq_worker.keeper import tree
 from gpuq_worker.keeper.clock import now
+from gpuq_worker.keeper.container import DID_NOT_START, Container
 from gpuq_worker.keeper.locks import Locks, Superseded
 from gpuq_worker.keeper.spool import Spool
+from gpuq_worker.keeper.visits import CANNOT_RUN, Visit, Visits
 
 POLL_SECONDS = 0.02
+CONTAINER_POLL_SECONDS = 0.1
 # Processes that outlive the main one get this long to exit, as a `tee` does, before SIGTERM.
 LINGER_SECONDS = 0.2
 LEFTOVER_GRACE = 5.0
+MAX_OPEN_FILES = 1 << 20
+NOBODY = -1
 _CLOCK_REALTIME_COARSE = 5
 
 
@@ -43,6 +48,8 @@ class Order:
     stop_signal: int = signal.SIGTERM
     deadline: float = math.inf
     log_reserve: str = ""
+    container: dict[str, str] = field(default_factory=dict)
+    """The fields of the Container that `command` starts, if it starts one."""
 
 
 @dataclass
@@ -86,12 +93,18 @@ class Run:
     _term_at: float = math.inf
     _kill_at: float = math.inf
     _termination: tree.Termination = field(default_factory=tree.Termination)
+    visits: Visits = field(default_factory=Visits)
+
+    def __post_init__(self) -> None:
+        self._container = Container(**self.order.container) if self.order.container else None
 
     @property
     def timeout(self) -> float | None:
         """How long the keeper may sleep. No signal tells of a grandchild's end, so that is polled."""
         if self._main is None or self._kill_at < math.inf:
             return POLL_SECONDS
+        if self._container is not None:
+            return CONTAINER_POLL_SECONDS
         return None if self.order.deadline == math.inf else min(self.order.deadline - now(), 1)
 
     def stop(self, grace: float) -> None:
@@ -105,8 +118,17 @@ class Run:
         A dying process closes its half-written files, which then look finished.
         """
         self._reap()
-        dying = any(process.exiting for process in tree.descendants(os.getpid()))
+        dying = any(process.exiting for process in self._processes())
         return self._main is not None and self._kill_at == math.inf and not dying
+
+    def start_visit(self, visit: Visit) -> None:
+        if self._main is None or self.exit.at:
+            self.visits.ended.append((visit.id, CANNOT_RUN))
+        else:
+            self.visits.start(visit, self.order.folder, {tree.MARK: self._mark})
+
+    def hang_up(self, visit_id: str) -> None:
+        self.visits.hang_up(visit_id, self._root())
 
     def check_eviction(self) -> None:
         if self.locks.is_evicted(self._mark):
@@ -135,27 +157,43 @@ class Run:
             self._finish()
         elif now() >= self._kill_at:
             self.exit.killed = True
+            if self._container is not None:
+                self._container.kill()
             tree.send(tree.descendants(os.getpid()), signal.SIGKILL)
-        elif now() >= self._term_at:
-            self._terminate()
+        else:
+            if self.exit.at:
+                self.visits.kill()
+            if now() >= self._term_at and self._root() != NOBODY:
+                self._terminate()
+
+    def _root(self) -> int:
+        """The process that all of the job's processes descend from."""
+        if self._container is None:
+            return os.getpid()
+        first = self._container.first_process()
+        return first.pid if first else NOBODY
+
+    def _processes(self) -> list[tree.Process]:
+        """The job's own processes."""
+        visiting = {process.pid for process in self.visits.processes()}
+        return [each for each in tree.descendants(self._root()) if each.pid not in visiting]
 
     def _terminate(self) -> None:
         stopped: list[int] = []
         if self.exit.asked and not self.exit.told_at:
             # With the tree stopped across a tick of the clock that stamps files, a file's time
             # tells for certain whether it was written before the signal or by a handler.
-            while moving := [p for p in tree.descendants(os.getpid()) if p.pid not in stopped]:
+            while moving := [p for p in self._processes() if p.pid not in stopped]:
                 tree.stop(moving)
                 stopped += [process.pid for process in moving]
             time.sleep(2 * time.clock_getres(_CLOCK_REALTIME_COARSE))
             self.exit.told_at = time.clock_gettime(_CLOCK_REALTIME_COARSE)
         # Processes left over by a job that ended by itself have nothing to save, so they get
         # SIGTERM.
-        self._termination.advance(
-            os.getpid(), self.order.stop_signal if self.exit.asked else signal.SIGTERM
-        )
+        number = self.order.stop_signal if self.exit.asked else signal.SIGTERM
+        self._termination.advance(self._root(), self._processes(), number)
         if stopped:
-            tree.send(tree.descendants(os.getpid()), signal.SIGCONT)
+            tree.send(self._processes(), signal.SIGCONT)
         self.exit.handled = self._termination.handled
         self.exit.cut_off = sorted(self._termination.cut_off)[:2000]
 
@@ -180,7 +218,7 @@ class Run:
 
     def _start(self) -> None:
         order = self.order
-        self.locks.sign(order.rank, self._mark, order.folder)
+        self.locks.sign(order.rank, self._mark, order.folder, order.container)
         self._spool = Spool(order.log, order.secrets, reserve=order.log_reserve)
         self.locks.discard(order.folder)
         os.rename(order.prepared, order.folder)
@@ -200,10 +238,13 @@ class Run:
             os.close(write_end)
         self.exit.started = True
         with suppress(OSError):  # On a full disk, the processes can still be found by their mark.
-            self.locks.sign(order.rank, self._mark, order.folder, tree.look_up(self._main.pid))
+            main = tree.look_up(self._main.pid)
+            self.locks.sign(order.rank, self._mark, order.folder, order.container, main)
 
     def _reap(self) -> bool:
         """Whether any descendant is left."""
+        if self._container is not None and (status := self._container.status()) is not None:
+            self._note_end(status)
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -211,14 +252,42 @@ class Run:
                 return False
             if not pid:
                 return True
-            if self._main is not None and pid == self._main.pid and not self.exit.at:
-                self.exit.status = self._main.returncode = os.waitstatus_to_exitcode(status)
-                self.exit.at = time.time()
-                if self._kill_at == math.inf:
-                    self._term_at = now() + LINGER_SECONDS
-                    self._kill_at = self._term_at + min(self.order.grace, LEFTOVER_GRACE)
+            status = os.waitstatus_to_exitcode(status)
+            if self._main is not None and pid == self._main.pid and self._main.returncode is None:
+                self._main.returncode = status
+                self._note_main_exit(status)
+            else:
+                self.visits.note_exit(pid, status)
+
+    def _note_main_exit(self, status: int) -> None:
+        """With a container, the main process is only the runtime's client."""
+        if (container := self._container) is None:
+            self._note_end(status)
+        elif (own_status := container.status()) is not None:
+            self._note_end(own_status)
+        else:
+            if self.exit.killed:
+                status = -signal.SIGKILL
+            elif container.has_started() or status < 0:
+                self._kill_for("its container, or the podman or docker client, was killed")
+            else:
+                self.exit.errno = DID_NOT_START
+            self._note_end(status)
+
+    def _note_end(self, status: int) -> None:
+        if self.exit.at:
+            return
+        self.exit.status, self.exit.at = status, time.time()
+        if self._kill_at == math.inf:
+            self._term_at = now() + LINGER_SECONDS
+            self._kill_at = self._term_at + min(self.order.grace, LEFTOVER_GRACE)
 
     def _finish(self) -> None:
+        # A container outlives its client, so one that has not ended by itself is removed by name.
+        if self._container is not None and self._main is not None:
+            is_cut_off = self._main.returncode != self._container.status()
+            if is_cut_off or self.exit.killed:
+                self._container.remove()
         number = self.order.stop_signal
         if self._termination.is_blind and self.exit.status in (-number, 128 + number):
             self.exit.handled = False

@@ -66,10 +66,10 @@ def _by_parent(processes: Iterable[Process]) -> dict[int, list[Process]]:
 
 
 def descendants(pid: int) -> list[Process]:
-    return _with_descendants(lambda process: process.parent == pid)
+    return with_descendants(lambda process: process.parent == pid)
 
 
-def _with_descendants(is_root: Callable[[Process], bool]) -> list[Process]:
+def with_descendants(is_root: Callable[[Process], bool]) -> list[Process]:
     processes = everyone()
     children, found = _by_parent(processes), list(filter(is_root, processes))
     for process in found:
@@ -112,12 +112,14 @@ class Termination:
         self._told: set[tuple[int, int]] = set()
         self._savers: set[int] = set()
 
-    def advance(self, root: int, number: int) -> None:
-        """Signals the processes whose turn has come. Call it again whenever one may have exited."""
-        processes, first = everyone(), not self._told
+    def advance(self, root: int, processes: list[Process], number: int) -> None:
+        """Signals those of the root's descendants whose turn has come.
+
+        Call it again whenever one may have exited.
+        """
+        first, keeper = not self._told, look_up(os.getpid())
         children, due = _by_parent(processes), []
-        # The root is a keeper, which always has handlers.
-        self.is_blind = not any(process.caught for process in processes if process.pid == root)
+        self.is_blind = not (keeper and keeper.caught)  # A keeper always has handlers.
         self._savers &= {process.pid for process in processes if not process.zombie}
         front = [(process, first) for process in children.get(root, ())]
         for process, only_shells_above in front:
@@ -176,7 +178,7 @@ def kill_until_gone(is_root: Callable[[Process], bool]) -> None:
     """Kills the processes that match, with their descendants, and those born meanwhile."""
     doomed: set[tuple[int, int]] = set()
     while True:
-        found = _with_descendants(lambda p: (p.pid, p.born) in doomed or is_root(p))
+        found = with_descendants(lambda p: (p.pid, p.born) in doomed or is_root(p))
         if not (alive := [process for process in found if not process.zombie]):
             return
         doomed.update((process.pid, process.born) for process in alive)
@@ -185,11 +187,17 @@ def kill_until_gone(is_root: Callable[[Process], bool]) -> None:
 
 
 def has_mark(pid: int, mark: str) -> bool:
-    try:
-        with open(f"/proc/{pid}/environ", "rb") as file:
-            return f"{MARK}={mark}".encode() in file.read().split(b"\0")
-    except OSError:
-        return False
+    return variable(pid, MARK) == mark
+
+
+def variable(pid: int, name: str) -> str | None:
+    """The value of a variable that the process was started with."""
+    prefix = f"{name}=".encode()
+    with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+        for entry in file.read().split(b"\0"):
+            if entry.startswith(prefix):
+                return os.fsdecode(entry.removeprefix(prefix))
+    return None
 
 
 def _is_shell(pid: int) -> bool:

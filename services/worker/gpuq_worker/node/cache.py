@@ -147,7 +147,7 @@ class Cache:
     def recount(self, entry: Path) -> None:
         """Records an entry's size after its files have changed."""
         with suppress(OSError):
-            (entry / "size").write_text(str(_disk_use(entry)))
+            (entry / "size").write_text(str(disk_use(entry)))
 
     def seal_saved(self, entry: Path) -> None:
         """Marks an entry of saved files as complete, so that its digest is reported."""
@@ -159,6 +159,7 @@ class Cache:
         """Evicts the least recently used of these entries until so many bytes of the disk are free."""
         if self._node.disk_free() < free:
             self._node.empty_trash()
+            self._node.delete_kept_folders(free)
             for entry in reversed(self.entries(pattern)):
                 if self._node.disk_free() < free:
                     self._evict(entry)
@@ -170,6 +171,7 @@ class Cache:
         """
         if cached or self._node.disk_free() < size + DISK_RESERVE:
             self._node.empty_trash()
+            self._node.delete_kept_folders(size + DISK_RESERVE)
             self.trim(size, cached)
         if (free := self._node.disk_free()) < size + DISK_RESERVE:
             raise OSError(
@@ -303,7 +305,7 @@ def _has_stalled(lock_file: Path, not_before: float) -> bool:
         return False
 
 
-def _disk_use(folder: Path) -> int:
+def disk_use(folder: Path) -> int:
     """The size of a folder, less the files that another installer deletes meanwhile."""
     total = 0
     for parent, _, names in os.walk(folder):

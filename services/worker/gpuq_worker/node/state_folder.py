@@ -1,6 +1,7 @@
 """The state folder, which a node's workers share."""
 
 import fcntl
+import glob
 import os
 import secrets
 import shutil
@@ -17,6 +18,8 @@ from gpuq_sdk.units import MIB
 FORMAT = "1"
 DISK_RESERVE = 16 * MIB
 """With less than this free, the disk counts as full."""
+KEPT = "kept"
+"""The file that marks a failed attempt's folder as kept."""
 
 
 class Node:
@@ -84,6 +87,17 @@ class Node:
             # Another worker may be deleting it too; the next round retries.
             with suppress(OSError):
                 remove_tree(path)
+
+    def delete_kept_folders(self, free: int) -> None:
+        """Deletes the files that any worker keeps of failed jobs, until so many bytes are free."""
+        markers = glob.glob(f"workers/*/attempts/*/{KEPT}", root_dir=self.root)
+        for marker in (self.root / name for name in markers):
+            if self.disk_free() < free:
+                with suppress(
+                    OSError
+                ):  # Its worker notices that the marker has gone, and does the rest.
+                    marker.unlink()
+                    remove_tree(marker.with_name("work"))
 
     def _create_once(self, name: str, proposal: str) -> str:
         """Returns a file's content. If the file is missing, the first worker's `proposal`

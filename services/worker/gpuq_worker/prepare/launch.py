@@ -5,10 +5,13 @@ import os
 import shlex
 
 from gpuq_sdk.contract import CHECKPOINT_PLACEHOLDER
+from gpuq_sdk.v1.fleet_pb2 import Gpu
 from gpuq_sdk.v1.job_pb2 import Script
 from gpuq_worker.node.gpu import cuda_name
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.runtime.process import Command
+
+BASH_OR_SH = 'exec "$(command -v bash || echo sh)" "$@"'
 
 
 def job_command(workspace: Workspace) -> Command:
@@ -19,7 +22,8 @@ def job_command(workspace: Workspace) -> Command:
 
 def setup_command(workspace: Workspace) -> Command:
     # With -e, the first failing line ends the setup, so a later success cannot hide the failure.
-    return Command(["bash", "-e", "-c", workspace.spec.setup], variables(workspace))
+    shell = ["sh", "-c", BASH_OR_SH, "sh"] if workspace.spec.image else ["bash"]
+    return Command([*shell, "-e", "-c", workspace.spec.setup], variables(workspace))
 
 
 def resume_arguments(workspace: Workspace) -> list[str]:
@@ -72,7 +76,7 @@ def variables(workspace: Workspace) -> dict[str, str]:
     if checkpoint := _checkpoint_path(workspace):
         defaults["GPUQ_CHECKPOINT"] = checkpoint
     env = {
-        **workspace.resources.job_env,
+        **workspace.inherited,
         **defaults,
         **environment.variables,
         **spec.env,
@@ -86,7 +90,7 @@ def variables(workspace: Workspace) -> dict[str, str]:
     for name, value in launch.params.items():
         env[f"GPUQ_PARAM_{name.upper()}"] = value
     return env | {
-        "CUDA_VISIBLE_DEVICES": ",".join(map(cuda_name, launch.gpus)),
+        "CUDA_VISIBLE_DEVICES": ",".join(_cuda_names(workspace)),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "GPUQ_JOB_ID": str(workspace.fence.job_id),
         "GPUQ_ATTEMPT": str(workspace.fence.generation),
@@ -96,6 +100,14 @@ def variables(workspace: Workspace) -> dict[str, str]:
         "GPUQ_RESUMED": "1" if workspace.restored and workspace.restored.paths else "0",
         "GPUQ_SAVE_LOCK": str(workspace.save_lock),
     }
+
+
+def _cuda_names(workspace: Workspace) -> list[str]:
+    gpus = workspace.launch.gpus
+    if not workspace.needs_container:
+        return [cuda_name(gpu) for gpu in gpus]
+    # A container has only the job's GPUs, so they are numbered from 0.
+    return [cuda_name(Gpu(index=index, uuid=gpu.uuid)) for index, gpu in enumerate(gpus)]
 
 
 def _checkpoint_path(workspace: Workspace) -> str:

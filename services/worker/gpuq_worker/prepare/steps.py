@@ -13,9 +13,10 @@ from pathlib import Path
 from gpuq_sdk.contract import WORKDIR
 from gpuq_sdk.errors import DamagedError
 from gpuq_sdk.files import remove_tree
+from gpuq_sdk.project.formats import Format, format_of
 from gpuq_sdk.v1.worker_service_pb2 import Launch
-from gpuq_worker.prepare import inputs, restore
-from gpuq_worker.prepare.environments import project
+from gpuq_worker.prepare import image, inputs, restore
+from gpuq_worker.prepare.environments import in_image, project
 from gpuq_worker.prepare.workspace import RunCommand, Workspace
 
 Step = Callable[[Workspace], object]
@@ -23,8 +24,13 @@ Step = Callable[[Workspace], object]
 
 def is_slow(launch: Launch) -> bool:
     """Whether a step may wait for the network or the disk, so that the steps must run in threads."""
+    spec = launch.spec
     return bool(
-        launch.checkpoints or launch.inputs or has_environment(launch) or launch.spec.disk_bytes
+        launch.checkpoints
+        or launch.inputs
+        or has_environment(launch)
+        or spec.disk_bytes
+        or spec.image
     )
 
 
@@ -32,9 +38,18 @@ def has_environment(launch: Launch) -> bool:
     return bool(launch.spec.requirements or launch.spec.requirements_file)
 
 
-def downloads(launch: Launch) -> list[Step]:
-    """The steps that fetch the checkpoint and the inputs. They leave the job's folder alone."""
-    found: list[Step] = [restore.fetch_checkpoint] if launch.checkpoints else []
+def builds_environment(launch: Launch) -> bool:
+    """Whether the requirements get an environment of their own, and do not go into an image's Python."""
+    file = launch.spec.requirements_file
+    is_conda = bool(file) and format_of(file) is Format.CONDA
+    return has_environment(launch) and (is_conda or not launch.spec.image)
+
+
+def downloads(workspace: Workspace) -> list[Step]:
+    """The steps that fetch the image, the checkpoint and the inputs. They leave the job's folder alone."""
+    launch = workspace.launch
+    found: list[Step] = [image.pull] if workspace.needs_container else []
+    found += [restore.fetch_checkpoint] if launch.checkpoints else []
     names = (name for name, snapshot in launch.inputs.items() if snapshot.id and name != WORKDIR)
     return found + [partial(fetch_input, name=name) for name in names]
 
@@ -44,17 +59,23 @@ def code_and_dependencies(launch: Launch, run: RunCommand) -> list[Step]:
     needed: list[tuple[Step, bool]] = [
         (_copy_workdir, WORKDIR in launch.inputs),
         (_write_script, launch.spec.HasField("script")),
-        (partial(_build_base, run=run), has_environment(launch)),
+        (partial(_build_base, run=run), builds_environment(launch)),
     ]
     return [step for step, is_needed in needed if is_needed]
 
 
-def last_steps(launch: Launch, run: RunCommand) -> list[Step]:
+def last_steps(workspace: Workspace, run: RunCommand) -> list[Step]:
+    launch, in_container = workspace.launch, workspace.needs_container
+    is_built = builds_environment(launch)
+    adds_to_image = has_environment(launch) and not is_built
     needed: list[tuple[Step, bool]] = [
         (restore.restore_checkpoint, bool(launch.checkpoints)),
         (_link_inputs, bool(launch.inputs)),
-        (partial(project.install, run=run), has_environment(launch)),
-        (_use_nodes_python, not has_environment(launch)),
+        (partial(project.install, run=run), is_built),
+        (_use_nodes_python, not (is_built or in_container)),
+        (partial(in_image.export_lock, run=run), adds_to_image),
+        (partial(image.create_container, gpus=launch.gpus), in_container),
+        (partial(in_image.install, run=run), adds_to_image),
         (_free_disk, bool(launch.spec.disk_bytes)),
     ]
     return [step for step, is_needed in needed if is_needed]
@@ -115,7 +136,7 @@ def _link_inputs(workspace: Workspace) -> None:
 
 
 def _use_nodes_python(workspace: Workspace) -> None:
-    workspace.environment = workspace.resources.python.lend(workspace.uses)
+    workspace.environment = workspace.resources.python.lend(workspace.layer_use)
 
 
 def _free_disk(workspace: Workspace) -> None:

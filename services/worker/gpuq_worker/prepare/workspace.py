@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuq_sdk.contract import AHEAD
+from gpuq_sdk.images import full_name
 from gpuq_sdk.project.requirements.model import Requirements
 from gpuq_sdk.snapshot.remote import Remote, StoppedError
 from gpuq_sdk.snapshot.restore import Restore
@@ -20,7 +21,7 @@ from gpuq_worker.checkpoint.saves import Save
 from gpuq_worker.keeper.spool import Spool
 from gpuq_worker.node.python.layer import Environment
 from gpuq_worker.resources import Resources
-from gpuq_worker.runtime.process import Command
+from gpuq_worker.runtime.process import Command, ProcessRuntime, Runtime
 
 RunCommand = Callable[[Command, Callable[[], None]], bool]
 """Runs a command in the job's folder under the keeper, and says whether it succeeded. It calls the
@@ -90,6 +91,16 @@ class Workspace:
         self.base: Base | None = None
         self.uses = ExitStack()
         """Keeps the job's inputs and environment in the cache."""
+        self.layer_use = ExitStack()
+        """Keeps the job's layer over the node's Python from the next job."""
+        self.needs_container = (
+            bool(self.spec.image) and full_name(self.spec.image) != resources.image
+        )
+        self.image: tuple[str, dict[str, str]] | None = None
+        """The id and the variables of the container's image."""
+        self.runtime: Runtime = ProcessRuntime()
+        self.inherited = resources.job_env
+        """The variables that the job gets from the node, or from its container."""
         self.restored: Restored | None = None
         self.environment = Environment()
         self.versions = ""

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import signal
 import socket
 import subprocess
 from collections import deque
@@ -16,8 +17,12 @@ from typing import Any
 from gpuq_host import in_place
 from gpuq_worker.keeper import tree
 from gpuq_worker.keeper.run import Exit, Order
+from gpuq_worker.keeper.visits import Visit
 
 log = logging.getLogger(__name__)
+
+_keepers: set[int] = set()
+"""The ids of this process's keepers. It has one more for each kept folder that is being visited."""
 
 
 class _Link(asyncio.Protocol):
@@ -52,10 +57,14 @@ class KeeperClient:
         self._questions: deque[asyncio.Future[bool]] = deque()
         self._inherited: int | None = None
         """The socket of a keeper from before an upgrade. It is replaced once its job has ended."""
+        self.hosts_visits = True
+        self._visits: dict[str, asyncio.Future[int]] = {}
 
-    def inherit(self, pid: int, descriptor: int, has_job: bool) -> None:
+    def inherit(self, pid: int, descriptor: int, has_job: bool, hosts_visits: bool) -> None:
         """Takes over the keeper of the release before this one. Call it before keep_alive()."""
         self.pid, self._inherited = pid, descriptor
+        self.hosts_visits = hosts_visits
+        _keepers.add(pid)
         if has_job:
             self.exit = asyncio.get_running_loop().create_future()
 
@@ -73,18 +82,28 @@ class KeeperClient:
         tree.become_subreaper()
         if self._inherited is not None:
             await self._converse(socket.socket(fileno=self._inherited))
-            self._inherited = None
+            self._inherited, self.hosts_visits = None, True
             await self._clear_up(partial(os.waitpid, self.pid, 0))
         while True:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                command = [*in_place.PYTHON, "-m", "gpuq_worker.keeper", *self._folders]
-                process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
-            self.pid = process.pid
-            await self._converse(ours)
-            log.error("the keeper died; ending its job and starting another keeper")
-            await self._clear_up(process.wait)
+            await self.serve()
+            log.error("the keeper died; its job has been ended, and another keeper is started")
             await asyncio.sleep(0.1)
+
+    async def serve(self) -> None:
+        """Runs one keeper, until it has died or close() has been called."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [*in_place.PYTHON, "-m", "gpuq_worker.keeper", *self._folders]
+            process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+        self.pid = process.pid
+        _keepers.add(process.pid)
+        await self._converse(ours)
+        await self._clear_up(process.wait)
+
+    def close(self) -> None:
+        """Makes the keeper kill its command and exit."""
+        if self._writer is not None:
+            self._writer.close()
 
     async def _converse(self, ours: socket.socket) -> None:
         connect = asyncio.get_running_loop().create_unix_connection
@@ -108,6 +127,7 @@ class KeeperClient:
 
     async def _clear_up(self, reap: Callable[[], object]) -> None:
         await asyncio.to_thread(_end_orphans, reap)
+        _keepers.discard(self.pid)
         self._hear({"exit": vars(Exit(started=True, killed=True, cause="its keeper died"))})
         while self._questions:
             self._hear({"intact": False})
@@ -126,6 +146,23 @@ class KeeperClient:
 
     def set_deadline(self, deadline: float) -> None:
         self._say({"deadline": deadline})
+
+    def start_visit(self, visit: Visit) -> asyncio.Future[int]:
+        """Starts a command beside the one that runs. The future gets its exit code, or minus its signal."""
+        ended = self._visits[visit.id] = asyncio.get_running_loop().create_future()
+        if self.exit is None or self.exit.done():
+            self._end_visit(visit.id, -signal.SIGKILL)
+        else:
+            self._say({"visit": vars(visit)})
+        return ended
+
+    def hang_up(self, visit_id: str) -> None:
+        if visit_id in self._visits:
+            self._say({"hang_up": visit_id})
+
+    def _end_visit(self, visit_id: str, status: int) -> None:
+        if (ended := self._visits.pop(visit_id, None)) and not ended.done():
+            ended.set_result(status)
 
     async def is_intact(self) -> bool:
         if self._writer is None or self._writer.is_closing():
@@ -146,7 +183,11 @@ class KeeperClient:
                 self._on_start()
             case {"exit": fields} if self.exit is not None and not self.exit.done():
                 self.exit.set_result(Exit(**fields))
+                for visit_id in list(self._visits):
+                    self._end_visit(visit_id, -signal.SIGKILL)
                 self._retire_if_idle()
+            case {"visit_ended": [visit_id, status]}:
+                self._end_visit(visit_id, status)
             case {"intact": intact}:
                 if not (answer := self._questions.popleft()).done():
                     answer.set_result(intact)
@@ -155,13 +196,13 @@ class KeeperClient:
 def _end_orphans(reap_keeper: Callable[[], object]) -> None:
     """Kills a dead keeper's descendants, which this process has adopted as a subreaper.
 
-    They differ from the agent's other children in being outside its session.
+    They differ from the agent's other children in being outside its session, and no keepers.
     """
     reap_keeper()
     me, session = os.getpid(), os.getsid(0)
 
     def is_orphan(process: tree.Process) -> bool:
-        return process.parent == me and process.session != session
+        return process.parent == me and process.session != session and process.pid not in _keepers
 
     tree.kill_until_gone(is_orphan)
     for process in filter(is_orphan, tree.everyone()):

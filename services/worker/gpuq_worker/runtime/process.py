@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from gpuq_worker.keeper.run import Order
+from gpuq_worker.keeper.visits import Visit
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,27 @@ class Runtime(Protocol):
     def make_order(self, command: Command, base: Order) -> Order:
         """Returns `base`, which has the attempt's folder, log and locks, with the command filled in."""
 
+    def make_visit(self, command: Command, base: Visit) -> Visit:
+        """The same for a user's command that is to run beside the job."""
+
+    def root(self) -> str | None:
+        """What to put before the job's absolute paths to reach them, or None if that is not known yet."""
+
+    def close(self) -> None:
+        """Removes what the commands have left outside the attempt's folder. It may block."""
+
 
 class ProcessRuntime:
     """Runs commands as plain processes of the node, under the worker's own user."""
 
     def make_order(self, command: Command, base: Order) -> Order:
         return replace(base, command=list(command.arguments), env=dict(command.variables))
+
+    def make_visit(self, command: Command, base: Visit) -> Visit:
+        return replace(base, command=list(command.arguments), env=dict(command.variables))
+
+    def root(self) -> str | None:
+        return ""
+
+    def close(self) -> None:
+        """The keeper has ended every process, and nothing else is left."""

@@ -28,14 +28,16 @@ ALLOWED = {
         PEOPLE,
     ),
     **dict.fromkeys(["CancelJob", "CancelJobs", "RetryJobs", "UpdateJobs", "RemoveJobs"], PEOPLE),
-    **dict.fromkeys(["SendInput", "ReceiveOutput", "Diagnose", "CreateSignIn"], PEOPLE),
+    **dict.fromkeys(
+        ["SendInput", "ReceiveOutput", "Diagnose", "CreateSignIn", "OpenTunnel"], PEOPLE
+    ),
     **{name: {"admin"} for name in ["SetDrain", "ForgetWorkers", "EditClass"]},
     **{
         name: {"admin"}
         for name in ["CreateToken", "ListTokens", "RevokeToken", "Backup", "Restore", "AdoptStore"]
     },
     **{name: {"admin", "worker"} for name in ["ListReviews", "ReviewJob"]},
-    **{name: {"worker"} for name in ["Connect", "AppendLog", "ReadRelease"]},
+    **{name: {"worker"} for name in ["Connect", "AppendLog", "ReadRelease", "AnswerTunnel"]},
     **dict.fromkeys(["ListNodes", "ListPools"], PEOPLE),
     **{name: {"admin"} for name in ["UpgradeWorkers", "RemoveNode", "ReleaseMachines"]},
     **{name: {"admin"} for name in ["AddPool", "ListOffers", "RemovePool"]},

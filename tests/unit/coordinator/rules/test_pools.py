@@ -14,7 +14,7 @@ from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.views import pools as views
 from gpuq_sdk.units import GIB
 from gpuq_sdk.v1.fleet_service_pb2 import SetDrainRequest
-from gpuq_sdk.v1.job_pb2 import OUTCOME_INTERRUPTED
+from gpuq_sdk.v1.job_pb2 import OUTCOME_FAILED, OUTCOME_INTERRUPTED
 from gpuq_sdk.v1.pool_pb2 import Offer, PoolSpec
 from tests.unit.coordinator.rules.world import World, info
 
@@ -195,3 +195,29 @@ def test_a_node_that_stays_lost_departs_but_one_with_a_pinned_job_does_not():
     world.restart()
     world.join("gone")
     assert world.state.workers["gone"].drained
+
+
+@pytest.mark.parametrize(("options", "is_kept"), [({}, False), ({"keep_failed": "10m"}, True)])
+def test_a_machine_stays_for_a_failed_jobs_folder_only_if_the_user_asked(options, is_kept):
+    world = Renting(idle_seconds=20)
+    job = world.submit(**options)
+    world.step()
+    world.end(job, OUTCOME_FAILED)
+    assert world.job(job).kept_until
+    for _ in range(3):
+        world.step(60)
+    assert bool(world.machines) == is_kept
+    for _ in range(4):
+        world.step(200)
+    assert not (world.machines or world.job(job).kept_until)
+
+
+@pytest.mark.parametrize(
+    ("provider", "image", "rents"),
+    [("vast", "python:3.12", True), ("vast", "python:3.13", False), ("ec2", "python:3.13", True)],
+)
+def test_a_machine_that_is_a_container_is_rented_only_for_its_own_image(provider, image, rents):
+    world = Renting(provider=provider, image="docker.io/library/python:3.12")
+    world.submit(image=image)
+    world.step(join=False)
+    assert bool(world.rented) == rents

@@ -1,7 +1,7 @@
 """Queues failed or cancelled jobs again, together with the jobs that failed because of them."""
 
 from gpuq_coordinator.rules.events import replies
-from gpuq_coordinator.rules.lifecycle import checkpoints, dependencies, jobs
+from gpuq_coordinator.rules.lifecycle import checkpoints, dependencies, jobs, kept
 from gpuq_coordinator.rules.model import snapshots, specs
 from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State
@@ -131,6 +131,7 @@ def _reset(state: State, job: JobRecord, fresh: bool) -> None:
     job.state, job.reason, job.message = pb.JOB_STATE_QUEUED, pb.REASON_UNSPECIFIED, ""
     job.finished_at = job.not_before = 0
     job.failures = job.losses = 0
+    kept.end(state, job)
     del job.dependants_failed[:], job.rejected_by[:]
     if fresh and job.attempts:
         del job.checkpoints[:]

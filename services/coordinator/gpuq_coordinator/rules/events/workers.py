@@ -7,6 +7,7 @@ from gpuq_coordinator.rules.lifecycle import (
     checkpoints,
     fencing,
     jobs,
+    kept,
     liveness,
     rentals,
 )
@@ -46,8 +47,9 @@ def on_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
     """A worker has connected. Raises NameInUse if its name may belong to another live process."""
     _check_hello(state, now, token, message)
     if message.cluster_id != state.cluster.id:
-        del message.report.attempts[:]
-    state.recall(Table.JOBS, (held.fence.job_id for held in message.report.attempts))
+        del message.report.attempts[:], message.report.kept[:]
+    fences = (*message.report.kept, *(held.fence for held in message.report.attempts))
+    state.recall(Table.JOBS, (fence.job_id for fence in fences))
 
     record = WorkerRecord(
         info=message.info, token=token, process_id=message.process_id, node_id=message.node_id
@@ -77,6 +79,7 @@ def on_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
     for held in message.report.attempts:
         _take_back(state, now, worker, held)
     worker.reopenable_jobs.clear()
+    kept.on_return(state, now, worker, message.report)
     # These jobs stay here after all, so they no longer hold up the workers they were moved to.
     for job_id in state.runs.moved & worker.holding.keys():
         state.queue.wake_pinned(state.jobs[job_id].target)
@@ -108,6 +111,7 @@ def on_report(state: State, now: float, name: str, process_id: str, message: wir
     worker.sequence = message.sequence
     worker.reported = {(held.fence.job_id, held.fence.generation) for held in message.attempts}
     _note_upgrade(worker, message)
+    kept.forget_deleted(state, worker, message)
     state.workers.set_cached(worker, frozenset(message.cached[:MAX_CACHED]))
     closed = [held for held in message.attempts if not fencing.is_open(state, held.fence, name)]
     state.workers.set_condition(

@@ -1,6 +1,6 @@
 """An attempt, from its assignment to its close."""
 
-from gpuq_coordinator.rules.lifecycle import budgets, checkpoints, jobs, quarantine, queue
+from gpuq_coordinator.rules.lifecycle import budgets, checkpoints, jobs, kept, quarantine, queue
 from gpuq_coordinator.rules.model import requirements, snapshots
 from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.records import Table, set_time
@@ -156,6 +156,8 @@ def close(state: State, now: float, job: JobRecord, ending: wire.Ending) -> None
         jobs.finish(state, now, job, pb.JOB_STATE_CANCELLED, message=why_stopped)
     elif failure := budgets.spend(now, job, state.spec(job), ending):
         jobs.finish(state, now, job, pb.JOB_STATE_FAILED, failure.reason, failure.message)
+        if ending.outcome in (pb.OUTCOME_FAILED, pb.OUTCOME_TIMED_OUT):
+            kept.begin(state, now, job, worker)
     else:
         job.state = pb.JOB_STATE_QUEUED
         state.measure(Measure.REQUEUE, label=_OUTCOME_NAMES[ending.outcome])

@@ -37,6 +37,7 @@ def remove_workers(state: State, now: float, workers: list[Worker], why: str) ->
         liveness.evict(state, now, worker, why)
     for worker in workers:
         state.workers.remove(worker)
+        state.kept.pop(worker.name, None)
         state.touch(Table.WORKERS, worker.name)
         for name in (worker.name, worker.node):
             if name in state.targets and not state.workers.of_target(name):

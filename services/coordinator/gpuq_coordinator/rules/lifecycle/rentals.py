@@ -8,7 +8,7 @@ destroys a RELEASING machine, does no harm.
 
 import math
 
-from gpuq_coordinator.rules.lifecycle import nodes
+from gpuq_coordinator.rules.lifecycle import kept, nodes
 from gpuq_coordinator.rules.model import pool_specs
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.market import Step, host_of
@@ -162,7 +162,7 @@ def _review_use(state: State, now: float, pool: PoolRecord, rental: RentalRecord
     # After a fail-over, a machine is not blamed for the time in which no coordinator answered.
     awaited_since = max(rental.created_at, market.known_since)
     idle_for = now - market.needed_at.get(rental.node, awaited_since)
-    if not nodes.is_empty(state, rental.node):
+    if not nodes.is_empty(state, rental.node) or kept.keeps_node(state, now, rental.node):
         market.needed_at[rental.node] = now
     elif rental.state == STARTING and now - awaited_since >= spec.join_timeout_seconds:
         limit = format_duration(spec.join_timeout_seconds)

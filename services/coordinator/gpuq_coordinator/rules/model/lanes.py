@@ -31,6 +31,9 @@ class WorkerShape(NamedTuple):
     allowed_users: tuple[str, ...]
     is_mig: bool = False
     """Whether the GPU is a MIG slice. CUDA cannot use two slices in one job."""
+    runs_containers: bool = False
+    image: str = ""
+    """The full name of the image that the node itself runs in."""
 
 
 class Needs(NamedTuple):
@@ -46,6 +49,7 @@ class Needs(NamedTuple):
     priority: int
     rejected_by: tuple[str, ...]
     features: frozenset[str] = frozenset()
+    image: str = ""
 
     def met_by(self, shape: WorkerShape) -> bool:
         return (
@@ -55,6 +59,7 @@ class Needs(NamedTuple):
             and shape.ram >= self.ram * MEMORY_SLACK
             and (not self.classes or all(name in shape.classes for name in self.classes))
             and self.features.isdisjoint(shape.lacks)
+            and (shape.runs_containers or self.image in ("", shape.image))
             and (not shape.allowed_users or self.user in shape.allowed_users)
         )
 

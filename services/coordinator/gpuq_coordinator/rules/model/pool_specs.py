@@ -8,11 +8,13 @@ from gpuq_coordinator.rules.model.specs import check_seconds
 from gpuq_sdk.contract import MAX_POOL_NODES
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
 from gpuq_sdk.gpu_models import model_class
+from gpuq_sdk.images import full_name
 from gpuq_sdk.units import GIB, KIB
 from gpuq_sdk.v1.pool_pb2 import Offer, PoolSpec
 
 ARCHITECTURE = "x86_64"
 DEFAULT_IDLE, DEFAULT_JOIN_TIMEOUT = 300, 600
+VAST_IMAGE = "nvidia/cuda:12.8.1-base-ubuntu24.04"
 # The name is part of each label, and EC2 takes 64 characters for that.
 _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,23}")
 # The system and the image take part of a machine's disk.
@@ -75,6 +77,11 @@ def classes_of(spec: PoolSpec, offer: Offer) -> tuple[str, ...]:
     return (spec.name, model_class(offer.gpu_model)[:64]) if offer.gpus else (spec.name,)
 
 
+def own_image(spec: PoolSpec) -> str:
+    """The image that the pool's machines are containers of, or "". Such a machine can start no other."""
+    return (spec.image or VAST_IMAGE) if spec.provider == "vast" else ""
+
+
 def fits(spec: PoolSpec, offer: Offer, needs: Needs) -> bool:
     """Whether the machine could run the job. What the provider does not tell is taken to be enough."""
     shape = WorkerShape(
@@ -85,6 +92,8 @@ def fits(spec: PoolSpec, offer: Offer, needs: Needs) -> bool:
         ram=offer.ram_bytes or _UNLIMITED,
         classes=(*classes_of(spec, offer), ARCHITECTURE),
         allowed_users=(),
+        runs_containers=not own_image(spec),
+        image=full_name(own_image(spec)),
     )
     has_room = needs.gpus <= slots(offer) and needs.disk <= FREE_SHARE * (
         spec.disk_bytes or _UNLIMITED

@@ -4,6 +4,7 @@ from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk import features
+from gpuq_sdk.images import full_name
 from gpuq_sdk.options import features_of
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 
@@ -30,4 +31,5 @@ def needs_from(state: State, job: JobRecord, record: SubmissionRecord) -> Needs:
         job.priority,
         tuple(job.rejected_by[:]),
         needed,
+        spec.image and full_name(spec.image),
     )

@@ -18,6 +18,7 @@ from gpuq_sdk.contract import (
     check_name,
 )
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
+from gpuq_sdk.images import parse_image
 from gpuq_sdk.options import TABLE
 from gpuq_sdk.project.formats import Format, format_of
 from gpuq_sdk.units import KIB, MIB, format_size
@@ -90,6 +91,7 @@ def check_request(request: SubmitJobRequest) -> None:
             )
     check_seconds("--time-limit", spec.time_limit_seconds)
     check_seconds("--silence-limit", spec.silence_limit_seconds)
+    check_seconds("--keep-failed", spec.keep_failed_seconds)
     check_seconds("--grace", spec.grace_seconds)
     check_seconds("--checkpoint-every", spec.checkpoint_every_seconds)
     check_seconds("--lost-after", spec.lost_after_seconds)
@@ -167,6 +169,7 @@ def normalize(spec: JobSpec) -> None:
     spec.classes[:] = sorted({name.lower() for name in spec.classes})
     spec.save[:] = dict.fromkeys(map(values.parse_saved_path, spec.save))
     spec.stop_signal = values.parse_stop_signal(spec.stop_signal)
+    spec.image = parse_image(spec.image)
 
 
 def apply_updates(spec: JobSpec, job: JobRecord) -> None:

@@ -7,6 +7,7 @@ from gpuq_coordinator.rules.model.changes import Changes, Measure
 from gpuq_coordinator.rules.model.download_table import DownloadTable
 from gpuq_coordinator.rules.model.input_table import InputTable
 from gpuq_coordinator.rules.model.job_table import JobTable, Submission
+from gpuq_coordinator.rules.model.kept_table import KeptTable
 from gpuq_coordinator.rules.model.lanes import Lanes
 from gpuq_coordinator.rules.model.market import Market
 from gpuq_coordinator.rules.model.queue_table import QueueTable
@@ -63,6 +64,7 @@ class State:
         # These exist only in memory, as the lanes do.
         self.queue = QueueTable(self.lanes, self.workers)
         self.runs = RunTable(self.lanes, self.workers, self.queue)
+        self.kept = KeptTable(self.dispatch)
         self.downloads = DownloadTable()
         self.markets: dict[str, Market] = {}
         self.ticked_at = 0.0

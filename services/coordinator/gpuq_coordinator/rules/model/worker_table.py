@@ -7,6 +7,7 @@ from gpuq_coordinator.rules.model.lanes import Lane, Lanes, WorkerShape
 from gpuq_coordinator.rules.model.worker import Hold, Worker
 from gpuq_sdk import features
 from gpuq_sdk.contract import MIG_PREFIX
+from gpuq_sdk.images import full_name
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.fleet_pb2 import Readings
 from gpuq_sdk.v1.records_pb2 import TargetRecord, WorkerRecord
@@ -75,6 +76,8 @@ class WorkerTable(dict[str, Worker]):
             classes=tuple(sorted(name for name in is_member if is_member[name])),
             allowed_users=tuple(sorted(info.allowed_users)),
             is_mig=info.gpu.uuid.startswith(MIG_PREFIX),
+            runs_containers=bool(info.container_runtime),
+            image=full_name(info.image),
         )
 
     def add(self, record: WorkerRecord) -> Worker:

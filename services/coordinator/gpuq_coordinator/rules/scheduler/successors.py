@@ -69,7 +69,8 @@ def _provide(state: State, now: float, job: JobRecord, run: Run, risk: Risk) -> 
 
 def _has_anything_to_prepare(state: State, job: JobRecord) -> bool:
     spec = state.spec(job)
-    return bool(snapshots.to_fetch(state, job) or spec.requirements or spec.requirements_file)
+    environment = spec.image or spec.requirements or spec.requirements_file
+    return bool(environment or snapshots.to_fetch(state, job))
 
 
 def _choose(state: State, job: JobRecord) -> Worker | None:

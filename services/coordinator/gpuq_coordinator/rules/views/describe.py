@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from gpuq_coordinator.rules.lifecycle import kept
 from gpuq_coordinator.rules.model import snapshots, specs
 from gpuq_coordinator.rules.model.records import Caller, Table, set_time
 from gpuq_coordinator.rules.model.state import State
@@ -41,6 +42,8 @@ def with_reasons(state: State, now: float, records: Iterable[JobRecord]) -> list
             view.notes.extend(each for each in run.warnings if each not in job.notes)
             if run.last_output_at:
                 set_time(view.attempts[-1].last_output_at, run.last_output_at)
+        elif kept_until := kept.until(state, now, job):
+            set_time(view.kept_until, kept_until)
         described.append(view)
     return described
 

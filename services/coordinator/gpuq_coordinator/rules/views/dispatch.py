@@ -36,6 +36,9 @@ def assignments(
         known = (job_id, len(job.attempts)) in worker.reported
         if worker is team[0] and not known and not assignment.in_review:
             _fill_launch(state, job, team, assignment.launch)
+    for job_id, folder in state.kept.of(worker.name).items():
+        fence = wire.Fence(job_id=job_id, generation=folder.generation)
+        message.kept.add(fence=fence, seconds=folder.until - now, keeps_node=folder.keeps_node)
     if worker.next_job:
         _fill_next(state, state.jobs[worker.next_job], worker, message.next)
     return message
@@ -53,6 +56,7 @@ def _fill_next(state: State, job: JobRecord, worker: Worker, message: wire.NextJ
     # These decide which of the checkpoint's files are restored. Of --on-resume only its presence counts.
     on_resume = [""] if spec.on_resume else []
     part = pb.JobSpec(save=spec.save, resume_from=spec.resume_from, on_resume=on_resume)
+    part.image = spec.image
     # A busy worker cannot run an installer, since its keeper runs one command at a time.
     if (spec.requirements or spec.requirements_file) and not worker.on_gpu:
         part.requirements, part.requirements_file = spec.requirements, spec.requirements_file

@@ -128,15 +128,22 @@ def _tests(needs: Needs) -> Iterable[_Test]:
     yield at_least(needs.ram, "RAM", lambda w: w.shape.ram, MEMORY_SLACK)
     yield at_least(needs.disk, "free disk", lambda w: w.disk_for_jobs, 1)
     yield (
-        lambda worker: needs._replace(features=frozenset()).met_by(worker.shape),
+        lambda worker: needs._replace(features=frozenset(), image="").met_by(worker.shape),
         lambda pool: f"user {needs.user} is allowed on none of {plural(len(pool), 'worker')}",
     )
     yield (
-        lambda worker: needs.met_by(worker.shape),
+        lambda worker: needs._replace(image="").met_by(worker.shape),
         lambda pool: (
             "needs a newer worker, for "
             f"{features.describe(needs.features.intersection(pool[0].shape.lacks))}; run "
             f"`gpuqctl upgrade {pool[0].node}`"
+        ),
+    )
+    yield (
+        lambda worker: needs.met_by(worker.shape),
+        lambda pool: (
+            f"needs podman or docker for its --image, and none of {plural(len(pool), 'worker')} "
+            "can use either; install one on a node, and restart its gpuq-worker"
         ),
     )
 
@@ -201,7 +208,8 @@ def _explain_ready(state: State, needs: Needs, running_at_limit: int) -> Explana
     """`running_at_limit` counts the running jobs of a sweep that is at its --max-parallel."""
     pinned = state.workers.of_target(needs.target)
     if missing := unmet(state, needs):
-        if needs.features and not unmet(state, needs._replace(features=frozenset())):
+        plain = needs._replace(features=frozenset(), image="")
+        if needs.features and unmet(state, needs._replace(image="")) and not unmet(state, plain):
             return pb.REASON_NEEDS_NEWER_WORKER, missing
         lost = pinned and all(worker.lost for worker in pinned)
         return pb.REASON_WORKER_LOST if lost else pb.REASON_NO_MATCHING_WORKER, missing

@@ -57,7 +57,7 @@ def make(folder: Path, base: Interpreter, base_path: Sequence[str]) -> Environme
 
     # pip is offered from a folder of its own, so that the packages beside it are not.
     (tools := folder / "tools").mkdir()
-    (tools / "pip").symlink_to(base.pip or _own_pip())
+    (tools / "pip").symlink_to(base.pip or own_pip())
     # The file's name sorts last, so what the job installs as editable comes before the base.
     lines = [f"import site; site.addsitedir({each!a})\n" for each in [*base.packages, str(tools)]]
     (packages / "zz-gpuq-base.pth").write_text("".join(lines))
@@ -111,7 +111,7 @@ def _write_script(file: Path, body: bytes) -> None:
     file.chmod(0o755)
 
 
-def _own_pip() -> str:
+def own_pip() -> str:
     found = importlib.util.find_spec("pip")
     assert found is not None and found.origin, "pip is one of gpuq's dependencies"
     return os.path.dirname(found.origin)

@@ -25,6 +25,9 @@ _INDEX_AWAY = re.compile(
     rb"error sending request|Request failed after|dns error|Could not resolve host"
     rb"|[Cc]onnection (refused|reset|closed)|operation timed out|network timeout|Read timed out"
     rb"|HTTP status server error|429 Too Many|Temporary failure in name resolution"
+    # These are the words of podman and docker.
+    rb"|i/o timeout|handshake timeout|Client.Timeout|unexpected EOF|server misbehaving|toomanyrequests"
+    rb"|network is unreachable|no route to host|50[0-4] \(?(Internal|Bad Gateway|Service|Gateway)"
 )
 # These are the pip settings that uv ignores, each with uv's own variable and its separator.
 _PIP_SETTINGS = {
@@ -81,28 +84,11 @@ class Installer:
 
     def run(self, arguments: Sequence[str | Path], variables: Mapping[str, str]) -> bool:
         """Whether the command succeeded. While it fails for want of an index, it is run again."""
-        workspace, pause, give_up_at = self._workspace, 1, None
         variables = {**variables, "TMPDIR": str(self._scratch)}
-        while True:
-            start = workspace.log.stat().st_size
-            if self._run(Command([str(each) for each in arguments], variables), self.alive):
-                return True
-            printed = workspace.end_of_log(start)
-            if b"No space left on device" in printed:
-                raise OSError(errno.ENOSPC, "its environment does not fit")
-            if not _INDEX_AWAY.search(printed) or b"certificate" in printed:
-                return False
-            give_up_at = give_up_at or now() + INDEX_RETRY_SECONDS
-            if now() > give_up_at:
-                raise IndexAwayError(
-                    f"a package index could not be reached for {format_duration(INDEX_RETRY_SECONDS)}; "
-                    "the log has the installer's output"
-                )
-            workspace.say(f"a package index cannot be reached; trying again in {pause}s")
-            for _ in range(pause):
-                workspace.remote.stop.wait(1)
-                self.alive()
-            pause = min(2 * pause, MAX_PAUSE)
+        command = Command([str(each) for each in arguments], variables)
+        return until_reachable(
+            self._workspace, "a package index", lambda: self._run(command, self.alive), self.alive
+        )
 
     @cached_property
     def _scratch(self) -> Path:
@@ -122,3 +108,30 @@ class Installer:
             for name, value in entries.items()
             if name.startswith(section)
         }
+
+
+def until_reachable(
+    workspace: Workspace, server: str, download: Callable[[], bool], alive: Callable[[], None]
+) -> bool:
+    """Returns whether a download succeeded. It is repeated while its log says that `server` is away."""
+    pause, give_up_at = 1, None
+    while True:
+        start = workspace.log.stat().st_size
+        if download():
+            return True
+        printed = workspace.end_of_log(start)
+        if b"no space left on device" in printed.lower():
+            raise OSError(errno.ENOSPC, "its environment does not fit")
+        if not _INDEX_AWAY.search(printed) or b"certificate" in printed:
+            return False
+        give_up_at = give_up_at or now() + INDEX_RETRY_SECONDS
+        if now() > give_up_at:
+            raise IndexAwayError(
+                f"{server} could not be reached for {format_duration(INDEX_RETRY_SECONDS)}; "
+                "the log has the installer's output"
+            )
+        workspace.say(f"{server} cannot be reached; trying again in {pause}s")
+        for _ in range(pause):
+            workspace.remote.stop.wait(1)
+            alive()
+        pause = min(2 * pause, MAX_PAUSE)

@@ -32,18 +32,18 @@ _MINOR_VERSIONS = range(8, 20)
 
 def build_base(workspace: Workspace, run: RunCommand) -> None:
     """Finds the job's dependencies in the node's cache, or builds them there."""
-    found = _read(workspace)
+    found = read_requirements(workspace)
     if workspace.is_ahead and not set(_settings(workspace, found)).isdisjoint(
         workspace.spec.secrets
     ):
         return  # Only an attempt gets the secrets' values.
-    with _installer(workspace, found, run) as installer:
+    with open_installer(workspace, found, run) as installer:
         workspace.base = Base(_base(workspace, found, installer), found)
 
 
 def may_read_inputs(workspace: Workspace) -> bool:
     """Whether the installer may need the job's inputs, such as a folder of wheels."""
-    texts = [_read(workspace).text, *workspace.spec.env.values()]
+    texts = [read_requirements(workspace).text, *workspace.spec.env.values()]
     return any("input/" in text or "GPUQ_INPUT_DIR" in text for text in texts)
 
 
@@ -51,7 +51,7 @@ def install(workspace: Workspace, run: RunCommand) -> None:
     """Makes the job's layer on top of its base, and installs the job's own projects there."""
     assert workspace.base is not None
     prefix, found = workspace.base.prefix, workspace.base.requirements
-    with _installer(workspace, found, run) as installer:
+    with open_installer(workspace, found, run) as installer:
         contents = Contents.load(prefix)
         environment = _layer(workspace.folder / "env", prefix)
         if contents.projects:
@@ -62,11 +62,13 @@ def install(workspace: Workspace, run: RunCommand) -> None:
         variables |= {"UV_PROJECT_ENVIRONMENT": str(workspace.folder / "env"), "UV_NO_SYNC": "1"}
     workspace.environment = replace(environment, variables=variables | environment.variables)
     if found.format is not Format.UV_LOCK:  # A lock file decides the versions itself.
-        _note_versions(workspace, contents)
+        note_versions(workspace, contents.versions)
 
 
 @contextmanager
-def _installer(workspace: Workspace, found: Requirements, run: RunCommand) -> Iterator[Installer]:
+def open_installer(
+    workspace: Workspace, found: Requirements, run: RunCommand
+) -> Iterator[Installer]:
     with workspace.resources.cache.downloads() as downloads:
         installer = Installer(workspace, run, downloads)
         installer.names_own_index = any(
@@ -75,7 +77,7 @@ def _installer(workspace: Workspace, found: Requirements, run: RunCommand) -> It
         yield installer
 
 
-def _read(workspace: Workspace) -> Requirements:
+def read_requirements(workspace: Workspace) -> Requirements:
     spec = workspace.spec
     if not spec.requirements_file:
         # A plain list is not checked again, since older clients send whatever uv accepts.
@@ -180,11 +182,11 @@ def _install_projects(
         raise InstallError(FAILED)
 
 
-def _note_versions(workspace: Workspace, contents: Contents) -> None:
+def note_versions(workspace: Workspace, versions: list[str]) -> None:
     first = workspace.launch.versions.splitlines()
     if not first:
-        workspace.versions = "\n".join(contents.versions)
-    elif missing := sorted(set(first) - set(contents.versions)):
+        workspace.versions = "\n".join(versions)
+    elif missing := sorted(set(first) - set(versions)):
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
         workspace.tell(
             f"on {workspace.resources.name} the environment differs from the first attempt's, which had "

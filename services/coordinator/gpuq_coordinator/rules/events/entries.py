@@ -1,0 +1,77 @@
+"""Who may get inside which attempt, and for how long."""
+
+from typing import NamedTuple
+
+from gpuq_coordinator.rules.lifecycle import kept
+from gpuq_coordinator.rules.model.records import FINAL, Caller
+from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.worker import Worker
+from gpuq_coordinator.rules.views import describe, reasons
+from gpuq_sdk import features
+from gpuq_sdk.errors import PermissionDeniedError, StateError
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1.records_pb2 import JobRecord
+
+
+class Entry(NamedTuple):
+    """Where a tunnel leads."""
+
+    job_id: int
+    generation: int
+    is_kept: bool
+    """It leads to a failed attempt's folder, and not to a running attempt."""
+    worker: str
+    token: str
+    """The name of the worker's token."""
+
+
+def on_enter(state: State, now: float, caller: Caller, job_id: int) -> Entry:
+    """Checks that the caller may enter the job now, and notes the entry on the attempt."""
+    job = state.job(job_id)
+    if not caller.admin and job.user != caller.name:
+        raise PermissionDeniedError(
+            f"job {job.id} belongs to {job.user}; only they or an admin can get inside it"
+        )
+    worker = _worker_to_enter(state, now, job)
+    if features.EXEC in worker.shape.lacks:
+        raise StateError(
+            f"job {job.id} runs on {worker.name}, whose release has no exec; run "
+            f"`gpuqctl upgrade {worker.node}`"
+        )
+    if worker.record.info.refuses_exec:
+        raise PermissionDeniedError(
+            f"the owner of {worker.node} lets nobody inside its jobs; read `gpuqctl logs {job.id}`, "
+            "or run the job on another node"
+        )
+    if not worker.connected:
+        raise StateError(f"{worker.name} is out of touch; try again when it is back")
+    job.attempts[-1].entered_by[caller.name] += 1
+    state.save(job)
+    return Entry(job.id, len(job.attempts), job.state in FINAL, worker.name, worker.record.token)
+
+
+def check_still_open(state: State, now: float, entry: Entry) -> None:
+    job = state.job(entry.job_id)
+    if entry.is_kept:
+        if len(job.attempts) != entry.generation or not kept.until(state, now, job):
+            raise StateError(f"the folder of job {job.id} is no longer kept")
+    elif len(job.attempts) != entry.generation or job.id not in state.runs:
+        raise StateError(f"attempt {entry.generation} of job {job.id} has ended")
+
+
+def on_tunnel_waiting(state: State, now: float, worker: str) -> None:
+    state.dispatch(worker)
+
+
+def _worker_to_enter(state: State, now: float, job: JobRecord) -> Worker:
+    if job.state == pb.JOB_STATE_RUNNING:
+        return state.runs[job.id].workers[0]
+    if job.state not in FINAL:
+        _, why = reasons.explain(state, now, job, reasons.Memo())
+        raise StateError(f"job {job.id} is not running ({why}); try again once it has started")
+    if kept.until(state, now, job):
+        return state.workers[job.attempts[-1].worker]
+    raise StateError(
+        f"job {job.id} is {describe.state_name(job)}, and no folder of it is kept; "
+        f"`gpuqctl fetch {job.id}` brings what it saved"
+    )

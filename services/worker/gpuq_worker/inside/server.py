@@ -1,0 +1,79 @@
+"""The SSH server at the worker's end of one tunnel.
+
+It asks for no credentials and its key is thrown away, because the coordinator has already checked the
+user's token, and TLS protects both halves of the tunnel.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+from contextlib import suppress
+from functools import partial
+
+import asyncssh
+
+from gpuq_worker.inside.sessions import Host, run_session
+
+# After the job's end, sessions have this long to tell their users how their commands ended.
+FAREWELL_SECONDS = 0.2
+logging.getLogger("asyncssh").setLevel(logging.ERROR)
+
+
+class _Server(asyncssh.SSHServer):
+    """Lets everyone in, and connects to any address for -L and -D. It listens nowhere, so -R is refused."""
+
+    def begin_auth(self, username: str) -> bool:
+        return False
+
+    def connection_requested(
+        self, dest_host: str, dest_port: int, orig_host: str, orig_port: int
+    ) -> bool:
+        return True
+
+
+class _Files(asyncssh.SFTPServer):
+    """Serves scp and sftp with the files as the job sees them. Relative paths start in its folder."""
+
+    def __init__(self, host: Host, channel: asyncssh.SSHServerChannel[bytes]) -> None:
+        super().__init__(channel)
+        self._root, self._folder = os.fsencode(host.root), os.fsencode(host.place.folder)
+
+    def map_path(self, path: bytes) -> bytes:
+        return self._root + self.realpath(path)
+
+    def realpath(self, path: bytes) -> bytes:
+        return os.path.normpath(os.path.join(self._folder, path))
+
+    def symlink(self, oldpath: bytes, newpath: bytes) -> None:
+        os.symlink(oldpath, self.map_path(newpath))
+
+    def exit(self) -> None:
+        # Without an exit status, OpenSSH's scp exits with 1 after a good copy.
+        self.channel.exit(0)
+
+
+async def serve(tunnel: socket.socket, host: Host) -> None:
+    """Returns when the user has left, or the job has ended."""
+    with suppress(asyncssh.Error, OSError):
+        connection = await asyncssh.run_server(
+            tunnel,
+            server_factory=_Server,
+            server_host_keys=[asyncssh.generate_private_key("ssh-ed25519")],
+            process_factory=partial(run_session, host),
+            sftp_factory=partial(_Files, host),
+            allow_scp=True,
+            encoding=None,
+            line_editor=False,
+            agent_forwarding=False,
+            gss_host=None,
+            config=None,
+            # The other ciphers take several times the CPU time in asyncssh.
+            encryption_algs=["aes128-gcm@openssh.com", "aes256-gcm@openssh.com", "aes128-ctr"],
+            compression_algs=["none"],
+        )
+        async with connection:
+            ends = (connection.wait_closed(), host.wait_for_end())
+            closed, _ = tasks = [asyncio.ensure_future(each) for each in ends]
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([closed], timeout=FAREWELL_SECONDS)

@@ -1,0 +1,102 @@
+"""Installs the requirements of a job with --image into the image's own Python, as a Dockerfile would.
+
+pip does it and not uv, since pip keeps the image's packages where they meet the requirements.
+"""
+
+import json
+import tomllib
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from gpuq_sdk.project.formats import Format
+from gpuq_sdk.project.requirements.model import Requirements
+from gpuq_worker.node.python.layer import own_pip
+from gpuq_worker.prepare.environments import project
+from gpuq_worker.prepare.environments.base import FAILED
+from gpuq_worker.prepare.environments.installer import InstallError
+from gpuq_worker.prepare.workspace import RunCommand, Workspace
+
+# Its arguments are the folder to run in, gpuq's own pip for an image without one, and pip's arguments.
+_PIP = """cd "$1" && pip=$2 && shift 2 &&
+if python -c 'import pip' 2> /dev/null; then exec python -m pip "$@"; else exec python "$pip" "$@"; fi"""
+
+
+def export_lock(workspace: Workspace, run: RunCommand) -> None:
+    """Turns a uv.lock into a list that pip can read. uv runs on the node, so this precedes the container."""
+    found = project.read_requirements(workspace)
+    if found.format is not Format.UV_LOCK:
+        return
+    chosen = [*(f"--extra={n}" for n in found.extras), *(f"--group={n}" for n in found.groups)]
+    export = ["export", "--quiet", "--frozen", "--no-hashes", *chosen, f"-o{_listing(workspace)}"]
+    with project.open_installer(workspace, found, run) as installer:
+        if not installer.uv("--directory", found.folder, *export):
+            raise InstallError(FAILED)
+
+
+def install(workspace: Workspace, run: RunCommand) -> None:
+    found, report = project.read_requirements(workspace), workspace.folder / "installed.json"
+    folder = found.folder if found.format is not Format.LIST or found.needed else "."
+    pip = ["sh", "-c", _PIP, "sh", folder, f"{own_pip()}/__pip-runner__.py", "install"]
+    pip += _wanted(workspace, found)
+    (pinned := workspace.folder / "versions.txt").write_text(workspace.launch.versions)
+    with project.open_installer(workspace, found, run) as installer:
+        # These are variables and not flags, since an older pip passes over those that it does not know.
+        variables = installer.variables | {
+            "PIP_CACHE_DIR": f"{installer.downloads}/pip",
+            "PIP_REPORT": str(report),
+            "PIP_BREAK_SYSTEM_PACKAGES": "1",
+            "PIP_ROOT_USER_ACTION": "ignore",
+            "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+            "PIP_NO_INPUT": "1",
+        }
+        is_installed = installer.run([*pip, "-c", pinned], variables)
+        if workspace.launch.versions and not is_installed:
+            workspace.say(
+                "the versions of the first attempt cannot be installed here; choosing anew"
+            )
+            is_installed = installer.run(pip, variables)
+    if not is_installed:
+        raise InstallError(FAILED)
+    if report.exists() and found.format is not Format.UV_LOCK:
+        packages = (
+            e["metadata"] for e in json.loads(report.read_bytes())["install"] if not e["is_direct"]
+        )
+        versions = (f"{canonicalize_name(each['name'])}=={each['version']}" for each in packages)
+        project.note_versions(workspace, sorted(versions))
+
+
+def _listing(workspace: Workspace) -> Path:
+    return workspace.folder / "requirements.txt"
+
+
+def _wanted(workspace: Workspace, found: Requirements) -> list[str]:
+    """The arguments that tell pip what to install."""
+    listing = _listing(workspace)
+    if found.format is Format.PYPROJECT:
+        listing.write_text("\n".join(_project_lines(found)))
+    elif found.format is Format.LIST:
+        if not workspace.spec.requirements:
+            return ["-r", str(workspace.job_dir / found.path)]
+        listing.write_text(found.text)
+    return ["-r", str(listing)]
+
+
+def _project_lines(found: Requirements) -> list[str]:
+    document = tomllib.loads(found.text)
+    table = document.get("project", {})
+    extras = {canonicalize_name(n): v for n, v in table.get("optional-dependencies", {}).items()}
+    groups = {canonicalize_name(n): v for n, v in document.get("dependency-groups", {}).items()}
+    if found.is_package:
+        lines = [f"-e .[{','.join(found.extras)}]" if found.extras else "-e ."]
+    else:
+        lines = [*table.get("dependencies", ())]
+        lines += (line for name in found.extras for line in extras.get(canonicalize_name(name), ()))
+    wanted = list(found.groups)
+    for name in wanted:
+        for item in groups.pop(canonicalize_name(name), ()):
+            if isinstance(item, str):
+                lines.append(item)
+            else:
+                wanted.append(item["include-group"])
+    return lines

@@ -1,0 +1,108 @@
+"""Brings a job's image to the node, and creates its container."""
+
+import os
+import re
+import select
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpuq_sdk.errors import GpuqError
+from gpuq_sdk.images import full_name
+from gpuq_sdk.v1.fleet_pb2 import Gpu
+from gpuq_worker.keeper.spool import Spool
+from gpuq_worker.node.python.layer import own_pip
+from gpuq_worker.prepare.environments.installer import until_reachable
+from gpuq_worker.prepare.workspace import Workspace
+from gpuq_worker.runtime.container import FOLDER, ContainerRuntime
+from gpuq_worker.runtime.engine import Engine
+
+CHECK_SECONDS = 0.2
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# The node's other variables describe its own files, which the container does not have.
+_PASSED_ON = re.compile(
+    r"(https?|no|all)_proxy|PIP_(EXTRA_)?INDEX_URL|PIP_TRUSTED_HOST|(NCCL|GLOO)_\w+|TZ", re.I
+)
+
+
+class ImageError(GpuqError):
+    """The job's image cannot be had on this node."""
+
+
+def pull(workspace: Workspace) -> None:
+    """Pulls the image unless the node has it. A registry that cannot be reached is waited for."""
+    engine, name = _engine(workspace), workspace.spec.image
+    # podman finds an image that was built here by its short name, and pulls only by a full one.
+    workspace.image = engine.find_image(name)
+    if workspace.image is not None:
+        return
+    workspace.say(f"pulling {full_name(name)} with {engine.name}")
+    is_pulled = until_reachable(
+        workspace, "the image's registry", lambda: _pull_once(workspace, engine), workspace.check
+    )
+    workspace.image = engine.find_image(full_name(name)) if is_pulled else None
+    if workspace.image is None:
+        raise ImageError(
+            f"the image {name} could not be pulled on {workspace.resources.name}; check its name "
+            f"and tag, or run `{engine.name} login` there if it is private. The log says more"
+        )
+
+
+def create_container(workspace: Workspace, gpus: Sequence[Gpu]) -> None:
+    """Every later command of the attempt runs in the container."""
+    assert workspace.image is not None
+    image_id, variables = workspace.image
+    folder, node = workspace.folder, workspace.resources.node
+    # An installer writes to the cache, and a conda environment links to gpuq's own pip.
+    installs = bool(workspace.spec.requirements or workspace.spec.requirements_file)
+    mounts = {folder: False, workspace.job_dir: False, node.cache: not installs}
+    if installs:
+        mounts[Path(own_pip())] = True
+    engine = _engine(workspace)
+    # The keeper puts the job's folder there only for a command, but the engine wants to see it now.
+    workspace.job_dir.mkdir(exist_ok=True)
+    try:
+        workspace.runtime = ContainerRuntime.create(engine, image_id, folder, mounts, gpus)
+    finally:
+        with suppress(OSError):  # An earlier attempt may still run there.
+            workspace.job_dir.rmdir()
+
+    # Many images have only python3, and a job is promised `python`.
+    (python := folder / FOLDER / "bin" / "python").parent.mkdir(exist_ok=True)
+    python.write_text('#!/bin/sh\nexec python3 "$@"\n')
+    python.chmod(0o755)
+    path = [variables.get("PATH", DEFAULT_PATH), str(python.parent)]
+    own = {n: v for n, v in workspace.resources.job_env.items() if _PASSED_ON.fullmatch(n)}
+    if not (engine.is_rootless or os.getuid() == 0):
+        # The image does not know the worker's user, and lets it write nowhere.
+        (home := folder / FOLDER / "home").mkdir(exist_ok=True)
+        own |= {"HOME": str(home), "USER": "gpuq"}
+        path.insert(0, f"{home}/.local/bin")
+    workspace.inherited = own | {"PATH": ":".join(path)}
+
+
+def _engine(workspace: Workspace) -> Engine:
+    if workspace.resources.engine is None:
+        raise ImageError(f"{workspace.resources.name} can use neither podman nor docker any more")
+    return workspace.resources.engine
+
+
+def _pull_once(workspace: Workspace, engine: Engine) -> bool:
+    """The keeper does not run this, since it may be busy with another job while this one is warmed."""
+    command = [engine.program, "pull", "--", full_name(workspace.spec.image)]
+    spool = Spool(str(workspace.log), workspace.secrets)
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        assert process.stdout is not None
+        try:
+            while True:
+                workspace.remote.check()
+                if select.select([process.stdout], [], [], CHECK_SECONDS)[0]:
+                    if not (data := os.read(process.stdout.fileno(), 1 << 16)):
+                        return process.wait() == 0
+                    spool.write(data)
+        finally:
+            process.kill()
+            spool.close()

@@ -1,0 +1,124 @@
+"""Runs an attempt's commands in one container, which is started anew for each.
+
+So what --setup installs is still there for the job. A command and its variables reach the container
+in a script that deletes its own text. No secret is then on a command line or in the engine's records.
+"""
+
+import csv
+import io
+import json
+import os
+import secrets
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Self
+
+from gpuq_sdk.contract import VARIABLE_NAME
+from gpuq_sdk.files import write_private
+from gpuq_sdk.v1.fleet_pb2 import Gpu
+from gpuq_worker.keeper import visits
+from gpuq_worker.keeper.container import COMMAND, STATUS, Container
+from gpuq_worker.keeper.run import Order
+from gpuq_worker.node.python.interpreter import inherited
+from gpuq_worker.node.state_folder import ram_bytes
+from gpuq_worker.runtime.engine import Engine
+from gpuq_worker.runtime.process import Command
+
+FOLDER = "container"
+"""The container's own folder, in the attempt's."""
+_RECORD = "record"
+# sh reads all that is in braces before it runs any of it.
+_FIRST_PROCESS = """{{
+: > "$0"
+: > {status}
+exec 2> /dev/null
+({script} 2>&1)
+status=$?
+echo $status > {status}
+while kill -0 -1; do sleep 0.02; done
+exit $status
+}}
+"""
+
+
+class ContainerRuntime:
+    """The container of one attempt, or of one kept folder."""
+
+    def __init__(self, container: Container) -> None:
+        self._container, self._folder = container, Path(container.folder)
+
+    @classmethod
+    def create(
+        cls,
+        engine: Engine,
+        image: str,
+        attempt_folder: Path,
+        mounts: Mapping[Path, bool],
+        gpus: Sequence[Gpu],
+    ) -> Self:
+        """`mounts` are the folders that it shares with the node, each with whether it is read-only."""
+        folder = attempt_folder / FOLDER
+        folder.mkdir(exist_ok=True)
+        container = Container(engine.program, f"gpuq-{secrets.token_hex(8)}", str(folder))
+        write_private(folder / _RECORD, json.dumps(asdict(container)))
+        flags = engine.flags(container.name, gpus, shared_memory=ram_bytes())
+        flags += (_mount(path, is_read_only) for path, is_read_only in mounts.items())
+        engine.run("create", *flags, "--entrypoint=sh", "--", image, str(folder / COMMAND))
+        return cls(container)
+
+    @classmethod
+    def left_in(cls, attempt_folder: Path) -> Self | None:
+        """The container that an earlier process of this worker has created for the attempt."""
+        try:
+            return cls(Container(**json.loads((attempt_folder / FOLDER / _RECORD).read_text())))
+        except (OSError, ValueError):
+            return None
+
+    def make_order(self, command: Command, base: Order) -> Order:
+        status = self._folder / STATUS
+        status.unlink(missing_ok=True)
+        text = _FIRST_PROCESS.format(script=_script(command), status=shlex.quote(str(status)))
+        _write(self._folder / COMMAND, text)
+        start = [self._container.runtime, "start", "--attach", "--", self._container.name]
+        return replace(base, command=start, env=inherited(), container=asdict(self._container))
+
+    def make_visit(self, command: Command, base: visits.Visit) -> visits.Visit:
+        file = self._folder / base.id
+        _write(file, f'{{\n: > "$0"\n{_script(command)}\n}}\n')
+        flags = ["--interactive", f"--env={visits.MARK}={base.id}"]
+        if len(base.streams) == 1:
+            # By default the engine keeps Ctrl-P for itself, which shells use for their history.
+            flags += ["--tty", "--detach-keys=ctrl-@,ctrl-@,ctrl-@"]
+        enter = [self._container.runtime, "exec", *flags, "--", self._container.name]
+        return replace(base, command=[*enter, "sh", str(file)], env=inherited())
+
+    def root(self) -> str | None:
+        first = self._container.has_started() and self._container.first_process()
+        return f"/proc/{first.pid}/root" if first else None
+
+    def close(self) -> None:
+        self._container.remove()
+        (self._folder / _RECORD).unlink(missing_ok=True)
+
+
+def _script(command: Command) -> str:
+    variables = command.variables
+    exports = [f"{n}={shlex.quote(v)}" for n, v in variables.items() if VARIABLE_NAME.fullmatch(n)]
+    enter = f"cd {shlex.quote(variables['GPUQ_INPUT_DIR'])}/.."
+    return f"{enter} && export {' '.join(exports)} && exec {shlex.join(command.arguments)}"
+
+
+def _write(file: Path, script: str) -> None:
+    file.touch(0o600)
+    file.write_bytes(os.fsencode(script))
+
+
+def _mount(path: Path, is_read_only: bool) -> str:
+    """The engines read this flag as a line of CSV, so a path may hold a comma."""
+    fields = ["type=bind", f"source={path}", f"target={path}"]
+    csv.writer(line := io.StringIO()).writerow(
+        [*fields, "readonly=true"] if is_read_only else fields
+    )
+    return f"--mount={line.getvalue().strip()}"

@@ -1,0 +1,118 @@
+"""Finds podman or docker on the node, and knows how their flags differ."""
+
+import json
+import logging
+import os
+import resource
+import shutil
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuq_sdk.errors import GpuqError
+from gpuq_sdk.v1.fleet_pb2 import Gpu
+from gpuq_worker.keeper.container import MARK
+from gpuq_worker.keeper.run import MAX_OPEN_FILES
+
+log = logging.getLogger(__name__)
+
+ENGINES = ("podman", "docker")
+PROBE_SECONDS, COMMAND_SECONDS = 10, 300
+CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
+# podman lowers its own limit on processes to the kernel's highest process id, and then cannot give more.
+MAX_PROCESSES = 32768
+
+
+class EngineError(GpuqError):
+    """podman or docker has refused a command."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A podman or a docker that works for the worker's user."""
+
+    name: str
+    program: str
+    is_rootless: bool
+    """Root in its containers is the worker's user on the node."""
+
+    def run(self, *arguments: str, seconds: float = COMMAND_SECONDS) -> str:
+        command = [self.program, *arguments]
+        try:
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds
+            )
+        except subprocess.TimeoutExpired:
+            raise EngineError(f"`{self.name} {arguments[0]}` did not answer") from None
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise EngineError(f"`{self.name} {arguments[0]}` failed: {said}")
+        return done.stdout.decode(errors="replace")
+
+    def find_image(self, *names: str) -> tuple[str, dict[str, str]] | None:
+        """The id and the variables of the first of these images that the node has."""
+        for name in names:
+            with suppress(EngineError):
+                found = json.loads(self.run("image", "inspect", "--", name))[0]
+                pairs = (each.partition("=") for each in (found["Config"] or {}).get("Env") or ())
+                return found["Id"], {name: value for name, _, value in pairs}
+        return None
+
+    def flags(self, name: str, gpus: Sequence[Gpu], shared_memory: int) -> list[str]:
+        """The flags under which a job has what it would have outside a container."""
+        # The job's files must be the worker's own, or it could neither lease nor delete them.
+        user = "0:0" if self.is_rootless else f"{os.getuid()}:{os.getgid()}"
+        flags = [f"--name={name}", f"--env={MARK}={name}", f"--user={user}", "--network=host"]
+        flags += [f"--shm-size={shared_memory}", "--pids-limit=-1", *_limits()]
+        flags += ["--log-driver=none", "--stop-timeout=0", "--no-healthcheck"]
+        # The first lets py-spy and gdb attach. The second lets it use its folder under SELinux.
+        flags += ["--cap-add=SYS_PTRACE", "--security-opt=label=disable"]
+        if gpus and self.name == "docker":
+            return [*flags, f'--gpus="device={",".join(gpu.uuid for gpu in gpus)}"']
+        # CUDA's images set this to "all", and NVIDIA's hook would then add every GPU of the node.
+        devices = [f"--device=nvidia.com/gpu={gpu.uuid}" for gpu in gpus]
+        return [*flags, *devices, "--env=NVIDIA_VISIBLE_DEVICES=void"]
+
+
+def find(choice: str | None, gpu: Gpu | None) -> Engine | None:
+    """`choice` is an engine's name, "off", or None for the first that works."""
+    for name in ENGINES:
+        if choice in (None, name) and (program := shutil.which(name)):
+            try:
+                return _probe(name, program, gpu)
+            except (EngineError, OSError) as error:
+                log.info("%s is not used for jobs with --image: %s", name, error)
+    return None
+
+
+def _probe(name: str, program: str, gpu: Gpu | None) -> Engine:
+    if gpu is not None and name == "podman" and not _has_cdi_device(gpu):
+        raise EngineError("run `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`")
+    if gpu is not None and name == "docker" and not shutil.which("nvidia-container-runtime-hook"):
+        raise EngineError("install the NVIDIA Container Toolkit")
+    engine = Engine(name, program, is_rootless=os.getuid() != 0)
+    if name == "podman":
+        engine.run("ps", "--quiet", seconds=PROBE_SECONDS)
+        return engine
+    options = engine.run("info", "--format={{.SecurityOptions}}", seconds=PROBE_SECONDS)
+    if "name=" not in options:  # Some clients exit with 0 although no daemon has answered.
+        raise EngineError("its daemon does not answer, or refuses this user")
+    return Engine(name, program, is_rootless="name=rootless" in options)
+
+
+def _has_cdi_device(gpu: Gpu) -> bool:
+    files = (file for folder in CDI_FOLDERS for file in Path(folder).glob("*") if file.is_file())
+    return any(gpu.uuid.encode() in file.read_bytes() for file in files)
+
+
+def _limits() -> list[str]:
+    """The worker's hard limits, which are what the keeper gives other jobs."""
+    flags = []
+    for name, most in (("nofile", MAX_OPEN_FILES), ("nproc", MAX_PROCESSES), ("memlock", None)):
+        _, limit = resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}"))
+        if most and not 0 <= limit <= most:
+            limit = most
+        flags.append(f"--ulimit={name}={limit}:{limit}")
+    return flags
