@@ -15,7 +15,9 @@ nav:
       - how-to/trainers.md
       - how-to/saving.md
       - how-to/environments.md
+      - how-to/images.md
       - how-to/experiments.md
+      - how-to/inside.md
       - how-to/nodes.md
       - how-to/pools.md
       - how-to/sharing.md

@@ -40,6 +40,7 @@ def test_the_first_releases_worker_command_line_and_sdk_work_with_todays_cluster
     # A plain job moves from the old worker to a new one and back, with its checkpoints.
     plain = rig.sh(f"echo $GPUQ_WORKER >> output/way; {rig.gate()}", checkpoint_every=0.4)
     until(lambda: rig.job(plain).checkpoint)
+    assert "`gpuqctl upgrade old-node`" in rig.ctl("exec", plain, expect=125).stderr
     rig.add_worker("new")
     rig.wait(newer)
     for attempt, (leaving, staying) in enumerate([("old", "new"), ("new", "old")], 2):

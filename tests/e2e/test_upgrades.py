@@ -51,6 +51,7 @@ def test_a_job_runs_through_its_workers_upgrade_and_a_restart_keeps_the_new_rele
         and "releases/code-" in psutil.Process(rig.pid("w")).cmdline()[0]
     )
     assert "Every live worker" in rig.ctl("upgrade", "w").stdout
+    assert rig.ctl("exec", job, "printenv", "KEY", input="").stdout == "hidden-value\n"
     assert_ran_through(rig, job, "FAILED")
     assert rig.job(job).exit_code == 7 and rig.wait(rig.sh("true")).state == "COMPLETED"
 

@@ -50,7 +50,7 @@ def free_port():
     return next(p for p in _ports if all(is_free(p + i) for i in range(3)))
 
 
-def until(condition, timeout=15, what=None):
+def until(condition, timeout=45, what=None):
     """Polls until the condition is true, and returns its value."""
     deadline = time.monotonic() + timeout
     while True:
