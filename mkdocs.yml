@@ -17,6 +17,7 @@ nav:
       - how-to/environments.md
       - how-to/images.md
       - how-to/experiments.md
+      - how-to/several-nodes.md
       - how-to/inside.md
       - how-to/nodes.md
       - how-to/pools.md

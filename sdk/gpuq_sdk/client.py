@@ -176,14 +176,17 @@ class Client(FleetCalls):
         follow: bool = False,
         attempt: int | None = None,
         tail: int | None = None,
+        rank: int = 0,
     ) -> Iterator[LogPart]:
         """All attempts in order. With `follow` it ends with the job, and outlasts any outage."""
+        self._require({features.NODES} if rank else set())
         request = api.ReadLogRequest(
             job_id=self._get(job_id).id,
             attempt=attempt or 0,
             single_attempt=bool(attempt),
             follow=follow,
             tail_lines=tail,
+            rank=rank,
         )
         began = 0
         for part in self._connection.stream(
@@ -328,12 +331,12 @@ class Client(FleetCalls):
             raise NotFoundError("no job matches; `gpuqctl status --all` lists the jobs")
         return self._fetch(chosen, destination, self._choice(include, checkpoint, code), force)
 
-    def _open_tunnel(self, job_id: int) -> "Tunnel":
+    def _open_tunnel(self, job_id: int, rank: int | None = None) -> "Tunnel":
         """Connects to the SSH server inside a job."""
         from gpuq_sdk.tunnels import Tunnel
 
         self._require({features.EXEC})
-        first = api.OpenTunnelRequest(job_id=job_id)
+        first = api.OpenTunnelRequest(job_id=job_id, rank=rank)
         tunnel = Tunnel(self._connection, lambda to: to.jobs.OpenTunnel, first)
         tunnel.wait_for_answer()
         tunnel.start()

@@ -17,6 +17,8 @@ LEADER_METADATA = "gpuq-leader"
 BEATS_PER_TTL = 5
 MAX_NAME = 128
 MAX_RETRIES = 1000
+MAX_NODES = 32
+"""The most nodes that one job can have."""
 MAX_POOL_NODES = 10_000
 MAX_SIGNED = 1000
 URL_SECONDS = 600

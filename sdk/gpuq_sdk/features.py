@@ -13,6 +13,7 @@ from gpuq_sdk.options import TABLE
 
 SAVED_PATHS = TABLE["save"].feature
 CHECKPOINT_NUMBERS = TABLE["keep_checkpoints"].feature
+NODES = TABLE["nodes"].feature
 STORED_CODE = "stored-code"
 SAFE_RESTORE = "safe-restore"
 POOLS = "pools"
@@ -22,6 +23,7 @@ _MEANINGS = {
     SAVED_PATHS: "saves outside output/ and --on-resume",
     TABLE["requirements"].feature: "projects' own environment files",
     CHECKPOINT_NUMBERS: "numbered checkpoints and --keep-checkpoints",
+    NODES: "jobs on several nodes",
     STORED_CODE: "rerun and fetch --code",
     SAFE_RESTORE: "adopt-store, and restores that delete nothing",
     POOLS: "pools, the install line and upgrades in place",

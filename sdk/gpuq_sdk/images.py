@@ -16,10 +16,14 @@ _IMAGE = re.compile(
 )
 
 
+def is_image(name: str) -> bool:
+    return len(name) <= 400 and _IMAGE.fullmatch(name) is not None
+
+
 def parse_image(text: str) -> str:
     """Checks a name as docker reads it. No valid name can be taken for a flag."""
     name = text.strip().removeprefix("docker://")
-    if name and not (len(name) <= 400 and _IMAGE.fullmatch(name)):
+    if name and not is_image(name):
         raise InvalidArgumentError(
             f"{text[:80]!r} is not the name of an image; write it in lower case, like python:3.12 "
             "or ghcr.io/team/trainer:v2"

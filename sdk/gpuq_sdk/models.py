@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 from gpuq_sdk.contract import FIRST_RELEASE
+from gpuq_sdk.members import members_of
 from gpuq_sdk.options import set_in
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -66,8 +67,17 @@ class WorkerState(_OpenEnum):
 
 
 @dataclass(frozen=True)
+class Member:
+    """The workers that an attempt has on one node."""
+
+    rank: int
+    worker: str
+    partners: list[str]
+
+
+@dataclass(frozen=True)
 class Attempt:
-    """One run of a job on one worker."""
+    """One run of a job. `worker` and `partners` are those of rank 0."""
 
     number: int
     worker: str
@@ -82,6 +92,9 @@ class Attempt:
     last_output_at: datetime | None = None
     entered_by: dict[str, int] = field(default_factory=dict)
     """How often each user has connected with exec, forward or ssh."""
+    members: list[Member] = field(default_factory=list)
+    first_rank: int | None = None
+    """Of an attempt on several nodes that did not complete, the rank that went first."""
 
     @classmethod
     def of(cls, attempt: pb.Attempt) -> "Attempt":
@@ -99,6 +112,11 @@ class Attempt:
             finished_at=_time(attempt, "finished_at"),
             last_output_at=_time(attempt, "last_output_at"),
             entered_by=dict(sorted(attempt.entered_by.items())),
+            members=[
+                Member(rank, each.worker, list(each.partners))
+                for rank, each in enumerate(members_of(attempt))
+            ],
+            first_rank=_optional(attempt, "first_rank"),
         )
 
 
@@ -272,6 +290,8 @@ class Worker:
     """Which of podman and docker runs its jobs that have an image."""
     image: str | None = None
     """The image that the node itself runs in."""
+    network: str | None = None
+    peer_address: str | None = None
 
     @classmethod
     def of(cls, worker: fleet_pb2.Worker) -> "Worker":
@@ -302,6 +322,8 @@ class Worker:
             upgrade_failed=worker.upgrade.failed,
             container_runtime=info.container_runtime or None,
             image=info.image or None,
+            network=info.network or None,
+            peer_address=info.peer_address or None,
         )
 
 

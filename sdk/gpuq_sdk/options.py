@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict
 
 from gpuq_sdk import values
-from gpuq_sdk.contract import MAX_RETRIES
+from gpuq_sdk.contract import MAX_NODES, MAX_RETRIES
 from gpuq_sdk.selection import Ids
 from gpuq_sdk.v1.job_pb2 import JobSpec
 
@@ -113,7 +113,11 @@ class Options(TypedDict, total=False):
 
     gpus: Annotated[int, Option(
         "--gpus N", values.COUNT, "spec.gpus",
-        "GPUs, on one node.")]
+        "GPUs, on each of the job's nodes.")]
+    nodes: Annotated[int, Option(
+        "--nodes N", values.whole_number(1, MAX_NODES), "spec.nodes",
+        "Run on N nodes of one network at once, with torchrun's variables set.",
+        feature="nodes")]
     vram: Annotated[Size, Option(
         "--vram S", values.SIZE, "spec.vram_bytes",
         "Least memory of each GPU, such as 80G.")]

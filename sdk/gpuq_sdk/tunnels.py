@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpuq_sdk.connection import Connection, Stubs
-from gpuq_sdk.errors import GpuqError
+from gpuq_sdk.errors import GpuqError, UnavailableError
 from gpuq_sdk.units import KIB
 
 BLOCK = 256 * KIB
@@ -39,7 +39,9 @@ class Tunnel:
     def wait_for_answer(self) -> None:
         """Returns once the other end has sent something, and raises if the call is refused."""
         try:
-            self._ours.sendall(next(self._responses).data)
+            if (first := next(self._responses, None)) is None:
+                raise UnavailableError("the job's worker has closed the connection; try again")
+            self._ours.sendall(first.data)
         except BaseException:
             self.socket.close()
             self._close()

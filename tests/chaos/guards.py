@@ -39,6 +39,10 @@ def add(self, snapshots, uploads, real=retention.Live.add):
     return real(self, [*snapshots[:1], *snapshots[-1:]], uploads)
 retention.Live.add = add
 """
+_NO_CONFIRMATION = """
+from gpuq_worker.checkpoint.member import MemberCheckpointer
+MemberCheckpointer._is_unchanged = lambda self, held: True
+"""
 _NO_PATIENCE = """
 from gpuq_sdk import retry
 from gpuq_sdk.errors import UnavailableError
@@ -47,6 +51,7 @@ from gpuq_sdk.errors import UnavailableError
 GUARDS = {
     "generation-check": Guard("gpuq_coordinator", _NO_GENERATION_CHECK, "zombies", "promise 2"),
     "whole-saves": Guard("gpuq_worker", _EVERY_ENDING_IS_WHOLE, "zombies", "promise 5"),
+    "confirmation": Guard("gpuq_worker", _NO_CONFIRMATION, "stalls", "promise 5: a checkpoint"),
     "live-snapshots": Guard(
         "gpuq_coordinator", _OLDER_CHECKPOINTS_ARE_GARBAGE, "zombies", "promise 8"
     ),

@@ -7,6 +7,7 @@ from itertools import combinations, pairwise
 
 from gpuq_coordinator.etcd.election import LEADER_TTL
 from gpuq_coordinator.rules.model.records import FINAL, OPEN, seconds_of
+from gpuq_sdk.members import workers_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
@@ -55,6 +56,7 @@ class History:
             "jobs": dict(Counter(pb.JobState.Name(job.state)[10:] for job in final)),
             "attempts": dict(Counter(pb.Outcome.Name(each.outcome)[8:] for each in attempts)),
             "resumes": sum(event == "resumed" for _, _, _, event, _ in self.sightings()),
+            "ranks resumed": sum(event == "rejoined" for _, _, _, event, _ in self.sightings()),
             "deaths in mid-save": sum(event == "died" for _, _, _, event, _ in self.sightings()),
             **self.read("cache")[0],
             "refused writes": sum(attempt.refused_writes for attempt in attempts),
@@ -112,6 +114,13 @@ class History:
                     yield f"promise 2: job {job_id} left a final state"
                 known = {checkpoint.id for checkpoint in old.checkpoints}
                 for added in (each for each in new.checkpoints if each.id not in known):
+                    if new.attempts[-1].peers:
+                        second, first = divmod(added.bytes - 100, 1000)
+                        if first != second:
+                            yield f"promise 5: a checkpoint of job {job_id} has steps {first} and {second}"
+                        if added.attempt != len(old.attempts) or old.attempts[-1].outcome:
+                            yield f"promise 2: a closed attempt of job {job_id} committed"
+                        continue
                     writer = (added.bytes - TABLE_BYTES) / 2 - 100
                     # A result whose files were restored, and never rewritten, bears an earlier length.
                     stale = writer != added.attempt and added.digest not in {
@@ -136,7 +145,7 @@ class History:
                 own = [
                     f
                     for f in faults
-                    if f["target"] == attempt.worker
+                    if f["target"] in workers_of(attempt)
                     and f["began"] <= ended
                     and _reconnected_by(f, outages) >= began
                 ]
@@ -172,6 +181,8 @@ class History:
             )
             if event == "fresh" and assigned.checkpoints:
                 yield f"promise 5: attempt {attempt} of job {job_id} ignored its checkpoint"
+            elif event == "rejoined" and not (len(words) == 4 and words[:2] == words[2:]):
+                yield f"promise 5: a rank of job {job_id} resumed from {words}"
             elif event == "altered":
                 yield f"promise 5: attempt {attempt} of job {job_id} resumed from altered bytes"
             elif event == "resumed":

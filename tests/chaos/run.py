@@ -31,6 +31,7 @@ COORDINATORS, MEMBERS = ["one", "two"], ["etcd0", "etcd1", "etcd2"]
 FIRST_RELEASE_NODE = "node3"
 # The queue is long and short by turns, since only an idle worker becomes a successor.
 UNFINISHED = (12, 5)
+NETWORK = {"GPUQ_NETWORK": "lab", "GPUQ_PEER_ADDRESS": "127.0.0.1"}
 STORE_TROUBLES = ["full", "read-only", "keys refused"]
 REFUSALS = ["certificate expired", "token unknown"]
 
@@ -44,6 +45,7 @@ class Chaos:
         # A stale copy can do harm only while the next attempt still runs.
         self._steps = (15, 20) if without == "generation-check" else (2, 8)
         self._share_that_dies = 0 if without == "generation-check" else 0.3
+        self._share_of_groups = {None: 0.2, "confirmation": 1}.get(without, 0)
         patch = variables_without(without, folder / "patch") if without else {}
         # The link of a member carries what its peers send it; a coordinator's, its calls to etcd.
         self._links = {
@@ -83,7 +85,7 @@ class Chaos:
         for name in WORKERS:
             # With --coordinator, a worker follows no standby's pointer around its link.
             tunnel = ",".join(map(self._links[name].to, rig.ports.values()))
-            env = {**old, "FIRST_RELEASE": "1"} if name in self._old else patch
+            env = {**old, "FIRST_RELEASE": "1"} if name in self._old else patch | NETWORK
             rig.add_worker(
                 name,
                 "--coordinator",
@@ -162,6 +164,11 @@ class Chaos:
                 TTL + generator.uniform(2, 4),
             )
 
+    def stalls_lane(self, generator):
+        """A worker misses a save or two of its job, and is not lost."""
+        while self._goes_on():
+            self._fault(generator.choice(WORKERS), "freeze", 1.5)
+
     def refusals_lane(self, generator):
         while self._goes_on():
             self._fault(generator.choice(WORKERS), generator.choice(REFUSALS), 2)
@@ -239,8 +246,10 @@ class Chaos:
             arguments = [str(self.history.folder), str(steps), str(fatal_step)]
             options = {"checkpoint_every": 0.5, "grace": 2, "no_overlap": generator.random() < 0.1}
             options["retries"] = 2
+            is_group = generator.random() < self._share_of_groups
+            script = Path(__file__).with_name("group.sh" if is_group else "job.sh")
             job = client.submit(
-                arguments, script=Path(__file__).with_name("job.sh"), name=name, **options
+                arguments, script=script, name=name, nodes=2 if is_group else None, **options
             )
             self.history.note(
                 "submits",

@@ -23,7 +23,7 @@ class Network:
     """A public host, and machines behind it that may only dial some of its ports."""
 
     def __init__(self, home, stack):
-        self._home, self._stack, self._count = home, stack, 0
+        self._home, self._stack, self._count, self._peers = home, stack, 0, 0
         self._add("public")
         self.ip("public", f"address add {PUBLIC}/32 dev lo")
 
@@ -40,6 +40,28 @@ class Network:
             f"route add {PUBLIC} dev uplink",
             f"rule add priority 10 ipproto tcp dport {ports} lookup main",
             "rule add priority 11 ipproto tcp prohibit",
+        ):
+            self.ip(name, command)
+        return address
+
+    def add_peer(self, name):
+        """A machine that reaches the public host, and all other machines that were added this way."""
+        if not self._peers:
+            for command in (
+                "link add lan type bridge",
+                "address add 203.0.113.254/24 dev lan",
+                "link set lan up",
+            ):
+                self.ip("public", command)
+        self._add(name)
+        self._peers += 1
+        address = f"203.0.113.{self._peers}"
+        self.ip("public", f"link add to-{name} type veth peer name uplink netns {self._name(name)}")
+        self.ip("public", f"link set to-{name} master lan up")
+        for command in (
+            f"address add {address}/24 dev uplink",
+            "link set uplink up",
+            f"route add {PUBLIC} via 203.0.113.254",
         ):
             self.ip(name, command)
         return address

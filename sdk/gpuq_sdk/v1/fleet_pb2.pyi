@@ -142,6 +142,8 @@ class WorkerInfo(google.protobuf.message.Message):
     REFUSES_EXEC_FIELD_NUMBER: builtins.int
     CONTAINER_RUNTIME_FIELD_NUMBER: builtins.int
     IMAGE_FIELD_NUMBER: builtins.int
+    NETWORK_FIELD_NUMBER: builtins.int
+    PEER_ADDRESS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique in the cluster."""
     node: builtins.str
@@ -162,6 +164,10 @@ class WorkerInfo(google.protobuf.message.Message):
     """"podman" or "docker", if it can run containers, and give them its GPU."""
     image: builtins.str
     """The image that the node itself runs in, as its owner has said."""
+    network: builtins.str
+    """Nodes with the same name here can reach each other."""
+    peer_address: builtins.str
+    """The host at which they reach this one."""
     @property
     def gpu(self) -> global___Gpu:
         """Absent on a CPU worker."""
@@ -195,9 +201,11 @@ class WorkerInfo(google.protobuf.message.Message):
         refuses_exec: builtins.bool = ...,
         container_runtime: builtins.str = ...,
         image: builtins.str = ...,
+        network: builtins.str = ...,
+        peer_address: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["gpu", b"gpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowed_users", b"allowed_users", "approval_timeout_seconds", b"approval_timeout_seconds", "classes", b"classes", "container_runtime", b"container_runtime", "features", b"features", "gpu", b"gpu", "image", b"image", "name", b"name", "node", b"node", "pid", b"pid", "price", b"price", "ram_bytes", b"ram_bytes", "refuses_exec", b"refuses_exec", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allowed_users", b"allowed_users", "approval_timeout_seconds", b"approval_timeout_seconds", "classes", b"classes", "container_runtime", b"container_runtime", "features", b"features", "gpu", b"gpu", "image", b"image", "name", b"name", "network", b"network", "node", b"node", "peer_address", b"peer_address", "pid", b"pid", "price", b"price", "ram_bytes", b"ram_bytes", "refuses_exec", b"refuses_exec", "version", b"version"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 

@@ -37,6 +37,7 @@ class Handover(google.protobuf.message.Message):
     INSTALLED_VERSION_FIELD_NUMBER: builtins.int
     BUSY_AT_FIELD_NUMBER: builtins.int
     KEEPER_HOSTS_VISITS_FIELD_NUMBER: builtins.int
+    ENGINE_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The format's version, which is 1."""
     process_id: builtins.str
@@ -77,6 +78,10 @@ class Handover(google.protobuf.message.Message):
     def upgrade(self) -> gpuq_sdk.v1.fleet_pb2.Upgrade:
         """The request, and why it failed if the old release has been started again."""
 
+    @property
+    def engine(self) -> global___ContainerEngine:
+        """The container engine that it has found, so that the next release need not wait for an answer."""
+
     def __init__(
         self,
         *,
@@ -95,11 +100,38 @@ class Handover(google.protobuf.message.Message):
         installed_version: builtins.str = ...,
         busy_at: builtins.float = ...,
         keeper_hosts_visits: builtins.bool = ...,
+        engine: global___ContainerEngine | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["attempt", b"attempt", "upgrade", b"upgrade"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledged_at", b"acknowledged_at", "attempt", b"attempt", "busy_at", b"busy_at", "fallback", b"fallback", "installed_version", b"installed_version", "keeper_hosts_visits", b"keeper_hosts_visits", "keeper_pid", b"keeper_pid", "keeper_socket", b"keeper_socket", "locks", b"locks", "process_id", b"process_id", "reserved", b"reserved", "revision", b"revision", "run_dir", b"run_dir", "upgrade", b"upgrade", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["attempt", b"attempt", "engine", b"engine", "upgrade", b"upgrade"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledged_at", b"acknowledged_at", "attempt", b"attempt", "busy_at", b"busy_at", "engine", b"engine", "fallback", b"fallback", "installed_version", b"installed_version", "keeper_hosts_visits", b"keeper_hosts_visits", "keeper_pid", b"keeper_pid", "keeper_socket", b"keeper_socket", "locks", b"locks", "process_id", b"process_id", "reserved", b"reserved", "revision", b"revision", "run_dir", b"run_dir", "upgrade", b"upgrade", "version", b"version"]) -> None: ...
 
 global___Handover = Handover
+
+@typing.final
+class ContainerEngine(google.protobuf.message.Message):
+    """podman or docker."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    PROGRAM_FIELD_NUMBER: builtins.int
+    IS_ROOTLESS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Its name; empty if the worker has found neither."""
+    program: builtins.str
+    """Its path."""
+    is_rootless: builtins.bool
+    """Root in its containers is the worker's user on the node."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        program: builtins.str = ...,
+        is_rootless: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_rootless", b"is_rootless", "name", b"name", "program", b"program"]) -> None: ...
+
+global___ContainerEngine = ContainerEngine
 
 @typing.final
 class RunningAttempt(google.protobuf.message.Message):

@@ -301,6 +301,7 @@ class JobSpec(google.protobuf.message.Message):
     RESUME_CHECKPOINT_FIELD_NUMBER: builtins.int
     IMAGE_FIELD_NUMBER: builtins.int
     KEEP_FAILED_SECONDS_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Shown in lists, at most 128 characters. Default: the script's or the program's name."""
     workdir: builtins.bool
@@ -363,6 +364,8 @@ class JobSpec(google.protobuf.message.Message):
     """How long its folder stays on the node after a failure. Default: an hour, for which no rented
     machine is kept.
     """
+    nodes: builtins.int
+    """Run on this many nodes of one network at once, with `gpus` on each. At most 32."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The argument list, run with no shell. With a script: the script's arguments."""
@@ -451,9 +454,10 @@ class JobSpec(google.protobuf.message.Message):
         resume_checkpoint: builtins.int = ...,
         image: builtins.str = ...,
         keep_failed_seconds: builtins.float | None = ...,
+        nodes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "grace_seconds", b"grace_seconds", "keep_failed_seconds", b"keep_failed_seconds", "script", b"script"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "extras", b"extras", "git_commit", b"git_commit", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "keep_failed_seconds", b"keep_failed_seconds", "lost_after_seconds", b"lost_after_seconds", "name", b"name", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "silence_limit_seconds", b"silence_limit_seconds", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "extras", b"extras", "git_commit", b"git_commit", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "keep_failed_seconds", b"keep_failed_seconds", "lost_after_seconds", b"lost_after_seconds", "name", b"name", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "nodes", b"nodes", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "silence_limit_seconds", b"silence_limit_seconds", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds"]) -> typing.Literal["checkpoint_every_seconds"] | None: ...
     @typing.overload
@@ -510,8 +514,32 @@ class Input(google.protobuf.message.Message):
 global___Input = Input
 
 @typing.final
+class Member(google.protobuf.message.Message):
+    """The workers that an attempt has on one node."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: builtins.int
+    PARTNERS_FIELD_NUMBER: builtins.int
+    worker: builtins.str
+    """The worker that runs the job there."""
+    @property
+    def partners(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The workers whose GPUs it also uses."""
+
+    def __init__(
+        self,
+        *,
+        worker: builtins.str = ...,
+        partners: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["partners", b"partners", "worker", b"worker"]) -> None: ...
+
+global___Member = Member
+
+@typing.final
 class Attempt(google.protobuf.message.Message):
-    """One run of a job on one worker."""
+    """One run of a job. `worker` and `partners` are its member of rank 0."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -543,6 +571,8 @@ class Attempt(google.protobuf.message.Message):
     REFUSED_WRITES_FIELD_NUMBER: builtins.int
     LAST_OUTPUT_AT_FIELD_NUMBER: builtins.int
     ENTERED_BY_FIELD_NUMBER: builtins.int
+    PEERS_FIELD_NUMBER: builtins.int
+    FIRST_RANK_FIELD_NUMBER: builtins.int
     number: builtins.int
     """From 1. It is also the generation that fences the worker's writes."""
     worker: builtins.str
@@ -557,6 +587,8 @@ class Attempt(google.protobuf.message.Message):
     """What ended it, where the outcome and the exit code do not say."""
     refused_writes: builtins.int
     """Writes that were refused because they came after it was closed."""
+    first_rank: builtins.int
+    """Of an attempt on several nodes that did not complete: the rank that went first, if one did."""
     @property
     def partners(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The workers whose GPUs it also uses."""
@@ -577,6 +609,10 @@ class Attempt(google.protobuf.message.Message):
     def entered_by(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """How many tunnels each user has opened into it, or into the folder that it left."""
 
+    @property
+    def peers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]:
+        """Its members of rank 1 and up, if it runs on several nodes."""
+
     def __init__(
         self,
         *,
@@ -592,10 +628,15 @@ class Attempt(google.protobuf.message.Message):
         refused_writes: builtins.int = ...,
         last_output_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         entered_by: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        peers: collections.abc.Iterable[global___Member] | None = ...,
+        first_rank: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "finished_at", b"finished_at", "last_output_at", b"last_output_at", "started_at", b"started_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "entered_by", b"entered_by", "exit_code", b"exit_code", "finished_at", b"finished_at", "last_output_at", b"last_output_at", "message", b"message", "number", b"number", "outcome", b"outcome", "partners", b"partners", "refused_writes", b"refused_writes", "signal", b"signal", "started_at", b"started_at", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_first_rank", b"_first_rank", "exit_code", b"exit_code", "finished_at", b"finished_at", "first_rank", b"first_rank", "last_output_at", b"last_output_at", "started_at", b"started_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_first_rank", b"_first_rank", "entered_by", b"entered_by", "exit_code", b"exit_code", "finished_at", b"finished_at", "first_rank", b"first_rank", "last_output_at", b"last_output_at", "message", b"message", "number", b"number", "outcome", b"outcome", "partners", b"partners", "peers", b"peers", "refused_writes", b"refused_writes", "signal", b"signal", "started_at", b"started_at", "worker", b"worker"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_first_rank", b"_first_rank"]) -> typing.Literal["first_rank"] | None: ...
 
 global___Attempt = Attempt
 

@@ -755,6 +755,7 @@ class ReadLogRequest(google.protobuf.message.Message):
     SINGLE_ATTEMPT_FIELD_NUMBER: builtins.int
     FOLLOW_FIELD_NUMBER: builtins.int
     TAIL_LINES_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     attempt: builtins.int
@@ -769,6 +770,8 @@ class ReadLogRequest(google.protobuf.message.Message):
     """Start this many lines before the present end instead. Of a line that was redrawn with
     carriage returns, only the last drawing is sent.
     """
+    rank: builtins.int
+    """Whose log, of a job on several nodes."""
     def __init__(
         self,
         *,
@@ -778,9 +781,10 @@ class ReadLogRequest(google.protobuf.message.Message):
         single_attempt: builtins.bool = ...,
         follow: builtins.bool = ...,
         tail_lines: builtins.int | None = ...,
+        rank: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_tail_lines", b"_tail_lines", "tail_lines", b"tail_lines"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_tail_lines", b"_tail_lines", "attempt", b"attempt", "follow", b"follow", "job_id", b"job_id", "offset", b"offset", "single_attempt", b"single_attempt", "tail_lines", b"tail_lines"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_tail_lines", b"_tail_lines", "attempt", b"attempt", "follow", b"follow", "job_id", b"job_id", "offset", b"offset", "rank", b"rank", "single_attempt", b"single_attempt", "tail_lines", b"tail_lines"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_tail_lines", b"_tail_lines"]) -> typing.Literal["tail_lines"] | None: ...
 
 global___ReadLogRequest = ReadLogRequest
@@ -932,17 +936,23 @@ class OpenTunnelRequest(google.protobuf.message.Message):
 
     JOB_ID_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     data: builtins.bytes
     """The next bytes."""
+    rank: builtins.int
+    """Which node of a job on several. Default: rank 0, or the rank whose folder is kept."""
     def __init__(
         self,
         *,
         job_id: builtins.int = ...,
         data: builtins.bytes = ...,
+        rank: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "job_id", b"job_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "data", b"data", "job_id", b"job_id", "rank", b"rank"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___OpenTunnelRequest = OpenTunnelRequest
 

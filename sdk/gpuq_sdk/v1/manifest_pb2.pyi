@@ -92,6 +92,9 @@ class Manifest(google.protobuf.message.Message):
     DELETED_FIELD_NUMBER: builtins.int
     FOUND_FIELD_NUMBER: builtins.int
     JOB_FOLDER_FIELD_NUMBER: builtins.int
+    IS_PART_FIELD_NUMBER: builtins.int
+    UNTOUCHED_FIELD_NUMBER: builtins.int
+    REMOVED_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The format's version: 1. Any other is refused."""
     single_file: builtins.bool
@@ -100,6 +103,8 @@ class Manifest(google.protobuf.message.Message):
     """For a job's output: the entries with a home are model files that no --save had named."""
     job_folder: builtins.bytes
     """For a job's output: the absolute path of the folder that the job ran in."""
+    is_part: builtins.bool
+    """It is one node's part of the output of a job on several nodes."""
     @property
     def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Entry]:
         """Each after the folder that holds it."""
@@ -112,6 +117,14 @@ class Manifest(google.protobuf.message.Message):
     def deleted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """For a job's output: paths of its workdir, under its saved paths, that the job had deleted."""
 
+    @property
+    def untouched(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """For a part: the paths in the job's folder that are as the job found them at its start."""
+
+    @property
+    def removed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """For a part: the paths that the job found at its start, and has deleted."""
+
     def __init__(
         self,
         *,
@@ -122,8 +135,11 @@ class Manifest(google.protobuf.message.Message):
         deleted: collections.abc.Iterable[builtins.bytes] | None = ...,
         found: builtins.bool = ...,
         job_folder: builtins.bytes = ...,
+        is_part: builtins.bool = ...,
+        untouched: collections.abc.Iterable[builtins.bytes] | None = ...,
+        removed: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "deleted", b"deleted", "entries", b"entries", "found", b"found", "job_folder", b"job_folder", "single_file", b"single_file", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "deleted", b"deleted", "entries", b"entries", "found", b"found", "is_part", b"is_part", "job_folder", b"job_folder", "removed", b"removed", "single_file", b"single_file", "untouched", b"untouched", "version", b"version"]) -> None: ...
 
 global___Manifest = Manifest
 

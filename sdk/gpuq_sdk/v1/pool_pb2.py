@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x12gpuq/v1/pool.proto\x12\x07gpuq.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbf\x02\n\x08PoolSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08provider\x18\x02 \x01(\t\x12\x11\n\tmax_nodes\x18\x03 \x01(\r\x12\x11\n\tmax_price\x18\x04 \x01(\x01\x12\x12\n\ngpu_models\x18\x05 \x03(\t\x12\x11\n\ton_demand\x18\x06 \x01(\x08\x12\x14\n\x0cidle_seconds\x18\x07 \x01(\x01\x12\x1c\n\x14join_timeout_seconds\x18\x08 \x01(\x01\x12\x0e\n\x06\x62udget\x18\t \x01(\x01\x12\x12\n\ndisk_bytes\x18\n \x01(\x04\x12\r\n\x05image\x18\x0b \x01(\t\x12/\n\x07options\x18\x0c \x03(\x0b\x32\x1e.gpuq.v1.PoolSpec.OptionsEntry\x1a.\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x85\x01\n\x05Offer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tgpu_model\x18\x02 \x01(\t\x12\x0c\n\x04gpus\x18\x03 \x01(\r\x12\x12\n\nvram_bytes\x18\x04 \x01(\x04\x12\r\n\x05price\x18\x05 \x01(\x01\x12\x11\n\tram_bytes\x18\x06 \x01(\x04\x12\x0c\n\x04host\x18\x07 \x01(\t\x12\x0b\n\x03\x62id\x18\x08 \x01(\x01\"\xb7\x01\n\x07Machine\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05label\x18\x03 \x01(\t\x12#\n\x05state\x18\x04 \x01(\x0e\x32\x14.gpuq.v1.RentalState\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x1d\n\x05offer\x18\x06 \x01(\x0b\x32\x0e.gpuq.v1.Offer\x12.\n\ncreated_at\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x89\x01\n\x04Pool\x12\x1f\n\x04spec\x18\x01 \x01(\x0b\x32\x11.gpuq.v1.PoolSpec\x12\"\n\x08machines\x18\x02 \x03(\x0b\x32\x10.gpuq.v1.Machine\x12\x0c\n\x04rate\x18\x03 \x01(\x01\x12\r\n\x05spent\x18\x04 \x01(\x01\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x10\n\x08removing\x18\x06 \x01(\x08*\x97\x01\n\x0bRentalState\x12\x1c\n\x18RENTAL_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15RENTAL_STATE_STARTING\x10\x01\x12\x18\n\x14RENTAL_STATE_RUNNING\x10\x02\x12\x19\n\x15RENTAL_STATE_DRAINING\x10\x03\x12\x1a\n\x16RENTAL_STATE_RELEASING\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x12gpuq/v1/pool.proto\x12\x07gpuq.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd7\x02\n\x08PoolSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08provider\x18\x02 \x01(\t\x12\x11\n\tmax_nodes\x18\x03 \x01(\r\x12\x11\n\tmax_price\x18\x04 \x01(\x01\x12\x12\n\ngpu_models\x18\x05 \x03(\t\x12\x11\n\ton_demand\x18\x06 \x01(\x08\x12\x14\n\x0cidle_seconds\x18\x07 \x01(\x01\x12\x1c\n\x14join_timeout_seconds\x18\x08 \x01(\x01\x12\x0e\n\x06\x62udget\x18\t \x01(\x01\x12\x12\n\ndisk_bytes\x18\n \x01(\x04\x12\r\n\x05image\x18\x0b \x01(\t\x12/\n\x07options\x18\x0c \x03(\x0b\x32\x1e.gpuq.v1.PoolSpec.OptionsEntry\x12\x16\n\x0eshared_network\x18\r \x01(\x08\x1a.\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x85\x01\n\x05Offer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tgpu_model\x18\x02 \x01(\t\x12\x0c\n\x04gpus\x18\x03 \x01(\r\x12\x12\n\nvram_bytes\x18\x04 \x01(\x04\x12\r\n\x05price\x18\x05 \x01(\x01\x12\x11\n\tram_bytes\x18\x06 \x01(\x04\x12\x0c\n\x04host\x18\x07 \x01(\t\x12\x0b\n\x03\x62id\x18\x08 \x01(\x01\"\xb7\x01\n\x07Machine\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05label\x18\x03 \x01(\t\x12#\n\x05state\x18\x04 \x01(\x0e\x32\x14.gpuq.v1.RentalState\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x1d\n\x05offer\x18\x06 \x01(\x0b\x32\x0e.gpuq.v1.Offer\x12.\n\ncreated_at\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x89\x01\n\x04Pool\x12\x1f\n\x04spec\x18\x01 \x01(\x0b\x32\x11.gpuq.v1.PoolSpec\x12\"\n\x08machines\x18\x02 \x03(\x0b\x32\x10.gpuq.v1.Machine\x12\x0c\n\x04rate\x18\x03 \x01(\x01\x12\r\n\x05spent\x18\x04 \x01(\x01\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x10\n\x08removing\x18\x06 \x01(\x08*\x97\x01\n\x0bRentalState\x12\x1c\n\x18RENTAL_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15RENTAL_STATE_STARTING\x10\x01\x12\x18\n\x14RENTAL_STATE_RUNNING\x10\x02\x12\x19\n\x15RENTAL_STATE_DRAINING\x10\x03\x12\x1a\n\x16RENTAL_STATE_RELEASING\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,16 +34,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_POOLSPEC_OPTIONSENTRY']._loaded_options = None
   _globals['_POOLSPEC_OPTIONSENTRY']._serialized_options = b'8\001'
-  _globals['_RENTALSTATE']._serialized_start=849
-  _globals['_RENTALSTATE']._serialized_end=1000
+  _globals['_RENTALSTATE']._serialized_start=873
+  _globals['_RENTALSTATE']._serialized_end=1024
   _globals['_POOLSPEC']._serialized_start=65
-  _globals['_POOLSPEC']._serialized_end=384
-  _globals['_POOLSPEC_OPTIONSENTRY']._serialized_start=338
-  _globals['_POOLSPEC_OPTIONSENTRY']._serialized_end=384
-  _globals['_OFFER']._serialized_start=387
-  _globals['_OFFER']._serialized_end=520
-  _globals['_MACHINE']._serialized_start=523
-  _globals['_MACHINE']._serialized_end=706
-  _globals['_POOL']._serialized_start=709
-  _globals['_POOL']._serialized_end=846
+  _globals['_POOLSPEC']._serialized_end=408
+  _globals['_POOLSPEC_OPTIONSENTRY']._serialized_start=362
+  _globals['_POOLSPEC_OPTIONSENTRY']._serialized_end=408
+  _globals['_OFFER']._serialized_start=411
+  _globals['_OFFER']._serialized_end=544
+  _globals['_MACHINE']._serialized_start=547
+  _globals['_MACHINE']._serialized_end=730
+  _globals['_POOL']._serialized_start=733
+  _globals['_POOL']._serialized_end=870
 # @@protoc_insertion_point(module_scope)

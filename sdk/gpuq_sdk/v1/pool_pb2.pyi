@@ -86,6 +86,7 @@ class PoolSpec(google.protobuf.message.Message):
     DISK_BYTES_FIELD_NUMBER: builtins.int
     IMAGE_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    SHARED_NETWORK_FIELD_NUMBER: builtins.int
     name: builtins.str
     """In lower case. The pool's workers have this class."""
     provider: builtins.str
@@ -106,6 +107,8 @@ class PoolSpec(google.protobuf.message.Message):
     """Each machine's disk. Default: the provider's."""
     image: builtins.str
     """The machine's image. Default: the provider's."""
+    shared_network: builtins.bool
+    """The pool's machines can reach each other, so it rents for jobs on several nodes."""
     @property
     def gpu_models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """If any, only these GPU models are rented."""
@@ -129,8 +132,9 @@ class PoolSpec(google.protobuf.message.Message):
         disk_bytes: builtins.int = ...,
         image: builtins.str = ...,
         options: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        shared_network: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["budget", b"budget", "disk_bytes", b"disk_bytes", "gpu_models", b"gpu_models", "idle_seconds", b"idle_seconds", "image", b"image", "join_timeout_seconds", b"join_timeout_seconds", "max_nodes", b"max_nodes", "max_price", b"max_price", "name", b"name", "on_demand", b"on_demand", "options", b"options", "provider", b"provider"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["budget", b"budget", "disk_bytes", b"disk_bytes", "gpu_models", b"gpu_models", "idle_seconds", b"idle_seconds", "image", b"image", "join_timeout_seconds", b"join_timeout_seconds", "max_nodes", b"max_nodes", "max_price", b"max_price", "name", b"name", "on_demand", b"on_demand", "options", b"options", "provider", b"provider", "shared_network", b"shared_network"]) -> None: ...
 
 global___PoolSpec = PoolSpec
 

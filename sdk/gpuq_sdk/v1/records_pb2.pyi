@@ -278,6 +278,8 @@ class JobRecord(google.protobuf.message.Message):
     PASSED_OVER_CHECKPOINT_FIELD_NUMBER: builtins.int
     KEPT_UNTIL_FIELD_NUMBER: builtins.int
     KEEPS_NODE_FIELD_NUMBER: builtins.int
+    MEMBERS_FIELD_NUMBER: builtins.int
+    SAVING_RANKS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id."""
     submission_id: builtins.int
@@ -372,6 +374,14 @@ class JobRecord(google.protobuf.message.Message):
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """As in Job."""
 
+    @property
+    def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MemberRecord]:
+        """By rank, what each node of its last attempt has done, if that has several."""
+
+    @property
+    def saving_ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The ranks that wrote more than logs for the last checkpoint in which any did."""
+
     def __init__(
         self,
         *,
@@ -413,11 +423,107 @@ class JobRecord(google.protobuf.message.Message):
         passed_over_checkpoint: builtins.int = ...,
         kept_until: builtins.float = ...,
         keeps_node: builtins.bool = ...,
+        members: collections.abc.Iterable[global___MemberRecord] | None = ...,
+        saving_ranks: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["result", b"result", "upload", b"upload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["area", b"area", "attempts", b"attempts", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "message", b"message", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "script", b"script", "state", b"state", "stop", b"stop", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["area", b"area", "attempts", b"attempts", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "state", b"state", "stop", b"stop", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user"]) -> None: ...
 
 global___JobRecord = JobRecord
+
+@typing.final
+class MemberRecord(google.protobuf.message.Message):
+    """One node of an attempt on several."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IS_APPROVED_FIELD_NUMBER: builtins.int
+    UPLOAD_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    RESULT_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    ENDED_AT_FIELD_NUMBER: builtins.int
+    is_approved: builtins.bool
+    """Its owner has approved the job."""
+    ended_at: builtins.float
+    """When its processes ended."""
+    @property
+    def upload(self) -> global___UploadRecord:
+        """The open upload of its part."""
+
+    @property
+    def checkpoint(self) -> global___PartRecord:
+        """Its part of the last checkpoint, which its next upload builds on."""
+
+    @property
+    def result(self) -> global___PartRecord:
+        """Its part of the result."""
+
+    @property
+    def ending(self) -> gpuq_sdk.v1.worker_service_pb2.Ending:
+        """How it ended, once all that it has is stored."""
+
+    def __init__(
+        self,
+        *,
+        is_approved: builtins.bool = ...,
+        upload: global___UploadRecord | None = ...,
+        checkpoint: global___PartRecord | None = ...,
+        result: global___PartRecord | None = ...,
+        ending: gpuq_sdk.v1.worker_service_pb2.Ending | None = ...,
+        ended_at: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "ending", b"ending", "result", b"result", "upload", b"upload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "ended_at", b"ended_at", "ending", b"ending", "is_approved", b"is_approved", "result", b"result", "upload", b"upload"]) -> None: ...
+
+global___MemberRecord = MemberRecord
+
+@typing.final
+class PartRecord(google.protobuf.message.Message):
+    """One node's part of a checkpoint or a result."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SNAPSHOT_FIELD_NUMBER: builtins.int
+    ROUND_FIELD_NUMBER: builtins.int
+    IS_RESUMABLE_FIELD_NUMBER: builtins.int
+    LOGS_ONLY_FIELD_NUMBER: builtins.int
+    NO_PROGRESS_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    IS_MERGED_FIELD_NUMBER: builtins.int
+    round: builtins.int
+    """As in CommitUploadRequest."""
+    is_resumable: builtins.bool
+    """As CommitUploadRequest.checkpoint."""
+    logs_only: builtins.bool
+    """Only logs have changed since its last part that was merged."""
+    no_progress: builtins.bool
+    """As in CommitUploadRequest."""
+    is_merged: builtins.bool
+    """It has been merged with the other nodes' parts."""
+    @property
+    def snapshot(self) -> gpuq_sdk.v1.job_pb2.Snapshot:
+        """Its pointer."""
+
+    @property
+    def start(self) -> gpuq_sdk.v1.worker_service_pb2.StartingPoint:
+        """As in CommitUploadRequest."""
+
+    def __init__(
+        self,
+        *,
+        snapshot: gpuq_sdk.v1.job_pb2.Snapshot | None = ...,
+        round: builtins.int = ...,
+        is_resumable: builtins.bool = ...,
+        logs_only: builtins.bool = ...,
+        no_progress: builtins.bool = ...,
+        start: gpuq_sdk.v1.worker_service_pb2.StartingPoint | None = ...,
+        is_merged: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["snapshot", b"snapshot", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["is_merged", b"is_merged", "is_resumable", b"is_resumable", "logs_only", b"logs_only", "no_progress", b"no_progress", "round", b"round", "snapshot", b"snapshot", "start", b"start"]) -> None: ...
+
+global___PartRecord = PartRecord
 
 @typing.final
 class RequestRecord(google.protobuf.message.Message):

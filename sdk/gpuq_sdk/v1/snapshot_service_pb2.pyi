@@ -220,6 +220,7 @@ class CommitUploadRequest(google.protobuf.message.Message):
     LOGS_ONLY_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     NO_PROGRESS_FIELD_NUMBER: builtins.int
+    ROUND_FIELD_NUMBER: builtins.int
     upload_id: builtins.str
     """From BeginUpload."""
     checkpoint: builtins.bool
@@ -232,6 +233,8 @@ class CommitUploadRequest(google.protobuf.message.Message):
     """The attempt has written only logs and settings. As a checkpoint, this replaces the newest; as a
     result, it replaces no larger one of an earlier attempt.
     """
+    round: builtins.int
+    """For one node's part of a checkpoint: the round in which all nodes confirmed theirs."""
     @property
     def scope(self) -> global___Scope:
         """As in BeginUpload."""
@@ -255,9 +258,10 @@ class CommitUploadRequest(google.protobuf.message.Message):
         logs_only: builtins.bool = ...,
         start: gpuq_sdk.v1.worker_service_pb2.StartingPoint | None = ...,
         no_progress: builtins.bool = ...,
+        round: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["scope", b"scope", "snapshot", b"snapshot", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "logs_only", b"logs_only", "no_progress", b"no_progress", "result", b"result", "scope", b"scope", "snapshot", b"snapshot", "start", b"start", "upload_id", b"upload_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "logs_only", b"logs_only", "no_progress", b"no_progress", "result", b"result", "round", b"round", "scope", b"scope", "snapshot", b"snapshot", "start", b"start", "upload_id", b"upload_id"]) -> None: ...
 
 global___CommitUploadRequest = CommitUploadRequest
 

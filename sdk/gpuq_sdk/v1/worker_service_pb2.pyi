@@ -73,6 +73,8 @@ class _StopEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     """The job was cancelled."""
     STOP_INTERRUPT: _Stop.ValueType  # 2
     """Checkpoint it and hand it back."""
+    STOP_PEER_FAILED: _Stop.ValueType  # 3
+    """Another of its nodes has failed. Nothing can be saved any more, so end it at once."""
 
 class Stop(_Stop, metaclass=_StopEnumTypeWrapper):
     """Why an attempt is to be stopped."""
@@ -83,6 +85,8 @@ STOP_CANCEL: Stop.ValueType  # 1
 """The job was cancelled."""
 STOP_INTERRUPT: Stop.ValueType  # 2
 """Checkpoint it and hand it back."""
+STOP_PEER_FAILED: Stop.ValueType  # 3
+"""Another of its nodes has failed. Nothing can be saved any more, so end it at once."""
 global___Stop = Stop
 
 @typing.final
@@ -95,19 +99,23 @@ class Fence(google.protobuf.message.Message):
 
     JOB_ID_FIELD_NUMBER: builtins.int
     GENERATION_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     generation: builtins.int
     """The attempt's number. With 0, the job is the caller's Assignments.next, and only its inputs
     and checkpoints can be read.
     """
+    rank: builtins.int
+    """The caller's rank in the attempt."""
     def __init__(
         self,
         *,
         job_id: builtins.int = ...,
         generation: builtins.int = ...,
+        rank: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "job_id", b"job_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "job_id", b"job_id", "rank", b"rank"]) -> None: ...
 
 global___Fence = Fence
 
@@ -295,6 +303,7 @@ class AttemptReport(google.protobuf.message.Message):
     START_FIELD_NUMBER: builtins.int
     SILENT_SECONDS_FIELD_NUMBER: builtins.int
     VERSIONS_FIELD_NUMBER: builtins.int
+    MEMBER_FIELD_NUMBER: builtins.int
     phase: global___Phase.ValueType
     """How far it has come."""
     trouble: builtins.str
@@ -329,6 +338,10 @@ class AttemptReport(google.protobuf.message.Message):
     def start(self) -> global___StartingPoint:
         """The checkpoint that it started from, while the job has not read it."""
 
+    @property
+    def member(self) -> global___MemberReport:
+        """Set if the job has `nodes`."""
+
     def __init__(
         self,
         *,
@@ -343,12 +356,108 @@ class AttemptReport(google.protobuf.message.Message):
         start: global___StartingPoint | None = ...,
         silent_seconds: builtins.float | None = ...,
         versions: builtins.str = ...,
+        member: global___MemberReport | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_silent_seconds", b"_silent_seconds", "ending", b"ending", "fence", b"fence", "silent_seconds", b"silent_seconds", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_silent_seconds", b"_silent_seconds", "damaged", b"damaged", "ending", b"ending", "fence", b"fence", "note", b"note", "notes", b"notes", "phase", b"phase", "silent_seconds", b"silent_seconds", "start", b"start", "trouble", b"trouble", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_silent_seconds", b"_silent_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "silent_seconds", b"silent_seconds", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_silent_seconds", b"_silent_seconds", "damaged", b"damaged", "ending", b"ending", "fence", b"fence", "member", b"member", "note", b"note", "notes", b"notes", "phase", b"phase", "silent_seconds", b"silent_seconds", "start", b"start", "trouble", b"trouble", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_silent_seconds", b"_silent_seconds"]) -> typing.Literal["silent_seconds"] | None: ...
 
 global___AttemptReport = AttemptReport
+
+@typing.final
+class MemberReport(google.protobuf.message.Message):
+    """How far one node has come in what the nodes of an attempt do together."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PORT_FIELD_NUMBER: builtins.int
+    IS_READY_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    STAGED_FIELD_NUMBER: builtins.int
+    CONFIRMED_FIELD_NUMBER: builtins.int
+    REFUSED_FIELD_NUMBER: builtins.int
+    EXIT_FIELD_NUMBER: builtins.int
+    EXIT_AGE_SECONDS_FIELD_NUMBER: builtins.int
+    port: builtins.int
+    """The port at which the other nodes can test their way to it."""
+    is_ready: builtins.bool
+    """It has been prepared."""
+    requests: builtins.int
+    """Rises whenever it wants a round, which is one try at a checkpoint of all nodes."""
+    staged: builtins.int
+    """The last round for which it has copied its saved files."""
+    confirmed: builtins.int
+    """The last round in which it then found those files unchanged."""
+    refused: builtins.int
+    """The last round in which it found them changed."""
+    exit_age_seconds: builtins.float
+    """How long ago that was."""
+    @property
+    def exit(self) -> global___Ending:
+        """How its processes have ended, while its output may still be on its way."""
+
+    def __init__(
+        self,
+        *,
+        port: builtins.int = ...,
+        is_ready: builtins.bool = ...,
+        requests: builtins.int = ...,
+        staged: builtins.int = ...,
+        confirmed: builtins.int = ...,
+        refused: builtins.int = ...,
+        exit: global___Ending | None = ...,
+        exit_age_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["exit", b"exit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["confirmed", b"confirmed", "exit", b"exit", "exit_age_seconds", b"exit_age_seconds", "is_ready", b"is_ready", "port", b"port", "refused", b"refused", "requests", b"requests", "staged", b"staged"]) -> None: ...
+
+global___MemberReport = MemberReport
+
+@typing.final
+class Group(google.protobuf.message.Message):
+    """What the nodes of an attempt know of each other."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADDRESSES_FIELD_NUMBER: builtins.int
+    PORTS_FIELD_NUMBER: builtins.int
+    MAY_START_FIELD_NUMBER: builtins.int
+    ROUND_FIELD_NUMBER: builtins.int
+    IS_CONFIRMING_FIELD_NUMBER: builtins.int
+    CONFIRMED_ROUND_FIELD_NUMBER: builtins.int
+    IS_ENDING_FIELD_NUMBER: builtins.int
+    may_start: builtins.bool
+    """All have been prepared."""
+    round: builtins.int
+    """The open round, or 0."""
+    is_confirming: builtins.bool
+    """All have staged for it, so each is to confirm or refuse it."""
+    confirmed_round: builtins.int
+    """The last round that all have confirmed, so that each is to upload what it staged."""
+    is_ending: builtins.bool
+    """Some node's processes have ended, so there will be no further round."""
+    @property
+    def addresses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Each one's host, by rank."""
+
+    @property
+    def ports(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Each one's MemberReport.port, once all have reported theirs. That of rank 0 becomes MASTER_PORT."""
+
+    def __init__(
+        self,
+        *,
+        addresses: collections.abc.Iterable[builtins.str] | None = ...,
+        ports: collections.abc.Iterable[builtins.int] | None = ...,
+        may_start: builtins.bool = ...,
+        round: builtins.int = ...,
+        is_confirming: builtins.bool = ...,
+        confirmed_round: builtins.int = ...,
+        is_ending: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "confirmed_round", b"confirmed_round", "is_confirming", b"is_confirming", "is_ending", b"is_ending", "may_start", b"may_start", "ports", b"ports", "round", b"round"]) -> None: ...
+
+global___Group = Group
 
 @typing.final
 class StartingPoint(google.protobuf.message.Message):
@@ -644,6 +753,7 @@ class Assignment(google.protobuf.message.Message):
     TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
     LOST_AFTER_SECONDS_FIELD_NUMBER: builtins.int
     IN_REVIEW_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
     stop: global___Stop.ValueType
     """Whether to stop it."""
     followed: builtins.bool
@@ -662,6 +772,10 @@ class Assignment(google.protobuf.message.Message):
     def launch(self) -> global___Launch:
         """Left out once the worker reports the attempt, before approval, and for a partner."""
 
+    @property
+    def group(self) -> global___Group:
+        """Set if the job has `nodes`."""
+
     def __init__(
         self,
         *,
@@ -672,9 +786,10 @@ class Assignment(google.protobuf.message.Message):
         time_limit_seconds: builtins.float = ...,
         lost_after_seconds: builtins.float = ...,
         in_review: builtins.bool = ...,
+        group: global___Group | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["fence", b"fence", "launch", b"launch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fence", b"fence", "followed", b"followed", "in_review", b"in_review", "launch", b"launch", "lost_after_seconds", b"lost_after_seconds", "stop", b"stop", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["fence", b"fence", "group", b"group", "launch", b"launch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fence", b"fence", "followed", b"followed", "group", b"group", "in_review", b"in_review", "launch", b"launch", "lost_after_seconds", b"lost_after_seconds", "stop", b"stop", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
 
 global___Assignment = Assignment
 

@@ -32,6 +32,7 @@ _NOT_LISTED_BY_NAME = {
     "resume_from",
     "resume_checkpoint",
     "gpus",
+    "nodes",
     "vram",
     "ram",
     "disk",
@@ -65,7 +66,7 @@ def job_table(jobs: list[Job]) -> None:
                 params(job),
                 job.user if several_users else "",
                 job.state,
-                job.worker,
+                _where(job),
                 job.attempt,
                 age(job.started_at or job.submitted_at, job.finished_at),
                 saved(job),
@@ -74,6 +75,11 @@ def job_table(jobs: list[Job]) -> None:
             for job in jobs
         ),
     )
+
+
+def _where(job: Job) -> str | None:
+    others = len(job.attempts[-1].members) - 1 if job.worker else 0
+    return f"{job.worker} +{others}" if others else job.worker
 
 
 def params(job: Job) -> str:
@@ -119,6 +125,8 @@ def ending(attempt: Attempt) -> str:
         text += f" (signal {attempt.signal})"
     if attempt.message:
         text += f": {attempt.message}"
+    if attempt.first_rank is not None:
+        text += f"; rank {attempt.first_rank} went first"
     if attempt.refused_writes:
         text += f"; {plural(attempt.refused_writes, 'late write')} refused"
     return text
@@ -134,7 +142,7 @@ def show_job(job: Job) -> None:
     lines += [("params", params(job)), ("submitted", _when(job.submitted_at))]
     lines += [("finished", _when(job.finished_at))]
     for attempt in job.attempts:
-        where = ", ".join([attempt.worker, *attempt.partners])
+        where = " + ".join(", ".join([each.worker, *each.partners]) for each in attempt.members)
         took = age(attempt.started_at, attempt.finished_at)
         lines.append((f"attempt {attempt.number}", f"{where}, {took}, {ending(attempt)}"))
         entries = (f"{name} ({plural(n, 'time')})" for name, n in attempt.entered_by.items())
@@ -171,7 +179,10 @@ def show_code(spec: JobSpec) -> None:
 
 def _spec_lines(spec: JobSpec) -> list[tuple[str, str]]:
     sizes = (("GPU memory", spec.vram_bytes), ("RAM", spec.ram_bytes), ("disk", spec.disk_bytes))
-    needs = [plural(spec.gpus, "GPU")] if spec.gpus else []
+    needs = [plural(spec.nodes, "node")] if spec.nodes else []
+    needs += (
+        [plural(spec.gpus, "GPU") + (" on each" if spec.nodes > 1 else "")] if spec.gpus else []
+    )
     needs += [f"{format_size(size)} {what}" for what, size in sizes if size]
     needs += [f"class {name}" for name in spec.classes]
     if spec.target:

@@ -109,8 +109,20 @@ def require_some(jobs: Jobs) -> Jobs:
     return jobs
 
 
+class _JobId(click.IntRange):
+    """Its name appears in click's message about a word that is no number."""
+
+    name = "job id"
+
+
 JOB = click.argument(
-    "job", type=click.IntRange(0, 10**12 - 1), metavar="JOB", shell_complete=completion.job_ids
+    "job", type=_JobId(0, 10**12 - 1), metavar="JOB", shell_complete=completion.job_ids
+)
+RANK = click.option(
+    "--rank",
+    type=click.IntRange(0, 10**6),
+    metavar="R",
+    help="Of a job on several nodes, this one (0).",
 )
 CHECKPOINT = click.option(
     "--checkpoint",

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import os
+import re
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from gpuq_sdk.v1.fleet_pb2 import Gpu, Join
 from gpuq_sdk.v1.handover_pb2 import Handover
 from gpuq_worker import background, handover, supervisor
 from gpuq_worker.node import gpu as gpus
+from gpuq_worker.node.network import own_address
 from gpuq_worker.node.python.interpreter import find_python, own_python
 from gpuq_worker.node.state_folder import Node
 
@@ -38,6 +40,8 @@ _LATER_FLAGS = (
     "no_exec",
     "containers",
     "image",
+    "network",
+    "peer_address",
 )
 _FOR_THE_SUPERVISOR = {
     "exit_when_idle": 0,
@@ -59,6 +63,8 @@ _FOR_THE_SUPERVISOR = {
 @setting("--python", default="", help="What `python` means to jobs.")
 @setting("--coordinator", default="", help="Dial HOST:PORT instead, as through a tunnel.")
 @setting("--store-address", default="", help="Reach the store at HOST:PORT, as through a tunnel.")
+@setting("--network", default="", help="Nodes with the same name here can run one job together.")
+@setting("--peer-address", default="", metavar="HOST", help="Where those nodes reach this one.")
 @setting("--ignore-occupied", is_flag=True, help="Take jobs although something else uses the GPU.")
 @setting("--require-approval", is_flag=True, help="Run a job only after `gpuqctl approve`.")
 @setting("--approval-timeout", type=DURATION, default="60s", help="Then it counts as rejected.")
@@ -202,6 +208,14 @@ def _check(flags: dict[str, Any]) -> Join:
     classes = (name for each in flags["classes"] for name in each.lower().split(","))
     flags["classes"] = [check_name("class", name) for name in classes]
     flags["allow_user"] = [check_name("user", n) for e in flags["allow_user"] for n in e.split(",")]
+    if flags["network"]:
+        check_name("network", flags["network"])
+    elif flags["peer_address"]:
+        raise InvalidArgumentError("--peer-address needs --network, to say whose peer this node is")
+    if not re.fullmatch(
+        r"[\w.-]{0,253}|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", flags["peer_address"]
+    ):
+        raise InvalidArgumentError("--peer-address takes a host name or an address, without a port")
     flags["python"] = find_python(flags["python"])
     default_dir = joins.home() / "nodes" / flags["node"]
     flags["state_dir"] = (flags["state_dir"] or default_dir).expanduser().resolve()
@@ -276,8 +290,12 @@ def _work(
         ignore_occupied=flags["ignore_occupied"],
         price=flags["price"],
         no_exec=flags["no_exec"],
-        engine=engine.find(flags["containers"], gpu),
+        engine=engine.take_over(earlier)
+        if earlier.HasField("engine")
+        else engine.find(flags["containers"], gpu),
         image=flags["image"] or "",
+        network=flags["network"],
+        peer_address=flags["peer_address"] or (flags["network"] and own_address(join.addresses[0])),
         version=version(),
         variables=_variables(flags),
     )

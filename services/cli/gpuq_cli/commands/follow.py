@@ -7,7 +7,7 @@ import click
 
 from gpuq_cli import job_views
 from gpuq_cli.output import Format, formatted, note
-from gpuq_cli.session import JOB, connect, require_some, selects_jobs
+from gpuq_cli.session import JOB, RANK, connect, require_some, selects_jobs
 from gpuq_host import program
 from gpuq_host.program import DURATION
 from gpuq_sdk.client import Client
@@ -25,20 +25,23 @@ MAX_NAMED = 10
 @click.option("-f", "--follow", is_flag=True, help="Go on across requeues until the job ends.")
 @click.option("--attempt", type=click.IntRange(1, 10**9), metavar="N", help="Only this attempt.")
 @click.option("--tail", type=click.IntRange(0, 10**9), metavar="N", help="Only the last N lines.")
+@RANK
 @formatted
-def logs(format: Format, job: int, follow: bool, attempt: int | None, tail: int | None) -> None:
+def logs(
+    format: Format, job: int, follow: bool, attempt: int | None, tail: int | None, rank: int | None
+) -> None:
     """Prints a job's log. The job's bytes go to stdout, and gpuq's notes to stderr."""
     with connect() as client:
         if (found := client.get(job)).state is JobState.QUEUED and not format.quiet:
             note(f"job {job} is queued: {found.message}")
         elif not (found.attempts or format.quiet):
             note(f"job {job} never started: {found.message}")
-        parts = client.logs(job, follow=follow, attempt=attempt, tail=tail)
+        parts = client.logs(job, follow=follow, attempt=attempt, tail=tail, rank=rank or 0)
         if format.json:
             for line in map(LogLines().encode, parts):
                 click.echo(line, nl=False)
         else:
-            _print_log(parts, format.quiet)
+            _print_log(parts, format.quiet, rank=rank or 0)
 
 
 @click.command()
@@ -117,7 +120,9 @@ def _summarise(jobs: list[Job]) -> None:
         note(f"{format_ids([job.id for job in others[MAX_NAMED:]])} did not complete either")
 
 
-def _print_log(parts: Iterable[LogPart], quiet: bool, to_stderr: bool = False) -> None:
+def _print_log(
+    parts: Iterable[LogPart], quiet: bool, to_stderr: bool = False, rank: int = 0
+) -> None:
     stream, mid_line = (sys.stderr if to_stderr else sys.stdout).buffer, False
     for part in parts:
         if part.data:
@@ -129,6 +134,6 @@ def _print_log(parts: Iterable[LogPart], quiet: bool, to_stderr: bool = False) -
                 click.echo(err=True)
             mid_line = False
             if part.began:
-                note(f"attempt {part.attempt} began on {part.began.worker}")
+                note(f"attempt {part.attempt} began on {part.began.members[rank].worker}")
             elif part.ended:
                 note(f"attempt {part.attempt} ended: {job_views.ending(part.ended)}")

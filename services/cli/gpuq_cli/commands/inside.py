@@ -1,6 +1,7 @@
 """gpuqctl exec, forward and ssh-config, and the ssh-proxy that ssh runs."""
 
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -12,7 +13,7 @@ from contextlib import ExitStack, suppress
 import click
 
 from gpuq_cli.output import note, say
-from gpuq_cli.session import JOB, connect
+from gpuq_cli.session import JOB, RANK, connect
 from gpuq_host import program
 from gpuq_sdk.client import Client
 from gpuq_sdk.errors import GpuqError, InvalidArgumentError, NotFoundError, StateError
@@ -31,27 +32,40 @@ Host {patterns}
 """
 
 
-@click.command(
-    "exec", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}
-)
+class _Exec(click.Command):
+    """The command begins after `--`, or else at the first word after JOB that is not an option."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if "--" not in args:
+            words = [
+                i
+                for i, word in enumerate(args)
+                if word[:1] != "-" and args[i - 1 : i] != ["--rank"]
+            ]
+            args = [*args[: words[1]], "--", *args[words[1] :]] if words[1:] else args
+        return super().parse_args(ctx, args)
+
+
+@click.command("exec", cls=_Exec)
 @JOB
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND]")
-def exec_(job: int, command: tuple[str, ...]) -> int:
+@RANK
+@click.option("-i", "-t", "_as_in_docker", is_flag=True, hidden=True, expose_value=False)
+def exec_(job: int, rank: int | None, command: tuple[str, ...]) -> int:
     """Opens a shell, or runs a command, in a job's folder, environment and container.
 
     The job must be running, or have failed a short while ago. Exits with the command's code, or with
     125 if gpuq itself failed.
     """
-    words = command[1:] if command[:1] == ("--",) else command
     try:
         with connect() as client, ThreadPoolExecutor(1) as thread:
             # The worker answers while asyncssh is being imported.
-            opening = thread.submit(client._open_tunnel, job)
+            opening = thread.submit(client._open_tunnel, job, rank)
             import asyncio
 
             from gpuq_cli.inside import shell
 
-            line = utf8(shlex.join(words)) if words else None
+            line = utf8(shlex.join(command)) if command else None
             return asyncio.run(shell.run(opening.result(), line))
     except GpuqError as error:
         program.complain(error)
@@ -61,7 +75,8 @@ def exec_(job: int, command: tuple[str, ...]) -> int:
 @click.command()
 @JOB
 @click.argument("ports", nargs=-1, required=True, metavar="[LOCAL:]PORT...")
-def forward(job: int, ports: tuple[str, ...]) -> None:
+@RANK
+def forward(job: int, rank: int | None, ports: tuple[str, ...]) -> None:
     """Makes a job's ports appear on this machine's loopback, until Ctrl-C or the job's end.
 
     It follows the job to another node. With 0 as LOCAL, it takes any free port.
@@ -73,11 +88,11 @@ def forward(job: int, ports: tuple[str, ...]) -> None:
     pairs = [_port_pair(text) for text in ports]
     with connect() as client, ExitStack() as stack:
         listeners = {stack.enter_context(_listen(local, port)): port for local, port in pairs}
-        tunnel = client._open_tunnel(job)
+        tunnel = client._open_tunnel(job, rank)
         for listener, port in listeners.items():
             say(f"http://127.0.0.1:{listener.getsockname()[1]} leads to port {port} of job {job}")
         sys.stdout.flush()
-        asyncio.run(Forwarder(job, lambda: _unless_ended(client, job)).run(listeners, tunnel))
+        asyncio.run(Forwarder(job, lambda: _unless_ended(client, job, rank)).run(listeners, tunnel))
     note(f"job {job} has ended")
 
 
@@ -98,10 +113,10 @@ def ssh_config() -> None:
 @click.argument("host")
 def ssh_proxy(host: str) -> None:
     """Joins stdin and stdout to the SSH server inside a job. ssh runs this."""
-    if not (number := host.removeprefix(HOST_PREFIX)).isdecimal() or len(number) > 12:
+    if (match := re.fullmatch(HOST_PREFIX + r"([0-9]{1,12})(?:-([0-9]{1,4}))?", host)) is None:
         raise InvalidArgumentError(f"{host[:40]!r} names no job; write {HOST_PREFIX}12 for job 12")
     with connect() as client:
-        tunnel = client._open_tunnel(int(number))
+        tunnel = client._open_tunnel(int(match[1]), int(match[2]) if match[2] else None)
         threading.Thread(target=_send_stdin, args=(tunnel.socket,), daemon=True).start()
         with suppress(ConnectionError), open(1, "wb", closefd=False) as stdout:
             while data := tunnel.socket.recv(BLOCK):
@@ -118,9 +133,9 @@ def _send_stdin(tunnel: socket.socket) -> None:
         tunnel.shutdown(socket.SHUT_WR)
 
 
-def _unless_ended(client: Client, job_id: int) -> Tunnel | None:
+def _unless_ended(client: Client, job_id: int, rank: int | None) -> Tunnel | None:
     try:
-        return None if client.get(job_id).state.final else client._open_tunnel(job_id)
+        return None if client.get(job_id).state.final else client._open_tunnel(job_id, rank)
     except NotFoundError:
         return None
 

@@ -30,6 +30,7 @@ def pool() -> None:
 @option("--budget", type=DOLLARS, help="The most that the pool may ever spend. Default: no limit.")
 @option("--gpu", multiple=True, metavar="MODEL", help="Rent only this model; may be repeated.")
 @option("--on-demand", is_flag=True, help="Rent machines that cannot be interrupted.")
+@option("--shared-network", is_flag=True, help="Its machines reach each other, as --nodes needs.")
 @option("--idle", type=DURATION, default="5m", help="Release a machine after this long idle (5m).")
 @option(
     "--join-timeout", type=DURATION, default="10m", help="Or if it has not joined by then (10m)."

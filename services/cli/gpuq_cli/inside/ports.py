@@ -60,8 +60,15 @@ class Forwarder:
             assert self._connection is not None
             try:
                 theirs, to_job = await self._connection.open_connection("localhost", port)
-            except asyncssh.ChannelOpenError:
-                self._tell(f"nothing listens on port {port} in job {self._job_id}; start it there")
+            except asyncssh.ChannelOpenError as error:
+                if error.code == asyncssh.OPEN_RESOURCE_SHORTAGE:
+                    self._tell(
+                        f"the worker of job {self._job_id} takes no more connections; close some"
+                    )
+                else:
+                    self._tell(
+                        f"nothing listens on port {port} in job {self._job_id}; start it there"
+                    )
                 return
             with closing(to_job):
                 sending = asyncio.create_task(_copy(reader, to_job))

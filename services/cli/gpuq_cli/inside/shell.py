@@ -53,6 +53,8 @@ def _raw_terminal(process: Process) -> Iterator[None]:
 
     before = termios.tcgetattr(0)
     asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, resize)
+    # Exiting by an exception puts the terminal back as it was.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sys.exit, 128 + signal.SIGTERM)
     tty.setraw(0, termios.TCSADRAIN)
     try:
         yield

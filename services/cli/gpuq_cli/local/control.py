@@ -156,9 +156,12 @@ def _start_supervisor(cluster: Cluster, config: Config) -> None:
     env = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("GPUQ_", "ETCD_", "MINIO_"))
-        and not is_provider_variable(name)
-        and not (name.startswith("AWS_") and value in keys)
+        if name == "GPUQ_CONTAINERS"
+        or (
+            not name.startswith(("GPUQ_", "ETCD_", "MINIO_"))
+            and not is_provider_variable(name)
+            and not (name.startswith("AWS_") and value in keys)
+        )
     }
     command = [sys.executable, "-P", "-m", supervisor.__name__, str(cluster.root)]
     child = supervision.spawn(Part("supervisor", command, log=cluster.log("supervisor")), env)

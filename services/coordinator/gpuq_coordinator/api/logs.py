@@ -23,6 +23,7 @@ class _Place:
 
     attempt: int
     offset: int
+    rank: int
     announced: bool = False
 
 
@@ -30,8 +31,8 @@ async def read_log(call: Call, request: ReadLogRequest, send: Send) -> None:
     term = call.term
     following = term.streams.following(request.job_id) if request.follow else nullcontext()
     with term.watching(request.job_id) as changed, following:
-        job = await term.engine.apply(describe.attempts_of, request.job_id)
-        place = _Place(max(request.attempt, 1), request.offset)
+        job = await term.engine.apply(describe.attempts_of, request.job_id, request.rank)
+        place = _Place(max(request.attempt, 1), request.offset, request.rank)
         last = place.attempt if request.single_attempt else None
         if last and last > len(job.attempts) and (job.state in FINAL or not request.follow):
             raise NotFoundError(f"job {job.id} has had {plural(len(job.attempts), 'attempt')}")
@@ -59,7 +60,7 @@ async def _send_new(
 ) -> None:
     while place.attempt <= min(last or len(job.attempts), len(job.attempts)):
         await _announce(job, place, send)
-        while data := await logs.read(LogId.of(job, place.attempt), place.offset):
+        while data := await logs.read(LogId.of(job, place.attempt, place.rank), place.offset):
             place.offset += len(data)
             await send(ReadLogResponse(attempt=place.attempt, next_offset=place.offset, data=data))
         attempt = job.attempts[place.attempt - 1]
@@ -76,8 +77,8 @@ async def _send_tail(
     """Sends the last lines, and leaves `place` at the present end."""
     parts: list[tuple[int, int, bytes]] = []
     for number in range(min(last or len(job.attempts), len(job.attempts)), place.attempt - 1, -1):
-        size = await logs.size(LogId.of(job, number))
-        lines = await logs.tail(LogId.of(job, number), size, count)
+        size = await logs.size(LogId.of(job, number, place.rank))
+        lines = await logs.tail(LogId.of(job, number, place.rank), size, count)
         parts.insert(0, (number, size, b"".join(lines)))
         count -= len(lines)
         if not count:

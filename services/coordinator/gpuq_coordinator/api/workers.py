@@ -20,7 +20,7 @@ async def connect(call: Call, requests: AsyncIterator[wire.ConnectRequest], send
 async def append_log(call: Call, request: wire.AppendLogRequest) -> wire.AppendLogResponse:
     term, fence = call.term, request.fence
     job = await term.engine.apply(workers.on_log, call.token.name, request)
-    log_id = LogId.of(job, fence.generation)
+    log_id = LogId.of(job, fence.generation, fence.rank)
     try:
         size = await term.logs.append(log_id, request.offset, request.data, request.store)
     finally:

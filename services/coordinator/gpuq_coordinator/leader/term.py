@@ -8,6 +8,7 @@ from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.etcd.quota import Quota
 from gpuq_coordinator.leader.collector import Collector
 from gpuq_coordinator.leader.engine import Engine
+from gpuq_coordinator.leader.merger import Merger
 from gpuq_coordinator.leader.renter import Renter
 from gpuq_coordinator.leader.sign_ins import SignIns
 from gpuq_coordinator.leader.streams import Streams
@@ -47,6 +48,7 @@ class Term:
         self.timeline = Timeline(self.engine, database)
         self.logs = Logs(store)
         self.collector = Collector(self.engine, database, store, self.logs, config.second_look)
+        self.merger = Merger(self.engine, store)
         self.calls: dict[asyncio.Timeout, bytes] = {}
         """The open calls, each with its token's hash. Expiring a call's time-out ends the call."""
         self._watchers: dict[int, set[asyncio.Event]] = {}
@@ -62,6 +64,7 @@ class Term:
         group.create_task(self.streams.watch_leases())
         group.create_task(self.streams.sweep_leases())
         group.create_task(self.logs.run())
+        group.create_task(self.merger.run())
         group.create_task(self.collector.run())
         group.create_task(self.collector.sweep_after_last_leader())
         renter = Renter(self.engine, self.database.leadership, self.config, self.archives)

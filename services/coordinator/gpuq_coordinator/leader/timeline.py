@@ -8,6 +8,7 @@ from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.leader.engine import Engine
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.records import Table, seconds_of
+from gpuq_sdk.members import workers_of
 from gpuq_sdk.v1.job_pb2 import Outcome
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
@@ -97,5 +98,5 @@ def _bars_of(job: JobRecord) -> list[Bar]:
         Bar(worker, job.id, job.name, each.number, each.outcome, *times)
         for each in job.attempts[-MAX_ATTEMPTS:]
         for times in [(seconds_of(each.started_at), seconds_of(each.finished_at))]
-        for worker in (each.worker, *each.partners)
+        for worker in workers_of(each)
     ]

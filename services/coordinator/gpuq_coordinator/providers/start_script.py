@@ -5,6 +5,7 @@ import math
 from gpuq_coordinator.providers.base import Provider
 from gpuq_coordinator.rules.model import pool_specs
 from gpuq_sdk import install
+from gpuq_sdk.images import is_image
 from gpuq_sdk.v1.fleet_service_pb2 import Installer
 from gpuq_sdk.v1.pool_pb2 import Offer
 
@@ -37,7 +38,9 @@ def start_script(
     ]
     if not offer.gpus:
         flags.append("--cpu")
-    if image := pool_specs.own_image(spec):
+    if network := pool_specs.network_of(spec):
+        flags.append(f"--network={network}")
+    if is_image(image := pool_specs.own_image(spec)):  # vast also has tags of its own, with an @.
         flags.append(f"--image={image}")
     if provider.self_release:
         flags.append(f"--on-exit={provider.self_release}")

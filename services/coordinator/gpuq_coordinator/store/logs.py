@@ -42,9 +42,10 @@ class LogId(NamedTuple):
     attempt: str
 
     @classmethod
-    def of(cls, job: JobRecord, number: int) -> "LogId":
+    def of(cls, job: JobRecord, number: int, rank: int = 0) -> "LogId":
         # The name includes the start time, since a restored cluster reuses attempts' numbers.
-        return cls(job.area, f"{number}-{job.attempts[number - 1].started_at.seconds}")
+        name = f"{number}-{job.attempts[number - 1].started_at.seconds}"
+        return cls(job.area, f"{name}-{rank}" if rank else name)
 
     @property
     def prefix(self) -> str:

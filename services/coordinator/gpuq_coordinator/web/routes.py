@@ -117,6 +117,7 @@ async def read_log(call: Call, request: web.Request) -> web.StreamResponse:
         single_attempt=bool(attempt),
         follow=flag(request, "follow"),
         tail_lines=number(request, "tail"),
+        rank=number(request, "rank") or 0,
     )
 
     async def send(part: api.ReadLogResponse) -> None:
@@ -178,7 +179,11 @@ ROUTES = [
         for method in ("POST", "PUT")
     ),
     Route(
-        "GET", "/jobs/{id}/logs", _as("ReadLog"), read_log, ("follow", "attempt", "tail", "json")
+        "GET",
+        "/jobs/{id}/logs",
+        _as("ReadLog"),
+        read_log,
+        ("follow", "attempt", "tail", "json", "rank"),
     ),
     Route("GET", "/jobs/{id}/artifact", _as("ReceiveOutput"), artifact, ("checkpoint", "code")),
     Route("POST", "/jobs/{id}/rerun", _as("RerunJob"), rerun, takes_body=True),

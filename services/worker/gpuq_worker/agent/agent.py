@@ -10,6 +10,7 @@ import signal
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -22,12 +23,13 @@ from gpuq_sdk.images import full_name
 from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Readings
-from gpuq_sdk.v1.handover_pb2 import Handover
+from gpuq_sdk.v1.handover_pb2 import ContainerEngine, Handover
 from gpuq_sdk.v1.job_pb2 import OUTCOME_INTERRUPTED
 from gpuq_worker import handover
 from gpuq_worker.agent.settings import Settings
 from gpuq_worker.agent.stream import Stream
 from gpuq_worker.agent.upgrade import Upgrader
+from gpuq_worker.attempt import journal
 from gpuq_worker.attempt.driver import Attempt
 from gpuq_worker.attempt.warming import Warmer
 from gpuq_worker.inside.doors import Doors
@@ -174,6 +176,9 @@ class Agent:
             busy_at=self._busy_at,
             keeper_hosts_visits=resources.keeper.hosts_visits,
         )
+        state.engine.CopyFrom(
+            ContainerEngine(**asdict(resources.engine) if resources.engine else {})
+        )
         for attempt in self._attempts.values():
             attempt.hand_over(state.attempt)
         return state
@@ -194,9 +199,9 @@ class Agent:
             await resources.keeper.ready.wait()
             await resources.health.check_node()
             for job_id, generation in sorted(left_behind):
-                self._hold(
-                    Attempt(resources, wire.Fence(job_id=job_id, generation=generation), None)
-                )
+                rank = journal.rank_in(resources.attempts / f"{job_id}.{generation}")
+                fence = wire.Fence(job_id=job_id, generation=generation, rank=rank)
+                self._hold(Attempt(resources, fence, None))
             chores = (
                 resources.health.watch_node,
                 resources.health.watch_store,

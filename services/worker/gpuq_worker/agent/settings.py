@@ -31,6 +31,8 @@ class Settings:
     no_exec: bool
     engine: Engine | None
     image: str
+    network: str
+    peer_address: str
     version: str
     """The release that runs. It is looked up once, since pip may replace the files later."""
     variables: dict[str, str]
@@ -63,4 +65,6 @@ class Settings:
             refuses_exec=self.refuses_exec,
             container_runtime=self.engine.name if self.engine else "",
             image=self.image,
+            network=self.network,
+            peer_address=self.peer_address,
         )

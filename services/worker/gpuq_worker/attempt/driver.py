@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -81,6 +82,7 @@ class Attempt:
         self._sending: asyncio.Task[None] | None = None
         self._uploading: asyncio.Task[None] | None = None
         self._is_new, self._record_is_saved = launch is not None, True
+        self._exited_at = 0.0
         self._command: Command | None = None
         """The job's own command, once it is about to start."""
         self.keep: Callable[[Workspace, Mapping[str, str]], None] | None = None
@@ -129,6 +131,11 @@ class Attempt:
         report = states.report_of(self.state, self.fence)
         report.damaged.extend(self._workspace.damaged)
         report.notes.extend(map(endings.text, self._workspace.notes))
+        if self._workspace.spec.nodes:
+            report.member.CopyFrom(self._workspace.rounds.said)
+            report.member.exit_age_seconds = self._exited_at and max(
+                time.time() - self._exited_at, 0
+            )
         report.versions = self._workspace.versions
         if (silent_seconds := self._log.silent_seconds()) is not None:
             report.silent_seconds = silent_seconds
@@ -142,6 +149,7 @@ class Attempt:
         self._runner.assignment = assignment
         self._runner.wake()
         self._log.set_followed(assignment.followed)
+        self._workspace.rounds.hear(assignment.group)
         if assignment.stop:
             self._handle(states.stop_request(assignment.stop))
 
@@ -165,6 +173,8 @@ class Attempt:
             return f"{job} to start"
         if not (isinstance(self.state, states.Running) and self._runner.is_running):
             return f"{job} to end and be stored"
+        if spec.nodes:
+            return f"{job} to end, since it has --nodes"
         has_own_limit = spec.no_overlap or spec.lost_after_seconds
         if has_own_limit and self._runner.assignment.lost_after_seconds < HANDOVER_SECONDS:
             return f"{job} to end, since its --lost-after is too short for a pause"
@@ -234,7 +244,7 @@ class Attempt:
         else:
             self.files_cached.set()
             keep, self.keep = self.keep, None
-            keep(self._workspace, self._runner.variables)
+            keep(self._workspace, self._runner.variables if self._command else {})
         if steps.is_slow(self._workspace.launch):
             await blocking(self._release_cache)
         self.removed.set()
@@ -299,6 +309,9 @@ class Attempt:
         assert self._command is not None
         record, ending = self._record, await self._runner.ending_of(exit, self._command)
         record.ending.CopyFrom(endings.with_likely_cause(ending, self._workspace))
+        if self._workspace.spec.nodes:  # The other nodes must not wait for this one's upload.
+            self._exited_at = exit.at
+            self._workspace.rounds.say(exit=record.ending)
         has_result = exit.started and not exit.cause and await self._saving.finish(record)
         record.stored = not has_result
         if has_result or not self._log.is_empty:

@@ -12,6 +12,7 @@ from gpuq_sdk.v1.worker_service_pb2 import Ending
 from gpuq_worker.keeper.container import DID_NOT_START
 from gpuq_worker.keeper.run import Exit
 from gpuq_worker.prepare.environments.installer import IndexAwayError
+from gpuq_worker.prepare.image import ImageError
 from gpuq_worker.prepare.restore import RestoreError
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.runtime.engine import EngineError
@@ -36,7 +37,7 @@ def of_preparation(error: GpuqError | OSError, worker: str, has_run: bool = Fals
 
     `has_run` says that the job's environment was built before, so its requirements are valid.
     """
-    if isinstance(error, IndexAwayError) and has_run:
+    if isinstance(error, IndexAwayError | ImageError) and has_run:
         return lost(f"on {worker}, {error}", node_fault=True, started=False)
     if isinstance(error, EngineError):
         return lost(f"on {worker}, {error}", node_fault=True, started=False)
@@ -109,6 +110,8 @@ def of_exit(
     """
     if exit.cause:
         return lost(exit.cause, started=exit.started)
+    if exit.errno == DID_NOT_START and fault:
+        return lost(f"{worker}: {fault}", node_fault=True, started=False)
     if exit.errno:
         return _of_failed_start(exit.errno, program, worker)
     ending = Ending(started=exit.started)
@@ -141,7 +144,7 @@ def _of_failed_start(number: int, program: str, worker: str) -> Ending:
     if number in (*DISK_FULL, *DISK_BROKEN):
         return of_preparation(OSError(number, os.strerror(number)), worker)
     if number == DID_NOT_START:
-        why = f"its container did not start on {worker}; the log says why. An image must have `sh`"
+        why = "its container could not start, since the image has no `sh`; use an image that has"
     elif number != errno.ENOENT:
         why = f"cannot run {program!r} on {worker}: {os.strerror(number)}"
     elif " " in program:

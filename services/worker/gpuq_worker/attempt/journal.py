@@ -7,6 +7,7 @@ from google.protobuf.message import DecodeError
 
 from gpuq_sdk.v1.records_pb2 import EndingRecord
 from gpuq_worker.attempt import endings
+from gpuq_worker.prepare.workspace import RANK
 
 OUTPUT_ONLY, WITH_SAVED_PATHS = 1, 2
 
@@ -22,6 +23,13 @@ def save(record: EndingRecord, folder: Path) -> None:
     with open(draft := f"{folder}/ending.new", "wb") as file:
         file.write(record.SerializeToString())
     os.rename(draft, f"{folder}/ending")
+
+
+def rank_in(folder: Path) -> int:
+    try:
+        return int((folder / RANK).read_text())
+    except (OSError, ValueError):
+        return 0
 
 
 def recover(folder: Path, boot_id: str, worker: str) -> EndingRecord:

@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 from gpuq_sdk import features
@@ -14,6 +14,7 @@ from gpuq_sdk.units import format_size
 from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 from gpuq_worker.attempt import endings
+from gpuq_worker.attempt.meeting import Meeting
 from gpuq_worker.attempt.runner import Hooks, Runner
 from gpuq_worker.attempt.saving import Saving
 from gpuq_worker.keeper.clock import now
@@ -73,6 +74,7 @@ class Preparation:
     ) -> None:
         self._workspace, self._runner, self._saving = workspace, runner, saving
         self._downloads, self._run_installer = downloads, installer_of(runner)
+        self._meeting = Meeting(workspace.fence, workspace.rounds, downloads.check)
         self.is_slow = steps.is_slow(workspace.launch) or bool(workspace.spec.setup)
         """Whether it downloads, installs or runs something, and does not only write a script."""
 
@@ -80,7 +82,8 @@ class Preparation:
         """Returns when the job's command can start. Otherwise it raises NotStarted."""
         workspace = self._workspace
         try:
-            await self._take_steps()
+            with closing(self._meeting):
+                await self._take_steps()
         except StoppedError:
             raise NotStarted(Ending(outcome=self._runner.stop_outcome)) from None
         except FencedError:
@@ -97,6 +100,8 @@ class Preparation:
     async def _take_steps(self) -> None:
         workspace, began = self._workspace, now()
         await self._take(partial(steps.make_folder, workspace))
+        if workspace.spec.nodes:
+            await self._meeting.meet()
         download_seconds = await self._take_side_by_side()
         await self._take_in_turn(steps.last_steps(workspace, self._run_installer))
         if self.is_slow:
@@ -119,6 +124,8 @@ class Preparation:
             await self._run_setup()
         may_keep_models = features.SAVED_PATHS in workspace.resources.features
         await self._take(partial(self._saving.start, may_keep_models))
+        if workspace.spec.nodes:
+            await self._meeting.wait_for_start()
 
     async def _take(self, step: Callable[[], object]) -> None:
         self._downloads.check()

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import math
+import re
 import signal
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
@@ -10,9 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuq_sdk.v1 import job_pb2 as pb
-from gpuq_sdk.v1.worker_service_pb2 import Assignment, Ending
+from gpuq_sdk.v1.worker_service_pb2 import STOP_PEER_FAILED, Assignment, Ending
 from gpuq_worker.attempt import endings
 from gpuq_worker.keeper.clock import now
+from gpuq_worker.keeper.container import DID_NOT_START
 from gpuq_worker.keeper.run import Exit, Order
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.runtime.process import Command
@@ -22,6 +24,9 @@ OVERLAP_MARGIN = 0.85
 # A command's helper tasks start after this delay, so a very short command needs none.
 UNWATCHED_SECONDS = 0.02
 MAX_SILENCE_CHECK_SECONDS = 30
+# When another node has failed, nothing can be saved. The job gets only the time to say why it ends.
+GRACE_AFTER_PEER = 1.0
+_NO_SHELL = re.compile(rb"executable file .*not found|exec format error", re.I)
 Task = Coroutine[Any, Any, None]
 
 
@@ -140,7 +145,8 @@ class Runner:
         if tree.done():
             return tree.result()
         tasks = [*hooks.beside(), self._steer(hooks)]
-        if hooks.limited and self.spec.silence_limit_seconds:
+        # Many jobs print and save only on rank 0.
+        if hooks.limited and self.spec.silence_limit_seconds and not self._workspace.fence.rank:
             tasks.append(self._limit_silence(hooks))
         helpers = [self._spawn(task) for task in tasks]
         try:
@@ -156,6 +162,8 @@ class Runner:
             fault = await resources.health.check_node()
             if exit.disk_was_full and not fault:
                 fault = "its disk was full"
+            if exit.errno == DID_NOT_START and not _NO_SHELL.search(self._workspace.end_of_log()):
+                fault = fault or "it could not start the job's container; the log says why"
         ending = endings.of_exit(
             exit, self.stop_outcome, command.arguments[0], resources.name, fault
         )
@@ -195,8 +203,12 @@ class Runner:
         told = False
         try:
             while True:
-                if not told and (settling.done() or self.stop_outcome == pb.OUTCOME_CANCELLED):
-                    keeper.stop(self.spec.grace_seconds)
+                is_futile = self.assignment.stop == STOP_PEER_FAILED
+                if not told and (
+                    settling.done() or is_futile or self.stop_outcome == pb.OUTCOME_CANCELLED
+                ):
+                    grace = self.spec.grace_seconds
+                    keeper.stop(min(grace, GRACE_AFTER_PEER) if is_futile else grace)
                     told = True
                 self._renew_deadline()
                 await self._pause(None)

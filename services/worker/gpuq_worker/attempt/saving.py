@@ -9,11 +9,13 @@ from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.snapshot.tree import Tree, look_up
 from gpuq_sdk.v1.handover_pb2 import RunningAttempt
 from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED
+from gpuq_sdk.v1.manifest_pb2 import Manifest
 from gpuq_sdk.v1.records_pb2 import EndingRecord
 from gpuq_sdk.v1.worker_service_pb2 import AttemptReport
 from gpuq_worker.checkpoint import file_states, saves
 from gpuq_worker.checkpoint.baseline import OWN_FOLDERS, Baseline
 from gpuq_worker.checkpoint.checkpointer import Checkpointer
+from gpuq_worker.checkpoint.member import MemberCheckpointer
 from gpuq_worker.checkpoint.resumption import Resumption
 from gpuq_worker.checkpoint.saved_paths import SavedPaths, add_with_folders, scan_output
 from gpuq_worker.checkpoint.uploader import Uploader
@@ -39,7 +41,8 @@ class Saving:
     def watch_restored(self) -> None:
         """Call right after the restore, since --setup may read the checkpoint too."""
         workspace, restored = self._workspace, self._workspace.restored
-        if restored is None:
+        # A job may load its save on rank 0 alone, so only that rank tells whether it has resumed.
+        if restored is None or workspace.fence.rank:
             return
         snapshot = restored.stored.snapshot
         number = snapshot.number if snapshot.attempt else 0
@@ -87,9 +90,18 @@ class Saving:
         saved = SavedPaths(root, workspace.spec.save, baseline, may_keep_models, resumes, secrets)
         self._baseline, self._uploader.found = baseline, saved.keeps_found_models
         every = workspace.spec.checkpoint_every_seconds
-        self.checkpointer = Checkpointer(
-            workspace.resources, self._uploader, saved, self._resumption, workspace.folder, every
+        given = (
+            workspace.resources,
+            self._uploader,
+            saved,
+            self._resumption,
+            workspace.folder,
+            every,
         )
+        if workspace.spec.nodes > 1:
+            self.checkpointer = MemberCheckpointer(workspace.rounds, workspace.fence.rank, *given)
+        else:
+            self.checkpointer = Checkpointer(*given)
         self._started = True
 
     def describe(self, report: AttemptReport, as_text: Callable[[str], str]) -> None:
@@ -123,6 +135,8 @@ class Saving:
         if self._resumption.start.number:
             record.start.CopyFrom(self._resumption.start)
         outside = [path for path in tree.nodes if not is_in_output(path)]
+        if self._uploader.describe_part:
+            record.saved.CopyFrom(self._uploader.describe_part(tree))
         if outside or tree.deleted:
             record.saved.found = self._uploader.found
             record.saved.deleted.extend(tree.deleted)
@@ -139,7 +153,9 @@ class Saving:
             tree, self._uploader.found = scan_output(root), record.saved.found
             nodes = ((entry.path, look_up(root, entry.path)) for entry in record.saved.entries)
             add_with_folders(tree, root, ((path, node) for path, node in nodes if node))
-            tree.deleted = list(record.saved.deleted)
+            tree.deleted, kept = list(record.saved.deleted), record.saved
+            part = Manifest(is_part=kept.is_part, untouched=kept.untouched, removed=kept.removed)
+            self._uploader.describe_part = lambda tree: part
         logs_only = self._started and self.checkpointer.has_only_new_logs(tree)
         completed = record.ending.outcome == OUTCOME_COMPLETED
         no_progress = self._started and not (completed or self.checkpointer.has_progressed(tree))

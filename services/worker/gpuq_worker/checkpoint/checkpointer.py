@@ -42,6 +42,7 @@ FAILURE_PAUSE = 2.0
 SEARCH_SECONDS = 0.5
 # The search for model files rests for this many times as long as it took.
 SEARCH_REST = 250
+NOT_DUE = "none is due"
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class Checkpointer:
         self._resources, self._uploader, self._saved = resources, uploader, saved
         self._resumption, self._folder, self._every = resumption, folder, every
         self._start = Tree()
+        self._rank: int | None = None
+        """Its rank, if the job runs on several nodes."""
         self._captured: Tree | None = None
         """The files as of the last capture before the worker was upgraded."""
         self.is_paused = False
@@ -161,7 +164,7 @@ class Checkpointer:
         due_at, waiting_since, pause = 0.0, math.inf, CRASH_SECONDS
         while self._every:
             # The jitter keeps the polls from falling in step with the job's saves.
-            await asyncio.sleep(pause * random.uniform(0.7, 1.3))
+            await self._rest(pause * random.uniform(0.7, 1.3))
             began = now()
             due = began >= due_at and not (self._backlog or self.is_paused)
             found = await self._look(capture=due)
@@ -181,6 +184,9 @@ class Checkpointer:
                 self._set_capture_trouble(
                     f"no checkpoint could be taken for {waited}: {found.reason}"
                 )
+
+    async def _rest(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
 
     def _pause_after(self, found: Taken | NothingNew | Blocked) -> float:
         """While nothing waits to be captured, a job with a long interval is scanned less often."""
@@ -313,7 +319,9 @@ class Checkpointer:
             quiet, root = quiet_period(self._every), self._uploader.root
             scan, is_optional = self._saved.scan, self._saved.is_optional
             before = self._captured or self._start
-            watch = Watch(root, quiet, writers, before, scan=scan, is_optional=is_optional)
+            watch = Watch(
+                root, quiet, writers, before, scan=scan, is_optional=is_optional, rank=self._rank
+            )
             room = self._resources.cache.make_room
             stager = Stager(watch, writers, self._folder, self._folder / "save.lock", room)
             if (parent := self._uploader.parent) is not None:
@@ -324,48 +332,58 @@ class Checkpointer:
     async def _look(self, capture: bool) -> Taken | NothingNew | Blocked:
         """Scans the saved files. With `capture`, it also takes a checkpoint if they have settled."""
         async with self._turn:
-            # A crash frees the save lock too, so a free lock ends a save only if the job is still
-            # alive.
-            if self._in_locked_save and not self._holds_lock:
-                await asyncio.sleep(CRASH_SECONDS)
-                self._in_locked_save = not await self._resources.keeper.is_intact()
-            try:
-                staged = await blocking(self._poll_and_take, capture)
-            except Deferred as obstacle:
-                return Blocked(str(obstacle))
-            except (OSError, GpuqError) as error:
-                reason = error.strerror if isinstance(error, OSError) else error
-                self._set_capture_trouble(f"no checkpoint can be taken: {reason}")
-                await asyncio.sleep(FAILURE_PAUSE)
-                return Blocked(str(reason))
-            if staged is None:
-                return NothingNew()
-            await asyncio.sleep(CRASH_SECONDS)
-            if not await self._resources.keeper.is_intact():
-                await blocking(remove_tree, staged.folder)
-                return Blocked("a process of the job is ending")
-            self._in_locked_save = False
-            self._parts()[1].accept(staged)
-            self._saved.note_stored(staged.tree)
-            self._last_copies = staged.copies
-            self._backlog += 1
-            self._queue.put_nowait(staged)
-            self._capture_trouble = ""
-            # Report now, since the capture may have shown that the job started over.
-            self._resources.report(urgent=False)
-            return Taken()
+            found = await self._stage(capture)
+            return self._accept(found) if isinstance(found, Staged) else found
 
-    def _poll_and_take(self, capture: bool) -> Staged | None:
+    async def _stage(
+        self, capture: bool, even_if_same: bool = False
+    ) -> Staged | NothingNew | Blocked:
+        # A crash frees the save lock too, so a free lock ends a save only if the job is still alive.
+        if self._in_locked_save and not self._holds_lock:
+            self._in_locked_save = not await self._is_intact()
+        try:
+            staged = await blocking(self._poll_and_take, capture, even_if_same)
+        except Deferred as obstacle:
+            return Blocked(str(obstacle))
+        except (OSError, GpuqError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            self._set_capture_trouble(f"no checkpoint can be taken: {reason}")
+            await asyncio.sleep(FAILURE_PAUSE)
+            return Blocked(str(reason))
+        if staged is None:
+            return NothingNew()
+        if not await self._is_intact():
+            await blocking(remove_tree, staged.folder)
+            return Blocked("a process of the job is ending")
+        self._in_locked_save = False
+        return staged
+
+    async def _is_intact(self) -> bool:
+        await asyncio.sleep(CRASH_SECONDS)
+        return await self._resources.keeper.is_intact()
+
+    def _accept(self, staged: Staged) -> Taken:
+        self._parts()[1].accept(staged)
+        self._saved.note_stored(staged.tree)
+        self._last_copies = staged.copies
+        self._backlog += 1
+        self._queue.put_nowait(staged)
+        self._capture_trouble = ""
+        # Report now, since the capture may have shown that the job started over.
+        self._resources.report(urgent=False)
+        return Taken()
+
+    def _poll_and_take(self, capture: bool, even_if_same: bool) -> Staged | None:
         watch, stager = self._parts()
         obstacle = watch.poll()
         self.note_skipped(watch.tree)
         has_news = stager.has_news
         self._holds_lock = has_news and stager.is_locked()
         self._in_locked_save |= self._holds_lock
-        if not has_news:
+        if not (has_news or even_if_same):
             return None
         if obstacle or not capture:
-            raise Deferred(obstacle or "none is due")
+            raise Deferred(obstacle or NOT_DUE)
         # What has changed may point to a save in a folder that no search has seen yet.
         if (
             self._saved.keeps_found_models

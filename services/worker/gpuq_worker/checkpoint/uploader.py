@@ -1,6 +1,7 @@
 """Uploads and commits an attempt's checkpoints and its result, each built on the one before."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from gpuq_sdk.errors import GpuqError, StateError
@@ -37,6 +38,8 @@ class Uploader:
         """The last checkpoint that was stored or restored, whose chunks the next can reuse."""
         self.found = False
         """Whether the files outside output/ are models that gpuq found, and not named by --save."""
+        self.describe_part: Callable[[Tree], Manifest] | None = None
+        """If the job runs on several nodes, this gives the fields that mark a manifest as a part."""
 
     @property
     def root(self) -> bytes:
@@ -74,7 +77,8 @@ class Uploader:
             upload.commit(
                 stored.snapshot,
                 checkpoint=True,
-                logs_only=staged.logs_only,
+                logs_only=staged.logs_only or bool(staged.round and not stored.snapshot.files),
+                round=staged.round,
                 start=start,
                 no_progress=no_progress,
             )
@@ -127,6 +131,7 @@ class Uploader:
             self._saves.keep_capture(job_id, stored.snapshot.digest, staged.folder, files)
 
     def _layout(self, tree: Tree) -> Manifest:
-        return Manifest(
-            deleted=tree.deleted, found=self.found, job_folder=os.fsencode(self._job_folder)
-        )
+        layout = self.describe_part(tree) if self.describe_part else Manifest()
+        layout.found, layout.job_folder = self.found, os.fsencode(self._job_folder)
+        layout.deleted[:] = tree.deleted
+        return layout

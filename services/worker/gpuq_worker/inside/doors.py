@@ -16,12 +16,13 @@ from gpuq_sdk.tunnels import Tunnel
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_worker.attempt import endings
 from gpuq_worker.attempt.runner import Task
+from gpuq_worker.keeper.clock import now
 from gpuq_worker.runtime.place import Place
 
 log = logging.getLogger(__name__)
 
 PING_SECONDS = 15
-CONTAINER_POLL_SECONDS = 0.02
+CONTAINER_SECONDS, CONTAINER_POLL_SECONDS = 15, 0.05
 Enter = Callable[[wire.Fence], AbstractAsyncContextManager[Place]]
 """Finds an attempt's place and keeps it open, or raises the reason why it cannot be entered."""
 
@@ -44,9 +45,10 @@ class Doors:
     async def _answer(self, tunnel: wire.Tunnel) -> None:
         try:
             async with self._enter(tunnel.fence) as place:
+                give_up_at = now() + CONTAINER_SECONDS
                 while (root := place.runtime.root()) is None:
-                    if place.ended.done():
-                        raise StateError("the job's container has ended; see the job's log")
+                    if place.ended.done() or now() > give_up_at:
+                        raise StateError("the job's container is not running; see the job's log")
                     await asyncio.sleep(CONTAINER_POLL_SECONDS)
                 log.info("job %d is being entered", tunnel.fence.job_id)
                 await self._serve_in_thread(tunnel.id, place, root)

@@ -6,6 +6,7 @@ there. So the folder is at the path where the job ran, and a shell's processes e
 
 import asyncio
 import json
+import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -13,7 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuq_sdk.errors import StateError
-from gpuq_sdk.files import write_private
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.job_pb2 import JobSpec
 from gpuq_worker.attempt.runner import Task
@@ -30,6 +30,8 @@ from gpuq_worker.runtime.keeper_client import KeeperClient
 from gpuq_worker.runtime.place import Place
 from gpuq_worker.runtime.process import Command, ProcessRuntime
 from gpuq_worker.threads import blocking
+
+log = logging.getLogger(__name__)
 
 MAX_KEPT = 16
 IDLE_COMMAND = ["/bin/sh", "-c", "while sleep 3600; do :; done"]
@@ -91,15 +93,16 @@ class KeptFolders:
         return self._until is None or self._until.get(key, 0) > now()
 
     def keep(self, workspace: Workspace, variables: Mapping[str, str]) -> None:
-        """`variables` are those of the attempt's last command, if it had one."""
+        """`variables` are those of the job's own command, if that was started."""
         folder = _Folder(workspace, variables or launch.variables(workspace))
         # Secrets stay off the disk, so a shell lacks them once the worker has been restarted.
         public = {n: v for n, v in folder.variables.items() if n not in workspace.spec.secrets}
         record = {"variables": public, "image": workspace.spec.image}
         with suppress(OSError):  # On a full disk, tidy() then deletes the folder.
-            write_private(workspace.folder / KEPT, json.dumps(record))
+            (workspace.folder / KEPT).touch(0o600)
+            (workspace.folder / KEPT).write_text(json.dumps(record))
         self._folders[workspace.fence.job_id, workspace.fence.generation] = folder
-        self._spawn(_measure(folder))
+        self._spawn(_without_failing(_measure(folder)))
         self.tidy()
 
     def tidy(self) -> None:
@@ -108,7 +111,7 @@ class KeptFolders:
         for key, folder in list(self._folders.items()):
             is_there = (folder.workspace.folder / KEPT).exists()
             if key in too_many or not (is_there and self.is_wanted(key)):
-                self._spawn(self._remove(self._folders.pop(key)))
+                self._spawn(_without_failing(self._remove(self._folders.pop(key))))
                 self._resources.report(urgent=False)
 
     @asynccontextmanager
@@ -143,19 +146,23 @@ class KeptFolders:
     async def _open(self, folder: _Folder) -> Place:
         workspace, node = folder.workspace, self._resources.node
         workspace.runtime = ProcessRuntime()
-        # A worker that was killed while its user was inside has lost the job's files with its keeper.
+        # If its keeper was killed while a user was inside, the job's files are gone.
         workspace.work.mkdir(exist_ok=True)
         if workspace.needs_container:
             await blocking(_remove_container, workspace)
+            workspace.remote = self._resources.remote()
             await blocking(image.pull, workspace)
             folder.opened.push_async_callback(blocking, _remove_container, workspace)
             await blocking(image.create_container, workspace, [])
 
         keeper = KeeperClient(node.root, node.run_dir)
-        serving = asyncio.create_task(keeper.serve())
+        serving = asyncio.create_task(_without_failing(keeper.serve()))
         folder.opened.push_async_callback(asyncio.wait, [serving])
         folder.opened.callback(keeper.close)
-        await keeper.ready.wait()
+        ready = asyncio.create_task(keeper.ready.wait())
+        await asyncio.wait([ready, serving], return_when=asyncio.FIRST_COMPLETED)
+        if ready.cancel():
+            raise StateError(f"the folder cannot be opened on {self._resources.name}; try again")
         # With rank 0, it gives way to a later attempt of the job that needs the path.
         base = Order(
             secrets=[],
@@ -171,6 +178,8 @@ class KeptFolders:
         order = workspace.runtime.make_order(Command(IDLE_COMMAND, variables), base)
         ended = keeper.run(order, lambda: started.set_result(None))
         await asyncio.wait([started, ended], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        if ended.done():
+            raise StateError(f"the folder cannot be opened on {self._resources.name}; try again")
         return Place(keeper, workspace.runtime, workspace.job_dir, variables, ended)
 
     async def _remove(self, folder: _Folder) -> None:
@@ -185,6 +194,14 @@ class KeptFolders:
             await blocking(resources.saves.keep_files, job_id, workspace.folder, workspace.work)
         workspace.layer_use.close()
         resources.folders.discard(workspace.folder)
+
+
+async def _without_failing(task: Task) -> None:
+    """Whatever a failed job has left in its folder must not end the worker."""
+    try:
+        await task
+    except Exception as error:
+        log.warning("a kept folder could not be looked after: %s", error)
 
 
 async def _measure(folder: _Folder) -> None:

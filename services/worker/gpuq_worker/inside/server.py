@@ -7,16 +7,19 @@ user's token, and TLS protects both halves of the tunnel.
 import asyncio
 import logging
 import os
+import resource
 import socket
 from contextlib import suppress
 from functools import partial
 
 import asyncssh
 
-from gpuq_worker.inside.sessions import Host, run_session
+from gpuq_worker.inside.sessions import Host, Session, run_session
+from gpuq_worker.keeper.visits import CANNOT_RUN
 
 # After the job's end, sessions have this long to tell their users how their commands ended.
 FAREWELL_SECONDS = 0.2
+MAX_DESCRIPTORS = 1024
 logging.getLogger("asyncssh").setLevel(logging.ERROR)
 
 
@@ -29,6 +32,8 @@ class _Server(asyncssh.SSHServer):
     def connection_requested(
         self, dest_host: str, dest_port: int, orig_host: str, orig_port: int
     ) -> bool:
+        if not _has_descriptors_to_spare():
+            raise asyncssh.ChannelOpenError(asyncssh.OPEN_RESOURCE_SHORTAGE, "too many connections")
         return True
 
 
@@ -45,12 +50,31 @@ class _Files(asyncssh.SFTPServer):
     def realpath(self, path: bytes) -> bytes:
         return os.path.normpath(os.path.join(self._folder, path))
 
+    def open(self, path: bytes, pflags: int, attrs: asyncssh.SFTPAttrs) -> object:
+        if not _has_descriptors_to_spare():
+            raise asyncssh.SFTPFailure("too many files are open")
+        return super().open(path, pflags, attrs)
+
     def symlink(self, oldpath: bytes, newpath: bytes) -> None:
         os.symlink(oldpath, self.map_path(newpath))
 
     def exit(self) -> None:
         # Without an exit status, OpenSSH's scp exits with 1 after a good copy.
         self.channel.exit(0)
+
+
+def _has_descriptors_to_spare() -> bool:
+    """The descriptors are the worker's own, and it would die with its job if they ran out."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return len(os.listdir("/proc/self/fd")) < min(limit, MAX_DESCRIPTORS) // 2
+
+
+async def _start_session(host: Host, session: Session) -> None:
+    if _has_descriptors_to_spare():
+        await run_session(host, session)
+    else:
+        session.stderr.write(b"gpuq: too many connections are open on this worker; close some\n")
+        session.exit(CANNOT_RUN)
 
 
 async def serve(tunnel: socket.socket, host: Host) -> None:
@@ -60,7 +84,7 @@ async def serve(tunnel: socket.socket, host: Host) -> None:
             tunnel,
             server_factory=_Server,
             server_host_keys=[asyncssh.generate_private_key("ssh-ed25519")],
-            process_factory=partial(run_session, host),
+            process_factory=partial(_start_session, host),
             sftp_factory=partial(_Files, host),
             allow_scp=True,
             encoding=None,

@@ -20,6 +20,12 @@ from gpuq_worker.runtime.process import Command
 
 BLOCK = 64 * KIB
 TERMINAL_DRAIN_SECONDS = 2
+END_SECONDS = 1
+# The node's own ~/.bashrc often puts conda or pyenv first on PATH, where the job's Python belongs.
+_START_UP = "job_path=$PATH; [ -r ~/.bashrc ] && . ~/.bashrc; PATH=$job_path:$PATH; unset job_path"
+_SHELL = """command -v bash > /dev/null || exec sh
+exec bash -c 'exec bash --rcfile <(echo "$0")' "$1"
+"""
 T = TypeVar("T")
 Session = asyncssh.SSHServerProcess[bytes]
 
@@ -34,7 +40,8 @@ class Host:
 
     async def run(self, command: Command, streams: list[str]) -> int:
         """Returns the command's exit status. If this is cancelled, the command gets SIGHUP."""
-        keeper, base = self.place.keeper, Visit(secrets.token_hex(8), [], {}, streams)
+        inodes = [os.stat(path).st_ino for path in streams]
+        keeper, base = self.place.keeper, Visit(secrets.token_hex(8), [], {}, streams, inodes)
         visit = self.place.runtime.make_visit(command, base)
 
         async def wait() -> int:
@@ -63,14 +70,19 @@ async def run_session(host: Host, session: Session) -> None:
         work.cancel()
     with suppress(OSError, asyncssh.Error, asyncio.CancelledError):
         status = await work
+        if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(host.wait_for_end(), END_SECONDS)
+                session.stderr.write(b"gpuq: the job's command has ended, and yours with it\r\n")
         # OpenSSH would exit with 255 for a signal, which hides the cause.
         session.exit(128 - status if status < 0 else status)
     session.close()
 
 
 async def _run(host: Host, session: Session) -> int:
-    arguments = ["/bin/sh", "-c", BASH_OR_SH, "sh"]
-    arguments += [] if session.command is None else ["-c", session.command]
+    arguments = ["/bin/sh", "-c", _SHELL, "sh", _START_UP]
+    if session.command is not None:
+        arguments = ["/bin/sh", "-c", BASH_OR_SH, "sh", "-c", session.command]
     variables = dict(host.place.variables)
     with ExitStack() as ours, ExitStack() as theirs:
         if session.term_type is None:

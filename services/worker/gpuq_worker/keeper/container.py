@@ -62,7 +62,11 @@ class Container:
 
     def remove(self) -> None:
         """Also works if the container is still starting, or the runtime's client has been killed."""
-        self.kill()
+        if first := self.first_process():
+            # The GPU is not free until they have gone, even if the runtime cannot be reached.
+            tree.kill_until_gone(
+                lambda process: (process.pid, process.born) == (first.pid, first.born)
+            )
         with suppress(OSError, subprocess.TimeoutExpired):
             subprocess.run(
                 [self.runtime, "rm", "--force", "--volumes", "--", self.name],

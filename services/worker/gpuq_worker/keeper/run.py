@@ -14,7 +14,7 @@ from gpuq_worker.keeper.clock import now
 from gpuq_worker.keeper.container import DID_NOT_START, Container
 from gpuq_worker.keeper.locks import Locks, Superseded
 from gpuq_worker.keeper.spool import Spool
-from gpuq_worker.keeper.visits import CANNOT_RUN, Visit, Visits
+from gpuq_worker.keeper.visits import CANNOT_RUN, JOB_PID, Visit, Visits
 
 POLL_SECONDS = 0.02
 CONTAINER_POLL_SECONDS = 0.1
@@ -117,15 +117,19 @@ class Run:
 
         A dying process closes its half-written files, which then look finished.
         """
+        processes = self._processes()
         self._reap()
-        dying = any(process.exiting for process in self._processes())
+        # The client of a container that has been killed lives a moment longer.
+        dying = not processes or any(process.exiting for process in processes)
         return self._main is not None and self._kill_at == math.inf and not dying
 
     def start_visit(self, visit: Visit) -> None:
         if self._main is None or self.exit.at:
             self.visits.ended.append((visit.id, CANNOT_RUN))
         else:
-            self.visits.start(visit, self.order.folder, {tree.MARK: self._mark})
+            self.visits.start(
+                visit, self.order.folder, {tree.MARK: self._mark, JOB_PID: str(self._main.pid)}
+            )
 
     def hang_up(self, visit_id: str) -> None:
         self.visits.hang_up(visit_id, self._root())

@@ -11,6 +11,8 @@ from gpuq_worker.keeper import tree
 
 MARK = "GPUQ_VISIT"
 """The variable that tells a visit's processes from the job's."""
+JOB_PID = "GPUQ_JOB_PID"
+"""The variable that gives a visit the id of the job's first process."""
 CANNOT_RUN = 126
 
 
@@ -23,6 +25,8 @@ class Visit:
     env: dict[str, str]
     streams: list[str]
     """The paths to open as stdin, stdout and stderr, or else the one path of a terminal."""
+    inodes: list[int]
+    """What those paths must lead to. The agent may have closed a descriptor, and used its number again."""
 
 
 class Visits:
@@ -41,6 +45,8 @@ class Visits:
                     (os.O_RDONLY, os.O_WRONLY, os.O_WRONLY) if visit.streams[1:] else [os.O_RDWR]
                 )
                 streams = [_open(*each, files) for each in zip(visit.streams, modes, strict=True)]
+                if [os.fstat(each).st_ino for each in streams] != visit.inodes:
+                    raise ValueError("the user has left")
                 stdin, stdout, stderr = streams if streams[1:] else streams * 3
                 process = subprocess.Popen(
                     visit.command,

@@ -171,8 +171,8 @@ class Cache:
         """
         if cached or self._node.disk_free() < size + DISK_RESERVE:
             self._node.empty_trash()
-            self._node.delete_kept_folders(size + DISK_RESERVE)
             self.trim(size, cached)
+            self._node.delete_kept_folders(size + DISK_RESERVE)
         if (free := self._node.disk_free()) < size + DISK_RESERVE:
             raise OSError(
                 errno.ENOSPC, f"{format_size(size)} are needed, and {format_size(free)} free"
@@ -310,7 +310,7 @@ def disk_use(folder: Path) -> int:
     total = 0
     for parent, _, names in os.walk(folder):
         for name in names:
-            with suppress(FileNotFoundError):
+            with suppress(OSError):
                 total += os.lstat(os.path.join(parent, name)).st_size
     return total
 

@@ -3,6 +3,7 @@
 import os
 import re
 import select
+import shutil
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,12 +19,13 @@ from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.runtime.container import FOLDER, ContainerRuntime
 from gpuq_worker.runtime.engine import Engine
 
-CHECK_SECONDS = 0.2
+CHECK_MILLISECONDS = 200
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # The node's other variables describe its own files, which the container does not have.
 _PASSED_ON = re.compile(
     r"(https?|no|all)_proxy|PIP_(EXTRA_)?INDEX_URL|PIP_TRUSTED_HOST|(NCCL|GLOO)_\w+|TZ", re.I
 )
+_CERTIFICATES = ("PIP_CERT", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
 
 
 class ImageError(GpuqError):
@@ -43,6 +45,7 @@ def pull(workspace: Workspace) -> None:
     )
     workspace.image = engine.find_image(full_name(name)) if is_pulled else None
     if workspace.image is None:
+        engine.run("ps", "--quiet")  # If the engine itself is down, this blames the node.
         raise ImageError(
             f"the image {name} could not be pulled on {workspace.resources.name}; check its name "
             f"and tag, or run `{engine.name} login` there if it is private. The log says more"
@@ -56,17 +59,12 @@ def create_container(workspace: Workspace, gpus: Sequence[Gpu]) -> None:
     folder, node = workspace.folder, workspace.resources.node
     # An installer writes to the cache, and a conda environment links to gpuq's own pip.
     installs = bool(workspace.spec.requirements or workspace.spec.requirements_file)
-    mounts = {folder: False, workspace.job_dir: False, node.cache: not installs}
+    mounts = {folder: False, node.cache: not installs}
     if installs:
         mounts[Path(own_pip())] = True
     engine = _engine(workspace)
-    # The keeper puts the job's folder there only for a command, but the engine wants to see it now.
-    workspace.job_dir.mkdir(exist_ok=True)
-    try:
-        workspace.runtime = ContainerRuntime.create(engine, image_id, folder, mounts, gpus)
-    finally:
-        with suppress(OSError):  # An earlier attempt may still run there.
-            workspace.job_dir.rmdir()
+    job = workspace.work, workspace.job_dir
+    workspace.runtime = ContainerRuntime.create(engine, image_id, folder, job, mounts, gpus)
 
     # Many images have only python3, and a job is promised `python`.
     (python := folder / FOLDER / "bin" / "python").parent.mkdir(exist_ok=True)
@@ -74,6 +72,9 @@ def create_container(workspace: Workspace, gpus: Sequence[Gpu]) -> None:
     python.chmod(0o755)
     path = [variables.get("PATH", DEFAULT_PATH), str(python.parent)]
     own = {n: v for n, v in workspace.resources.job_env.items() if _PASSED_ON.fullmatch(n)}
+    for name in _CERTIFICATES:
+        with suppress(KeyError, OSError):  # The node's proxy or index may have a CA of its own.
+            own[name] = str(shutil.copy(workspace.resources.job_env[name], python.parent / name))
     if not (engine.is_rootless or os.getuid() == 0):
         # The image does not know the worker's user, and lets it write nowhere.
         (home := folder / FOLDER / "home").mkdir(exist_ok=True)
@@ -96,10 +97,11 @@ def _pull_once(workspace: Workspace, engine: Engine) -> bool:
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as process:
         assert process.stdout is not None
+        (output := select.poll()).register(process.stdout, select.POLLIN)
         try:
             while True:
                 workspace.remote.check()
-                if select.select([process.stdout], [], [], CHECK_SECONDS)[0]:
+                if output.poll(CHECK_MILLISECONDS):
                     if not (data := os.read(process.stdout.fileno(), 1 << 16)):
                         return process.wait() == 0
                     spool.write(data)

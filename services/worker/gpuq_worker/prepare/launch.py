@@ -8,6 +8,7 @@ from gpuq_sdk.contract import CHECKPOINT_PLACEHOLDER
 from gpuq_sdk.v1.fleet_pb2 import Gpu
 from gpuq_sdk.v1.job_pb2 import Script
 from gpuq_worker.node.gpu import cuda_name
+from gpuq_worker.node.network import interface_with
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.runtime.process import Command
 
@@ -71,6 +72,7 @@ def variables(workspace: Workspace) -> dict[str, str]:
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(spec.grace_seconds)),
         "GPUQ_JOB_NAME": spec.name,
     }
+    defaults |= _about_nodes(workspace)
     if spec.git_commit:
         defaults["GPUQ_GIT_COMMIT"] = spec.git_commit
     if checkpoint := _checkpoint_path(workspace):
@@ -100,6 +102,29 @@ def variables(workspace: Workspace) -> dict[str, str]:
         "GPUQ_RESUMED": "1" if workspace.restored and workspace.restored.paths else "0",
         "GPUQ_SAVE_LOCK": str(workspace.save_lock),
     }
+
+
+def _about_nodes(workspace: Workspace) -> dict[str, str]:
+    group, gpus = workspace.rounds.group, len(workspace.launch.gpus)
+    rank, count = str(workspace.fence.rank), str(max(workspace.spec.nodes, 1))
+    found = {"GPUQ_NODE_RANK": rank, "GPUQ_NUM_NODES": count, "GPUQ_GPUS_PER_NODE": str(gpus)}
+    if not group.ports:
+        return found
+    addresses = list(group.addresses) if group.addresses[1:] else ["127.0.0.1"]
+    master = {"MASTER_ADDR": addresses[0], "MASTER_PORT": str(group.ports[0])}
+    for_torchrun = {
+        "NNODES": count,
+        "NODE_RANK": rank,
+        "NPROC_PER_NODE": str(max(gpus, 1)),
+        **master,
+    }
+    found |= master | {f"PET_{name}": value for name, value in for_torchrun.items()}
+    found |= {"GPUQ_NODE_ADDRESSES": ",".join(addresses), "NODE_RANK": rank}
+    # Gloo would offer its peers the address of the host's name, which is often on loopback.
+    if interface := interface_with(addresses[workspace.fence.rank]):
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            found[name] = workspace.inherited.get(name, interface)
+    return found
 
 
 def _cuda_names(workspace: Workspace) -> list[str]:

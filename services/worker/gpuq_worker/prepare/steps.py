@@ -17,7 +17,7 @@ from gpuq_sdk.project.formats import Format, format_of
 from gpuq_sdk.v1.worker_service_pb2 import Launch
 from gpuq_worker.prepare import image, inputs, restore
 from gpuq_worker.prepare.environments import in_image, project
-from gpuq_worker.prepare.workspace import RunCommand, Workspace
+from gpuq_worker.prepare.workspace import RANK, RunCommand, Workspace
 
 Step = Callable[[Workspace], object]
 
@@ -91,6 +91,8 @@ def make_folder(workspace: Workspace) -> None:
         folder.mkdir(parents=True)
     for file in (workspace.log, workspace.save_lock):
         os.close(os.open(file, os.O_CREAT | os.O_WRONLY, 0o600))
+    if workspace.fence.rank:
+        (workspace.folder / RANK).write_text(str(workspace.fence.rank))
 
 
 def _copy_workdir(workspace: Workspace) -> None:

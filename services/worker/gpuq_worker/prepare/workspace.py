@@ -17,6 +17,7 @@ from gpuq_sdk.snapshot.writer import Stored
 from gpuq_sdk.v1.manifest_pb2 import Entry
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 from gpuq_sdk.v1.worker_service_pb2 import Fence, Launch
+from gpuq_worker.checkpoint.rounds import Rounds
 from gpuq_worker.checkpoint.saves import Save
 from gpuq_worker.keeper.spool import Spool
 from gpuq_worker.node.python.layer import Environment
@@ -26,6 +27,8 @@ from gpuq_worker.runtime.process import Command, ProcessRuntime, Runtime
 RunCommand = Callable[[Command, Callable[[], None]], bool]
 """Runs a command in the job's folder under the keeper, and says whether it succeeded. It calls the
 function often meanwhile, and raises if the attempt is stopped."""
+RANK = "rank"
+"""The file in an attempt's folder that tells a restarted worker its rank, unless that is 0."""
 
 
 @dataclass
@@ -81,6 +84,7 @@ class Workspace:
             self.job_dir = resources.node.jobs / f"ahead-{resources.name}"
         self.work, self.log = self.folder / "work", self.folder / "log"
         self.save_lock = self.folder / "save.lock"
+        self.rounds = Rounds(lambda: resources.report(urgent=True))
         self.handed_over = threading.Event()
         """Ends the downloads once the chunks on their way have arrived, so that others can go on."""
         self.downloaded: list[int] = []

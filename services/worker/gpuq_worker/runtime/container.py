@@ -11,6 +11,7 @@ import os
 import secrets
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Self
@@ -55,17 +56,26 @@ class ContainerRuntime:
         engine: Engine,
         image: str,
         attempt_folder: Path,
+        job_folder: tuple[Path, Path],
         mounts: Mapping[Path, bool],
         gpus: Sequence[Gpu],
     ) -> Self:
-        """`mounts` are the folders that it shares with the node, each with whether it is read-only."""
+        """`job_folder` is where the job's files lie now, and where they do while a command runs.
+
+        `mounts` are the other folders that it shares with the node, each with whether it is read-only.
+        """
         folder = attempt_folder / FOLDER
         folder.mkdir(exist_ok=True)
         container = Container(engine.program, f"gpuq-{secrets.token_hex(8)}", str(folder))
         write_private(folder / _RECORD, json.dumps(asdict(container)))
         flags = engine.flags(container.name, gpus, shared_memory=ram_bytes())
-        flags += (_mount(path, is_read_only) for path, is_read_only in mounts.items())
+        flags += (_mount(path, path, is_read_only) for path, is_read_only in mounts.items())
+        # The engine wants to see the source of a mount now, and follows the link at each start.
+        link, (present, running) = folder / "job", job_folder
+        _point(link, present)
+        flags.append(_mount(link, running, is_read_only=False))
         engine.run("create", *flags, "--entrypoint=sh", "--", image, str(folder / COMMAND))
+        _point(link, running)
         return cls(container)
 
     @classmethod
@@ -86,6 +96,7 @@ class ContainerRuntime:
 
     def make_visit(self, command: Command, base: visits.Visit) -> visits.Visit:
         file = self._folder / base.id
+        command = replace(command, variables={**command.variables, visits.JOB_PID: "1"})
         _write(file, f'{{\n: > "$0"\n{_script(command)}\n}}\n')
         flags = ["--interactive", f"--env={visits.MARK}={base.id}"]
         if len(base.streams) == 1:
@@ -100,7 +111,10 @@ class ContainerRuntime:
 
     def close(self) -> None:
         self._container.remove()
-        (self._folder / _RECORD).unlink(missing_ok=True)
+        # A script that has never run still holds the job's secrets, and the folder may be kept.
+        with suppress(OSError):
+            for file in filter(Path.is_file, list(self._folder.iterdir())):
+                file.unlink()
 
 
 def _script(command: Command) -> str:
@@ -115,9 +129,14 @@ def _write(file: Path, script: str) -> None:
     file.write_bytes(os.fsencode(script))
 
 
-def _mount(path: Path, is_read_only: bool) -> str:
+def _point(link: Path, target: Path) -> None:
+    link.unlink(missing_ok=True)
+    link.symlink_to(target)
+
+
+def _mount(source: Path, target: Path, is_read_only: bool) -> str:
     """The engines read this flag as a line of CSV, so a path may hold a comma."""
-    fields = ["type=bind", f"source={path}", f"target={path}"]
+    fields = ["type=bind", f"source={source}", f"target={target}"]
     csv.writer(line := io.StringIO()).writerow(
         [*fields, "readonly=true"] if is_read_only else fields
     )

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.v1.fleet_pb2 import Gpu
+from gpuq_sdk.v1.handover_pb2 import Handover
 from gpuq_worker.keeper.container import MARK
 from gpuq_worker.keeper.run import MAX_OPEN_FILES
 
@@ -85,6 +86,12 @@ def find(choice: str | None, gpu: Gpu | None) -> Engine | None:
             except (EngineError, OSError) as error:
                 log.info("%s is not used for jobs with --image: %s", name, error)
     return None
+
+
+def take_over(earlier: Handover) -> Engine | None:
+    """A daemon that hangs would keep an upgraded worker silent for long enough to lose its job."""
+    found = earlier.engine
+    return Engine(found.name, found.program, found.is_rootless) if found.name else None
 
 
 def _probe(name: str, program: str, gpu: Gpu | None) -> Engine:

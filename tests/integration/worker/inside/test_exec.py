@@ -5,13 +5,14 @@ import signal
 import socket
 import subprocess
 import urllib.request
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
 from gpuq_sdk.errors import NotFoundError
 from gpuq_sdk.v1.worker_service_pb2 import AnswerTunnelRequest
 from tests.rig import is_alive, until
+from tests.rig.projects import make_files
 from tests.rig.rig import BIN, free_port
 from tests.rig.terminal import Terminal
 
@@ -51,6 +52,32 @@ def test_a_shell_has_a_terminal_with_its_size_and_ctrl_c(cluster):
     assert cluster.job(job).state == "RUNNING"
 
 
+def test_a_shell_has_the_jobs_python_whatever_the_nodes_bashrc_puts_first(cluster, tmp_path):
+    make_files(tmp_path, {".bashrc": f"PATH={tmp_path}:$PATH; READ=yes", "python": "#!/bin/sh\n"})
+    (tmp_path / "python").chmod(0o755)
+    job = running(cluster, "echo $$ > pid; sleep 600", env={"HOME": str(tmp_path)})
+    with closing(Terminal([BIN / "gpuqctl", "exec", "-it", job], cluster.env)) as terminal:
+        terminal.type("python -c \"print(6 * 7, '$READ', $(cat pid) - $GPUQ_JOB_PID)\"\n")
+        terminal.expect("42 yes 0")
+
+
+def test_a_flood_of_forwarded_connections_does_not_end_the_worker(rig):
+    rig.add_worker("w", prefix=["prlimit", "--nofile=256"])
+    job = running(rig)
+    with ExitStack() as stack:
+        server = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1000))
+        forward = stack.enter_context(
+            start_ctl(rig, "forward", job, f"0:{server.getsockname()[1]}")
+        )
+        stack.callback(forward.kill)
+        port = int(forward.stdout.readline().split()[0].rpartition(":")[2])
+        for _ in range(300):
+            stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+        assert "takes no more connections" in forward.stderr.readline()
+    until(lambda: rig.ctl("exec", job, "true", input="", expect=None).returncode == 0)
+    assert rig.outcomes(job) == [None]
+
+
 def test_visits_end_with_the_attempt_and_do_not_take_the_jobs_stop_signal(cluster):
     job = running(cluster, "trap 'sleep 0.5; echo saved; exit' TERM; sleep 600 & wait", grace=60)
     deaf = "trap '' TERM HUP; setsid sleep 600 > /dev/null 2>&1 & echo $$ $!; sleep 600"
@@ -59,6 +86,7 @@ def test_visits_end_with_the_attempt_and_do_not_take_the_jobs_stop_signal(cluste
         cluster.client.cancel(job)
         assert cluster.client.wait(job, timeout=30).attempts[0].signal is None
         assert visit.wait(30) in (125, 128 + signal.SIGKILL)
+        assert "has ended" in visit.stderr.read()
     assert not any(map(is_alive, pids))
     assert cluster.output(job).endswith("saved\n")
 

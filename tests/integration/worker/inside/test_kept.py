@@ -16,7 +16,10 @@ def evidence(rig):
 
 def test_it_opens_where_the_job_ran_while_the_next_job_has_the_worker(rig):
     rig.add_worker("w")
-    job = rig.sh(FAILS, secrets={"TOKEN": "hidden-value"})
+    too_deep = (
+        f"(for _ in $(seq 40); do mkdir {'d' * 200} && cd {'d' * 200}; touch {'f' * 250}; done)"
+    )
+    job = rig.sh(f"{too_deep}; {FAILS}", secrets={"TOKEN": "hidden-value"})
     rig.wait(job)
     assert f"`gpuqctl exec {job}` opens a shell there" in rig.ctl("status", job).stdout
     following = rig.sh(f"echo $$ > {rig.flag('pid')}; sleep 600")

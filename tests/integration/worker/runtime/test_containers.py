@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tarfile
 from contextlib import ExitStack, closing, suppress
 
 import psutil
@@ -270,6 +271,22 @@ def test_a_pull_shows_in_the_log_waits_for_its_registry_and_is_warmed_ahead(rig,
         missing = rig.wait(sh(rig, "true", image=f"{registry.address}/team/none"))
         assert missing.reason == "START_FAILED" and "check its name and tag" in missing.message
         until(lambda: not engine.containers())
+
+
+def test_an_engine_that_has_died_is_the_nodes_fault_and_an_image_without_sh_the_jobs(rig, tmp_path):
+    with closing(Engine(tmp_path / "engine", "docker")) as engine:
+        with tarfile.open(bare := tmp_path / "bare.tar", "w") as archive:
+            archive.addfile(tarfile.TarInfo("nothing"))
+        engine.load(bare)
+        rig.add_worker("w", env=engine.variables)
+        assert "the image has no `sh`" in rig.wait(sh(rig, "true")).message
+        until(lambda: not engine.containers())
+        engine.terminate("dockerd")
+        job = sh(rig, "true")
+        until(lambda: rig.outcomes(job)[:1] == ["LOST"])
+        rig.client.cancel(job)
+        engine.start("dockerd")
+        until(lambda: engine.run("ps", check=False).returncode == 0)
 
 
 def test_a_job_waits_for_a_node_that_has_an_engine_or_is_its_image(rig):

@@ -50,7 +50,13 @@ class Renting(World):
                     f"{rental.node}-gpu{index}",
                     pool_specs.classes_of(chosen[0], rental.offer),
                 )
-                self._infos[name] = info(name, rental.node, rental.offer.vram_bytes / GIB, classes)
+                self._infos[name] = info(
+                    name,
+                    rental.node,
+                    rental.offer.vram_bytes / GIB,
+                    classes,
+                    network=pool_specs.network_of(chosen[0]),
+                )
                 self.apply(workers.on_hello, rental.node, self.hello(name))
         for job_id in self.running():
             if self.state.jobs[job_id].stop:

@@ -16,6 +16,7 @@ from gpuq_coordinator.rules.model import requirements, specs
 from gpuq_coordinator.rules.model.records import FINAL, OPEN, Caller, Table, seconds_of
 from gpuq_coordinator.rules.views import dispatch, retention
 from gpuq_sdk.errors import FencedError, GpuqError, NotFoundError, StateError, UnavailableError
+from gpuq_sdk.members import members_of
 from gpuq_sdk.selection import selector
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
@@ -27,12 +28,12 @@ from gpuq_worker.attempt import states
 from tests.unit.coordinator.rules.world import ADMIN, READINGS, TTL, World, info
 
 FLEET = [
-    info("a0", "a", 80, ["big"]),
-    info("a1", "a", 80, ["big"]),
-    info("a2", "a", 24),
-    info("b0", "b", 24),
-    info("b1", "b", 24, approval_timeout_seconds=40),
-    info("c0", "c", 0, allowed_users=["ann"]),
+    info("a0", "a", 80, ["big"], network="lab"),
+    info("a1", "a", 80, ["big"], network="lab"),
+    info("a2", "a", 24, network="lab"),
+    info("b0", "b", 24, network="lab"),
+    info("b1", "b", 24, approval_timeout_seconds=40, network="lab"),
+    info("c0", "c", 0, allowed_users=["ann"], network="lab"),
 ]
 NAMES = st.sampled_from([each.name for each in FLEET])
 TARGETS = st.sampled_from(["a0", "a2", "b0", "b1", "a", "b"])
@@ -58,6 +59,9 @@ NEEDS = st.sampled_from(
         {"vram": "80G"},
         {"vram": "999G"},
         {"classes": ["big"]},
+        {"nodes": 2},
+        {"nodes": 2, "gpus": 2},
+        {"nodes": 3},
     ]
 ) | st.fixed_dictionaries({"worker": TARGETS, "gpus": st.sampled_from([0, 0, 2])})
 CARE = st.sampled_from([{}, {}, {}, {"no_overlap": True}, {"no_requeue": True}, {"lost_after": 4}])
@@ -68,7 +72,7 @@ class Agent:
 
     def __init__(self, info):
         self.info, self.processes = info, itertools.count()
-        self.held, self.sent, self.received = {}, [], []
+        self.held, self.sent, self.received, self.ranks = {}, [], [], {}
         self.silent = False
         self.restart()
 
@@ -88,7 +92,9 @@ class Agent:
     def report(self):
         report = wire.Report(sequence=next(self.sequence))
         for (job_id, generation), state in self.held.items():
-            fence = wire.Fence(job_id=job_id, generation=generation)
+            fence = wire.Fence(
+                job_id=job_id, generation=generation, rank=self.ranks[job_id, generation]
+            )
             report.attempts.append(states.report_of(state, fence))
         self.sent.append((self.process, report))
         return report
@@ -104,7 +110,7 @@ class Agent:
             if each.HasField("launch") and isinstance(self.held.get(key), states.Discarding):
                 self.tell(key, states.Cleared())
             if each.HasField("launch") and key not in self.held:
-                self.held[key] = states.Preparing()
+                self.held[key], self.ranks[key] = states.Preparing(), each.fence.rank
                 self.tell(key, states.Started())
             if each.stop and key in self.held:
                 self.tell(key, states.stop_request(each.stop))
@@ -161,9 +167,13 @@ class Fleet(World):
             upstream = self.stored.get((Table.JOBS, other))
             assert upstream is None or upstream.state in FINAL, "started too early"
         needs, attempt = requirements.needs_of(self.state, job), job.attempts[-1]
-        team = [self.state.workers[name] for name in (attempt.worker, *attempt.partners)]
-        assert len(team) == max(needs.gpus, 1) and len({worker.node for worker in team}) == 1
-        assert all(worker.fits(needs) and not worker.drained for worker in team)
+        teams = [
+            [self.state.workers[n] for n in (m.worker, *m.partners)] for m in members_of(attempt)
+        ]
+        assert len({team[0].node for team in teams}) == len(teams) == needs.nodes
+        for team in teams:
+            assert len(team) == max(needs.gpus, 1) and len({worker.node for worker in team}) == 1
+            assert all(worker.fits(needs) and not worker.drained for worker in team)
         assert not job.target or job.target in (team[0].node, *(worker.name for worker in team))
 
 
@@ -193,6 +203,9 @@ class Promises(RuleBasedStateMachine):
         default = TTL if spec.no_overlap else min(max((since - job.saved_at) / 10, TTL), 5 * TTL)
         graces = [self.outage_at + 2 * TTL, self.blackout_at + 3 * TTL]
         return max(since + (spec.lost_after_seconds or default), *graces) + 2
+
+    def stored_spec(self, job):
+        return self.world.stored[Table.SUBMISSIONS, job.submission_id].spec
 
     def some_job(self, pick):
         return pick % max(self.state.cluster.last_job_id, 1) + 1
@@ -363,6 +376,8 @@ class Promises(RuleBasedStateMachine):
         job_id = running[pick % len(running)] if running and pick % 4 else self.some_job(pick)
         job = self.world.stored.get((Table.JOBS, job_id), JobRecord())
         scope = Scope(fence={"job_id": job_id, "generation": max(len(job.attempts) - age, 1)})
+        if job.id and self.stored_spec(job).nodes:
+            return  # test_rounds.py covers the checkpoints of such a job.
         parent = job.checkpoints[builds_on % len(job.checkpoints)].id if job.checkpoints else ""
         upload_id, request = (
             next(self.upload_ids),
@@ -449,10 +464,11 @@ class Promises(RuleBasedStateMachine):
         launched = Counter()
         for job_id, run in self.state.runs.items():
             generation = len(self.state.jobs[job_id].attempts)
-            held = self.agents[run.workers[0].name].held.get((job_id, generation))
-            # After a restart the coordinator assumes that an upload still has its GPU.
-            if not run.released and (held is None or states.uses_gpu(held)):
-                launched.update(worker.name for worker in run.workers)
+            for member in run.members:
+                held = self.agents[member.lead.name].held.get((job_id, generation))
+                # After a restart the coordinator assumes that an upload still has its GPU.
+                if not member.released and (held is None or states.uses_gpu(held)):
+                    launched.update(worker.name for worker in member.workers)
         assert max(launched.values(), default=0) <= 1
 
     @invariant()
@@ -470,13 +486,15 @@ class Promises(RuleBasedStateMachine):
             line = state.queue.pinned.get(job.target, [job.id])
             if 0 < submission.record.max_parallel <= submission.running:
                 continue
-            ahead = [i for i in state.runs.moved if not state.runs[i].workers[0].connected]
+            ahead = [i for i in state.runs.moved if state.runs[i].is_out_of_touch]
             if job.target in state.workers and min([line[0], *ahead]) != job.id:
                 continue
+            free_nodes = 0
             for node in {worker.node for worker in idle} - state.workers.reservations.keys():
                 able = [w.name for w in idle if w.node == node and w.fits(needs)]
                 placed = not job.target or job.target == node or job.target in able
-                assert not (placed and len(able) >= max(needs.gpus, 1)), f"job {job.id} could start"
+                free_nodes += placed and len(able) >= max(needs.gpus, 1)
+            assert free_nodes < needs.nodes, f"job {job.id} could start"
 
     def teardown(self):
         """With every fault mended, every job that can run does."""

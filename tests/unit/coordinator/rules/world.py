@@ -11,6 +11,7 @@ from gpuq_coordinator.rules.scheduler.assign import schedule
 from gpuq_coordinator.rules.views import describe
 from gpuq_sdk import features, submission
 from gpuq_sdk.errors import GpuqError
+from gpuq_sdk.members import members_of
 from gpuq_sdk.models import Job
 from gpuq_sdk.selection import id_list, selector
 from gpuq_sdk.units import GIB
@@ -136,10 +137,12 @@ class World:
     def running(self):
         """The worker of each job that has a GPU."""
         runs = self.state.runs.items()
-        return {job_id: run.workers[0].name for job_id, run in sorted(runs) if not run.released}
+        return {
+            job_id: run.members[0].lead.name for job_id, run in sorted(runs) if not run.released
+        }
 
-    def end(self, job_id, outcome=pb.OUTCOME_COMPLETED, **fields):
-        name = self.state.runs[job_id].workers[0].name
+    def end(self, job_id, outcome=pb.OUTCOME_COMPLETED, rank=0, **fields):
+        name = self.state.runs[job_id].members[rank].lead.name
         fields.setdefault("exit_code", int(outcome == pb.OUTCOME_FAILED))
         self.tell(name, {job_id: wire.Ending(outcome=outcome, started=True, **fields)})
 
@@ -175,10 +178,15 @@ class World:
         worker = self.state.workers.get(name)
         for job_id in sorted(worker.holding.keys() | worker.reopenable_jobs) if worker else ():
             record = self.stored[Table.JOBS, job_id]
-            mine = [attempt.number for attempt in record.attempts if attempt.worker == name]
+            mine = [
+                wire.Fence(job_id=job_id, generation=attempt.number, rank=rank)
+                for attempt in record.attempts
+                for rank, member in enumerate(members_of(attempt))
+                if member.worker == name
+            ]
             if mine and record.state != pb.JOB_STATE_PENDING_REVIEW:
                 report.attempts.add(
-                    fence=wire.Fence(job_id=job_id, generation=mine[-1]),
+                    fence=mine[-1],
                     phase=wire.PHASE_DONE if job_id in endings else wire.PHASE_RUNNING,
                     ending=endings.get(job_id),
                 )

@@ -50,6 +50,9 @@ def on_update(
     )
     selection.check_owner(caller, chosen)
 
+    for job in chosen:
+        specs.check_pin(state.spec(job), request.target)
+
     warnings = []
     if request.classes and sum(job.target in state.workers for job in chosen) > 1:
         warnings.append("these jobs ran in order on one worker; in a class they run side by side")

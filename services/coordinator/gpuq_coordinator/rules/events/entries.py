@@ -25,14 +25,14 @@ class Entry(NamedTuple):
     """The name of the worker's token."""
 
 
-def on_enter(state: State, now: float, caller: Caller, job_id: int) -> Entry:
+def on_enter(state: State, now: float, caller: Caller, job_id: int, rank: int | None) -> Entry:
     """Checks that the caller may enter the job now, and notes the entry on the attempt."""
     job = state.job(job_id)
     if not caller.admin and job.user != caller.name:
         raise PermissionDeniedError(
             f"job {job.id} belongs to {job.user}; only they or an admin can get inside it"
         )
-    worker = _worker_to_enter(state, now, job)
+    worker = _worker_to_enter(state, now, job, rank)
     if features.EXEC in worker.shape.lacks:
         raise StateError(
             f"job {job.id} runs on {worker.name}, whose release has no exec; run "
@@ -63,14 +63,20 @@ def on_tunnel_waiting(state: State, now: float, worker: str) -> None:
     state.dispatch(worker)
 
 
-def _worker_to_enter(state: State, now: float, job: JobRecord) -> Worker:
+def _worker_to_enter(state: State, now: float, job: JobRecord, rank: int | None) -> Worker:
+    describe.check_rank(state, job, rank or 0)
     if job.state == pb.JOB_STATE_RUNNING:
-        return state.runs[job.id].workers[0]
+        member = state.runs[job.id].members[rank or 0]
+        if not member.workers:
+            raise StateError(f"rank {member.rank} of job {job.id} has ended; give another --rank")
+        return member.lead
     if job.state not in FINAL:
         _, why = reasons.explain(state, now, job, reasons.Memo())
         raise StateError(f"job {job.id} is not running ({why}); try again once it has started")
     if kept.until(state, now, job):
-        return state.workers[job.attempts[-1].worker]
+        if rank not in (None, first := job.attempts[-1].first_rank):
+            raise StateError(f"only the folder of rank {first}, which failed first, is kept")
+        return state.workers[kept.holder_of(job)]
     raise StateError(
         f"job {job.id} is {describe.state_name(job)}, and no folder of it is kept; "
         f"`gpuqctl fetch {job.id}` brings what it saved"

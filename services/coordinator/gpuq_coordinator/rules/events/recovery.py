@@ -7,6 +7,7 @@ from gpuq_coordinator.rules.model import specs
 from gpuq_coordinator.rules.model.market import Market
 from gpuq_coordinator.rules.model.records import FINAL, OPEN, Table
 from gpuq_coordinator.rules.model.state import State
+from gpuq_sdk.members import members_of, workers_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.fleet_pb2 import WorkerInfo
 from gpuq_sdk.v1.records_pb2 import WorkerRecord
@@ -27,15 +28,16 @@ def on_new_term(state: State, now: float, workers: list[WorkerRecord]) -> None:
         jobs.track(state, now, job)
     for job in unfinished:
         if job.state in OPEN:
-            names = [job.attempts[-1].worker, *job.attempts[-1].partners]
             # A commit of several transactions may have been cut off before a new worker's record.
-            for name in set(names) - state.workers.keys():
+            for name in set(workers_of(job.attempts[-1])) - state.workers.keys():
                 stranger = WorkerRecord(info=WorkerInfo(name=name, node=name))
                 state.workers.add(stranger).heard_at = now
-            attempts.occupy(state, job, [state.workers[name] for name in names])
+            teams = ((each.worker, *each.partners) for each in members_of(job.attempts[-1]))
+            attempts.occupy(state, job, [[state.workers[name] for name in team] for team in teams])
         elif job.state == pb.JOB_STATE_QUEUED:
             jobs.enqueue(state, now, job)
-            if job.reopenable and job.attempts[-1].worker in state.workers:
-                state.workers[job.attempts[-1].worker].reopenable_jobs.add(job.id)
+            for member in members_of(job.attempts[-1]) if job.reopenable else ():
+                if member.worker in state.workers:
+                    state.workers[member.worker].reopenable_jobs.add(job.id)
     state.ticked_at = now
     liveness.begin_grace(state, now, 2 * state.settings.worker_ttl)

@@ -13,6 +13,7 @@ from gpuq_coordinator.rules.lifecycle.liveness import STALL_SECONDS
 from gpuq_coordinator.rules.model.records import seconds_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.scheduler import prefetch, successors
+from gpuq_coordinator.rules.views import access
 from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.worker_service_pb2 import Ending
@@ -62,11 +63,16 @@ def on_lease_expired(state: State, now: float, name: str) -> None:
 
 def _expire_reviews(state: State, now: float) -> None:
     for job_id in sorted(state.runs.in_review):
-        job, worker = state.jobs[job_id], state.runs[job_id].workers[0]
-        limit = worker.record.info.approval_timeout_seconds
-        if worker.connected and now - seconds_of(job.attempts[-1].started_at) >= limit:
-            why = f"nobody approved it on {worker.name} within {format_duration(limit)}"
-            attempts.close(state, now, job, Ending(outcome=pb.OUTCOME_REJECTED, message=why))
+        job = state.jobs[job_id]
+        waited = now - seconds_of(job.attempts[-1].started_at)
+        for member in access.undecided(state, job):
+            worker, limit = member.lead, member.lead.record.info.approval_timeout_seconds
+            if worker.connected and waited >= limit:
+                why = f"nobody approved it on {worker.name} within {format_duration(limit)}"
+                attempts.close(
+                    state, now, job, Ending(outcome=pb.OUTCOME_REJECTED, message=why), member
+                )
+                break
 
 
 def _expire_uploads(state: State, now: float) -> None:

@@ -6,7 +6,7 @@ those until the upload is closed. So a delete never races with a reuse.
 
 from dataclasses import dataclass
 
-from gpuq_coordinator.rules.lifecycle import checkpoints, fencing, queue
+from gpuq_coordinator.rules.lifecycle import checkpoints, fencing, parts, queue
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.job_table import Submission
@@ -45,10 +45,11 @@ def on_begin_upload(
     upload = UploadRecord(id=entropy[:16])
     if request.scope.HasField("fence"):
         job = fencing.check_fence(state, now, caller.name, request.scope.fence)
-        upload.parents.extend(s for s in snapshots.resume_points(job) if s.id == request.parent_id)
-        if job.HasField("upload"):
+        stored = (*snapshots.resume_points(job), *snapshots.parts_of(job))
+        upload.parents.extend([s for s in stored if s.id == request.parent_id][:1])
+        if (earlier := _upload_of(job, request.scope)).id:
             state.changes.jobs_to_collect.add(job.id)
-        job.upload.CopyFrom(upload)
+        earlier.CopyFrom(upload)
         state.save(job)
         return Opened(snapshots.job_area(job.area), upload)
 
@@ -76,7 +77,7 @@ def on_upload_progress(
     """Checks that the upload is still open, and returns its area."""
     if scope.HasField("fence"):
         job = fencing.check_fence(state, now, caller.name, scope.fence)
-        _check_open(job.upload, upload_id)
+        _check_open(_upload_of(job, scope), upload_id)
         return snapshots.job_area(job.area)
     record = note_progress(state, now, caller, scope).record
     _check_open(record.awaited[scope.input], upload_id)
@@ -89,9 +90,19 @@ def on_commit_upload(
     """Committing the same snapshot again is no error, since the first answer may have been lost."""
     if request.scope.HasField("fence"):
         job = fencing.check_fence(state, now, caller.name, request.scope.fence)
-        repeated = any(s.id == request.snapshot.id for s in snapshots.snapshots_of(job))
-        if job.upload.id == request.upload_id or not repeated:
-            _commit_output(state, now, job, request)
+        stored, upload = (
+            (*snapshots.snapshots_of(job), *snapshots.parts_of(job)),
+            _upload_of(job, request.scope),
+        )
+        if upload.id != request.upload_id and any(s.id == request.snapshot.id for s in stored):
+            return
+        snapshot = _accept(now, upload, request, attempt=len(job.attempts))
+        if job.members:
+            parts.record(job, request.scope.fence.rank, snapshot, request)
+            state.changes.jobs_to_collect.add(job.id)
+            state.save(job)
+        else:
+            commit_output(state, now, job, snapshot, request)
         return
     record = state.submission(state.job(request.scope.job_id)).record
     name = request.scope.input
@@ -99,8 +110,15 @@ def on_commit_upload(
         _commit_input(state, now, note_progress(state, now, caller, request.scope), request)
 
 
-def _commit_output(state: State, now: float, job: JobRecord, request: CommitUploadRequest) -> None:
-    snapshot = _accept(now, job.upload, request, attempt=len(job.attempts))
+def _upload_of(job: JobRecord, scope: Scope) -> UploadRecord:
+    """Each node of several uploads its own part. The job's upload is then that of the merge."""
+    return job.members[scope.fence.rank].upload if job.members else job.upload
+
+
+def commit_output(
+    state: State, now: float, job: JobRecord, snapshot: Snapshot, request: CommitUploadRequest
+) -> None:
+    """Records a checkpoint or a result of the whole job. `request` says which of the two it is."""
     before = {each.id for each in snapshots.snapshots_of(job)}
     was_outside = any(each.outside_output for each in job.checkpoints)
     job.ClearField("upload")

@@ -9,7 +9,9 @@ from gpuq_coordinator.rules.lifecycle import (
     jobs,
     kept,
     liveness,
+    members,
     rentals,
+    rounds,
 )
 from gpuq_coordinator.rules.model import pool_specs
 from gpuq_coordinator.rules.model.changes import Measure
@@ -24,6 +26,7 @@ from gpuq_sdk.errors import (
     LimitError,
     StateError,
 )
+from gpuq_sdk.members import worker_of
 from gpuq_sdk.units import KIB
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
@@ -125,6 +128,10 @@ def on_report(state: State, now: float, name: str, process_id: str, message: wir
         if fencing.is_open(state, held.fence, name):
             _observe(state, now, state.jobs[held.fence.job_id], held)
     if worker.leaving:
+        for job_id in sorted(worker.holding):
+            job, member = state.jobs[job_id], state.runs[job_id].member_on(worker)
+            if member.ending is not None:  # It would only wait for the job's other nodes.
+                state.runs.dismiss(job, state.submission(job), member)
         for job_id in sorted(worker.on_gpu):
             why = f"{name} shut down"
             attempts.request_stop(state, now, state.jobs[job_id], wire.STOP_INTERRUPT, why)
@@ -179,6 +186,8 @@ def _check_hello(state: State, now: float, token: str, message: wire.Hello) -> N
     info = message.info
     check_name("worker", info.name)
     check_name("node", info.node)
+    if info.network:
+        check_name("network", info.network)
     check_seconds("--approval-timeout", info.approval_timeout_seconds)
     if info.ByteSize() + len(message.process_id) + len(message.node_id) > 16 * KIB:
         raise LimitError("the worker's description is over 16 KiB; give it fewer classes or users")
@@ -211,7 +220,7 @@ def _lose_unreported(state: State, now: float, worker: Worker, report: wire.Repo
     """Closes as lost the attempts that a restarted worker no longer reports."""
     reported = {held.fence.job_id for held in report.attempts}
     for job_id in sorted(worker.holding.keys() - reported):
-        if state.runs[job_id].workers[0] is worker:
+        if state.runs[job_id].member_on(worker).lead is worker:
             attempts.lose(state, now, state.jobs[job_id], worker, f"{worker.name} was restarted")
 
 
@@ -220,12 +229,14 @@ def _take_back(state: State, now: float, worker: Worker, held: wire.AttemptRepor
     job, generation = state.jobs.get(held.fence.job_id), held.fence.generation
     if job is None or not 0 < generation <= len(job.attempts):
         return
-    if job.attempts[generation - 1].worker != worker.name or held.phase == wire.PHASE_DISCARDING:
+    is_its_own = worker_of(job.attempts[generation - 1], held.fence.rank) == worker.name
+    if not is_its_own or held.phase == wire.PHASE_DISCARDING:
         return
     if fencing.can_reopen(job, generation):
-        if attempts.reopen(state, job):
-            for partner in state.runs[job.id].workers[1:]:
-                partner.grace_until = now + state.settings.worker_ttl
+        if attempts.reopen(state, job, worker):
+            for other in state.runs[job.id].workers:
+                if other is not worker:
+                    other.grace_until = now + state.settings.worker_ttl
             return
         job.reopenable = False
     fencing.record_refusal(state, job, generation)
@@ -236,17 +247,20 @@ def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport)
     if job.state == pb.JOB_STATE_PENDING_REVIEW:
         return
     run = state.runs[job.id]
+    member = run.members[held.fence.rank]
     if run.sent_at and held.phase != wire.PHASE_PREPARING:
         state.measure(Measure.DISPATCH, now - run.sent_at)
         run.sent_at = 0
-    if held.phase != wire.PHASE_PREPARING:
-        checkpoints.give_back(state, run)
-    run.trouble = held.trouble[:MAX_NOTE]
-    warnings = _bounded([held.trouble, *held.warnings])
-    if (run.phase, run.warnings) != (held.phase, warnings):
-        run.phase, run.warnings = held.phase, warnings
+    # What rank 0 says stands for the whole job, so only the other ranks are named.
+    prefix = f"rank {member.rank}: " if member.rank else ""
+    member.trouble = held.trouble and prefix + held.trouble[:MAX_NOTE]
+    warnings = _bounded(prefix, [held.trouble, *held.warnings])
+    if (member.phase, member.warnings) != (held.phase, warnings):
+        member.phase, member.warnings = held.phase, warnings
         state.changes.observed.add(job.id)
-    for note in _bounded([held.note, *held.notes]):
+    if all(each.phase > wire.PHASE_PREPARING for each in run.members):
+        checkpoints.give_back(state, run)
+    for note in _bounded(prefix, [held.note, *held.notes]):
         if note not in job.notes:
             jobs.add_note(job, note)
             state.save(job)
@@ -259,14 +273,12 @@ def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport)
         state.touch(Table.SUBMISSIONS, submission.id)
     for snapshot_id in held.damaged:
         _mark_damaged(state, job, snapshot_id)
-    if held.phase == wire.PHASE_DONE:
-        attempts.close(state, now, job, held.ending)
-    elif held.phase == wire.PHASE_UPLOADING:
-        state.runs.release(job, state.submission(job))
+    rounds.observe(state, now, run, member, held.member)
+    members.observe(state, now, job, member, held)
 
 
-def _bounded(notes: list[str]) -> tuple[str, ...]:
-    return tuple(note[:MAX_NOTE] for note in notes if note)[: jobs.MAX_NOTES]
+def _bounded(prefix: str, notes: list[str]) -> tuple[str, ...]:
+    return tuple(prefix + note[:MAX_NOTE] for note in notes if note)[: jobs.MAX_NOTES]
 
 
 def _mark_damaged(state: State, job: JobRecord, snapshot_id: str) -> None:

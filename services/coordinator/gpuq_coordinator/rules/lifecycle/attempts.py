@@ -4,49 +4,56 @@ from gpuq_coordinator.rules.lifecycle import budgets, checkpoints, jobs, kept, q
 from gpuq_coordinator.rules.model import requirements, snapshots
 from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.records import Table, set_time
-from gpuq_coordinator.rules.model.run_table import Run
+from gpuq_coordinator.rules.model.run_table import Member, Run
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_sdk import features
+from gpuq_sdk.members import members_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
-from gpuq_sdk.v1.records_pb2 import JobRecord, RentalRecord
+from gpuq_sdk.v1.records_pb2 import JobRecord, MemberRecord, RentalRecord
 
 # Older attempts lose their messages, which keeps a job's record within the size that etcd takes.
 ATTEMPTS_WITH_MESSAGES = 50
 MAX_MESSAGE = 1000
 OUTPUT_TIME_RESOLUTION = 0.5
+FAILURES = (pb.OUTCOME_FAILED, pb.OUTCOME_TIMED_OUT)
 _OUTCOME_NAMES = {number: name.removeprefix("OUTCOME_") for name, number in pb.Outcome.items()}
 
 
-def open_attempt(state: State, now: float, job: JobRecord, team: list[Worker]) -> None:
-    """Assigns a queued job, which raises its generation. The team's first worker runs it."""
-    lead = team[0]
+def open_attempt(state: State, now: float, job: JobRecord, teams: list[list[Worker]]) -> None:
+    """Assigns a queued job, which raises its generation. `teams` are each rank's workers."""
     queue.dequeue(state, job)
+    first, *peers = (pb.Member(worker=t[0].name, partners=[w.name for w in t[1:]]) for t in teams)
     attempt = job.attempts.add(
-        number=len(job.attempts) + 1, worker=lead.name, partners=[w.name for w in team[1:]]
+        number=len(job.attempts) + 1, worker=first.worker, partners=first.partners, peers=peers
     )
     set_time(attempt.started_at, now)
     if attempt.number > ATTEMPTS_WITH_MESSAGES:
         job.attempts[-ATTEMPTS_WITH_MESSAGES - 1].message = ""
-    job.state = pb.JOB_STATE_PENDING_REVIEW if lead.shape.reviewed else pb.JOB_STATE_RUNNING
+    leads = [team[0] for team in teams]
+    needs_review = any(lead.shape.reviewed for lead in leads)
+    job.state = pb.JOB_STATE_PENDING_REVIEW if needs_review else pb.JOB_STATE_RUNNING
     job.saved_at, job.reopenable, job.message = now, False, ""
     _put_aside_earlier_output(state, job)
-    if features.SAVED_PATHS in lead.shape.lacks:
-        jobs.add_note(job, f"{lead.name} runs an older release, which keeps only output/")
+    if peers:
+        job.members.extend(MemberRecord(is_approved=not lead.shape.reviewed) for lead in leads)
+    if features.SAVED_PATHS in leads[0].shape.lacks:
+        jobs.add_note(job, f"{leads[0].name} runs an older release, which keeps only output/")
     state.save(job)
 
-    run = occupy(state, job, team)
-    if not lead.shape.reviewed:
+    run = occupy(state, job, teams)
+    if not needs_review:
         run.sent_at = now
     checkpoints.borrow(state, job)
-    if rental := state.rentals.get(lead.node):
-        _note_use(state, now, rental, job)
+    for lead in leads:
+        if rental := state.rentals.get(lead.node):
+            _note_use(state, now, rental, job)
     if attempt.number == 1:
         state.measure(Measure.WAIT, now - job.submitted_at)
     # Give the workers a grace: they beat faster for a short --lost-after only once they have heard
     # of the job.
-    for worker in team:
+    for worker in run.workers:
         if worker.lost_after < state.settings.worker_ttl:
             worker.grace_until = max(worker.grace_until, now + worker.lost_after)
 
@@ -69,16 +76,26 @@ def _put_aside_earlier_output(state: State, job: JobRecord) -> None:
     if any(each.id == job.result.id for each in job.checkpoints):
         job.ClearField("result")
     job.result_is_earlier = job.HasField("result")
-    if job.HasField("upload"):
-        job.ClearField("upload")
-        state.changes.jobs_to_collect.add(job.id)
+    snapshots.drop_uploads(state, job)
 
 
-def occupy(state: State, job: JobRecord, team: list[Worker]) -> Run:
+def occupy(state: State, job: JobRecord, teams: list[list[Worker]]) -> Run:
     """Gives the workers an attempt that has been opened, reopened or loaded."""
-    run = state.runs.open(job, state.submission(job), team)
+    run = state.runs.open(job, state.submission(job), teams)
+    for member, record in zip(run.members, job.members, strict=False):
+        if record.HasField("ending"):
+            member.ending, member.ended_at = wire.Ending(), record.ended_at
+            member.ending.CopyFrom(record.ending)
+            set_aside(state, job, member)
     redispatch(state, job)
     return run
+
+
+def set_aside(state: State, job: JobRecord, member: Member) -> None:
+    """Frees a member that has ended before the others. One that has failed keeps its folder for now."""
+    assert member.ending is not None
+    free = state.runs.release if member.ending.outcome in FAILURES else state.runs.dismiss
+    free(job, state.submission(job), member)
 
 
 def redispatch(state: State, job: JobRecord) -> None:
@@ -89,19 +106,20 @@ def redispatch(state: State, job: JobRecord) -> None:
 def request_stop(
     state: State, now: float, job: JobRecord, stop: wire.Stop.ValueType, why: str
 ) -> None:
-    """Asks the worker to end an open attempt. A cancel overrides an interruption."""
-    if job.stop in (stop, wire.STOP_CANCEL):
+    """Asks the workers to end an open attempt. Only a cancel overrides an earlier request."""
+    is_cancel = stop == wire.STOP_CANCEL
+    if job.stop == stop or (job.stop and not is_cancel):
         return
     job.stop = stop
     job.attempts[-1].message = why
     state.save(job)
     redispatch(state, job)
-    is_cancel, lead = stop == wire.STOP_CANCEL, state.runs[job.id].workers[0]
+    lost = [member.lead for member in state.runs[job.id].unfinished if member.lead.lost]
     if job.state == pb.JOB_STATE_PENDING_REVIEW:
         outcome = pb.OUTCOME_CANCELLED if is_cancel else pb.OUTCOME_INTERRUPTED
         close(state, now, job, wire.Ending(outcome=outcome))
-    elif is_cancel and lead.lost:
-        lose(state, now, job, lead, f"{lead.name} was lost")
+    elif is_cancel and lost:
+        lose(state, now, job, lost[0], f"{lost[0].name} was lost")
 
 
 def lose(
@@ -109,17 +127,24 @@ def lose(
 ) -> None:
     """Closes an attempt whose worker gave no ending, and whose processes may still be running.
 
-    If the worker was only `silent`, it gets the attempt back when it returns in time.
+    If all its members were only `silent`, they get the attempt back when one returns in time.
+    Otherwise the other members find it gone from their assignments, and kill it.
     """
-    lead = state.runs[job.id].workers[0]
+    run = state.runs[job.id]
+    member, leads = run.member_on(worker), [each.lead for each in run.unfinished]
+    if member.ending is not None:
+        state.runs.dismiss(job, state.submission(job), member)
+        return
     started = job.state == pb.JOB_STATE_RUNNING
     if started and state.spec(job).no_overlap:
-        # By that time the keeper has killed the job, whether or not its worker hears of this.
-        job.not_before = lead.heard_at + lost_after(state, job, lead)
-    job.reopenable = silent and started and (worker is lead or lead.lost)
-    close(state, now, job, wire.Ending(outcome=pb.OUTCOME_LOST, message=why, started=started))
+        # By that time the keepers have killed the job, whether or not their workers hear of this.
+        job.not_before = max(lead.heard_at + lost_after(state, job, lead) for lead in leads)
+    job.reopenable = silent and started and all(lead.lost for lead in leads)
+    ending = wire.Ending(outcome=pb.OUTCOME_LOST, message=why, started=started)
+    close(state, now, job, ending, member)
     if job.reopenable:
-        lead.reopenable_jobs.add(job.id)
+        for lead in leads:
+            lead.reopenable_jobs.add(job.id)
 
 
 def lost_after(state: State, job: JobRecord, worker: Worker) -> float:
@@ -131,18 +156,24 @@ def lost_after(state: State, job: JobRecord, worker: Worker) -> float:
     return min(max(unsaved_seconds / 10, ttl), 5 * ttl)
 
 
-def close(state: State, now: float, job: JobRecord, ending: wire.Ending) -> None:
-    """Closes the open attempt, and finishes or requeues its job."""
+def close(
+    state: State, now: float, job: JobRecord, ending: wire.Ending, first: Member | None = None
+) -> None:
+    """Closes the open attempt, and finishes or requeues its job. `first` is the member that caused that."""
     if ending.outcome not in _OUTCOME_NAMES:
         # An unknown outcome is recorded as LOST, since older clients raise an error on it.
         ending = wire.Ending(
             outcome=pb.OUTCOME_LOST, message=ending.message, started=ending.started
         )
     why_stopped, was_cancelled = job.attempts[-1].message, job.stop == wire.STOP_CANCEL
-    _record_ending(now, job.attempts[-1], state.runs[job.id], ending)
-    checkpoints.give_back(state, state.runs[job.id])
+    run = state.runs[job.id]
+    worker = (first or run.members[0]).lead
+    _record_ending(now, job.attempts[-1], run, ending, job.stop)
+    if first is not None and run.members[1:]:
+        job.attempts[-1].first_rank = first.rank
+    checkpoints.give_back(state, run)
     checkpoints.judge_resume(state, job, ending)
-    worker = state.runs.close(job, state.submission(job))
+    state.runs.close(job, state.submission(job))
     quarantine.judge(state, now, worker, job, ending)
     job.stop = wire.STOP_UNSPECIFIED
     job.faulty_node = worker.node if ending.node_fault else ""
@@ -156,7 +187,7 @@ def close(state: State, now: float, job: JobRecord, ending: wire.Ending) -> None
         jobs.finish(state, now, job, pb.JOB_STATE_CANCELLED, message=why_stopped)
     elif failure := budgets.spend(now, job, state.spec(job), ending):
         jobs.finish(state, now, job, pb.JOB_STATE_FAILED, failure.reason, failure.message)
-        if ending.outcome in (pb.OUTCOME_FAILED, pb.OUTCOME_TIMED_OUT):
+        if ending.outcome in FAILURES:
             kept.begin(state, now, job, worker)
     else:
         job.state = pb.JOB_STATE_QUEUED
@@ -164,10 +195,13 @@ def close(state: State, now: float, job: JobRecord, ending: wire.Ending) -> None
         jobs.enqueue(state, now, job)
 
 
-def _record_ending(now: float, attempt: pb.Attempt, run: Run, ending: wire.Ending) -> None:
+def _record_ending(
+    now: float, attempt: pb.Attempt, run: Run, ending: wire.Ending, stop: wire.Stop.ValueType
+) -> None:
     attempt.outcome, attempt.signal = ending.outcome, ending.signal
+    is_after_peer = stop == wire.STOP_PEER_FAILED
     # If the ending has no message, the attempt keeps the one from request_stop().
-    if ending.message or ending.outcome == pb.OUTCOME_COMPLETED:
+    if ending.message or ending.outcome == pb.OUTCOME_COMPLETED or is_after_peer:
         attempt.message = ending.message[:MAX_MESSAGE]
     if ending.HasField("exit_code"):
         attempt.exit_code = ending.exit_code
@@ -176,25 +210,30 @@ def _record_ending(now: float, attempt: pb.Attempt, run: Run, ending: wire.Endin
     set_time(attempt.finished_at, now)
 
 
-def reopen(state: State, job: JobRecord) -> bool:
-    """Gives a lost attempt back to its worker. Returns False if that is no longer possible."""
+def reopen(state: State, job: JobRecord, returning: Worker) -> bool:
+    """Gives a lost attempt back to its workers. Returns False if that is no longer possible."""
     attempt = job.attempts[-1]
-    names = [attempt.worker, *attempt.partners]
-    team = [state.workers[name] for name in names if name in state.workers]
-    # A team must be whole and idle. A single worker may be busy, since it may be taking back both a
-    # running job and one that was uploading.
-    if attempt.partners and (len(team) < len(names) or any(worker.on_gpu for worker in team)):
+    names = [[each.worker, *each.partners] for each in members_of(attempt)]
+    if any(name not in state.workers for team in names for name in team):
         return False
+    teams = [[state.workers[name] for name in team] for team in names]
+    # Several workers must all be idle. A single worker may be busy, since it may be taking back both
+    # a running job and one that was uploading.
+    if (teams[1:] or teams[0][1:]) and any(worker.on_gpu for team in teams for worker in team):
+        return False
+    if any(team[0].connected and team[0] is not returning for team in teams):
+        return False  # That member has been told to kill the attempt.
     submission = state.submission(job)
     if 0 < submission.record.max_parallel <= submission.running:
         return False
     queue.dequeue(state, job)
     attempt.outcome, attempt.message = pb.OUTCOME_UNSPECIFIED, ""
     attempt.ClearField("finished_at")
+    attempt.ClearField("first_rank")
     job.state, job.reopenable, job.not_before = pb.JOB_STATE_RUNNING, False, 0
     job.losses = max(job.losses - 1, 0)
     state.save(job)
-    occupy(state, job, team)
+    occupy(state, job, teams)
     return True
 
 

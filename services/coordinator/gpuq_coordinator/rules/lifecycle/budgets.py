@@ -6,6 +6,7 @@ or a rejection spends nothing.
 
 from typing import NamedTuple
 
+from gpuq_sdk.members import worker_of
 from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
@@ -13,7 +14,7 @@ from gpuq_sdk.v1.worker_service_pb2 import Ending
 
 MAX_LOSSES = 10
 MAX_BACKOFF = 300
-# This keeps a job's record within the size that etcd takes.
+# This keeps a job's record within the size that etcd takes. An attempt counts once for each node.
 MAX_ATTEMPTS = 2000
 
 
@@ -27,13 +28,13 @@ class Failure(NamedTuple):
 def spend(now: float, job: JobRecord, spec: pb.JobSpec, ending: Ending) -> Failure | None:
     """Charges the last attempt to the job. Returns None if the job runs again."""
     attempt = job.attempts[-1]
-    if attempt.number >= MAX_ATTEMPTS:
-        message = f"has had {MAX_ATTEMPTS:,} attempts; go on with --resume-from"
+    if attempt.number * (len(attempt.peers) + 1) >= MAX_ATTEMPTS:
+        message = f"has had {attempt.number:,} attempts; go on with --resume-from"
         return Failure(pb.REASON_NOT_REQUEUED, message)
     if ending.outcome in (pb.OUTCOME_FAILED, pb.OUTCOME_TIMED_OUT):
         return _spend_retry(now, job, spec, ending)
     if ending.outcome == pb.OUTCOME_REJECTED:
-        job.rejected_by.append(attempt.worker)
+        job.rejected_by.append(worker_of(attempt, attempt.first_rank))
         return None
     if spec.no_requeue and ending.started:
         return Failure(pb.REASON_NOT_REQUEUED, f"{attempt.message}, and the job has --no-requeue")
@@ -44,7 +45,11 @@ def spend(now: float, job: JobRecord, spec: pb.JobSpec, ending: Ending) -> Failu
 
 def _spend_retry(now: float, job: JobRecord, spec: pb.JobSpec, ending: Ending) -> Failure | None:
     if job.failures >= spec.retries or ending.reason == pb.REASON_RESTORE_FAILED:
-        return _describe_failure(job, ending)
+        failure, last = _describe_failure(job, ending), job.attempts[-1]
+        if not last.HasField("first_rank"):
+            return failure
+        who = f"rank {last.first_rank}, on {worker_of(last, last.first_rank)}, went first"
+        return Failure(failure.reason, f"{who}: {failure.message}")
     job.not_before = now + min(2.0**job.failures, MAX_BACKOFF)
     job.failures += 1
     return None

@@ -4,6 +4,7 @@ from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.records import OPEN, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.errors import FencedError, UnavailableError
+from gpuq_sdk.members import worker_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.records_pb2 import JobRecord
@@ -15,13 +16,13 @@ def can_reopen(job: JobRecord, generation: int) -> bool:
 
 
 def is_open(state: State, fence: wire.Fence, worker: str) -> bool:
-    """The generation check: this attempt is its job's open one, and this worker runs it."""
+    """The generation check: this attempt is its job's open one, and this worker runs that rank."""
     job = state.jobs.get(fence.job_id)
     return (
         job is not None
         and job.state in OPEN
         and len(job.attempts) == fence.generation
-        and job.attempts[-1].worker == worker
+        and worker_of(job.attempts[-1], fence.rank) == worker
     )
 
 
@@ -30,7 +31,7 @@ def check_fence(state: State, now: float, token: str, fence: wire.Fence) -> JobR
     state.recall(Table.JOBS, [fence.job_id])
     job = state.jobs.get(fence.job_id)
     if job is not None and 0 < fence.generation <= len(job.attempts):
-        worker = state.workers.get(job.attempts[fence.generation - 1].worker)
+        worker = state.workers.get(worker_of(job.attempts[fence.generation - 1], fence.rank))
         if worker is not None and worker.record.token == token:
             if is_open(state, fence, worker.name) and job.state == pb.JOB_STATE_RUNNING:
                 return job

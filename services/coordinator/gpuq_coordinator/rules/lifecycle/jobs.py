@@ -3,6 +3,7 @@
 from collections import deque
 
 from gpuq_coordinator.rules.lifecycle import dependencies, queue
+from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.job_table import Submission
 from gpuq_coordinator.rules.model.records import Table
@@ -74,9 +75,7 @@ def _end(
     job.state, job.reason, job.message, job.finished_at = final, reason, message, now
     job.reopenable = False
     state.measure(Measure.JOB_ENDED, label=pb.JobState.Name(final).removeprefix("JOB_STATE_"))
-    if job.HasField("upload"):
-        job.ClearField("upload")
-        state.changes.jobs_to_collect.add(job.id)
+    snapshots.drop_uploads(state, job)
     state.save(job)
     submission = state.submission(job)
     state.jobs.mark_finished(job, submission)

@@ -4,11 +4,17 @@ from gpuq_coordinator.rules.model.kept_table import Kept
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_sdk import features
+from gpuq_sdk.members import worker_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import Report
 
 DEFAULT_SECONDS = 3600
+
+
+def holder_of(job: JobRecord) -> str:
+    """The worker that may keep the job's folder. Of several nodes, that is the one that failed first."""
+    return worker_of(job.attempts[-1], job.attempts[-1].first_rank)
 
 
 def begin(state: State, now: float, job: JobRecord, worker: Worker) -> None:
@@ -26,17 +32,17 @@ def end(state: State, job: JobRecord) -> None:
     """Call when the job is retried or removed."""
     if job.kept_until:
         job.kept_until = 0
-        state.kept.discard(job.attempts[-1].worker, job.id)
+        state.kept.discard(holder_of(job), job.id)
 
 
 def on_return(state: State, now: float, worker: Worker, report: Report) -> None:
     """Lists the folders in a hello that may still stay. The jobs must be in memory."""
     for fence in (*report.kept, *(held.fence for held in report.attempts)):
         job = state.jobs.get(fence.job_id)
-        if job is not None and job.state == pb.JOB_STATE_FAILED and job.kept_until > now:
-            last = job.attempts[-1]
-            if (last.worker, last.number) == (worker.name, fence.generation):
-                _list(state, job, worker)
+        if job is None or job.state != pb.JOB_STATE_FAILED or job.kept_until <= now:
+            continue
+        if (holder_of(job), len(job.attempts)) == (worker.name, fence.generation):
+            _list(state, job, worker)
 
 
 def forget_deleted(state: State, worker: Worker, report: Report) -> None:
@@ -52,7 +58,7 @@ def until(state: State, now: float, job: JobRecord) -> float:
     """Until when the job's folder can be entered, or 0 if it cannot."""
     if job.kept_until <= now:
         return 0
-    worker = state.workers.get(job.attempts[-1].worker)
+    worker = state.workers.get(holder_of(job))
     is_there = worker is not None and not worker.lost and job.id in state.kept.of(worker.name)
     return job.kept_until if is_there else 0
 

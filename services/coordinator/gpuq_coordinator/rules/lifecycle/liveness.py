@@ -50,10 +50,10 @@ def judge_silence(state: State, now: float, worker: Worker) -> None:
         return
     mark_lost(state, worker)
     for job in overdue:
-        # If the worker that runs a multi-GPU job is silent too, the whole node has gone.
-        lead = state.runs[job.id].workers[0]
-        if now - lead.heard_at >= silence / 2:
-            mark_lost(state, lead)
+        # If the workers that run the job are silent too, their whole nodes have gone.
+        for lead in (member.lead for member in state.runs[job.id].unfinished):
+            if now - lead.heard_at >= silence / 2:
+                mark_lost(state, lead)
         why = f"{worker.name} was silent for {format_duration(silence)}"
         attempts.lose(state, now, job, worker, why, silent=True)
 

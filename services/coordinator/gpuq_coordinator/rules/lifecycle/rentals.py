@@ -157,7 +157,7 @@ def review(state: State, now: float, pool: PoolRecord) -> None:
 def _review_use(state: State, now: float, pool: PoolRecord, rental: RentalRecord) -> None:
     spec, market = pool.spec, state.markets[rental.pool]
     workers = state.workers.nodes.get(rental.node, [])
-    if rental.state == STARTING and _awaiting(state, pool, rental):
+    if _is_awaited(state, pool, rental):
         market.needed_at[rental.node] = now
     # After a fail-over, a machine is not blamed for the time in which no coordinator answered.
     awaited_since = max(rental.created_at, market.known_since)
@@ -180,6 +180,16 @@ def _review_use(state: State, now: float, pool: PoolRecord, rental: RentalRecord
             fail(state, now, rental, "it could not take the waiting jobs")
         else:
             release(state, now, rental, f"it was idle for {format_duration(spec.idle_seconds)}")
+
+
+def _is_awaited(state: State, pool: PoolRecord, rental: RentalRecord) -> bool:
+    """Whether a job waits for this machine to start, or for the others that it is to run with."""
+    if rental.state == STARTING:
+        return bool(_awaiting(state, pool, rental))
+    if not pool.spec.shared_network:
+        return False
+    is_growing = any(each.state == STARTING for each in of_pool(state, pool.spec.name))
+    return is_growing and any(needs.nodes > 1 for needs in _awaiting(state, pool, rental))
 
 
 def _awaiting(state: State, pool: PoolRecord, rental: RentalRecord) -> list[Needs]:

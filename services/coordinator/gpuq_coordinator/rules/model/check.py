@@ -63,7 +63,8 @@ def _runs(state: State) -> Iterator[Comparison]:
     on_gpu = [state.jobs[i] for i, run in runs.items() if not run.released]
     preemptible = [(job.priority, job.id) for job in on_gpu if state.spec(job).preemptible]
     yield "runs.preemptible", runs.preemptible, _grouped(preemptible)
-    gpus = Counter(job.user for job in on_gpu for _ in runs[job.id].workers)
+    busy = [(job.user, m) for job in on_gpu for m in runs[job.id].members if not m.released]
+    gpus = Counter(user for user, member in busy for _ in member.workers)
     yield "runs.gpus_in_use", runs.gpus_in_use, gpus
     running = Counter({i: each.running for i, each in state.submissions.items()})
     yield "Submission.running", running, Counter(job.submission_id for job in on_gpu)
@@ -77,7 +78,7 @@ def _workers(state: State) -> Iterator[Comparison]:
         yield (
             "Worker.on_gpu",
             worker.on_gpu,
-            {i for i in worker.holding if not state.runs[i].released},
+            {i for i in worker.holding if not state.runs[i].member_on(worker).released},
         )
         yield "Worker.shape", worker.shape, table.shape_of(worker.record)
         targets = [state.targets[n] for n in (worker.name, worker.node) if n in state.targets]
@@ -94,8 +95,9 @@ def _workers(state: State) -> Iterator[Comparison]:
     free = [w for w in workers if not (w.on_gpu or w.discarding) and len(w.holding) < MAX_HELD]
     yield "workers.idle", _as_sets(table.idle), _grouped((w.shape, w) for w in free if w.usable)
     yield "workers.holders", table.holders, _grouped((d, w) for w in workers for d in w.cached)
-    reserving = [lane for lane in state.lanes.by_needs.values() if lane.reserved_node]
-    yield "workers.reservations", table.reservations, {e.reserved_node: e for e in reserving}
+    reserved = [(node, e) for e in state.lanes.by_needs.values() for node in e.reserved_nodes]
+    yield "workers.reservations", table.reservations, dict(reserved)
+    yield "the nodes that are reserved twice", len(reserved) - len(dict(reserved)), 0
 
 
 def _queue(state: State) -> Iterator[Comparison]:

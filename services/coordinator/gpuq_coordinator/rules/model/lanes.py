@@ -34,6 +34,7 @@ class WorkerShape(NamedTuple):
     runs_containers: bool = False
     image: str = ""
     """The full name of the image that the node itself runs in."""
+    network: str = ""
 
 
 class Needs(NamedTuple):
@@ -50,6 +51,12 @@ class Needs(NamedTuple):
     rejected_by: tuple[str, ...]
     features: frozenset[str] = frozenset()
     image: str = ""
+    nodes: int = 1
+
+    @property
+    def team_size(self) -> int:
+        """How many workers the job takes on each of its nodes."""
+        return max(self.gpus, 1)
 
     def met_by(self, shape: WorkerShape) -> bool:
         return (
@@ -59,6 +66,7 @@ class Needs(NamedTuple):
             and shape.ram >= self.ram * MEMORY_SLACK
             and (not self.classes or all(name in shape.classes for name in self.classes))
             and self.features.isdisjoint(shape.lacks)
+            and (self.nodes == 1 or bool(shape.network))
             and (shape.runs_containers or self.image in ("", shape.image))
             and (not shape.allowed_users or self.user in shape.allowed_users)
         )
@@ -72,7 +80,7 @@ class Lane:
     jobs: SortedList[int] = field(default_factory=SortedList)
     shapes: list[WorkerShape] = field(default_factory=list)
     """The shapes that fit, best first. A pinned lane has none, and is found by its target."""
-    reserved_node: str = ""
+    reserved_nodes: tuple[str, ...] = ()
     vacating: set[str] = field(default_factory=set)
     """The workers whose jobs are being preempted for this lane."""
 

@@ -33,6 +33,10 @@ def checked(given: PoolSpec) -> PoolSpec:
             )
     if spec.name == ARCHITECTURE:
         raise InvalidArgumentError(f"{ARCHITECTURE} is already a class; give the pool another name")
+    if spec.shared_network and own_image(spec):
+        raise InvalidArgumentError(
+            "vast's machines cannot reach each other; leave out --shared-network"
+        )
     if 0 < spec.disk_bytes < GIB:
         raise InvalidArgumentError("--disk is under 1G; give it a unit, as in 100G")
     if not 1 <= spec.max_nodes <= MAX_POOL_NODES:
@@ -77,6 +81,10 @@ def classes_of(spec: PoolSpec, offer: Offer) -> tuple[str, ...]:
     return (spec.name, model_class(offer.gpu_model)[:64]) if offer.gpus else (spec.name,)
 
 
+def network_of(spec: PoolSpec) -> str:
+    return f"pool-{spec.name}" if spec.shared_network else ""
+
+
 def own_image(spec: PoolSpec) -> str:
     """The image that the pool's machines are containers of, or "". Such a machine can start no other."""
     return (spec.image or VAST_IMAGE) if spec.provider == "vast" else ""
@@ -94,8 +102,11 @@ def fits(spec: PoolSpec, offer: Offer, needs: Needs) -> bool:
         allowed_users=(),
         runs_containers=not own_image(spec),
         image=full_name(own_image(spec)),
+        network=network_of(spec),
     )
-    has_room = needs.gpus <= slots(offer) and needs.disk <= FREE_SHARE * (
-        spec.disk_bytes or _UNLIMITED
+    has_room = (
+        needs.nodes <= spec.max_nodes
+        and needs.gpus <= slots(offer)
+        and needs.disk <= FREE_SHARE * (spec.disk_bytes or _UNLIMITED)
     )
     return has_room and not needs.target and needs.met_by(shape)

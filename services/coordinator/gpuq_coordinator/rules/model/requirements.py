@@ -32,4 +32,5 @@ def needs_from(state: State, job: JobRecord, record: SubmissionRecord) -> Needs:
         tuple(job.rejected_by[:]),
         needed,
         spec.image and full_name(spec.image),
+        max(spec.nodes, 1),
     )

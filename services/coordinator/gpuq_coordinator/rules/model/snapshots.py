@@ -27,6 +27,24 @@ def snapshots_of(job: JobRecord) -> list[Snapshot]:
     return [*job.checkpoints, *([job.result] if job.HasField("result") else [])]
 
 
+def parts_of(job: JobRecord) -> list[Snapshot]:
+    """What the nodes of an attempt on several have stored, each for itself."""
+    parts = (part for each in job.members for part in (each.checkpoint, each.result))
+    return [part.snapshot for part in parts if part.snapshot.id]
+
+
+def open_uploads(job: JobRecord) -> list[UploadRecord]:
+    return [upload for upload in (job.upload, *(each.upload for each in job.members)) if upload.id]
+
+
+def drop_uploads(state: State, job: JobRecord) -> None:
+    """Lets go of what the last attempt has stored without making it a checkpoint or a result."""
+    if job.HasField("upload") or job.members:
+        job.ClearField("upload")
+        del job.members[:]
+        state.changes.jobs_to_collect.add(job.id)
+
+
 def drop_result(state: State, job: JobRecord) -> None:
     if job.HasField("result"):
         job.ClearField("result")

@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from gpuq_sdk import values
 from gpuq_sdk.contract import (
     MAX_NAME,
+    MAX_NODES,
     MAX_RETRIES,
     MAX_SPEC,
     SET_BY_GPUQ,
@@ -106,6 +107,13 @@ def check_placement(classes: Sequence[str], target: str) -> None:
         check_name("class", name)
     if target:
         check_name("worker or node", target)
+
+
+def check_pin(spec: JobSpec, target: str) -> None:
+    if target and spec.nodes > 1:
+        raise InvalidArgumentError(
+            "--worker names one node, and the job has --nodes; choose its nodes with --class"
+        )
 
 
 def check_seconds(option: str, seconds: float) -> None:
@@ -235,6 +243,9 @@ def _check_contradictions(request: SubmitJobRequest) -> None:
         raise InvalidArgumentError(
             "--class lets any member run the job and --worker only one; leave one out"
         )
+    if spec.nodes > MAX_NODES:
+        raise LimitError(f"--nodes can be at most {MAX_NODES}")
+    check_pin(spec, spec.target)
     if both := set(spec.after) & set(spec.after_any):
         raise InvalidArgumentError(f"job {min(both)} is in --after and --after-any; keep one")
     if twice := set(spec.env) & set(spec.secrets):

@@ -1,7 +1,7 @@
 """The workers by name, with the indexes that the scheduler and the timers search."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from gpuq_coordinator.rules.model.lanes import Lane, Lanes, WorkerShape
 from gpuq_coordinator.rules.model.worker import Hold, Worker
@@ -44,7 +44,7 @@ class WorkerTable(dict[str, Worker]):
         self.holders: dict[bytes, set[Worker]] = {}
         """Workers by the digests of the snapshots that they have cached."""
         self.reservations: dict[str, Lane] = {}
-        """The nodes whose idle GPUs are kept for a multi-GPU job."""
+        """The nodes whose idle GPUs are kept for a job that needs several."""
         self.sent_ahead: dict[int, Worker] = {}
         """The jobs that are, or have been, some worker's next job. A job is listed until it starts,
         ends, or no longer looks likely to need another worker.
@@ -78,6 +78,7 @@ class WorkerTable(dict[str, Worker]):
             is_mig=info.gpu.uuid.startswith(MIG_PREFIX),
             runs_containers=bool(info.container_runtime),
             image=full_name(info.image),
+            network=info.network,
         )
 
     def add(self, record: WorkerRecord) -> Worker:
@@ -175,21 +176,23 @@ class WorkerTable(dict[str, Worker]):
         worker.vacated_for = lane
         lane.vacating.add(worker.name)
 
-    def reserve(self, lane: Lane, node: str) -> None:
-        if lane.reserved_node == node:
+    def reserve(self, lane: Lane, nodes: Iterable[str]) -> None:
+        """A lane that loses one of its nodes to this one gives up all of them, so none waits on another."""
+        if lane.reserved_nodes == (wanted := tuple(sorted(nodes))):
             return
         self.unreserve(lane)
-        if other := self.reservations.get(node):
-            self.unreserve(other)
-            self._lanes.woken[other] = None
-        lane.reserved_node = node
-        self.reservations[node] = lane
+        for node in wanted:
+            if other := self.reservations.get(node):
+                self.unreserve(other)
+                self._lanes.woken[other] = None
+            self.reservations[node] = lane
+        lane.reserved_nodes = wanted
 
     def unreserve(self, lane: Lane) -> None:
-        if lane.reserved_node:
-            del self.reservations[lane.reserved_node]
-            self.woken.update(dict.fromkeys(self.nodes.get(lane.reserved_node, ())))
-            lane.reserved_node = ""
+        for node in lane.reserved_nodes:
+            del self.reservations[node]
+            self.woken.update(dict.fromkeys(self.nodes.get(node, ())))
+        lane.reserved_nodes = ()
 
     def send_ahead(self, worker: Worker, job_id: int) -> None:
         self.sent_ahead[job_id], worker.next_job = worker, job_id

@@ -5,7 +5,8 @@ from heapq import heapify, heappop, heappush
 from gpuq_coordinator.rules.lifecycle import attempts
 from gpuq_coordinator.rules.model.lanes import Lane
 from gpuq_coordinator.rules.model.state import State
-from gpuq_coordinator.rules.scheduler import placement, preemption
+from gpuq_coordinator.rules.model.worker import Worker
+from gpuq_coordinator.rules.scheduler import groups, placement, preemption
 
 
 def schedule(state: State, now: float) -> None:
@@ -66,15 +67,25 @@ def _serve(state: State, now: float, lane: Lane) -> bool:
     if not startable:
         state.workers.unreserve(lane)
         return False
-    if state.workers.idle and (team := placement.pick(state, lane)):
-        attempts.open_attempt(state, now, state.jobs[lane.jobs[0]], team)
+    if state.workers.idle and (teams := _pick(state, lane)):
+        attempts.open_attempt(state, now, state.jobs[lane.jobs[0]], teams)
         return True
-    if lane.reserved_node and not placement.candidates(state, lane, lane.reserved_node):
+    if not all(placement.candidates(state, lane, node) for node in lane.reserved_nodes):
         state.workers.unreserve(lane)
     preemption.make_room(state, now, lane, startable)
-    if lane.needs.gpus > 1 and not lane.reserved_node:
+    if lane.needs.nodes > 1:
+        if not (lane.vacating and lane.reserved_nodes):
+            groups.reserve(state, lane)
+    elif lane.needs.gpus > 1 and not lane.reserved_nodes:
         _reserve_best_node(state, lane)
     return False
+
+
+def _pick(state: State, lane: Lane) -> list[list[Worker]]:
+    if lane.needs.nodes > 1:
+        return groups.pick(state, lane)
+    team = placement.pick(state, lane)
+    return [team] if team else []
 
 
 def _reserve_best_node(state: State, lane: Lane) -> None:
@@ -89,4 +100,4 @@ def _reserve_best_node(state: State, lane: Lane) -> None:
             if idle > most_idle:
                 best, most_idle = node, idle
     if best:
-        state.workers.reserve(lane, best)
+        state.workers.reserve(lane, [best])

@@ -12,7 +12,7 @@ Skip = Callable[[Worker], bool]
 
 
 def pick(state: State, lane: Lane, skip: Skip = lambda worker: False) -> list[Worker]:
-    """Returns the idle workers for the lane's first job. The first of them is to run the job."""
+    """Returns the idle workers of one node for the lane's first job. The first of them is to run it."""
     needs = lane.needs
     if needs.gpus > 1:
         return _pick_team(state, lane, skip)
@@ -54,7 +54,7 @@ def first_in_line(state: State, worker: Worker) -> int:
 def _on_their_way(state: State, worker: Worker) -> Iterator[int]:
     """Jobs moved to this worker from one that is out of touch, which are about to be requeued."""
     for job_id in state.runs.moved:
-        if state.jobs[job_id].target == worker.name and not state.runs[job_id].workers[0].connected:
+        if state.jobs[job_id].target == worker.name and state.runs[job_id].is_out_of_touch:
             yield job_id
 
 
@@ -69,18 +69,23 @@ def candidates(state: State, lane: Lane, node: str) -> list[Worker]:
     needs = lane.needs
     able = [w for w in state.workers.nodes.get(node, ()) if w.usable and may_use(state, lane, w)]
     pinned = state.workers.get(needs.target)
-    if len(able) < needs.gpus or (pinned is not None and pinned not in able):
+    if len(able) < needs.team_size or (pinned is not None and pinned not in able):
         return []
     return able
 
 
 def may_use(state: State, lane: Lane, worker: Worker) -> bool:
-    """The worker fits, and is not being kept for a multi-GPU job that comes first."""
+    """The worker fits, and is not being kept for a larger job that comes first."""
     if not worker.fits(lane.needs):
         return False
     holder = state.workers.reservations.get(worker.node)
     if holder is None or holder is lane or not worker.fits(holder.needs):
         return True
+    if holder.needs.nodes > 1:
+        # A job on several nodes may wait with more idle workers here than it needs.
+        own = (w for w in state.workers.nodes[worker.node] if w.fits(holder.needs))
+        if sum(map(state.workers.is_idle, own)) >= holder.needs.team_size + lane.needs.team_size:
+            return True
     return outranks(lane, holder)
 
 
@@ -150,6 +155,11 @@ def idle_nodes(state: State, lane: Lane) -> Iterable[str]:
 
 
 def _pick_team(state: State, lane: Lane, skip: Skip) -> list[Worker]:
+    return next(iter(idle_teams(state, lane, skip)), [])
+
+
+def idle_teams(state: State, lane: Lane, skip: Skip = lambda worker: False) -> list[list[Worker]]:
+    """For each node with enough idle workers, those that the first job would get. The best come first."""
     needs, held = lane.needs, _bytes_held(state, lane)
     options = []
     for node in idle_nodes(state, lane):
@@ -157,11 +167,11 @@ def _pick_team(state: State, lane: Lane, skip: Skip) -> list[Worker]:
             w for w in candidates(state, lane, node) if state.workers.is_idle(w) and not skip(w)
         ]
         idle.sort(key=lambda w: (w.name != needs.target, w.shape, w.record.info.gpu.index))
-        if len(idle) < needs.gpus or (
+        if len(idle) < needs.team_size or (
             needs.target in state.workers and idle[0].name != needs.target
         ):
             continue
-        team = idle[: needs.gpus]
+        team = idle[: needs.team_size]
         # Among equals, fill the fullest node, which keeps whole nodes free for larger jobs.
         shape, most_held = team[-1].shape, max(held.get(worker, 0) for worker in idle)
         rank = (
@@ -172,9 +182,6 @@ def _pick_team(state: State, lane: Lane, skip: Skip) -> list[Worker]:
             len(idle),
             node,
         )
-        options.append((rank, team))
-    if not options:
-        return []
-    team = min(options, key=lambda option: option[0])[1]
-    # Only the first worker's owner reviews the job, so a worker that requires approval goes first.
-    return sorted(team, key=lambda worker: not worker.record.info.approval_timeout_seconds)
+        # Only the first worker's owner reviews the job, so a worker that requires approval goes first.
+        options.append((rank, sorted(team, key=lambda worker: not worker.shape.reviewed)))
+    return [team for _, team in sorted(options, key=lambda option: option[0])]

@@ -4,7 +4,7 @@ from gpuq_coordinator.rules.lifecycle import attempts
 from gpuq_coordinator.rules.model.lanes import Lane
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_coordinator.rules.scheduler import placement
+from gpuq_coordinator.rules.scheduler import groups, placement
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import STOP_INTERRUPT
 
@@ -16,11 +16,11 @@ def make_room(state: State, now: float, lane: Lane, startable: int) -> None:
     # Which lane a preemption serves is not stored in etcd. So after a restart, wait for any job
     # that is stopping on a worker that has not returned: it may be making room for this lane.
     for job_id in set().union(*state.runs.preemptible.values()):
-        lead = state.runs[job_id].workers[0]
-        if state.jobs[job_id].stop and lead.grace_until > now and not lead.connected:
+        leads = (member.lead for member in state.runs[job_id].unfinished)
+        if state.jobs[job_id].stop and any(w.grace_until > now and not w.connected for w in leads):
             return
-    if lane.needs.gpus > 1:
-        _vacate_node(state, now, lane)
+    if lane.needs.gpus > 1 or lane.needs.nodes > 1:
+        _vacate_nodes(state, now, lane)
     elif len(lane.vacating) < startable:
         _vacate_workers(state, now, lane, startable)
 
@@ -36,19 +36,21 @@ def _vacate_workers(state: State, now: float, lane: Lane, startable: int) -> Non
             _claim(state, now, lane, job, worker)
 
 
-def _vacate_node(state: State, now: float, lane: Lane) -> None:
+def _vacate_nodes(state: State, now: float, lane: Lane) -> None:
     plans = []
-    nodes = [lane.reserved_node] if lane.vacating else placement.nodes_for(state, lane.needs)
+    nodes = lane.reserved_nodes if lane.vacating else placement.nodes_for(state, lane.needs)
     for node in nodes:
         holder = state.workers.reservations.get(node)
         if holder is not None and holder is not lane and placement.outranks(holder, lane):
             continue
-        if (plan := _plan(state, lane, placement.candidates(state, lane, node))) is not None:
-            plans.append((sum(not job.stop for job, _ in plan), node, plan))
-    if plans:
-        _, node, plan = min(plans, key=lambda option: option[:2])
-        state.workers.reserve(lane, node)
-        for job, workers in plan:
+        able = placement.candidates(state, lane, node)
+        if (plan := _plan(state, lane, able)) is not None:
+            plans.append((sum(not job.stop for job, _ in plan), node, plan, able[0]))
+    plans.sort(key=lambda option: option[:2])
+    cheapest_first = ((worker, (node, plan)) for _, node, plan, worker in plans)
+    if chosen := groups.first_of_one_network(cheapest_first, lane.needs.nodes):
+        state.workers.reserve(lane, (node for node, _ in chosen))
+        for job, workers in (victim for _, plan in chosen for victim in plan):
             for worker in workers:
                 _claim(state, now, lane, job, worker)
 
@@ -65,14 +67,14 @@ def _plan(
     victims.sort(key=lambda victim: pinned not in victim[1])
     plan = []
     for job, workers in victims:
-        if len(free) >= lane.needs.gpus and pinned not in workers:
+        if len(free) >= lane.needs.team_size and pinned not in workers:
             break
         plan.append((job, workers))
         free += workers
-    if len(free) < lane.needs.gpus or (pinned is not None and pinned not in free):
+    if len(free) < lane.needs.team_size or (pinned is not None and pinned not in free):
         return None
     # If a later victim has freed several GPUs, an earlier one may no longer be needed.
-    spare = len(free) - lane.needs.gpus
+    spare = len(free) - lane.needs.team_size
     for job, workers in plan[::-1]:
         if len(workers) <= spare and pinned not in workers:
             plan.remove((job, workers))

@@ -28,9 +28,9 @@ def plan(state: State) -> None:
     paired: set[int] = set()
     if len(state.jobs.unfinished) == len(state.runs):
         return
-    for running_id, run in state.runs.items():
-        worker = run.workers[0]
-        if run.released or worker.next_job or worker.shape.reviewed or not worker.usable:
+    for running_id, member in ((i, each) for i, run in state.runs.items() for each in run.members):
+        worker = member.lead
+        if member.released or worker.next_job or worker.shape.reviewed or not worker.usable:
             continue
         if worker.shape not in queues:
             queues[worker.shape] = islice(
@@ -38,7 +38,11 @@ def plan(state: State) -> None:
             )
         pinned = [*by_target.get(worker.name, ()), *by_target.get(worker.node, ())]
         first_pinned = next(_upcoming(state, pinned, paired), 0) if pinned else 0
-        job_id = first_pinned or next(queues[worker.shape], 0) or _next_in_sweep(state, running_id)
+        job_id = (
+            first_pinned
+            or next(queues[worker.shape], 0)
+            or _next_in_sweep(state, running_id, worker)
+        )
         paired.add(job_id)
         if job_id and _is_worth_sending(state, job_id, worker):
             state.workers.send_ahead(worker, job_id)
@@ -65,13 +69,12 @@ def _upcoming(state: State, lanes: Iterable[Lane], paired: set[int]) -> Iterator
                 yield job_id
 
 
-def _next_in_sweep(state: State, running_id: int) -> int:
+def _next_in_sweep(state: State, running_id: int, worker: Worker) -> int:
     """The job that --max-parallel holds back until this one has ended, or 0."""
     throttle = state.submission(state.jobs[running_id]).throttle
     job_id = throttle.next_held_back() if throttle else 0
     if not job_id or job_id in state.workers.sent_ahead:
         return 0
-    worker = state.runs[running_id].workers[0]
     return job_id if state.jobs[job_id].target in ("", worker.name, worker.node) else 0
 
 

@@ -1,5 +1,6 @@
 """Decides which machine to rent next: the cheapest for the first waiting job that nothing will serve."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +31,7 @@ class _Spare:
 
     fits: Callable[[Needs], bool]
     count: int
+    network: str
 
 
 def demand(state: State, now: float) -> Demand:
@@ -37,15 +39,33 @@ def demand(state: State, now: float) -> Demand:
     spares = [spare for spare in _spares(state, now) if spare.count > 0] if lanes else []
     found = []
     for lane in sorted(lanes, key=partial(rank, state)):
-        size = max(lane.needs.gpus, 1)
-        jobs = len(lane.jobs) - len(lane.vacating) // size
-        for spare in spares:
-            if jobs > 0 and spare.count >= size and spare.fits(lane.needs):
-                served = min(jobs, spare.count // size)
-                jobs, spare.count = jobs - served, spare.count - served * size
-        if jobs > 0:
-            found.append((lane.needs, jobs))
+        needs = lane.needs
+        jobs = len(lane.jobs) - len(lane.vacating) // (needs.team_size * needs.nodes)
+        serve = _serve_groups if needs.nodes > 1 else _serve
+        if (unserved := serve(needs, jobs, spares)) > 0:
+            found.append((needs, unserved))
     return found
+
+
+def _serve(needs: Needs, jobs: int, spares: list[_Spare]) -> int:
+    """Takes spare workers for as many of the jobs as it can, and returns how many are left."""
+    for spare in spares:
+        if jobs > 0 and spare.count >= needs.team_size and spare.fits(needs):
+            served = min(jobs, spare.count // needs.team_size)
+            jobs, spare.count = jobs - served, spare.count - served * needs.team_size
+    return jobs
+
+
+def _serve_groups(needs: Needs, jobs: int, spares: list[_Spare]) -> int:
+    for network in dict.fromkeys(spare.network for spare in spares):
+        able = [spare for spare in spares if spare.network == network and spare.fits(needs)]
+        while (
+            jobs > 0 and len(able := [s for s in able if s.count >= needs.team_size]) >= needs.nodes
+        ):
+            for spare in able[: needs.nodes]:
+                spare.count -= needs.team_size
+            jobs -= 1
+    return jobs
 
 
 def _spares(state: State, now: float) -> Iterator[_Spare]:
@@ -54,13 +74,14 @@ def _spares(state: State, now: float) -> Iterator[_Spare]:
         if is_expected(state, now, rental):
             workers = state.workers.nodes.get(rental.node, ())
             taken = sum(_is_taken(worker, rental) for worker in workers)
-            fits = partial(pool_specs.fits, state.pools[rental.pool].spec, rental.offer)
-            yield _Spare(fits, pool_specs.slots(rental.offer) - taken)
+            spec = state.pools[rental.pool].spec
+            fits = partial(pool_specs.fits, spec, rental.offer)
+            yield _Spare(fits, pool_specs.slots(rental.offer) - taken, pool_specs.network_of(spec))
     # After a fail-over or an upgrade, the cluster's own workers take a moment to connect again.
     for node, workers in state.workers.nodes.items():
         away = [w for w in workers if not (w.connected or w.lost or w.on_gpu or w.drained)]
         if away and node not in state.rentals:
-            yield _Spare(away[0].suits, len(away))
+            yield _Spare(away[0].suits, len(away), away[0].shape.network)
 
 
 def _is_taken(worker: Worker, rental: RentalRecord) -> bool:
@@ -124,9 +145,29 @@ def choose(state: State, now: float) -> tuple[PoolRecord, Offer] | None:
             options += [(pool, o) for o in offers if pool_specs.is_affordable(pool.spec, o)]
     for needs, jobs in demand(state, now) if options else ():
         hopeful = (each for each in options if not has_given_up(state, each[0], needs))
-        if fitting := [each for each in hopeful if pool_specs.fits(each[0].spec, each[1], needs)]:
+        fitting = [each for each in hopeful if pool_specs.fits(each[0].spec, each[1], needs)]
+        if needs.nodes > 1:
+            fitting = _that_complete_a_group(state, now, needs, fitting)
+        if fitting:
             return min(fitting, key=partial(_preference, state, now, needs, jobs))
     return None
+
+
+def _that_complete_a_group(
+    state: State, now: float, needs: Needs, options: list[tuple[PoolRecord, Offer]]
+) -> list[tuple[PoolRecord, Offer]]:
+    """The offers of the pool that lacks the fewest machines, among those that may rent all they lack."""
+    spares = (
+        each for each in _spares(state, now) if each.count >= needs.team_size and each.fits(needs)
+    )
+    present, able = Counter(spare.network for spare in spares), []
+    for pool, offer in options:
+        lacking = needs.nodes - present[pool_specs.network_of(pool.spec)] % needs.nodes
+        has_room = len(rentals.of_pool(state, pool.spec.name)) + lacking <= pool.spec.max_nodes
+        if has_room and lacking * offer.price <= rentals.highest_new_price(state, now, pool):
+            able.append((lacking, pool, offer))
+    fewest = min((lacking for lacking, _, _ in able), default=0)
+    return [(pool, offer) for lacking, pool, offer in able if lacking == fewest]
 
 
 def _preference(
@@ -135,5 +176,5 @@ def _preference(
     """Hosts that have not failed come first, and then the lowest price for each job that would run."""
     pool, offer = option
     is_avoided = now < state.markets[pool.spec.name].avoided.get(host_of(offer), 0)
-    served = min(jobs, pool_specs.slots(offer) // max(needs.gpus, 1))
+    served = min(jobs, pool_specs.slots(offer) // needs.team_size)
     return is_avoided, offer.price / served, offer.price

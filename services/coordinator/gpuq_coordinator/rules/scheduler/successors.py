@@ -75,10 +75,19 @@ def _has_anything_to_prepare(state: State, job: JobRecord) -> bool:
 
 def _choose(state: State, job: JobRecord) -> Worker | None:
     """The worker that would get the job now, among those that prepare no other."""
-    needs = requirements.needs_of(state, job)
+    needs, members = requirements.needs_of(state, job), state.runs[job.id].members
+    own_nodes, network = {member.lead.node for member in members}, members[0].lead.shape.network
+
+    def skip(worker: Worker) -> bool:
+        """A job on several nodes needs one more node of its network."""
+        is_no_use = needs.nodes > 1 and (
+            worker.node in own_nodes or worker.shape.network != network
+        )
+        return bool(worker.next_job) or is_no_use
+
     shapes = sorted(shape for shape in state.workers.idle if needs.met_by(shape))
     lane = Lane(needs, SortedList([job.id]), [] if needs.target else shapes)
-    team = placement.pick(state, lane, skip=lambda worker: bool(worker.next_job))
+    team = placement.pick(state, lane, skip)
     if not team or team[0].shape.reviewed or team[0].node in state.workers.doubted_nodes:
         return None
     return team[0]

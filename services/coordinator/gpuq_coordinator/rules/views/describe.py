@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 
 from gpuq_coordinator.rules.lifecycle import kept
+from gpuq_coordinator.rules.lifecycle.jobs import MAX_NOTES
 from gpuq_coordinator.rules.model import snapshots, specs
 from gpuq_coordinator.rules.model.records import Caller, Table, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import access, reasons
+from gpuq_sdk.errors import NotFoundError
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 
@@ -39,7 +41,8 @@ def with_reasons(state: State, now: float, records: Iterable[JobRecord]) -> list
         view = as_stored(job)
         view.reason, view.message = reasons.explain(state, now, job, memo)
         if run := state.runs.get(job.id):
-            view.notes.extend(each for each in run.warnings if each not in job.notes)
+            warnings = [each for member in run.members for each in member.warnings]
+            view.notes.extend(each for each in warnings[:MAX_NOTES] if each not in job.notes)
             if run.last_output_at:
                 set_time(view.attempts[-1].last_output_at, run.last_output_at)
         elif kept_until := kept.until(state, now, job):
@@ -109,16 +112,21 @@ def _public_spec(job: JobRecord, submission: SubmissionRecord) -> pb.JobSpec:
 def awaiting_review(state: State, now: float, caller: Caller) -> list[pb.Job]:
     """The jobs in PENDING_REVIEW that the caller may decide."""
     mine = (
-        i
-        for i in sorted(state.runs.in_review)
-        if access.owns_worker_of(state, caller, state.jobs[i].attempts[-1])
+        i for i in sorted(state.runs.in_review) if access.to_decide(state, caller, state.jobs[i])
     )
     return [job_by_id(state, now, job_id, with_spec=True) for job_id in mine]
 
 
-def attempts_of(state: State, now: float, job_id: int) -> JobRecord:
+def check_rank(state: State, job: JobRecord, rank: int) -> None:
+    if rank and rank >= (count := max(state.spec(job).nodes, 1)):
+        ranks = f"its ranks are 0 to {count - 1}" if count > 1 else "it runs on one node"
+        raise NotFoundError(f"job {job.id} has no rank {rank}; {ranks}")
+
+
+def attempts_of(state: State, now: float, job_id: int, rank: int = 0) -> JobRecord:
     """A copy of as much of a job's record as a reader of its log needs."""
     job = state.job(job_id)
+    check_rank(state, job, rank)
     return JobRecord(
         id=job.id, area=job.area, state=job.state, attempts=job.attempts, reopenable=job.reopenable
     )

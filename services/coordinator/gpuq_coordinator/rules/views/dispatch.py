@@ -24,18 +24,22 @@ def assignments(
         if paid < math.inf:
             message.paid_seconds = paid - rentals.PAID_TO_KEEP
     for job_id in sorted(worker.holding):
-        job, team = state.jobs[job_id], state.runs[job_id].workers
+        job, run = state.jobs[job_id], state.runs[job_id]
+        member = run.member_on(worker)
         assignment = message.assignments.add(
-            fence=wire.Fence(job_id=job_id, generation=len(job.attempts)),
+            fence=wire.Fence(job_id=job_id, generation=len(job.attempts), rank=member.rank),
             stop=job.stop,
             followed=job_id in followed,
             time_limit_seconds=job.time_limit_seconds,
             lost_after_seconds=state.spec(job).lost_after_seconds or state.settings.worker_ttl,
             in_review=job.state == pb.JOB_STATE_PENDING_REVIEW,
+            group=run.group,
         )
         known = (job_id, len(job.attempts)) in worker.reported
-        if worker is team[0] and not known and not assignment.in_review:
-            _fill_launch(state, job, team, assignment.launch)
+        if worker is member.lead and not (
+            known or assignment.in_review or member.ending is not None
+        ):
+            _fill_launch(state, job, member.workers, assignment.launch)
     for job_id, folder in state.kept.of(worker.name).items():
         fence = wire.Fence(job_id=job_id, generation=folder.generation)
         message.kept.add(fence=fence, seconds=folder.until - now, keeps_node=folder.keeps_node)

@@ -9,7 +9,7 @@ from gpuq_coordinator.rules.model.records import FINAL, seconds_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.scheduler import placement
-from gpuq_coordinator.rules.views import pools
+from gpuq_coordinator.rules.views import access, pools
 from gpuq_sdk import features
 from gpuq_sdk.contract import WORKDIR
 from gpuq_sdk.units import format_duration, format_ids, format_size, plural
@@ -54,7 +54,7 @@ def explain(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation
 
 def unmet(state: State, needs: Needs) -> str:
     """What no present worker offers, or "" if some could run the job."""
-    plain = needs.gpus <= 1 and not (needs.target or needs.disk)
+    plain = needs.gpus <= 1 and needs.nodes == 1 and not (needs.target or needs.disk)
     # Usually some worker fits, and then the search ends at the first that does.
     if plain and any(not w.lost and needs.met_by(w.shape) for w in state.workers.present):
         return ""
@@ -86,7 +86,18 @@ def unmet(state: State, needs: Needs) -> str:
     largest = max(len(peers) for peers in _by_node(pool).values())
     if largest < needs.gpus:
         return f"needs {needs.gpus} GPUs on one node; the most that fit on any is {largest}"
+    if (most := len(_best_network(pool, needs))) < needs.nodes:
+        return f"needs {needs.nodes} nodes of one network; the most that fit in any is {most}"
     return ""
+
+
+def _best_network(pool: Iterable[Worker], needs: Needs) -> list[list[Worker]]:
+    """Each node's workers, in the network that has the most nodes with enough of these workers."""
+    networks: dict[str, list[list[Worker]]] = {}
+    for workers in _by_node(pool).values():
+        if len(workers) >= needs.team_size:
+            networks.setdefault(workers[0].shape.network, []).append(workers)
+    return max(networks.values(), key=len, default=[])
 
 
 _Test = tuple[Callable[[Worker], bool], Callable[[list[Worker]], str]]
@@ -128,15 +139,22 @@ def _tests(needs: Needs) -> Iterable[_Test]:
     yield at_least(needs.ram, "RAM", lambda w: w.shape.ram, MEMORY_SLACK)
     yield at_least(needs.disk, "free disk", lambda w: w.disk_for_jobs, 1)
     yield (
-        lambda worker: needs._replace(features=frozenset(), image="").met_by(worker.shape),
+        lambda worker: needs._replace(features=frozenset(), image="", nodes=1).met_by(worker.shape),
         lambda pool: f"user {needs.user} is allowed on none of {plural(len(pool), 'worker')}",
     )
     yield (
-        lambda worker: needs._replace(image="").met_by(worker.shape),
+        lambda worker: needs._replace(image="", nodes=1).met_by(worker.shape),
         lambda pool: (
             "needs a newer worker, for "
             f"{features.describe(needs.features.intersection(pool[0].shape.lacks))}; run "
             f"`gpuqctl upgrade {pool[0].node}`"
+        ),
+    )
+    yield (
+        lambda worker: needs._replace(image="").met_by(worker.shape),
+        lambda pool: (
+            f"needs {needs.nodes} nodes of one network, and none of {plural(len(pool), 'worker')} is "
+            "in any; start gpuq-worker with --network NAME on nodes that reach each other"
         ),
     )
     yield (
@@ -162,11 +180,11 @@ def _by_node(pool: Iterable[Worker]) -> dict[str, list[Worker]]:
 
 def _explain_open(state: State, now: float, job: JobRecord) -> Explanation:
     run = state.runs[job.id]
-    worker = run.workers[0]
-    if worker.lost:
+    if worker := next((each.lead for each in run.unfinished if each.lead.lost), None):
         silence = format_duration(now - worker.heard_at)
         return pb.REASON_WORKER_LOST, f"{worker.name} has been silent for {silence}"
     if job.state == pb.JOB_STATE_PENDING_REVIEW:
+        worker = access.undecided(state, job)[0].lead
         waited = now - seconds_of(job.attempts[-1].started_at)
         limit = format_duration(worker.record.info.approval_timeout_seconds - waited)
         return pb.REASON_AWAITING_APPROVAL, (
@@ -174,13 +192,14 @@ def _explain_open(state: State, now: float, job: JobRecord) -> Explanation:
         )
     if run.released:
         return pb.REASON_UPLOADING, "its output and log are being stored"
-    if job.stop or run.phase == wire.PHASE_STOPPING:
+    phases = [member.phase for member in run.members]
+    if job.stop or wire.PHASE_STOPPING in phases:
         return pb.REASON_STOPPING, job.attempts[-1].message or "its processes are being stopped"
-    if run.phase == wire.PHASE_PREPARING:
-        return (
-            pb.REASON_PREPARING,
-            "fetching its checkpoint and inputs, and setting up its environment",
-        )
+    if wire.PHASE_PREPARING in phases:
+        late = [str(member.rank) for member in run.members if not member.said.is_ready]
+        where = f", on rank {', '.join(late)}" if late and run.members[1:] else ""
+        doing = "fetching its checkpoint and inputs, and setting up its environment"
+        return pb.REASON_PREPARING, doing + where
     return pb.REASON_UNSPECIFIED, ""
 
 
@@ -221,7 +240,11 @@ def _explain_ready(state: State, needs: Needs, running_at_limit: int) -> Explana
     )
     fitting = [w for w in pool or state.workers.present if not w.lost and w.fits(needs)]
     most = max(map(len, _by_node(fitting).values()), default=0)
-    if most < max(needs.gpus, 1) or needs.target in needs.rejected_by:
+    if (
+        most < needs.team_size
+        or len(_best_network(fitting, needs)) < needs.nodes
+        or needs.target in needs.rejected_by
+    ):
         return pb.REASON_REJECTED, (
             f"rejected by {', '.join(needs.rejected_by[:5])}, and too few other workers fit; "
             "`gpuqctl update` with --worker or --class offers it again"
@@ -230,6 +253,8 @@ def _explain_ready(state: State, needs: Needs, running_at_limit: int) -> Explana
     groups = [group for group in _by_node(usable).values() if len(group) >= needs.gpus]
     if not groups or (len(pinned) == 1 and not pinned[0].usable):
         return _explain_unusable(fitting)
+    if needs.nodes > 1:
+        return _explain_waiting_group(state, needs, fitting)
     if needs.gpus > 1:
         group = max(groups, key=lambda group: sum(map(state.workers.is_idle, group)))
         free = sum(map(state.workers.is_idle, group))
@@ -244,12 +269,30 @@ def _explain_ready(state: State, needs: Needs, running_at_limit: int) -> Explana
     return pb.REASON_WORKERS_BUSY, f"{which} busy{_held_by(state, needs, usable, ' with ')}"
 
 
+def _explain_waiting_group(state: State, needs: Needs, fitting: list[Worker]) -> Explanation:
+    nodes = _best_network((worker for worker in fitting if worker.usable), needs)
+    if len(nodes) < needs.nodes:
+        return _explain_unusable(fitting)
+    if reserved := state.lanes.by_needs[needs].reserved_nodes:
+        network = state.workers.nodes[reserved[0]][0].shape.network
+        nodes = (
+            _best_network((w for w in fitting if w.usable and w.shape.network == network), needs)
+            or nodes
+        )
+    free = sum(sum(map(state.workers.is_idle, workers)) >= needs.team_size for workers in nodes)
+    workers = [worker for each in nodes for worker in each]
+    return pb.REASON_WORKERS_BUSY, (
+        f"needs {needs.nodes} nodes of one network; {workers[0].shape.network} has {free} free"
+        + _held_by(state, needs, workers, ", the rest held by ")
+    )
+
+
 def _held_by(state: State, needs: Needs, workers: list[Worker], lead_in: str) -> str:
     running = [job_id for worker in workers for job_id in worker.on_gpu]
-    text = lead_in + format_ids(running) if running else ""
+    text = lead_in + format_ids(list(set(running))) if running else ""
     holders = (state.workers.reservations.get(worker.node) for worker in workers)
     if kept := [lane.jobs[0] for lane in holders if lane is not None and lane.needs != needs]:
-        text += f"; free GPUs are kept for {format_ids(kept)}"
+        text += f"; free GPUs are kept for {format_ids(list(set(kept)))}"
     lane = state.lanes.by_needs[needs]
     if lane.vacating:
         text += f"; {plural(len(lane.vacating), 'GPU')} being vacated for it"

@@ -50,8 +50,8 @@ def live_in(state: State, now: float, owner: Owner) -> Live:
         job = state.job(owner)
         borrowers = [run for run in state.runs.values() if run.borrowed_from == job.id]
         lent = [snapshot for run in borrowers for snapshot in run.borrowed]
-        open_uploads = [job.upload] if job.HasField("upload") else []
-        live.add([*snapshots.snapshots_of(job), *lent], open_uploads)
+        own = [*snapshots.snapshots_of(job), *snapshots.parts_of(job)]
+        live.add([*own, *lent], snapshots.open_uploads(job))
     else:
         stored = [each.snapshot for each in state.inputs.values() if each.user == owner]
         live.add(stored, snapshots.open_inputs(state, owner))

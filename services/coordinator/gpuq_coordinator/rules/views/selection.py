@@ -9,6 +9,7 @@ from gpuq_coordinator.rules.model.records import FINAL, OPEN, Caller, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import describe
 from gpuq_sdk.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError, StateError
+from gpuq_sdk.members import workers_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.job_service_pb2 import Selector
@@ -47,8 +48,7 @@ def matcher(state: State, selector: Selector) -> Match:
 
     def on_target(job: JobRecord) -> bool:
         if job.attempts and job.state in FINAL | OPEN:
-            last = job.attempts[-1]
-            return last.worker in places or not places.isdisjoint(last.partners)
+            return not places.isdisjoint(workers_of(job.attempts[-1]))
         return job.target in places
 
     return lambda job: (

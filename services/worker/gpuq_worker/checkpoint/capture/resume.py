@@ -3,7 +3,6 @@
 import stat
 
 from gpuq_sdk.snapshot.tree import Tree
-from gpuq_worker.checkpoint.capture import kinds
 from gpuq_worker.checkpoint.capture.kinds import SAVED, FileKind
 from gpuq_worker.checkpoint.capture.sets import family
 from gpuq_worker.checkpoint.capture.watch import (
@@ -21,7 +20,7 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
     A crash between two files of one save leaves both readable, but from different steps.
     """
     tree = watch.scan_all()
-    if exit.killed or kinds.without_unfinished_saves(tree) is not tree:
+    if exit.killed or watch.has_unfinished_save(tree):
         return False
     left_out = {p for p, node in watch.left_out.items() if node in (None, tree.nodes.get(p))}
     harmless = {p for p in left_out if watch.is_optional(p) or _is_superseded(p, tree, left_out)}

@@ -56,6 +56,8 @@ class Staged:
     copies: dict[bytes, Copy] = field(default_factory=dict)
     """The files that were copied. All others are unchanged since the previous capture."""
     logs_only: bool = False
+    round: int = 0
+    """The round that it was staged for, if the job runs on several nodes."""
 
     def write(self, writer: Writer) -> None:
         with ExitStack() as stack:

@@ -51,12 +51,15 @@ class Watch:
         clock: Callable[[], float] | None = None,
         scan: Callable[[], Tree] | None = None,
         is_optional: Callable[[bytes], bool] = lambda path: False,
+        rank: int | None = None,
     ) -> None:
         """`scan` lists the files to watch, relative to `root`. By default those are all.
 
         `clock` must not step, and must agree with the files' times.
         An optional file is one that the job does not need in order to resume.
+        `rank` is given if the job runs on several nodes, so that each writes only part of a save.
         """
+        self._rank = rank
         self.is_optional = is_optional
         self.left_out: dict[bytes, Node | None] = {}
         """The files that checkpoints no longer wait for.
@@ -65,6 +68,8 @@ class Watch:
         is left out until it is closed.
         """
         self.wholeness = Wholeness(root, quiet, start, is_optional)
+        if rank is None:
+            self.wholeness.learn_from_restored()
         self.reusable: Callable[[bytes], Node | None] = lambda path: None
         """Gives the version of a file that the last capture has, if the next can refer to it."""
         self.scan_all = scan or (lambda: trees.scan(root))
@@ -86,7 +91,9 @@ class Watch:
         return self._quiet if self._has_weights else min(self._quiet, LIGHT_QUIET_SECONDS)
 
     def scan(self) -> Tree:
-        tree = kinds.without_unfinished_saves(self.scan_all())
+        tree = self.scan_all()
+        if self._rank is None:
+            tree = kinds.without_unfinished_saves(tree)
         for path in self.left_out.keys() & tree.nodes.keys():
             if earlier := self.reusable(path):
                 tree.nodes[path] = earlier
@@ -122,6 +129,23 @@ class Watch:
     def is_rewritten_often(self, path: bytes) -> bool:
         """The job writes this file, or its like, more often than the quiet period."""
         return self._rhythms.is_rewritten_often(path, self.quiet)
+
+    def has_unfinished_save(self, tree: Tree) -> bool:
+        """Of several nodes, only that of rank 0 can tell, since it writes a save's last file."""
+        return not self._rank and kinds.without_unfinished_saves(tree) is not tree
+
+    def has_saved_since(self, before: Tree) -> bool:
+        """Scans, and tells whether a saved file differs. A small one that changes all the time is no save."""
+        tree = self.scan()
+        nodes = before.nodes | tree.nodes
+        for path in differences(before, tree):
+            kind = self.kind(path, nodes[path])
+            is_noise = (
+                kind is FileKind.LIGHT and self._has_weights and self.is_rewritten_often(path)
+            )
+            if kind in SAVED and not is_noise:
+                return True
+        return False
 
     def being_written(self) -> list[bytes]:
         """The files of a save in progress, as of the last poll."""
@@ -172,6 +196,8 @@ class Watch:
             return f"{os.fsdecode(writing[0])!r} is open for writing"
         if not self._rhythms.are_settled(now, self.quiet):
             return "its saved files keep changing"
+        if self._rank == 0 and self.has_unfinished_save(self.tree):
+            return "its last save still lacks trainer_state.json"
         closed = (
             Tree({p: n for p, n in self.tree.nodes.items() if p not in self._open_since})
             if self._open_since

@@ -38,7 +38,6 @@ class Wholeness:
         self._last_whole: set[bytes] = set()
         """The heavy files of the last whole save."""
         self._since = math.inf
-        self._learn_from_restored()
 
     def note_change(self, path: bytes) -> None:
         self._fresh.add(path)
@@ -125,7 +124,7 @@ class Wholeness:
         needed = (each for each in self._unfinished.items() if not self._is_optional(each[0]))
         return {family(path): _is_heavy(path, node) for path, node in needed}
 
-    def _learn_from_restored(self) -> None:
+    def learn_from_restored(self) -> None:
         """The heavy files that were written last, within a quiet period, count as one save."""
         times = {
             p: n.mtime_ns for p, n in self._start.nodes.items() if n.is_file and _is_heavy(p, n)

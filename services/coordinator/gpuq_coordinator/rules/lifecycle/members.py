@@ -1,0 +1,91 @@
+"""Ends an attempt from the endings of its members.
+
+When one node of several dies, the job fails on the others within moments. So a failure alone decides
+nothing. The other members are stopped, and the attempt is judged once each has ended or is lost.
+"""
+
+from gpuq_coordinator.rules.lifecycle import attempts, parts
+from gpuq_coordinator.rules.model.run_table import Member, Run
+from gpuq_coordinator.rules.model.state import State
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1 import worker_service_pb2 as wire
+from gpuq_sdk.v1.records_pb2 import JobRecord
+
+_AWAITED = (
+    pb.OUTCOME_COMPLETED,
+    pb.OUTCOME_FAILED,
+    pb.OUTCOME_TIMED_OUT,
+    pb.OUTCOME_CANCELLED,
+    pb.OUTCOME_INTERRUPTED,
+)
+"""After any other outcome, the attempt is closed without waiting for the other members."""
+
+
+def observe(
+    state: State, now: float, job: JobRecord, member: Member, held: wire.AttemptReport
+) -> None:
+    """Acts on how far a member has come. The attempt may be closed afterwards."""
+    run, is_done = state.runs[job.id], held.phase == wire.PHASE_DONE
+    if member.ending is not None:
+        return
+    if not member.ended_at and (is_done or held.member.HasField("exit")):
+        member.ended_at = now - held.member.exit_age_seconds
+    outcome = held.ending.outcome if is_done else held.member.exit.outcome
+    if run.members[1:] and not job.stop:
+        _stop_the_rest(state, now, job, member, outcome)
+    if held.phase == wire.PHASE_UPLOADING:
+        state.runs.release(job, state.submission(job), member)
+    elif is_done and outcome not in _AWAITED:
+        attempts.close(state, now, job, held.ending, member)
+    elif is_done:
+        member.ending = held.ending
+        if job.members:
+            job.members[member.rank].ending.CopyFrom(held.ending)
+            job.members[member.rank].ended_at = member.ended_at
+            state.save(job)
+        attempts.set_aside(state, job, member)
+        conclude(state, now, job)
+
+
+def conclude(state: State, now: float, job: JobRecord) -> None:
+    """Closes the attempt if every member has ended, and their parts have been merged."""
+    run = state.runs[job.id]
+    if run.unfinished or parts.due(job):
+        return
+    decisive, ending = _decisive(job, run), wire.Ending()
+    ending.CopyFrom(_ending_of(decisive))
+    ending.started = any(_ending_of(member).started for member in run.members)
+    ending.read_checkpoint = _ending_of(run.members[0]).read_checkpoint
+    first: Member | None = decisive
+    if ending.outcome == pb.OUTCOME_INTERRUPTED and job.stop == wire.STOP_INTERRUPT:
+        first = next((m for m in run.members if m.lead.drained or m.lead.leaving), None)
+    elif ending.outcome in (pb.OUTCOME_COMPLETED, pb.OUTCOME_CANCELLED):
+        first = None
+    attempts.close(state, now, job, ending, first)
+
+
+def _stop_the_rest(
+    state: State, now: float, job: JobRecord, member: Member, outcome: pb.Outcome.ValueType
+) -> None:
+    who = f"rank {member.rank}, on {member.lead.name},"
+    is_stopped = outcome in (pb.OUTCOME_INTERRUPTED, pb.OUTCOME_TIMED_OUT)
+    if is_stopped or member.phase == wire.PHASE_STOPPING:
+        # Its worker is shutting down, or it has reached a limit. So all can still save.
+        how = "shut down" if member.lead.leaving else "reached a limit"
+        attempts.request_stop(state, now, job, wire.STOP_INTERRUPT, f"{who} {how}")
+    elif outcome and outcome != pb.OUTCOME_COMPLETED:
+        attempts.request_stop(state, now, job, wire.STOP_PEER_FAILED, f"{who} has failed")
+
+
+def _decisive(job: JobRecord, run: Run) -> Member:
+    """The member whose ending is the attempt's. A job that was being stopped may fail on some nodes."""
+    order = [pb.OUTCOME_TIMED_OUT, pb.OUTCOME_CANCELLED, pb.OUTCOME_FAILED, pb.OUTCOME_INTERRUPTED]
+    if job.stop == wire.STOP_INTERRUPT:
+        order[2:] = pb.OUTCOME_INTERRUPTED, pb.OUTCOME_FAILED
+    order.append(pb.OUTCOME_COMPLETED)
+    return min(run.members, key=lambda m: (order.index(_ending_of(m).outcome), m.ended_at))
+
+
+def _ending_of(member: Member) -> wire.Ending:
+    assert member.ending is not None
+    return member.ending

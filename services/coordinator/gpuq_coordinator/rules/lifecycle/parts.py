@@ -1,0 +1,69 @@
+"""The parts that the nodes of an attempt on several store, and when those are ready to be merged."""
+
+from typing import NamedTuple
+
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1.records_pb2 import JobRecord, PartRecord
+from gpuq_sdk.v1.snapshot_service_pb2 import CommitUploadRequest
+from gpuq_sdk.v1.worker_service_pb2 import STOP_PEER_FAILED
+
+
+class Due(NamedTuple):
+    """Parts to merge, by rank. A member that has saved nothing has an empty one."""
+
+    parts: list[PartRecord]
+    is_result: bool
+
+
+def record(job: JobRecord, rank: int, snapshot: pb.Snapshot, request: CommitUploadRequest) -> None:
+    member = job.members[rank]
+    last = member.checkpoint
+    has_unmerged_save = bool(last.snapshot.id) and not (last.is_merged or last.logs_only)
+    part = PartRecord(
+        snapshot=snapshot,
+        round=request.round,
+        is_resumable=request.checkpoint,
+        logs_only=request.logs_only and not has_unmerged_save,
+        no_progress=request.no_progress,
+        start=request.start,
+    )
+    (member.result if request.result else last).CopyFrom(part)
+    member.ClearField("upload")
+
+
+def due(job: JobRecord) -> Due | None:
+    """A checkpoint is due when all parts of a round are stored, and the result when all have ended."""
+    checkpoints = [member.checkpoint for member in job.members]
+    rounds = {part.round for part in checkpoints}
+    if len(rounds) == 1 and rounds != {0} and not checkpoints[0].is_merged:
+        return Due(checkpoints, is_result=False)
+    results = [member.result for member in job.members]
+    has_ended = all(member.HasField("ending") for member in job.members)
+    if has_ended and any(part.snapshot.id and not part.is_merged for part in results):
+        return Due(results, is_result=True)
+    return None
+
+
+def saving_ranks(parts: list[PartRecord]) -> list[int]:
+    """The ranks that have saved something since the last checkpoint."""
+    has_saved = (p.snapshot.files and not (p.logs_only or p.no_progress) for p in parts)
+    return [rank for rank, saved in enumerate(has_saved) if saved]
+
+
+def is_result_resumable(job: JobRecord) -> bool:
+    """Whether the files that the members ended with belong to one save.
+
+    No round has confirmed them. So they count only if the job completed, or if it was asked to stop
+    and every rank that usually saves has done so.
+    """
+    results = [member.result for member in job.members]
+    if not all(part.is_resumable for part in results if part.snapshot.id):
+        return False
+    endings = [member.ending for member in job.members]
+    if all(ending.outcome == pb.OUTCOME_COMPLETED for ending in endings):
+        return True
+    has_failed = job.stop == STOP_PEER_FAILED or any(
+        e.outcome == pb.OUTCOME_FAILED for e in endings
+    )
+    savers = saving_ranks(results)
+    return bool(savers) and not has_failed and set(savers).issuperset(job.saving_ranks)
