@@ -18,6 +18,8 @@ class Rounds:
 
     def hear(self, group: Group) -> None:
         """Also call it when the attempt is stopped, to end the waits."""
+        if not group.ports:  # A new leader does not know the ports of members that have ended.
+            group.ports.extend(self.group.ports)
         self.group = group
         self._news.set()
         self._news = asyncio.Event()

@@ -3,11 +3,14 @@
 import pytest
 
 from gpuq_coordinator.rules.events import admin, reviews, workers
+from gpuq_coordinator.rules.lifecycle import parts
 from gpuq_coordinator.rules.model.records import Caller
+from gpuq_coordinator.rules.scheduler import assign
 from gpuq_sdk.errors import GpuqError, PermissionDeniedError
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_service_pb2 import SetDrainRequest
+from gpuq_sdk.v1.records_pb2 import JobRecord, PartRecord
 from tests.unit.coordinator.rules.test_pools import Renting
 from tests.unit.coordinator.rules.world import TTL, World, info
 
@@ -178,3 +181,69 @@ def test_a_pool_rents_all_of_a_groups_machines_or_none(pool, rented):
     job = world.submit(nodes=3)
     world.step()
     assert len(world.rented) == rented and (job in world.running()) == bool(rented)
+
+
+def test_workers_that_are_discarding_do_not_make_the_scheduler_choose_for_ever(monkeypatch):
+    world = World()
+    for node in "abc":
+        world.node(node, 2, network="lab")
+    world.join("z")
+    world.submit(worker="z", preemptible=True)
+    for name in ("a-gpu0", "b-gpu0"):
+        report = world.report(name)
+        report.attempts.add(fence=wire.Fence(job_id=99, generation=1), phase=wire.PHASE_DISCARDING)
+        world.apply(workers.on_report, name, name, report)
+    serve, turns = assign._serve, iter(range(100))
+    monkeypatch.setattr(assign, "_serve", lambda *given: (next(turns), serve(*given))[1])
+    assert world.job(world.submit(nodes=2, gpus=2, priority=5)).state == "QUEUED"
+
+
+def test_a_restarted_worker_that_has_forgotten_its_rank_loses_the_attempt():
+    world = lab("a", "b")
+    job = world.submit(nodes=2)
+    world.apply(workers.on_disconnect, "b")
+    hello = world.hello("b")
+    hello.process_id, hello.report.attempts[0].fence.rank = "new", 0
+    world.apply(workers.on_hello, "nodes", hello)
+    assert world.job(job).attempts[0].outcome == "LOST"
+
+
+def test_no_overlap_waits_for_a_silent_member_when_another_reports_a_loss():
+    world = lab("a", "b", "c")
+    job = world.submit(nodes=2, no_overlap=True, lost_after="60s")
+    world.apply(workers.on_disconnect, "b")
+    world.end(job, pb.OUTCOME_LOST, 0)
+    assert world.job(job).state == "QUEUED"
+
+
+def test_a_crash_that_is_reported_before_the_shutdown_that_caused_it_spends_no_retry():
+    world = lab("a", "b")
+    job = world.submit(nodes=2)
+    world.restart()
+    for name, outcome, age in (("a", pb.OUTCOME_FAILED, 5), ("b", pb.OUTCOME_INTERRUPTED, 8)):
+        hello = world.hello(name)
+        held = hello.report.attempts[0]
+        held.phase, held.member.exit_age_seconds = wire.PHASE_DONE, age
+        held.ending.CopyFrom(wire.Ending(outcome=outcome, started=True, exit_code=1))
+        world.apply(workers.on_hello, "nodes", hello)
+    assert world.job(job).attempts[0].outcome == "INTERRUPTED"
+
+
+def test_the_last_rank_keeps_its_attempt_if_it_returns_after_the_others_have_completed():
+    world = lab("a", "b")
+    job = world.submit(nodes=2)
+    world.end(job, rank=0)
+    world.silent = {"b"}
+    world.pass_time(8 * TTL)
+    world.join("b")
+    world.end(job, rank=1)
+    assert [attempt.outcome for attempt in world.job(job).attempts] == ["COMPLETED"]
+
+
+@pytest.mark.parametrize(("signal", "is_resumable"), [(15, False), (0, True)])
+def test_a_first_save_on_a_stop_is_no_checkpoint_if_the_signal_killed_a_rank(signal, is_resumable):
+    job = JobRecord(stop=wire.STOP_INTERRUPT)
+    saved = PartRecord(snapshot=pb.Snapshot(id="a", files=1), is_resumable=True)
+    job.members.add(result=saved, ending=wire.Ending(outcome=pb.OUTCOME_INTERRUPTED))
+    job.members.add(ending=wire.Ending(outcome=pb.OUTCOME_INTERRUPTED, signal=signal))
+    assert parts.is_result_resumable(job) == is_resumable

@@ -66,7 +66,7 @@ def on_merged(
         start=merge.parts[0].start,
     )
     if kind.checkpoint and savers:
-        job.saving_ranks[:] = savers
+        job.saving_ranks[:] = sorted({*job.saving_ranks, *savers})
     uploads.commit_output(state, now, job, union, kind)
     if clashes:
         first, more = clashes[0], len({clash.path for clash in clashes}) > 1
@@ -81,7 +81,9 @@ def on_merge_failed(state: State, now: float, merge: Merge, why: str) -> None:
     if (job := _finish(state, merge)) is None:
         return
     if merge.is_result:
-        message = f"its nodes' outputs could not be merged: {why}"
+        rank, kept = next((i, p.snapshot) for i, p in enumerate(merge.parts) if p.snapshot.id)
+        uploads.commit_output(state, now, job, kept, CommitUploadRequest(result=True))
+        message = f"its nodes' outputs could not be merged, so only rank {rank}'s is kept: {why}"
         failure = Ending(outcome=pb.OUTCOME_FAILED, reason=pb.REASON_OUTPUT_FAILED, message=message)
         state.runs[job.id].members[0].ending = failure
     else:

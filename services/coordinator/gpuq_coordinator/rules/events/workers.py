@@ -218,7 +218,8 @@ def _check_hello(state: State, now: float, token: str, message: wire.Hello) -> N
 
 def _lose_unreported(state: State, now: float, worker: Worker, report: wire.Report) -> None:
     """Closes as lost the attempts that a restarted worker no longer reports."""
-    reported = {held.fence.job_id for held in report.attempts}
+    fences = (held.fence for held in report.attempts)
+    reported = {fence.job_id for fence in fences if fencing.is_open(state, fence, worker.name)}
     for job_id in sorted(worker.holding.keys() - reported):
         if state.runs[job_id].member_on(worker).lead is worker:
             attempts.lose(state, now, state.jobs[job_id], worker, f"{worker.name} was restarted")

@@ -136,15 +136,20 @@ def lose(
         state.runs.dismiss(job, state.submission(job), member)
         return
     started = job.state == pb.JOB_STATE_RUNNING
-    if started and state.spec(job).no_overlap:
-        # By that time the keepers have killed the job, whether or not their workers hear of this.
-        job.not_before = max(lead.heard_at + lost_after(state, job, lead) for lead in leads)
+    if started:
+        prevent_overlap(state, job, leads)
     job.reopenable = silent and started and all(lead.lost for lead in leads)
     ending = wire.Ending(outcome=pb.OUTCOME_LOST, message=why, started=started)
     close(state, now, job, ending, member)
     if job.reopenable:
         for lead in leads:
             lead.reopenable_jobs.add(job.id)
+
+
+def prevent_overlap(state: State, job: JobRecord, leads: list[Worker]) -> None:
+    """Holds a job with --no-overlap back until these workers' keepers have killed it, heard of or not."""
+    if leads and state.spec(job).no_overlap:
+        job.not_before = max(lead.heard_at + lost_after(state, job, lead) for lead in leads)
 
 
 def lost_after(state: State, job: JobRecord, worker: Worker) -> float:
@@ -219,9 +224,11 @@ def reopen(state: State, job: JobRecord, returning: Worker) -> bool:
     teams = [[state.workers[name] for name in team] for team in names]
     # Several workers must all be idle. A single worker may be busy, since it may be taking back both
     # a running job and one that was uploading.
-    if (teams[1:] or teams[0][1:]) and any(worker.on_gpu for team in teams for worker in team):
+    done = {i for i, each in enumerate(job.members) if each.ending.outcome == pb.OUTCOME_COMPLETED}
+    needed = [team for rank, team in enumerate(teams) if rank not in done]
+    if (teams[1:] or teams[0][1:]) and any(worker.on_gpu for team in needed for worker in team):
         return False
-    if any(team[0].connected and team[0] is not returning for team in teams):
+    if any(team[0].connected and team[0] is not returning for team in needed):
         return False  # That member has been told to kill the attempt.
     submission = state.submission(job)
     if 0 < submission.record.max_parallel <= submission.running:

@@ -60,7 +60,7 @@ def _spend_loss(now: float, job: JobRecord, ending: Ending) -> Failure | None:
     if ending.node_fault:
         # The job may have caused the fault, as by filling the disk, so it waits while other jobs
         # run.
-        job.not_before = now + min(2.0 ** (job.losses + 1), MAX_BACKOFF)
+        job.not_before = max(job.not_before, now + min(2.0 ** (job.losses + 1), MAX_BACKOFF))
     if job.losses < MAX_LOSSES:
         return None
     message = f"lost {job.losses} workers in a row with no progress saved"

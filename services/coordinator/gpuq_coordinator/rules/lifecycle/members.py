@@ -11,14 +11,14 @@ from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
-_AWAITED = (
+_ORDERLY = (
     pb.OUTCOME_COMPLETED,
     pb.OUTCOME_FAILED,
     pb.OUTCOME_TIMED_OUT,
     pb.OUTCOME_CANCELLED,
     pb.OUTCOME_INTERRUPTED,
 )
-"""After any other outcome, the attempt is closed without waiting for the other members."""
+"""After these outcomes of a member, the attempt waits for the others. After any other, it is closed at once."""
 
 
 def observe(
@@ -35,7 +35,8 @@ def observe(
         _stop_the_rest(state, now, job, member, outcome)
     if held.phase == wire.PHASE_UPLOADING:
         state.runs.release(job, state.submission(job), member)
-    elif is_done and outcome not in _AWAITED:
+    elif is_done and outcome not in _ORDERLY:
+        attempts.prevent_overlap(state, job, [m.lead for m in run.unfinished if m is not member])
         attempts.close(state, now, job, held.ending, member)
     elif is_done:
         member.ending = held.ending
@@ -80,7 +81,14 @@ def _stop_the_rest(
 def _decisive(job: JobRecord, run: Run) -> Member:
     """The member whose ending is the attempt's. A job that was being stopped may fail on some nodes."""
     order = [pb.OUTCOME_TIMED_OUT, pb.OUTCOME_CANCELLED, pb.OUTCOME_FAILED, pb.OUTCOME_INTERRUPTED]
-    if job.stop == wire.STOP_INTERRUPT:
+    failed_at = min(
+        (m.ended_at for m in run.members if _ending_of(m).outcome == pb.OUTCOME_FAILED), default=0
+    )
+    # After an outage, the report of a crash may arrive before that of the shutdown that caused it.
+    stopped = (m for m in run.members if _ending_of(m).outcome == pb.OUTCOME_INTERRUPTED)
+    if job.stop == wire.STOP_INTERRUPT or any(
+        m.ended_at < failed_at or m.lead.leaving for m in stopped
+    ):
         order[2:] = pb.OUTCOME_INTERRUPTED, pb.OUTCOME_FAILED
     order.append(pb.OUTCOME_COMPLETED)
     return min(run.members, key=lambda m: (order.index(_ending_of(m).outcome), m.ended_at))

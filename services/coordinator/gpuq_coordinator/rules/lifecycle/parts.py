@@ -54,7 +54,8 @@ def is_result_resumable(job: JobRecord) -> bool:
     """Whether the files that the members ended with belong to one save.
 
     No round has confirmed them. So they count only if the job completed, or if it was asked to stop
-    and every rank that usually saves has done so.
+    and every rank that has ever saved has saved again. Before the first checkpoint nobody knows which
+    ranks save, so each must have saved or have exited with 0.
     """
     results = [member.result for member in job.members]
     if not all(part.is_resumable for part in results if part.snapshot.id):
@@ -66,4 +67,5 @@ def is_result_resumable(job: JobRecord) -> bool:
         e.outcome == pb.OUTCOME_FAILED for e in endings
     )
     savers = saving_ranks(results)
-    return bool(savers) and not has_failed and set(savers).issuperset(job.saving_ranks)
+    cut_short = (rank for rank, e in enumerate(endings) if e.signal or e.exit_code)
+    return bool(savers) and not has_failed and set(savers).issuperset(job.saving_ranks or cut_short)

@@ -72,9 +72,10 @@ def _serve(state: State, now: float, lane: Lane) -> bool:
         return True
     if not all(placement.candidates(state, lane, node) for node in lane.reserved_nodes):
         state.workers.unreserve(lane)
-    preemption.make_room(state, now, lane, startable)
+    has_reserved = preemption.make_room(state, now, lane, startable)
     if lane.needs.nodes > 1:
-        if not (lane.vacating and lane.reserved_nodes):
+        # Only one of the two may choose the nodes, or each would undo the other's choice for ever.
+        if not (has_reserved or (lane.vacating and lane.reserved_nodes)):
             groups.reserve(state, lane)
     elif lane.needs.gpus > 1 and not lane.reserved_nodes:
         _reserve_best_node(state, lane)

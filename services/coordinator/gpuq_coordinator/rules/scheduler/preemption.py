@@ -9,20 +9,24 @@ from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import STOP_INTERRUPT
 
 
-def make_room(state: State, now: float, lane: Lane, startable: int) -> None:
-    """`startable` is how many of the lane's jobs could start if workers were free."""
+def make_room(state: State, now: float, lane: Lane, startable: int) -> bool:
+    """Returns whether it has reserved nodes for the lane.
+
+    `startable` is how many of the lane's jobs could start if workers were free.
+    """
     if not any(priority < lane.needs.priority for priority in state.runs.preemptible):
-        return
+        return False
     # Which lane a preemption serves is not stored in etcd. So after a restart, wait for any job
     # that is stopping on a worker that has not returned: it may be making room for this lane.
     for job_id in set().union(*state.runs.preemptible.values()):
         leads = (member.lead for member in state.runs[job_id].unfinished)
         if state.jobs[job_id].stop and any(w.grace_until > now and not w.connected for w in leads):
-            return
+            return False
     if lane.needs.gpus > 1 or lane.needs.nodes > 1:
-        _vacate_nodes(state, now, lane)
-    elif len(lane.vacating) < startable:
+        return _vacate_nodes(state, now, lane)
+    if len(lane.vacating) < startable:
         _vacate_workers(state, now, lane, startable)
+    return False
 
 
 def _vacate_workers(state: State, now: float, lane: Lane, startable: int) -> None:
@@ -36,7 +40,7 @@ def _vacate_workers(state: State, now: float, lane: Lane, startable: int) -> Non
             _claim(state, now, lane, job, worker)
 
 
-def _vacate_nodes(state: State, now: float, lane: Lane) -> None:
+def _vacate_nodes(state: State, now: float, lane: Lane) -> bool:
     plans = []
     nodes = lane.reserved_nodes if lane.vacating else placement.nodes_for(state, lane.needs)
     for node in nodes:
@@ -53,6 +57,7 @@ def _vacate_nodes(state: State, now: float, lane: Lane) -> None:
         for job, workers in (victim for _, plan in chosen for victim in plan):
             for worker in workers:
                 _claim(state, now, lane, job, worker)
+    return bool(chosen)
 
 
 def _plan(
