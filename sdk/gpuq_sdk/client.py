@@ -24,6 +24,7 @@ from gpuq_sdk.v1 import job_service_pb2 as api
 
 if TYPE_CHECKING:
     from gpuq_sdk.outputs import Choice
+    from gpuq_sdk.result_models import Series, Usage
     from gpuq_sdk.tunnels import Tunnel
 
 log = logging.getLogger("gpuq_sdk")
@@ -202,6 +203,38 @@ class Client(FleetCalls):
                 yield LogPart.of(part)
             if attempt and part.HasField("ended"):
                 return
+
+    def metrics(self, jobs: Jobs | Ids, names: Sequence[str] = ()) -> list["Series"]:
+        """The jobs' series across their attempts: all of them, or those with these names."""
+        from gpuq_sdk.result_models import Series
+
+        self._require({features.METRICS})
+        wanted, found = [names] if isinstance(names, str) else list(names), []
+        for job in self.jobs(jobs):
+            if job.metrics:
+                request = api.GetSeriesRequest(job_id=job.id, names=map(utf8, wanted))
+                answer = self._connection.call(lambda to: to.jobs.GetSeries, request)
+                found += [Series.of(job.id, each) for each in answer.series]
+        return found
+
+    def usage(
+        self, jobs: Jobs | Ids = EVERY_JOB, *, since: Duration = 0, by: str = "user"
+    ) -> list["Usage"]:
+        """GPU time, lost time and cost, by "user", "node" or "job". Removed jobs count too.
+
+        `since` is how far back to count. Without `jobs`, there are also rows for the time that pools
+        paid for and no job used.
+        """
+        from gpuq_sdk.result_models import Usage, grouping
+
+        self._require({features.USAGE})
+        request = api.GetUsageRequest(
+            selector=selector(jobs), since_seconds=parse_duration(since), by=grouping(by)
+        )
+        if not (request.selector.ids or isinstance(jobs, Jobs)):
+            return []
+        rows = self._connection.call(lambda to: to.jobs.GetUsage, request).rows
+        return [Usage.of(row) for row in rows]
 
     def cancel(self, jobs: Jobs | Ids, *, dry_run: bool = False) -> list[Job]:
         """Returns the jobs that are cancelled or stopping now; ended ones stay as they are."""

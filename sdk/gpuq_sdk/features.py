@@ -14,6 +14,8 @@ from gpuq_sdk.options import TABLE
 SAVED_PATHS = TABLE["save"].feature
 CHECKPOINT_NUMBERS = TABLE["keep_checkpoints"].feature
 NODES = TABLE["nodes"].feature
+METRICS = TABLE["metrics"].feature
+USAGE = "usage"
 STORED_CODE = "stored-code"
 SAFE_RESTORE = "safe-restore"
 POOLS = "pools"
@@ -24,6 +26,8 @@ _MEANINGS = {
     TABLE["requirements"].feature: "projects' own environment files",
     CHECKPOINT_NUMBERS: "numbered checkpoints and --keep-checkpoints",
     NODES: "jobs on several nodes",
+    METRICS: "metrics",
+    USAGE: "usage and lost time",
     STORED_CODE: "rerun and fetch --code",
     SAFE_RESTORE: "adopt-store, and restores that delete nothing",
     POOLS: "pools, the install line and upgrades in place",
@@ -33,7 +37,7 @@ _MEANINGS = {
 _FLAGS = {option.feature: option.flag for option in TABLE.values() if option.feature}
 
 ALL = frozenset({*_FLAGS, *_MEANINGS})
-OF_WORKERS = ALL - {CHECKPOINT_NUMBERS, STORED_CODE, SAFE_RESTORE, POOLS}
+OF_WORKERS = ALL - {CHECKPOINT_NUMBERS, STORED_CODE, SAFE_RESTORE, POOLS, USAGE}
 """The features that the worker must have as well as the coordinator."""
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import math
 from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -10,6 +11,7 @@ from typing import Any, Self
 from gpuq_sdk.contract import FIRST_RELEASE
 from gpuq_sdk.members import members_of
 from gpuq_sdk.options import set_in
+from gpuq_sdk.units import plural
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.job_service_pb2 import ReadLogResponse
@@ -95,6 +97,29 @@ class Attempt:
     members: list[Member] = field(default_factory=list)
     first_rank: int | None = None
     """Of an attempt on several nodes that did not complete, the rank that went first."""
+    lost_seconds: float = 0
+    """The time from `unsaved_since` to its end, and the time that the next attempt took to prepare."""
+    unsaved_since: datetime | None = None
+    """Its work from then on was not kept. It is set only if the attempt was lost or requeued."""
+    gpu_seconds: float = 0
+    cost: float = 0
+    """In dollars. This and `gpu_seconds` are 0 until the attempt has ended."""
+
+    @property
+    def ending(self) -> str:
+        """How it ended, such as "FAILED, rc=1" or "LOST: node2-gpu0 was silent for 15s"."""
+        text = f"{self.outcome or 'open'}"
+        if self.exit_code is not None:
+            text += f", rc={self.exit_code}"
+        if self.signal and "signal" not in self.message:
+            text += f" (signal {self.signal})"
+        if self.message:
+            text += f": {self.message}"
+        if self.first_rank is not None:
+            text += f"; rank {self.first_rank} went first"
+        if self.refused_writes:
+            text += f"; {plural(self.refused_writes, 'late write')} refused"
+        return text
 
     @classmethod
     def of(cls, attempt: pb.Attempt) -> "Attempt":
@@ -117,6 +142,10 @@ class Attempt:
                 for rank, each in enumerate(members_of(attempt))
             ],
             first_rank=_optional(attempt, "first_rank"),
+            lost_seconds=round(attempt.lost_seconds, 3),
+            unsaved_since=_time(attempt, "unsaved_since"),
+            gpu_seconds=round(sum(each.gpus * each.seconds for each in attempt.shares), 3),
+            cost=sum(each.price * each.seconds for each in attempt.shares) / 3600,
         )
 
 
@@ -182,6 +211,8 @@ class Job:
     """The options that are set, by their names in the SDK. Secrets have no values."""
     kept_until: datetime | None = None
     """Until when a failed job's folder is open to exec. Only Client.get and Client.watch tell."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The last value of each metric."""
 
     @classmethod
     def of(cls, job: pb.Job) -> "Job":
@@ -215,6 +246,7 @@ class Job:
             git_commit=job.spec.git_commit or None,
             options=set_in(spec) if spec else None,
             kept_until=_time(job, "kept_until"),
+            metrics=dict(sorted(job.metrics.items())),
         )
 
 
@@ -226,6 +258,15 @@ class LogPart:
     data: bytes = b""
     began: Attempt | None = None
     ended: Attempt | None = None
+
+    def mark(self, rank: int = 0) -> str:
+        """The start or the end of the attempt in words, or "" if this part is output."""
+        if self.began:
+            return f"attempt {self.attempt} began on {self.began.members[rank].worker}"
+        if not self.ended:
+            return ""
+        gap = "; its last lines may be missing" if self.ended.outcome is Outcome.LOST else ""
+        return f"attempt {self.attempt} ended: {self.ended.ending}{gap}"
 
     @classmethod
     def of(cls, part: ReadLogResponse) -> "LogPart":
@@ -239,13 +280,16 @@ class LogPart:
 class LogLines:
     """A log as lines of JSON. A character that is split between two parts stays whole."""
 
-    def __init__(self) -> None:
+    def __init__(self, job_id: int) -> None:
+        self._job_id = job_id
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def encode(self, part: LogPart) -> str:
         text = self._decoder.decode(part.data, final=part.ended is not None)
         marks = {"began": to_json(part.began), "ended": to_json(part.ended)}
-        return json.dumps({"attempt": part.attempt, "text": text, **marks}) + "\n"
+        return (
+            json.dumps({"attempt": part.attempt, "text": text, **marks, "job": self._job_id}) + "\n"
+        )
 
 
 @dataclass(frozen=True)
@@ -292,6 +336,8 @@ class Worker:
     """The image that the node itself runs in."""
     network: str | None = None
     peer_address: str | None = None
+    has_left: bool = False
+    """It is LOST because it shut down in good order, and not because it fell silent."""
 
     @classmethod
     def of(cls, worker: fleet_pb2.Worker) -> "Worker":
@@ -324,6 +370,7 @@ class Worker:
             image=info.image or None,
             network=info.network or None,
             peer_address=info.peer_address or None,
+            has_left=worker.has_left,
         )
 
 
@@ -374,6 +421,10 @@ def command_of(spec: pb.JobSpec) -> list[str]:
 def to_json(value: Any) -> Any:
     if isinstance(value, list):
         return [to_json(each) for each in value]
+    if isinstance(value, dict):
+        return {name: to_json(each) for name, each in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return None  # JSON has neither NaN nor infinity.
     if isinstance(value, datetime):
         return value.isoformat(timespec="milliseconds").replace("+00:00", "Z")
     if is_dataclass(value):

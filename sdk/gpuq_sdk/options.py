@@ -111,6 +111,11 @@ class Options(TypedDict, total=False):
         "With --resume-from, start from the checkpoint of this number.",
         feature="checkpoint-numbers")]
 
+    metrics: Annotated[Mapping[str, str], Option(
+        "--metric NAME=REGEX", values.PATTERNS, "spec.metrics",
+        "The first group of each match in the log is a value of the metric NAME.",
+        feature="metrics")]
+
     gpus: Annotated[int, Option(
         "--gpus N", values.COUNT, "spec.gpus",
         "GPUs, on each of the job's nodes.")]

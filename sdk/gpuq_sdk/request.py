@@ -44,7 +44,7 @@ def rerun(job_id: int, changes: SubmitJobRequest, options: Mapping[str, Any]) ->
     fields = {
         o.spec_field
         for o in given
-        if o.type not in (*values.LOCAL, values.VARIABLES, values.SECRETS)
+        if o.type not in (*values.LOCAL, values.VARIABLES, values.SECRETS, values.PATTERNS)
     }
     cleared = fields - {""} - {field.name for field, _ in changes.spec.ListFields()}
     return RerunJobRequest(job_id=job_id, changes=changes, cleared=sorted(cleared))

@@ -59,6 +59,11 @@ def format_size(size: float) -> str:
     return f"{round(size, 1):g} TiB"
 
 
+def format_number(value: float) -> str:
+    """A metric's value, to five digits. Whole numbers are written out."""
+    return f"{value:.0f}" if value.is_integer() and abs(value) < 1e12 else f"{value:.5g}"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 

@@ -17,6 +17,7 @@ from typing import Any
 
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
 from gpuq_sdk.images import parse_image
+from gpuq_sdk.patterns import compile_pattern
 from gpuq_sdk.selection import id_list, utf8
 from gpuq_sdk.units import parse_duration, parse_size
 
@@ -171,6 +172,13 @@ def _secrets(value: Any) -> dict[str, str]:
     return {utf8(name): secret for name, secret in value.items()}
 
 
+def _patterns(value: Any) -> dict[str, str]:
+    found = _variables(value)
+    for name, pattern in found.items():
+        compile_pattern(name, pattern)
+    return found
+
+
 def _params(value: Any) -> dict[str, list[str]]:
     grid, jobs = {}, 1
     for name, given in _mapping(value).items():
@@ -200,6 +208,9 @@ NAMES = ValueType(_each(utf8), list[str], "a list of texts", Shape.LIST)
 SAVED_PATHS = ValueType(_each(parse_saved_path), list[str], "a list of texts", Shape.LIST)
 JOBS = ValueType(id_list, int | str | list[int | str], 'job ids, like [7, "12-19"]', Shape.LIST)
 VARIABLES = ValueType(_variables, dict[str, str], "an object of texts", Shape.MAP)
+PATTERNS = ValueType(
+    _patterns, dict[str, str], 'an object like {"loss": "loss ([0-9.]+)"}', Shape.MAP
+)
 SECRETS = ValueType(_secrets, dict[str, str], "an object of texts", Shape.LIST)
 PARAMS = ValueType(
     _params,

@@ -355,10 +355,18 @@ class Rig(Processes):
         )
         return gpus
 
-    def add_simulated(self, count):
-        """Eight to a node, in one process. They run nothing, and never end a job."""
-        command = [sys.executable, Path(__file__).with_name("simulated.py"), str(count)]
-        self.start(Part("simulated", list(map(str, command)), {"GPUQ_JOIN": self.worker_join}))
+    def add_simulated(self, count, per_node=8, prefix="node"):
+        """They are all in one process. They run nothing, and never end a job."""
+        command = [
+            sys.executable,
+            Path(__file__).with_name("simulated.py"),
+            count,
+            per_node,
+            prefix,
+        ]
+        self.start(
+            Part(f"simulated-{prefix}", list(map(str, command)), {"GPUQ_JOIN": self.worker_join})
+        )
 
     def add_workers(self, *names, **options):
         for name in names:

@@ -15,17 +15,18 @@ from gpuq_worker.agent.stream import Stream
 class SimulatedWorker:
     """It says that it runs whatever it is given."""
 
-    def __init__(self, join: Join, index: int) -> None:
-        self._index, self._cluster, self._sequence, self._held = index, "", 0, []
+    def __init__(self, join: Join, index: int, per_node: int = 8, prefix: str = "node") -> None:
+        self._node, self._gpu = f"{prefix}{index // per_node}", index % per_node
+        self._cluster, self._sequence, self._held = "", 0, []
         self.stream = Stream(join, Route(list(join.addresses)), self)
 
     def hello(self) -> wire.Hello:
-        node, gpu = f"node{self._index // 8}", self._index % 8
+        node, gpu = self._node, self._gpu
         card = {"index": gpu, "model": "simulated", "memory_bytes": 80 * GIB}
         return wire.Hello(
             protocol=WORKER_PROTOCOLS[0],
             cluster_id=self._cluster,
-            process_id=str(self._index),
+            process_id=f"{node}-{gpu}",
             node_id=node,
             info={"name": f"{node}-gpu{gpu}", "node": node, "gpu": card},
             report=self.report(),
@@ -50,13 +51,13 @@ class SimulatedWorker:
         pass
 
 
-async def simulate(count: int) -> None:
+async def simulate(count: int, per_node: int, prefix: str) -> None:
     join = joins.find()
     async with asyncio.TaskGroup() as group:
         for index in range(count):
-            group.create_task(SimulatedWorker(join, index).stream.run())
+            group.create_task(SimulatedWorker(join, index, per_node, prefix).stream.run())
             await asyncio.sleep(0.01)
 
 
 if __name__ == "__main__":
-    asyncio.run(simulate(int(sys.argv[1])))
+    asyncio.run(simulate(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]))

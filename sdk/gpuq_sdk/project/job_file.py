@@ -125,7 +125,7 @@ def _map(kind: values.ValueType, node: "Node", file: Path) -> dict[str, Any]:
         given: Any = _texts(value, file) if kind is values.PARAMS else _text(value, file)
         try:
             if kind is not values.INPUTS:
-                kind.parse({_variable_name(name): given})
+                kind.parse({name if kind is values.PATTERNS else _variable_name(name): given})
             elif not str(given).startswith("job:"):
                 given = _beside(file, str(given))
         except GpuqError as error:

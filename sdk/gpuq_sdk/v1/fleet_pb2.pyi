@@ -273,6 +273,7 @@ class Worker(google.protobuf.message.Message):
     PINNED_JOBS_FIELD_NUMBER: builtins.int
     NODE_PINNED_JOBS_FIELD_NUMBER: builtins.int
     UPGRADE_FIELD_NUMBER: builtins.int
+    HAS_LEFT_FIELD_NUMBER: builtins.int
     state: global___WorkerState.ValueType
     """What it can do right now."""
     message: builtins.str
@@ -283,6 +284,8 @@ class Worker(google.protobuf.message.Message):
     """Queued jobs that are pinned to it."""
     node_pinned_jobs: builtins.int
     """Queued jobs that are pinned to its node."""
+    has_left: builtins.bool
+    """It is LOST because it shut down in good order, and not because it fell silent."""
     @property
     def info(self) -> global___WorkerInfo:
         """As it joined, but with the rosters applied to its classes."""
@@ -311,9 +314,10 @@ class Worker(google.protobuf.message.Message):
         pinned_jobs: builtins.int = ...,
         node_pinned_jobs: builtins.int = ...,
         upgrade: global___Upgrade | None = ...,
+        has_left: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["heartbeat_at", b"heartbeat_at", "info", b"info", "readings", b"readings", "upgrade", b"upgrade"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["heartbeat_at", b"heartbeat_at", "info", b"info", "job_id", b"job_id", "message", b"message", "node_pinned_jobs", b"node_pinned_jobs", "pinned_jobs", b"pinned_jobs", "readings", b"readings", "state", b"state", "upgrade", b"upgrade"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["has_left", b"has_left", "heartbeat_at", b"heartbeat_at", "info", b"info", "job_id", b"job_id", "message", b"message", "node_pinned_jobs", b"node_pinned_jobs", "pinned_jobs", b"pinned_jobs", "readings", b"readings", "state", b"state", "upgrade", b"upgrade"]) -> None: ...
 
 global___Worker = Worker
 
@@ -355,6 +359,9 @@ class Node(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     POOL_FIELD_NUMBER: builtins.int
     COST_FIELD_NUMBER: builtins.int
+    RENTED_AT_FIELD_NUMBER: builtins.int
+    JOINED_AT_FIELD_NUMBER: builtins.int
+    RENTED_GPUS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name."""
     message: builtins.str
@@ -363,6 +370,8 @@ class Node(google.protobuf.message.Message):
     """The pool that rented it, if any."""
     cost: builtins.float
     """What that rental has cost, in dollars."""
+    rented_gpus: builtins.int
+    """How many GPUs were rented, or 1 if it had none."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerInfo]:
         """Its workers, as they last joined."""
@@ -370,6 +379,14 @@ class Node(google.protobuf.message.Message):
     @property
     def departed_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it was last part of the cluster; absent while it still is."""
+
+    @property
+    def rented_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it was rented. Only a departed node has this and the next two."""
+
+    @property
+    def joined_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When its first worker joined, if one did."""
 
     def __init__(
         self,
@@ -380,9 +397,12 @@ class Node(google.protobuf.message.Message):
         message: builtins.str = ...,
         pool: builtins.str = ...,
         cost: builtins.float = ...,
+        rented_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        joined_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        rented_gpus: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["departed_at", b"departed_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cost", b"cost", "departed_at", b"departed_at", "message", b"message", "name", b"name", "pool", b"pool", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["departed_at", b"departed_at", "joined_at", b"joined_at", "rented_at", b"rented_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cost", b"cost", "departed_at", b"departed_at", "joined_at", b"joined_at", "message", b"message", "name", b"name", "pool", b"pool", "rented_at", b"rented_at", "rented_gpus", b"rented_gpus", "workers", b"workers"]) -> None: ...
 
 global___Node = Node
 

@@ -169,6 +169,7 @@ class RunningAttempt(google.protobuf.message.Message):
     KEEPS_FOUND_MODELS_FIELD_NUMBER: builtins.int
     READ_CHECKPOINT_FIELD_NUMBER: builtins.int
     VARIABLES_FIELD_NUMBER: builtins.int
+    STARTED_AT_FIELD_NUMBER: builtins.int
     program: builtins.str
     """The program that its command starts."""
     limited_since: builtins.float
@@ -179,6 +180,8 @@ class RunningAttempt(google.protobuf.message.Message):
     """The attempt keeps the model files that gpuq finds by itself."""
     read_checkpoint: builtins.bool
     """As in Ending."""
+    started_at: builtins.float
+    """When its command started, by the wall clock."""
     @property
     def assignment(self) -> gpuq_sdk.v1.worker_service_pb2.Assignment:
         """Its last assignment, with its launch."""
@@ -232,9 +235,10 @@ class RunningAttempt(google.protobuf.message.Message):
         keeps_found_models: builtins.bool = ...,
         read_checkpoint: builtins.bool = ...,
         variables: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
+        started_at: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["assignment", b"assignment", "parent", b"parent", "parent_manifest", b"parent_manifest", "report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "baseline", b"baseline", "cache_locks", b"cache_locks", "captured", b"captured", "folder", b"folder", "keeps_found_models", b"keeps_found_models", "limited_since", b"limited_since", "parent", b"parent", "parent_manifest", b"parent_manifest", "program", b"program", "read_checkpoint", b"read_checkpoint", "report", b"report", "start", b"start", "variables", b"variables"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "baseline", b"baseline", "cache_locks", b"cache_locks", "captured", b"captured", "folder", b"folder", "keeps_found_models", b"keeps_found_models", "limited_since", b"limited_since", "parent", b"parent", "parent_manifest", b"parent_manifest", "program", b"program", "read_checkpoint", b"read_checkpoint", "report", b"report", "start", b"start", "started_at", b"started_at", "variables", b"variables"]) -> None: ...
 
 global___RunningAttempt = RunningAttempt
 

@@ -262,6 +262,22 @@ class JobSpec(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class MetricsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
     SCRIPT_FIELD_NUMBER: builtins.int
@@ -302,6 +318,7 @@ class JobSpec(google.protobuf.message.Message):
     IMAGE_FIELD_NUMBER: builtins.int
     KEEP_FAILED_SECONDS_FIELD_NUMBER: builtins.int
     NODES_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Shown in lists, at most 128 characters. Default: the script's or the program's name."""
     workdir: builtins.bool
@@ -412,6 +429,12 @@ class JobSpec(google.protobuf.message.Message):
     def extras(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Extras or dependency groups to install, from a pyproject.toml or a uv.lock."""
 
+    @property
+    def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """RE2 patterns by the name of a metric. Each match in the log is a point. Its value is the first
+        group that is not named `step`. At most 16.
+        """
+
     def __init__(
         self,
         *,
@@ -455,9 +478,10 @@ class JobSpec(google.protobuf.message.Message):
         image: builtins.str = ...,
         keep_failed_seconds: builtins.float | None = ...,
         nodes: builtins.int = ...,
+        metrics: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "grace_seconds", b"grace_seconds", "keep_failed_seconds", b"keep_failed_seconds", "script", b"script"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "extras", b"extras", "git_commit", b"git_commit", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "keep_failed_seconds", b"keep_failed_seconds", "lost_after_seconds", b"lost_after_seconds", "name", b"name", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "nodes", b"nodes", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "silence_limit_seconds", b"silence_limit_seconds", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "extras", b"extras", "git_commit", b"git_commit", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "keep_failed_seconds", b"keep_failed_seconds", "lost_after_seconds", b"lost_after_seconds", "metrics", b"metrics", "name", b"name", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "nodes", b"nodes", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "silence_limit_seconds", b"silence_limit_seconds", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds"]) -> typing.Literal["checkpoint_every_seconds"] | None: ...
     @typing.overload
@@ -573,6 +597,12 @@ class Attempt(google.protobuf.message.Message):
     ENTERED_BY_FIELD_NUMBER: builtins.int
     PEERS_FIELD_NUMBER: builtins.int
     FIRST_RANK_FIELD_NUMBER: builtins.int
+    LOST_SECONDS_FIELD_NUMBER: builtins.int
+    UNSAVED_SINCE_FIELD_NUMBER: builtins.int
+    PROGRAM_STARTED_AT_FIELD_NUMBER: builtins.int
+    RESUMED_FROM_FIELD_NUMBER: builtins.int
+    SAVES_FIELD_NUMBER: builtins.int
+    SHARES_FIELD_NUMBER: builtins.int
     number: builtins.int
     """From 1. It is also the generation that fences the worker's writes."""
     worker: builtins.str
@@ -589,6 +619,10 @@ class Attempt(google.protobuf.message.Message):
     """Writes that were refused because they came after it was closed."""
     first_rank: builtins.int
     """Of an attempt on several nodes that did not complete: the rank that went first, if one did."""
+    lost_seconds: builtins.float
+    """The time from `unsaved_since` to its end, and the time that the next attempt took to prepare.
+    The wait for a free GPU between the two is not part of it.
+    """
     @property
     def partners(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The workers whose GPUs it also uses."""
@@ -613,6 +647,26 @@ class Attempt(google.protobuf.message.Message):
     def peers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]:
         """Its members of rank 1 and up, if it runs on several nodes."""
 
+    @property
+    def unsaved_since(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Its work from then on was not kept. Present only if it was lost, or requeued by gpuq."""
+
+    @property
+    def program_started_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When the job's own command started, if that is known."""
+
+    @property
+    def resumed_from(self) -> global___SavePoint:
+        """What it went on from. Absent if it started over, or from another job's checkpoint."""
+
+    @property
+    def saves(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """When its checkpoints were saved, in seconds from `started_at`. Of many, only some are listed."""
+
+    @property
+    def shares(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Share]:
+        """What it held, by rank. Empty if it was rejected, or assigned by the first release."""
+
     def __init__(
         self,
         *,
@@ -630,15 +684,75 @@ class Attempt(google.protobuf.message.Message):
         entered_by: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         peers: collections.abc.Iterable[global___Member] | None = ...,
         first_rank: builtins.int | None = ...,
+        lost_seconds: builtins.float = ...,
+        unsaved_since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        program_started_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        resumed_from: global___SavePoint | None = ...,
+        saves: collections.abc.Iterable[builtins.float] | None = ...,
+        shares: collections.abc.Iterable[global___Share] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_first_rank", b"_first_rank", "exit_code", b"exit_code", "finished_at", b"finished_at", "first_rank", b"first_rank", "last_output_at", b"last_output_at", "started_at", b"started_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_first_rank", b"_first_rank", "entered_by", b"entered_by", "exit_code", b"exit_code", "finished_at", b"finished_at", "first_rank", b"first_rank", "last_output_at", b"last_output_at", "message", b"message", "number", b"number", "outcome", b"outcome", "partners", b"partners", "peers", b"peers", "refused_writes", b"refused_writes", "signal", b"signal", "started_at", b"started_at", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_first_rank", b"_first_rank", "exit_code", b"exit_code", "finished_at", b"finished_at", "first_rank", b"first_rank", "last_output_at", b"last_output_at", "program_started_at", b"program_started_at", "resumed_from", b"resumed_from", "started_at", b"started_at", "unsaved_since", b"unsaved_since"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_first_rank", b"_first_rank", "entered_by", b"entered_by", "exit_code", b"exit_code", "finished_at", b"finished_at", "first_rank", b"first_rank", "last_output_at", b"last_output_at", "lost_seconds", b"lost_seconds", "message", b"message", "number", b"number", "outcome", b"outcome", "partners", b"partners", "peers", b"peers", "program_started_at", b"program_started_at", "refused_writes", b"refused_writes", "resumed_from", b"resumed_from", "saves", b"saves", "shares", b"shares", "signal", b"signal", "started_at", b"started_at", "unsaved_since", b"unsaved_since", "worker", b"worker"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_first_rank", b"_first_rank"]) -> typing.Literal["first_rank"] | None: ...
 
 global___Attempt = Attempt
+
+@typing.final
+class SavePoint(google.protobuf.message.Message):
+    """The moment at which a job wrote a save."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    RUN_SECONDS_FIELD_NUMBER: builtins.int
+    attempt: builtins.int
+    """The attempt that wrote it."""
+    run_seconds: builtins.float
+    """As in Snapshot."""
+    def __init__(
+        self,
+        *,
+        attempt: builtins.int = ...,
+        run_seconds: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_run_seconds", b"_run_seconds", "run_seconds", b"run_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_run_seconds", b"_run_seconds", "attempt", b"attempt", "run_seconds", b"run_seconds"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_run_seconds", b"_run_seconds"]) -> typing.Literal["run_seconds"] | None: ...
+
+global___SavePoint = SavePoint
+
+@typing.final
+class Share(google.protobuf.message.Message):
+    """The GPUs that an attempt held on one node. A worker without a GPU counts as one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
+    PRICE_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    """The node."""
+    gpus: builtins.int
+    """How many."""
+    price: builtins.float
+    """Dollars for an hour of all of them."""
+    seconds: builtins.float
+    """How long it held them, which does not include the upload of its result. 0 while it is open."""
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        gpus: builtins.int = ...,
+        price: builtins.float = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gpus", b"gpus", "node", b"node", "price", b"price", "seconds", b"seconds"]) -> None: ...
+
+global___Share = Share
 
 @typing.final
 class Snapshot(google.protobuf.message.Message):
@@ -659,6 +773,7 @@ class Snapshot(google.protobuf.message.Message):
     NUMBER_FIELD_NUMBER: builtins.int
     UNREAD_FIELD_NUMBER: builtins.int
     OUTSIDE_OUTPUT_FIELD_NUMBER: builtins.int
+    RUN_SECONDS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The id of the upload that made it."""
     manifest_hash: builtins.bytes
@@ -683,6 +798,8 @@ class Snapshot(google.protobuf.message.Message):
     """An attempt started from this checkpoint and never read it, so it stays until the job is removed."""
     outside_output: builtins.bool
     """Some of it belongs outside output/, so only a worker with saved paths can restore it."""
+    run_seconds: builtins.float
+    """How long its attempt's command had run when it wrote the newest save in it; 0 if it wrote none."""
     @property
     def created_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it was committed."""
@@ -703,9 +820,11 @@ class Snapshot(google.protobuf.message.Message):
         number: builtins.int = ...,
         unread: builtins.bool = ...,
         outside_output: builtins.bool = ...,
+        run_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["created_at", b"created_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "bytes", b"bytes", "created_at", b"created_at", "damaged", b"damaged", "digest", b"digest", "files", b"files", "id", b"id", "manifest_hash", b"manifest_hash", "number", b"number", "open_files", b"open_files", "outside_output", b"outside_output", "unread", b"unread", "uploaded_bytes", b"uploaded_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_run_seconds", b"_run_seconds", "created_at", b"created_at", "run_seconds", b"run_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_run_seconds", b"_run_seconds", "attempt", b"attempt", "bytes", b"bytes", "created_at", b"created_at", "damaged", b"damaged", "digest", b"digest", "files", b"files", "id", b"id", "manifest_hash", b"manifest_hash", "number", b"number", "open_files", b"open_files", "outside_output", b"outside_output", "run_seconds", b"run_seconds", "unread", b"unread", "uploaded_bytes", b"uploaded_bytes"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_run_seconds", b"_run_seconds"]) -> typing.Literal["run_seconds"] | None: ...
 
 global___Snapshot = Snapshot
 
@@ -731,6 +850,22 @@ class Job(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class MetricsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
@@ -747,6 +882,7 @@ class Job(google.protobuf.message.Message):
     SPEC_FIELD_NUMBER: builtins.int
     WORKDIR_FIELD_NUMBER: builtins.int
     KEPT_UNTIL_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """A small integer, never reused."""
     name: builtins.str
@@ -799,6 +935,10 @@ class Job(google.protobuf.message.Message):
     def kept_until(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Until when a failed job's folder can be entered on its node. Filled by GetJob and WatchJob."""
 
+    @property
+    def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """The last value of each of its metrics."""
+
     def __init__(
         self,
         *,
@@ -818,8 +958,9 @@ class Job(google.protobuf.message.Message):
         spec: global___JobSpec | None = ...,
         workdir: global___Snapshot | None = ...,
         kept_until: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["finished_at", b"finished_at", "kept_until", b"kept_until", "result", b"result", "spec", b"spec", "submitted_at", b"submitted_at", "workdir", b"workdir"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "finished_at", b"finished_at", "id", b"id", "kept_until", b"kept_until", "message", b"message", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "result", b"result", "spec", b"spec", "state", b"state", "submitted_at", b"submitted_at", "user", b"user", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "finished_at", b"finished_at", "id", b"id", "kept_until", b"kept_until", "message", b"message", "metrics", b"metrics", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "result", b"result", "spec", b"spec", "state", b"state", "submitted_at", b"submitted_at", "user", b"user", "workdir", b"workdir"]) -> None: ...
 
 global___Job = Job

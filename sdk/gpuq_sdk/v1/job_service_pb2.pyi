@@ -7,11 +7,47 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import gpuq_sdk.v1.job_pb2
+import gpuq_sdk.v1.series_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _Grouping:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _GroupingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Grouping.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    GROUPING_UNSPECIFIED: _Grouping.ValueType  # 0
+    """The same as GROUPING_USER."""
+    GROUPING_USER: _Grouping.ValueType  # 1
+    """A user."""
+    GROUPING_NODE: _Grouping.ValueType  # 2
+    """A node."""
+    GROUPING_JOB: _Grouping.ValueType  # 3
+    """A job."""
+
+class Grouping(_Grouping, metaclass=_GroupingEnumTypeWrapper):
+    """What each row of usage stands for."""
+
+GROUPING_UNSPECIFIED: Grouping.ValueType  # 0
+"""The same as GROUPING_USER."""
+GROUPING_USER: Grouping.ValueType  # 1
+"""A user."""
+GROUPING_NODE: Grouping.ValueType  # 2
+"""A node."""
+GROUPING_JOB: Grouping.ValueType  # 3
+"""A job."""
+global___Grouping = Grouping
 
 @typing.final
 class IdRange(google.protobuf.message.Message):
@@ -47,6 +83,7 @@ class Selector(google.protobuf.message.Message):
     USER_FIELD_NUMBER: builtins.int
     TARGET_FIELD_NUMBER: builtins.int
     ALL_USERS_FIELD_NUMBER: builtins.int
+    SEARCH_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A shell-style pattern for the name."""
     user: builtins.str
@@ -55,6 +92,8 @@ class Selector(google.protobuf.message.Message):
     """A worker or node that the job is pinned to, runs on, or ended on."""
     all_users: builtins.bool
     """Without ids or a user, a call that changes jobs takes only the caller's, unless this is set."""
+    search: builtins.str
+    """Words that must all match, in any case: part of the name, a pattern for it, or PARAM=VALUE."""
     @property
     def ids(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___IdRange]:
         """Any of these ids."""
@@ -72,8 +111,9 @@ class Selector(google.protobuf.message.Message):
         user: builtins.str = ...,
         target: builtins.str = ...,
         all_users: builtins.bool = ...,
+        search: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["all_users", b"all_users", "ids", b"ids", "name", b"name", "states", b"states", "target", b"target", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all_users", b"all_users", "ids", b"ids", "name", b"name", "search", b"search", "states", b"states", "target", b"target", "user", b"user"]) -> None: ...
 
 global___Selector = Selector
 
@@ -205,8 +245,8 @@ class RerunJobRequest(google.protobuf.message.Message):
     """The job. The new one belongs to the same user."""
     @property
     def changes(self) -> global___SubmitJobRequest:
-        """What is set here replaces the job's own value, but env, secrets, inputs and params are merged
-        by name, and spec.command is added to the job's.
+        """What is set here replaces the job's own value, but env, secrets, inputs, metrics and params are
+        merged by name, and spec.command is added to the job's.
         """
 
     @property
@@ -767,8 +807,8 @@ class ReadLogRequest(google.protobuf.message.Message):
     follow: builtins.bool
     """Wait for more until the job, or the single attempt, ends."""
     tail_lines: builtins.int
-    """Start this many lines before the present end instead. Of a line that was redrawn with
-    carriage returns, only the last drawing is sent.
+    """Start this many lines before the present end instead. Those are sent as a terminal would show
+    them, without colours and without the drawings that were overwritten.
     """
     rank: builtins.int
     """Whose log, of a job on several nodes."""
@@ -800,12 +840,15 @@ class ReadLogResponse(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     BEGAN_FIELD_NUMBER: builtins.int
     ENDED_FIELD_NUMBER: builtins.int
+    IS_CUT_FIELD_NUMBER: builtins.int
     attempt: builtins.int
     """The attempt's number."""
     next_offset: builtins.int
     """Where to read on from after this message."""
     data: builtins.bytes
     """The job's stdout and stderr, as written."""
+    is_cut: builtins.bool
+    """With `began`: tail_lines has left out some of what the job printed before."""
     @property
     def began(self) -> gpuq_sdk.v1.job_pb2.Attempt:
         """Sent before the attempt's bytes."""
@@ -822,9 +865,10 @@ class ReadLogResponse(google.protobuf.message.Message):
         data: builtins.bytes = ...,
         began: gpuq_sdk.v1.job_pb2.Attempt | None = ...,
         ended: gpuq_sdk.v1.job_pb2.Attempt | None = ...,
+        is_cut: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["began", b"began", "data", b"data", "ended", b"ended", "part", b"part"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "began", b"began", "data", b"data", "ended", b"ended", "next_offset", b"next_offset", "part", b"part"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "began", b"began", "data", b"data", "ended", b"ended", "is_cut", b"is_cut", "next_offset", b"next_offset", "part", b"part"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["data", "began", "ended"] | None: ...
 
 global___ReadLogResponse = ReadLogResponse
@@ -973,3 +1017,158 @@ class OpenTunnelResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
 
 global___OpenTunnelResponse = OpenTunnelResponse
+
+@typing.final
+class GetSeriesRequest(google.protobuf.message.Message):
+    """Names a job's metrics."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """The job."""
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Only these metrics; empty for all."""
+
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "names", b"names"]) -> None: ...
+
+global___GetSeriesRequest = GetSeriesRequest
+
+@typing.final
+class GetSeriesResponse(google.protobuf.message.Message):
+    """A job's metrics."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SERIES_FIELD_NUMBER: builtins.int
+    @property
+    def series(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.series_pb2.Series]:
+        """By name, each with at most 1000 points."""
+
+    def __init__(
+        self,
+        *,
+        series: collections.abc.Iterable[gpuq_sdk.v1.series_pb2.Series] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["series", b"series"]) -> None: ...
+
+global___GetSeriesResponse = GetSeriesResponse
+
+@typing.final
+class GetUsageRequest(google.protobuf.message.Message):
+    """Asks for usage."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SELECTOR_FIELD_NUMBER: builtins.int
+    SINCE_SECONDS_FIELD_NUMBER: builtins.int
+    BY_FIELD_NUMBER: builtins.int
+    since_seconds: builtins.float
+    """Count only this many seconds before now; 0 for all time."""
+    by: global___Grouping.ValueType
+    """What a row stands for."""
+    @property
+    def selector(self) -> global___Selector:
+        """Empty for all jobs. Only then are there rows for the time that pools paid for and no job used."""
+
+    def __init__(
+        self,
+        *,
+        selector: global___Selector | None = ...,
+        since_seconds: builtins.float = ...,
+        by: global___Grouping.ValueType = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["selector", b"selector"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["by", b"by", "selector", b"selector", "since_seconds", b"since_seconds"]) -> None: ...
+
+global___GetUsageRequest = GetUsageRequest
+
+@typing.final
+class UsageRow(google.protobuf.message.Message):
+    """What some attempts have used. Each GPU's seconds count, and money is in dollars."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    USER_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    JOB_ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    UNUSED_FIELD_NUMBER: builtins.int
+    GPU_SECONDS_FIELD_NUMBER: builtins.int
+    LOST_SECONDS_FIELD_NUMBER: builtins.int
+    COST_FIELD_NUMBER: builtins.int
+    LOST_COST_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
+    WAITING_SECONDS_FIELD_NUMBER: builtins.int
+    user: builtins.str
+    """Set in a row for a user or a job."""
+    node: builtins.str
+    """Set in a row for a node."""
+    job_id: builtins.int
+    """Set in a row for a job."""
+    name: builtins.str
+    """That job's name."""
+    pool: builtins.str
+    """Set in a row for time that a pool paid for and no job used."""
+    unused: builtins.str
+    """In such a row, "start-up" or "idle"."""
+    gpu_seconds: builtins.float
+    """How long GPUs were held."""
+    lost_seconds: builtins.float
+    """The part of that which was lost, as in Attempt."""
+    cost: builtins.float
+    """What gpu_seconds cost."""
+    lost_cost: builtins.float
+    """What lost_seconds cost."""
+    restarts: builtins.int
+    """How many attempts were lost or requeued."""
+    waiting_seconds: builtins.float
+    """How long their jobs then waited for a GPU. This counts once, however many GPUs a job has."""
+    def __init__(
+        self,
+        *,
+        user: builtins.str = ...,
+        node: builtins.str = ...,
+        job_id: builtins.int = ...,
+        name: builtins.str = ...,
+        pool: builtins.str = ...,
+        unused: builtins.str = ...,
+        gpu_seconds: builtins.float = ...,
+        lost_seconds: builtins.float = ...,
+        cost: builtins.float = ...,
+        lost_cost: builtins.float = ...,
+        restarts: builtins.int = ...,
+        waiting_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cost", b"cost", "gpu_seconds", b"gpu_seconds", "job_id", b"job_id", "lost_cost", b"lost_cost", "lost_seconds", b"lost_seconds", "name", b"name", "node", b"node", "pool", b"pool", "restarts", b"restarts", "unused", b"unused", "user", b"user", "waiting_seconds", b"waiting_seconds"]) -> None: ...
+
+global___UsageRow = UsageRow
+
+@typing.final
+class GetUsageResponse(google.protobuf.message.Message):
+    """Usage."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UsageRow]:
+        """Jobs by id, users and nodes by name, and then the pools."""
+
+    def __init__(
+        self,
+        *,
+        rows: collections.abc.Iterable[global___UsageRow] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rows", b"rows"]) -> None: ...
+
+global___GetUsageResponse = GetUsageResponse

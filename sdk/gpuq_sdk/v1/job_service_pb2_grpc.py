@@ -116,6 +116,16 @@ class JobServiceStub(object):
                 request_serializer=gpuq_dot_v1_dot_job__service__pb2.OpenTunnelRequest.SerializeToString,
                 response_deserializer=gpuq_dot_v1_dot_job__service__pb2.OpenTunnelResponse.FromString,
                 _registered_method=True)
+        self.GetSeries = channel.unary_unary(
+                '/gpuq.v1.JobService/GetSeries',
+                request_serializer=gpuq_dot_v1_dot_job__service__pb2.GetSeriesRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_job__service__pb2.GetSeriesResponse.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/gpuq.v1.JobService/GetUsage',
+                request_serializer=gpuq_dot_v1_dot_job__service__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_job__service__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
 
 
 class JobServiceServicer(object):
@@ -236,6 +246,20 @@ class JobServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetSeries(self, request, context):
+        """Returns a job's metrics across its attempts. Steps that were done again appear once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """Adds up GPU time, lost time and cost. Removed jobs count too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_JobServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -318,6 +342,16 @@ def add_JobServiceServicer_to_server(servicer, server):
                     servicer.OpenTunnel,
                     request_deserializer=gpuq_dot_v1_dot_job__service__pb2.OpenTunnelRequest.FromString,
                     response_serializer=gpuq_dot_v1_dot_job__service__pb2.OpenTunnelResponse.SerializeToString,
+            ),
+            'GetSeries': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSeries,
+                    request_deserializer=gpuq_dot_v1_dot_job__service__pb2.GetSeriesRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_job__service__pb2.GetSeriesResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=gpuq_dot_v1_dot_job__service__pb2.GetUsageRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_job__service__pb2.GetUsageResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -754,6 +788,60 @@ class JobService(object):
             '/gpuq.v1.JobService/OpenTunnel',
             gpuq_dot_v1_dot_job__service__pb2.OpenTunnelRequest.SerializeToString,
             gpuq_dot_v1_dot_job__service__pb2.OpenTunnelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSeries(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.JobService/GetSeries',
+            gpuq_dot_v1_dot_job__service__pb2.GetSeriesRequest.SerializeToString,
+            gpuq_dot_v1_dot_job__service__pb2.GetSeriesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.JobService/GetUsage',
+            gpuq_dot_v1_dot_job__service__pb2.GetUsageRequest.SerializeToString,
+            gpuq_dot_v1_dot_job__service__pb2.GetUsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -121,6 +121,18 @@ class JobServiceStub:
     asks for no credentials. For the job's user or an admin. The call ends when the attempt does.
     """
 
+    GetSeries: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.GetSeriesRequest,
+        gpuq_sdk.v1.job_service_pb2.GetSeriesResponse,
+    ]
+    """Returns a job's metrics across its attempts. Steps that were done again appear once."""
+
+    GetUsage: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.GetUsageRequest,
+        gpuq_sdk.v1.job_service_pb2.GetUsageResponse,
+    ]
+    """Adds up GPU time, lost time and cost. Removed jobs count too."""
+
 class JobServiceAsyncStub:
     """Submits jobs and follows them. Every call needs the metadata `authorization: Bearer TOKEN`.
     Retry only UNAVAILABLE; a standby names the leader in the trailing metadata `gpuq-leader`.
@@ -223,6 +235,18 @@ class JobServiceAsyncStub:
     """Connects to an SSH server inside a running job, or in a failed job's kept folder. That server
     asks for no credentials. For the job's user or an admin. The call ends when the attempt does.
     """
+
+    GetSeries: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.GetSeriesRequest,
+        gpuq_sdk.v1.job_service_pb2.GetSeriesResponse,
+    ]
+    """Returns a job's metrics across its attempts. Steps that were done again appear once."""
+
+    GetUsage: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.GetUsageRequest,
+        gpuq_sdk.v1.job_service_pb2.GetUsageResponse,
+    ]
+    """Adds up GPU time, lost time and cost. Removed jobs count too."""
 
 class JobServiceServicer(metaclass=abc.ABCMeta):
     """Submits jobs and follows them. Every call needs the metadata `authorization: Bearer TOKEN`.
@@ -358,5 +382,21 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         """Connects to an SSH server inside a running job, or in a failed job's kept folder. That server
         asks for no credentials. For the job's user or an admin. The call ends when the attempt does.
         """
+
+    @abc.abstractmethod
+    def GetSeries(
+        self,
+        request: gpuq_sdk.v1.job_service_pb2.GetSeriesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.job_service_pb2.GetSeriesResponse, collections.abc.Awaitable[gpuq_sdk.v1.job_service_pb2.GetSeriesResponse]]:
+        """Returns a job's metrics across its attempts. Steps that were done again appear once."""
+
+    @abc.abstractmethod
+    def GetUsage(
+        self,
+        request: gpuq_sdk.v1.job_service_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.job_service_pb2.GetUsageResponse, collections.abc.Awaitable[gpuq_sdk.v1.job_service_pb2.GetUsageResponse]]:
+        """Adds up GPU time, lost time and cost. Removed jobs count too."""
 
 def add_JobServiceServicer_to_server(servicer: JobServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

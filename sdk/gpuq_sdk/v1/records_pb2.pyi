@@ -220,7 +220,7 @@ global___UploadRecord = UploadRecord
 
 @typing.final
 class JobRecord(google.protobuf.message.Message):
-    """A job."""
+    """A job. After its removal, the ledger keeps one with only the fields that usage needs."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -237,6 +237,22 @@ class JobRecord(google.protobuf.message.Message):
             *,
             key: builtins.str = ...,
             value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class MetricsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
@@ -280,6 +296,8 @@ class JobRecord(google.protobuf.message.Message):
     KEEPS_NODE_FIELD_NUMBER: builtins.int
     MEMBERS_FIELD_NUMBER: builtins.int
     SAVING_RANKS_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
+    VOID_ATTEMPTS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id."""
     submission_id: builtins.int
@@ -338,6 +356,8 @@ class JobRecord(google.protobuf.message.Message):
     """Until when the worker of its last attempt may keep that attempt's folder, or 0."""
     keeps_node: builtins.bool
     """As KeptFolder.keeps_node."""
+    void_attempts: builtins.int
+    """The series of this many attempts are void, because the job was retried with --fresh."""
     @property
     def params(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """As in Job."""
@@ -380,7 +400,11 @@ class JobRecord(google.protobuf.message.Message):
 
     @property
     def saving_ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The ranks that wrote more than logs for the last checkpoint in which any did."""
+        """The ranks that have ever written more than logs for a checkpoint."""
+
+    @property
+    def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """As in Job. While an attempt runs, the leader has newer values in memory."""
 
     def __init__(
         self,
@@ -425,9 +449,11 @@ class JobRecord(google.protobuf.message.Message):
         keeps_node: builtins.bool = ...,
         members: collections.abc.Iterable[global___MemberRecord] | None = ...,
         saving_ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        void_attempts: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["result", b"result", "upload", b"upload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["area", b"area", "attempts", b"attempts", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "state", b"state", "stop", b"stop", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["area", b"area", "attempts", b"attempts", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "state", b"state", "stop", b"stop", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts"]) -> None: ...
 
 global___JobRecord = JobRecord
 
@@ -705,6 +731,7 @@ class TokenRecord(google.protobuf.message.Message):
     HASH_FIELD_NUMBER: builtins.int
     CONFIGURED_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    SIGNED_OUT_FIELD_NUMBER: builtins.int
     hash: builtins.bytes
     """SHA-256 of its secret."""
     configured: builtins.bool
@@ -715,6 +742,10 @@ class TokenRecord(google.protobuf.message.Message):
     def token(self) -> gpuq_sdk.v1.fleet_pb2.Token:
         """Its description."""
 
+    @property
+    def signed_out(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """The browsers that have signed out, each by the time at which its cookie expires, in order."""
+
     def __init__(
         self,
         *,
@@ -722,9 +753,10 @@ class TokenRecord(google.protobuf.message.Message):
         hash: builtins.bytes = ...,
         configured: builtins.bool = ...,
         request_id: builtins.str = ...,
+        signed_out: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["token", b"token"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["configured", b"configured", "hash", b"hash", "request_id", b"request_id", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["configured", b"configured", "hash", b"hash", "request_id", b"request_id", "signed_out", b"signed_out", "token", b"token"]) -> None: ...
 
 global___TokenRecord = TokenRecord
 

@@ -11,6 +11,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import gpuq_sdk.v1.fleet_pb2
 import gpuq_sdk.v1.job_pb2
+import gpuq_sdk.v1.series_pb2
 import sys
 import typing
 
@@ -304,6 +305,8 @@ class AttemptReport(google.protobuf.message.Message):
     SILENT_SECONDS_FIELD_NUMBER: builtins.int
     VERSIONS_FIELD_NUMBER: builtins.int
     MEMBER_FIELD_NUMBER: builtins.int
+    RUNNING_SECONDS_FIELD_NUMBER: builtins.int
+    RESUMED_FROM_FIELD_NUMBER: builtins.int
     phase: global___Phase.ValueType
     """How far it has come."""
     trouble: builtins.str
@@ -314,6 +317,8 @@ class AttemptReport(google.protobuf.message.Message):
     """How long ago it last printed; absent if it has not."""
     versions: builtins.str
     """As in Launch, if that had none and the environment has been built."""
+    running_seconds: builtins.float
+    """How long ago the job's own command started; absent if it has not."""
     @property
     def fence(self) -> global___Fence:
         """Which one."""
@@ -342,6 +347,10 @@ class AttemptReport(google.protobuf.message.Message):
     def member(self) -> global___MemberReport:
         """Set if the job has `nodes`."""
 
+    @property
+    def resumed_from(self) -> gpuq_sdk.v1.job_pb2.SavePoint:
+        """As in Attempt. It is withdrawn if the job turns out to have started over."""
+
     def __init__(
         self,
         *,
@@ -357,9 +366,14 @@ class AttemptReport(google.protobuf.message.Message):
         silent_seconds: builtins.float | None = ...,
         versions: builtins.str = ...,
         member: global___MemberReport | None = ...,
+        running_seconds: builtins.float | None = ...,
+        resumed_from: gpuq_sdk.v1.job_pb2.SavePoint | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_silent_seconds", b"_silent_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "silent_seconds", b"silent_seconds", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_silent_seconds", b"_silent_seconds", "damaged", b"damaged", "ending", b"ending", "fence", b"fence", "member", b"member", "note", b"note", "notes", b"notes", "phase", b"phase", "silent_seconds", b"silent_seconds", "start", b"start", "trouble", b"trouble", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "resumed_from", b"resumed_from", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "damaged", b"damaged", "ending", b"ending", "fence", b"fence", "member", b"member", "note", b"note", "notes", b"notes", "phase", b"phase", "resumed_from", b"resumed_from", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start", "trouble", b"trouble", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_running_seconds", b"_running_seconds"]) -> typing.Literal["running_seconds"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_silent_seconds", b"_silent_seconds"]) -> typing.Literal["silent_seconds"] | None: ...
 
 global___AttemptReport = AttemptReport
@@ -934,6 +948,89 @@ class AppendLogResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["next_offset", b"next_offset", "pause_seconds", b"pause_seconds"]) -> None: ...
 
 global___AppendLogResponse = AppendLogResponse
+
+@typing.final
+class PutMetricsRequest(google.protobuf.message.Message):
+    """An attempt's metrics so far."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LatestEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    FENCE_FIELD_NUMBER: builtins.int
+    LATEST_FIELD_NUMBER: builtins.int
+    POINTS_FIELD_NUMBER: builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    REPLACES_FIELD_NUMBER: builtins.int
+    IS_LAST_FIELD_NUMBER: builtins.int
+    sequence: builtins.int
+    """Of two calls with points, the one with the higher number holds."""
+    replaces: builtins.int
+    """The sequence of the points that were stored last, which can now be deleted; or 0."""
+    is_last: builtins.bool
+    """The job has ended, so `latest` is to be recorded now."""
+    @property
+    def fence(self) -> global___Fence:
+        """Whose."""
+
+    @property
+    def latest(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """The last value of each."""
+
+    @property
+    def points(self) -> gpuq_sdk.v1.series_pb2.AttemptSeries:
+        """All their points. It is sent less often than `latest`, and replaces what was sent before."""
+
+    def __init__(
+        self,
+        *,
+        fence: global___Fence | None = ...,
+        latest: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        points: gpuq_sdk.v1.series_pb2.AttemptSeries | None = ...,
+        sequence: builtins.int = ...,
+        replaces: builtins.int = ...,
+        is_last: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["fence", b"fence", "points", b"points"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fence", b"fence", "is_last", b"is_last", "latest", b"latest", "points", b"points", "replaces", b"replaces", "sequence", b"sequence"]) -> None: ...
+
+global___PutMetricsRequest = PutMetricsRequest
+
+@typing.final
+class PutMetricsResponse(google.protobuf.message.Message):
+    """The outcome of PutMetrics."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PAUSE_SECONDS_FIELD_NUMBER: builtins.int
+    IS_RECORDED_FIELD_NUMBER: builtins.int
+    pause_seconds: builtins.float
+    """In a large fleet, wait at least this long before sending points again."""
+    is_recorded: builtins.bool
+    """`latest` is in etcd. Otherwise a new leader would not know it, so send it again in a minute."""
+    def __init__(
+        self,
+        *,
+        pause_seconds: builtins.float = ...,
+        is_recorded: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_recorded", b"is_recorded", "pause_seconds", b"pause_seconds"]) -> None: ...
+
+global___PutMetricsResponse = PutMetricsResponse
 
 @typing.final
 class ReadReleaseRequest(google.protobuf.message.Message):

@@ -45,6 +45,11 @@ class WorkerServiceStub(object):
                 request_serializer=gpuq_dot_v1_dot_worker__service__pb2.AppendLogRequest.SerializeToString,
                 response_deserializer=gpuq_dot_v1_dot_worker__service__pb2.AppendLogResponse.FromString,
                 _registered_method=True)
+        self.PutMetrics = channel.unary_unary(
+                '/gpuq.v1.WorkerService/PutMetrics',
+                request_serializer=gpuq_dot_v1_dot_worker__service__pb2.PutMetricsRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_worker__service__pb2.PutMetricsResponse.FromString,
+                _registered_method=True)
         self.ReadRelease = channel.unary_stream(
                 '/gpuq.v1.WorkerService/ReadRelease',
                 request_serializer=gpuq_dot_v1_dot_worker__service__pb2.ReadReleaseRequest.SerializeToString,
@@ -77,6 +82,13 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutMetrics(self, request, context):
+        """Tells an open attempt's metrics. Only rank 0 calls it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadRelease(self, request, context):
         """Streams one of the two archives of the coordinator's release, which is built first if need be.
         """
@@ -103,6 +115,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.AppendLog,
                     request_deserializer=gpuq_dot_v1_dot_worker__service__pb2.AppendLogRequest.FromString,
                     response_serializer=gpuq_dot_v1_dot_worker__service__pb2.AppendLogResponse.SerializeToString,
+            ),
+            'PutMetrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutMetrics,
+                    request_deserializer=gpuq_dot_v1_dot_worker__service__pb2.PutMetricsRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_worker__service__pb2.PutMetricsResponse.SerializeToString,
             ),
             'ReadRelease': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadRelease,
@@ -170,6 +187,33 @@ class WorkerService(object):
             '/gpuq.v1.WorkerService/AppendLog',
             gpuq_dot_v1_dot_worker__service__pb2.AppendLogRequest.SerializeToString,
             gpuq_dot_v1_dot_worker__service__pb2.AppendLogResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutMetrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.WorkerService/PutMetrics',
+            gpuq_dot_v1_dot_worker__service__pb2.PutMetricsRequest.SerializeToString,
+            gpuq_dot_v1_dot_worker__service__pb2.PutMetricsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -36,6 +36,12 @@ class WorkerServiceStub:
     ]
     """Adds bytes to an open attempt's log."""
 
+    PutMetrics: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.worker_service_pb2.PutMetricsRequest,
+        gpuq_sdk.v1.worker_service_pb2.PutMetricsResponse,
+    ]
+    """Tells an open attempt's metrics. Only rank 0 calls it."""
+
     ReadRelease: grpc.UnaryStreamMultiCallable[
         gpuq_sdk.v1.worker_service_pb2.ReadReleaseRequest,
         gpuq_sdk.v1.worker_service_pb2.ReadReleaseResponse,
@@ -65,6 +71,12 @@ class WorkerServiceAsyncStub:
         gpuq_sdk.v1.worker_service_pb2.AppendLogResponse,
     ]
     """Adds bytes to an open attempt's log."""
+
+    PutMetrics: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.worker_service_pb2.PutMetricsRequest,
+        gpuq_sdk.v1.worker_service_pb2.PutMetricsResponse,
+    ]
+    """Tells an open attempt's metrics. Only rank 0 calls it."""
 
     ReadRelease: grpc.aio.UnaryStreamMultiCallable[
         gpuq_sdk.v1.worker_service_pb2.ReadReleaseRequest,
@@ -99,6 +111,14 @@ class WorkerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gpuq_sdk.v1.worker_service_pb2.AppendLogResponse, collections.abc.Awaitable[gpuq_sdk.v1.worker_service_pb2.AppendLogResponse]]:
         """Adds bytes to an open attempt's log."""
+
+    @abc.abstractmethod
+    def PutMetrics(
+        self,
+        request: gpuq_sdk.v1.worker_service_pb2.PutMetricsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.worker_service_pb2.PutMetricsResponse, collections.abc.Awaitable[gpuq_sdk.v1.worker_service_pb2.PutMetricsResponse]]:
+        """Tells an open attempt's metrics. Only rank 0 calls it."""
 
     @abc.abstractmethod
     def ReadRelease(

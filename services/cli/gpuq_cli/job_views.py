@@ -7,10 +7,11 @@ import click
 
 from gpuq_cli import output
 from gpuq_cli.output import age, say
+from gpuq_sdk import losses
 from gpuq_sdk.checkpoints import WHAT_IS_KEPT
-from gpuq_sdk.models import Attempt, Job, JobState, Snapshot
+from gpuq_sdk.models import Job, JobState, Snapshot
 from gpuq_sdk.options import set_in
-from gpuq_sdk.units import format_duration, format_size, plural
+from gpuq_sdk.units import format_duration, format_number, format_size, plural
 from gpuq_sdk.v1.job_pb2 import JobSpec
 
 NOTABLE_SILENCE = timedelta(minutes=10)
@@ -52,6 +53,7 @@ _NOT_LISTED_BY_NAME = {
     "no_overlap",
     "image",
     "keep_failed",
+    "metrics",
 }
 
 
@@ -68,13 +70,20 @@ def job_table(jobs: list[Job]) -> None:
                 job.state,
                 _where(job),
                 job.attempt,
-                age(job.started_at or job.submitted_at, job.finished_at),
+                time_taken(job),
                 saved(job),
                 _detail(job),
             )
             for job in jobs
         ),
     )
+
+
+def time_taken(job: Job) -> str:
+    """How long its attempts have run, or how long it has waited for its first."""
+    if job.attempts:
+        return format_duration(losses.run_seconds(job))
+    return "" if job.state.final else age(job.submitted_at)
 
 
 def _where(job: Job) -> str | None:
@@ -116,22 +125,6 @@ def _detail(job: Job) -> str:
     return job.notes[-1] if job.notes else ""
 
 
-def ending(attempt: Attempt) -> str:
-    """How an attempt ended, such as "FAILED, rc=1" or "LOST: node2-gpu0 was silent for 15s"."""
-    text = f"{attempt.outcome or 'open'}"
-    if attempt.exit_code is not None:
-        text += f", rc={attempt.exit_code}"
-    if attempt.signal and "signal" not in attempt.message:
-        text += f" (signal {attempt.signal})"
-    if attempt.message:
-        text += f": {attempt.message}"
-    if attempt.first_rank is not None:
-        text += f"; rank {attempt.first_rank} went first"
-    if attempt.refused_writes:
-        text += f"; {plural(attempt.refused_writes, 'late write')} refused"
-    return text
-
-
 def show_job(job: Job) -> None:
     why = f" ({job.reason})" if job.reason else ""
     if job.message:
@@ -144,9 +137,11 @@ def show_job(job: Job) -> None:
     for attempt in job.attempts:
         where = " + ".join(", ".join([each.worker, *each.partners]) for each in attempt.members)
         took = age(attempt.started_at, attempt.finished_at)
-        lines.append((f"attempt {attempt.number}", f"{where}, {took}, {ending(attempt)}"))
+        lines.append((f"attempt {attempt.number}", f"{where}, {took}, {attempt.ending}"))
         entries = (f"{name} ({plural(n, 'time')})" for name, n in attempt.entered_by.items())
         lines.append(("entered by", ", ".join(entries)))
+    lines += [("cost", losses.cost_of(job)), ("lost", losses.describe(job))]
+    lines += [("metric", f"{name} = {format_number(last)}") for name, last in job.metrics.items()]
     if job.attempts:
         lines.append(("last output", _when(job.last_output_at) or "nothing printed"))
     lines += [("checkpoint", _numbered(each)) for each in job.checkpoints]
@@ -215,6 +210,7 @@ def _spec_lines(spec: JobSpec) -> list[tuple[str, str]]:
         ("setup", spec.setup),
         ("installs", " + ".join(filter(None, [spec.requirements_file, *spec.extras]))),
         ("saves", shlex.join(spec.save)),
+        ("patterns", shlex.join(f"{name}={text}" for name, text in sorted(spec.metrics.items()))),
         ("env", " ".join([*variables, *(f"{name}=(secret)" for name in sorted(spec.secrets))])),
         ("inputs", ", ".join(inputs)),
         ("git commit", spec.git_commit),

@@ -12,6 +12,7 @@ _MODULES = {
     "cluster": ("up", "down", "login"),
     "submit": ("submit", "rerun"),
     "status": ("status",),
+    "results": ("metrics", "usage"),
     "follow": ("logs", "wait"),
     "inside": ("exec", "forward", "ssh-config", "ssh-proxy"),
     "fetch": ("fetch",),

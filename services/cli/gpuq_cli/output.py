@@ -89,13 +89,16 @@ def age(moment: datetime | None, until: datetime | None = None) -> str:
     return format_duration(((until or datetime.now(UTC)) - moment).total_seconds())
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """On a terminal the widest columns are cut to fit. In a pipe nothing is."""
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], spare: int = 0) -> None:
+    """On a terminal the widest columns are cut to fit, and the last `spare` may be left out.
+
+    In a pipe nothing is.
+    """
     cells = [[printable("" if each is None else str(each)) for each in row] for row in rows]
     shown = [i for i in range(len(header)) if any(row[i] for row in cells)]
-    cells, terminal = [list(header), *cells], sys.stdout.isatty()
+    cells, terminal = [list(map(printable, header)), *cells], sys.stdout.isatty()
     full = {i: max(_width(row[i]) for row in cells) for i in shown}
-    fitted = _fit(header, full, shutil.get_terminal_size().columns) if terminal else full
+    fitted = _fit(header, full, shutil.get_terminal_size().columns, spare) if terminal else full
     cells, widths = [[row[i] for i in fitted] for row in cells], list(fitted.values())
     colour = terminal and not os.environ.get("NO_COLOR")
     lines = []
@@ -105,7 +108,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     click.echo("\n".join(lines))
 
 
-def _fit(header: Sequence[str], widths: dict[int, int], room: int) -> dict[int, int]:
+def _fit(header: Sequence[str], widths: dict[int, int], room: int, spare: int) -> dict[int, int]:
     """Leaves out the least needed columns rather than cut the rest to nothing."""
     widths = dict(widths)
     least = {i: w if header[i] in _WHOLE else min(w, NARROWEST) for i, w in widths.items()}
@@ -113,6 +116,9 @@ def _fit(header: Sequence[str], widths: dict[int, int], room: int) -> dict[int, 
     def excess(of: dict[int, int]) -> int:
         return sum(of[i] + len(GAP) for i in widths) - len(GAP) - room
 
+    for index in reversed(range(len(header) - spare, len(header))):
+        if excess(widths) > 0:
+            widths.pop(index, None)
     for name in _DISPENSABLE:
         if name in header[1:] and excess(least) > 0:
             widths.pop(header.index(name), None)

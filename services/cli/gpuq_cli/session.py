@@ -109,6 +109,13 @@ def require_some(jobs: Jobs) -> Jobs:
     return jobs
 
 
+def only_id(jobs: Jobs) -> int | None:
+    """The id, if nothing but one id was given."""
+    ids = list(jobs.ids) if isinstance(jobs.ids, tuple) else []
+    alone = len(ids) == 1 and str(ids[0]).isdigit() and jobs == Jobs(jobs.ids)
+    return int(ids[0]) if alone else None
+
+
 class _JobId(click.IntRange):
     """Its name appears in click's message about a word that is no number."""
 

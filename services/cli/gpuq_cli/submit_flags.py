@@ -18,7 +18,11 @@ _COMPLETIONS = {
     "worker": completion.targets,
     **dict.fromkeys(("resume_from", "after", "after_any", "each"), completion.job_ids),
 }
-_EXAMPLES = {"params": "seed=0..4 or lr=0.1,0.01", "inputs": "data=./data or model=job:7"}
+_EXAMPLES = {
+    "metrics": "'loss=loss ([0-9.e+-]+)'",
+    "params": "seed=0..4 or lr=0.1,0.01",
+    "inputs": "data=./data or model=job:7",
+}
 
 
 class SplitAtDashes(click.Command):

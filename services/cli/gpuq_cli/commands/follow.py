@@ -1,13 +1,14 @@
 """gpuqctl logs and gpuqctl wait."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import click
 
 from gpuq_cli import job_views
-from gpuq_cli.output import Format, formatted, note
-from gpuq_cli.session import JOB, RANK, connect, require_some, selects_jobs
+from gpuq_cli.output import Format, formatted, note, say
+from gpuq_cli.session import RANK, connect, only_id, require_some, selects_jobs
 from gpuq_host import program
 from gpuq_host.program import DURATION
 from gpuq_sdk.client import Client
@@ -21,27 +22,65 @@ MAX_NAMED = 10
 
 
 @click.command()
-@JOB
+@selects_jobs()
 @click.option("-f", "--follow", is_flag=True, help="Go on across requeues until the job ends.")
 @click.option("--attempt", type=click.IntRange(1, 10**9), metavar="N", help="Only this attempt.")
-@click.option("--tail", type=click.IntRange(0, 10**9), metavar="N", help="Only the last N lines.")
+@click.option(
+    "--tail",
+    type=click.IntRange(0, 10**9),
+    metavar="N",
+    help="Only the last N lines, as a terminal would show them.",
+)
 @RANK
 @formatted
 def logs(
-    format: Format, job: int, follow: bool, attempt: int | None, tail: int | None, rank: int | None
+    format: Format,
+    jobs: Jobs,
+    follow: bool,
+    attempt: int | None,
+    tail: int | None,
+    rank: int | None,
 ) -> None:
-    """Prints a job's log. The job's bytes go to stdout, and gpuq's notes to stderr."""
+    """Prints the log of a job, or of several one after another.
+
+    The jobs' bytes go to stdout, and gpuq's notes to stderr.
+    """
+    job_id = only_id(require_some(jobs))
+    if follow and job_id is None:
+        raise click.UsageError("--follow takes one job; for several, use --tail N without it")
     with connect() as client:
-        if (found := client.get(job)).state is JobState.QUEUED and not format.quiet:
-            note(f"job {job} is queued: {found.message}")
+        read = partial(client.logs, follow=follow, attempt=attempt, tail=tail, rank=rank or 0)
+        if job_id is None:
+            _print_several(client.jobs(jobs), read, format, attempt or 1)
+            return
+        if (found := client.get(job_id)).state is JobState.QUEUED and not format.quiet:
+            note(f"job {job_id} is queued: {found.message}")
         elif not (found.attempts or format.quiet):
-            note(f"job {job} never started: {found.message}")
-        parts = client.logs(job, follow=follow, attempt=attempt, tail=tail, rank=rank or 0)
+            note(f"job {job_id} never started: {found.message}")
         if format.json:
-            for line in map(LogLines().encode, parts):
+            for line in map(LogLines(job_id).encode, read(job_id)):
                 click.echo(line, nl=False)
         else:
-            _print_log(parts, format.quiet, rank=rank or 0)
+            _print_log(read(job_id), format.quiet, rank=rank or 0)
+
+
+def _print_several(
+    jobs: list[Job], read: Callable[[int], Iterable[LogPart]], format: Format, attempts: int
+) -> None:
+    """Jobs that have had fewer than `attempts` attempts get only their heading."""
+    if not jobs:
+        raise NotFoundError("no job matches; `gpuqctl status --all` lists the jobs")
+    for job in jobs:
+        parts = read(job.id) if len(job.attempts) >= attempts else ()
+        if format.json:
+            for line in map(LogLines(job.id).encode, parts):
+                click.echo(line, nl=False)
+            continue
+        if not format.quiet:
+            title = " ".join(filter(None, [job.name, job_views.params(job)]))
+            say(f"==> job {job.id}: {title} ({job.state}) <==")
+        if _print_log(parts, quiet=True):
+            click.echo()
 
 
 @click.command()
@@ -122,7 +161,8 @@ def _summarise(jobs: list[Job]) -> None:
 
 def _print_log(
     parts: Iterable[LogPart], quiet: bool, to_stderr: bool = False, rank: int = 0
-) -> None:
+) -> bool:
+    """Returns whether the output ends in the middle of a line."""
     stream, mid_line = (sys.stderr if to_stderr else sys.stdout).buffer, False
     for part in parts:
         if part.data:
@@ -133,7 +173,6 @@ def _print_log(
             if mid_line and sys.stderr.isatty():
                 click.echo(err=True)
             mid_line = False
-            if part.began:
-                note(f"attempt {part.attempt} began on {part.began.members[rank].worker}")
-            elif part.ended:
-                note(f"attempt {part.attempt} ended: {job_views.ending(part.ended)}")
+            if mark := part.mark(rank):
+                note(mark)
+    return mid_line

@@ -7,9 +7,9 @@ from collections import Counter
 
 import click
 
-from gpuq_cli import job_views, pool_views
+from gpuq_cli import job_views, pool_views, result_views
 from gpuq_cli.output import Format, formatted, say
-from gpuq_cli.session import connect, selects_jobs
+from gpuq_cli.session import connect, only_id, selects_jobs
 from gpuq_sdk.client import Client
 from gpuq_sdk.errors import PermissionDeniedError
 from gpuq_sdk.models import Cluster, Job, JobState, Worker
@@ -25,12 +25,21 @@ CLEAR = "\033[H\033[J"
 @selects_jobs()
 @click.option("--all", "everything", is_flag=True, help="List every job.")
 @click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
+@click.option(
+    "--sort",
+    metavar="[-]NAME",
+    help="Show parameters and metrics, sorted by this one. With a dash, the highest comes first.",
+)
 @formatted
-def status(format: Format, jobs: Jobs, everything: bool, watch: bool) -> None:
+def status(format: Format, jobs: Jobs, everything: bool, watch: bool, sort: str | None) -> None:
     """Shows running, queued and recently finished jobs; or the whole story of one."""
     with connect() as client:
         while True:
-            if watch and sys.stdout.isatty() and not (format.json or format.quiet or _one(jobs)):
+            if sort is not None:
+                _show_sorted(client, format, jobs, sort, watch)
+            elif (
+                watch and sys.stdout.isatty() and not (format.json or format.quiet or only_id(jobs))
+            ):
                 _screenful(client, jobs, everything)
             else:
                 if watch and sys.stdout.isatty():
@@ -39,13 +48,6 @@ def status(format: Format, jobs: Jobs, everything: bool, watch: bool) -> None:
             if not watch:
                 return
             time.sleep(WATCH_SECONDS)
-
-
-def _one(jobs: Jobs) -> int | None:
-    """The id, if nothing but one id was given."""
-    ids = list(jobs.ids) if isinstance(jobs.ids, tuple) else []
-    alone = len(ids) == 1 and str(ids[0]).isdigit() and jobs == Jobs(jobs.ids)
-    return int(ids[0]) if alone else None
 
 
 def _screenful(client: Client, jobs: Jobs, everything: bool) -> None:
@@ -76,7 +78,7 @@ def _current(client: Client, most_queued: int | None, with_specs: bool = False) 
 
 
 def _show(client: Client, format: Format, jobs: Jobs, everything: bool) -> None:
-    if (job_id := _one(jobs)) is not None:
+    if (job_id := only_id(jobs)) is not None:
         _show_one(client, format, job_id)
     elif everything or jobs != Jobs():
         found = client.jobs(jobs, with_specs=format.json)
@@ -84,6 +86,22 @@ def _show(client: Client, format: Format, jobs: Jobs, everything: bool) -> None:
     else:
         found = _current(client, None if format.json or format.quiet else QUEUED_SHOWN, format.json)
         format.jobs(found, lambda: _overview(client, found))
+
+
+def _show_sorted(client: Client, format: Format, jobs: Jobs, sort: str, watch: bool) -> None:
+    found, name = client.jobs(jobs, with_specs=format.json), sort.removeprefix("-")
+    having = [job for job in found if name in job.metrics or name in job.params]
+    known = {each for job in found for each in job.metrics}
+    # A job that has not ended may yet log the metric, unless the name looks like a slip.
+    is_awaited = not all(job.state.final for job in found) and (watch or not known)
+    if found and not (having or is_awaited):
+        raise result_views.no_such_metric(name, known)
+    found = result_views.sort_jobs(having if jobs == Jobs() else found, name, sort != name)
+    if watch and sys.stdout.isatty():
+        click.echo(CLEAR, nl=False)
+        found = found[: max(shutil.get_terminal_size().lines - 2, 1)]
+    nothing = f"No job has logged {name} yet." if jobs == Jobs() else "No job matches."
+    format.jobs(found, lambda: result_views.sweep_table(found, name) if found else say(nothing))
 
 
 def _show_one(client: Client, format: Format, job_id: int) -> None:
@@ -119,7 +137,9 @@ def _overview(client: Client, jobs: list[Job]) -> None:
 
 
 def _summary(cluster: Cluster, workers: list[Worker]) -> str:
-    states = Counter(sorted(worker.state.lower() for worker in workers))
+    states = Counter(
+        sorted("left" if worker.has_left else worker.state.lower() for worker in workers)
+    )
     tally = ", ".join(f"{count} {state}" for state, count in states.most_common())
     nodes = plural(len({worker.node for worker in workers}), "node")
     fleet = f"{plural(len(workers), 'worker')} on {nodes}: {tally}" if workers else "no workers"

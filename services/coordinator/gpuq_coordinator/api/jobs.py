@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from gpuq_coordinator.api import archives, listing, logs, snapshots, tunnels
+from gpuq_coordinator.api import archives, listing, logs, results, snapshots, tunnels
 from gpuq_coordinator.api.gate import REVIEWERS, USERS, Call, Routes
 from gpuq_coordinator.rules.events import commands, downloads, rerun, retry, reviews, submit
 from gpuq_coordinator.rules.model.records import FINAL
@@ -59,8 +59,10 @@ async def watch_job(
         while True:
             changed.clear()
             job = await call.term.engine.apply(describe.job_by_id, request.job_id)
-            if job != last:
-                await send(api.WatchJobResponse(job=(last := job)))
+            # The bytes are compared, since a metric that is NaN does not equal itself.
+            if (seen := job.SerializeToString(deterministic=True)) != last:
+                last = seen
+                await send(api.WatchJobResponse(job=job))
             if job.state in FINAL:
                 return
             with suppress(TimeoutError):
@@ -131,4 +133,6 @@ ROUTES: Routes = {
     "SendInput": (USERS, archives.send_input),
     "ReceiveOutput": (USERS, archives.receive_output),
     "OpenTunnel": (USERS, tunnels.open_tunnel),
+    "GetSeries": (USERS, results.get_series),
+    "GetUsage": (USERS, results.get_usage),
 }

@@ -37,7 +37,7 @@ async def read_log(call: Call, request: ReadLogRequest, send: Send) -> None:
         if last and last > len(job.attempts) and (job.state in FINAL or not request.follow):
             raise NotFoundError(f"job {job.id} has had {plural(len(job.attempts), 'attempt')}")
         if request.HasField("tail_lines"):
-            await _send_tail(term.logs, job, place, last, request.tail_lines, send)
+            await _send_tail(term.logs, job, place, last, request, send)
         while True:
             # The record was read before the bytes, so an attempt that it shows closed has no more.
             await _send_new(term.logs, job, place, last, request.follow, send)
@@ -48,10 +48,14 @@ async def read_log(call: Call, request: ReadLogRequest, send: Send) -> None:
             job = await term.engine.apply(describe.attempts_of, request.job_id)
 
 
-async def _announce(job: JobRecord, place: _Place, send: Send) -> None:
+async def _announce(job: JobRecord, place: _Place, send: Send, is_cut: bool = False) -> None:
     if not place.announced:
         began = job.attempts[place.attempt - 1]
-        await send(ReadLogResponse(attempt=place.attempt, next_offset=place.offset, began=began))
+        await send(
+            ReadLogResponse(
+                attempt=place.attempt, next_offset=place.offset, began=began, is_cut=is_cut
+            )
+        )
         place.announced = True
 
 
@@ -72,16 +76,19 @@ async def _send_new(
 
 
 async def _send_tail(
-    logs: Logs, job: JobRecord, place: _Place, last: int | None, count: int, send: Send
+    logs: Logs, job: JobRecord, place: _Place, last: int | None, request: ReadLogRequest, send: Send
 ) -> None:
     """Sends the last lines, and leaves `place` at the present end."""
     parts: list[tuple[int, int, bytes]] = []
+    count, is_cut = request.tail_lines, False
     for number in range(min(last or len(job.attempts), len(job.attempts)), place.attempt - 1, -1):
         size = await logs.size(LogId.of(job, number, place.rank))
-        lines = await logs.tail(LogId.of(job, number, place.rank), size, count)
-        parts.insert(0, (number, size, b"".join(lines)))
+        lines, cursor, is_cut = await logs.tail(LogId.of(job, number, place.rank), size, count)
+        goes_on = request.follow and not job.attempts[number - 1].outcome
+        parts.insert(0, (number, size, b"".join(lines) + (cursor if goes_on else b"")))
         count -= len(lines)
-        if not count:
+        if is_cut or not count:
+            is_cut |= number > place.attempt
             break
     for number, size, text in parts:
         if place.announced:
@@ -90,7 +97,7 @@ async def _send_tail(
                 ReadLogResponse(attempt=place.attempt, next_offset=place.offset, ended=ended)
             )
         place.attempt, place.offset, place.announced = number, size, False
-        await _announce(job, place, send)
+        await _announce(job, place, send, is_cut and number == parts[0][0])
         for start in range(0, len(text), LOG_BLOCK):
             data = text[start : start + LOG_BLOCK]
             await send(ReadLogResponse(attempt=number, next_offset=size, data=data))

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from gpuq_coordinator.api import nodes, tunnels
+from gpuq_coordinator.api import nodes, results, tunnels
 from gpuq_coordinator.api.gate import WORKERS, Call, Routes
 from gpuq_coordinator.leader.streams import Send
 from gpuq_coordinator.rules.events import workers
@@ -32,6 +32,7 @@ async def append_log(call: Call, request: wire.AppendLogRequest) -> wire.AppendL
 ROUTES: Routes = {
     "Connect": (WORKERS, connect),
     "AppendLog": (WORKERS, append_log),
+    "PutMetrics": (WORKERS, results.put_metrics),
     "ReadRelease": (WORKERS, nodes.read_release),
     "AnswerTunnel": (WORKERS, tunnels.answer_tunnel),
 }

@@ -27,7 +27,7 @@ MAX_BYTES = MIB
 # A commit that is too large for one transaction is written in this order, in which each record comes
 # before those that point to it. A crash between two transactions then leaves no dangling pointer.
 _ORDER = (Table.POOLS, Table.RENTALS, Table.INPUTS, Table.SUBMISSIONS, Table.JOBS, Table.TRASH)
-_ORDER_LAST = (Table.WORKERS, Table.TARGETS, Table.TOKENS, Table.NODES)
+_ORDER_LAST = (Table.WORKERS, Table.TARGETS, Table.TOKENS, Table.NODES, Table.LEDGER)
 
 
 @dataclass
@@ -137,6 +137,12 @@ class Database:
         async for pair in self.etcd.scan(start, end):
             yield _read_job(pair.value)
 
+    async def removed_jobs(self, span: range) -> AsyncIterator[JobRecord]:
+        """What the ledger keeps of these jobs."""
+        start, end = (self.key_names.key(Table.LEDGER, each) for each in (span.start, span.stop))
+        async for pair in self.etcd.scan(start, end):
+            yield JobRecord.FromString(pair.value)
+
     async def departed_nodes(self, after: str, most: int) -> dict[str, Node]:
         """The nodes that departed after the one with this key, by their keys."""
         table, start = self.key_names.table(Table.NODES), self.key_names.key(Table.NODES, after)
@@ -218,10 +224,10 @@ class Database:
                     step.write(self.key_names.key(table, name), state.record(table, name))
                 else:
                     self._write_job(step, int(name), state.jobs.get(int(name)))
-                    if names[Table.TRASH].pop(name, 0) is None:
-                        step.write(
-                            self.key_names.key(Table.TRASH, name), state.trash.get(int(name))
-                        )
+                    # A removal is one step, so that no data is orphaned and no usage forgotten.
+                    for other in (Table.TRASH, Table.LEDGER):
+                        if names[other].pop(name, 0) is None:
+                            step.write(self.key_names.key(other, name), state.record(other, name))
                 yield step
         # Jobs above the cluster's last job id are deleted at the next start, so a submit takes effect
         # only with that record. Its request id must be written in the same transaction.

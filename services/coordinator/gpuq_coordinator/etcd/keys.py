@@ -25,6 +25,7 @@ RECORDS: dict[Table, type[Message]] = {
     Table.POOLS: records.PoolRecord,
     Table.RENTALS: records.RentalRecord,
     Table.NODES: Node,
+    Table.LEDGER: records.JobRecord,
     Table.CLUSTER: records.ClusterRecord,
 }
 

@@ -1,12 +1,15 @@
 """Links that sign a browser in, and the cookies that they turn into.
 
 A cookie names a token and is signed for it, so it outlasts the leader and ends with that token.
+Its expiry, to the microsecond, tells it from the token's other cookies when its browser signs out.
 """
 
 import hmac
 import secrets
+from typing import NamedTuple
 
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.token_table import has_signed_out
 from gpuq_host import clock
 from gpuq_sdk.errors import AuthenticationError
 
@@ -14,6 +17,14 @@ LINK_SECONDS = 600
 COOKIE_SECONDS = 7 * 86400
 MAX_LINKS = 1000
 REMEDY = "run `gpuqctl dashboard` for a new link"
+
+
+class SignIn(NamedTuple):
+    """The token that a cookie stands for, and when the cookie expires."""
+
+    name: str
+    secret_hash: bytes
+    expires_at: float
 
 
 class SignIns:
@@ -28,7 +39,7 @@ class SignIns:
         if len(self._codes) >= MAX_LINKS:
             del self._codes[next(iter(self._codes))]
         code, now = secrets.token_hex(16), clock.now()
-        cookie = self._cookie(name, str(int(now + COOKIE_SECONDS)), secret_hash)
+        cookie = self._cookie(name, f"{now + COOKIE_SECONDS:.6f}", secret_hash)
         self._codes[code] = now + LINK_SECONDS, cookie
         return code
 
@@ -38,14 +49,17 @@ class SignIns:
             raise AuthenticationError(f"this link has been used, or has expired; {REMEDY}")
         return cookie
 
-    def secret_hash(self, cookie: str) -> bytes:
-        """The hash of the token that the cookie stands for."""
+    def check(self, cookie: str) -> SignIn:
         name, _, rest = cookie.partition("~")
         ends_at, record = rest.partition("~")[0], self._state.tokens.get(name)
         if record is not None and cookie.isascii():
             genuine = hmac.compare_digest(cookie, self._cookie(name, ends_at, record.hash))
-            if genuine and clock.now() < int(ends_at):
-                return record.hash
+            if (
+                genuine
+                and clock.now() < float(ends_at)
+                and not has_signed_out(record, float(ends_at))
+            ):
+                return SignIn(name, record.hash, float(ends_at))
         raise AuthenticationError(f"this browser's sign-in has ended; {REMEDY}")
 
     def _cookie(self, name: str, ends_at: str, secret_hash: bytes) -> str:

@@ -24,6 +24,7 @@ from gpuq_coordinator.rules.views import access
 from gpuq_coordinator.settings import Config
 from gpuq_coordinator.store.bucket import Store
 from gpuq_coordinator.store.logs import Logs
+from gpuq_coordinator.store.probe import Probe
 from gpuq_host import clock
 from gpuq_sdk.errors import AuthenticationError, UnavailableError
 
@@ -47,6 +48,7 @@ class Term:
         self.sign_ins = SignIns(state, config.tokens[0].secret)
         self.timeline = Timeline(self.engine, database)
         self.logs = Logs(store)
+        self.store_probe = Probe(store)
         self.collector = Collector(self.engine, database, store, self.logs, config.second_look)
         self.merger = Merger(self.engine, store)
         self.calls: dict[asyncio.Timeout, bytes] = {}
@@ -64,6 +66,7 @@ class Term:
         group.create_task(self.streams.watch_leases())
         group.create_task(self.streams.sweep_leases())
         group.create_task(self.logs.run())
+        group.create_task(self.store_probe.run())
         group.create_task(self.merger.run())
         group.create_task(self.collector.run())
         group.create_task(self.collector.sweep_after_last_leader())

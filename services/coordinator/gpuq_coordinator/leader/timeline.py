@@ -8,8 +8,8 @@ from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.leader.engine import Engine
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.records import Table, seconds_of
-from gpuq_sdk.members import workers_of
-from gpuq_sdk.v1.job_pb2 import Outcome
+from gpuq_sdk.members import members_of
+from gpuq_sdk.v1.job_pb2 import OUTCOME_REJECTED, Outcome
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
 MAX_JOBS = 5000
@@ -22,6 +22,8 @@ class Bar:
     """One attempt on one worker, as the web page draws it."""
 
     worker: str
+    node: str
+    """Empty for an attempt of an earlier release."""
     job: int
     name: str
     attempt: int
@@ -29,6 +31,10 @@ class Bar:
     start: float
     end: float
     """When the attempt ended, or 0 while it is open."""
+    lost_seconds: float
+    lost: list[tuple[float, float]]
+    """The stretches that were lost: the preparation of a restart, and the work that was not saved."""
+    saves: list[float]
     count: int = 1
     """How many attempts this bar shows. Several that are too short to draw apart share one."""
 
@@ -58,7 +64,11 @@ class Timeline:
         for bar in sorted((b for b in bars if not 0 < b.end < since), key=lambda b: b.start):
             row = rows.setdefault(bar.worker, [])
             if row and row[-1].outcome == bar.outcome and 0 < bar.end - row[-1].start < finest:
-                row[-1] = replace(row[-1], end=bar.end, count=row[-1].count + 1)
+                last = row[-1]
+                lost_seconds = last.lost_seconds + bar.lost_seconds
+                row[-1] = replace(
+                    last, end=bar.end, count=last.count + 1, lost_seconds=lost_seconds
+                )
             else:
                 row.append(bar)
         return rows
@@ -94,9 +104,24 @@ class Timeline:
 
 
 def _bars_of(job: JobRecord) -> list[Bar]:
-    return [
-        Bar(worker, job.id, job.name, each.number, each.outcome, *times)
-        for each in job.attempts[-MAX_ATTEMPTS:]
-        for times in [(seconds_of(each.started_at), seconds_of(each.finished_at))]
-        for worker in workers_of(each)
-    ]
+    bars, is_restart = [], False
+    for each in job.attempts[-MAX_ATTEMPTS:]:
+        start, end = seconds_of(each.started_at), seconds_of(each.finished_at)
+        lost = []
+        if is_restart and each.HasField("program_started_at"):
+            lost.append((start, seconds_of(each.program_started_at)))
+        if each.outcome != OUTCOME_REJECTED and (is_restart := each.HasField("unsaved_since")):
+            lost.append((seconds_of(each.unsaved_since), end))
+        story = (
+            each.outcome,
+            start,
+            end,
+            each.lost_seconds,
+            lost,
+            [start + at for at in each.saves],
+        )
+        for rank, member in enumerate(members_of(each)):
+            node = each.shares[rank].node if each.shares else ""
+            for worker in (member.worker, *member.partners):
+                bars.append(Bar(worker, node, job.id, job.name, each.number, *story))
+    return bars

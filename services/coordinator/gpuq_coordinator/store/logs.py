@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import zstandard
 
+from gpuq_coordinator.store import terminal
 from gpuq_coordinator.store.bucket import Store
 from gpuq_host import clock
 from gpuq_sdk.contract import LOG_BLOCK
@@ -22,8 +23,10 @@ from gpuq_sdk.v1.records_pb2 import JobRecord
 log = logging.getLogger(__name__)
 
 MAX_LOG = GIB + MIB
-MAX_LINE = MIB
 MAX_TAIL = 16 * MIB
+# The search for the last lines ends after this long, in a log that is nearly all redraws.
+TAIL_SECONDS = 10
+SEAM = 16 << 10
 # The limit on last blocks that are kept only for readers. A log that is being written always keeps its.
 KEPT_BYTES = 64 * MIB
 # How many replaced blocks are remembered for the collector. Further ones stay in the store until
@@ -53,6 +56,16 @@ class LogId(NamedTuple):
 
     def key(self, block: int, length: int) -> str:
         return f"{self.prefix}{block:06}-{length}"
+
+
+class Tail(NamedTuple):
+    """The last lines of a log."""
+
+    lines: list[bytes]
+    cursor: bytes
+    """Moves the cursor from the end of the lines to where the job will go on writing."""
+    is_cut: bool
+    """The log has earlier lines."""
 
 
 @dataclass
@@ -89,7 +102,7 @@ class Logs:
         self._store = store
         self._ends: dict[LogId, _End] = {}
         self.superseded: set[str] = set()
-        """The keys of blocks that a longer one has replaced, for the collector to delete."""
+        """The keys of blocks and series that newer ones have replaced, for the collector to delete."""
 
     async def append(self, log_id: LogId, offset: int, data: bytes, store: bool) -> int:
         """Adds what is new of these bytes, and returns the log's size.
@@ -127,24 +140,30 @@ class Logs:
             data = b"\n[gpuq: this part of the log is missing from the store]".ljust(LOG_BLOCK)
         return data[start:]
 
-    async def tail(self, log_id: LogId, size: int, count: int) -> list[bytes]:
-        """The last lines of the first `size` bytes. Of a progress bar, only the last version is kept."""
-        lines: list[bytes] = []
-        head, total = b"", 0
-        while size and len(lines) < count and total < MAX_TAIL:
+    async def tail(self, log_id: LogId, size: int, count: int) -> Tail:
+        """The last lines of the first `size` bytes, as a terminal would show them."""
+        if not count:
+            return Tail([], b"", size > 0)
+        parts: list[bytes] = []
+        rows, kept, deadline = 0, 0, clock.now() + TAIL_SECONDS
+        while size and rows <= count and kept < MAX_TAIL and (not parts or clock.now() < deadline):
             start = (size - 1) // LOG_BLOCK * LOG_BLOCK
-            text = (await self.read(log_id, start))[: size - start] + head
-            size = start
-            parts = text.split(b"\n")
-            whole = [part + b"\n" for part in parts[:-1]]
-            if parts[-1]:
-                whole.append(parts[-1])
-            head = whole[0][-MAX_LINE:]
-            lines[:0] = drawn = [_last_drawing(line) for line in whole[1:]]
-            total += sum(map(len, drawn))
-            if len(lines) + 1 == count and _last_drawing(head) != head:
+            block, size = (await self.read(log_id, start))[: size - start], start
+            # A redraw or a colour may begin in one block and end in the next.
+            joined = block + (later := parts.pop() if parts else b"")[:SEAM]
+            condensed = await asyncio.to_thread(terminal.condense, joined)
+            parts += [later[SEAM:], condensed]
+            rows += terminal.count_rows(condensed) - terminal.count_rows(later[:SEAM])
+            kept += len(condensed) - len(later[:SEAM])
+            if count == 1 and not rows and b"\r" in condensed.rstrip(b"\r\n"):
                 break
-        return [*([_last_drawing(head)] if head else []), *lines][-count:] if count else []
+        lines, cursor, is_cut = await asyncio.to_thread(terminal.shown, b"".join(reversed(parts)))
+        return Tail(lines[-count:], cursor, is_cut or size > 0 or len(lines) > count)
+
+    def supersede(self, key: str) -> None:
+        """Has the collector delete an object that a newer one has replaced."""
+        if len(self.superseded) < MAX_SUPERSEDED:
+            self.superseded.add(key)
 
     async def run(self) -> None:
         while True:
@@ -219,15 +238,10 @@ class Logs:
         shorter, key, data = end.stored, log_id.key(end.block, end.length), end.read()
         end.packed = await self._store.run(put)
         end.stored, end.unstored, end.stored_at = len(data), bytearray(), clock.now()
-        if shorter and len(self.superseded) < MAX_SUPERSEDED:
-            self.superseded.add(log_id.key(end.block, shorter))
+        if shorter:
+            self.supersede(log_id.key(end.block, shorter))
 
 
 def _pack(data: bytes) -> bytes:
     # The compressor's result keeps the memory of its whole buffer, so it is copied.
     return bytes(memoryview(zstandard.compress(data, 1)))
-
-
-def _last_drawing(line: bytes) -> bytes:
-    body = line.rstrip(b"\r\n")
-    return line[body.rfind(b"\r") + 1 :]

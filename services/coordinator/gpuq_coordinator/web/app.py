@@ -14,8 +14,9 @@ from aiohttp.http import HttpProcessingError
 
 from gpuq_coordinator.api.gate import USERS, Call, Gate, bearer_hash
 from gpuq_coordinator.leader.sign_ins import COOKIE_SECONDS
+from gpuq_coordinator.rules.events import admin
 from gpuq_coordinator.settings import Config, WebSettings
-from gpuq_coordinator.web import install, page, routes
+from gpuq_coordinator.web import install, page, page_log, routes
 from gpuq_coordinator.web.exchange import STREAMING, Route
 from gpuq_coordinator.web.metrics import Metrics
 from gpuq_sdk.errors import (
@@ -24,6 +25,7 @@ from gpuq_sdk.errors import (
     InvalidArgumentError,
     PermissionDeniedError,
     StateError,
+    UnavailableError,
 )
 from gpuq_sdk.join import PREFIX as JOIN_PREFIX
 
@@ -50,7 +52,7 @@ _HEADERS = {
 }
 _NO_ROUTE = (
     "there is no such route; there are /jobs, /jobs/ID (DELETE cancels), "
-    "/jobs/ID/{upload,logs,artifact,retry,rerun,approve,reject}, /workers and /metrics"
+    "/jobs/ID/{upload,logs,artifact,retry,rerun,approve,reject}, /series, /usage, /workers and /metrics"
 )
 _MALFORMED = (HttpProcessingError, web.RequestPayloadError)
 
@@ -96,7 +98,7 @@ class _Application:
         app = web.Application(middlewares=[_errors])
         app.on_response_prepare.append(_add_headers)
         metrics = Route("GET", "/metrics", USERS, self._get_metrics)
-        for route in (*routes.ROUTES, *page.ROUTES, metrics):
+        for route in (*routes.ROUTES, *page.ROUTES, *page_log.ROUTES, metrics):
             app.router.add_route(route.method, route.path, partial(self._serve, route))
         install.add_routes(app, self._gate)
         app.router.add_get("/", _index)
@@ -115,7 +117,7 @@ class _Application:
         elif self._cookie in request.cookies and not route.takes_body:
             _check_origin(request)
             sign_ins = self._gate.leading_term().sign_ins
-            secret_hash = sign_ins.secret_hash(request.cookies[self._cookie])
+            secret_hash = sign_ins.check(request.cookies[self._cookie]).secret_hash
         else:
             raise AuthenticationError(
                 "send the header `Authorization: Bearer TOKEN`, with the field `token` of "
@@ -146,8 +148,12 @@ class _Application:
         response = web.Response(status=303, headers={"Location": "/"})
         try:
             cookie = self._gate.leading_term().sign_ins.redeem(request.query.get("code", ""))
-        except GpuqError:
+        except AuthenticationError:
             return web.Response(status=303, headers={"Location": "/#/used-link"})
+        except UnavailableError as error:
+            # The link has not been used up, so this page tries it again by itself.
+            text = f"Cannot sign in now: {error}. This page tries again every few seconds.\n"
+            return web.Response(status=503, text=text, headers={"Refresh": "3"})
         response.set_cookie(
             self._cookie,
             cookie,
@@ -160,6 +166,10 @@ class _Application:
 
     async def _sign_out(self, request: web.Request) -> web.Response:
         _check_origin(request)
+        term = self._gate.leading_term()
+        with suppress(AuthenticationError):
+            name, _, expires_at = term.sign_ins.check(request.cookies.get(self._cookie, ""))
+            await term.engine.apply(admin.on_sign_out, name, expires_at)
         response = web.json_response({})
         response.del_cookie(self._cookie)
         return response

@@ -8,13 +8,15 @@ from aiohttp import BodyPartReader, web
 
 from gpuq_coordinator.api.gate import Call, Roles
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.selection import one_id
+from gpuq_sdk.selection import Jobs, one_id, selector, utf8
 from gpuq_sdk.units import KIB
+from gpuq_sdk.v1.job_service_pb2 import Selector
 
 T = TypeVar("T")
 
 # A transfer fails after stalling this long, since it holds one of only a few threads.
 STALL_SECONDS = 120
+FILTERS = ("ids", "name", "search", "state", "user", "on")
 STREAMING = web.RequestKey("streaming", bool)
 
 
@@ -32,6 +34,17 @@ class Route(NamedTuple):
 
 def job_id(request: web.Request) -> int:
     return one_id(request.match_info["id"])
+
+
+def selector_of(request: web.Request) -> Selector:
+    """The jobs that the FILTERS in the query name."""
+    name, search, user, on = (
+        request.query.get(key, "") for key in ("name", "search", "user", "on")
+    )
+    ids, states = request.query.getall("ids", []), request.query.getall("state", [])
+    chosen = selector(Jobs(ids, name, states, user.strip(), on.strip()))
+    chosen.search = utf8(search.strip())
+    return chosen
 
 
 def flag(request: web.Request, name: str) -> bool:

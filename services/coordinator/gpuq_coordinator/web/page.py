@@ -1,27 +1,50 @@
 """What only the web page asks for. These routes are not public, and change with the page."""
 
+import asyncio
+import math
+from functools import partial
+
 from aiohttp import web
 from google.protobuf.json_format import MessageToDict
 
 from gpuq_coordinator.api import jobs
 from gpuq_coordinator.api.gate import USERS, Call
 from gpuq_coordinator.leader.timeline import Bar
+from gpuq_coordinator.rules.model.records import FINAL, seconds_of
 from gpuq_coordinator.rules.views import describe
 from gpuq_coordinator.rules.views.pools import list_pools
-from gpuq_coordinator.web.exchange import Route, job_id, number
+from gpuq_coordinator.rules.views.selection import RETRIABLE
+from gpuq_coordinator.web import results
+from gpuq_coordinator.web.exchange import FILTERS, Route, flag, job_id, number, selector_of
 from gpuq_host import clock
+from gpuq_sdk import losses
+from gpuq_sdk.errors import StateError, UnavailableError
 from gpuq_sdk.models import Job, Token, to_json
 from gpuq_sdk.pool_models import Pool
-from gpuq_sdk.v1.job_pb2 import Outcome
-from gpuq_sdk.v1.job_service_pb2 import GetJobRequest
+from gpuq_sdk.units import format_ids
+from gpuq_sdk.v1.job_pb2 import JobState, Outcome
+from gpuq_sdk.v1.job_service_pb2 import CancelJobsRequest, GetJobRequest, RetryJobsRequest
 
 BARS_A_ROW = 200
+# The page takes a longer silence for the coordinator's own.
+ETCD_SECONDS = 1.5
 
 
 async def summary(call: Call, request: web.Request) -> web.Response:
-    counts = await call.term.engine.apply(describe.job_counts)
+    try:
+        async with asyncio.timeout(ETCD_SECONDS):
+            counts = await call.term.engine.apply(describe.job_counts)
+    except TimeoutError:
+        raise UnavailableError("the coordinator is waiting for etcd") from None
     caller = to_json(Token.of(call.token))
-    return web.json_response({"now": clock.now(), "caller": caller, "jobs": counts})
+    return web.json_response(
+        {
+            "now": clock.now(),
+            "caller": caller,
+            "jobs": counts,
+            "store": call.term.store_probe.trouble(),
+        }
+    )
 
 
 async def job(call: Call, request: web.Request) -> web.Response:
@@ -29,7 +52,57 @@ async def job(call: Call, request: web.Request) -> web.Response:
     spec = MessageToDict(found.spec, preserving_proto_field_name=True)
     if "script" in spec:
         spec["script"]["content"] = found.spec.script.content.decode(errors="backslashreplace")
-    return web.json_response({**to_json(Job.of(found)), "spec": spec})
+    shown = Job.of(found)
+    extras = {
+        "spec": spec,
+        "cost": losses.cost_of(shown),
+        "lost": losses.describe(shown),
+        "saves": [
+            [seconds_of(each.started_at) + at for at in each.saves] for each in found.attempts
+        ],
+        "sweep": await call.term.engine.apply(describe.sweep_of, found.id),
+    }
+    return web.json_response(to_json(shown) | extras)
+
+
+async def series(call: Call, request: web.Request) -> web.Response:
+    """With `metric`, it has only what a comparison of runs draws."""
+    names, found = request.query.getall("metric", []), []
+    async for owner, each in results.read(call, await results.matching(call, request), names):
+        values = [value if math.isfinite(value) else None for value in each.values]
+        curve = {"job": owner, "name": each.name, "steps": list(each.steps), "values": values}
+        if not names:
+            curve |= {"times": list(each.times), "attempts": list(each.attempts)}
+        found.append(curve | {"thinned": each.is_thinned, "counted": each.is_counted})
+    return web.json_response(found)
+
+
+async def change(is_retry: bool, call: Call, request: web.Request) -> web.Response:
+    """Retries or cancels the jobs that match. With `dry_run`, it only words the question to ask first."""
+    selector, dry_run = selector_of(request), flag(request, "dry_run")
+    allowed = RETRIABLE if is_retry else set(JobState.values()[1:]) - FINAL
+    selector.states[:] = [s for s in selector.states or sorted(allowed) if s in allowed]
+    is_others = not call.caller.admin and selector.user not in ("", call.caller.name)
+    selector.all_users = call.caller.admin
+    selector.user = selector.user if call.caller.admin else call.caller.name
+    ids, waiting = [], []
+    if selector.states and not is_others and is_retry:
+        retried = await jobs.retry_jobs(call, RetryJobsRequest(selector=selector, dry_run=dry_run))
+        ids = [each.id for each in retried.jobs]
+    elif selector.states and not is_others:
+        cancelled = await jobs.cancel_jobs(
+            call, CancelJobsRequest(selector=selector, dry_run=dry_run)
+        )
+        ids = [each.id for each in cancelled.jobs]
+        waiting = await call.term.engine.apply(describe.waiting_for, ids) if dry_run else []
+    if not ids:
+        raise StateError(f"none of these jobs is yours to {'retry' if is_retry else 'cancel'} now")
+    question = (
+        f"Retry {format_ids(ids)}?" if is_retry else f"Cancel {format_ids(ids)}? Output is kept."
+    )
+    if waiting:
+        question += f" This also fails {format_ids(waiting)}, which cannot start otherwise."
+    return web.json_response({"question": question})
 
 
 async def pools(call: Call, request: web.Request) -> web.Response:
@@ -52,6 +125,10 @@ async def timeline(call: Call, request: web.Request) -> web.Response:
             "start": bar.start,
             "end": bar.end or None,
             "count": bar.count,
+            "node": bar.node,
+            "lost_seconds": bar.lost_seconds,
+            "lost": bar.lost,
+            "saves": [round(at, 1) for at in bar.saves],
         }
 
     return web.json_response({worker: [*map(describe, bars)] for worker, bars in rows.items()})
@@ -60,6 +137,9 @@ async def timeline(call: Call, request: web.Request) -> web.Response:
 ROUTES = [
     Route("GET", "/page/summary", USERS, summary),
     Route("GET", "/page/jobs/{id}", USERS, job),
+    Route("GET", "/page/series", USERS, series, ("ids", "metric")),
+    Route("POST", "/page/retry", USERS, partial(change, True), (*FILTERS, "dry_run")),
+    Route("POST", "/page/cancel", USERS, partial(change, False), (*FILTERS, "dry_run")),
     Route("GET", "/page/pools", USERS, pools),
     Route("GET", "/page/timeline", USERS, timeline, ("seconds",)),
 ]

@@ -8,11 +8,11 @@ from aiohttp import web
 
 from gpuq_coordinator.api import archives, fleet, jobs, listing, logs
 from gpuq_coordinator.api.gate import Call, Roles
-from gpuq_coordinator.web import exchange, submits
-from gpuq_coordinator.web.exchange import Route, Stream, flag, job_id, number
+from gpuq_coordinator.web import exchange, results, submits
+from gpuq_coordinator.web.exchange import FILTERS, Route, Stream, flag, job_id, number
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.models import Job, LogLines, LogPart, Worker, to_json
-from gpuq_sdk.selection import Jobs, selector, utf8
+from gpuq_sdk.selection import selector, utf8
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.fleet_service_pb2 import ListWorkersRequest
@@ -22,19 +22,21 @@ MAX_LISTED = listing.MAX_PAGE
 
 
 async def submit(call: Call, request: web.Request) -> web.Response:
-    asked = await submits.read(request)
-    return _submitted(await jobs.submit_job(call, asked), asked.dry_run)
+    with submits.naming_fields():
+        asked = await submits.read(request)
+        return _submitted(await jobs.submit_job(call, asked), asked.dry_run)
 
 
 async def rerun(call: Call, request: web.Request) -> web.Response:
-    asked = await submits.read_rerun(request)
-    return _submitted((await jobs.rerun_job(call, asked)).submitted, asked.changes.dry_run)
+    with submits.naming_fields():
+        asked = await submits.read_rerun(request)
+        return _submitted((await jobs.rerun_job(call, asked)).submitted, asked.changes.dry_run)
 
 
 def _submitted(made: api.SubmitJobResponse, dry_run: bool) -> web.Response:
     response = web.json_response([to_json(Job.of(job)) for job in made.jobs[:MAX_LISTED]])
     for warning in made.warnings[:10]:
-        response.headers.add("Gpuq-Warning", json.dumps(warning[:500])[1:-1])
+        response.headers.add("Gpuq-Warning", json.dumps(submits.with_fields(warning)[:500])[1:-1])
     if not dry_run:
         response.set_status(201)
         response.headers["Location"] = f"/jobs/{made.jobs[0].id}"
@@ -45,14 +47,8 @@ def _submitted(made: api.SubmitJobResponse, dry_run: bool) -> web.Response:
 
 async def list_jobs(call: Call, request: web.Request) -> web.Response:
     query = request.query
-    filters = (
-        query.get("name", ""),
-        query.getall("state", []),
-        query.get("user", ""),
-        query.get("on", ""),
-    )
     asked = api.ListJobsRequest(
-        selector=selector(Jobs(query.getall("ids", []), *filters)),
+        selector=exchange.selector_of(request),
         page_size=number(request, "limit") or 0,
         page_token=utf8(query.get("page_token", "")),
         newest_first=flag(request, "newest_first"),
@@ -76,7 +72,8 @@ async def retry(call: Call, request: web.Request) -> web.Response:
         fresh=flag(request, "fresh"),
         checkpoint=number(request, "checkpoint") or 0,
     )
-    await jobs.retry_jobs(call, asked)
+    with submits.naming_fields():
+        await jobs.retry_jobs(call, asked)
     return await get_job(call, request)
 
 
@@ -109,7 +106,10 @@ async def upload(call: Call, request: web.Request) -> web.Response:
 
 
 async def read_log(call: Call, request: web.Request) -> web.StreamResponse:
-    attempt, lines = number(request, "attempt"), LogLines() if flag(request, "json") else None
+    attempt, lines = (
+        number(request, "attempt"),
+        LogLines(job_id(request)) if flag(request, "json") else None,
+    )
     stream = Stream(request, "application/x-ndjson" if lines else "text/plain; charset=utf-8")
     asked = api.ReadLogRequest(
         job_id=job_id(request),
@@ -120,18 +120,26 @@ async def read_log(call: Call, request: web.Request) -> web.StreamResponse:
         rank=number(request, "rank") or 0,
     )
 
+    has_marks, in_line = flag(request, "marks"), False
+
     async def send(part: api.ReadLogResponse) -> None:
-        await stream.send(lines.encode(LogPart.of(part)).encode() if lines else part.data)
+        nonlocal in_line
+        data = lines.encode(LogPart.of(part)).encode() if lines else part.data
+        if has_marks and not data:
+            data = b"\n" * in_line + f"[gpuq] {LogPart.of(part).mark(asked.rank)}\n".encode()
+        in_line = not data.endswith(b"\n")
+        await stream.send(data)
 
     await logs.read_log(call, asked, send)
     return await stream.end()
 
 
 async def artifact(call: Call, request: web.Request) -> web.StreamResponse:
-    stream = Stream(request, "application/gzip", f"job-{job_id(request)}.tar.gz")
+    which = f"-checkpoint-{chosen}" if (chosen := number(request, "checkpoint")) else ""
+    stream = Stream(request, "application/gzip", f"job-{job_id(request)}{which}.tar.gz")
     asked = api.ReceiveOutputRequest(
         job_id=job_id(request),
-        checkpoint=number(request, "checkpoint") or 0,
+        checkpoint=chosen or 0,
         code=flag(request, "code"),
     )
     await archives.stream_output(call, asked, stream.send, gzip=True)
@@ -157,20 +165,10 @@ def _as(rpc: str) -> Roles:
     return (jobs.ROUTES | fleet.ROUTES)[rpc][0]
 
 
-_FILTERS = (
-    "ids",
-    "name",
-    "state",
-    "user",
-    "on",
-    "limit",
-    "page_token",
-    "newest_first",
-    "with_specs",
-)
+_PAGING = ("limit", "page_token", "newest_first", "with_specs")
 ROUTES = [
     Route("POST", "/jobs", _as("SubmitJob"), submit, takes_body=True),
-    Route("GET", "/jobs", _as("ListJobs"), list_jobs, _FILTERS),
+    Route("GET", "/jobs", _as("ListJobs"), list_jobs, (*FILTERS, *_PAGING)),
     Route("GET", "/jobs/{id}", _as("GetJob"), get_job),
     Route("DELETE", "/jobs/{id}", _as("CancelJob"), cancel),
     # `curl -T` sends PUT.
@@ -183,12 +181,14 @@ ROUTES = [
         "/jobs/{id}/logs",
         _as("ReadLog"),
         read_log,
-        ("follow", "attempt", "tail", "json", "rank"),
+        ("follow", "attempt", "tail", "json", "rank", "marks"),
     ),
     Route("GET", "/jobs/{id}/artifact", _as("ReceiveOutput"), artifact, ("checkpoint", "code")),
     Route("POST", "/jobs/{id}/rerun", _as("RerunJob"), rerun, takes_body=True),
     Route("POST", "/jobs/{id}/retry", _as("RetryJobs"), retry, ("fresh", "checkpoint")),
     Route("POST", "/jobs/{id}/approve", _as("ReviewJob"), partial(review, True), ("attempt",)),
     Route("POST", "/jobs/{id}/reject", _as("ReviewJob"), partial(review, False), ("attempt",)),
+    Route("GET", "/series", _as("GetSeries"), results.series, (*FILTERS, "metric", "csv")),
+    Route("GET", "/usage", _as("GetUsage"), results.usage, (*FILTERS, "since", "by")),
     Route("GET", "/workers", _as("ListWorkers"), list_workers, ("on", "page_token")),
 ]

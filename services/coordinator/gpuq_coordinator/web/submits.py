@@ -1,7 +1,9 @@
 """Turns the body of POST /jobs into a submit request, without reading any local file."""
 
 import json
-from collections.abc import AsyncIterator
+import re
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any
 
@@ -11,7 +13,7 @@ from aiohttp import web
 from gpuq_coordinator.web import exchange
 from gpuq_sdk import request as requests
 from gpuq_sdk import values
-from gpuq_sdk.errors import InvalidArgumentError, LimitError
+from gpuq_sdk.errors import GpuqError, InvalidArgumentError, LimitError
 from gpuq_sdk.options import TABLE
 from gpuq_sdk.project import documents, env_file
 from gpuq_sdk.selection import utf8
@@ -29,6 +31,30 @@ OPTIONS = {name: option.type for name, option in TABLE.items()} | {
     "requirements_file": values.TEXT,
 }
 """The submit options, plus the fields that replace the command line's arguments and files."""
+_FIELDS = {option.flag: name for name, option in TABLE.items() if option.flag}
+_FIELDS |= {"--fresh": "fresh", "--checkpoint": "checkpoint", "--since": "since"}
+# A flag stays as it is in a command between backticks, and in the user's own text between quotes.
+_FLAG = re.compile(r"""`[^`]*`|(?<!\w)'[^']*'|"[^"]*"|(?<![\w=-])--[a-z][a-z-]*| after --$""")
+
+
+def with_fields(message: str) -> str:
+    """Rewords a message for HTTP callers, who set fields and know no flags."""
+
+    def reword(match: re.Match[str]) -> str:
+        if match[0] in _FIELDS:
+            return f'"{_FIELDS[match[0]]}"'
+        return "" if match[0] == " after --" else match[0]
+
+    return _FLAG.sub(reword, message)
+
+
+@contextmanager
+def naming_fields() -> Iterator[None]:
+    try:
+        yield
+    except GpuqError as error:
+        error.args = (with_fields(str(error)),)
+        raise
 
 
 async def read(request: web.Request) -> SubmitJobRequest:

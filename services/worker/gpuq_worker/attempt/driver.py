@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from gpuq_host.logs import add_fields
+from gpuq_sdk import features
 from gpuq_sdk.errors import FencedError, GpuqError, StateError
 from gpuq_sdk.snapshot.remote import StoppedError
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -17,6 +18,7 @@ from gpuq_sdk.v1.handover_pb2 import RunningAttempt
 from gpuq_worker.attempt import endings, journal, states
 from gpuq_worker.attempt.chores import Chores
 from gpuq_worker.attempt.log_sender import LogSender
+from gpuq_worker.attempt.metric_sender import MetricSender
 from gpuq_worker.attempt.preparation import NotStarted, Preparation
 from gpuq_worker.attempt.runner import Hooks, Runner, Task
 from gpuq_worker.attempt.saving import Saving
@@ -36,6 +38,8 @@ from gpuq_worker.threads import blocking
 log = logging.getLogger(__name__)
 
 LAST_LOG_SECONDS = 1.0
+# Once all else is stored, the ending waits this long at most for the last metrics.
+LAST_METRICS_SECONDS = 30.0
 # An upgrade leaves the worker unheard for a second or two, which a job must be able to spare.
 HANDOVER_SECONDS = 10
 
@@ -80,6 +84,9 @@ class Attempt:
         )
         self._saving = Saving(self._workspace, self._uploads)
         self._sending: asyncio.Task[None] | None = None
+        self._metrics: MetricSender | None = None
+        self._measuring: asyncio.Task[None] | None = None
+        self._metric_uploads = resources.remote()
         self._uploading: asyncio.Task[None] | None = None
         self._is_new, self._record_is_saved = launch is not None, True
         self._exited_at = 0.0
@@ -140,6 +147,9 @@ class Attempt:
         if (silent_seconds := self._log.silent_seconds()) is not None:
             report.silent_seconds = silent_seconds
         self._saving.describe(report, endings.text)
+        if self._metrics is not None:
+            is_done = isinstance(self.state, states.Done)
+            (report.notes if is_done else report.warnings).extend(self._metrics.notes(is_done))
         troubles = [self.store_trouble.text, *self._chores.failures.values(), report.trouble]
         troubles.append(self._log_trouble.text)
         report.trouble = endings.text(next(filter(None, troubles), ""))
@@ -329,13 +339,23 @@ class Attempt:
     def _job_hooks(self) -> Hooks:
         spec, checkpointer = self._workspace.spec, self._saving.checkpointer
 
+        def on_start() -> None:
+            checkpointer.started_at = time.time()
+            self._handle(states.Started())
+
+        def on_checkpoint() -> None:
+            self._log.store_soon()
+            if self._metrics is not None:
+                self._metrics.store_soon()
+
         def beside() -> list[Task]:
             self._send_log()
+            self._send_metrics()
             self._uploading = self._group.create_task(checkpointer.upload_checkpoints())
             return [
                 self._chores.run(
                     "no checkpoint can be taken",
-                    lambda: checkpointer.take_checkpoints(self._log.store_soon),
+                    lambda: checkpointer.take_checkpoints(on_checkpoint),
                 ),
                 self._chores.run("its folder cannot be searched", checkpointer.watch_folder),
             ]
@@ -343,22 +363,39 @@ class Attempt:
         return Hooks(
             limited=True,
             stop_signal=signal.Signals[f"SIG{spec.stop_signal or 'TERM'}"],
-            on_start=lambda: self._handle(states.Started()),
+            log_times=str(self._workspace.log_times) if spec.metrics else "",
+            on_start=on_start,
             beside=beside,
             before_interruption=lambda: checkpointer.settle(spec.grace_seconds),
             saved_state=checkpointer.saved_state,
         )
 
     def _send_log(self) -> None:
+        if self._sending is None:
+            self._sending = self._start_sending("its log cannot be sent", self._log.run)
+
+    def _send_metrics(self) -> None:
+        saving, is_wanted = self._saving, features.METRICS in self._resources.features
+        started_at = self._command is not None and saving.checkpointer.started_at
+        if self._metrics is None and started_at and is_wanted and not self.fence.rank:
+            self._metrics = MetricSender(
+                self._workspace,
+                self._metric_uploads,
+                saving.root,
+                started_at,
+                lambda: saving.paths.event_files,
+            )
+            self._measuring = self._start_sending("its metrics cannot be sent", self._metrics.run)
+
+    def _start_sending(self, complaint: str, chore: Callable[[], Task]) -> asyncio.Task[None]:
         async def send() -> None:
             try:
-                await self._chores.run("its log cannot be sent", self._log.run)
+                await self._chores.run(complaint, chore)
             except FencedError:
                 # Drop the attempt now: its other tasks may be waiting for transfers to stop.
                 self.drop()
 
-        if self._sending is None:
-            self._sending = self._group.create_task(send())
+        return self._group.create_task(send())
 
     async def _store(self) -> None:
         record = self._record
@@ -366,8 +403,18 @@ class Attempt:
         self._log.end()
         if not self._log.is_empty:
             self._send_log()
+        self._send_metrics()
+        if self._metrics is not None:
+            self._metrics.end()
         if not record.stored:
             await self._store_result()
+        # A job that must run again does not wait long for its log and its metrics.
+        hurried = record.ending.outcome == pb.OUTCOME_LOST
+        if self._measuring is not None:  # Event files are read before they go to the cache.
+            patience = LAST_LOG_SECONDS if hurried else LAST_METRICS_SECONDS
+            await asyncio.wait([self._measuring], timeout=patience)
+            self._measuring.cancel()
+            self._metric_uploads.stop.set()
         # This comes before the ending is reported, since the next attempt or job may start at once.
         # A restarted worker that found an outdated record would store the result again, without them.
         # A failed job's files stay in its folder for now, since that may be kept.
@@ -375,8 +422,6 @@ class Attempt:
         if self._record_is_saved and not has_failed:
             await self._cache_files()
         if self._sending is not None:
-            # A job that must run again does not wait long for its log.
-            hurried = record.ending.outcome == pb.OUTCOME_LOST
             await asyncio.wait([self._sending], timeout=LAST_LOG_SECONDS if hurried else None)
             self._sending.cancel()
         self._handle(states.Stored(record.ending))
@@ -412,7 +457,7 @@ class Attempt:
         self.files_cached.set()
 
     def _stop_transfers(self) -> None:
-        for remote in (self._downloads, self._uploads, self._log_uploads):
+        for remote in (self._downloads, self._uploads, self._log_uploads, self._metric_uploads):
             remote.stop.set()
 
     def _on_store_trouble(self, trouble: StoreTrouble) -> None:

@@ -41,6 +41,7 @@ class Hooks:
     limited: bool = False
     """The time limit and the silence limit apply."""
     stop_signal: int = signal.SIGTERM
+    log_times: str = ""
     on_start: Callable[[], None] = lambda: None
     beside: Callable[[], list[Task]] = list
     """Makes the tasks that run for as long as the command does."""
@@ -124,6 +125,7 @@ class Runner:
                 return Exit(asked=True)
             try:
                 base = self._base_order(hooks.stop_signal)
+                base.log_times = hooks.log_times
                 order = self._workspace.runtime.make_order(command, base)
             except OSError as error:
                 return Exit(errno=error.errno or errno.EIO)

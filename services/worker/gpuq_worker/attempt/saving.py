@@ -1,6 +1,7 @@
 """Connects a prepared attempt to the checkpoint code, from its restore to its result."""
 
 import os
+import time
 from collections.abc import Callable
 
 from gpuq_sdk.errors import GpuqError
@@ -8,7 +9,7 @@ from gpuq_sdk.snapshot.layout import OUTPUT, is_in_output
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.snapshot.tree import Tree, look_up
 from gpuq_sdk.v1.handover_pb2 import RunningAttempt
-from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED
+from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED, SavePoint
 from gpuq_sdk.v1.manifest_pb2 import Manifest
 from gpuq_sdk.v1.records_pb2 import EndingRecord
 from gpuq_sdk.v1.worker_service_pb2 import AttemptReport
@@ -19,6 +20,7 @@ from gpuq_worker.checkpoint.member import MemberCheckpointer
 from gpuq_worker.checkpoint.resumption import Resumption
 from gpuq_worker.checkpoint.saved_paths import SavedPaths, add_with_folders, scan_output
 from gpuq_worker.checkpoint.uploader import Uploader
+from gpuq_worker.keeper.clock import now
 from gpuq_worker.prepare.workspace import Workspace
 
 
@@ -26,7 +28,8 @@ class Saving:
     """What one attempt saves: it sets up the checkpointer, and stores the result at the end."""
 
     checkpointer: Checkpointer
-    """The checkpointer exists only once start() has been called."""
+    paths: SavedPaths
+    """These two exist only once start() has been called."""
 
     def __init__(self, workspace: Workspace, uploads: Remote) -> None:
         self._workspace = workspace
@@ -35,6 +38,9 @@ class Saving:
         )
         self._resumption = Resumption(workspace.fence.job_id, 0, workspace.tell)
         self._started = self._ended = False
+        self._resumed_from = SavePoint()
+        self._tells_start = True
+        """False if an earlier release started the job, so that it is not known what that resumed from."""
         self.has_newer_save = False
         """The job has ended with a save that replaces the last one captured."""
 
@@ -48,6 +54,9 @@ class Saving:
         number = snapshot.number if snapshot.attempt else 0
         self._resumption = Resumption(workspace.fence.job_id, number, workspace.tell)
         if restored.save is not None:
+            self._resumed_from.attempt = snapshot.attempt
+            if snapshot.attempt and snapshot.HasField("run_seconds"):
+                self._resumed_from.run_seconds = snapshot.run_seconds
             on_resume = bool(workspace.spec.on_resume)
             self._resumption.watch(self._uploader.root, restored.save, workspace.folder, on_resume)
         # Warn of a withheld model, unless the job has another save and the file may be just a
@@ -72,6 +81,7 @@ class Saving:
         assert self._uploader.descriptor is not None
         state.folder, state.keeps_found_models = self._uploader.descriptor, self._uploader.found
         state.read_checkpoint = self._resumption.was_read
+        state.started_at = self.checkpointer.started_at if self._tells_start else 0
         state.baseline.extend(file_states.pack(self._baseline.nodes))
         self.checkpointer.hand_over(state)
 
@@ -83,12 +93,21 @@ class Saving:
         baseline = Baseline(file_states.unpack(state.baseline))
         self._make_checkpointer(baseline, state.keeps_found_models)
         self.checkpointer.take_over(state)
+        self._resumed_from.CopyFrom(state.report.resumed_from)
+        # An earlier release told only when the time limit began to count.
+        self.checkpointer.started_at = state.started_at or time.time() - now() + state.limited_since
+        self._tells_start = bool(state.started_at)
+
+    @property
+    def root(self) -> bytes:
+        return self._uploader.root
 
     def _make_checkpointer(self, baseline: Baseline, may_keep_models: bool) -> None:
         workspace, root = self._workspace, self._uploader.root
         resumes, secrets = workspace.wants_found_models, workspace.secrets
         saved = SavedPaths(root, workspace.spec.save, baseline, may_keep_models, resumes, secrets)
         self._baseline, self._uploader.found = baseline, saved.keeps_found_models
+        self.paths = saved
         every = workspace.spec.checkpoint_every_seconds
         given = (
             workspace.resources,
@@ -110,6 +129,10 @@ class Saving:
         if not self._started:
             return
         checkpointer = self.checkpointer
+        if checkpointer.started_at and self._tells_start:
+            report.running_seconds = time.time() - checkpointer.started_at
+            if self._resumed_from.attempt and not self._resumption.start.ignored:
+                report.resumed_from.CopyFrom(self._resumed_from)
         report.trouble, report.note = as_text(checkpointer.trouble), as_text(checkpointer.skipped)
         # Warnings about unkept files change while the job runs, so they become notes only at its
         # end.
@@ -159,7 +182,10 @@ class Saving:
         logs_only = self._started and self.checkpointer.has_only_new_logs(tree)
         completed = record.ending.outcome == OUTCOME_COMPLETED
         no_progress = self._started and not (completed or self.checkpointer.has_progressed(tree))
-        self._uploader.store_result(tree, record.resumable, logs_only, record.start, no_progress)
+        run_seconds = self.checkpointer.time_of_save(tree) if self._started else None
+        self._uploader.store_result(
+            tree, record.resumable, logs_only, record.start, no_progress, run_seconds
+        )
 
     def close(self) -> None:
         self._resumption.close()

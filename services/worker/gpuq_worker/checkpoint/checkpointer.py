@@ -103,6 +103,8 @@ class Checkpointer:
         """Warnings about what the job writes and gpuq does not keep."""
         self.left_out = ""
         """A warning about files that checkpoints do not wait for."""
+        self.started_at = 0.0
+        """When the job's command started, by the wall clock; 0 until it has."""
 
     @property
     def trouble(self) -> str:
@@ -214,7 +216,10 @@ class Checkpointer:
         while (staged := await self._queue.get()) is not None:
             try:
                 start, no_progress = self._resumption.start, not self.has_progressed(staged.tree)
-                store = partial(self._uploader.store_checkpoint, staged, start, no_progress)
+                run_seconds = await blocking(self.time_of_save, staged.tree)
+                store = partial(
+                    self._uploader.store_checkpoint, staged, start, no_progress, run_seconds
+                )
                 await blocking(store if self._parts()[1].is_urgent else partial(yielding, store))
                 if self._uploader.parent is not None:
                     self._parts()[1].repack = await blocking(
@@ -283,6 +288,13 @@ class Checkpointer:
             for path in differences(self._start, tree)
         )
 
+    def time_of_save(self, tree: Tree) -> float:
+        """How long the job had run when it wrote its newest save in this tree, or 0 if it wrote none."""
+        written = ((path, tree.nodes.get(path)) for path in differences(self._start, tree))
+        files = {path: node for path, node in written if node and saves.holds_progress(path, node)}
+        save = saves.latest(files)
+        return max(files[save.alike[0]].mtime_ns / 1e9 - self.started_at, 0) if save else 0
+
     def outdates_last_capture(self, tree: Tree) -> bool:
         """Most of the bytes that the last capture copied have been replaced since."""
         outdated = sum(
@@ -297,6 +309,8 @@ class Checkpointer:
         began = time.thread_time()
         with suppress(OSError, GpuqError):  # The next capture meets the same fault, and reports it.
             self._saved.search()
+            if not self._every:  # No capture scans the saved paths for event files then.
+                self._saved.scan()
             self.unkept = self._saved.warnings()
             self.left_out = self._about_left_out()
             self._resumption.observe(self._saved.scan)

@@ -16,6 +16,7 @@ from gpuq_sdk.tool_folders import is_tool_folder
 from gpuq_sdk.units import MIB
 from gpuq_worker.checkpoint import saves
 from gpuq_worker.checkpoint.baseline import OWN_FOLDERS, Baseline
+from gpuq_worker.checkpoint.capture.kinds import is_event_file
 
 # A larger file beside a model, such as a downloaded archive, must have been written along with it.
 SMALL_COMPANION = 64 * MIB
@@ -34,6 +35,7 @@ class _Listing:
     folders: list[bytes] = field(default_factory=list)
     models: list[bytes] = field(default_factory=list)
     companions: list[bytes] = field(default_factory=list)
+    event_files: list[bytes] = field(default_factory=list)
     taken_for_data: bytes = b""
     """A new PyTorch file here that counts as no model because of its folder's name."""
 
@@ -47,12 +49,15 @@ class ModelSearch:
         self.models: dict[bytes, Node] = {}
         """What the last search found."""
         self.taken_for_data = b""
+        self.event_files: list[bytes] = []
+        """The TensorBoard files that it came across, which saves a second walk for those."""
 
     def run(self) -> None:
         listings = dict(self._walk(b""))
         self._listings = listings
         self.taken_for_data = max(each.taken_for_data for each in listings.values())
         self.models = dict(self._written([p for each in listings.values() for p in each.models]))
+        self.event_files = [path for each in listings.values() for path in each.event_files]
 
     def with_companions(self) -> dict[bytes, Node]:
         """The files in the folders where models were found, as they are now.
@@ -123,6 +128,8 @@ class ModelSearch:
             elif folder or not entry.name.startswith(b"."):
                 # Hidden files at the top are tools' settings.
                 listing.companions.append(path)
+                if is_event_file(path):
+                    listing.event_files.append(path)
                 if path.endswith((b".pt", b".pth")):
                     listing.taken_for_data = max(listing.taken_for_data, path)
         if len(shipped) <= MAX_SHIPPED_COMPANIONS:

@@ -67,6 +67,12 @@ class SavedPaths:
         """The credentials that the last scan left out."""
         self._stored: set[bytes] = set()
         """The paths outside output/ that the newest checkpoint has."""
+        self._saved_event_files: list[bytes] = []
+
+    @property
+    def event_files(self) -> list[bytes]:
+        """The TensorBoard files that the last search and the last scan saw, whether or not they are kept."""
+        return sorted({*self._search.event_files, *self._saved_event_files})
 
     def note_stored(self, tree: Tree) -> None:
         self._stored = {path for path in tree.nodes if not is_in_output(path)}
@@ -106,6 +112,7 @@ class SavedPaths:
             self._add_found_models(tree)
         gone = (path for path in self._shipped if path not in tree.nodes)
         tree.deleted = [path for path in gone if look_up(self._root, path) is None]
+        self._saved_event_files = list(filter(kinds.is_event_file, tree.nodes))
         return tree
 
     def warnings(self) -> list[str]:

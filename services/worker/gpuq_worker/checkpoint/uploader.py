@@ -60,7 +60,9 @@ class Uploader:
         """Ends the upload of a checkpoint with AbandonedError, now or when it begins."""
         self._abandoned = True
 
-    def store_checkpoint(self, staged: Staged, start: StartingPoint, no_progress: bool) -> None:
+    def store_checkpoint(
+        self, staged: Staged, start: StartingPoint, no_progress: bool, run_seconds: float
+    ) -> None:
         def check() -> None:
             if self._abandoned:
                 raise AbandonedError("a newer save goes first")
@@ -74,6 +76,7 @@ class Uploader:
             with upload.writer(of_job=self._layout(staged.tree)) as writer:
                 staged.write(writer)
                 stored = writer.finish()
+            stored.snapshot.run_seconds = run_seconds
             upload.commit(
                 stored.snapshot,
                 checkpoint=True,
@@ -89,13 +92,21 @@ class Uploader:
             remove_tree(staged.folder)
 
     def store_result(
-        self, tree: Tree, resumable: bool, logs_only: bool, start: StartingPoint, no_progress: bool
+        self,
+        tree: Tree,
+        resumable: bool,
+        logs_only: bool,
+        start: StartingPoint,
+        no_progress: bool,
+        run_seconds: float | None,
     ) -> None:
         """Uploads the files from where they lie. The job has ended, so they need no staging."""
         upload = self._remote.upload(self._scope, self.parent)
         with upload.writer(of_job=self._layout(tree)) as writer:
             trees.write(self.root, tree, writer)
             stored = writer.finish()
+        if run_seconds is not None:
+            stored.snapshot.run_seconds = run_seconds
         logs_only = logs_only and upload.has_parent
         upload.commit(
             stored.snapshot,

@@ -50,6 +50,8 @@ class Order:
     log_reserve: str = ""
     container: dict[str, str] = field(default_factory=dict)
     """The fields of the Container that `command` starts, if it starts one."""
+    log_times: str = ""
+    """Where to note when each part of the log was printed, if anywhere."""
 
 
 @dataclass
@@ -223,7 +225,9 @@ class Run:
     def _start(self) -> None:
         order = self.order
         self.locks.sign(order.rank, self._mark, order.folder, order.container)
-        self._spool = Spool(order.log, order.secrets, reserve=order.log_reserve)
+        self._spool = Spool(
+            order.log, order.secrets, reserve=order.log_reserve, times=order.log_times
+        )
         self.locks.discard(order.folder)
         os.rename(order.prepared, order.folder)
         self.output, write_end = os.pipe()

@@ -2,6 +2,8 @@
 
 import os
 import re
+import struct
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -9,6 +11,9 @@ MASK = b"***"
 MAX_LOG = 1 << 30
 KEPT_END = 8 << 20
 RESERVE = 256 << 10
+TIME_MARK = struct.Struct("<dQ")
+"""A time, and an offset in the log. The bytes up to the next mark were printed within MARK_SECONDS."""
+MARK_SECONDS = 0.01
 _GAP = b"\n[gpuq: %d bytes are left out here]\n"
 
 
@@ -24,8 +29,12 @@ class Spool:
         most: int = MAX_LOG,
         end: int = KEPT_END,
         reserve: str = "",
+        times: str = "",
     ) -> None:
-        """`reserve` is a file on the same disk, which is deleted if the log's end needs its space."""
+        """`reserve` is a file on the same disk, which is deleted if the log's end needs its space.
+
+        `times` is a file for TIME_MARKs.
+        """
         self._reserve = reserve
         if reserve and not os.path.exists(reserve):
             with suppress(OSError), open(reserve, "wb") as file:
@@ -37,8 +46,20 @@ class Spool:
         self._undecided = b""
         self._end, self._skipped = bytearray(), 0
         self.disk_was_full = False
+        self._times, self._marked_at = -1, 0.0
+        if times:
+            with suppress(OSError):
+                self._times = os.open(times, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
 
     def write(self, data: bytes) -> None:
+        if (
+            self._times >= 0
+            and self._room > 0
+            and abs(time.time() - self._marked_at) >= MARK_SECONDS
+        ):
+            self._marked_at = time.time()
+            with suppress(OSError):
+                os.write(self._times, TIME_MARK.pack(self._marked_at, os.fstat(self._file).st_size))
         self._keep(self._mask(data) if self._secrets else data)
 
     def close(self) -> None:
@@ -57,6 +78,8 @@ class Spool:
         self._append(bytes(self._end[-kept:]))
         self.disk_was_full |= was_full
         os.close(self._file)
+        if self._times >= 0:
+            os.close(self._times)
 
     def _mask(self, data: bytes) -> bytes:
         """Masks the secrets. A tail that could start a secret is held back until the next write."""

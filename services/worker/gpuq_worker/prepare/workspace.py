@@ -83,6 +83,7 @@ class Workspace:
             self.folder = resources.ahead / os.urandom(8).hex()
             self.job_dir = resources.node.jobs / f"ahead-{resources.name}"
         self.work, self.log = self.folder / "work", self.folder / "log"
+        self.log_times = self.folder / "log-times"
         self.save_lock = self.folder / "save.lock"
         self.rounds = Rounds(lambda: resources.report(urgent=True))
         self.handed_over = threading.Event()

@@ -4,6 +4,7 @@ from gpuq_coordinator.rules.lifecycle import liveness, nodes, quarantine
 from gpuq_coordinator.rules.model.records import Table, set_time
 from gpuq_coordinator.rules.model.specs import check_seconds
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.token_table import MAX_SIGNED_OUT
 from gpuq_coordinator.rules.views import roster
 from gpuq_sdk.contract import MAX_REQUEST_ID, check_name
 from gpuq_sdk.errors import (
@@ -107,6 +108,14 @@ def on_configured_token(
     if name not in state.tokens or state.tokens[name].hash != secret_hash:
         token = fleet_pb2.Token(name=name, role=role)
         _store_token(state, now, TokenRecord(token=token, hash=secret_hash, configured=True))
+
+
+def on_sign_out(state: State, now: float, name: str, expires_at: float) -> None:
+    """Ends the browser's sign-in whose cookie expires at this time."""
+    if (record := state.tokens.get(name)) is not None:
+        ended = sorted(each for each in {*record.signed_out, expires_at} if each > now)
+        record.signed_out[:] = ended[-MAX_SIGNED_OUT:]
+        state.touch(Table.TOKENS, name)
 
 
 def _store_token(state: State, now: float, record: TokenRecord) -> None:

@@ -1,7 +1,7 @@
 """What users do to jobs: cancel, update and remove."""
 
 from gpuq_coordinator.rules.events import replies
-from gpuq_coordinator.rules.lifecycle import attempts, dependencies, jobs, kept, queue
+from gpuq_coordinator.rules.lifecycle import accounting, attempts, dependencies, jobs, kept, queue
 from gpuq_coordinator.rules.model import requirements, specs
 from gpuq_coordinator.rules.model.records import FINAL, Caller, Table
 from gpuq_coordinator.rules.model.state import State
@@ -119,6 +119,7 @@ def on_expiry(state: State, now: float, ids: list[int], keep: float) -> None:
 def _discard(state: State, job: JobRecord) -> None:
     # The job's record goes first. The trash record makes sure that the collector deletes its data.
     kept.end(state, job)
+    accounting.keep_in_ledger(state, job)
     area = job.area if job.attempts else ""
     state.trash[job.id] = TrashRecord(job_id=job.id, submission_id=job.submission_id, area=area)
     state.delete(Table.JOBS, job.id)

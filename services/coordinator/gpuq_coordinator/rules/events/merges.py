@@ -57,6 +57,8 @@ def on_merged(
         [part for part in merge.parts if part.snapshot.id],
         parts.saving_ranks(merge.parts),
     )
+    if times := [p.snapshot.run_seconds for p in stored if p.snapshot.HasField("run_seconds")]:
+        union.run_seconds = max(times)
     is_new = union.files and not any(each.digest == union.digest for each in job.checkpoints[:1])
     kind = CommitUploadRequest(
         result=merge.is_result,

@@ -20,7 +20,7 @@ _OUTDATED_BY = {
     "requirements": ("requirements_file", "extras"),
     "requirements_file": ("requirements", "extras"),
 }
-_MERGED = ("command", "env", "secrets", "inputs")
+_MERGED = ("command", "env", "secrets", "inputs", "metrics")
 _DECIDE_VERSIONS = {"workdir", "requirements", "requirements_file", "extras"}
 
 

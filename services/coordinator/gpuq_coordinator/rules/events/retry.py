@@ -136,6 +136,7 @@ def _reset(state: State, job: JobRecord, fresh: bool) -> None:
     if fresh and job.attempts:
         del job.checkpoints[:]
         snapshots.drop_result(state, job)
-        job.failed_resumes = 0
+        job.failed_resumes, job.void_attempts = 0, len(job.attempts)
+        job.metrics.clear()
         state.changes.jobs_to_collect.add(job.id)
     state.save(job)

@@ -6,7 +6,7 @@ those until the upload is closed. So a delete never races with a reuse.
 
 from dataclasses import dataclass
 
-from gpuq_coordinator.rules.lifecycle import checkpoints, fencing, parts, queue
+from gpuq_coordinator.rules.lifecycle import accounting, checkpoints, fencing, parts, queue
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.job_table import Submission
@@ -134,6 +134,7 @@ def commit_output(
             job.saved_at, job.losses = now, 0
         if not (request.logs_only or request.no_progress):
             job.failed_resumes, state.runs[job.id].has_saved = 0, True
+            accounting.note_save(state.runs[job.id], job, snapshot)
             if job.result_is_earlier:
                 snapshots.drop_result(state, job)
         if snapshot.outside_output and not was_outside:

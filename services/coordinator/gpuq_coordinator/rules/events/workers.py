@@ -3,6 +3,7 @@
 import math
 
 from gpuq_coordinator.rules.lifecycle import (
+    accounting,
     attempts,
     checkpoints,
     fencing,
@@ -268,6 +269,8 @@ def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport)
     if held.HasField("silent_seconds"):
         attempts.note_output(run, now, held.silent_seconds)
     checkpoints.note_start(state, job, held.start)
+    if not member.rank:
+        accounting.note_start(state, now, job, held)
     submission = state.submission(job).record
     if not submission.versions and 0 < len(held.versions.encode()) <= MAX_VERSIONS:
         submission.versions = held.versions

@@ -1,6 +1,14 @@
 """An attempt, from its assignment to its close."""
 
-from gpuq_coordinator.rules.lifecycle import budgets, checkpoints, jobs, kept, quarantine, queue
+from gpuq_coordinator.rules.lifecycle import (
+    accounting,
+    budgets,
+    checkpoints,
+    jobs,
+    kept,
+    quarantine,
+    queue,
+)
 from gpuq_coordinator.rules.model import requirements, snapshots
 from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.records import Table, set_time
@@ -13,7 +21,7 @@ from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.records_pb2 import JobRecord, MemberRecord, RentalRecord
 
-# Older attempts lose their messages, which keeps a job's record within the size that etcd takes.
+# Older attempts lose their messages and saves, which keeps a job's record within the size that etcd takes.
 ATTEMPTS_WITH_MESSAGES = 50
 MAX_MESSAGE = 1000
 OUTPUT_TIME_RESOLUTION = 0.5
@@ -30,7 +38,9 @@ def open_attempt(state: State, now: float, job: JobRecord, teams: list[list[Work
     )
     set_time(attempt.started_at, now)
     if attempt.number > ATTEMPTS_WITH_MESSAGES:
-        job.attempts[-ATTEMPTS_WITH_MESSAGES - 1].message = ""
+        old = job.attempts[-ATTEMPTS_WITH_MESSAGES - 1]
+        old.message, old.saves[:] = "", []
+    accounting.begin(attempt, teams)
     leads = [team[0] for team in teams]
     needs_review = any(lead.shape.reviewed for lead in leads)
     job.state = pb.JOB_STATE_PENDING_REVIEW if needs_review else pb.JOB_STATE_RUNNING
@@ -86,6 +96,7 @@ def occupy(state: State, job: JobRecord, teams: list[list[Worker]]) -> Run:
         if record.HasField("ending"):
             member.ending, member.ended_at = wire.Ending(), record.ended_at
             member.ending.CopyFrom(record.ending)
+            member.released_at = record.ended_at
             set_aside(state, job, member)
     redispatch(state, job)
     return run
@@ -176,6 +187,8 @@ def close(
     _record_ending(now, job.attempts[-1], run, ending, job.stop)
     if first is not None and run.members[1:]:
         job.attempts[-1].first_rank = first.rank
+    accounting.end(now, run, job.attempts[-1])
+    job.metrics.update(run.metrics)
     checkpoints.give_back(state, run)
     checkpoints.judge_resume(state, job, ending)
     state.runs.close(job, state.submission(job))
@@ -198,6 +211,9 @@ def close(
         job.state = pb.JOB_STATE_QUEUED
         state.measure(Measure.REQUEUE, label=_OUTCOME_NAMES[ending.outcome])
         jobs.enqueue(state, now, job)
+    is_requeued = job.state == pb.JOB_STATE_QUEUED and ending.outcome != pb.OUTCOME_REJECTED
+    if is_requeued or ending.outcome == pb.OUTCOME_LOST:
+        accounting.note_loss(job)
 
 
 def _record_ending(
@@ -237,6 +253,7 @@ def reopen(state: State, job: JobRecord, returning: Worker) -> bool:
     attempt.outcome, attempt.message = pb.OUTCOME_UNSPECIFIED, ""
     attempt.ClearField("finished_at")
     attempt.ClearField("first_rank")
+    accounting.reopen(attempt)
     job.state, job.reopenable, job.not_before = pb.JOB_STATE_RUNNING, False, 0
     job.losses = max(job.losses - 1, 0)
     state.save(job)

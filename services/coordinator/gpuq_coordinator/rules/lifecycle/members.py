@@ -18,7 +18,7 @@ _ORDERLY = (
     pb.OUTCOME_CANCELLED,
     pb.OUTCOME_INTERRUPTED,
 )
-"""After these outcomes of a member, the attempt waits for the others. After any other, it is closed at once."""
+"""After these outcomes of a member, the attempt waits for the others. Any other closes it at once."""
 
 
 def observe(
@@ -33,6 +33,8 @@ def observe(
     outcome = held.ending.outcome if is_done else held.member.exit.outcome
     if run.members[1:] and not job.stop:
         _stop_the_rest(state, now, job, member, outcome)
+    if is_done or held.phase == wire.PHASE_UPLOADING:
+        member.released_at = member.released_at or now
     if held.phase == wire.PHASE_UPLOADING:
         state.runs.release(job, state.submission(job), member)
     elif is_done and outcome not in _ORDERLY:

@@ -12,7 +12,7 @@ from gpuq_coordinator.rules.lifecycle import kept, nodes
 from gpuq_coordinator.rules.model import pool_specs
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.market import Step, host_of
-from gpuq_coordinator.rules.model.records import Table
+from gpuq_coordinator.rules.model.records import Table, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1 import pool_pb2
@@ -40,6 +40,17 @@ def of_pool(state: State, name: str) -> list[RentalRecord]:
 
 def cost(rental: RentalRecord, now: float) -> float:
     return rental.offer.price * max(now - rental.created_at, 0) / 3600
+
+
+def as_node(rental: RentalRecord, now: float) -> Node:
+    """The record that the machine would leave if it departed now."""
+    node = Node(name=rental.node, workers=rental.workers, message=rental.message, pool=rental.pool)
+    node.cost, node.rented_gpus = cost(rental, now), pool_specs.slots(rental.offer)
+    set_time(node.rented_at, rental.created_at)
+    set_time(node.departed_at, now)
+    if rental.joined_at:
+        set_time(node.joined_at, rental.joined_at)
+    return node
 
 
 def spent(state: State, now: float, pool: PoolRecord) -> float:
@@ -121,12 +132,9 @@ def end(state: State, now: float, rental: RentalRecord) -> None:
     release(state, now, rental, rental.message)
     pool, market = state.pools[rental.pool], state.markets[rental.pool]
     if rental.machine_id or rental.joined_at:
-        paid, why = cost(rental, now), rental.message
-        pool.spent += paid
+        node = as_node(rental, now)
+        pool.spent += node.cost
         state.touch(Table.POOLS, rental.pool)
-        node = Node(
-            name=rental.node, workers=rental.workers, message=why, pool=rental.pool, cost=paid
-        )
         nodes.record_departure(state, now, node)
     del state.rentals[rental.node]
     state.touch(Table.RENTALS, rental.node)

@@ -25,6 +25,7 @@ class Table(Enum):
     POOLS = "pools"
     RENTALS = "rentals"
     NODES = "nodes"
+    LEDGER = "ledger"
     CLUSTER = "cluster"
 
 

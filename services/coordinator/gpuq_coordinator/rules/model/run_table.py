@@ -33,6 +33,7 @@ class Member:
     """Set once it has stored all that it has."""
     ended_at: float = 0
     """When its processes ended."""
+    released_at: float = 0
 
 
 @dataclass(slots=True)
@@ -55,6 +56,10 @@ class Run:
     successor_due_at: float = 0
     """After no successor was found, none is looked for until this time."""
     last_output_at: float = 0
+    program_started_at: float = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The last values that the worker has sent, which may be newer than the record's."""
+    metrics_recorded_at: float = 0
     sent_at: float = 0
     """When the attempt was dispatched. It is reset to 0 once the attempt has started."""
 

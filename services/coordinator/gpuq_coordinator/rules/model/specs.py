@@ -21,6 +21,7 @@ from gpuq_sdk.contract import (
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
 from gpuq_sdk.images import parse_image
 from gpuq_sdk.options import TABLE
+from gpuq_sdk.patterns import MAX_PATTERNS
 from gpuq_sdk.project.formats import Format, format_of
 from gpuq_sdk.units import KIB, MIB, format_size
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -84,6 +85,9 @@ def check_request(request: SubmitJobRequest) -> None:
     _check_params(request)
     _check_saving(spec)
     _check_environment(spec)
+    if len(spec.metrics) > MAX_PATTERNS:
+        raise LimitError(f"--metric can be given at most {MAX_PATTERNS} times")
+    values.PATTERNS.parse(spec.metrics)
     sizes = {"--vram": spec.vram_bytes, "--ram": spec.ram_bytes, "--disk": spec.disk_bytes}
     for option, size in sizes.items():
         if 0 < size < MIB:

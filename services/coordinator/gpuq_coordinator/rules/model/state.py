@@ -58,6 +58,8 @@ class State:
         self.rentals: dict[str, RentalRecord] = {}
         self.nodes: dict[str, Node] = {}
         """The nodes that have departed since the last commit. Rules never read them."""
+        self.ledger: dict[int, JobRecord] = {}
+        """What the jobs that were removed since the last commit have used. Rules never read it."""
         self.lanes = Lanes()
         self.workers = WorkerTable(settings.worker_ttl, self.targets, self.lanes, self.dispatch)
 

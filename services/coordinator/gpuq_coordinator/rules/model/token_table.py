@@ -4,6 +4,8 @@ import hashlib
 
 from gpuq_sdk.v1.records_pb2 import TokenRecord
 
+MAX_SIGNED_OUT = 1000
+
 
 class TokenTable(dict[str, TokenRecord]):
     """Finds a token by its name, or by the hash of its secret."""
@@ -19,6 +21,12 @@ class TokenTable(dict[str, TokenRecord]):
 
     def remove(self, name: str) -> None:
         del self.by_hash[self.pop(name).hash]
+
+
+def has_signed_out(record: TokenRecord, expires_at: float) -> bool:
+    """Once the list is full, every sign-in older than its first entry counts as ended."""
+    ended = record.signed_out
+    return expires_at in ended or (len(ended) == MAX_SIGNED_OUT and expires_at < ended[0])
 
 
 def hash_secret(secret: str) -> bytes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gpuq_coordinator.rules.lifecycle import kept
+from gpuq_coordinator.rules.lifecycle import dependencies, kept
 from gpuq_coordinator.rules.lifecycle.jobs import MAX_NOTES
 from gpuq_coordinator.rules.model import snapshots, specs
 from gpuq_coordinator.rules.model.records import Caller, Table, set_time
@@ -24,6 +24,7 @@ def as_stored(job: JobRecord) -> pb.Job:
         view.attempts.extend(job.attempts)
         view.checkpoints.extend(job.checkpoints)
         view.notes.extend(job.notes)
+        view.metrics.MergeFrom(job.metrics)
         # While a later attempt is under way, its checkpoints are what a fetch should bring.
         if job.HasField("result") and (job.finished_at or not job.result_is_earlier):
             view.result.CopyFrom(job.result)
@@ -43,6 +44,7 @@ def with_reasons(state: State, now: float, records: Iterable[JobRecord]) -> list
         if run := state.runs.get(job.id):
             warnings = [each for member in run.members for each in member.warnings]
             view.notes.extend(each for each in warnings[:MAX_NOTES] if each not in job.notes)
+            view.metrics.update(run.metrics)
             if run.last_output_at:
                 set_time(view.attempts[-1].last_output_at, run.last_output_at)
         elif kept_until := kept.until(state, now, job):
@@ -124,9 +126,31 @@ def check_rank(state: State, job: JobRecord, rank: int) -> None:
 
 
 def attempts_of(state: State, now: float, job_id: int, rank: int = 0) -> JobRecord:
-    """A copy of as much of a job's record as a reader of its log needs."""
+    """A copy of as much of a job's record as a reader of its log or its series needs."""
     job = state.job(job_id)
     check_rank(state, job, rank)
-    return JobRecord(
-        id=job.id, area=job.area, state=job.state, attempts=job.attempts, reopenable=job.reopenable
-    )
+    copy = JobRecord(id=job.id, area=job.area, state=job.state, attempts=job.attempts)
+    copy.reopenable, copy.void_attempts = job.reopenable, job.void_attempts
+    if (run := state.runs.get(job.id)) and run.program_started_at:
+        set_time(copy.attempts[-1].program_started_at, run.program_started_at)
+    return copy
+
+
+def sweep_of(state: State, now: float, job_id: int) -> str:
+    """The range of ids that the job's submit made, or "" if it made only this job."""
+    record = state.submission(state.job(job_id)).record
+    return f"{record.id}-{record.id + record.count - 1}" if record.count > 1 else ""
+
+
+def waiting_for(state: State, now: float, ids: list[int]) -> list[int]:
+    """The other unfinished jobs that would fail if these were cancelled."""
+    doomed, front = set(ids), ids
+    while front:
+        found = {each for job_id in front for each in state.jobs.successors.get(job_id, ())}
+        for job_id in front:
+            for submission in dependencies.submissions_naming(state, job_id):
+                if job_id in specs.must_succeed(submission.record.spec):
+                    found |= submission.unfinished
+        front = list(found - doomed)
+        doomed |= found
+    return sorted(doomed.difference(ids))

@@ -22,6 +22,7 @@ def describe_worker(state: State, now: float, worker: Worker) -> fleet_pb2.Worke
     view = fleet_pb2.Worker(
         info=worker.record.info,
         readings=worker.readings,
+        has_left=worker.lost and worker.record.left,
         job_id=max(worker.on_gpu, default=0),
         pinned_jobs=len(state.queue.pinned.get(worker.name, ())),
         node_pinned_jobs=len(state.queue.pinned.get(worker.node, ())),

@@ -18,7 +18,7 @@ from gpuq_sdk.v1.records_pb2 import JobRecord
 Match = Callable[[JobRecord], bool]
 
 
-def id_ranges(state: State, selector: Selector) -> list[range]:
+def id_ranges(state: State, selector: Selector, may_be_removed: bool = False) -> list[range]:
     """The selector's ids as ascending ranges that do not overlap. A single id must exist."""
     last_id = state.cluster.last_job_id
     if not selector.ids:
@@ -29,7 +29,7 @@ def id_ranges(state: State, selector: Selector) -> list[range]:
     for first, last in spans:
         if last < first:
             raise InvalidArgumentError(f"the range {first}-{last} is empty; write {last}-{first}")
-        if first == last:
+        if first == last and not (may_be_removed and 0 < first <= last_id):
             state.job(first)
         elif first > last_id:
             raise NotFoundError(f"there is no job in {first}-{last}; the last id is {last_id}")
@@ -46,6 +46,8 @@ def matcher(state: State, selector: Selector) -> Match:
     name, user, target, states = selector.name, selector.user, selector.target, {*selector.states}
     places = {target, *(worker.name for worker in state.workers.of_target(target))}
 
+    words = selector.search.casefold().split()
+
     def on_target(job: JobRecord) -> bool:
         if job.attempts and job.state in FINAL | OPEN:
             return not places.isdisjoint(workers_of(job.attempts[-1]))
@@ -56,7 +58,18 @@ def matcher(state: State, selector: Selector) -> Match:
         and (not user or job.user == user)
         and (not name or job.name == name or fnmatchcase(job.name, name))
         and (not target or on_target(job))
+        and (not words or all(_has_word(job, word) for word in words))
     )
+
+
+def _has_word(job: JobRecord, word: str) -> bool:
+    name = job.name.casefold()
+    params = (f"{key}={value}".casefold() for key, value in job.params.items())
+    return word in name or fnmatchcase(name, word) or any(fnmatchcase(p, word) for p in params)
+
+
+def is_empty(selector: Selector) -> bool:
+    return all(field.name == "all_users" for field, _ in selector.ListFields())
 
 
 def wants_finished(selector: Selector) -> bool:
@@ -88,7 +101,7 @@ def unfinished(state: State, selector: Selector) -> Iterator[JobRecord]:
 
 def for_change(caller: Caller, selector: Selector) -> Selector:
     """Narrows filters to the caller's own jobs, so that a pattern cannot hit other people's."""
-    if not (selector.ids or selector.name or selector.states or selector.user or selector.target):
+    if is_empty(selector):
         raise InvalidArgumentError(
             "say which jobs: ids such as 7 12-19, or --name, --state, --user or --on"
         )

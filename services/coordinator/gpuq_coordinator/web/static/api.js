@@ -21,12 +21,12 @@ export async function send(path, options = {}) {
   return response;
 }
 
-export async function get(path) {
-  return (await getPage(path)).items;
+export async function get(path, options) {
+  return (await getPage(path, options)).items;
 }
 
-export async function getPage(path) {
-  const response = await send(path);
+export async function getPage(path, options) {
+  const response = await send(path, options);
   const items = await response.json().catch(() => {
     throw new Refusal(503, "the coordinator's answer broke off");
   });

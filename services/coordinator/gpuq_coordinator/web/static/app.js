@@ -1,26 +1,33 @@
-// Chooses the view by the address, refreshes it, and carries out its buttons.
+// Chooses the view by the address, and refreshes it.
 
-import { Refusal, get, send } from "./api.js";
+import { handleButtons } from "./actions.js";
+import { Refusal, get } from "./api.js";
+import { noteAnswer, noteQuestion, noteView, notify } from "./banner.js";
+import { compareView } from "./compare.js";
 import { h, update } from "./dom.js";
 import { fleetView } from "./fleet.js";
 import { sentence, setNow } from "./format.js";
 import { jobView } from "./job.js";
 import { jobsView } from "./jobs.js";
 import { followLog } from "./log.js";
+import { drawPlots } from "./plots.js";
 import { timelineView } from "./timeline.js";
+import { usageView } from "./usage.js";
 
 const REFRESH_MS = 1500;
-const VIEWS = { fleet: fleetView, timeline: timelineView, jobs: jobsView, job: jobView };
-const TABS = { fleet: "Fleet", timeline: "Timeline", jobs: "Jobs" };
-const [header, trouble, main] = ["header", "#trouble", "main"].map((s) => document.querySelector(s));
+const VIEWS = { fleet: fleetView, timeline: timelineView, jobs: jobsView, job: jobView, compare: compareView, usage: usageView };
+const TABS = { fleet: "Fleet", timeline: "Timeline", jobs: "Jobs", compare: "Compare", usage: "Usage" };
+const USED_LINK = "That link has been used, or has expired.";
+const [header, main] = ["header", "main"].map((name) => document.querySelector(name));
 
 let turn = 0;
 let timer;
 let shown = "";
 let drawn = null;
-let refused = "";
+let asking = null;
 // Where the reader was in each list, for the way back from a job.
 const left = new Map();
+
 function place() {
   const [path, query] = location.hash.slice(2).split("?");
   const [name, id] = path.split("/");
@@ -28,27 +35,44 @@ function place() {
   return { view, id, path, query: new URLSearchParams(query) };
 }
 
+// The summary is also asked for between the refreshes of a costly view, so that an outage shows soon.
+function getSummary() {
+  if (!asking) {
+    noteQuestion();
+    asking = get("/page/summary").finally(() => (asking = null));
+    asking.then(
+      (summary) => noteAnswer("", summary.store),
+      (error) => noteAnswer(error.status < 500 ? "" : error.message, ""),
+    );
+  }
+  return asking;
+}
+
 async function refresh() {
   clearTimeout(timer);
-  const [mine, began, here] = [++turn, performance.now(), place()];
-  let [summary, content, outage] = [null, null, ""];
+  const [mine, here] = [++turn, place()];
+  let [summary, content, outage, took] = [null, null, "", 0];
   try {
-    summary = await get("/page/summary");
+    summary = await getSummary();
     setNow(summary.now);
+    const began = performance.now();
     content = await VIEWS[here.view](here, summary);
+    took = performance.now() - began;
   } catch (error) {
     if (!(error instanceof Refusal)) reportError(error);
     if (error.status === 401) [summary, content] = [null, signInHelp(here)];
-    else if (!(error.status < 500)) outage = `Not up to date: ${error.message}. Trying again.`;
+    else if (!(error.status < 500)) outage = error.message;
     else content = [h("h1", {}, "Nothing to show"), h("p", {}, sentence(error.message)), h("a", { href: "#/jobs" }, "All jobs")];
   }
   if (mine !== turn) return;
   if (content) show(here, summary, content);
-  trouble.textContent = outage || refused;
-  trouble.hidden = !trouble.textContent;
+  if (summary && here.path === "used-link") {
+    notify(`${USED_LINK} You are still signed in as ${summary.caller.name}.`);
+    history.replaceState(null, "", "#/fleet");
+  }
+  noteView(outage);
   // A view that is costly to make is asked for less often.
-  const pause = Math.min(Math.max(REFRESH_MS, 8 * (performance.now() - began)), 20_000);
-  if (!document.hidden) timer = setTimeout(refresh, pause);
+  if (!document.hidden) timer = setTimeout(refresh, Math.min(Math.max(REFRESH_MS, 8 * took), 20_000));
 }
 
 function show(here, summary, content) {
@@ -56,7 +80,8 @@ function show(here, summary, content) {
   const [moved, acting] = [shown !== here.path, document.activeElement.closest(".actions")];
   if (moved) main.replaceChildren();
   update(main, content);
-  if (drawn !== location.hash && drawn !== null) {
+  // Another order or choice within one view leaves the reader where they are.
+  if (drawn !== location.hash && drawn !== null && (moved || here.view === "jobs")) {
     const { top = 0, link } = left.get(location.hash) ?? {};
     const origin = [...main.querySelectorAll("a")].find((each) => each.href === link);
     if (moved) (origin ?? main).focus({ preventScroll: true });
@@ -66,7 +91,8 @@ function show(here, summary, content) {
   }
   [shown, drawn] = [here.path, location.hash];
   document.title = `${main.querySelector("h1").textContent} · gpuq`;
-  followLog(document.hidden ? null : main.querySelector("[data-log]"));
+  followLog(main.querySelector("[data-log]"));
+  drawPlots(main.querySelector("[data-plots]"));
 }
 
 function navigation(here, summary) {
@@ -81,7 +107,7 @@ function navigation(here, summary) {
     .map(([state, label]) =>
       h("a", { class: `count ${state}`, href: `#/jobs?state=${state}` }, `${summary.jobs[state].toLocaleString("en")} ${label}`),
     );
-  const signOut = h("button", { class: "quiet", "data-send": "POST /logout" }, "Sign out");
+  const signOut = h("button", { class: "quiet", "data-send": "POST /logout", "data-failure": "You are still signed in" }, "Sign out");
   return [
     brand,
     h("nav", { "aria-label": "Views" }, tabs),
@@ -91,36 +117,40 @@ function navigation(here, summary) {
 }
 
 function signInHelp(here) {
-  const why = here.path === "used-link" ? "That link has been used, or has expired. " : "";
+  const why = here.path === "used-link" ? `${USED_LINK} ` : "";
   const how = [why, "Run ", h("code", {}, "gpuqctl dashboard"), " and open the link that it prints."];
   return h("div", { class: "empty" }, h("h1", {}, "Sign in"), h("p", {}, how));
 }
 
-document.addEventListener("click", async ({ target }) => {
-  const { send: order, confirm: question } = target.closest("[data-send]")?.dataset ?? {};
-  if (!order || (question && !confirm(question))) return;
-  const [method, path] = order.split(" ");
-  refused = await send(path, { method }).then(() => "", (error) => `Refused: ${error.message}`);
-  refresh();
-});
-
+// A form replaces its own fields in the address, and what depends on them. Other choices stay.
 function applyFilters(event) {
   event.preventDefault();
-  const filled = [...new FormData(event.target.closest("form"))].filter(([, value]) => value.trim());
-  location.hash = `#/${place().path}?${new URLSearchParams(filled)}`;
+  const { path, query } = place();
+  for (const name of ["before", "after"]) query.delete(name);
+  if (event.target.name === "metric") query.delete("sort");
+  for (const [name, value] of new FormData(event.target.closest("form"))) {
+    if (value.trim()) query.set(name, value.trim());
+    else query.delete(name);
+  }
+  location.hash = `#/${path}?${query}`;
 }
 
 history.scrollRestoration = "manual";
+handleButtons(refresh);
 document.addEventListener("submit", applyFilters);
 document.addEventListener("change", (event) => event.target.matches("select") && applyFilters(event));
-document.addEventListener("visibilitychange", refresh);
+document.addEventListener("visibilitychange", () => {
+  followLog(main.querySelector("[data-log]"));
+  refresh();
+});
 addEventListener("hashchange", () => {
-  refused = "";
+  notify("");
   if (place().view === "job") left.set(drawn, { top: scrollY, link: location.href });
   else if (!shown.startsWith("jobs/")) left.clear();
-  for (const field of main.querySelectorAll("form [name]")) {
+  for (const field of main.querySelectorAll("form[data-own] [name]")) {
     field.value = place().query.get(field.name) ?? "";
   }
   refresh();
 });
+setInterval(() => document.hidden || getSummary().catch(() => null), REFRESH_MS);
 refresh();

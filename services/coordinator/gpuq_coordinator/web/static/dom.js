@@ -11,10 +11,11 @@ export function h(tag, attributes = {}, ...children) {
   return element;
 }
 
+// A heading is text, or a whole <th>.
 export function table(headings, rows) {
-  const head = h("tr", {}, headings.map((text) => h("th", { scope: "col" }, text)));
+  const head = h("tr", {}, headings.map((each) => (each.nodeName ? each : h("th", { scope: "col" }, each))));
   for (const row of rows) {
-    [...row.children].forEach((cell, index) => (cell.dataset.label = headings[index]));
+    [...row.children].forEach((cell, index) => (cell.dataset.label = head.children[index].textContent));
   }
   return h("table", {}, h("thead", {}, head), h("tbody", {}, rows));
 }
@@ -68,4 +69,21 @@ function set(element, name, value) {
   // The content security policy allows a style only through this property.
   if (name === "style") element.style.cssText = value;
   else element.setAttribute(name, value === true ? "" : value);
+}
+
+// The address of the present view, with some of its query changed. A null takes a name out.
+export function addressWith(changes) {
+  const [path, text] = location.hash.split("?");
+  const query = new URLSearchParams(text);
+  for (const [name, value] of Object.entries(changes)) {
+    if (value === null) query.delete(name);
+    else query.set(name, value);
+  }
+  return `${path || "#/fleet"}?${query}`;
+}
+
+// A row of links that each set `name` in the query. `options` are pairs of a value and a label.
+export function choices(title, name, options, current) {
+  const link = ([value, label]) => h("a", { href: addressWith({ [name]: value }), "aria-current": value === current && "true" }, label);
+  return h("nav", { class: "choices", "aria-label": title }, options.map(link));
 }

@@ -1,10 +1,14 @@
 // Every GPU, by node.
 
 import { allWorkers, get, getAll } from "./api.js";
-import { h } from "./dom.js";
-import { badge, duration, plural, printable, size, words } from "./format.js";
+import { addressWith, h } from "./dom.js";
+import { badge, dollars, duration, plural, printable, size, words, workerState } from "./format.js";
 
-export async function fleetView() {
+// With more workers than this on show, tiles leave out their gauges.
+const MOST_IN_FULL = 16;
+const ORDER = ["BUSY", "IDLE", "OCCUPIED", "DRAINING", "DRAINED", "UNHEALTHY", "LOST", "LEFT"];
+
+export async function fleetView({ query }) {
   const [workers, running, pools] = await Promise.all([
     allWorkers(),
     getAll("/jobs?state=RUNNING,PENDING_REVIEW&with_specs=false"),
@@ -12,16 +16,39 @@ export async function fleetView() {
   ]);
   if (!workers.length) return [h("h1", {}, "Fleet"), pools.length ? pools.map(pool) : noWorkers()];
   const jobs = new Map(running.map((job) => [job.id, job]));
+  const shown = filtered(workers, query);
   const nodes = Map.groupBy(workers, (worker) => worker.node);
-  const tally = [...Map.groupBy(workers, (worker) => worker.state)]
-    .sort((a, b) => b[1].length - a[1].length)
-    .map(([state, group]) => `${group.length} ${words(state)}`);
+  const sections = [...Map.groupBy(shown, (worker) => worker.node)].map(([name, members]) => node(name, nodes.get(name), members, jobs));
   return [
-    h("h1", {}, "Fleet"),
-    h("p", { class: "muted" }, `${plural(workers.length, "worker")} on ${plural(nodes.size, "node")}: ${tally.join(", ")}`),
+    h("h1", {}, "Fleet ", h("span", { class: "muted" }, `${plural(workers.length, "worker")} on ${plural(nodes.size, "node")}`)),
+    workerFilters(workers, query),
     pools.map(pool),
-    [...nodes].map(([name, members]) => node(name, members, jobs)),
+    h("div", { class: `nodes ${shown.length > MOST_IN_FULL ? "compact" : ""}`, "data-key": "nodes" }, sections),
+    !shown.length && h("p", { class: "empty" }, "No worker matches."),
   ];
+}
+
+export function filtered(workers, query) {
+  const [state, part] = [query.get("state"), (query.get("find") ?? "").toLowerCase()];
+  const texts = (worker) => [worker.name, worker.node, ...(worker.classes ?? [])];
+  return workers.filter(
+    (worker) => (!state || workerState(worker) === state) && texts(worker).some((text) => text.toLowerCase().includes(part)),
+  );
+}
+
+// The tally by state, in which each count is a link, and a field to find workers by name or class.
+export function workerFilters(workers, query) {
+  const [groups, current] = [Map.groupBy(workers, workerState), query.get("state")];
+  const link = (state, label) =>
+    h("a", { class: `chip ${state}`, href: addressWith({ state }), "aria-current": state === current && "true", "data-key": state ?? "all" }, label);
+  const states = [...new Set([...ORDER, ...groups.keys()])].filter((state) => groups.has(state) || state === current);
+  const field = h("input", { name: "find", value: query.get("find"), placeholder: "Node or class", "aria-label": "Node or class", autocomplete: "off" });
+  return h(
+    "div",
+    { class: "toolbar", "data-key": "filters" },
+    h("nav", { class: "chips", "aria-label": "States" }, link(null, "all"), states.map((state) => link(state, `${groups.get(state)?.length ?? 0} ${words(state)}`))),
+    h("form", { role: "search", "data-own": true }, field),
+  );
 }
 
 export function noWorkers() {
@@ -30,7 +57,6 @@ export function noWorkers() {
 }
 
 function pool(each) {
-  const dollars = (amount) => `$${amount.toFixed(2)}`;
   const facts = [
     each.provider,
     `${each.machines.length} of ${plural(each.max_nodes, "machine")}`,
@@ -57,7 +83,7 @@ function pool(each) {
   );
 }
 
-function node(name, members, jobs) {
+function node(name, members, shown, jobs) {
   const live = members.find((worker) => worker.state !== "LOST" && worker.uptime_seconds);
   const models = new Set(members.map((worker) => worker.gpu?.model.replace("NVIDIA ", "") ?? "no GPU"));
   const pinned = members.reduce((sum, worker) => sum + worker.pinned_jobs, members[0].node_pinned_jobs);
@@ -67,12 +93,13 @@ function node(name, members, jobs) {
     live && `${size(live.disk_free_bytes)} disk free`,
     pinned && `${plural(pinned, "pinned job")} waiting`,
   ];
+  const about = facts.filter(Boolean).join(" · ");
   const title = h("a", { href: `#/jobs?on=${encodeURIComponent(name)}` }, name);
   return h(
     "section",
-    { class: "node", "data-key": name },
-    h("h2", {}, title, " ", h("span", { class: "muted" }, facts.filter(Boolean).join(" · "))),
-    h("ul", { class: "tiles" }, members.map((worker) => tile(worker, jobs.get(worker.job)))),
+    { class: `node ${members.length === 1 ? "single" : ""}`, style: `--tiles: ${shown.length}`, "data-key": name },
+    h("h2", { title: `${name}: ${about}` }, title, " ", h("span", { class: "muted" }, about)),
+    h("ul", { class: "tiles" }, shown.map((worker) => tile(worker, jobs.get(worker.job)))),
   );
 }
 
@@ -84,8 +111,8 @@ function tile(worker, job) {
   const gib = (bytes) => Math.round(bytes / 2 ** 30);
   return h(
     "li",
-    { class: `tile ${reviewing ? job.state : worker.state}`, "data-key": worker.name },
-    h("div", { class: "top" }, h("b", { title: `${worker.name}: ${worker.classes.join(", ")}` }, label), badge(worker.state)),
+    { class: `tile ${reviewing ? job.state : workerState(worker)}`, "data-key": worker.name },
+    h("div", { class: "top" }, h("b", { title: `${worker.name}: ${worker.classes.join(", ")}` }, label), badge(workerState(worker))),
     h("div", { class: "job" }, worker.job && h("a", { href: `#/jobs/${worker.job}`, title }, title)),
     gpu && gauge("use", gpu.utilization, 100, `${gpu.utilization}%`),
     gpu && gauge("mem", gpu.memory_used_bytes, gpu.memory_bytes, `${gib(gpu.memory_used_bytes)}/${gib(gpu.memory_bytes)}G`),

@@ -69,3 +69,31 @@ export function saved(job) {
   if (job.checkpoint && job.state !== "COMPLETED") return `${age(job.checkpoint.created_at)} ago`;
   return job.attempts.length && job.state !== "PENDING_REVIEW" ? "nothing saved" : "";
 }
+
+// How long the job's attempts have run, or how long it has waited for its first.
+export function runSeconds(job) {
+  const seconds = (time) => (time ? Date.parse(time) / 1000 : now());
+  if (!job.attempts.length) return job.finished_at ? null : now() - seconds(job.submitted_at);
+  const ran = job.attempts.filter((each) => each.outcome !== "REJECTED");
+  return ran.reduce((sum, each) => sum + seconds(each.finished_at) - seconds(each.started_at), 0);
+}
+
+export function timeTaken(job) {
+  return runSeconds(job) === null ? "" : duration(runSeconds(job));
+}
+
+export function dollars(amount) {
+  const digits = amount > 0 && amount < 0.1 ? 3 : 2;
+  return `$${amount.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
+}
+
+// A metric's value. JSON has null in place of NaN and infinity.
+export function number(value) {
+  if (value === null) return "not finite";
+  return Number.isInteger(value) && Math.abs(value) < 1e12 ? `${value}` : `${+value.toPrecision(5)}`;
+}
+
+// A worker that has shut down in good order is LOST to the scheduler, but not to its owner.
+export function workerState(worker) {
+  return worker.has_left ? "LEFT" : worker.state;
+}

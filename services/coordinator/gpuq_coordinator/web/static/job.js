@@ -1,24 +1,28 @@
 // One job: what can be done with it, its attempts, its checkpoints, its log and what it runs.
 
 import { get } from "./api.js";
-import { h, table } from "./dom.js";
+import { curves } from "./curves.js";
+import { choices, h, table } from "./dom.js";
 import { age, badge, duration, params, printable, sentence, size, words } from "./format.js";
 
 const SHOWN_ATTEMPTS = 50;
 
-export async function jobView({ id }, { caller }) {
+export async function jobView({ id, query }, { caller }) {
   const job = await get(`/page/jobs/${encodeURIComponent(id)}`);
   const section = (title, content) => content && h("section", { "data-key": title }, h("h2", {}, title), content);
   const parts = [
+    section("Metrics", Object.keys(job.metrics).length > 0 && curves(job, query)),
     section("Attempts", job.attempts.length > 0 && attempts(job)),
     section("Checkpoints", job.attempts.length > 0 && job.state !== "PENDING_REVIEW" && checkpoints(job)),
-    section("Log", job.attempts.length > 0 && job.state !== "PENDING_REVIEW" && log(job)),
+    section("Log", job.attempts.length > 0 && job.state !== "PENDING_REVIEW" && log(job, query)),
     section("What it runs", spec(job)),
   ];
   return [
     h("h1", {}, `Job ${job.id}: ${printable(job.name)}`),
     h("div", { class: "toolbar", "data-key": "state" }, h("p", {}, badge(job.state), " ", sentence(job.message)), actions(job, caller)),
     h("p", { class: "muted" }, [params(job), `submitted by ${job.user}, ${age(job.submitted_at)} ago`, job.state === "RUNNING" && job.last_output_at && `last printed ${age(job.last_output_at)} ago`].filter(Boolean).join(" · ")),
+    job.cost && h("p", { "data-key": "cost" }, `Cost ${job.cost}.`),
+    job.lost && h("p", { "data-key": "lost" }, `Lost ${job.lost}.`),
     job.notes.map((note) => h("p", { class: "note" }, printable(note))),
     job.state === "PENDING_REVIEW" ? parts.reverse() : parts,
   ];
@@ -28,7 +32,9 @@ function actions(job, caller) {
   const [admin, path] = [caller.role === "admin", `/jobs/${job.id}`];
   const mine = admin || caller.name === job.user;
   const button = (label, order, extra) => h("button", { "data-key": label, "data-send": order, ...extra }, label);
-  const output = (job.finished_at && job.result) || (job.state !== "COMPLETED" && job.checkpoint);
+  const result = job.finished_at && job.result;
+  const output = result || (job.state !== "COMPLETED" && job.checkpoint);
+  const which = result ? (mayBeTorn(job) ? "last files" : "result") : `checkpoint ${output?.number}`;
   return h(
     "div",
     { class: "actions", tabindex: -1 },
@@ -36,9 +42,9 @@ function actions(job, caller) {
       button("Approve", `POST ${path}/approve?attempt=${job.attempt}`, { class: "primary" }),
       button("Reject", `POST ${path}/reject?attempt=${job.attempt}`),
     ],
-    output && h("a", { class: "button", "data-key": "Download", href: `${path}/artifact`, download: true }, `Download (${size(output.bytes)})`),
+    output && h("a", { class: "button", "data-key": "Download", href: `${path}/artifact`, download: true }, `Download ${which} (${size(output.bytes)})`),
     mine && ["FAILED", "CANCELLED"].includes(job.state) && button("Retry", `POST ${path}/retry`),
-    mine && !job.finished_at && button("Cancel", `DELETE ${path}`, { class: "danger", "data-confirm": `Cancel job ${job.id}? Its output is kept.` }),
+    mine && !job.finished_at && button("Cancel", `POST /page/cancel?ids=${job.id}`, { class: "danger", "data-ask": true }),
   );
 }
 
@@ -47,34 +53,55 @@ function attempts(job) {
     const late = attempt.refused_writes && `late writes refused: ${attempt.refused_writes}`;
     const cells = [
       attempt.number,
-      [attempt.worker, ...attempt.partners].join(", "),
+      attempt.members.map((each) => [each.worker, ...each.partners].join(", ")).join(" + "),
       badge(attempt.outcome ?? job.state),
       new Date(attempt.started_at).toLocaleString(),
       age(attempt.started_at, attempt.finished_at),
+      attempt.lost_seconds > 0 && duration(attempt.lost_seconds),
       attempt.exit_code,
     ];
-    const detail = printable([attempt.message, late].filter(Boolean).join("; "));
-    return h("tr", {}, cells.map((cell) => h("td", {}, cell)), h("td", { class: "wide muted" }, detail));
+    const first = attempt.first_rank !== null && `rank ${attempt.first_rank} went first`;
+    const detail = printable([attempt.message, first, late].filter(Boolean).join("; "));
+    return h("tr", {}, cells.map((cell, index) => h("td", { class: index === 1 && "wraps" }, cell)), h("td", { class: "wide muted" }, detail));
   });
-  return table(["Try", "Worker", "Outcome", "Began", "Time", "Exit code", "Detail"], rows);
+  return table(["Try", "Worker", "Outcome", "Began", "Time", "Lost", "Exit code", "Detail"], rows);
+}
+
+// The files that a job has left count as a checkpoint only if it ended between two saves.
+function mayBeTorn(job) {
+  return job.state !== "COMPLETED" && job.result.number === null;
 }
 
 function checkpoints(job) {
-  const kinds = job.checkpoints.map((each) => [`${each.damaged ? "damaged" : "checkpoint"} ${each.number}${each.unread ? ", never read" : ""}`, each]);
-  if (job.finished_at && job.result) kinds.unshift(["result", job.result]);
+  const about = (each) => {
+    if (each.damaged) return "damaged in the store";
+    const resumes = each.number === job.checkpoint.number && job.state !== "COMPLETED";
+    return [resumes ? "a whole save, which the job would resume from" : "a whole save", each.unread && "never read, so kept"].filter(Boolean).join("; ");
+  };
+  const kinds = job.checkpoints.map((each) => [`checkpoint ${each.number}`, `?checkpoint=${each.number}`, about(each), each]);
+  if (job.finished_at && job.result) {
+    const [kind, text] = mayBeTorn(job) ? ["last files", "as the job left them; a save may be cut off"] : ["result", "what the job ended with"];
+    kinds.unshift([kind, "", text, job.result]);
+  }
   if (!kinds.length) return h("p", { class: "muted" }, "Nothing saved. gpuq keeps output/, the model files that a job writes, and the paths given to --save.");
-  const rows = kinds.map(([kind, each]) => {
-    const cells = [kind, `${age(each.created_at)} ago`, each.attempt, each.files, size(each.bytes), size(each.uploaded_bytes)];
-    return h("tr", {}, cells.map((cell) => h("td", {}, cell)));
+  const rows = kinds.map(([kind, choice, text, each]) => {
+    const link = h("a", { href: `/jobs/${job.id}/artifact${choice}`, download: true }, kind);
+    const cells = [link, `${age(each.created_at)} ago`, each.attempt, each.files, size(each.bytes), size(each.uploaded_bytes)];
+    return h("tr", {}, cells.map((cell) => h("td", {}, cell)), h("td", { class: "wide muted" }, text));
   });
-  return table(["Kind", "Saved", "Try", "Files", "Size", "Sent"], rows);
+  return table(["Download", "Saved", "Try", "Files", "Size", "Sent", "What it is"], rows);
 }
 
-function log(job) {
-  const marks = { "data-key": "log", "data-own": true, "data-log": job.id, tabindex: 0, role: "log", "aria-label": "Log" };
+function log(job, query) {
+  const ranks = Array.from({ length: job.spec.nodes ?? 1 }, (_, rank) => [rank ? `${rank}` : null, `rank ${rank}`]);
+  const chosen = ranks.find(([value]) => value === query.get("rank"))?.[0] ?? null;
+  const rank = chosen ?? 0;
+  const marks = { "data-key": `log ${rank}`, "data-own": true, "data-log": job.id, "data-rank": rank, tabindex: 0, role: "log", "aria-label": "Log" };
+  const file = `job-${job.id}${ranks.length > 1 ? `-rank-${rank}` : ""}.log`;
   return [
+    ranks.length > 1 && h("div", { class: "toolbar" }, choices("Rank", "rank", ranks, chosen)),
     h("pre", { class: "log", ...marks }),
-    h("a", { href: `/jobs/${job.id}/logs`, download: `job-${job.id}.log` }, "Download the whole log"),
+    h("a", { "data-key": "download", href: `/jobs/${job.id}/logs?marks&rank=${rank}`, download: file }, "Download the whole log"),
   ];
 }
 
@@ -84,7 +111,7 @@ function spec(job) {
   const line = [...(script ? [script.name] : []), ...command].map(quoted).join(" ");
   const entry = ([key, value]) => [
     h("dt", {}, words(key.replace(/_(seconds|bytes)$/, ""))),
-    h("dd", {}, h(["command", "env", "setup", "on_resume"].includes(key) ? "code" : "span", {}, printable(describe(key, value)))),
+    h("dd", {}, h(["command", "env", "setup", "on_resume", "metrics"].includes(key) ? "code" : "span", {}, printable(describe(key, value)))),
   ];
   const texts = { requirements, script: script?.content };
   return h(
@@ -100,7 +127,7 @@ function describe(key, value) {
   if (key.endsWith("_bytes")) return size(+value);
   if (key === "on_resume") return value.join(" ");
   if (key === "secrets") return Object.keys(value).join(", ");
-  if (key === "env") return Object.entries(value).map((pair) => pair.join("=")).sort().join("\n");
+  if (key === "env" || key === "metrics") return Object.entries(value).map((pair) => pair.join("=")).sort().join("\n");
   if (key === "inputs") return value.map((each) => each.name + (each.job_id ? ` (job ${each.job_id})` : "")).join(", ");
   return value === true ? "yes" : [value].flat().join(", ");
 }

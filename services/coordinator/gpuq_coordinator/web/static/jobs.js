@@ -2,21 +2,20 @@
 
 import { getPage } from "./api.js";
 import { h, table } from "./dom.js";
-import { age, badge, params, printable, saved, sentence, words } from "./format.js";
+import { badge, params, printable, saved, sentence, timeTaken, words } from "./format.js";
 
 const PAGE = 50;
 const UNFINISHED = ["QUEUED", "PENDING_REVIEW", "RUNNING"];
 const STATES = [...UNFINISHED, "COMPLETED", "FAILED", "CANCELLED"];
-const FILTERS = { name: "Name", user: "User", on: "Worker or node", ids: "Ids" };
+const FILTERS = { search: "Name or parameter", user: "User", on: "Worker or node", ids: "Ids" };
 const HEADINGS = ["Id", "Name", "User", "State", "Worker", "Try", "Time", "Saved", "Detail"];
 
-export async function jobsView({ query }) {
+export async function jobsView({ query }, { caller }) {
   // The queue reads from its front, and history from its end.
   const ascending = (query.get("state") ?? "").split(",").every((state) => UNFINISHED.includes(state));
   const backwards = query.has("before");
-  const asked = new URLSearchParams([...query].filter(([name]) => name === "state" || name in FILTERS));
+  const asked = filtersIn(query);
   const filters = asked.toString();
-  if (asked.has("name") && !/[*?[]/.test(asked.get("name"))) asked.set("name", `*${asked.get("name")}*`);
   asked.set("limit", PAGE + 1);
   asked.set("newest_first", ascending === backwards);
   asked.set("page_token", query.get("before") ?? query.get("after") ?? "");
@@ -43,16 +42,36 @@ export async function jobsView({ query }) {
   return [
     h("h1", {}, "Jobs"),
     form(query),
-    (paged || more) && pager,
+    h("div", { class: "toolbar", "data-key": "bulk" }, filters ? bulk(jobs, filters, paged || more, caller) : h("span"), (paged || more) && pager),
     jobs.length ? table(HEADINGS, jobs.map(row)) : h("p", { class: "empty" }, nothing),
     (paged || more) && pager.cloneNode(true),
   ];
 }
 
-function form(query) {
+// The part of the address that chooses jobs.
+export function filtersIn(query) {
+  return new URLSearchParams([...query].filter(([name]) => ["state", "name", ...Object.keys(FILTERS)].includes(name)));
+}
+
+// These act on all that the filters match, and not only on this page.
+function bulk(jobs, filters, hasMore, caller) {
+  const mine = jobs.filter((job) => caller.role === "admin" || job.user === caller.name);
+  const chosen = new URLSearchParams(filters).get("state")?.split(",") ?? STATES;
+  const applies = (states) => (hasMore ? chosen : mine.map((job) => job.state)).some((state) => states.includes(state));
+  const button = (label, route, extra) => h("button", { "data-key": label, "data-send": `POST /page/${route}?${filters}`, "data-ask": true, ...extra }, label);
+  return h(
+    "div",
+    { class: "actions", tabindex: -1 },
+    jobs.some((job) => Object.keys(job.metrics).length) && h("a", { class: "button", "data-key": "compare", href: `#/compare?${filters}` }, "Compare these"),
+    applies(["FAILED", "CANCELLED"]) && button("Retry these", "retry"),
+    applies(UNFINISHED) && button("Cancel these", "cancel", { class: "danger" }),
+  );
+}
+
+export function form(query) {
   const choices = [["", "all"], [UNFINISHED.join(), "unfinished"], ...STATES.map((s) => [s, words(s)])];
   const options = choices.map(([value, label]) => h("option", { value, selected: value === query.get("state") }, label));
-  const hints = { name: "train*", ids: "7 12-19" };
+  const hints = { search: "train seed=17", ids: "7 12-19" };
   return h(
     "form",
     { class: "toolbar", role: "search", "data-key": "filters", "data-own": true },
@@ -69,13 +88,13 @@ function row(job) {
   return h(
     "tr",
     { "data-key": job.id },
-    h("td", {}, job.id),
+    h("td", {}, h("a", { href: `#/jobs/${job.id}` }, job.id)),
     h("td", { class: "wide" }, link, " ", h("span", { class: "muted" }, params(job))),
     h("td", {}, job.user),
     h("td", {}, badge(job.state)),
     h("td", {}, job.worker),
     h("td", {}, job.attempt),
-    h("td", {}, age(job.started_at ?? job.submitted_at, job.finished_at)),
+    h("td", {}, timeTaken(job)),
     h("td", {}, saved(job)),
     h("td", { class: "wide muted" }, sentence(job.message || (job.notes.at(-1) ?? ""))),
   );

@@ -1,95 +1,52 @@
-// Follows a job's log into an element, as a terminal would have left it.
+// Follows a job's log into an element. After a break, or while the tab was hidden, it goes on where it was.
 
 import { get, send } from "./api.js";
-import { h } from "./dom.js";
-import { printable, words } from "./format.js";
-
-const KEPT_LINES = 2000;
-const LONGEST_LINE = 10_000;
-const COLOUR_OR_CURSOR = /\x1b\[[0-9;?]*[A-Za-z]/g;
+import { Screen } from "./screen.js";
 
 let current = null;
 
-// Called on every refresh, with the element if there is one. It starts again after a break.
+// Called on every refresh, with the element if the view has one.
 export function followLog(element) {
-  if (current?.element === element && !current.broken) {
-    if (current.ended) restartIfRetried(current);
-    return;
+  if (current?.element !== element) {
+    current?.abort?.abort();
+    current?.screen.close();
+    current = element && { element, screen: new Screen(element), attempt: 0, offset: 0, began: 0, ended: 0 };
   }
-  current?.abort.abort();
-  current = element && { element, abort: new AbortController(), attempts: 0 };
-  if (current) follow(current);
-}
-
-async function restartIfRetried(log) {
-  const job = await get(`/jobs/${log.element.dataset.log}`).catch(() => null);
-  if (job && (!job.finished_at || job.attempt > log.attempts)) log.broken = true;
+  if (!current) return;
+  if (document.hidden) current.abort?.abort();
+  else if (!current.abort) follow(current);
 }
 
 async function follow(log) {
+  const { log: job, rank } = log.element.dataset;
+  const { signal } = (log.abort = new AbortController());
   try {
-    const path = `/jobs/${log.element.dataset.log}/logs?follow&json&tail=${KEPT_LINES}`;
-    const response = await send(path, { signal: log.abort.signal });
+    if (log.isWhole && (await get(`/jobs/${job}`)).attempts.length <= log.ended) return;
+    log.isWhole = false;
+    const response = await send(`/page/jobs/${job}/log?rank=${rank}&attempt=${log.attempt}&offset=${log.offset}`, { signal });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-    const screen = new Screen(log.element);
     for (let rest = "", read; !(read = await reader.read()).done; ) {
       const lines = (rest + read.value).split("\n");
       rest = lines.pop();
-      const parts = lines.map((line) => JSON.parse(line));
-      log.attempts = parts.at(-1)?.attempt ?? log.attempts;
-      screen.show(parts);
+      for (const line of lines) await show(log, JSON.parse(line));
     }
-    log.ended = true;
-  } catch {
-    log.broken = true;
+    log.isWhole = true;
+  } catch (error) {
+    // The banner says why the connection broke, and the next refresh tries again.
+    if (!(error.status || signal.aborted || error instanceof TypeError)) reportError(error);
+  } finally {
+    log.abort = null;
   }
 }
 
-// It draws a few times a second, and never more than it keeps, however fast the job writes.
-class Screen {
-  constructor(element) {
-    this.element = element;
-    this.open = "";
-    this.waiting = [];
-    this.last = h("div");
-    element.replaceChildren(this.last);
+async function show(log, { attempt, offset, kind, data, mark, is_cut: isCut, starts_anew: startsAnew }) {
+  if (startsAnew) {
+    log.screen.clear();
+    log.began = 0;
   }
-
-  show(parts) {
-    for (const { attempt, text, began, ended } of parts) {
-      const lines = (this.open + text).split("\n");
-      this.open = lastDrawing(lines.pop());
-      if (ended && this.open) lines.push(this.open);
-      if (ended) this.open = "";
-      const mark = began ? `began on ${began.worker}` : ended && `ended: ${words(ended.outcome ?? "open")}`;
-      if (mark) lines.push({ mark: `attempt ${attempt} ${mark}` });
-      this.waiting = this.waiting.concat(lines.slice(-KEPT_LINES)).slice(-KEPT_LINES);
-    }
-    this.timer ??= setTimeout(() => this.draw(), this.pause ?? 0);
-  }
-
-  draw() {
-    const [{ element }, began] = [this, performance.now()];
-    if (this.last.parentNode !== element) return;
-    const atEnd = element.scrollHeight - element.scrollTop - element.clientHeight < 30;
-    const row = (line) => (line.mark ? h("div", { class: "mark" }, line.mark) : h("div", {}, shown(line), "\n"));
-    this.last.before(...this.waiting.splice(0).map(row));
-    this.last.textContent = shown(this.open);
-    for (let extra = element.childElementCount - KEPT_LINES - 1; extra > 0; extra--) element.firstChild.remove();
-    if (atEnd) element.scrollTop = element.scrollHeight;
-    [this.timer, this.pause] = [null, Math.max(100, 5 * (performance.now() - began))];
-  }
-}
-
-// A carriage return at the very end has drawn nothing yet, so it is kept for the next part.
-function lastDrawing(line) {
-  let end = line.length;
-  while (line[end - 1] === "\r") end--;
-  const start = line.lastIndexOf("\r", Math.max(end - 1, 0)) + 1;
-  const cut = end - start > LONGEST_LINE ? "…" : "";
-  return cut + line.slice(Math.max(start, end - LONGEST_LINE), end + 1);
-}
-
-function shown(line) {
-  return printable(lastDrawing(line).replace(/\r$/, "").replace(COLOUR_OR_CURSOR, ""));
+  if (kind === "data") await log.screen.write(Uint8Array.from(atob(data), (character) => character.charCodeAt(0)));
+  else if (kind === "ended" || attempt > log.began) log.screen.mark(mark);
+  if (isCut) log.screen.noteCut();
+  [log.attempt, log.offset, log.began] = kind === "ended" ? [attempt + 1, 0, attempt] : [attempt, offset, attempt];
+  if (kind === "ended") log.ended = attempt;
 }

@@ -1,14 +1,18 @@
 // One row for each GPU, with its attempts over time.
 
 import { allWorkers, get } from "./api.js";
-import { h } from "./dom.js";
-import { noWorkers } from "./fleet.js";
-import { duration, now, printable, words } from "./format.js";
+import { choices, h } from "./dom.js";
+import { filtered, noWorkers, workerFilters } from "./fleet.js";
+import { duration, now, printable, words, workerState } from "./format.js";
 
 const SPANS = [60, 300, 1800, 3 * 3600, 86400, 7 * 86400];
 const LEGEND = ["RUNNING", "COMPLETED", "FAILED", "LOST", "INTERRUPTED", "CANCELLED"];
 const USUAL_SPAN = 3 * 3600;
 const TICKS = 5;
+// With more rows than this, there are filters.
+const FEW_ROWS = 16;
+// Checkpoints closer together than this share of the width get one mark.
+const CLOSEST_MARKS = 0.006;
 
 export async function timelineView({ query }) {
   const chosen = SPANS.find((each) => each === +query.get("seconds"));
@@ -16,34 +20,33 @@ export async function timelineView({ query }) {
   // Unless one is chosen, a young cluster gets the shortest span that shows all of it.
   const history = now() - Math.min(...Object.values(rows).map((bars) => bars[0].start));
   const snug = SPANS.find((each) => each >= history);
-  if (!chosen && snug < USUAL_SPAN) return timelineView({ query: new Map([["seconds", snug]]) });
+  if (!chosen && snug < USUAL_SPAN) return timelineView({ query: new Map([...query, ["seconds", snug]]) });
   const span = chosen ?? USUAL_SPAN;
   const present = new Set(workers.map((worker) => worker.name));
-  const departed = Object.keys(rows).filter((name) => !present.has(name));
-  workers.push(...departed.map((name) => ({ name, node: name.replace(/-[^-]*$/, ""), state: "DEPARTED" })));
+  const departed = Object.keys(rows).filter((name) => !present.has(name)).sort();
+  workers.push(...departed.map((name) => ({ name, node: rows[name][0].node || name, state: "DEPARTED" })));
   if (!workers.length) return [h("h1", {}, "Timeline"), noWorkers()];
-  const since = now() - span;
-  const choices = SPANS.map((each) =>
-    h("a", { href: `#/timeline?seconds=${each}`, "aria-current": each === span && "true" }, duration(each)),
-  );
-  const keys = LEGEND.map((state) => h("span", {}, h("i", { class: `bar ${state}` }), words(state)));
+  const [since, shown] = [now() - span, filtered(workers, query)];
+  const keys = [
+    LEGEND.map((state) => h("span", {}, h("i", { class: `bar ${state}` }), words(state))),
+    h("span", {}, h("i", { class: "key lost" }), "time lost"),
+    h("span", {}, h("i", { class: "key save" }), "checkpoint"),
+    h("span", {}, "↻ a later attempt"),
+  ];
   const ticks = Array.from({ length: TICKS }, (_, i) => h("span", {}, `−${duration(span * (1 - i / TICKS))}`));
   const row = (worker, index) =>
     h(
       "div",
-      { class: `row ${worker.node === workers[index - 1]?.node ? "" : "first"}`, "data-key": worker.name },
-      h("span", { class: `name ${worker.state}`, title: `${worker.name}: ${words(worker.state)}` }, worker.name),
+      { class: `row ${worker.node === shown[index - 1]?.node ? "" : "first"}`, "data-key": worker.name },
+      h("span", { class: `name ${workerState(worker)}`, title: words(workerState(worker)) }, worker.name),
       h("div", { class: "lane" }, (Object.hasOwn(rows, worker.name) ? rows[worker.name] : []).map((each) => bar(each, since, span))),
     );
+  const longest = Math.max(...shown.map((worker) => worker.name.length), 8);
   return [
     h("h1", {}, "Timeline"),
-    h(
-      "div",
-      { class: "toolbar" },
-      h("nav", { class: "choices", "aria-label": "Time shown" }, choices),
-      h("div", { class: "legend" }, keys, h("span", {}, "↻ a later attempt")),
-    ),
-    h("div", { class: "timeline" }, h("div", { class: "row axis" }, h("span"), h("div", {}, ticks)), workers.map(row)),
+    (workers.length > FEW_ROWS || shown.length < workers.length) && workerFilters(workers, query),
+    h("div", { class: "toolbar", "data-key": "span" }, choices("Time shown", "seconds", SPANS.map((each) => [each, duration(each)]), span), h("div", { class: "legend" }, keys)),
+    h("div", { class: "timeline", style: `--longest: ${longest}`, "data-key": "rows" }, h("div", { class: "row axis" }, h("span"), h("div", {}, ticks)), shown.map(row)),
   ];
 }
 
@@ -53,7 +56,14 @@ function bar(attempt, since, span) {
   const width = percent(end) - percent(attempt.start);
   const more = attempt.count > 1 ? ` and ${attempt.count - 1} more` : "";
   const name = printable(attempt.name);
-  const story = `job ${attempt.job} ${name}, attempt ${attempt.attempt}${more}: ${words(state)}, ${duration(end - attempt.start)}`;
+  const story = [
+    `job ${attempt.job} ${name}, attempt ${attempt.attempt}${more}: ${words(state)}${attempt.end ? " after" : " for"} ${duration(end - attempt.start)}`,
+    attempt.lost_seconds > 0 && `${duration(attempt.lost_seconds)} lost`,
+  ].filter(Boolean).join("; ");
+  // What lies inside a bar is placed by its share of the part that shows.
+  const inside = (time) => (100 * (percent(time) - percent(attempt.start))) / (width || 1);
+  const hatch = ([from, until]) => until > since && h("i", { class: "lost", style: `left: ${inside(from).toFixed(2)}%; right: ${(100 - inside(until)).toFixed(2)}%` });
+  const saves = new Map(attempt.saves.filter((time) => time > since).map((time) => [Math.floor(time / span / CLOSEST_MARKS), time]));
   return h(
     "a",
     {
@@ -65,7 +75,9 @@ function bar(attempt, since, span) {
       "data-key": `${attempt.job}.${attempt.attempt}`,
       "data-job": attempt.job,
     },
-    width > 2 && `${attempt.attempt > 1 ? "↻ " : ""}${attempt.job} ${name}`,
+    attempt.lost.map(hatch),
+    [...saves.values()].map((time) => h("i", { class: "save", style: `left: ${inside(time).toFixed(2)}%` })),
+    width > 2 && h("span", {}, `${attempt.attempt > 1 ? "↻ " : ""}${attempt.job} ${name}${attempt.lost_seconds > 0 ? `, ${duration(attempt.lost_seconds)} lost` : ""}`),
   );
 }
 

@@ -44,6 +44,11 @@ def is_checkpoint_format(path: bytes) -> bool:
     return _CHECKPOINT.search(path) is not None
 
 
+def is_event_file(path: bytes) -> bool:
+    """Whether TensorBoard would read the file."""
+    return b"tfevents" in path and b"tfevents" in path.rpartition(b"/")[2]
+
+
 def is_table(path: bytes) -> bool:
     """Whether the file is a table such as a CSV, which a program may append to or rewrite."""
     return _TABLE.search(path) is not None

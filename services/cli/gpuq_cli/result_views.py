@@ -1,0 +1,161 @@
+"""Shows results to people: a sweep as a sorted table, series as small plots, and usage."""
+
+import math
+import shutil
+from bisect import bisect_left
+from collections import defaultdict
+from contextlib import suppress
+from difflib import get_close_matches
+from itertools import pairwise
+
+from gpuq_cli import job_views, output
+from gpuq_sdk.errors import NotFoundError
+from gpuq_sdk.models import Job
+from gpuq_sdk.result_models import Series, Usage
+from gpuq_sdk.units import format_dollars, format_duration, format_number
+
+BARS = "▁▂▃▄▅▆▇█"
+NOT_FINITE = "!"
+MAX_NAMED = 20
+WHERE_FROM = "metrics come from TensorBoard event files, and from `submit --metric NAME=REGEX`"
+
+
+def no_such_metric(name: str, known: set[str]) -> NotFoundError:
+    if not known:
+        return NotFoundError(f"these jobs have no metrics; {WHERE_FROM}")
+    near = get_close_matches(name, known, 1)
+    listed = ", ".join(sorted(known)[:MAX_NAMED]) + (", ..." if len(known) > MAX_NAMED else "")
+    hint = f"did you mean {near[0]}?" if near else f"they have {listed}"
+    return NotFoundError(f"these jobs have no metric {name[:100]!r}; {hint}")
+
+
+def value_of(job: Job, name: str) -> float | str | None:
+    """The last value of the metric with this name, or else the parameter's value."""
+    if name in job.metrics or name not in job.params:
+        return job.metrics.get(name)
+    with suppress(ValueError):
+        return float(job.params[name])
+    return job.params[name]
+
+
+def sort_jobs(jobs: list[Job], name: str, descending: bool) -> list[Job]:
+    """Jobs whose value is NaN or infinite come after the others either way, and those with none last."""
+    groups: list[list[tuple[float | str, Job]]] = [[], [], [], []]
+    for job in jobs:
+        value = value_of(job, name)
+        if isinstance(value, str) or (value is not None and math.isfinite(value)):
+            groups[isinstance(value, str)].append((value, job))
+        else:
+            groups[3 if value is None else 2].append((0, job))
+    ordered = (sorted(group, key=lambda pair: pair[0], reverse=descending) for group in groups)
+    return [job for group in ordered for _, job in group]
+
+
+def sweep_table(jobs: list[Job], first: str) -> None:
+    """A column for each parameter and metric. The metric `first` is never left out to save room."""
+    params = sorted({name for job in jobs for name in job.params})
+    metrics = sorted({name for job in jobs for name in job.metrics}, key=lambda n: (n != first, n))
+    output.table(
+        ("ID", "NAME", "STATE", "TRY", "TIME", *params, *metrics),
+        (
+            (
+                *(job.id, job.name, job.state, job.attempt, job_views.time_taken(job)),
+                *(job.params.get(name) for name in params),
+                *(format_number(job.metrics[n]) if n in job.metrics else "" for n in metrics),
+            )
+            for job in jobs
+        ),
+        spare=max(len(metrics) - 1, 0),
+    )
+
+
+def plots(jobs: list[Job], found: list[Series]) -> None:
+    """A table for each metric, with a line for each job. Its plots share their scales."""
+    by_id, by_name = {job.id: job for job in jobs}, defaultdict(list)
+    for series in found:
+        by_name[series.name].append(series)
+    width = min(max(shutil.get_terminal_size().columns - 56, 16), 60)
+    for index, (name, group) in enumerate(sorted(by_name.items())):
+        steps = min(each.steps[0] for each in group), max(each.steps[-1] for each in group)
+        columns = [_columns(each, *steps, width) for each in group]
+        drawn = [v for each in columns for v in each if v is not None and math.isfinite(v)] or [0.0]
+        if index:
+            output.say("")
+        output.say(f"{name}, steps {steps[0]:,} to {steps[1]:,}")
+        rows = []
+        for series, means in zip(group, columns, strict=True):
+            job, finite = by_id[series.job], [*filter(math.isfinite, series.values)] or [math.nan]
+            numbers = map(format_number, (series.values[-1], min(finite), max(finite)))
+            plot = "".join(_bar(mean, min(drawn), max(drawn)) for mean in means)
+            rows.append((job.id, job_views.params(job) or job.name, *numbers, plot))
+        output.table(("ID", "RUN", "LAST", "MIN", "MAX", "PLOT"), rows)
+
+
+def _columns(series: Series, first: int, last: int, width: int) -> list[float | None]:
+    """The mean in each column, or the value before if it has no point. None is outside the series."""
+    width = min(width, last - first + 1)
+    edges = [first + (last - first + 1) * column / width for column in range(width + 1)]
+    cuts = [bisect_left(series.steps, edge) for edge in edges]
+    means: list[float | None] = []
+    for start, end in pairwise(cuts):
+        if start < end:
+            means.append(sum(value / (end - start) for value in series.values[start:end]))
+        else:
+            means.append(series.values[start - 1] if 0 < start < len(series.values) else None)
+    return means
+
+
+def _bar(value: float | None, low: float, high: float) -> str:
+    if value is None or not math.isfinite(value):
+        return " " if value is None else NOT_FINITE
+    share = (value / 2 - low / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else 0
+    return BARS[round(share * (len(BARS) - 1))]
+
+
+def usage_table(rows: list[Usage], by: str) -> None:
+    def cells(
+        label: object, of: list[Usage], name: str | None = "", user: str | None = ""
+    ) -> list[object]:
+        held, lost = sum(each.gpu_seconds for each in of), sum(each.lost_seconds for each in of)
+        cost, lost_cost = sum(each.cost for each in of), sum(each.lost_cost for each in of)
+        waited, restarts = (
+            sum(each.waiting_seconds for each in of),
+            sum(each.restarts for each in of),
+        )
+        return [
+            *(label, name, user, _hours(held), cost and format_dollars(cost)),
+            restarts,
+            lost and f"{_hours(lost)} ({lost / held:.0%})",
+            lost_cost and format_dollars(lost_cost),
+            waited and format_duration(waited),
+        ]
+
+    lines = []
+    for row in rows:
+        if row.pool:
+            lines.append(cells(f"pool {row.pool}, {row.unused}", [row]))
+        else:
+            lines.append(
+                cells(row.job, [row], row.name, row.user)
+                if row.job
+                else cells(row.user or row.node, [row])
+            )
+    if rows[1:]:
+        lines.append(cells("total", rows))
+    header = (
+        by.upper(),
+        "NAME",
+        "USER",
+        "GPU TIME",
+        "COST",
+        "RESTARTS",
+        "LOST",
+        "LOST COST",
+        "WAITED",
+    )
+    output.table(header, ([cell or "" for cell in line] for line in lines))
+
+
+def _hours(seconds: float) -> str:
+    """GPU time is priced by the hour, so it is never given in days."""
+    return f"{seconds / 3600:,.1f}h" if seconds >= 3600 else format_duration(seconds)

@@ -1,0 +1,67 @@
+"""The handlers for metrics and usage."""
+
+import asyncio
+
+from gpuq_coordinator.api.gate import Call
+from gpuq_coordinator.rules.events import metrics
+from gpuq_coordinator.rules.model.specs import check_seconds
+from gpuq_coordinator.rules.views import describe, selection, series, usage
+from gpuq_coordinator.store import series as stored_series
+from gpuq_sdk.v1 import job_service_pb2 as api
+from gpuq_sdk.v1 import worker_service_pb2 as wire
+
+# With more running jobs than this rate covers, each sends its points less often.
+PUTS_A_SECOND = 20
+NODES_A_READ = 1000
+
+
+async def put_metrics(call: Call, request: wire.PutMetricsRequest) -> wire.PutMetricsResponse:
+    term, attempt = call.term, request.fence.generation
+    job, is_recorded = await term.engine.apply(metrics.on_metrics, call.token.name, request)
+    if request.HasField("points"):
+        key = stored_series.key_of(job, attempt, request.sequence)
+        await term.store.run(term.store.put, key, request.points.SerializeToString())
+        if 0 < request.replaces < request.sequence:
+            term.logs.supersede(stored_series.key_of(job, attempt, request.replaces))
+    pause = len(term.engine.state.runs) / PUTS_A_SECOND
+    return wire.PutMetricsResponse(pause_seconds=pause, is_recorded=is_recorded)
+
+
+async def get_series(call: Call, request: api.GetSeriesRequest) -> api.GetSeriesResponse:
+    store = call.term.store
+    job = await call.term.engine.apply(describe.attempts_of, request.job_id)
+    stored = await store.run(stored_series.read, store, job)
+    return api.GetSeriesResponse(
+        series=await asyncio.to_thread(series.join, job, stored, request.names)
+    )
+
+
+async def get_usage(call: Call, request: api.GetUsageRequest) -> api.GetUsageResponse:
+    check_seconds("--since", request.since_seconds)
+    database = call.term.database
+    present = await call.term.engine.apply(usage.present, request.selector)
+    since = present.now - request.since_seconds if request.since_seconds else 0
+    tally = usage.Tally(request.by, since, present.now, present.nodes)
+    # Jobs are read in the order in which they move, so one that moves meanwhile is seen twice, not missed.
+    seen = {job.id for job in present.unfinished}
+    for job in present.unfinished:
+        tally.add_job(job)
+    for read in (database.finished_jobs, database.removed_jobs):
+        for span in present.spans:
+            async for job in read(span):
+                if job.finished_at > since and job.id not in seen and present.matches(job):
+                    seen.add(job.id)
+                    tally.add_job(job)
+    if selection.is_empty(request.selector):
+        rented, after = (
+            {node.name: node for node in present.rented},
+            f"{max(int(since * 1000), 0):015d}",
+        )
+        for node in rented.values():
+            tally.add_machine(node)
+        while page := await database.departed_nodes(after, NODES_A_READ):
+            after = max(page)
+            for node in page.values():
+                if node.HasField("rented_at") and node.name not in rented:
+                    tally.add_machine(node)
+    return api.GetUsageResponse(rows=tally.rows())

@@ -1,0 +1,121 @@
+"""Adds up what attempts and rented machines have used."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from gpuq_coordinator.rules.lifecycle import accounting, rentals
+from gpuq_coordinator.rules.model.records import seconds_of
+from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.views import selection
+from gpuq_sdk.members import members_of
+from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1 import job_service_pb2 as api
+from gpuq_sdk.v1.fleet_pb2 import Node
+from gpuq_sdk.v1.records_pb2 import JobRecord
+
+
+class Present(NamedTuple):
+    """What a tally needs of the state, copied at one moment."""
+
+    now: float
+    spans: list[range]
+    matches: selection.Match
+    unfinished: list[JobRecord]
+    """Only those that have had an attempt."""
+    rented: list[Node]
+    nodes: dict[str, str]
+    """Each worker's node."""
+
+
+def present(state: State, now: float, selector: api.Selector) -> Present:
+    spans = selection.id_ranges(state, selector, may_be_removed=True)
+    matches = selection.matcher(state, selector)
+    ids = (i for span in spans for i in state.jobs.unfinished.irange(span.start, span.stop - 1))
+    started = (job for job_id in ids if (job := state.jobs[job_id]).attempts and matches(job))
+    copies = [JobRecord.FromString(job.SerializeToString()) for job in started]
+    rented = [rentals.as_node(rental, now) for rental in state.rentals.values()]
+    return Present(
+        now, spans, matches, copies, rented, {w.name: w.node for w in state.workers.values()}
+    )
+
+
+class Tally:
+    """The rows of one request. Only the time from `since` until `now` counts."""
+
+    def __init__(self, by: int, since: float, now: float, nodes: dict[str, str]) -> None:
+        self._by, self._since, self._now, self._nodes = by, since, now, nodes
+        self._rows: dict[int | str, api.UsageRow] = {}
+        self._unused: dict[tuple[str, str], api.UsageRow] = {}
+        self._by_node: dict[str, api.UsageRow] = defaultdict(api.UsageRow)
+        """What jobs have used of each node, to be taken off what its machine cost."""
+
+    def add_job(self, job: JobRecord) -> None:
+        is_restart = False
+        for attempt in job.attempts:
+            if attempt.outcome != pb.OUTCOME_REJECTED:
+                self._add_attempt(job, attempt, is_restart)
+                is_restart = attempt.HasField("unsaved_since")
+
+    def add_machine(self, node: Node) -> None:
+        """Adds the time of a pool's machine that no job used. Add all jobs first."""
+        start, end = seconds_of(node.rented_at), seconds_of(node.departed_at)
+        joined = seconds_of(node.joined_at) or end
+        if end <= self._since or end <= start:
+            return
+        used = self._by_node.pop(node.name, api.UsageRow())
+        for kind, span in (("start-up", (start, joined)), ("idle", (joined, end))):
+            row = self._unused.setdefault(
+                (node.pool, kind), api.UsageRow(pool=node.pool, unused=kind)
+            )
+            row.gpu_seconds += self._counted(*span) * node.rented_gpus
+            row.cost += node.cost * self._counted(*span) / (end - start)
+        # A job that is uploading still counts as holding its GPU, which the next job may have by now.
+        row.gpu_seconds = max(row.gpu_seconds - used.gpu_seconds, 0)
+        row.cost = max(row.cost - used.cost, 0)
+
+    def rows(self) -> list[api.UsageRow]:
+        unused = (row for _, row in sorted(self._unused.items()) if row.gpu_seconds or row.cost)
+        return [*(row for _, row in sorted(self._rows.items())), *unused]
+
+    def _add_attempt(self, job: JobRecord, attempt: pb.Attempt, is_restart: bool) -> None:
+        start, end = seconds_of(attempt.started_at), seconds_of(attempt.finished_at) or self._now
+        unsaved_since = seconds_of(attempt.unsaved_since)
+        prepared_at = seconds_of(attempt.program_started_at) if is_restart else 0
+        for rank, share in enumerate(attempt.shares or self._shares_of_old(attempt)):
+            until = start + share.seconds if share.seconds else end
+            held, waited = self._counted(start, until), 0.0
+            lost = self._counted(start, prepared_at) + self._counted(unsaved_since or until, until)
+            is_to_blame = bool(unsaved_since) and rank == attempt.first_rank
+            if is_to_blame:
+                following = accounting.next_after(job, attempt)
+                resumed_at = seconds_of(following.started_at) if following else job.finished_at
+                waited = self._counted(end, resumed_at or self._now)
+            if not (held or waited):
+                continue
+            for row in (self._row(job, share.node), self._by_node[share.node]):
+                row.gpu_seconds += held * share.gpus
+                row.lost_seconds += lost * share.gpus
+                row.cost += held * share.price / 3600
+                row.lost_cost += lost * share.price / 3600
+                row.restarts += is_to_blame and end > self._since
+                row.waiting_seconds += waited
+
+    def _shares_of_old(self, attempt: pb.Attempt) -> list[pb.Share]:
+        """An earlier release recorded neither nodes nor prices."""
+        return [
+            pb.Share(node=self._nodes.get(each.worker, each.worker), gpus=1 + len(each.partners))
+            for each in members_of(attempt)
+        ]
+
+    def _row(self, job: JobRecord, node: str) -> api.UsageRow:
+        key: int | str
+        if self._by == api.GROUPING_JOB:
+            key, row = job.id, api.UsageRow(job_id=job.id, name=job.name, user=job.user)
+        elif self._by == api.GROUPING_NODE:
+            key, row = node, api.UsageRow(node=node)
+        else:
+            key, row = job.user, api.UsageRow(user=job.user)
+        return self._rows.setdefault(key, row)
+
+    def _counted(self, start: float, end: float) -> float:
+        return max(min(end, self._now) - max(start, self._since), 0)

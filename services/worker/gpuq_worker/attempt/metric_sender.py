@@ -1,0 +1,144 @@
+"""Reads an attempt's metrics every few seconds, in a thread of low priority, and sends what is new."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from gpuq_sdk.patterns import compile_pattern
+from gpuq_sdk.series import MAX_SERIES
+from gpuq_sdk.snapshot.remote import Remote
+from gpuq_sdk.v1.worker_service_pb2 import PutMetricsRequest
+from gpuq_worker.keeper.clock import now
+from gpuq_worker.metrics.curves import Curves
+from gpuq_worker.metrics.event_reader import EventReader
+from gpuq_worker.metrics.log_reader import LogReader
+from gpuq_worker.prepare.workspace import Workspace
+from gpuq_worker.threads import blocking, yielding
+
+READ_SECONDS = 2.5
+# One reading of the log may take this much processor time, and so may one of the event files.
+WORK_SECONDS = 2.0
+# After a reading, the next waits for at least this many times as long as it took.
+REST = 10
+RESEND_SECONDS = 61
+BYTES_A_SECOND = 50_000
+# The last values cost the coordinator less than the points, so they go this many times as often.
+VALUES_PER_PUT = 5
+MAX_EVENT_FILES = 1000
+
+
+class MetricSender:
+    """Sends the last values whenever they change, and all points as often as the coordinator allows."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        remote: Remote,
+        root: bytes,
+        started_at: float,
+        event_files: Callable[[], list[bytes]],
+    ) -> None:
+        """`event_files` gives paths below `root`. `started_at` is by the wall clock."""
+        self._workspace, self._remote, self._root = workspace, remote, root
+        self._started_at, self._event_files = started_at, event_files
+        self._curves = Curves()
+        self._logs: dict[str, LogReader] = {}
+        self._events: dict[bytes, EventReader] = {}
+        self._has_news = self._has_unsent_points = self._has_ended = self._wants_points = False
+        self._stored = 0
+        self._send_at = self._points_at = 0.0
+        self._resend_at: float | None = None
+        self._wakeup = asyncio.Event()
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._workspace.spec.metrics or self._event_files())
+
+    def notes(self, is_done: bool) -> list[str]:
+        """What the job's user should know about metrics that are missing."""
+        found, latest = [], self._curves.latest()
+        for name, reader in list(self._logs.items()):
+            if name in latest:
+                continue
+            if reader.unreadable:
+                text = reader.unreadable[:80].decode(errors="replace")
+                found.append(
+                    f"--metric {name} matched {text!r}, but its group holds no number there"
+                )
+            elif is_done:
+                found.append(f"--metric {name} matched nothing in the log")
+        if self._curves.is_full:
+            found.append(
+                f"the job logs over {MAX_SERIES} metrics; gpuq keeps the first {MAX_SERIES}"
+            )
+        return found
+
+    def store_soon(self) -> None:
+        """Sends the points now, so that the stored series reach as far as the new checkpoint does."""
+        self._wants_points = True
+        self._wakeup.set()
+
+    def end(self) -> None:
+        self._has_ended = True
+        self._wakeup.set()
+
+    async def run(self) -> None:
+        """Returns once end() has been called and everything is stored."""
+        rest = READ_SECONDS
+        while True:
+            if not self._has_ended:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(rest):
+                        await self._wakeup.wait()
+            self._wakeup.clear()
+            is_last, is_urgent, self._wants_points = self._has_ended, self._wants_points, False
+            if self.is_needed:
+                rest = max(READ_SECONDS, REST * await blocking(yielding, self._read, is_last))
+                await asyncio.to_thread(self._send, is_last, is_urgent)
+            if is_last:
+                return
+
+    def _read(self, is_last: bool) -> float:
+        """Returns the processor time that it took."""
+        began, workspace = time.thread_time(), self._workspace
+        patterns, found = workspace.spec.metrics, False
+        for name in sorted(patterns):
+            if name not in self._logs:
+                pattern = compile_pattern(name, patterns[name])
+                curve = self._curves.named(name, is_counted=not pattern.step_group)
+                assert curve is not None
+                files = workspace.log, workspace.log_times
+                self._logs[name] = LogReader(pattern, curve, *files, self._started_at)
+            with suppress(OSError):
+                found |= self._logs[name].read(WORK_SECONDS / len(patterns), is_last)
+        deadline = time.thread_time() + WORK_SECONDS
+        for path in self._event_files()[-MAX_EVENT_FILES:]:
+            if path not in self._events:
+                whole = os.path.join(self._root, path)
+                self._events[path] = EventReader(whole, self._curves, self._started_at, patterns)
+            with suppress(OSError):  # The job may have deleted the file.
+                found |= self._events[path].read(deadline, deadline + WORK_SECONDS)
+        self._has_news |= found
+        self._has_unsent_points |= found
+        return time.thread_time() - began
+
+    def _send(self, is_last: bool, is_urgent: bool) -> None:
+        with_points = self._has_unsent_points and (is_last or is_urgent or now() >= self._points_at)
+        is_overdue = self._resend_at is not None and (is_last or now() >= self._resend_at)
+        if not (with_points or is_overdue or (self._has_news and now() >= self._send_at)):
+            return
+        request = PutMetricsRequest(
+            fence=self._workspace.fence, latest=self._curves.latest(), is_last=is_last
+        )
+        if with_points:
+            request.points.CopyFrom(self._curves.pack())
+            # This clock goes on across an upgrade in place, as a counter would not.
+            request.sequence, request.replaces = int(now() * 1e6), self._stored
+        answer = self._remote.call(lambda to: to.workers.PutMetrics, request)
+        self._has_news, self._send_at = False, now() + answer.pause_seconds / VALUES_PER_PUT
+        self._resend_at = None if answer.is_recorded else now() + RESEND_SECONDS
+        if with_points:
+            self._stored, self._has_unsent_points = request.sequence, False
+            self._points_at = now() + max(answer.pause_seconds, request.ByteSize() / BYTES_A_SECOND)
