@@ -17,10 +17,12 @@ nav:
       - how-to/environments.md
       - how-to/images.md
       - how-to/experiments.md
+      - how-to/results.md
       - how-to/several-nodes.md
       - how-to/inside.md
       - how-to/nodes.md
       - how-to/pools.md
+      - how-to/cost.md
       - how-to/sharing.md
       - how-to/monitoring.md
       - how-to/deployment.md

@@ -11,7 +11,7 @@ from gpuq_cli.main import gpuqctl
 from gpuq_coordinator.api import fleet, jobs
 from gpuq_coordinator.main import command as coordinator
 from gpuq_coordinator.web import routes, submits
-from gpuq_sdk import Client, models, pool_models
+from gpuq_sdk import Client, models, pool_models, result_models
 from gpuq_sdk.options import SweepOptions
 from gpuq_sdk.v1.job_pb2 import Reason
 from gpuq_worker.main import command as worker
@@ -90,6 +90,7 @@ def test_every_reason_and_json_field_is_listed():
     assert {*column(section("scheduling.md", "Reasons"), 0)} == reasons
     kinds = (models.Job, models.Attempt, models.Snapshot, models.Worker, models.Gpu)
     kinds += (pool_models.Node, pool_models.Pool, pool_models.Machine, pool_models.Offer)
+    kinds += (result_models.Series, result_models.Usage)
     fields = [
         each.name for kind in kinds for each in dataclasses.fields(kind) if each.name != "spec"
     ]

@@ -1,6 +1,6 @@
 """Pictures every view: with an empty fleet, with 4 GPUs that lose a node, with 64, and with 500.
 
-The first 4 are real workers on stand-in GPUs, and the others are simulated. The README's pictures are
+The first 4 are real workers on stand-in GPUs, and the others are simulated. The manual's pictures are
 4-timeline-wide.png and 4-compare-wide.png.
 """
 

@@ -37,8 +37,11 @@ ALLOWED = {
         for name in ["CreateToken", "ListTokens", "RevokeToken", "Backup", "Restore", "AdoptStore"]
     },
     **{name: {"admin", "worker"} for name in ["ListReviews", "ReviewJob"]},
-    **{name: {"worker"} for name in ["Connect", "AppendLog", "ReadRelease", "AnswerTunnel"]},
-    **dict.fromkeys(["ListNodes", "ListPools"], PEOPLE),
+    **{
+        name: {"worker"}
+        for name in ["Connect", "AppendLog", "PutMetrics", "ReadRelease", "AnswerTunnel"]
+    },
+    **dict.fromkeys(["ListNodes", "ListPools", "GetSeries", "GetUsage"], PEOPLE),
     **{name: {"admin"} for name in ["UpgradeWorkers", "RemoveNode", "ReleaseMachines"]},
     **{name: {"admin"} for name in ["AddPool", "ListOffers", "RemovePool"]},
     **dict.fromkeys(["BeginUpload", "SignUpload", "CommitUpload", "SignDownload"], EVERYONE),

@@ -8,13 +8,13 @@ import pytest
 from gpuq_cli.local import certificates
 from gpuq_cli.local.cluster import Cluster
 from gpuq_coordinator.settings import WebSettings
-from gpuq_coordinator.web import page, routes
+from gpuq_coordinator.web import page, page_log, routes
 from gpuq_sdk import join as joins
 from tests.rig import background, until
 from tests.rig.curl import curl
 from tests.rig.rig import free_port
 
-ROUTES = [*routes.ROUTES, *page.ROUTES]
+ROUTES = [*routes.ROUTES, *page.ROUTES, *page_log.ROUTES]
 PAGE = ["-H", "Sec-Fetch-Site: same-origin"]
 
 

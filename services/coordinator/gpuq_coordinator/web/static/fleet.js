@@ -4,7 +4,7 @@ import { allWorkers, get, getAll } from "./api.js";
 import { addressWith, h } from "./dom.js";
 import { badge, dollars, duration, plural, printable, size, words, workerState } from "./format.js";
 
-// With more workers than this on show, tiles leave out their gauges.
+// With more workers than this on show, the tiles are smaller.
 const MOST_IN_FULL = 16;
 const ORDER = ["BUSY", "IDLE", "OCCUPIED", "DRAINING", "DRAINED", "UNHEALTHY", "LOST", "LEFT"];
 

@@ -7,7 +7,7 @@ import { badge, params, printable, saved, sentence, timeTaken, words } from "./f
 const PAGE = 50;
 const UNFINISHED = ["QUEUED", "PENDING_REVIEW", "RUNNING"];
 const STATES = [...UNFINISHED, "COMPLETED", "FAILED", "CANCELLED"];
-const FILTERS = { search: "Name or parameter", user: "User", on: "Worker or node", ids: "Ids" };
+const FILTERS = { search: "Name or param", user: "User", on: "Worker or node", ids: "Ids" };
 const HEADINGS = ["Id", "Name", "User", "State", "Worker", "Try", "Time", "Saved", "Detail"];
 
 export async function jobsView({ query }, { caller }) {
