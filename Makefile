@@ -12,7 +12,7 @@ RENTALS ?= 500
 
 .PHONY: help demo demo-pool chaos-pools bench-nodes test test-web screenshots test-slow test-checker test-frameworks test-newest chaos bench bench-goodput bench-scale \
 	bench-recovery bench-links bench-overhead bench-checkpoint bench-scheduler bench-projects \
-	bench-inside bench-groups \
+	bench-inside bench-groups bench-results \
 	check proto generate docs fmt
 
 help: ## List the targets
@@ -71,6 +71,9 @@ bench-inside: $(ENV) ## Time exec, copies through a tunnel, and containers' star
 
 bench-groups: $(ENV) ## Time a loss and a checkpoint of a job on two nodes, beside a job on one
 	$(BIN)/python -m benchmarks.groups
+
+bench-results: $(ENV) ## Measure what metrics cost, and how soon values and plots show (needs Chromium)
+	$(BIN)/python -m benchmarks.results
 
 bench-links: $(ENV) ## Measure how much of a long, fast link uploads and downloads fill
 	$(BIN)/python -m benchmarks.links

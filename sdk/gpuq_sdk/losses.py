@@ -1,7 +1,6 @@
 """Says in a sentence what a job has cost, and what its restarts have. The web page says the same."""
 
 from datetime import UTC, datetime
-from itertools import pairwise
 
 from gpuq_sdk.models import Attempt, Job, Outcome
 from gpuq_sdk.units import format_dollars, format_duration, plural
@@ -29,17 +28,21 @@ def cost_of(job: Job) -> str:
 
 def describe(job: Job) -> str:
     """What its restarts have cost, or "" if it has had none."""
-    losses = [each for each in job.attempts if each.unsaved_since]
+    ran = _ran(job)
+    losses = [each for each in ran if each.unsaved_since]
     if not losses:
         return ""
     total, lost = max(run_seconds(job), 1e-3), sum(each.lost_seconds for each in losses)
     unsaved = sum(_between(each.unsaved_since, each.finished_at) for each in losses)
-    cost = sum(each.lost_seconds * _price_per_second(each) for each in losses)
-    waited = sum(
-        _between(earlier.finished_at, later.started_at)
-        for earlier, later in pairwise(_ran(job))
-        if earlier.unsaved_since
-    )
+    cost = waited = 0.0
+    for attempt, following in zip(ran, [*ran[1:], None], strict=True):
+        if attempt.unsaved_since:
+            own = min(_between(attempt.unsaved_since, attempt.finished_at), attempt.lost_seconds)
+            # The next attempt's price is known only once that has ended.
+            payer = following if following and following.outcome else attempt
+            cost += own * _price_per_second(attempt)
+            cost += (attempt.lost_seconds - own) * _price_per_second(payer)
+            waited += _between(attempt.finished_at, following.started_at) if following else 0
     share = f"{min(lost / total, 1):.0%} of its time" + (
         f", {format_dollars(cost)}" if cost else ""
     )

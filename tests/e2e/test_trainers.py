@@ -8,6 +8,7 @@ import pytest
 
 from tests.rig import until
 from tests.rig.rig import free_port, matching
+from tests.web.browser import chromium
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 DRAINS = 10
@@ -116,6 +117,54 @@ def test_torchrun_that_is_drained_in_mid_save_resumes_every_rank_from_one_step(r
     assert rig.outcomes(job)[:DRAINS] == ["INTERRUPTED"] * DRAINS
     rig.client.cancel(job)
     rig.wait(job)
+
+
+def run_sweep(rig, logs_to_tensorboard):
+    """Three runs of examples/trainers/sweep, of which the second loses its node and is the best."""
+    command = ["python", "train.py", "--lr", "{lr}", *["--tensorboard"] * logs_to_tensorboard]
+    options = {"workdir": EXAMPLES / "trainers/sweep", "on_resume": "--resume {checkpoint}"}
+    if not logs_to_tensorboard:
+        options["metrics"] = {
+            "loss": r"step (?P<step>\d+): loss (\S+)",
+            "accuracy": r"accuracy (\S+)",
+        }
+    rig.client.submit_many(command, params={"lr": "0.01,0.5,0.05"}, checkpoint_every=1, **options)
+    add_node(rig, "a")
+    until(
+        lambda: rig.job(2).checkpoint and any(s.steps[-1] > 50 for s in rig.client.metrics(2)), 300
+    )
+    rig.kill("a")
+    until(lambda: rig.job(2).state == "QUEUED")
+    add_node(rig, "b")
+    return rig.client.wait_all("1-3", timeout=300)
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("logs_to_tensorboard", [True, False], ids=["SummaryWriter", "print"])
+def test_the_best_run_of_a_sweep_that_loses_a_node_shows_in_status_and_on_the_page(
+    make_rig, logs_to_tensorboard
+):
+    rig = make_rig(worker_ttl=4)
+    run_sweep(rig, logs_to_tensorboard)
+    assert rig.outcomes(2) == ["LOST", "COMPLETED"]
+    header, *rows = (
+        line.split() for line in rig.ctl("status", "--sort", "loss").stdout.splitlines()
+    )
+    assert header[-3:] == ["lr", "loss", "accuracy"]
+    assert [row[-3] for row in rows] == ["0.5", "0.05", "0.01"]
+    accuracy, loss = rig.client.metrics(2)
+    assert loss.steps == list(range(1, 201)) and {*loss.attempts} == {1, 2}
+    # Without steps of its own, a series is cut by time, which a busy machine can blur by a step.
+    assert (
+        accuracy.steps == list(range(1, len(accuracy.steps) + 1))
+        and abs(len(accuracy.steps) - 200) <= 1
+    )
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto(rig.client.dashboard())
+        page.goto(f"{rig.web}/#/compare")
+        page.wait_for_selector("figure[data-curves='3']")
+        assert page.locator("tbody td:first-child").all_inner_texts() == ["2", "3", "1"]
 
 
 def test_an_existing_bash_job_skips_what_it_had_finished(make_rig):

@@ -21,7 +21,7 @@ def page(browser):
         faults.extend([dialog.message] * (dialog.type != "confirm"))
         dialog.accept()
 
-    with browser.new_context() as context:
+    with browser.new_context(ignore_https_errors=True) as context:
         context.set_default_timeout(45_000)
         opened = context.new_page()
         opened.on("pageerror", faults.append)
@@ -31,3 +31,10 @@ def page(browser):
         opened.on("dialog", answer)
         yield opened
     assert not faults
+
+
+@pytest.fixture(params=[(1280, 800), (360, 700)], ids=["desktop", "phone"])
+def sized(page, request):
+    """The page, at each of two widths."""
+    page.set_viewport_size(dict(zip(("width", "height"), request.param, strict=True)))
+    return page

@@ -11,26 +11,9 @@ from gpuq_sdk.units import GIB
 from tests.rig import until
 from tests.rig.gpus import H100
 from tests.rig.providers import Vast
+from tests.web.steps import button, ids, link, sign_in
 
 pytestmark = pytest.mark.web
-
-
-def sign_in(page, rig, view="fleet", join=None):
-    page.goto(rig.ctl("dashboard", "-q", env=join and {"GPUQ_JOIN": join}).stdout.strip())
-    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
-    page.goto(f"{rig.web}/#/{view}")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name)
-
-
-def link(page, name):
-    return page.get_by_role("link", name=name)
-
-
-def ids(page):
-    return page.locator("tbody tr td:first-child")
 
 
 def test_the_link_signs_in_once_and_the_page_loads_nothing_from_outside(rig, page):
@@ -75,10 +58,12 @@ def test_a_job_moves_to_another_worker_while_its_log_is_followed(make_rig, page,
     sign_in(page, rig, f"jobs/{job}")
     log = page.get_by_role("log")
     expect(log).to_contain_text("on a")
-    expect(link(page, "Download (")).to_be_visible()
+    expect(link(page, "Download checkpoint 1 (")).to_be_visible()
     rig.add_worker("b")
     rig.kill("a")
-    expect(log).to_contain_text(re.compile("on a.*ended: lost.*began on b.*on b", re.S))
+    expect(log).to_contain_text(
+        re.compile("on a.*ended: LOST.*may be missing.*began on b.*on b", re.S)
+    )
     expect(page.locator("[data-key=Attempts] .badge")).to_have_text(["lost", "running"])
 
     rig.kill("coordinator")
@@ -90,7 +75,7 @@ def test_a_job_moves_to_another_worker_while_its_log_is_followed(make_rig, page,
     expect(page.get_by_role("alert")).to_be_hidden()
 
     with page.expect_download() as download:
-        link(page, "Download (").click()
+        link(page, "Download checkpoint 1 (").click()
     with tarfile.open(download.value.path()) as tar:
         assert tar.extractfile("state").read() == b"saved\n"
 
@@ -160,10 +145,8 @@ time.sleep(600)
     link(page, "Jobs").click()
     link(page, name).click()
     expect(page.get_by_role("heading", level=1)).to_have_text(f"Job {job}: {name}")
-    shown = f"{markup} red \\x1b]0;title\\x07 \\u202eback ***"
-    expect(page.get_by_role("log").locator("div")).to_have_text(
-        ["attempt 1 began on w", shown, "step 99999"]
-    )
+    shown = f"{markup} red  \\u202eback ***"
+    expect(page.locator(".log .line")).to_have_text(["attempt 1 began on w", shown, "step 99999"])
     assert page.locator("main script, main img, main b").count() == 0
     assert "never-shown" not in page.content()
     page.goto(f"{rig.web}/jobs/{job}/logs")
@@ -177,7 +160,8 @@ def test_a_runaway_log_keeps_its_end_and_its_job_can_be_cancelled(rig, page):
     expect(page.get_by_role("log")).to_contain_text("ready")
     rig.flag("go").touch()
     expect(page.get_by_role("log")).to_contain_text("1999999\n2000000")
-    expect(page.get_by_role("log").locator("div")).to_have_count(2001)
+    expect(page.locator(".log .line")).to_have_count(2000)
+    expect(page.get_by_text("Earlier lines are left out")).to_be_attached()
     button(page, "Cancel").click()
     assert rig.wait(job).state == "CANCELLED"
 

@@ -110,7 +110,7 @@ def _emulate(data: bytes) -> tuple[list[bytes], bytes]:
         pyte.modes.LNM
     )  # A job writes to a pipe, so nothing has added carriage returns.
     stream = pyte.ByteStream(screen)
-    for part in re.split(rb"(?=\x1b)", data):
+    for part in re.split(rb"(\x1b\[[0-9;?]*[@-~])", data):
         # The emulator raises these for a code with parameters that it does not expect.
         with suppress(TypeError, ValueError, UnboundLocalError):
             stream.feed(part)

@@ -17,6 +17,7 @@ LONGEST_LINE = 8 * KIB
 SAMPLES = 20
 SAMPLE = 2 * KIB
 _CODES = re.compile(rb"\x1b\[[0-9;:?]*[A-Za-z]|\x1b\(B")
+_LINE_WITH_CODES = re.compile(rb"^[^\n\x1b]*+\x1b.*", re.M)
 _LONG_LINE = re.compile(rb"^[^\n]{%d,}" % LONGEST_LINE, re.M)
 _LINE_ENDS = bytes.maketrans(b"\r", b"\n")
 _NUMBER = re.compile(rb"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)", re.I)
@@ -79,13 +80,13 @@ class LogReader:
     def _search(self, data: bytes, offset: int, deadline: float) -> int:
         """Adds the values in whole lines of the log, and returns how many bytes it got through."""
         regex, value_group, step_group = self._pattern
+        # Each line stays at its offset, by which its time is found.
         text = data.translate(_LINE_ENDS)
         if b"\x1b" in text:
-            text = _CODES.sub(b"", text)
+            text = _LINE_WITH_CODES.sub(_without_codes, text)
         if len(text) > LONGEST_LINE:
             text = _LONG_LINE.sub(_cut_up, text)
-        # The times are kept by offsets in the log, from which colours have been dropped here.
-        scale, add, time_at = len(data) / max(len(text), 1), self._curve.add, self._marks.time_at
+        add, time_at = self._curve.add, self._marks.time_at
         for found, match in enumerate(regex.finditer(text), 1):
             start, end = match.span(value_group)
             try:
@@ -95,10 +96,9 @@ class LogReader:
                 self.unreadable = match[0]
             else:
                 self._count += 1
-                add(step, value, time_at(offset + int(start * scale)) - self._started_at)
+                add(step, value, time_at(offset + start) - self._started_at)
             if found % 16 == 0 and time.thread_time() > deadline:
-                line_end = data.translate(_LINE_ENDS).find(b"\n", int(match.end() * scale))
-                return line_end + 1 or len(data)
+                return text.find(b"\n", match.end()) + 1 or len(data)
         return len(data)
 
 
@@ -135,8 +135,14 @@ def _whole_lines(data: bytes) -> bytes:
     return data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
 
 
+def _without_codes(line: re.Match[bytes]) -> bytes:
+    return _CODES.sub(b"", line[0]).ljust(len(line[0]), b"\n")
+
+
 def _cut_up(line: re.Match[bytes]) -> bytes:
-    return b"\n".join(line[0][i : i + LONGEST_LINE] for i in range(0, len(line[0]), LONGEST_LINE))
+    pieces = bytearray(line[0])
+    pieces[LONGEST_LINE::LONGEST_LINE] = b"\n" * len(pieces[LONGEST_LINE::LONGEST_LINE])
+    return bytes(pieces)
 
 
 def _number(text: bytes) -> float:

@@ -178,7 +178,7 @@ def test_a_bad_body_is_refused_with_its_cause_and_makes_no_job(cluster, body, st
         ("/jobs?state=done", [], 400, "not a state"),
         ("/jobs?limit=-1", [], 400, "whole number"),
         ("/jobs?page_token=x", [], 400, "page before"),
-        ("/jobs?status=queued", [], 400, "it takes: ids, name, state"),
+        ("/jobs?status=queued", [], 400, "it takes: ids, name, search"),
         ("/jobs/seven", [], 400, "not a job id"),
         ("/jobs/999999/logs?follow", [], 404, "no job 999999"),
         ("/job", [], 404, "no such route"),

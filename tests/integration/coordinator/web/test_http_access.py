@@ -148,3 +148,16 @@ def test_what_is_not_http_leaves_no_trace_in_the_log(rig):
         connection.sendall(b"GET / HTTP/1.1\r\nno colon\r\n\r\n")
         assert b" 400 " in connection.recv(100)
     assert "Error" not in rig.log("coordinator")
+
+
+def test_signing_out_ends_that_cookie_for_good_and_no_other(rig):
+    def status(cookie):
+        return rig.curl("/jobs", "-b", cookie, token=None).status
+
+    ended, other = sign_in(rig.client), sign_in(rig.client)
+    assert rig.curl("/logout", "-X", "POST", "-b", ended, *PAGE, token=None).status == 200
+    assert (status(ended), status(other)) == (401, 200)
+    rig.kill("coordinator")
+    rig.start("coordinator")
+    rig.ready()
+    assert (status(ended), status(other)) == (401, 200)
