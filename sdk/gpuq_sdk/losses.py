@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 from gpuq_sdk.models import Attempt, Job, Outcome
 from gpuq_sdk.units import format_dollars, format_duration, plural
+from gpuq_sdk.v1.job_pb2 import Share
 
 # Saving more often is advised once the unsaved work is over both of these.
 NOTABLE_SHARE = 0.05
@@ -17,13 +18,11 @@ def run_seconds(job: Job) -> float:
 
 
 def cost_of(job: Job) -> str:
-    """What the attempts that have ended cost, or "" if their workers have no price."""
-    cost, so_far = (
-        sum(each.cost for each in job.attempts),
-        "" if job.state.final else " in ended attempts",
-    )
-    gpu_time = format_duration(sum(each.gpu_seconds for each in job.attempts))
-    return f"{format_dollars(cost)} for {gpu_time} of GPU time{so_far}" if cost else ""
+    """What the job has cost so far, or "" if its workers have no price."""
+    held = [(share, _held(each, share)) for each in job.attempts for share in each.shares]
+    cost = sum(share.price * seconds for share, seconds in held) / 3600
+    gpu_time = format_duration(sum(share.gpus * seconds for share, seconds in held))
+    return f"{format_dollars(cost)} for {gpu_time} of GPU time" if cost else ""
 
 
 def describe(job: Job) -> str:
@@ -33,16 +32,8 @@ def describe(job: Job) -> str:
     if not losses:
         return ""
     total, lost = max(run_seconds(job), 1e-3), sum(each.lost_seconds for each in losses)
-    unsaved = sum(_between(each.unsaved_since, each.finished_at) for each in losses)
-    cost = waited = 0.0
-    for attempt, following in zip(ran, [*ran[1:], None], strict=True):
-        if attempt.unsaved_since:
-            own = min(_between(attempt.unsaved_since, attempt.finished_at), attempt.lost_seconds)
-            # The next attempt's price is known only once that has ended.
-            payer = following if following and following.outcome else attempt
-            cost += own * _price_per_second(attempt)
-            cost += (attempt.lost_seconds - own) * _price_per_second(payer)
-            waited += _between(attempt.finished_at, following.started_at) if following else 0
+    unsaved, waited = sum(map(_unsaved, losses)), sum(each.waited_seconds for each in losses)
+    cost = sum(_lost_cost(each, after) for each, after in zip(ran, [*ran[1:], None], strict=True))
     share = f"{min(lost / total, 1):.0%} of its time" + (
         f", {format_dollars(cost)}" if cost else ""
     )
@@ -74,9 +65,24 @@ def _ran(job: Job) -> list[Attempt]:
     return [each for each in job.attempts if each.outcome is not Outcome.REJECTED]
 
 
-def _price_per_second(attempt: Attempt) -> float:
-    gpus = sum(1 + len(each.partners) for each in attempt.members)
-    return attempt.cost * gpus / attempt.gpu_seconds if attempt.gpu_seconds else 0
+def _held(attempt: Attempt, share: Share) -> float:
+    return share.seconds or _between(attempt.started_at, attempt.finished_at)
+
+
+def _unsaved(attempt: Attempt) -> float:
+    """The part of its lost time that was its own, on average over its nodes."""
+    held = [_held(attempt, share) for share in attempt.shares or [Share()]]
+    seconds = sum(held) / len(held) - _between(attempt.started_at, attempt.unsaved_since)
+    return min(max(seconds, 0), attempt.lost_seconds)
+
+
+def _lost_cost(attempt: Attempt, following: Attempt | None) -> float:
+    if not attempt.unsaved_since:
+        return 0
+    kept = _between(attempt.started_at, attempt.unsaved_since)
+    own = sum(share.price * max(_held(attempt, share) - kept, 0) for share in attempt.shares)
+    next_price = sum(share.price for share in following.shares) if following else 0
+    return (own + next_price * (attempt.lost_seconds - _unsaved(attempt))) / 3600
 
 
 def _between(start: datetime | None, end: datetime | None) -> float:

@@ -98,12 +98,16 @@ class Attempt:
     first_rank: int | None = None
     """Of an attempt on several nodes that did not complete, the rank that went first."""
     lost_seconds: float = 0
-    """The time from `unsaved_since` to its end, and the time that the next attempt took to prepare."""
+    """The time from `unsaved_since` until it gave up its GPUs, and the next attempt's preparation."""
     unsaved_since: datetime | None = None
     """Its work from then on was not kept. It is set only if the attempt was lost or requeued."""
+    waited_seconds: float = 0
+    """How long the job then had no GPU. It is 0 until that wait is over."""
     gpu_seconds: float = 0
     cost: float = 0
     """In dollars. This and `gpu_seconds` are 0 until the attempt has ended."""
+    shares: list[pb.Share] = field(default_factory=list, repr=False, metadata={"json": False})
+    """What it held on each node."""
 
     @property
     def ending(self) -> str:
@@ -144,6 +148,8 @@ class Attempt:
             first_rank=_optional(attempt, "first_rank"),
             lost_seconds=round(attempt.lost_seconds, 3),
             unsaved_since=_time(attempt, "unsaved_since"),
+            waited_seconds=round(attempt.waited_seconds, 3),
+            shares=list(attempt.shares),
             gpu_seconds=round(sum(each.gpus * each.seconds for each in attempt.shares), 3),
             cost=sum(each.price * each.seconds for each in attempt.shares) / 3600,
         )

@@ -7,6 +7,9 @@ from gpuq_sdk.series import MAX_NAME
 
 MAX_PATTERNS = 16
 MAX_PATTERN = 1000
+# The time to compile grows with the square of the result's size, and no other thread runs meanwhile.
+# So a first try gets this many bytes. The second gets more, which the matching uses as a cache.
+MAX_COMPILED = 32_000
 _EXAMPLE = "'loss=loss ([0-9.e+-]+)'"
 
 
@@ -29,13 +32,18 @@ def compile_pattern(name: str, text: str) -> Pattern:
         )
     if len(text) > MAX_PATTERN:
         raise LimitError(f"the pattern of {name} is over {MAX_PATTERN:,} characters; shorten it")
-    options = re2.Options()
+    trial, options = re2.Options(), re2.Options()
+    trial.max_mem, trial.log_errors = MAX_COMPILED, False
     options.never_nl, options.log_errors = True, False
     try:
-        re2.compile(text.encode(), options)  # So that an error quotes only what the user wrote.
+        re2.compile(text.encode(), trial)
         regex = re2.compile(b"(?m)" + text.encode(), options)
     except re2.error as error:
         why = error.args[0].decode(errors="replace")[:200]
+        if "too large" in why:
+            raise LimitError(
+                f"the pattern of {name} is too complex; write * or + in place of large counts like {{500}}"
+            ) from None
         raise InvalidArgumentError(
             f"the pattern of {name} does not compile ({why}); write it like {_EXAMPLE}, in RE2's "
             "syntax, which has no look-around and no back-references"

@@ -68,14 +68,20 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
-def format_ids(ids: list[int], most: int = 6) -> str:
-    """`job 7`, or `jobs 2-6, 9 and 12`."""
+def id_runs(ids: list[int]) -> list[list[int]]:
+    """The first and the last of each run of consecutive ids."""
     runs: list[list[int]] = []
     for job_id in sorted(set(ids)):
         if runs and runs[-1][1] == job_id - 1:
             runs[-1][1] = job_id
         else:
             runs.append([job_id, job_id])
+    return runs
+
+
+def format_ids(ids: list[int], most: int = 6) -> str:
+    """`job 7`, or `jobs 2-6, 9 and 12`."""
+    runs = id_runs(ids)
     parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:most]]
     if rest := sum(last - first + 1 for first, last in runs[most:]):
         parts.append(f"{rest:,} more")

@@ -92,7 +92,10 @@ def test_every_reason_and_json_field_is_listed():
     kinds += (pool_models.Node, pool_models.Pool, pool_models.Machine, pool_models.Offer)
     kinds += (result_models.Series, result_models.Usage)
     fields = [
-        each.name for kind in kinds for each in dataclasses.fields(kind) if each.name != "spec"
+        each.name
+        for kind in kinds
+        for each in dataclasses.fields(kind)
+        if each.metadata.get("json", True)
     ]
     assert column(section("command-line.md", "JSON"), 1) == fields
 

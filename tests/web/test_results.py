@@ -14,7 +14,7 @@ pytestmark = pytest.mark.web
 
 HAS_A_CURVE = """canvas => {
   const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-  return data.some((blue, i) => i % 4 === 2 && blue > data[i - 2] + 100);
+  return data.some((blue, i) => i % 4 === 2 && data[i + 1] > 200 && Math.abs(blue - data[i - 2]) > 100);
 }"""
 
 

@@ -603,6 +603,7 @@ class Attempt(google.protobuf.message.Message):
     RESUMED_FROM_FIELD_NUMBER: builtins.int
     SAVES_FIELD_NUMBER: builtins.int
     SHARES_FIELD_NUMBER: builtins.int
+    WAITED_SECONDS_FIELD_NUMBER: builtins.int
     number: builtins.int
     """From 1. It is also the generation that fences the worker's writes."""
     worker: builtins.str
@@ -620,9 +621,11 @@ class Attempt(google.protobuf.message.Message):
     first_rank: builtins.int
     """Of an attempt on several nodes that did not complete: the rank that went first, if one did."""
     lost_seconds: builtins.float
-    """The time from `unsaved_since` to its end, and the time that the next attempt took to prepare.
-    The wait for a free GPU between the two is not part of it.
+    """The time from `unsaved_since` until it gave up its GPUs, and the time that the next attempt took
+    to prepare.
     """
+    waited_seconds: builtins.float
+    """With `unsaved_since`: how long the job then had no GPU. Absent while it still waits."""
     @property
     def partners(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The workers whose GPUs it also uses."""
@@ -690,13 +693,16 @@ class Attempt(google.protobuf.message.Message):
         resumed_from: global___SavePoint | None = ...,
         saves: collections.abc.Iterable[builtins.float] | None = ...,
         shares: collections.abc.Iterable[global___Share] | None = ...,
+        waited_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_first_rank", b"_first_rank", "exit_code", b"exit_code", "finished_at", b"finished_at", "first_rank", b"first_rank", "last_output_at", b"last_output_at", "program_started_at", b"program_started_at", "resumed_from", b"resumed_from", "started_at", b"started_at", "unsaved_since", b"unsaved_since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_first_rank", b"_first_rank", "entered_by", b"entered_by", "exit_code", b"exit_code", "finished_at", b"finished_at", "first_rank", b"first_rank", "last_output_at", b"last_output_at", "lost_seconds", b"lost_seconds", "message", b"message", "number", b"number", "outcome", b"outcome", "partners", b"partners", "peers", b"peers", "program_started_at", b"program_started_at", "refused_writes", b"refused_writes", "resumed_from", b"resumed_from", "saves", b"saves", "shares", b"shares", "signal", b"signal", "started_at", b"started_at", "unsaved_since", b"unsaved_since", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_first_rank", b"_first_rank", "_waited_seconds", b"_waited_seconds", "exit_code", b"exit_code", "finished_at", b"finished_at", "first_rank", b"first_rank", "last_output_at", b"last_output_at", "program_started_at", b"program_started_at", "resumed_from", b"resumed_from", "started_at", b"started_at", "unsaved_since", b"unsaved_since", "waited_seconds", b"waited_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_first_rank", b"_first_rank", "_waited_seconds", b"_waited_seconds", "entered_by", b"entered_by", "exit_code", b"exit_code", "finished_at", b"finished_at", "first_rank", b"first_rank", "last_output_at", b"last_output_at", "lost_seconds", b"lost_seconds", "message", b"message", "number", b"number", "outcome", b"outcome", "partners", b"partners", "peers", b"peers", "program_started_at", b"program_started_at", "refused_writes", b"refused_writes", "resumed_from", b"resumed_from", "saves", b"saves", "shares", b"shares", "signal", b"signal", "started_at", b"started_at", "unsaved_since", b"unsaved_since", "waited_seconds", b"waited_seconds", "worker", b"worker"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_first_rank", b"_first_rank"]) -> typing.Literal["first_rank"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_waited_seconds", b"_waited_seconds"]) -> typing.Literal["waited_seconds"] | None: ...
 
 global___Attempt = Attempt
 

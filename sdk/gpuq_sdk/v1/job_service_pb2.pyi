@@ -1077,7 +1077,9 @@ class GetUsageRequest(google.protobuf.message.Message):
     """What a row stands for."""
     @property
     def selector(self) -> global___Selector:
-        """Empty for all jobs. Only then are there rows for the time that pools paid for and no job used."""
+        """Empty for all jobs. Only then are there rows for the time that pools paid for and no job used.
+        With a target, only the time on that worker or node counts.
+        """
 
     def __init__(
         self,

@@ -307,6 +307,7 @@ class AttemptReport(google.protobuf.message.Message):
     MEMBER_FIELD_NUMBER: builtins.int
     RUNNING_SECONDS_FIELD_NUMBER: builtins.int
     RESUMED_FROM_FIELD_NUMBER: builtins.int
+    ENDED_SECONDS_FIELD_NUMBER: builtins.int
     phase: global___Phase.ValueType
     """How far it has come."""
     trouble: builtins.str
@@ -319,6 +320,8 @@ class AttemptReport(google.protobuf.message.Message):
     """As in Launch, if that had none and the environment has been built."""
     running_seconds: builtins.float
     """How long ago the job's own command started; absent if it has not."""
+    ended_seconds: builtins.float
+    """How long ago that command ended, if that is known."""
     @property
     def fence(self) -> global___Fence:
         """Which one."""
@@ -368,9 +371,10 @@ class AttemptReport(google.protobuf.message.Message):
         member: global___MemberReport | None = ...,
         running_seconds: builtins.float | None = ...,
         resumed_from: gpuq_sdk.v1.job_pb2.SavePoint | None = ...,
+        ended_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "resumed_from", b"resumed_from", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "damaged", b"damaged", "ending", b"ending", "fence", b"fence", "member", b"member", "note", b"note", "notes", b"notes", "phase", b"phase", "resumed_from", b"resumed_from", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start", "trouble", b"trouble", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "damaged", b"damaged", "ended_seconds", b"ended_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "note", b"note", "notes", b"notes", "phase", b"phase", "resumed_from", b"resumed_from", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start", "trouble", b"trouble", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_running_seconds", b"_running_seconds"]) -> typing.Literal["running_seconds"] | None: ...
     @typing.overload

@@ -17,6 +17,7 @@ from gpuq_sdk.units import format_dollars, format_duration, format_number
 BARS = "▁▂▃▄▅▆▇█"
 NOT_FINITE = "!"
 MAX_NAMED = 20
+LOG_SCALE_FROM = 30
 WHERE_FROM = "metrics come from TensorBoard event files, and from `submit --metric NAME=REGEX`"
 
 
@@ -79,9 +80,13 @@ def plots(jobs: list[Job], found: list[Series]) -> None:
         steps = min(each.steps[0] for each in group), max(each.steps[-1] for each in group)
         columns = [_columns(each, *steps, width) for each in group]
         drawn = [v for each in columns for v in each if v is not None and math.isfinite(v)] or [0.0]
+        # One run that has diverged would make all others look flat.
+        if is_log := 0 < LOG_SCALE_FROM * min(drawn) < max(drawn):
+            columns = [[math.log(v) if v and v > 0 else v for v in each] for each in columns]
+            drawn = [*map(math.log, drawn)]
         if index:
             output.say("")
-        output.say(f"{name}, steps {steps[0]:,} to {steps[1]:,}")
+        output.say(f"{name}, steps {steps[0]:,} to {steps[1]:,}" + ", on a log scale" * is_log)
         rows = []
         for series, means in zip(group, columns, strict=True):
             job, finite = by_id[series.job], [*filter(math.isfinite, series.values)] or [math.nan]

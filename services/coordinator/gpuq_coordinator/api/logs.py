@@ -27,7 +27,12 @@ class _Place:
     announced: bool = False
 
 
-async def read_log(call: Call, request: ReadLogRequest, send: Send) -> None:
+async def read_log(
+    call: Call,
+    request: ReadLogRequest,
+    send: Send,
+    after_tail: Callable[[], Awaitable[None]] | None = None,
+) -> None:
     term = call.term
     following = term.streams.following(request.job_id) if request.follow else nullcontext()
     with term.watching(request.job_id) as changed, following:
@@ -38,6 +43,8 @@ async def read_log(call: Call, request: ReadLogRequest, send: Send) -> None:
             raise NotFoundError(f"job {job.id} has had {plural(len(job.attempts), 'attempt')}")
         if request.HasField("tail_lines"):
             await _send_tail(term.logs, job, place, last, request, send)
+            if after_tail is not None:
+                await after_tail()
         while True:
             # The record was read before the bytes, so an attempt that it shows closed has no more.
             await _send_new(term.logs, job, place, last, request.follow, send)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.leader.engine import Engine
 from gpuq_coordinator.rules.model.changes import Changes
-from gpuq_coordinator.rules.model.records import Table, seconds_of
+from gpuq_coordinator.rules.model.records import Table, held_until, seconds_of
 from gpuq_sdk.members import members_of
 from gpuq_sdk.v1.job_pb2 import OUTCOME_REJECTED, Outcome
 from gpuq_sdk.v1.records_pb2 import JobRecord
@@ -111,7 +111,7 @@ def _bars_of(job: JobRecord) -> list[Bar]:
         if is_restart and each.HasField("program_started_at"):
             lost.append((start, seconds_of(each.program_started_at)))
         if each.outcome != OUTCOME_REJECTED and (is_restart := each.HasField("unsaved_since")):
-            lost.append((seconds_of(each.unsaved_since), end))
+            lost.append((seconds_of(each.unsaved_since), held_until(each)))
         story = (
             each.outcome,
             start,

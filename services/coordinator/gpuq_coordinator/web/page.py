@@ -21,12 +21,13 @@ from gpuq_sdk import losses
 from gpuq_sdk.errors import StateError, UnavailableError
 from gpuq_sdk.models import Job, Token, to_json
 from gpuq_sdk.pool_models import Pool
-from gpuq_sdk.units import format_ids
+from gpuq_sdk.units import format_ids, id_runs
 from gpuq_sdk.v1.job_pb2 import JobState, Outcome
 from gpuq_sdk.v1.job_service_pb2 import CancelJobsRequest, GetJobRequest, RetryJobsRequest
 
 BARS_A_ROW = 200
-# The page takes a longer silence for the coordinator's own.
+MAX_RANGES = 300
+# The summary must fail sooner than the page gives up on it, or the page would blame the coordinator.
 ETCD_SECONDS = 1.5
 
 
@@ -102,7 +103,15 @@ async def change(is_retry: bool, call: Call, request: web.Request) -> web.Respon
     )
     if waiting:
         question += f" This also fails {format_ids(waiting)}, which cannot start otherwise."
-    return web.json_response({"question": question})
+    return web.json_response({"question": question, "ids": _as_ranges(ids)})
+
+
+def _as_ranges(ids: list[int]) -> str:
+    """The ids for the address of the request that follows. Too many to list become one range."""
+    runs = id_runs(ids)
+    return ",".join(
+        f"{a}-{b}" for a, b in (runs if len(runs) <= MAX_RANGES else [[min(ids), max(ids)]])
+    )
 
 
 async def pools(call: Call, request: web.Request) -> web.Response:

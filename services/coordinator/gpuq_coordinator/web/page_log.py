@@ -49,7 +49,7 @@ async def follow(call: Call, request: web.Request) -> web.StreamResponse:
         starts_anew = False
         await stream.send(json.dumps(line).encode() + b"\n")
 
-    await logs.read_log(call, asked, send)
+    await logs.read_log(call, asked, send, lambda: stream.send(b'{"kind": "end of tail"}\n'))
     return await stream.end()
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from gpuq_host.logs import add_fields
-from gpuq_sdk import features
 from gpuq_sdk.errors import FencedError, GpuqError, StateError
 from gpuq_sdk.snapshot.remote import StoppedError
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -38,8 +37,6 @@ from gpuq_worker.threads import blocking
 log = logging.getLogger(__name__)
 
 LAST_LOG_SECONDS = 1.0
-# Once all else is stored, the ending waits this long at most for the last metrics.
-LAST_METRICS_SECONDS = 30.0
 # An upgrade leaves the worker unheard for a second or two, which a job must be able to spare.
 HANDOVER_SECONDS = 10
 
@@ -86,7 +83,6 @@ class Attempt:
         self._sending: asyncio.Task[None] | None = None
         self._metrics: MetricSender | None = None
         self._measuring: asyncio.Task[None] | None = None
-        self._metric_uploads = resources.remote()
         self._uploading: asyncio.Task[None] | None = None
         self._is_new, self._record_is_saved = launch is not None, True
         self._exited_at = 0.0
@@ -138,11 +134,10 @@ class Attempt:
         report = states.report_of(self.state, self.fence)
         report.damaged.extend(self._workspace.damaged)
         report.notes.extend(map(endings.text, self._workspace.notes))
+        report.ended_seconds = self._exited_at and max(time.time() - self._exited_at, 0)
         if self._workspace.spec.nodes:
             report.member.CopyFrom(self._workspace.rounds.said)
-            report.member.exit_age_seconds = self._exited_at and max(
-                time.time() - self._exited_at, 0
-            )
+            report.member.exit_age_seconds = report.ended_seconds
         report.versions = self._workspace.versions
         if (silent_seconds := self._log.silent_seconds()) is not None:
             report.silent_seconds = silent_seconds
@@ -319,12 +314,12 @@ class Attempt:
         assert self._command is not None
         record, ending = self._record, await self._runner.ending_of(exit, self._command)
         record.ending.CopyFrom(endings.with_likely_cause(ending, self._workspace))
+        self._exited_at = exit.at
         if self._workspace.spec.nodes:  # The other nodes must not wait for this one's upload.
-            self._exited_at = exit.at
             self._workspace.rounds.say(exit=record.ending)
         has_result = exit.started and not exit.cause and await self._saving.finish(record)
         record.stored = not has_result
-        if has_result or not self._log.is_empty:
+        if has_result or not self._log.is_empty or (self._metrics and self._metrics.is_needed):
             self._handle(states.Exited())
         if has_result and not ending.node_fault:
             with suppress(OSError, GpuqError):  # Storing the result fails too, and says why.
@@ -342,6 +337,7 @@ class Attempt:
         def on_start() -> None:
             checkpointer.started_at = time.time()
             self._handle(states.Started())
+            self._send_metrics()
 
         def on_checkpoint() -> None:
             self._log.store_soon()
@@ -350,7 +346,7 @@ class Attempt:
 
         def beside() -> list[Task]:
             self._send_log()
-            self._send_metrics()
+            self._send_metrics()  # A job that was taken over at an upgrade has no on_start().
             self._uploading = self._group.create_task(checkpointer.upload_checkpoints())
             return [
                 self._chores.run(
@@ -375,15 +371,11 @@ class Attempt:
             self._sending = self._start_sending("its log cannot be sent", self._log.run)
 
     def _send_metrics(self) -> None:
-        saving, is_wanted = self._saving, features.METRICS in self._resources.features
-        started_at = self._command is not None and saving.checkpointer.started_at
-        if self._metrics is None and started_at and is_wanted and not self.fence.rank:
+        saving = self._saving
+        started_at = saving.checkpointer.started_at
+        if self._metrics is None and started_at and not self.fence.rank:
             self._metrics = MetricSender(
-                self._workspace,
-                self._metric_uploads,
-                saving.root,
-                started_at,
-                lambda: saving.paths.event_files,
+                self._workspace, saving.root, started_at, lambda: saving.paths.event_files
             )
             self._measuring = self._start_sending("its metrics cannot be sent", self._metrics.run)
 
@@ -403,27 +395,22 @@ class Attempt:
         self._log.end()
         if not self._log.is_empty:
             self._send_log()
-        self._send_metrics()
-        if self._metrics is not None:
-            self._metrics.end()
         if not record.stored:
             await self._store_result()
-        # A job that must run again does not wait long for its log and its metrics.
-        hurried = record.ending.outcome == pb.OUTCOME_LOST
-        if self._measuring is not None:  # Event files are read before they go to the cache.
-            patience = LAST_LOG_SECONDS if hurried else LAST_METRICS_SECONDS
-            await asyncio.wait([self._measuring], timeout=patience)
-            self._measuring.cancel()
-            self._metric_uploads.stop.set()
+        if self._metrics is not None:
+            await self._chores.run("its metrics cannot be read", self._metrics.read_the_rest)
         # This comes before the ending is reported, since the next attempt or job may start at once.
         # A restarted worker that found an outdated record would store the result again, without them.
         # A failed job's files stay in its folder for now, since that may be kept.
         has_failed = record.ending.outcome in (pb.OUTCOME_FAILED, pb.OUTCOME_TIMED_OUT)
         if self._record_is_saved and not has_failed:
             await self._cache_files()
-        if self._sending is not None:
-            await asyncio.wait([self._sending], timeout=LAST_LOG_SECONDS if hurried else None)
-            self._sending.cancel()
+        if senders := [task for task in (self._sending, self._measuring) if task is not None]:
+            # A job that must run again does not wait long for its log and its metrics.
+            hurried = record.ending.outcome == pb.OUTCOME_LOST
+            await asyncio.wait(senders, timeout=LAST_LOG_SECONDS if hurried else None)
+            for task in senders:
+                task.cancel()
         self._handle(states.Stored(record.ending))
         outcome = pb.Outcome.Name(record.ending.outcome).removeprefix("OUTCOME_")
         log.info("%s ended: %s %s", self, outcome, record.ending.message)
@@ -457,7 +444,7 @@ class Attempt:
         self.files_cached.set()
 
     def _stop_transfers(self) -> None:
-        for remote in (self._downloads, self._uploads, self._log_uploads, self._metric_uploads):
+        for remote in (self._downloads, self._uploads, self._log_uploads):
             remote.stop.set()
 
     def _on_store_trouble(self, trouble: StoreTrouble) -> None:

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from gpuq_sdk import features, retry
+from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.patterns import compile_pattern
 from gpuq_sdk.series import MAX_SERIES
-from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.v1.worker_service_pb2 import PutMetricsRequest
 from gpuq_worker.keeper.clock import now
-from gpuq_worker.metrics.curves import Curves
+from gpuq_worker.metrics.curves import MAX_IN_SECTION, Curves
 from gpuq_worker.metrics.event_reader import EventReader
 from gpuq_worker.metrics.log_reader import LogReader
 from gpuq_worker.prepare.workspace import Workspace
@@ -23,6 +24,7 @@ WORK_SECONDS = 2.0
 # After a reading, the next waits for at least this many times as long as it took.
 REST = 10
 RESEND_SECONDS = 61
+RETRY_SECONDS = 1.0
 BYTES_A_SECOND = 50_000
 # The last values cost the coordinator less than the points, so they go this many times as often.
 VALUES_PER_PUT = 5
@@ -35,13 +37,12 @@ class MetricSender:
     def __init__(
         self,
         workspace: Workspace,
-        remote: Remote,
         root: bytes,
         started_at: float,
         event_files: Callable[[], list[bytes]],
     ) -> None:
         """`event_files` gives paths below `root`. `started_at` is by the wall clock."""
-        self._workspace, self._remote, self._root = workspace, remote, root
+        self._workspace, self._root = workspace, root
         self._started_at, self._event_files = started_at, event_files
         self._curves = Curves()
         self._logs: dict[str, LogReader] = {}
@@ -51,10 +52,13 @@ class MetricSender:
         self._send_at = self._points_at = 0.0
         self._resend_at: float | None = None
         self._wakeup = asyncio.Event()
+        self._turn = asyncio.Lock()
+        """Held while a thread uses the curves."""
 
     @property
     def is_needed(self) -> bool:
-        return bool(self._workspace.spec.metrics or self._event_files())
+        is_wanted = features.METRICS in self._workspace.resources.features
+        return is_wanted and bool(self._workspace.spec.metrics or self._event_files())
 
     def notes(self, is_done: bool) -> list[str]:
         """What the job's user should know about metrics that are missing."""
@@ -69,9 +73,14 @@ class MetricSender:
                 )
             elif is_done:
                 found.append(f"--metric {name} matched nothing in the log")
-        if self._curves.is_full:
+        if name := self._curves.turned_away:
             found.append(
-                f"the job logs over {MAX_SERIES} metrics; gpuq keeps the first {MAX_SERIES}"
+                f"there is no room for the metric {name} and later ones; gpuq keeps {MAX_SERIES}, and "
+                f"{MAX_IN_SECTION} whose names are alike up to the first /"
+            )
+        for name in self._curves.rewound()[:1]:
+            found.append(
+                f"the step of {name} went back, which replaced its points from that step on"
             )
         return found
 
@@ -80,25 +89,32 @@ class MetricSender:
         self._wants_points = True
         self._wakeup.set()
 
-    def end(self) -> None:
-        self._has_ended = True
-        self._wakeup.set()
+    async def read_the_rest(self) -> None:
+        """Call once the job has ended, and before its files are moved."""
+        try:
+            await self._read_on(is_last=True)
+        finally:
+            self._has_ended = True
+            self._wakeup.set()
 
     async def run(self) -> None:
-        """Returns once end() has been called and everything is stored."""
+        """Returns once read_the_rest() has been called and everything is stored."""
         rest = READ_SECONDS
-        while True:
-            if not self._has_ended:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(rest):
-                        await self._wakeup.wait()
+        while not self._has_ended:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(rest):
+                    await self._wakeup.wait()
             self._wakeup.clear()
-            is_last, is_urgent, self._wants_points = self._has_ended, self._wants_points, False
-            if self.is_needed:
-                rest = max(READ_SECONDS, REST * await blocking(yielding, self._read, is_last))
-                await asyncio.to_thread(self._send, is_last, is_urgent)
-            if is_last:
-                return
+            if not self._has_ended:
+                rest = max(READ_SECONDS, REST * await self._read_on(is_last=False))
+                await self._send(is_last=False)
+        while not await self._send(is_last=True):
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _read_on(self, is_last: bool) -> float:
+        async with self._turn:
+            is_due = self.is_needed and not self._has_ended
+            return await blocking(yielding, self._read, is_last) if is_due else 0
 
     def _read(self, is_last: bool) -> float:
         """Returns the processor time that it took."""
@@ -114,21 +130,50 @@ class MetricSender:
             with suppress(OSError):
                 found |= self._logs[name].read(WORK_SECONDS / len(patterns), is_last)
         deadline = time.thread_time() + WORK_SECONDS
-        for path in self._event_files()[-MAX_EVENT_FILES:]:
+        # A file's name begins with the time at which it was made.
+        for path in sorted(self._event_files(), key=os.path.basename)[-MAX_EVENT_FILES:]:
             if path not in self._events:
-                whole = os.path.join(self._root, path)
-                self._events[path] = EventReader(whole, self._curves, self._started_at, patterns)
+                self._events[path] = EventReader(
+                    self._root, path, self._curves, self._started_at, patterns
+                )
             with suppress(OSError):  # The job may have deleted the file.
                 found |= self._events[path].read(deadline, deadline + WORK_SECONDS)
         self._has_news |= found
         self._has_unsent_points |= found
         return time.thread_time() - began
 
-    def _send(self, is_last: bool, is_urgent: bool) -> None:
-        with_points = self._has_unsent_points and (is_last or is_urgent or now() >= self._points_at)
+    async def _send(self, is_last: bool) -> bool:
+        """Tries once, so that an outage holds up no reading. Returns False if that try has failed."""
+        is_urgent = is_last or self._wants_points
+        with_points = self._has_unsent_points and (is_urgent or now() >= self._points_at)
         is_overdue = self._resend_at is not None and (is_last or now() >= self._resend_at)
+        self._wants_points = False
         if not (with_points or is_overdue or (self._has_news and now() >= self._send_at)):
-            return
+            return True
+        async with self._turn:
+            request = await blocking(self._request, with_points, is_last)
+            self._has_news = False
+            self._has_unsent_points &= not with_points
+        answer = None
+        try:
+            call, once = self._workspace.resources.connection.call, retry.Backoff(0)
+            answer = await asyncio.to_thread(call, lambda to: to.workers.PutMetrics, request, once)
+        except GpuqError as error:
+            if not retry.in_transfer(error):
+                raise
+            return False
+        finally:
+            if answer is None:
+                self._resend_at, self._wants_points = 0, is_urgent
+                self._has_unsent_points |= with_points
+        self._send_at = now() + answer.pause_seconds / VALUES_PER_PUT
+        self._resend_at = None if answer.is_recorded else now() + RESEND_SECONDS
+        if with_points:
+            self._stored = request.sequence
+            self._points_at = now() + max(answer.pause_seconds, request.ByteSize() / BYTES_A_SECOND)
+        return True
+
+    def _request(self, with_points: bool, is_last: bool) -> PutMetricsRequest:
         request = PutMetricsRequest(
             fence=self._workspace.fence, latest=self._curves.latest(), is_last=is_last
         )
@@ -136,9 +181,4 @@ class MetricSender:
             request.points.CopyFrom(self._curves.pack())
             # This clock goes on across an upgrade in place, as a counter would not.
             request.sequence, request.replaces = int(now() * 1e6), self._stored
-        answer = self._remote.call(lambda to: to.workers.PutMetrics, request)
-        self._has_news, self._send_at = False, now() + answer.pause_seconds / VALUES_PER_PUT
-        self._resend_at = None if answer.is_recorded else now() + RESEND_SECONDS
-        if with_points:
-            self._stored, self._has_unsent_points = request.sequence, False
-            self._points_at = now() + max(answer.pause_seconds, request.ByteSize() / BYTES_A_SECOND)
+        return request

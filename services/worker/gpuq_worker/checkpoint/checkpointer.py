@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from gpuq_sdk.errors import FencedError, GpuqError
@@ -42,6 +43,7 @@ FAILURE_PAUSE = 2.0
 SEARCH_SECONDS = 0.5
 # The search for model files rests for this many times as long as it took.
 SEARCH_REST = 250
+MAX_CANDIDATES = 500
 NOT_DUE = "none is due"
 
 
@@ -290,9 +292,13 @@ class Checkpointer:
 
     def time_of_save(self, tree: Tree) -> float:
         """How long the job had run when it wrote its newest save in this tree, or 0 if it wrote none."""
-        written = ((path, tree.nodes.get(path)) for path in differences(self._start, tree))
-        files = {path: node for path, node in written if node and saves.holds_progress(path, node)}
-        save = saves.latest(files)
+        nodes = tree.nodes
+        written = [path for path in differences(self._start, tree) if path in nodes]
+        # Choosing among all of a large folder's files would delay the upload by seconds.
+        likely = list(filter(kinds.is_checkpoint_format, written)) or written
+        likely.sort(key=lambda path: nodes[path].mtime_ns, reverse=True)
+        newest = islice((p for p in likely if saves.holds_progress(p, nodes[p])), MAX_CANDIDATES)
+        save = saves.latest(files := {path: nodes[path] for path in newest})
         return max(files[save.alike[0]].mtime_ns / 1e9 - self.started_at, 0) if save else 0
 
     def outdates_last_capture(self, tree: Tree) -> bool:
@@ -309,7 +315,9 @@ class Checkpointer:
         began = time.thread_time()
         with suppress(OSError, GpuqError):  # The next capture meets the same fault, and reports it.
             self._saved.search()
-            if not self._every:  # No capture scans the saved paths for event files then.
+            if (
+                not self._every
+            ):  # With checkpoints off, only this scan finds event files in output/.
                 self._saved.scan()
             self.unkept = self._saved.warnings()
             self.left_out = self._about_left_out()

@@ -1,20 +1,25 @@
 """An attempt's series, thinned as they grow so that their memory is bounded."""
 
 from bisect import bisect_left
+from collections import Counter
 
 from gpuq_sdk.series import MAX_NAME, MAX_POINTS, MAX_SERIES, Point, pack
 from gpuq_sdk.v1.series_pb2 import AttemptSeries
 
 MAX_STEP = 2**53
+# A series for each layer, such as grad_norm/7, must leave room for the loss.
+MAX_IN_SECTION = 50
 
 
 class Curve:
     """One series. It keeps every point until it is full, then every second one, and so on."""
 
-    __slots__ = ("_count", "_last", "_points", "_source", "_stride", "is_counted", "is_thinned")
-
     def __init__(self, is_counted: bool) -> None:
         self.is_counted, self.is_thinned = is_counted, False
+        self.went_back = False
+        """A lower step has replaced points."""
+        self.folder = b""
+        """The folder of the event files that it comes from, if it does."""
         self._points: list[tuple[int, float, float]] = []
         self._last: tuple[int, float, float] | None = None
         self._source: object = None
@@ -30,10 +35,26 @@ class Curve:
             elif source is not self._source:
                 return
             elif step < self._last[0]:
+                self.went_back = True
                 del self._points[bisect_left(self._points, (step,)) :]
                 if not self._points:
                     self._count, self._stride = 0, 1
         self._last, self._source = (step, value, time), source
+
+    def add_event(self, step: int, value: float, time: float, source: object) -> None:
+        """A writer that is given no step writes 0 each time. Its points are numbered instead."""
+        last = None if self._last is None else self._last[0]
+        if step == 0 and last is not None and (self.is_counted or last == 0):
+            self.is_counted, step = True, last + 1
+        elif self.is_counted:
+            self.is_counted, self._points, self._last, self._count, self._stride = (
+                False,
+                [],
+                None,
+                0,
+                1,
+            )
+        self.add(step, value, time, source)
 
     @property
     def latest(self) -> float | None:
@@ -56,16 +77,19 @@ class Curves:
 
     def __init__(self) -> None:
         self._curves: dict[str, Curve] = {}
-        self.is_full = False
-        """A series has been turned away."""
+        self._sections: Counter[str] = Counter()
+        self.turned_away = ""
+        """The first series for which there was no room."""
 
     def named(self, name: str, is_counted: bool = False) -> Curve | None:
         """Returns the series, which may be new, or None if there is no room for another."""
         name = name[-MAX_NAME:]
         if name not in self._curves:
-            if len(self._curves) == MAX_SERIES:
-                self.is_full = True
+            section = name.partition("/")[0]
+            if len(self._curves) == MAX_SERIES or self._sections[section] == MAX_IN_SECTION:
+                self.turned_away = self.turned_away or name
                 return None
+            self._sections[section] += 1
             self._curves[name] = Curve(is_counted)
         return self._curves[name]
 
@@ -75,6 +99,9 @@ class Curves:
             for name, each in list(self._curves.items())
             if (last := each.latest) is not None
         }
+
+    def rewound(self) -> list[str]:
+        return [name for name, each in list(self._curves.items()) if each.went_back]
 
     def pack(self) -> AttemptSeries:
         return AttemptSeries(

@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from gpuq_sdk.snapshot.tree import open_file
 from gpuq_sdk.units import KIB, MIB
 from gpuq_sdk.v1.event_file_pb2 import BoardEvent, BoardValue
-from gpuq_worker.metrics.curves import Curves
+from gpuq_worker.metrics.curves import Curve, Curves
 
 LARGEST_EVENT = 256 * KIB
 """A larger one is an image or a graph, and is not read."""
@@ -32,11 +32,14 @@ class EventReader:
     """Reads on from where it stopped. A record that is cut off is read once it is whole."""
 
     def __init__(
-        self, path: bytes, curves: Curves, started_at: float, taken: Container[str]
+        self, root: bytes, path: bytes, curves: Curves, started_at: float, taken: Container[str]
     ) -> None:
-        """Tags with a name in `taken` are passed over."""
-        self._path, self._curves, self._started_at, self._taken = path, curves, started_at, taken
-        self._folder = os.path.basename(os.path.dirname(path)).decode(errors="replace")
+        """`path` is relative to `root`. Tags with a name in `taken` are passed over."""
+        self._path, self._curves = os.path.join(root, path), curves
+        self._started_at, self._taken = started_at, taken
+        self._home = os.path.dirname(path) or b"."
+        self._folder = os.path.basename(self._home).decode(errors="replace")
+        self._known: dict[str, Curve] = {}
         self._offset = 0
         self._is_old: bool | None = None
 
@@ -79,13 +82,27 @@ class EventReader:
     def _add(self, event: BoardEvent, is_sample: bool) -> bool:
         found = False
         for each in event.summary.values:
-            if (value := _scalar(each)) is None or (name := self._name(each.tag)) in self._taken:
-                continue
-            if name and (curve := self._curves.named(name)):
-                curve.add(event.step, value, event.wall_time - self._started_at, self)
+            if (value := _scalar(each)) is not None and (curve := self._curve_of(each.tag)):
+                curve.add_event(event.step, value, event.wall_time - self._started_at, self)
                 curve.is_thinned |= is_sample
                 found = True
         return found
+
+    def _curve_of(self, tag: str) -> Curve | None:
+        """A name belongs to the first folder that uses it. A later one puts its own name in front."""
+        if tag in self._known:
+            return self._known[tag]
+        name = "".join(filter(str.isprintable, self._name(tag)))
+        if not name or name in self._taken:
+            return None
+        folders = self._home.decode(errors="replace").split("/")
+        for count in range(len(folders) + 1):
+            curve = self._curves.named("/".join([*folders[len(folders) - count :], name]))
+            if curve is None or curve.folder in (b"", self._home):
+                break
+        if curve is not None:
+            curve.folder, self._known[tag] = curve.folder or self._home, curve
+        return curve
 
     def _name(self, tag: str) -> str:
         """The tag, with the folder's name where that is all that tells two curves apart."""

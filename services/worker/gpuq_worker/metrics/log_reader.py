@@ -20,7 +20,8 @@ _CODES = re.compile(rb"\x1b\[[0-9;:?]*[A-Za-z]|\x1b\(B")
 _LINE_WITH_CODES = re.compile(rb"^[^\n\x1b]*+\x1b.*", re.M)
 _LONG_LINE = re.compile(rb"^[^\n]{%d,}" % LONGEST_LINE, re.M)
 _LINE_ENDS = bytes.maketrans(b"\r", b"\n")
-_NUMBER = re.compile(rb"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)", re.I)
+_DECORATION = re.compile(rb"""^(?:[\s'"(\[]|tensor\(|np\.float\d+\()+|(?<=\d),(?=\d{3}\b)""")
+_NUMBER = re.compile(rb"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf(?:inity)?)\b)", re.I)
 
 
 class LogReader:
@@ -146,10 +147,10 @@ def _cut_up(line: re.Match[bytes]) -> bytes:
 
 
 def _number(text: bytes) -> float:
-    """A group such as (\\S+) also takes what follows the number, like a comma, a bracket or a unit."""
+    """A group such as (\\S+) also takes what is around the number, like quotes, brackets or a unit."""
     try:
         return float(text)
     except ValueError:
-        if match := _NUMBER.match(re.sub(rb"(?<=\d),(?=\d{3}\b)", b"", text).lstrip()):
+        if match := _NUMBER.match(_DECORATION.sub(b"", text)):
             return float(match[0])
         raise

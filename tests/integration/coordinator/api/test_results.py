@@ -64,6 +64,25 @@ def test_a_series_goes_on_after_a_lost_node_and_the_lost_time_is_what_the_job_sa
     assert [each["node"] for each in rig.json("usage", job, "--by", "node")] == ["a-node", "b-node"]
 
 
+def test_values_come_however_slowly_the_job_starts_and_the_last_outlasts_an_outage(make_rig):
+    rig = make_rig(own_servers=True)
+    rig.add_worker("w")
+    (keeper := rig.keeper("w")).suspend()
+    job = rig.sh(
+        f"echo loss 3; {rig.gate('a')}; echo loss 2; {rig.gate('b')}; echo loss 1", metrics=LOSS
+    )
+    until(lambda: "starts" in rig.log("w"))
+    rig.json("status")
+    keeper.resume()
+    until(lambda: rig.job(job).metrics == {"loss": 3})
+    rig.servers.kill("store")
+    for flag, value in (("a", 2), ("b", 1)):
+        rig.flag(flag).touch()
+        until(lambda value=value: rig.job(job).metrics == {"loss": value})
+    rig.servers.start("store")
+    assert rig.wait(job).state == "COMPLETED" and rig.client.metrics(job)[0].values == [3, 2, 1]
+
+
 def test_usage_is_in_backups(make_rig, tmp_path):
     first = make_rig()
     first.add_worker("w")

@@ -66,12 +66,12 @@ class Training(World):
         return [each.lost_seconds for each in self.job(job).attempts]
 
 
-def rows(world, by=api.GROUPING_USER, since=0):
+def rows(world, by=api.GROUPING_USER, since=0, on=""):
     present = world.apply(usage.present, api.Selector())
-    tally = usage.Tally(by, since and world.now - since, world.now, present.nodes)
-    for (table, _), record in world.stored.items():
-        if table in (Table.JOBS, Table.LEDGER):
-            tally.add_job(record)
+    tally = usage.Tally(by, since and world.now - since, world.now, present.nodes, on)
+    stored = (r for (table, _), r in world.stored.items() if table in (Table.JOBS, Table.LEDGER))
+    for job in (*present.unfinished, *(job for job in stored if job.finished_at)):
+        tally.add_job(job)
     for node in (
         *present.rented,
         *(r for (table, _), r in world.stored.items() if table is Table.NODES),
@@ -114,6 +114,7 @@ def test_lost_time_runs_from_the_save_to_the_next_start_without_the_wait(world):
         )
         assert (total.cost, total.lost_cost) == approx((0.24, 0.066))
         assert {name: row.lost_seconds for name, row in by_node.items()} == {"a": 50, "b": 8}
+        assert rows(world, on="a")["admin"].gpu_seconds == 160
         recent = rows(world, since=250)["admin"]
         assert (recent.gpu_seconds, recent.lost_seconds) == (50, 18)
         world.apply(commands.on_expiry, [1], 0)
@@ -165,8 +166,28 @@ def test_the_upload_of_a_result_is_not_charged(world):
     report.attempts[0].phase = wire.PHASE_UPLOADING
     world.apply(workers.on_report, "a", "a", report)
     world.pass_time(50)
-    world.end(1)
     assert rows(world)["admin"].gpu_seconds == 10
+    world.restart()
+    hello = world.hello("a")
+    hello.report.attempts[0].MergeFrom(
+        wire.AttemptReport(
+            phase=wire.PHASE_DONE, ending={"outcome": pb.OUTCOME_INTERRUPTED}, ended_seconds=50
+        )
+    )
+    world.apply(workers.on_hello, "nodes", hello)
+    row, (first, _) = rows(world)["admin"], world.job(1).attempts
+    assert (row.gpu_seconds, row.lost_seconds, row.waiting_seconds) == (10, 10, 50)
+    assert (first.lost_seconds, first.waited_seconds) == (10, 50)
+
+
+def test_the_wait_ends_when_the_job_is_cancelled(world):
+    world.lose(1, after=20)
+    world.pass_time(45)
+    world.cancel(1)
+    world.pass_time(600)
+    world.join("b")
+    world.retry(1)
+    assert rows(world)["admin"].waiting_seconds == world.job(1).attempts[0].waited_seconds == 45
 
 
 @pytest.mark.parametrize(("unsaved", "advice"), [(1200, "Saving every 3m would"), (100, None)])

@@ -13,7 +13,7 @@ NESTED = b"".join(
     for epoch in range(9)
 )
 RICH = b"top\nbottom" + b"".join(
-    b"\r\x1b[2K\x1b[1A\x1b[2Ktop %d\nbottom %d" % (i, i) for i in range(300)
+    b"\r\x1b[2K\x1b[1A\x1b[2Ktop %d\nbottom %d" % (i, i) for i in range(30_000)
 )
 
 
@@ -32,15 +32,16 @@ def tail(data, count):
     [
         (b"a\tb \xff\r\n\nc", b"a\tb \xff\r\n\nc"),
         (NESTED, b"epoch 8\nbatch 8999"),
-        (RICH + b"\n", b"top 299\nbottom 299\n"),
+        (RICH + b"\n", b"top 29999\nbottom 29999\n"),
         (b"50%\r99%\r\x1b[0m\n", b"99%\n"),
         (b"1/9\b\b\b2/9\b\b\b3/9\n", b"3/9\n"),
         (b"\x1b[1mbold\x1b(B\x1b[m plain\n", b"bold plain\n"),
         (b"\x1b]8;;https://example.org\x1b\\link\x1b]8;;\x1b\\ after\n", b"link after\n"),
         ("\r長い線\r短い\x1b[K\n".encode(), "短い\n".encode()),
+        ("\rjoin\u200der \x9b1m\n".encode(), "join\u200der 1m\n".encode()),
         (b"odd \x1b[1;2;3A\x1b[?5;1K\x1b[9Jcodes\n", b"odd codes\n"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_redraws_and_codes_push_no_line_out_and_leave_no_junk(printed, shown):
     found = tail(b"first\n" + printed, 5)
@@ -59,3 +60,11 @@ def test_one_line_of_a_nested_bar_is_the_lowest():
 def test_many_lines_across_blocks_come_whole():
     lines = [b"\x1b[32mline\x1b[0m %d\n" % i for i in range(100_000)]
     assert tail(b"".join(lines), 60_000).lines == [b"line %d\n" % i for i in range(40_000, 100_000)]
+
+
+@pytest.mark.parametrize("start", [b"\x1b[H\x1b[2J", b"\x1b[2K\x1b[1G"])
+def test_a_screen_that_is_redrawn_too_often_to_emulate_still_shows_its_last_frame(start):
+    found = tail(
+        b"".join(start + b"step %d" % i + b"\n" * (b"H" in start) for i in range(100_000)), 9
+    )
+    assert found.lines[-1].strip() == b"step 99999" and len(found.lines) <= 2

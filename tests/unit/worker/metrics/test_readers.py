@@ -40,7 +40,8 @@ class Printing:
         (b"\rloss 3\rloss 2\rloss 1", [3, 2, 1]),
         (b"\x1b[1mloss\x1b[0m \x1b[32m0.5\x1b(B\x1b[m\n", [0.5]),
         (b"\xff\xfe loss 4 \xc3\nloss 1,234.5\n", [4, 1234.5]),
-        (b"loss inf\nloss none\nloss\n5\n", [math.inf]),
+        (b"loss inf\nloss none\nloss information\nloss nanoGPT\nloss\n5\n", [math.inf]),
+        (b"loss '0.5',\nloss tensor(0.25,\nloss [3]\n", [0.5, 0.25, 3]),
         (b"loss 123456\nloss 2\n", [2]),
     ],
 )
@@ -94,6 +95,7 @@ def test_a_pattern_that_would_backtrack_for_ever_gets_through_an_endless_line(tm
         ("loss", r"loss \d+", "has no group"),
         ("loss", r"(?P<step>\d+)", "has no group"),
         ("loss", "(a)" * 400, "shorten"),
+        ("loss", "(" + ".{0,1000}" * 50 + ")", "too complex"),
         ("-loss", "(a)", "cannot name"),
         ("a\nb", "(a)", "cannot name"),
     ],
@@ -111,7 +113,9 @@ class Logging:
         (file := self.root / folder / name).parent.mkdir(parents=True, exist_ok=True)
         with file.open("ab") as opened:
             opened.write(data)
-        new = EventReader(bytes(file), self.curves, time.time() - 1, {"taken"})
+        new = EventReader(
+            bytes(self.root), f"{folder}/{name}".encode(), self.curves, time.time() - 1, {"taken"}
+        )
         self.readers.setdefault(file, new).read(math.inf, math.inf)
         return {each.name: list(each.values) for each in self.curves.pack().series}
 
@@ -154,7 +158,24 @@ def test_folders_tell_curves_apart_and_a_file_from_before_the_start_is_passed_ov
     }
 
 
-def test_the_number_of_series_is_bounded(tmp_path):
+def test_two_runs_of_one_job_are_not_spliced_and_points_without_steps_are_numbered(tmp_path):
     job = Logging(tmp_path)
+    job.write("runs/pretrain", b"".join(scalar("loss", i, i) for i in (1, 2, 3)))
+    assert job.write(
+        "runs/tune", scalar("loss", 9, 1) + b"".join(scalar("x", i, 0) for i in (4, 5, 6))
+    ) == {
+        "loss": [1, 2, 3],
+        "tune/loss": [9],
+        "x": [4, 5, 6],
+    }
+    assert not job.curves.rewound()
+    assert job.write("runs/pretrain", scalar("loss", 7, 2))["loss"] == [1, 7]
+    assert job.curves.rewound() == ["loss"]
+
+
+def test_the_number_of_series_is_bounded_and_one_kind_cannot_take_all(tmp_path):
+    job = Logging(tmp_path)
+    layers = b"".join(scalar(f"grad_norm/{i}", 1, 1) for i in range(150))
+    assert "val_loss" in job.write("runs", layers + scalar("val_loss", 1, 1))
     found = job.write("runs", b"".join(scalar(f"{'long' * 50}{i}", 1, 1) for i in range(500)))
-    assert len(found) == MAX_SERIES and job.curves.is_full
+    assert len(found) == MAX_SERIES and job.curves.turned_away

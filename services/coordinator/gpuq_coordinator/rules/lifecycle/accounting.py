@@ -5,7 +5,7 @@ The time that the next attempt takes to prepare is charged to it as well.
 """
 
 from gpuq_coordinator.rules.model import snapshots
-from gpuq_coordinator.rules.model.records import Table, seconds_of, set_time
+from gpuq_coordinator.rules.model.records import Table, held_until, seconds_of, set_time
 from gpuq_coordinator.rules.model.run_table import Run
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
@@ -14,6 +14,8 @@ from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import AttemptReport
 
 MAX_SAVES = 40
+MOMENT = 1e-6
+"""The least time that a closed share has been held, since 0 marks an open one."""
 
 
 def begin(attempt: pb.Attempt, teams: list[list[Worker]]) -> None:
@@ -53,12 +55,24 @@ def note_save(run: Run, job: JobRecord, snapshot: pb.Snapshot) -> None:
     attempt.saves.append(_saved_at(attempt, snapshot) - seconds_of(attempt.started_at))
 
 
+def released_at(now: float, job: JobRecord, held: AttemptReport) -> float:
+    """When a member's processes ended. A new leader may hear of that long afterwards."""
+    return _within(job.attempts[-1], now - held.ended_seconds, now)
+
+
+def end_wait(now: float, job: JobRecord) -> None:
+    """Call when a queued job gets its next attempt, or ends."""
+    for attempt in job.attempts[-1:]:
+        if attempt.HasField("unsaved_since") and not attempt.HasField("waited_seconds"):
+            attempt.waited_seconds = now - held_until(attempt)
+
+
 def end(now: float, run: Run, attempt: pb.Attempt) -> None:
     _record_start(attempt, run)
     if attempt.outcome == pb.OUTCOME_REJECTED:
         del attempt.shares[:]
     for share, member in zip(attempt.shares, run.members, strict=False):
-        share.seconds = (member.released_at or now) - seconds_of(attempt.started_at)
+        share.seconds = max((member.released_at or now) - seconds_of(attempt.started_at), MOMENT)
 
 
 def note_loss(job: JobRecord) -> None:
@@ -69,6 +83,8 @@ def note_loss(job: JobRecord) -> None:
         if best.attempt == attempt.number:
             since = _saved_at(attempt, best)
     _charge(job, attempt, since)
+    if job.finished_at:
+        end_wait(job.finished_at, job)
 
 
 def reopen(attempt: pb.Attempt) -> None:
@@ -113,15 +129,15 @@ def _settle_earlier(job: JobRecord) -> None:
 
 
 def _charge(job: JobRecord, attempt: pb.Attempt, since: float) -> None:
-    finished_at = seconds_of(attempt.finished_at)
-    since = _within(attempt, since, finished_at)
+    until = held_until(attempt)
+    since = _within(attempt, since, until)
     set_time(attempt.unsaved_since, since)
-    attempt.lost_seconds = finished_at - since
-    if (following := next_after(job, attempt)) is not None:
+    attempt.lost_seconds = until - since
+    if (following := _next_after(job, attempt)) is not None:
         attempt.lost_seconds += _working_since(following) - seconds_of(following.started_at)
 
 
-def next_after(job: JobRecord, attempt: pb.Attempt) -> pb.Attempt | None:
+def _next_after(job: JobRecord, attempt: pb.Attempt) -> pb.Attempt | None:
     """The next attempt that was not rejected."""
     later = (job.attempts[index] for index in range(attempt.number, len(job.attempts)))
     return next((each for each in later if each.outcome != pb.OUTCOME_REJECTED), None)

@@ -32,6 +32,7 @@ _OUTCOME_NAMES = {number: name.removeprefix("OUTCOME_") for name, number in pb.O
 def open_attempt(state: State, now: float, job: JobRecord, teams: list[list[Worker]]) -> None:
     """Assigns a queued job, which raises its generation. `teams` are each rank's workers."""
     queue.dequeue(state, job)
+    accounting.end_wait(now, job)
     first, *peers = (pb.Member(worker=t[0].name, partners=[w.name for w in t[1:]]) for t in teams)
     attempt = job.attempts.add(
         number=len(job.attempts) + 1, worker=first.worker, partners=first.partners, peers=peers
@@ -212,7 +213,7 @@ def close(
         state.measure(Measure.REQUEUE, label=_OUTCOME_NAMES[ending.outcome])
         jobs.enqueue(state, now, job)
     is_requeued = job.state == pb.JOB_STATE_QUEUED and ending.outcome != pb.OUTCOME_REJECTED
-    if is_requeued or ending.outcome == pb.OUTCOME_LOST:
+    if is_requeued or (ending.outcome == pb.OUTCOME_LOST and not was_cancelled):
         accounting.note_loss(job)
 
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from gpuq_coordinator.rules.lifecycle import dependencies, queue
+from gpuq_coordinator.rules.lifecycle import accounting, dependencies, queue
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.job_table import Submission
@@ -74,6 +74,7 @@ def _end(
     queue.dequeue(state, job)
     job.state, job.reason, job.message, job.finished_at = final, reason, message, now
     job.reopenable = False
+    accounting.end_wait(now, job)
     state.measure(Measure.JOB_ENDED, label=pb.JobState.Name(final).removeprefix("JOB_STATE_"))
     snapshots.drop_uploads(state, job)
     state.save(job)

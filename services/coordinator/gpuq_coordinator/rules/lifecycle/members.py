@@ -4,7 +4,7 @@ When one node of several dies, the job fails on the others within moments. So a 
 nothing. The other members are stopped, and the attempt is judged once each has ended or is lost.
 """
 
-from gpuq_coordinator.rules.lifecycle import attempts, parts
+from gpuq_coordinator.rules.lifecycle import accounting, attempts, parts
 from gpuq_coordinator.rules.model.run_table import Member, Run
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -34,7 +34,7 @@ def observe(
     if run.members[1:] and not job.stop:
         _stop_the_rest(state, now, job, member, outcome)
     if is_done or held.phase == wire.PHASE_UPLOADING:
-        member.released_at = member.released_at or now
+        member.released_at = member.released_at or accounting.released_at(now, job, held)
     if held.phase == wire.PHASE_UPLOADING:
         state.runs.release(job, state.submission(job), member)
     elif is_done and outcome not in _ORDERLY:

@@ -63,3 +63,11 @@ def set_time(timestamp: Timestamp, seconds: float) -> None:
 
 def seconds_of(timestamp: Timestamp) -> float:
     return timestamp.seconds + timestamp.nanos / 1e9
+
+
+def held_until(attempt: pb.Attempt) -> float:
+    """When a closed attempt gave up its GPUs, on average over its nodes."""
+    if not attempt.shares:
+        return seconds_of(attempt.finished_at)
+    held = sum(share.seconds for share in attempt.shares) / len(attempt.shares)
+    return seconds_of(attempt.started_at) + held

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from gpuq_coordinator.rules.lifecycle import accounting, rentals
-from gpuq_coordinator.rules.model.records import seconds_of
+from gpuq_coordinator.rules.lifecycle import rentals
+from gpuq_coordinator.rules.model.records import held_until, seconds_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import selection
 from gpuq_sdk.members import members_of
@@ -29,10 +29,18 @@ class Present(NamedTuple):
 
 def present(state: State, now: float, selector: api.Selector) -> Present:
     spans = selection.id_ranges(state, selector, may_be_removed=True)
-    matches = selection.matcher(state, selector)
+    anywhere = api.Selector()
+    anywhere.CopyFrom(selector)
+    anywhere.target = ""  # The tally looks at where each attempt ran, and not only the last.
+    matches = selection.matcher(state, anywhere)
     ids = (i for span in spans for i in state.jobs.unfinished.irange(span.start, span.stop - 1))
     started = (job for job_id in ids if (job := state.jobs[job_id]).attempts and matches(job))
     copies = [JobRecord.FromString(job.SerializeToString()) for job in started]
+    for job in copies:
+        members = state.runs[job.id].members if job.id in state.runs else []
+        for share, member in zip(job.attempts[-1].shares, members, strict=False):
+            if member.released_at:
+                share.seconds = member.released_at - seconds_of(job.attempts[-1].started_at)
     rented = [rentals.as_node(rental, now) for rental in state.rentals.values()]
     return Present(
         now, spans, matches, copies, rented, {w.name: w.node for w in state.workers.values()}
@@ -42,7 +50,11 @@ def present(state: State, now: float, selector: api.Selector) -> Present:
 class Tally:
     """The rows of one request. Only the time from `since` until `now` counts."""
 
-    def __init__(self, by: int, since: float, now: float, nodes: dict[str, str]) -> None:
+    def __init__(
+        self, by: int, since: float, now: float, nodes: dict[str, str], target: str = ""
+    ) -> None:
+        """With `target`, only the time on that worker or node counts."""
+        self._target = target
         self._by, self._since, self._now, self._nodes = by, since, now, nodes
         self._rows: dict[int | str, api.UsageRow] = {}
         self._unused: dict[tuple[str, str], api.UsageRow] = {}
@@ -69,7 +81,7 @@ class Tally:
             )
             row.gpu_seconds += self._counted(*span) * node.rented_gpus
             row.cost += node.cost * self._counted(*span) / (end - start)
-        # A job that is uploading still counts as holding its GPU, which the next job may have by now.
+        # A job may end a moment after the next has got its GPU, and both then count that moment.
         row.gpu_seconds = max(row.gpu_seconds - used.gpu_seconds, 0)
         row.cost = max(row.cost - used.cost, 0)
 
@@ -82,14 +94,18 @@ class Tally:
         unsaved_since = seconds_of(attempt.unsaved_since)
         prepared_at = seconds_of(attempt.program_started_at) if is_restart else 0
         for rank, share in enumerate(attempt.shares or self._shares_of_old(attempt)):
+            if self._target and self._target not in (share.node, *_workers_at(attempt, rank)):
+                continue
             until = start + share.seconds if share.seconds else end
             held, waited = self._counted(start, until), 0.0
             lost = self._counted(start, prepared_at) + self._counted(unsaved_since or until, until)
             is_to_blame = bool(unsaved_since) and rank == attempt.first_rank
             if is_to_blame:
-                following = accounting.next_after(job, attempt)
-                resumed_at = seconds_of(following.started_at) if following else job.finished_at
-                waited = self._counted(end, resumed_at or self._now)
+                since = held_until(attempt)
+                is_over = attempt.HasField("waited_seconds")
+                waited = self._counted(
+                    since, since + attempt.waited_seconds if is_over else self._now
+                )
             if not (held or waited):
                 continue
             for row in (self._row(job, share.node), self._by_node[share.node]):
@@ -119,3 +135,8 @@ class Tally:
 
     def _counted(self, start: float, end: float) -> float:
         return max(min(end, self._now) - max(start, self._since), 0)
+
+
+def _workers_at(attempt: pb.Attempt, rank: int) -> list[str]:
+    member = members_of(attempt)[rank]
+    return [member.worker, *member.partners]

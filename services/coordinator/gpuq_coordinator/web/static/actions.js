@@ -27,6 +27,12 @@ export function handleButtons(refresh) {
 async function act({ send: order, ask }) {
   const [method, path] = order.split(" ");
   const options = () => ({ method, signal: AbortSignal.timeout(ACTION_MS) });
-  if (ask !== undefined && !confirm((await get(`${path}&dry_run`, options())).question)) return;
-  await send(path, options());
+  const url = new URL(path, location);
+  if (ask !== undefined) {
+    const { question, ids } = await get(`${path}&dry_run`, options());
+    if (!confirm(question)) return;
+    // Jobs that have come to match while the question was open are left alone.
+    url.searchParams.set("ids", ids);
+  }
+  await send(url, options());
 }

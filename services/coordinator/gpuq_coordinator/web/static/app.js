@@ -83,7 +83,7 @@ function show(here, summary, content) {
   // Another order or choice within one view leaves the reader where they are.
   if (drawn !== location.hash && drawn !== null && (moved || here.view === "jobs")) {
     const { top = 0, link } = left.get(location.hash) ?? {};
-    const origin = [...main.querySelectorAll("a")].find((each) => each.href === link);
+    const origin = [...main.querySelectorAll("a")].findLast((each) => each.href === link);
     if (moved) (origin ?? main).focus({ preventScroll: true });
     scrollTo(0, top);
   } else if (acting && document.activeElement === document.body) {

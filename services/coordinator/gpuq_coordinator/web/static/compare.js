@@ -8,6 +8,7 @@ import { colourOf, plots } from "./plots.js";
 
 const MOST_LISTED = 1000;
 const MOST_DRAWN = 50;
+const OTHER_METRICS = 12;
 const HIGHER_IS_BETTER = /acc|auc|f1|reward|score|bleu|precision|recall|iou/i;
 
 export async function compareView({ query }) {
@@ -22,20 +23,20 @@ export async function compareView({ query }) {
   }
   const jobs = page.items.filter((job) => Object.keys(job.metrics).length).reverse();
   if (!jobs.length) return [top, noMetrics()];
-  const names = (field) => [...new Set(jobs.flatMap((job) => Object.keys(job[field])))].sort();
-  const metrics = names("metrics");
+  const metrics = commonestFirst(jobs, "metrics");
   const metric = metrics.find((name) => name === query.get("metric")) ?? metrics.find((name) => /loss/i.test(name)) ?? metrics[0];
-  const columns = columnsOf(names("params"), [metric, ...metrics.filter((name) => name !== metric)]);
+  const columns = columnsOf(commonestFirst(jobs, "params"), [metric, ...metrics.filter((name) => name !== metric).slice(0, OTHER_METRICS)]);
   const order = query.get("sort") ?? `${HIGHER_IS_BETTER.test(metric) ? "-" : ""}m:${metric}`;
   const sorted = sortBy(jobs, columns.find((column) => column.key === order.replace(/^-/, "")) ?? columns[0], order.startsWith("-"));
-  const drawn = sorted.filter((job) => Object.hasOwn(job.metrics, metric)).slice(0, MOST_DRAWN);
+  const having = sorted.filter((job) => Object.hasOwn(job.metrics, metric));
+  const drawn = having.slice(0, MOST_DRAWN);
   const colours = new Map(drawn.toSorted((a, b) => a.id - b.id).map((job, index) => [job.id, colourOf(index)]));
   const ids = [...colours.keys()].join();
   const isLog = query.get("scale") === "log";
   const describe = (series) => {
     const label = (id) => `${id} ${params(drawn.find((job) => job.id === id)) || printable(drawn.find((job) => job.id === id).name)}:`;
     const curves = series.map((each) => ({ ...each, label: label(each.job), colour: colours.get(each.job) }));
-    const note = jobs.length > drawn.length ? `the first ${drawn.length} of the table's ${jobs.length} runs` : plural(drawn.length, "run");
+    const note = having.length > drawn.length ? `the first ${drawn.length} of ${having.length} runs` : plural(drawn.length, "run");
     return curves.length ? [{ title: printable(metric), note, height: 340, isLog, curves, marks: [] }] : [];
   };
   const option = (name) => h("option", { value: name, selected: name === metric }, printable(name));
@@ -44,7 +45,7 @@ export async function compareView({ query }) {
     h(
       "div",
       { class: "toolbar", "data-key": "choices" },
-      h("form", { "data-key": metric }, h("select", { name: "metric", "aria-label": "Metric" }, metrics.map(option))),
+      h("form", { "data-key": metric }, h("select", { name: "metric", "aria-label": "Metric" }, metrics.toSorted().map(option))),
       choices("Scale", "scale", [[null, "linear"], ["log", "log"]], isLog ? "log" : null),
       h("a", { href: `/series?ids=${ids}&metric=${encodeURIComponent(metric)}&csv`, download: true }, "Download CSV"),
     ),
@@ -52,6 +53,11 @@ export async function compareView({ query }) {
     h("div", { class: "scrolls", "data-key": "table", tabindex: 0, role: "region", "aria-label": "Runs" }, runs(sorted, columns, order, colours)),
     page.next && h("p", { class: "muted" }, `Only the newest ${MOST_LISTED.toLocaleString("en")} jobs that match were looked at.`),
   ];
+}
+
+function commonestFirst(jobs, field) {
+  const groups = Map.groupBy(jobs.flatMap((job) => Object.keys(job[field])), (name) => name);
+  return [...groups.keys()].sort().sort((a, b) => groups.get(b).length - groups.get(a).length);
 }
 
 function noMetrics() {
@@ -80,11 +86,11 @@ function columnsOf(paramNames, metricNames) {
     { key: "id", title: "Id", value: (job) => job.id, cell: (job) => link(job, job.id) },
     metric(metricNames[0]),
     ...paramNames.map(param),
-    ...metricNames.slice(1).map(metric),
     { key: "name", title: "Name", value: (job) => job.name, cell: (job) => link(job, printable(job.name)) },
     { key: "state", title: "State", value: (job) => job.state, cell: (job) => badge(job.state) },
     { key: "time", title: "Time", value: runSeconds, cell: (job) => duration(runSeconds(job)) },
     { key: "lost", title: "Lost", value: lost, cell: (job) => (lost(job) ? duration(lost(job)) : "") },
+    ...metricNames.slice(1).map(metric),
   ];
 }
 

@@ -28,7 +28,7 @@ export function curves(job, query) {
   ];
 }
 
-// A checkpoint is at the last point before it. A restart is at the last point that its attempt has left.
+// A checkpoint is at the last point before it. A restart is where the points of the next attempt take over.
 function marksOf(job, { steps, times, attempts }) {
   const marks = [];
   job.attempts.forEach(({ number: attempt, unsaved_since: wasLost }, index) => {

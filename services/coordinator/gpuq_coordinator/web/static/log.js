@@ -23,6 +23,8 @@ async function follow(log) {
   try {
     if (log.isWhole && (await get(`/jobs/${job}`)).attempts.length <= log.ended) return;
     log.isWhole = false;
+    // The last lines come first, and there is no place to go on from until all of them have arrived.
+    if (log.isInTail) log.attempt = 0;
     const response = await send(`/page/jobs/${job}/log?rank=${rank}&attempt=${log.attempt}&offset=${log.offset}`, { signal });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     for (let rest = "", read; !(read = await reader.read()).done; ) {
@@ -40,9 +42,10 @@ async function follow(log) {
 }
 
 async function show(log, { attempt, offset, kind, data, mark, is_cut: isCut, starts_anew: startsAnew }) {
+  if (kind === "end of tail") return void (log.isInTail = false);
   if (startsAnew) {
     log.screen.clear();
-    log.began = 0;
+    [log.began, log.isInTail] = [0, true];
   }
   if (kind === "data") await log.screen.write(Uint8Array.from(atob(data), (character) => character.charCodeAt(0)));
   else if (kind === "ended" || attempt > log.began) log.screen.mark(mark);

@@ -81,6 +81,7 @@ class Chart {
     const isSame = shape === this.shape && plot.curves.every((each, i) => each.values === old.curves[i].values);
     [this.plot, this.title.textContent] = [plot, plot.title];
     if (isSame && JSON.stringify(plot.marks) === JSON.stringify(old.marks)) return;
+    this.hasNonPositive = plot.curves.some((each) => each.values.some((value) => value !== null && value <= 0));
     const drawable = (value) => (plot.isLog && value <= 0 ? null : value);
     const data = uPlot.join(plot.curves.map((each) => [each.steps, each.values.map(drawable)]));
     if (shape === this.shape) {
@@ -120,7 +121,8 @@ class Chart {
   // Names the curve under the pointer, with its value there.
   read(focused = this.focused) {
     this.focused = focused;
-    const [{ curves, note }, at] = [this.plot, this.chart?.cursor.idx ?? null];
+    const [{ curves, isLog }, at] = [this.plot, this.chart?.cursor.idx ?? null];
+    const note = this.plot.note + (isLog && this.hasNonPositive ? " · only values above 0 show" : "");
     const curve = curves.length === 1 ? curves[0] : curves[focused - 1];
     if (at === null || !curve) return void (this.reading.textContent = note);
     const index = Math.max(curve.steps.findLastIndex((step) => step <= this.chart.data[0][at]), 0);
