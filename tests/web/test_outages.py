@@ -48,6 +48,7 @@ def test_a_link_that_is_opened_during_an_outage_of_etcd_says_so(make_rig, page):
     fresh = rig.client.dashboard()
     rig.servers.freeze("etcd")
     expect(page.get_by_role("alert")).to_contain_text("etcd")
+    until(lambda: rig.curl("/jobs").status == 503)
     page.goto(fresh)
     expect(page.locator("body")).to_contain_text("Cannot sign in now")
     rig.servers.thaw("etcd")

@@ -163,7 +163,7 @@ def test_a_runaway_log_keeps_its_end_and_its_job_can_be_cancelled(rig, page):
     expect(page.locator(".log .line")).to_have_count(2000)
     expect(page.get_by_text("Earlier lines are left out")).to_be_attached()
     button(page, "Cancel").click()
-    assert rig.wait(job).state == "CANCELLED"
+    expect(page.locator("[data-key=state] .badge")).to_have_text("cancelled")
 
 
 def test_another_site_cannot_use_the_cookie(rig, page):

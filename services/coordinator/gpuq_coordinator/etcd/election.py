@@ -57,9 +57,14 @@ class Leadership:
         self.revision = 0
 
     @property
+    def silent_seconds(self) -> float:
+        """How long ago this coordinator last renewed its lead."""
+        return clock.now() - self._renewed_at
+
+    @property
     def fresh(self) -> bool:
         """Whether this coordinator renewed its lead within the last second."""
-        return clock.now() - self._renewed_at < FRESH_SECONDS
+        return self.silent_seconds < FRESH_SECONDS
 
     @property
     def lapsed(self) -> bool:
@@ -67,7 +72,7 @@ class Leadership:
         may lead.
         """
         # Twice the TTL, since an election in etcd can take several seconds, and renews every lease.
-        return clock.now() - self._renewed_at > 2 * LEADER_TTL
+        return self.silent_seconds > 2 * LEADER_TTL
 
     async def campaign(
         self, on_leader: Callable[[str], None], free_space: Callable[[], Awaitable[None]]

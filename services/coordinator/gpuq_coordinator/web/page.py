@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
@@ -32,11 +33,13 @@ ETCD_SECONDS = 1.5
 
 
 async def summary(call: Call, request: web.Request) -> web.Response:
-    try:
-        async with asyncio.timeout(ETCD_SECONDS):
-            counts = await call.term.engine.apply(describe.job_counts)
-    except TimeoutError:
-        raise UnavailableError("the coordinator is waiting for etcd") from None
+    counts = None
+    if call.term.database.leadership.silent_seconds < ETCD_SECONDS:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(ETCD_SECONDS):
+                counts = await call.term.engine.apply(describe.job_counts)
+    if counts is None:
+        raise UnavailableError("the coordinator is waiting for etcd")
     caller = to_json(Token.of(call.token))
     return web.json_response(
         {

@@ -18,7 +18,7 @@ from gpuq_worker.metrics.log_reader import LogReader
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.threads import blocking, yielding
 
-READ_SECONDS = 2.5
+READ_SECONDS = 4.0
 # One reading of the log may take this much processor time, and so may one of the event files.
 WORK_SECONDS = 2.0
 # After a reading, the next waits for at least this many times as long as it took.

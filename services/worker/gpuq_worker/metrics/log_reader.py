@@ -1,5 +1,6 @@
 """Finds the values of one --metric in the job's log, in which the secrets are already masked."""
 
+import math
 import os
 import re
 import time
@@ -87,7 +88,7 @@ class LogReader:
             text = _LINE_WITH_CODES.sub(_without_codes, text)
         if len(text) > LONGEST_LINE:
             text = _LONG_LINE.sub(_cut_up, text)
-        add, time_at = self._curve.add, self._marks.time_at
+        add, seconds, next_mark = self._curve.add, 0.0, 0.0
         for found, match in enumerate(regex.finditer(text), 1):
             start, end = match.span(value_group)
             try:
@@ -97,7 +98,10 @@ class LogReader:
                 self.unreadable = match[0]
             else:
                 self._count += 1
-                add(step, value, time_at(offset + start) - self._started_at)
+                if offset + start >= next_mark:
+                    printed_at, next_mark = self._marks.find(offset + start)
+                    seconds = printed_at - self._started_at
+                add(step, value, seconds)
             if found % 16 == 0 and time.thread_time() > deadline:
                 return text.find(b"\n", match.end()) + 1 or len(data)
         return len(data)
@@ -121,10 +125,13 @@ class _Marks:
             self.first = self._offsets[0]
         return bool(self._offsets)
 
-    def time_at(self, offset: int) -> float:
+    def find(self, offset: int) -> tuple[float, float]:
+        """The time of this offset, and the offset from which another time holds."""
         while offset >= self._offsets[-1] and len(self._offsets) == self.WINDOW:
             self._load(self._index + self.WINDOW - 1)
-        return self._times[max(bisect_right(self._offsets, offset) - 1, 0)]
+        after = bisect_right(self._offsets, offset)
+        until = self._offsets[after] if after < len(self._offsets) else math.inf
+        return self._times[max(after - 1, 0)], until
 
     def _load(self, index: int) -> None:
         data = os.pread(self._file, self.WINDOW * TIME_MARK.size, index * TIME_MARK.size)
