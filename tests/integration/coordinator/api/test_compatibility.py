@@ -55,7 +55,7 @@ def fill_etcd(servers, backup):
             part = BackupPart.FromString(stream.read(*struct.unpack(">I", length)))
             put("format", b"%d" % part.format)
             for key, value in part.records.items():
-                put(f"v{part.format}/{key}", value)
+                put(f"v1/{key}", value)
 
 
 def within(old, new):
@@ -86,6 +86,11 @@ def test_a_stored_cluster_shows_its_jobs_and_goes_on(release, expected, tmp_path
             assert (rig.fetch(1) / "result").read_text() == "result\n"
             assert {"lab", "old"} <= {*rig.worker("old").classes}
             assert rig.sh("echo result | tee output/result", name="done", request_id="first") == 1
+            if "series" in expected:
+                assert within(expected["series"], to_json(rig.client.metrics(7)))
+                assert within(expected["usage"], to_json(rig.client.usage("7-8", by="node")))
+                assert rig.client.files(7) == {"ckpt/0": 6, "ckpt/1": 6}
+                assert [node.name for node in rig.client.nodes(departed=True)] == ["left-node"]
 
             rig.add_worker("new", join=rig.client.create_token("new", "worker"))
             assert rig.wait(6).state == "COMPLETED"

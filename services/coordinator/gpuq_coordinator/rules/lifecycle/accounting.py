@@ -62,9 +62,11 @@ def released_at(now: float, job: JobRecord, held: AttemptReport) -> float:
 
 def end_wait(now: float, job: JobRecord) -> None:
     """Call when a queued job gets its next attempt, or ends."""
-    for attempt in job.attempts[-1:]:
-        if attempt.HasField("unsaved_since") and not attempt.HasField("waited_seconds"):
-            attempt.waited_seconds = now - held_until(attempt)
+    if not job.attempts:
+        return
+    attempt = job.attempts[-1]
+    if attempt.HasField("unsaved_since") and not attempt.HasField("waited_seconds"):
+        attempt.waited_seconds = now - held_until(attempt)
 
 
 def end(now: float, run: Run, attempt: pb.Attempt) -> None:

@@ -33,10 +33,12 @@ def open_attempt(state: State, now: float, job: JobRecord, teams: list[list[Work
     """Assigns a queued job, which raises its generation. `teams` are each rank's workers."""
     queue.dequeue(state, job)
     accounting.end_wait(now, job)
-    first, *peers = (pb.Member(worker=t[0].name, partners=[w.name for w in t[1:]]) for t in teams)
-    attempt = job.attempts.add(
-        number=len(job.attempts) + 1, worker=first.worker, partners=first.partners, peers=peers
-    )
+    (first, *partners), *peers = teams
+    attempt = job.attempts.add(number=len(job.attempts) + 1, worker=first.name)
+    if partners:
+        attempt.partners.extend(worker.name for worker in partners)
+    for lead, *partners in peers:
+        attempt.peers.add(worker=lead.name, partners=[worker.name for worker in partners])
     set_time(attempt.started_at, now)
     if attempt.number > ATTEMPTS_WITH_MESSAGES:
         old = job.attempts[-ATTEMPTS_WITH_MESSAGES - 1]
@@ -93,7 +95,7 @@ def _put_aside_earlier_output(state: State, job: JobRecord) -> None:
 def occupy(state: State, job: JobRecord, teams: list[list[Worker]]) -> Run:
     """Gives the workers an attempt that has been opened, reopened or loaded."""
     run = state.runs.open(job, state.submission(job), teams)
-    for member, record in zip(run.members, job.members, strict=False):
+    for member, record in zip(run.members, job.members if teams[1:] else (), strict=False):
         if record.HasField("ending"):
             member.ending, member.ended_at = wire.Ending(), record.ended_at
             member.ending.CopyFrom(record.ending)

@@ -116,6 +116,7 @@ def _queue(state: State) -> Iterator[Comparison]:
     fitting = {shape: {e for e in unpinned if e.needs.met_by(shape)} for shape in shapes}
     yield "lanes.by_shape", _as_sets(lanes.by_shape), fitting
     for lane in unpinned:
+        yield "Lane.first", lane.first, lane.jobs[0]
         yield "Lane.shapes", lane.shapes, [shape for shape in shapes if lane.needs.met_by(shape)]
     for submission in state.submissions.values():
         if submission.throttle is not None:

@@ -78,6 +78,8 @@ class Lane:
 
     needs: Needs
     jobs: SortedList[int] = field(default_factory=SortedList)
+    first: int = 0
+    """The lowest of `jobs`, which every pass of the scheduler reads."""
     shapes: list[WorkerShape] = field(default_factory=list)
     """The shapes that fit, best first. A pinned lane has none, and is found by its target."""
     reserved_nodes: tuple[str, ...] = ()
@@ -101,6 +103,7 @@ class Lanes:
     def add(self, job_id: int, needs: Needs) -> None:
         lane = self.by_needs.get(needs) or self._open(needs)
         lane.jobs.add(job_id)
+        lane.first = lane.jobs[0]
         self.by_job[job_id] = lane
         self.woken[lane] = None
 
@@ -109,6 +112,7 @@ class Lanes:
         if lane is not None:
             lane.jobs.remove(job_id)
             if lane.jobs:
+                lane.first = lane.jobs[0]
                 self.woken[lane] = None
             else:
                 self._close(lane)

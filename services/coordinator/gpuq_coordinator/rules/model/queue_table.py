@@ -90,6 +90,6 @@ class QueueTable:
     def _leave_lane(self, job_id: int) -> None:
         if (lane := self._lanes.by_job.get(job_id)) is None:
             return
-        if lane.jobs[0] == job_id:  # A reservation is for the lane's first job.
+        if lane.first == job_id:  # A reservation is for the lane's first job.
             self._workers.unreserve(lane)
         self._lanes.remove(job_id)

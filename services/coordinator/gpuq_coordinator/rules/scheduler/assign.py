@@ -58,7 +58,7 @@ def _take_woken(state: State) -> list[Lane]:
 
 def rank(state: State, lane: Lane) -> tuple[int, int, int]:
     """The lane with the lowest rank is served first."""
-    return -lane.needs.priority, state.runs.gpus_in_use[lane.needs.user], lane.jobs[0]
+    return -lane.needs.priority, state.runs.gpus_in_use[lane.needs.user], lane.first
 
 
 def _serve(state: State, now: float, lane: Lane) -> bool:
@@ -68,7 +68,7 @@ def _serve(state: State, now: float, lane: Lane) -> bool:
         state.workers.unreserve(lane)
         return False
     if state.workers.idle and (teams := _pick(state, lane)):
-        attempts.open_attempt(state, now, state.jobs[lane.jobs[0]], teams)
+        attempts.open_attempt(state, now, state.jobs[lane.first], teams)
         return True
     if not all(placement.candidates(state, lane, node) for node in lane.reserved_nodes):
         state.workers.unreserve(lane)

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 def pick(state: State, lane: Lane) -> list[list[Worker]]:
     """Returns the workers of each rank, or none if no network has enough idle nodes."""
-    job = state.jobs[lane.jobs[0]]
+    job = state.jobs[lane.first]
     last = members_of(job.attempts[-1]) if job.attempts else []
     ranks = {
         state.workers[m.worker].node: i for i, m in enumerate(last) if m.worker in state.workers

@@ -34,7 +34,7 @@ def startable_count(state: State, lane: Lane) -> int:
     """How many of the lane's jobs could start now if workers were free."""
     if (worker := state.workers.get(lane.needs.target)) is None:
         return len(lane.jobs)
-    return 1 if first_in_line(state, worker) == lane.jobs[0] else 0
+    return 1 if first_in_line(state, worker) == lane.first else 0
 
 
 def first_in_line(state: State, worker: Worker) -> int:
@@ -91,7 +91,7 @@ def may_use(state: State, lane: Lane, worker: Worker) -> bool:
 
 def outranks(lane: Lane, other: Lane) -> bool:
     # Fair share is left out: it changes with every start, and a reservation must hold.
-    return (-lane.needs.priority, lane.jobs[0]) < (-other.needs.priority, other.jobs[0])
+    return (-lane.needs.priority, lane.first) < (-other.needs.priority, other.first)
 
 
 def _is_free_for(state: State, lane: Lane, worker: Worker) -> bool:
@@ -100,12 +100,12 @@ def _is_free_for(state: State, lane: Lane, worker: Worker) -> bool:
 
 def _is_last_resort(state: State, lane: Lane, node: str) -> bool:
     """The node's fault ended the job's last attempt, or another of its workers has just fallen silent."""
-    return node == state.jobs[lane.jobs[0]].faulty_node or node in state.workers.doubted_nodes
+    return node == state.jobs[lane.first].faulty_node or node in state.workers.doubted_nodes
 
 
 def _bytes_held(state: State, lane: Lane) -> dict[Worker, int]:
     """How many of the bytes that the first job must download each worker's node has already."""
-    job, holders = state.jobs[lane.jobs[0]], state.workers.holders
+    job, holders = state.jobs[lane.first], state.workers.holders
     successor = state.workers.sent_ahead.get(job.id)
     if not holders and successor is None:
         return {}
@@ -141,7 +141,7 @@ def _by_preference(state: State, lane: Lane) -> Iterator[Worker]:
     # Among equals, the job's own successor comes first, and another job's last.
     yield from sorted(
         near,
-        key=lambda w: (-held[w], w.next_job != lane.jobs[0], bool(w.next_job), w.shape, w.name),
+        key=lambda w: (-held[w], w.next_job != lane.first, bool(w.next_job), w.shape, w.name),
     )
     for shape in shapes:
         yield from state.workers.idle[shape]

@@ -100,7 +100,7 @@ def _victims(state: State, lane: Lane, pool: list[Worker]) -> list[tuple[JobReco
         job = state.jobs[next(iter(worker.on_gpu))]
         yields = state.spec(job).preemptible and job.priority < lane.needs.priority
         # A job that is ahead in the same worker's line would only start there again.
-        in_line = job.target == lane.needs.target in state.workers and job.id < lane.jobs[0]
+        in_line = job.target == lane.needs.target in state.workers and job.id < lane.first
         if (job.stop or yields) and not in_line:
             found.setdefault(job.id, []).append(worker)
     victims = [(state.jobs[job_id], workers) for job_id, workers in found.items()]
@@ -110,5 +110,5 @@ def _victims(state: State, lane: Lane, pool: list[Worker]) -> list[tuple[JobReco
 def _claim(state: State, now: float, lane: Lane, job: JobRecord, worker: Worker) -> None:
     if job.id in worker.on_gpu:
         state.workers.vacate(worker, lane)
-        why = f"preempted for job {lane.jobs[0]}, of priority {lane.needs.priority}"
+        why = f"preempted for job {lane.first}, of priority {lane.needs.priority}"
         attempts.request_stop(state, now, job, STOP_INTERRUPT, why)

@@ -291,7 +291,7 @@ def _held_by(state: State, needs: Needs, workers: list[Worker], lead_in: str) ->
     running = [job_id for worker in workers for job_id in worker.on_gpu]
     text = lead_in + format_ids(list(set(running))) if running else ""
     holders = (state.workers.reservations.get(worker.node) for worker in workers)
-    if kept := [lane.jobs[0] for lane in holders if lane is not None and lane.needs != needs]:
+    if kept := [lane.first for lane in holders if lane is not None and lane.needs != needs]:
         text += f"; free GPUs are kept for {format_ids(list(set(kept)))}"
     lane = state.lanes.by_needs[needs]
     if lane.vacating:
