@@ -83,7 +83,7 @@ def _is_worth_sending(state: State, job_id: int, worker: Worker) -> bool:
     needs = requirements.needs_of(state, state.jobs[job_id])
     may_lack_image = needs.image not in ("", worker.shape.image)
     lacking = may_lack_image or any(each.digest not in worker.cached for each in wanted)
-    lane = state.lanes.by_job.get(job_id) or Lane(needs, SortedList([job_id]))
+    lane = state.lanes.by_job.get(job_id) or Lane(needs, SortedList([job_id]), job_id)
     return (
         lacking and bool(placement.candidates(state, lane, worker.node)) and worker.fits(lane.needs)
     )

@@ -86,7 +86,7 @@ def _choose(state: State, job: JobRecord) -> Worker | None:
         return bool(worker.next_job) or is_no_use
 
     shapes = sorted(shape for shape in state.workers.idle if needs.met_by(shape))
-    lane = Lane(needs, SortedList([job.id]), [] if needs.target else shapes)
+    lane = Lane(needs, SortedList([job.id]), job.id, [] if needs.target else shapes)
     team = placement.pick(state, lane, skip)
     if not team or team[0].shape.reviewed or team[0].node in state.workers.doubted_nodes:
         return None
