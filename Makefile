@@ -7,6 +7,8 @@ NEWEST_ENV := .venv-newest/.ready
 NEWEST_PYTHON := 3.14
 # Tests mostly wait for leases and processes, so more of them run at once than there are cores.
 TEST_JOBS ?= 4
+# Tests start thousands of processes. With PYTHONDONTWRITEBYTECODE set, each would compile gpuq anew.
+COMPILE := -m compileall -q sdk services
 FAULTS ?= 200
 RENTALS ?= 500
 
@@ -25,6 +27,7 @@ demo-pool: $(ENV) ## Run a sweep on stand-in machines that a pool rents, loses a
 	$(BIN)/python examples/demo_pool.py
 
 test: $(ENV) ## Run the tests, on real etcd, MinIO and processes
+	$(BIN)/python $(COMPILE)
 	$(BIN)/pytest -n $(TEST_JOBS) --dist worksteal
 
 test-web: $(ENV) ## Test the web page in headless Chromium, which must be on PATH
@@ -43,7 +46,9 @@ test-frameworks: $(FRAMEWORKS_ENV) ## Move PyTorch, Lightning and Hugging Face p
 	.venv-frameworks/bin/pytest -n 2 -m frameworks
 
 test-newest: $(NEWEST_ENV) ## Run the tests on the newest Python that gpuq supports
-	.venv-newest/bin/pytest -n $(TEST_JOBS) --dist worksteal -k 'not test_leaks and not twenty_rentals'
+	.venv-newest/bin/python $(COMPILE)
+	.venv-newest/bin/pytest -n $(TEST_JOBS) --dist worksteal \
+		-k 'not (test_leaks or test_chaos or test_containers or test_properties or test_pools)'
 
 chaos: $(ENV) ## Break real processes at random, and check every promise (FAULTS=200, SEED=N)
 	$(BIN)/python -m tests.chaos --faults $(FAULTS) $(if $(SEED),--seed $(SEED))

@@ -30,7 +30,8 @@ WORKERS = [f"node{node}-w{index}" for node in range(4) for index in range(2)]
 COORDINATORS, MEMBERS = ["one", "two"], ["etcd0", "etcd1", "etcd2"]
 FIRST_RELEASE_NODE = "node3"
 # The queue is long and short by turns, since only an idle worker becomes a successor.
-UNFINISHED = (12, 5)
+UNFINISHED = (12, 4)
+MOST_EXTRA_SECONDS = 240
 NETWORK = {"GPUQ_NETWORK": "lab", "GPUQ_PEER_ADDRESS": "127.0.0.1"}
 STORE_TROUBLES = ["full", "read-only", "keys refused"]
 REFUSALS = ["certificate expired", "token unknown"]
@@ -104,10 +105,25 @@ class Chaos:
         self.rig.start(replace(part, name=name, env=part.env | variables))
         return config.port
 
-    def run(self, seconds, faults, lanes):
-        """Each lane makes one fault after another, drawn from a generator of its own."""
+    def run(self, seconds, faults, lanes, covers_caches):
+        """Each lane makes one fault after another, drawn from a generator of its own.
+
+        How many jobs a minute holds depends on the machine. So with `covers_caches`, the run lasts until it
+        has seen a warming and a resume from the cache.
+        """
         deadline = time.monotonic() + seconds
-        self._goes_on = lambda: time.monotonic() < deadline or self._count < faults
+
+        def goes_on():
+            over = time.monotonic() - deadline
+            if over < 0 or self._count < faults:
+                return True
+            return (
+                covers_caches
+                and over < MOST_EXTRA_SECONDS
+                and not all(self._cache_counts().values())
+            )
+
+        self._goes_on = goes_on
         with background() as pool:
             recorder, traffic = pool.submit(self._record), pool.submit(self._submit_and_cancel)
             try:
@@ -322,12 +338,14 @@ class Chaos:
         files = contents(rig.folder / "nodes")
         leaks = [str(file) for file in files if any(key in files[file] for key in keys)]
         self.history.note("end", processes=leftovers(), leaks=leaks)
-        logs = "".join(map(rig.log, WORKERS))
-        counts = {
+        self.history.note("cache", **self._cache_counts())
+
+    def _cache_counts(self):
+        logs = "".join(map(self.rig.log, WORKERS))
+        return {
             "warmings": len(re.findall(r"prepared job \d+ ahead", logs)),
             "resumes with no download": logs.count("and 0 B was downloaded"),
         }
-        self.history.note("cache", **counts)
 
 
 def run(folder, seed, seconds=0, faults=0, without=None):
@@ -337,7 +355,7 @@ def run(folder, seed, seconds=0, faults=0, without=None):
         lanes = [getattr(Chaos, f"{GUARDS[without].lane}_lane")] * 2
     with ExitStack() as stack:
         chaos = Chaos(folder, seed, stack, without)
-        chaos.run(seconds, faults, lanes)
+        chaos.run(seconds, faults, lanes, covers_caches=not without)
     violations = list(chaos.history.violations())
     (folder / "history" / "violations.json").write_text(json.dumps(violations, indent=1))
     return violations, chaos.history.figures()

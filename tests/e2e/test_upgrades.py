@@ -43,7 +43,7 @@ def assert_ran_through(rig, job, outcome="COMPLETED"):
 
 def test_a_job_runs_through_its_workers_upgrade_and_a_restart_keeps_the_new_release(rig, old):
     rig.add_worker("w", env=old)
-    job = count(rig, code=7, secrets={"KEY": "hidden-value"})
+    job = count(rig, code=7, secrets={"KEY": "hidden-value"}, metrics={"i": r"(\d+)"})
     assert rig.worker("w").version == OLD and "gpuqctl upgrade" in rig.ctl("doctor").stdout
     assert f"Upgraded 1 worker to {version()}" in rig.ctl("upgrade").stdout
     assert (
@@ -53,6 +53,8 @@ def test_a_job_runs_through_its_workers_upgrade_and_a_restart_keeps_the_new_rele
     assert "Every live worker" in rig.ctl("upgrade", "w").stdout
     assert rig.ctl("exec", job, "printenv", "KEY", input="").stdout == "hidden-value\n"
     assert_ran_through(rig, job, "FAILED")
+    (series,) = rig.client.metrics(job)
+    assert series.steps == series.values and series.values[-1] == len(rig.output(job).split())
     assert rig.job(job).exit_code == 7 and rig.wait(rig.sh("true")).state == "COMPLETED"
 
     assert rig.terminate("w") == 0
