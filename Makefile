@@ -12,7 +12,7 @@ COMPILE := -m compileall -q sdk services
 FAULTS ?= 200
 RENTALS ?= 500
 
-.PHONY: help demo demo-pool chaos-pools bench-nodes test test-web screenshots test-slow test-checker test-frameworks test-newest chaos bench bench-goodput bench-scale \
+.PHONY: help demo demo-pool chaos-pools bench-nodes test test-faults test-web screenshots test-slow test-checker test-frameworks test-newest chaos bench bench-goodput bench-scale \
 	bench-recovery bench-links bench-overhead bench-checkpoint bench-scheduler bench-projects \
 	bench-inside bench-groups bench-results \
 	check proto generate docs fmt
@@ -30,6 +30,9 @@ test: $(ENV) ## Run the tests, on real etcd, MinIO and processes
 	$(BIN)/python $(COMPILE)
 	$(BIN)/pytest -n $(TEST_JOBS) --dist worksteal
 
+test-faults: $(ENV) ## Run a minute of chaos, the property tests and the providers' faults
+	$(BIN)/pytest -n $(TEST_JOBS) --dist worksteal -m faults
+
 test-web: $(ENV) ## Test the web page in headless Chromium, which must be on PATH
 	$(BIN)/pytest -n 2 -m web tests/web
 
@@ -45,10 +48,11 @@ test-checker: $(ENV) ## Take out one guard at a time, and see the chaos run's ch
 test-frameworks: $(FRAMEWORKS_ENV) ## Move PyTorch, Lightning and Hugging Face projects between nodes
 	.venv-frameworks/bin/pytest -n 2 -m frameworks
 
-test-newest: $(NEWEST_ENV) ## Run the tests on the newest Python that gpuq supports
+test-newest: $(NEWEST_ENV) ## Run part of the tests on the newest Python that gpuq supports
 	.venv-newest/bin/python $(COMPILE)
 	.venv-newest/bin/pytest -n $(TEST_JOBS) --dist worksteal \
-		-k 'not (test_leaks or test_chaos or test_containers or test_properties or test_pools)'
+		tests/unit tests/integration/cli tests/integration/coordinator/web tests/e2e/test_clients.py \
+		$(addprefix tests/integration/worker/,attempt/test_running.py inside keeper prepare/test_environments.py)
 
 chaos: $(ENV) ## Break real processes at random, and check every promise (FAULTS=200, SEED=N)
 	$(BIN)/python -m tests.chaos --faults $(FAULTS) $(if $(SEED),--seed $(SEED))

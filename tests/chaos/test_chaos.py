@@ -5,6 +5,7 @@ from tests.chaos.guards import GUARDS
 from tests.chaos.run import run
 
 
+@pytest.mark.faults
 def test_a_minute_of_chaos_breaks_no_promise(tmp_path):
     violations, figures = run(tmp_path, seed=1, seconds=60)
     assert not violations, f"the history is in {tmp_path}/history"
@@ -24,6 +25,7 @@ def test_the_checker_fails_when_a_guard_is_taken_out(tmp_path, guard):
     assert any(violation.startswith(GUARDS[guard].violation) for violation in violations)
 
 
+@pytest.mark.faults
 def test_twenty_rentals_from_faulty_providers_pass_no_limit_and_leak_nothing(tmp_path):
     violations, figures = pools.run(tmp_path, seed=1, rentals=20)
     assert not violations and figures["vast"]["faults"] and figures["ec2"]["faults"]

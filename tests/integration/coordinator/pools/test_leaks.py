@@ -8,6 +8,8 @@ import pytest
 from tests.rig import Link, until
 from tests.rig.providers.cloud import Machine
 
+pytestmark = pytest.mark.faults
+
 
 def completes_and_releases(rig, cloud, job):
     assert rig.wait(job).state == "COMPLETED"

@@ -126,6 +126,7 @@ def test_a_machine_is_released_after_its_idle_time_and_leaves_only_its_history()
     assert node.cost == pytest.approx(world.bill) and "idle" in node.message
 
 
+@pytest.mark.faults
 @settings(max_examples=15)
 @given(st.floats(0.05, 0.6), st.integers(1, 9), st.sets(st.integers(0, 100), max_size=4))
 def test_the_budget_is_never_passed_whenever_the_leader_changes(budget, jobs, restarts):

@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from contextlib import suppress
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -531,3 +532,4 @@ TestPromises = Promises.TestCase
 TestPromises.settings = settings(
     max_examples=int(os.environ.get("EXAMPLES", 200)), stateful_step_count=80
 )
+TestPromises = pytest.mark.faults(TestPromises)

@@ -91,6 +91,7 @@ def check_whole(bench, files, style):
     return False
 
 
+@pytest.mark.faults
 def test_a_thousand_captures_of_five_kinds_of_writer_are_whole(tmp_path):
     with ExitStack() as jobs:
         benches, taken = {}, dict.fromkeys(saver.STYLES, 0)
