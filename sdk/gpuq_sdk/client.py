@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
-from gpuq_sdk import features, submission
+from gpuq_sdk import features, submission, values
 from gpuq_sdk import join as joins
 from gpuq_sdk import request as requests
 from gpuq_sdk.admin import FleetCalls
@@ -251,7 +251,8 @@ class Client(FleetCalls):
     ) -> list[Job]:
         """Queues failed or cancelled jobs again. Each resumes from its newest checkpoint.
 
-        `checkpoint` picks another checkpoint by its number, and `fresh` starts from nothing.
+        `checkpoint` picks another checkpoint by its number, and `fresh` starts from nothing. A job
+        whose result could not be stored does not run again, but has that stored.
         """
         if checkpoint is not None:
             self._require({features.CHECKPOINT_NUMBERS})
@@ -272,15 +273,21 @@ class Client(FleetCalls):
         time_limit: Duration | None = None,
         classes: Sequence[str] = (),
         worker: str | None = None,
+        exclude: Sequence[str] = (),
+        share: bool | None = None,
         dry_run: bool = False,
     ) -> list[Job]:
-        """`classes` or `worker` replaces both old values; worker="" lets a job run anywhere."""
+        """`classes` or `worker` replaces both old values; worker="" lets a job run anywhere.
+        `exclude` adds to the job's patterns. `share` alone also changes finished jobs.
+        """
         request = api.UpdateJobsRequest(
             selector=selector(jobs),
             priority=priority,
             time_limit_seconds=None if time_limit is None else parse_duration(time_limit),
             classes=map(utf8, classes),
             target=worker and utf8(worker),
+            exclude=exclude and values.EXCLUDED.parse(exclude),
+            share=share,
             dry_run=dry_run,
         )
         response = self._connection.call(lambda to: to.jobs.UpdateJobs, request)
@@ -288,9 +295,28 @@ class Client(FleetCalls):
             self._note(warning)
         return _jobs(response.jobs)
 
-    def remove(self, jobs: Jobs | Ids, *, dry_run: bool = False) -> list[Job]:
-        """Deletes finished jobs and their data."""
-        request = api.RemoveJobsRequest(selector=selector(jobs), dry_run=dry_run)
+    def remove(
+        self,
+        jobs: Jobs | Ids = EVERY_JOB,
+        *,
+        older_than: Duration | None = None,
+        checkpoints: bool = False,
+        dry_run: bool = False,
+    ) -> list[Job]:
+        """Deletes finished jobs and their data, or with `checkpoints` only their checkpoints.
+
+        With `older_than`, it takes only the jobs that ended at least so long ago.
+        """
+        if checkpoints or older_than is not None:
+            self._require({features.KEEP_ALL})
+        request = api.RemoveJobsRequest(
+            selector=selector(jobs),
+            older_than_seconds=None if older_than is None else parse_duration(older_than),
+            checkpoints=checkpoints,
+            dry_run=dry_run,
+        )
+        if older_than is not None and not (request.selector.ids or isinstance(jobs, Jobs)):
+            return []
 
         def mark() -> None:
             request.repeated = True

@@ -72,6 +72,10 @@ class UnavailableError(GpuqError):
     code = "UNAVAILABLE"
 
 
+class StoreFullError(UnavailableError):
+    """The store has no room for an upload."""
+
+
 class WaitTimeoutError(GpuqError):
     """The time given for waiting ran out."""
 

@@ -15,6 +15,7 @@ SAVED_PATHS = TABLE["save"].feature
 CHECKPOINT_NUMBERS = TABLE["keep_checkpoints"].feature
 NODES = TABLE["nodes"].feature
 METRICS = TABLE["metrics"].feature
+KEEP_ALL = TABLE["exclude"].feature
 USAGE = "usage"
 STORED_CODE = "stored-code"
 SAFE_RESTORE = "safe-restore"
@@ -25,6 +26,7 @@ _MEANINGS = {
     SAVED_PATHS: "saves outside output/ and --on-resume",
     TABLE["requirements"].feature: "projects' own environment files",
     CHECKPOINT_NUMBERS: "numbered checkpoints and --keep-checkpoints",
+    KEEP_ALL: "keeping all that a job writes",
     NODES: "jobs on several nodes",
     METRICS: "metrics",
     USAGE: "usage and lost time",

@@ -15,7 +15,8 @@ from google.protobuf.message import DecodeError
 
 from gpuq_sdk import join
 from gpuq_sdk.v1.job_pb2 import Job
-from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FOLDER, Entry, Manifest
+from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FOLDER, Entry
+from gpuq_sdk.v1.records_pb2 import FetchedRecord
 
 KEPT_DAYS = 90
 
@@ -27,15 +28,19 @@ class FetchRecord:
         # The time of the submit tells apart the jobs that have the same id in different clusters.
         name = (job.id, job.submitted_at.ToNanoseconds(), is_code, os.path.realpath(folder))
         self._file = _folder() / blake3(ascii(name).encode()).hexdigest(16)
-        self.entries: dict[bytes, Entry] = {}
+        stored = FetchedRecord()
         with suppress(OSError, DecodeError):
-            self.entries = {e.path: e for e in Manifest.FromString(self._file.read_bytes()).entries}
+            stored = FetchedRecord.FromString(self._file.read_bytes())
+        self.entries = {entry.path: entry for entry in stored.entries}
+        self.checkpoint = stored.checkpoint
+        """The number that the last fetch asked for, or 0 if it took the job's latest files."""
 
-    def add(self, entries: Iterable[Entry]) -> None:
+    def add(self, entries: Iterable[Entry], checkpoint: int) -> None:
         self.entries.update((e.path, e) for e in entries if e.kind != ENTRY_KIND_FOLDER)
+        stored = FetchedRecord(entries=self.entries.values(), checkpoint=checkpoint)
         with suppress(OSError):
             self._file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            self._file.write_bytes(Manifest(entries=self.entries.values()).SerializeToString())
+            self._file.write_bytes(stored.SerializeToString())
 
 
 def remove_old_records() -> None:

@@ -219,6 +219,14 @@ class Job:
     """Until when a failed job's folder is open to exec. Only Client.get and Client.watch tell."""
     metrics: dict[str, float] = field(default_factory=dict)
     """The last value of each metric."""
+    shared: bool = False
+    """Every user may read its files and its log."""
+    redacted: bool = False
+    """It is another user's, so this has only what every user may see."""
+    stored_bytes: int = 0
+    """What its checkpoints and its result take in the store."""
+    has_unstored_files: bool = False
+    """Its node has files that could not be stored. Only Client.get and Client.watch tell."""
 
     @classmethod
     def of(cls, job: pb.Job) -> "Job":
@@ -248,11 +256,15 @@ class Job:
             notes=list(job.notes),
             spec=spec,
             last_output_at=attempts[-1].last_output_at if attempts else None,
-            command=command_of(spec) if spec else None,
+            command=command_of(spec) if spec and not job.redacted else None,
             git_commit=job.spec.git_commit or None,
             options=set_in(spec) if spec else None,
             kept_until=_time(job, "kept_until"),
             metrics=dict(sorted(job.metrics.items())),
+            shared=job.shared,
+            redacted=job.redacted,
+            stored_bytes=job.stored_bytes,
+            has_unstored_files=bool(job.unstored_ranks),
         )
 
 

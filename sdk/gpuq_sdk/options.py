@@ -90,8 +90,20 @@ class Options(TypedDict, total=False):
 
     save: Annotated[Sequence[PathLike], Option(
         "--save PATH", values.SAVED_PATHS, "spec.save",
-        "A folder, file or glob to keep as output/ is. Default: the model files that it writes.",
+        "Checkpoints hold only this folder, file or glob, and output/. Default: all that it writes.",
         feature="saved-paths")]
+    exclude: Annotated[Sequence[str], Option(
+        "--exclude GLOB", values.EXCLUDED, "spec.exclude",
+        "Neither store nor restore what this names, in gitignore's syntax.",
+        feature="keep-all")]
+    start_over: Annotated[bool, Option(
+        "--start-over", values.SWITCH, "spec.start_over",
+        "Begin every attempt in a clean folder.",
+        feature="keep-all")]
+    share: Annotated[bool, Option(
+        "--share", values.SWITCH, "spec.share",
+        "Let every user read its files and log, and take it as an input.",
+        feature="keep-all")]
     on_resume: Annotated[str | Sequence[str], Option(
         "--on-resume ARGS", values.ARGUMENTS, "spec.on_resume",
         "Added to the command when it resumes; {checkpoint} is the save to load.",

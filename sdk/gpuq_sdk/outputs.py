@@ -4,21 +4,30 @@ import os
 import stat
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuq_sdk.checkpoints import WHAT_IS_KEPT, find_checkpoint
+from gpuq_sdk.checkpoints import WHAT_IS_KEPT, find_checkpoint, private_to
 from gpuq_sdk.connection import Connection
-from gpuq_sdk.errors import AlreadyExistsError, DamagedError, InvalidArgumentError, NotFoundError
+from gpuq_sdk.errors import (
+    AlreadyExistsError,
+    DamagedError,
+    InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
+)
 from gpuq_sdk.fetch_record import FetchRecord, remove_old_records
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot import archive, code, restore
+from gpuq_sdk.snapshot.direct import NodeSource
 from gpuq_sdk.snapshot.local import LocalPieces
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.remote import Remote
+from gpuq_sdk.tunnels import Tunnel
 from gpuq_sdk.units import format_ids, plural
 from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FOLDER, ENTRY_KIND_SYMLINK, Entry
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 
@@ -37,6 +46,8 @@ class Choice:
 
     def candidates(self, job: pb.Job) -> list[pb.Snapshot]:
         """The snapshots that will do, best first."""
+        if job.redacted and (self.code or not job.shared):
+            raise PermissionDeniedError(private_to(job.id, job.user, is_shared=job.shared))
         if self.code:
             return [job.workdir]
         if self.checkpoint is not None:
@@ -47,13 +58,25 @@ class Choice:
             return []
         return [checkpoint for checkpoint in job.checkpoints if not checkpoint.damaged]
 
+    def ranks_on_nodes(self, job: pb.Job) -> Sequence[int]:
+        """The ranks whose files must come from their nodes, since they could not be stored."""
+        return () if self.code or self.checkpoint is not None else job.unstored_ranks
+
+    def has_any(self, job: pb.Job) -> bool:
+        return bool(self.candidates(job) or self.ranks_on_nodes(job))
+
 
 def sizes(connection: Connection, job: pb.Job, choice: Choice) -> dict[str, int]:
-    if not choice.candidates(job):
+    if not choice.has_any(job):
         raise _nothing_saved([job])
-    with Remote(connection, STORE_RETRY_SECONDS) as remote:
-        entries = _Output(remote, job, choice, lambda note: None).reader.entries
-    return {os.fsdecode(e.path): e.size for e in entries if e.kind != ENTRY_KIND_FOLDER}
+    with ExitStack() as transfers:
+        found = _open_all(connection, transfers, {"": job}, choice, lambda note: None)
+    return {
+        os.path.join(folder, os.fsdecode(entry.path)): entry.size
+        for folder, output in found.items()
+        for entry in output.reader.entries
+        if entry.kind != ENTRY_KIND_FOLDER
+    }
 
 
 @dataclass
@@ -74,19 +97,29 @@ class Fetch:
             raise InvalidArgumentError(
                 f"cannot write {destination}; give a folder, or a .tar.gz or .tar file"
             )
-        saved = {folder: job for folder, job in jobs.items() if self.choice.candidates(job)}
+        private = [job.id for job in jobs.values() if job.redacted and not job.shared]
+        if 0 < len(private) < len(jobs):
+            self.note(f"passing over {format_ids(private)}, which other users have not shared")
+            jobs = {folder: job for folder, job in jobs.items() if job.id not in private}
+        saved = {folder: job for folder, job in jobs.items() if self.choice.has_any(job)}
         empty = [job for folder, job in jobs.items() if folder not in saved]
         if not saved:
             raise _nothing_saved(empty)
         if empty:
             self.note(str(_nothing_saved(empty)))
-        partial = [job.id for job in saved.values() if job.state != pb.JOB_STATE_COMPLETED]
+        on_nodes = [job.id for job in saved.values() if self.choice.ranks_on_nodes(job)]
+        unfinished = (job.id for job in saved.values() if job.state != pb.JOB_STATE_COMPLETED)
+        partial = sorted(set(unfinished).difference(on_nodes))
         if partial and not (self.choice.code or self.choice.checkpoint):
             self.note(
                 f"{format_ids(partial)} did not complete, or not yet; this is the last that was saved"
             )
-        with Remote(self.connection, STORE_RETRY_SECONDS) as remote:
-            found = {f: _Output(remote, job, self.choice, self.note) for f, job in saved.items()}
+        if on_nodes:
+            self.note(
+                f"the files of {format_ids(on_nodes)} are not all stored, so they come from the node"
+            )
+        with ExitStack() as transfers:
+            found = _open_all(self.connection, transfers, saved, self.choice, self.note)
             readers = {folder: each.reader for folder, each in found.items() if each.reader.entries}
             if not readers:
                 raise NotFoundError(
@@ -102,7 +135,11 @@ class Fetch:
                 for folder in readers:
                     self._bring(found[folder], plans[folder], destination / folder)
                 remove_old_records()
-        return [saved[folder].id for folder in readers]
+        if on_nodes and not self.choice.include:
+            ids = [api.IdRange(first=job_id) for job_id in on_nodes]
+            request = api.UpdateJobsRequest(selector=api.Selector(ids=ids), fetched=True)
+            self.connection.call(lambda to: to.jobs.UpdateJobs, request)
+        return list(dict.fromkeys(found[folder].job.id for folder in readers))
 
     def _note_clashes(self, reader: Reader) -> None:
         renamed = next((e for e in reader.entries if e.home and e.home != e.path), None)
@@ -121,14 +158,22 @@ class Fetch:
     def _plan(self, output: "_Output", folder: Path) -> list[Entry]:
         """The entries to write: all but the files that are there already.
 
-        A file that differs is replaced only if an earlier fetch of this job wrote it as it is.
+        A file that differs is replaced only if an earlier fetch of this job wrote it as it is, and
+        did not ask for another save.
         """
         if folder.exists() and not folder.is_dir():
             raise AlreadyExistsError(
                 f"{folder} is a file; give a folder, or a name like out.tar.gz"
             )
         root, plan, differing, replaced = os.fsencode(folder), [], [], set()
-        earlier = FetchRecord(output.job, self.choice.code, folder).entries
+        record = FetchRecord(output.job, self.choice.code, folder)
+        earlier = record.entries
+        if self._of_another_save(output, record, folder) and not self.force:
+            held = f"checkpoint {record.checkpoint}" if record.checkpoint else "the latest files"
+            raise AlreadyExistsError(
+                f"{folder} holds {held} of job {output.job.id}, which may be stored no longer; choose "
+                "another -o, or add --force to replace that. Nothing was changed"
+            )
         for entry in output.reader.entries:
             path = os.path.join(root, entry.path)
             if os.path.dirname(entry.path) in replaced or not os.path.lexists(path):
@@ -147,6 +192,18 @@ class Fetch:
                 "another -o. Nothing was changed"
             )
         return plan
+
+    def _of_another_save(self, output: "_Output", record: FetchRecord, folder: Path) -> list[bytes]:
+        """The files that a fetch of another save has left in the folder, and that this one lacks."""
+        if record.checkpoint == (self.choice.checkpoint or 0):
+            return []
+        own = {entry.path: entry for entry in output.reader.manifest.entries}
+        return [
+            path
+            for name, entry in record.entries.items()
+            if _same(entry, path := os.path.join(os.fsencode(folder), name))
+            and not (name in own and _same(own[name], path))
+        ]
 
     def _into_folder(self, output: "_Output", plan: list[Entry], folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -168,7 +225,11 @@ class Fetch:
                         remove_tree(target)
                     os.replace(source, target)
                     moved.add(entry.path)
-        record.add(plan)
+        for path in self._of_another_save(output, record, folder):
+            os.unlink(path)
+            with suppress(OSError):  # It ends at the first folder that is not empty.
+                os.removedirs(os.path.dirname(path))
+        record.add(plan, self.choice.checkpoint or 0)
 
     def _into_archive(self, readers: dict[str, Reader], file: Path) -> None:
         if os.path.lexists(file) and not self.force:
@@ -195,15 +256,53 @@ class Fetch:
         return advance
 
 
+def _open_all(
+    connection: Connection,
+    transfers: ExitStack,
+    jobs: dict[str, pb.Job],
+    choice: Choice,
+    note: Callable[[str], None],
+) -> dict[str, "_Output"]:
+    """The jobs' outputs, by the subfolder that each goes to."""
+    remote = transfers.enter_context(Remote(connection, STORE_RETRY_SECONDS))
+    found = {}
+    for folder, job in jobs.items():
+        ranks = choice.ranks_on_nodes(job)
+        has_peers = bool(ranks and job.attempts[-1].peers)
+        if choice.candidates(job) and (has_peers or not ranks):
+            found[folder] = _Output(remote, job, choice, note)
+        for rank in ranks:
+            first = api.OpenTunnelRequest(job_id=job.id, rank=rank, files=True)
+            tunnel = Tunnel(connection, lambda to: to.jobs.OpenTunnel, first)
+            transfers.callback(tunnel.finish)
+            tunnel.start()
+            stream = transfers.enter_context(tunnel.socket.makefile("rwb"))
+            if not stream.peek(1) and tunnel.error:
+                raise tunnel.error
+            place = os.path.join(folder, f"on-rank-{rank}") if has_peers else folder
+            found[place] = _Output(remote, job, choice, note, NodeSource(stream))
+    return found
+
+
 class _Output:
     """Reads a job's best snapshot. If that is a damaged checkpoint, it falls back to the one before."""
 
     def __init__(
-        self, remote: Remote, job: pb.Job, choice: Choice, note: Callable[[str], None]
+        self,
+        remote: Remote,
+        job: pb.Job,
+        choice: Choice,
+        note: Callable[[str], None],
+        node: NodeSource | None = None,
     ) -> None:
+        """With `node`, it reads what that has instead."""
         self.job, self._remote, self._note = job, remote, note
-        self._choice, self._untried = choice, choice.candidates(job)
-        self._open_next()
+        self._choice, self._untried = choice, [] if node else choice.candidates(job)
+        self._include = [choice.include] if isinstance(choice.include, str) else choice.include
+        if node is None:
+            self._open_next()
+        else:
+            self.reader = Reader(node.manifest, node, self._include)
 
     def fall_back(self, damage: DamagedError) -> None:
         if not self._untried:
@@ -214,13 +313,11 @@ class _Output:
     def _open_next(self) -> None:
         snapshot = self._untried.pop(0)
         source = self._remote.download(Scope(job_id=self.job.id), snapshot.id)
-        given = self._choice.include
-        include = [given] if isinstance(given, str) else given
         try:
             if self._choice.code:
-                self.reader = code.reader_of(self.job, source, include)
+                self.reader = code.reader_of(self.job, source, self._include)
             else:
-                self.reader = Reader(snapshot, source, include)
+                self.reader = Reader(snapshot, source, self._include)
         except DamagedError as damage:
             self.fall_back(damage)
 
@@ -231,7 +328,7 @@ def _nothing_saved(jobs: list[pb.Job]) -> NotFoundError:
             f"nothing saved by {format_ids([job.id for job in jobs])}, which never started"
         )
     yet = "" if all(job.HasField("finished_at") for job in jobs) else " yet"
-    why = next((text for job in jobs for text in job.notes if "--save" in text), WHAT_IS_KEPT)
+    why = next((text for job in jobs for text in job.notes), WHAT_IS_KEPT)
     return NotFoundError(f"nothing saved{yet} by {format_ids([job.id for job in jobs])}; {why}")
 
 

@@ -55,6 +55,8 @@ class Usage:
     restarts: int
     waiting_seconds: float
     """How long jobs waited for a GPU before those restarts."""
+    stored_bytes: int = 0
+    """What the jobs' checkpoints and results take in the store now."""
 
     @classmethod
     def of(cls, row: api.UsageRow) -> "Usage":
@@ -71,6 +73,7 @@ class Usage:
             lost_cost=row.lost_cost,
             restarts=row.restarts,
             waiting_seconds=round(row.waiting_seconds, 3),
+            stored_bytes=row.stored_bytes,
         )
 
 

@@ -2,21 +2,26 @@
 
 import os
 
-_NAMES = frozenset(
+_REMADE = frozenset(
     (
-        *(b".git", b".hg", b"__pycache__", b"node_modules", b"site-packages", b".eggs", b".tox"),
-        *(b".cache", b".mypy_cache", b".pytest_cache", b".ruff_cache", b".ipynb_checkpoints"),
-        *(b".nv", b".triton", b"torch_compile_debug", b".pixi"),
+        *(b"__pycache__", b"node_modules", b"site-packages", b".eggs", b".tox", b".pixi"),
+        *(b".cache", b".mypy_cache", b".pytest_cache", b".ruff_cache", b".nv", b".triton"),
     )
 )
+_OTHERS = frozenset((b".git", b".hg", b".ipynb_checkpoints", b"torch_compile_debug"))
 # A virtual environment, a conda environment, and a cache that follows the tagging standard.
 _MARKS = (b"pyvenv.cfg", b"conda-meta", b"CACHEDIR.TAG")
 
 
-def is_tool_folder(path: bytes) -> bool:
+def is_environment_or_cache(path: bytes) -> bool:
     name = os.path.basename(path)
-    if name in _NAMES or name.endswith(b".egg-info"):
-        return True
-    if name.startswith((b"models--", b"datasets--")):  # Downloads in a Hugging Face cache.
+    # The last two are downloads in a Hugging Face cache.
+    if name in _REMADE or name.startswith((b"models--", b"datasets--")):
         return True
     return any(os.access(os.path.join(path, mark), os.F_OK) for mark in _MARKS)
+
+
+def is_tool_folder(path: bytes) -> bool:
+    """Whether the folder is no part of a project's source."""
+    name = os.path.basename(path)
+    return name in _OTHERS or name.endswith(b".egg-info") or is_environment_or_cache(path)

@@ -22,6 +22,9 @@ from gpuq_sdk.selection import id_list, utf8
 from gpuq_sdk.units import parse_duration, parse_size
 
 MAX_VALUES = 100_000
+MAX_WILDCARDS = 8
+# A quote opens only where no word has begun, so that an apostrophe opens none.
+_PARAM_MARK = re.compile(r"""(?<!\w)(?:"[^"]*"|'[^']*')|[][(){},]""")
 STOP_SIGNALS = ("TERM", "INT", "USR1", "USR2", "HUP", "QUIT", "ALRM", "URG", "XCPU")
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -101,10 +104,52 @@ def parse_saved_path(value: str | os.PathLike[str]) -> str:
     return path
 
 
+def parse_excluded(value: str | os.PathLike[str]) -> str:
+    """One line of a gitignore file, whose folder is the job's."""
+    from pathspec import GitIgnoreSpec
+
+    text = utf8(os.fspath(value))
+    # gitignore has no ./ and would match nothing, though a shell's completion writes one.
+    pattern = re.sub(r"^(!?)(\./+)+", r"\1/", text)
+    if len(text) > 1024 or text.count("*") > MAX_WILDCARDS:
+        raise LimitError(
+            f"a pattern can have at most 1,024 characters and {MAX_WILDCARDS} stars; shorten it"
+        )
+    if text.lstrip("!").startswith("~/") or ".." in text.lstrip("!").split("/"):
+        raise InvalidArgumentError(
+            f"{text[:200]} is not inside the job's folder; give a pattern such as data/ or '*.tmp'"
+        )
+    try:
+        is_pattern = text.isprintable() and any(
+            each.include is not None for each in GitIgnoreSpec.from_lines([pattern]).patterns
+        )
+    except ValueError:
+        is_pattern = False
+    if not is_pattern or pattern.strip("!/") in ("", "."):
+        raise InvalidArgumentError(
+            f"{text[:200]!r} names no file in gitignore's syntax; give a pattern such as data/ or '*.tmp'"
+        )
+    return pattern
+
+
+def _split_values(text: str) -> list[str]:
+    """Splits at the commas outside brackets and quotes. One that is never closed is plain text."""
+    items, start, depth = [], 0, 0
+    for mark in _PARAM_MARK.finditer(text):
+        if mark[0] in "([{":
+            depth += 1
+        elif mark[0] in ")]}":
+            depth = max(depth - 1, 0)
+        elif mark[0] == "," and not depth:
+            items.append(text[start : mark.start()])
+            start = mark.end()
+    return [*items, *(text[start:].split(",") if depth else [text[start:]])]
+
+
 def param_values(name: str, text: str) -> list[str]:
     """`a,b,c`, with `0..9` for the whole numbers between, both included."""
     values: list[str] = []
-    for item in (item.strip() for item in text.split(",")):
+    for item in (item.strip() for item in _split_values(text)):
         span = re.fullmatch(r"(-?[0-9]{1,18})\.\.(-?[0-9]{1,18})", item)
         start, dots, end = item.partition("..")
         looks_like_range = (
@@ -206,6 +251,7 @@ IMAGE = ValueType(parse_image, str, 'an image, like "python:3.12"')
 ARGUMENTS = ValueType(split_arguments, str | list[str], "text to split, or a list of texts")
 NAMES = ValueType(_each(utf8), list[str], "a list of texts", Shape.LIST)
 SAVED_PATHS = ValueType(_each(parse_saved_path), list[str], "a list of texts", Shape.LIST)
+EXCLUDED = ValueType(_each(parse_excluded), list[str], "a list of texts", Shape.LIST)
 JOBS = ValueType(id_list, int | str | list[int | str], 'job ids, like [7, "12-19"]', Shape.LIST)
 VARIABLES = ValueType(_variables, dict[str, str], "an object of texts", Shape.MAP)
 PATTERNS = ValueType(

@@ -8,19 +8,21 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import urllib3
 
 from gpuq_sdk import proxies
-from gpuq_sdk.errors import UnavailableError
+from gpuq_sdk.errors import StoreFullError, UnavailableError
 from gpuq_sdk.join import split_address
 from gpuq_sdk.units import KIB
 
 STEP = 512 * KIB
 CONNECTIONS = 8
 _LINUX_NOTSENT_LOWAT = 25
+_NO_ROOM = re.compile(rb"no space left|quota ?exceeded", re.I)
 
 
 class Http:
@@ -104,7 +106,10 @@ class Http:
         if method == "GET" and code and code[1] == b"NoSuchKey":
             return None
         why = f"{response.status} {code[1].decode() if code else response.reason}"
-        raise UnavailableError(f"the store at {where} answered {why}; check its space and its keys")
+        # MinIO answers 500 if its disk fills in the middle of an object, and gives the cause.
+        is_full = response.status == HTTPStatus.INSUFFICIENT_STORAGE or _NO_ROOM.search(content)
+        error_type = StoreFullError if is_full else UnavailableError
+        raise error_type(f"the store at {where} answered {why}; check its space and its keys")
 
     def _pool(self, scheme: str, netloc: str, ca: str, proxy: str) -> urllib3.HTTPConnectionPool:
         key = scheme, netloc, ca, proxy

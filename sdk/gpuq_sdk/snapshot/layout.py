@@ -82,6 +82,7 @@ def is_same(one: Manifest, other: Manifest) -> bool:
     def outline(manifest: Manifest) -> object:
         homes = {(entry.path, entry.home) for entry in manifest.entries if entry.home}
         as_part = manifest.is_part, set(manifest.untouched), set(manifest.removed)
-        return homes, set(manifest.deleted), manifest.found, as_part
+        paths = manifest.job_folder, list(manifest.earlier_folders)
+        return homes, set(manifest.deleted), paths, as_part
 
     return outline(one) == outline(other)

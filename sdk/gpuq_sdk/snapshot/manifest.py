@@ -54,7 +54,7 @@ def encode(manifest: pb.Manifest, upload_id: str) -> tuple[bytes, Snapshot]:
         files=sum(entry.kind != pb.ENTRY_KIND_FOLDER for entry in manifest.entries),
         bytes=sum(entry.size for entry in manifest.entries),
         open_files=sum(entry.was_open for entry in manifest.entries),
-        outside_output=bool(manifest.deleted) or any(entry.home for entry in manifest.entries),
+        jobs_folder=os.path.dirname(manifest.job_folder).decode(errors="replace"),
     )
     return zstandard.compress(plain, 1), snapshot
 

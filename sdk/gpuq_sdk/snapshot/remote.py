@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
 from gpuq_sdk.connection import Connection, Stubs
-from gpuq_sdk.errors import DamagedError, GpuqError
+from gpuq_sdk.errors import DamagedError, GpuqError, StoreFullError
 from gpuq_sdk.retry import Backoff, in_client
 from gpuq_sdk.snapshot.codec import LinkMeter
 from gpuq_sdk.snapshot.http import Http
@@ -75,16 +75,20 @@ class Remote:
             self.http.close()
 
     def upload(
-        self, scope: api.Scope, parent: Stored | None = None, hints: Sequence[bytes] = ()
+        self,
+        scope: api.Scope,
+        parent: Stored | None = None,
+        hints: Sequence[bytes] = (),
+        bulk: Stored | None = None,
     ) -> "Upload":
+        """`bulk` is what this attempt has stored beside its checkpoints."""
         parent_id = parent.snapshot.id if parent else ""
         request = api.BeginUploadRequest(scope=scope, parent_id=parent_id, hints=hints)
         begun = self.call(lambda to: to.snapshots.BeginUpload, request)
-        parents = []
-        for snapshot in begun.parents:
-            if parent is not None and snapshot.id == parent_id:
-                parents.append(parent)
-                continue
+        known = {each.snapshot.id: each for each in (parent, bulk) if each is not None}
+        parents = [known[each.id] for each in begun.parents if each.id in known]
+        # An input's parents are the coordinator's choice, so their manifests must be downloaded.
+        for snapshot in begun.parents if scope.input else ():
             try:
                 reader = Reader(snapshot, self.download(scope, snapshot.id))
                 parents.append(Stored(snapshot, reader.manifest))
@@ -150,10 +154,9 @@ class Upload:
         self._signed_at = time.monotonic()
         self.on_progress: Callable[[], None] = lambda: None
         """It is called as the upload goes on, and may raise an error to end this upload alone."""
-
-    @property
-    def has_parent(self) -> bool:
-        return bool(self._parents)
+        self.on_full: Callable[[int], None] = lambda sent: None
+        """Likewise, with the bytes sent so far, whenever the store has no room for more."""
+        self._sent = 0
 
     def writer(
         self, advance: Callable[[int], None] = lambda count: None, of_job: Manifest | None = None
@@ -173,7 +176,12 @@ class Upload:
         def step(again: bool) -> None:
             self.on_progress()
             signed = self._sign([name])
-            self._remote.http.put(signed.urls[0], signed.access.ca, data, self.show_progress)
+            try:
+                self._remote.http.put(signed.urls[0], signed.access.ca, data, self.show_progress)
+            except StoreFullError:
+                self.on_full(self._sent)
+                raise
+            self._sent += len(data)
 
         self._remote.retry(step)
 

@@ -83,7 +83,7 @@ class Tree:
     skipped: list[bytes] = field(default_factory=list)
     """Sockets, FIFOs and devices."""
     deleted: list[bytes] = field(default_factory=list)
-    """The files that a job's workdir had under its saved paths, and that the job has deleted."""
+    """The paths that a job's folder had before the job ran, and that the job has deleted."""
     sources: dict[bytes, bytes] = field(default_factory=dict)
     """The real paths of the files that stand in for symlinks."""
 

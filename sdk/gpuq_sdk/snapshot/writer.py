@@ -123,7 +123,8 @@ class Writer:
         if (found := self._old_files.get((path, stamp))) is None:
             return False
         entry = self._append(found[0])
-        entry.path, entry.home = path, b""
+        entry.path, entry.home, entry.contested_path = path, b"", b""
+        entry.ClearField("rank")
         for piece in entry.pieces:
             piece.chunk = self._adopt(found[1].chunks[piece.chunk])
         self._advance(entry.size)
@@ -240,3 +241,16 @@ class Writer:
         with self._link.sending(len(data)):
             self._sink.put(digest.hex(), data)
         return _Sent(self._upload_id, chosen, len(data))
+
+
+class Lister(Writer):
+    """Makes the manifest of a snapshot whose chunks are neither compressed nor stored."""
+
+    def __init__(self, upload_id: str, of_job: Manifest) -> None:
+        super().__init__(upload_id, self, of_job=of_job)
+
+    def put(self, name: str, data: bytes) -> None:
+        """Only the manifest comes here, and finish() returns that."""
+
+    def _store(self, plain: bytes, digest: bytes, is_pack: bool) -> _Sent:
+        return _Sent(self._upload_id, CODEC_RAW, 0)

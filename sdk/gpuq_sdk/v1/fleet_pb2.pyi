@@ -144,6 +144,7 @@ class WorkerInfo(google.protobuf.message.Message):
     IMAGE_FIELD_NUMBER: builtins.int
     NETWORK_FIELD_NUMBER: builtins.int
     PEER_ADDRESS_FIELD_NUMBER: builtins.int
+    ONLY_JOBS_FOLDER_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique in the cluster."""
     node: builtins.str
@@ -168,6 +169,8 @@ class WorkerInfo(google.protobuf.message.Message):
     """Nodes with the same name here can reach each other."""
     peer_address: builtins.str
     """The host at which they reach this one."""
+    only_jobs_folder: builtins.str
+    """The folder that it runs jobs in, if it cannot show a job's folder at a path of another node."""
     @property
     def gpu(self) -> global___Gpu:
         """Absent on a CPU worker."""
@@ -203,9 +206,10 @@ class WorkerInfo(google.protobuf.message.Message):
         image: builtins.str = ...,
         network: builtins.str = ...,
         peer_address: builtins.str = ...,
+        only_jobs_folder: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["gpu", b"gpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowed_users", b"allowed_users", "approval_timeout_seconds", b"approval_timeout_seconds", "classes", b"classes", "container_runtime", b"container_runtime", "features", b"features", "gpu", b"gpu", "image", b"image", "name", b"name", "network", b"network", "node", b"node", "peer_address", b"peer_address", "pid", b"pid", "price", b"price", "ram_bytes", b"ram_bytes", "refuses_exec", b"refuses_exec", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allowed_users", b"allowed_users", "approval_timeout_seconds", b"approval_timeout_seconds", "classes", b"classes", "container_runtime", b"container_runtime", "features", b"features", "gpu", b"gpu", "image", b"image", "name", b"name", "network", b"network", "node", b"node", "only_jobs_folder", b"only_jobs_folder", "peer_address", b"peer_address", "pid", b"pid", "price", b"price", "ram_bytes", b"ram_bytes", "refuses_exec", b"refuses_exec", "version", b"version"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 

@@ -170,6 +170,10 @@ class RunningAttempt(google.protobuf.message.Message):
     READ_CHECKPOINT_FIELD_NUMBER: builtins.int
     VARIABLES_FIELD_NUMBER: builtins.int
     STARTED_AT_FIELD_NUMBER: builtins.int
+    PATHS_FIELD_NUMBER: builtins.int
+    OWN_OUTSIDE_FIELD_NUMBER: builtins.int
+    DISK_FREE_BYTES_FIELD_NUMBER: builtins.int
+    HAS_RESTORED_FILES_FIELD_NUMBER: builtins.int
     program: builtins.str
     """The program that its command starts."""
     limited_since: builtins.float
@@ -177,11 +181,15 @@ class RunningAttempt(google.protobuf.message.Message):
     folder: builtins.int
     """The descriptor of the job's folder."""
     keeps_found_models: builtins.bool
-    """The attempt keeps the model files that gpuq finds by itself."""
+    """No longer set."""
     read_checkpoint: builtins.bool
     """As in Ending."""
     started_at: builtins.float
     """When its command started, by the wall clock."""
+    disk_free_bytes: builtins.int
+    """The node's free disk space when its command started."""
+    has_restored_files: builtins.bool
+    """Files outside output/ and the saved paths were restored for it."""
     @property
     def assignment(self) -> gpuq_sdk.v1.worker_service_pb2.Assignment:
         """Its last assignment, with its launch."""
@@ -218,6 +226,14 @@ class RunningAttempt(google.protobuf.message.Message):
     def variables(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
         """The variables that its command was given."""
 
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As Manifest.job_folder and then Manifest.earlier_folders."""
+
+    @property
+    def own_outside(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The paths outside its folder whose files are taken to be its own."""
+
     def __init__(
         self,
         *,
@@ -236,9 +252,13 @@ class RunningAttempt(google.protobuf.message.Message):
         read_checkpoint: builtins.bool = ...,
         variables: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
         started_at: builtins.float = ...,
+        paths: collections.abc.Iterable[builtins.str] | None = ...,
+        own_outside: collections.abc.Iterable[builtins.bytes] | None = ...,
+        disk_free_bytes: builtins.int = ...,
+        has_restored_files: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["assignment", b"assignment", "parent", b"parent", "parent_manifest", b"parent_manifest", "report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "baseline", b"baseline", "cache_locks", b"cache_locks", "captured", b"captured", "folder", b"folder", "keeps_found_models", b"keeps_found_models", "limited_since", b"limited_since", "parent", b"parent", "parent_manifest", b"parent_manifest", "program", b"program", "read_checkpoint", b"read_checkpoint", "report", b"report", "start", b"start", "started_at", b"started_at", "variables", b"variables"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "baseline", b"baseline", "cache_locks", b"cache_locks", "captured", b"captured", "disk_free_bytes", b"disk_free_bytes", "folder", b"folder", "has_restored_files", b"has_restored_files", "keeps_found_models", b"keeps_found_models", "limited_since", b"limited_since", "own_outside", b"own_outside", "parent", b"parent", "parent_manifest", b"parent_manifest", "paths", b"paths", "program", b"program", "read_checkpoint", b"read_checkpoint", "report", b"report", "start", b"start", "started_at", b"started_at", "variables", b"variables"]) -> None: ...
 
 global___RunningAttempt = RunningAttempt
 

@@ -319,6 +319,9 @@ class JobSpec(google.protobuf.message.Message):
     KEEP_FAILED_SECONDS_FIELD_NUMBER: builtins.int
     NODES_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
+    EXCLUDE_FIELD_NUMBER: builtins.int
+    START_OVER_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Shown in lists, at most 128 characters. Default: the script's or the program's name."""
     workdir: builtins.bool
@@ -383,6 +386,10 @@ class JobSpec(google.protobuf.message.Message):
     """
     nodes: builtins.int
     """Run on this many nodes of one network at once, with `gpus` on each. At most 32."""
+    start_over: builtins.bool
+    """Nothing is restored, so every attempt begins in a clean folder."""
+    share: builtins.bool
+    """Every user may read its files and its log, and take it as an input."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The argument list, run with no shell. With a script: the script's arguments."""
@@ -417,8 +424,8 @@ class JobSpec(google.protobuf.message.Message):
 
     @property
     def save(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Folders, files or globs in the job's folder that are kept as output/ is. "." is all that the
-        job creates or changes there. With none, model files that the job writes are found and kept.
+        """Folders, files or globs in the job's folder. If there are any, checkpoints hold only these and
+        output/. The result has all that the job wrote, unless "output" is the only one.
         """
 
     @property
@@ -434,6 +441,10 @@ class JobSpec(google.protobuf.message.Message):
         """RE2 patterns by the name of a metric. Each match in the log is a point. Its value is the first
         group that is not named `step`. At most 16.
         """
+
+    @property
+    def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Patterns in gitignore's syntax. What they name is neither stored nor restored."""
 
     def __init__(
         self,
@@ -479,9 +490,12 @@ class JobSpec(google.protobuf.message.Message):
         keep_failed_seconds: builtins.float | None = ...,
         nodes: builtins.int = ...,
         metrics: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        exclude: collections.abc.Iterable[builtins.str] | None = ...,
+        start_over: builtins.bool = ...,
+        share: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "grace_seconds", b"grace_seconds", "keep_failed_seconds", b"keep_failed_seconds", "script", b"script"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "extras", b"extras", "git_commit", b"git_commit", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "keep_failed_seconds", b"keep_failed_seconds", "lost_after_seconds", b"lost_after_seconds", "metrics", b"metrics", "name", b"name", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "nodes", b"nodes", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "silence_limit_seconds", b"silence_limit_seconds", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "exclude", b"exclude", "extras", b"extras", "git_commit", b"git_commit", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "keep_failed_seconds", b"keep_failed_seconds", "lost_after_seconds", b"lost_after_seconds", "metrics", b"metrics", "name", b"name", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "nodes", b"nodes", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "share", b"share", "silence_limit_seconds", b"silence_limit_seconds", "start_over", b"start_over", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds"]) -> typing.Literal["checkpoint_every_seconds"] | None: ...
     @typing.overload
@@ -780,6 +794,7 @@ class Snapshot(google.protobuf.message.Message):
     UNREAD_FIELD_NUMBER: builtins.int
     OUTSIDE_OUTPUT_FIELD_NUMBER: builtins.int
     RUN_SECONDS_FIELD_NUMBER: builtins.int
+    JOBS_FOLDER_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The id of the upload that made it."""
     manifest_hash: builtins.bytes
@@ -801,11 +816,13 @@ class Snapshot(google.protobuf.message.Message):
     number: builtins.int
     """A checkpoint's number in its job, from 1; 0 for an input, or a result that is no checkpoint."""
     unread: builtins.bool
-    """An attempt started from this checkpoint and never read it, so it stays until the job is removed."""
+    """An attempt started from this checkpoint and never read it, so newer ones do not push it out."""
     outside_output: builtins.bool
-    """Some of it belongs outside output/, so only a worker with saved paths can restore it."""
+    """No longer set."""
     run_seconds: builtins.float
     """How long its attempt's command had run when it wrote the newest save in it; 0 if it wrote none."""
+    jobs_folder: builtins.str
+    """Of a job's output: the folder above the one that the job ran in."""
     @property
     def created_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it was committed."""
@@ -827,9 +844,10 @@ class Snapshot(google.protobuf.message.Message):
         unread: builtins.bool = ...,
         outside_output: builtins.bool = ...,
         run_seconds: builtins.float | None = ...,
+        jobs_folder: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_run_seconds", b"_run_seconds", "created_at", b"created_at", "run_seconds", b"run_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_run_seconds", b"_run_seconds", "attempt", b"attempt", "bytes", b"bytes", "created_at", b"created_at", "damaged", b"damaged", "digest", b"digest", "files", b"files", "id", b"id", "manifest_hash", b"manifest_hash", "number", b"number", "open_files", b"open_files", "outside_output", b"outside_output", "run_seconds", b"run_seconds", "unread", b"unread", "uploaded_bytes", b"uploaded_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_run_seconds", b"_run_seconds", "attempt", b"attempt", "bytes", b"bytes", "created_at", b"created_at", "damaged", b"damaged", "digest", b"digest", "files", b"files", "id", b"id", "jobs_folder", b"jobs_folder", "manifest_hash", b"manifest_hash", "number", b"number", "open_files", b"open_files", "outside_output", b"outside_output", "run_seconds", b"run_seconds", "unread", b"unread", "uploaded_bytes", b"uploaded_bytes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_run_seconds", b"_run_seconds"]) -> typing.Literal["run_seconds"] | None: ...
 
 global___Snapshot = Snapshot
@@ -889,6 +907,10 @@ class Job(google.protobuf.message.Message):
     WORKDIR_FIELD_NUMBER: builtins.int
     KEPT_UNTIL_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
+    SHARED_FIELD_NUMBER: builtins.int
+    REDACTED_FIELD_NUMBER: builtins.int
+    STORED_BYTES_FIELD_NUMBER: builtins.int
+    UNSTORED_RANKS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """A small integer, never reused."""
     name: builtins.str
@@ -901,6 +923,12 @@ class Job(google.protobuf.message.Message):
     """Why it waits or failed."""
     message: builtins.str
     """The reason as a sentence."""
+    shared: builtins.bool
+    """As in JobSpec."""
+    redacted: builtins.bool
+    """The caller is another user, and has been shown only what every user may see."""
+    stored_bytes: builtins.int
+    """What its checkpoints and its result take in the store."""
     @property
     def params(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Its point in a sweep."""
@@ -945,6 +973,10 @@ class Job(google.protobuf.message.Message):
     def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """The last value of each of its metrics."""
 
+    @property
+    def unstored_ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The ranks whose nodes have files that could not be stored. Filled by GetJob and WatchJob."""
+
     def __init__(
         self,
         *,
@@ -965,8 +997,12 @@ class Job(google.protobuf.message.Message):
         workdir: global___Snapshot | None = ...,
         kept_until: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        shared: builtins.bool = ...,
+        redacted: builtins.bool = ...,
+        stored_bytes: builtins.int = ...,
+        unstored_ranks: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["finished_at", b"finished_at", "kept_until", b"kept_until", "result", b"result", "spec", b"spec", "submitted_at", b"submitted_at", "workdir", b"workdir"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "finished_at", b"finished_at", "id", b"id", "kept_until", b"kept_until", "message", b"message", "metrics", b"metrics", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "result", b"result", "spec", b"spec", "state", b"state", "submitted_at", b"submitted_at", "user", b"user", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "finished_at", b"finished_at", "id", b"id", "kept_until", b"kept_until", "message", b"message", "metrics", b"metrics", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "redacted", b"redacted", "result", b"result", "shared", b"shared", "spec", b"spec", "state", b"state", "stored_bytes", b"stored_bytes", "submitted_at", b"submitted_at", "unstored_ranks", b"unstored_ranks", "user", b"user", "workdir", b"workdir"]) -> None: ...
 
 global___Job = Job

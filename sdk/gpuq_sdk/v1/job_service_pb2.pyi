@@ -588,6 +588,9 @@ class UpdateJobsRequest(google.protobuf.message.Message):
     TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
     CLASSES_FIELD_NUMBER: builtins.int
     TARGET_FIELD_NUMBER: builtins.int
+    EXCLUDE_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
+    FETCHED_FIELD_NUMBER: builtins.int
     dry_run: builtins.bool
     """Only return the jobs that would change."""
     priority: builtins.int
@@ -596,6 +599,10 @@ class UpdateJobsRequest(google.protobuf.message.Message):
     """The new time limit; 0 lifts it."""
     target: builtins.str
     """The new pin; empty lifts it."""
+    share: builtins.bool
+    """The new JobSpec.share. If nothing else is to change, finished jobs change too."""
+    fetched: builtins.bool
+    """The files that could not be stored have been fetched, so they no longer hold their node."""
     @property
     def selector(self) -> global___Selector:
         """Must not be empty."""
@@ -603,6 +610,10 @@ class UpdateJobsRequest(google.protobuf.message.Message):
     @property
     def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The new classes."""
+
+    @property
+    def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Patterns to add to JobSpec.exclude. They also reach a running attempt."""
 
     def __init__(
         self,
@@ -613,11 +624,16 @@ class UpdateJobsRequest(google.protobuf.message.Message):
         time_limit_seconds: builtins.float | None = ...,
         classes: collections.abc.Iterable[builtins.str] | None = ...,
         target: builtins.str | None = ...,
+        exclude: collections.abc.Iterable[builtins.str] | None = ...,
+        share: builtins.bool | None = ...,
+        fetched: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_priority", b"_priority", "_target", b"_target", "_time_limit_seconds", b"_time_limit_seconds", "priority", b"priority", "selector", b"selector", "target", b"target", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_priority", b"_priority", "_target", b"_target", "_time_limit_seconds", b"_time_limit_seconds", "classes", b"classes", "dry_run", b"dry_run", "priority", b"priority", "selector", b"selector", "target", b"target", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_priority", b"_priority", "_share", b"_share", "_target", b"_target", "_time_limit_seconds", b"_time_limit_seconds", "priority", b"priority", "selector", b"selector", "share", b"share", "target", b"target", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_priority", b"_priority", "_share", b"_share", "_target", b"_target", "_time_limit_seconds", b"_time_limit_seconds", "classes", b"classes", "dry_run", b"dry_run", "exclude", b"exclude", "fetched", b"fetched", "priority", b"priority", "selector", b"selector", "share", b"share", "target", b"target", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_priority", b"_priority"]) -> typing.Literal["priority"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_share", b"_share"]) -> typing.Literal["share"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_target", b"_target"]) -> typing.Literal["target"] | None: ...
     @typing.overload
@@ -660,15 +676,21 @@ class RemoveJobsRequest(google.protobuf.message.Message):
     SELECTOR_FIELD_NUMBER: builtins.int
     DRY_RUN_FIELD_NUMBER: builtins.int
     REPEATED_FIELD_NUMBER: builtins.int
+    OLDER_THAN_SECONDS_FIELD_NUMBER: builtins.int
+    CHECKPOINTS_FIELD_NUMBER: builtins.int
     dry_run: builtins.bool
     """Only return the jobs that would go."""
     repeated: builtins.bool
     """This request has been sent before without an answer, so jobs that are gone count as removed.
     The answer then has only their ids.
     """
+    older_than_seconds: builtins.float
+    """Only the jobs that ended at least this long ago."""
+    checkpoints: builtins.bool
+    """Drop only their checkpoints, and keep the jobs with their results, logs and metrics."""
     @property
     def selector(self) -> global___Selector:
-        """Must not be empty."""
+        """Must not be empty, unless older_than_seconds is set."""
 
     def __init__(
         self,
@@ -676,9 +698,12 @@ class RemoveJobsRequest(google.protobuf.message.Message):
         selector: global___Selector | None = ...,
         dry_run: builtins.bool = ...,
         repeated: builtins.bool = ...,
+        older_than_seconds: builtins.float | None = ...,
+        checkpoints: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["selector", b"selector"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dry_run", b"dry_run", "repeated", b"repeated", "selector", b"selector"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_older_than_seconds", b"_older_than_seconds", "older_than_seconds", b"older_than_seconds", "selector", b"selector"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_older_than_seconds", b"_older_than_seconds", "checkpoints", b"checkpoints", "dry_run", b"dry_run", "older_than_seconds", b"older_than_seconds", "repeated", b"repeated", "selector", b"selector"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_older_than_seconds", b"_older_than_seconds"]) -> typing.Literal["older_than_seconds"] | None: ...
 
 global___RemoveJobsRequest = RemoveJobsRequest
 
@@ -981,21 +1006,25 @@ class OpenTunnelRequest(google.protobuf.message.Message):
     JOB_ID_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     data: builtins.bytes
     """The next bytes."""
     rank: builtins.int
     """Which node of a job on several. Default: rank 0, or the rank whose folder is kept."""
+    files: builtins.bool
+    """Connect to the files that could not be stored, and not to an SSH server. For the SDK."""
     def __init__(
         self,
         *,
         job_id: builtins.int = ...,
         data: builtins.bytes = ...,
         rank: builtins.int | None = ...,
+        files: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "data", b"data", "job_id", b"job_id", "rank", b"rank"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "data", b"data", "files", b"files", "job_id", b"job_id", "rank", b"rank"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___OpenTunnelRequest = OpenTunnelRequest
@@ -1111,6 +1140,7 @@ class UsageRow(google.protobuf.message.Message):
     LOST_COST_FIELD_NUMBER: builtins.int
     RESTARTS_FIELD_NUMBER: builtins.int
     WAITING_SECONDS_FIELD_NUMBER: builtins.int
+    STORED_BYTES_FIELD_NUMBER: builtins.int
     user: builtins.str
     """Set in a row for a user or a job."""
     node: builtins.str
@@ -1135,6 +1165,8 @@ class UsageRow(google.protobuf.message.Message):
     """How many attempts were lost or requeued."""
     waiting_seconds: builtins.float
     """How long their jobs then waited for a GPU. This counts once, however many GPUs a job has."""
+    stored_bytes: builtins.int
+    """What the jobs' checkpoints and results take in the store now. Not set in a row for a node."""
     def __init__(
         self,
         *,
@@ -1150,8 +1182,9 @@ class UsageRow(google.protobuf.message.Message):
         lost_cost: builtins.float = ...,
         restarts: builtins.int = ...,
         waiting_seconds: builtins.float = ...,
+        stored_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cost", b"cost", "gpu_seconds", b"gpu_seconds", "job_id", b"job_id", "lost_cost", b"lost_cost", "lost_seconds", b"lost_seconds", "name", b"name", "node", b"node", "pool", b"pool", "restarts", b"restarts", "unused", b"unused", "user", b"user", "waiting_seconds", b"waiting_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cost", b"cost", "gpu_seconds", b"gpu_seconds", "job_id", b"job_id", "lost_cost", b"lost_cost", "lost_seconds", b"lost_seconds", "name", b"name", "node", b"node", "pool", b"pool", "restarts", b"restarts", "stored_bytes", b"stored_bytes", "unused", b"unused", "user", b"user", "waiting_seconds", b"waiting_seconds"]) -> None: ...
 
 global___UsageRow = UsageRow
 

@@ -190,7 +190,7 @@ class JobServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UpdateJobs(self, request, context):
-        """Changes unfinished jobs.
+        """Changes unfinished jobs, or who may read any job.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

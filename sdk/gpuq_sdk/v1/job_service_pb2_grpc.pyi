@@ -75,7 +75,7 @@ class JobServiceStub:
         gpuq_sdk.v1.job_service_pb2.UpdateJobsRequest,
         gpuq_sdk.v1.job_service_pb2.UpdateJobsResponse,
     ]
-    """Changes unfinished jobs."""
+    """Changes unfinished jobs, or who may read any job."""
 
     RemoveJobs: grpc.UnaryUnaryMultiCallable[
         gpuq_sdk.v1.job_service_pb2.RemoveJobsRequest,
@@ -190,7 +190,7 @@ class JobServiceAsyncStub:
         gpuq_sdk.v1.job_service_pb2.UpdateJobsRequest,
         gpuq_sdk.v1.job_service_pb2.UpdateJobsResponse,
     ]
-    """Changes unfinished jobs."""
+    """Changes unfinished jobs, or who may read any job."""
 
     RemoveJobs: grpc.aio.UnaryUnaryMultiCallable[
         gpuq_sdk.v1.job_service_pb2.RemoveJobsRequest,
@@ -323,7 +323,7 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         request: gpuq_sdk.v1.job_service_pb2.UpdateJobsRequest,
         context: _ServicerContext,
     ) -> typing.Union[gpuq_sdk.v1.job_service_pb2.UpdateJobsResponse, collections.abc.Awaitable[gpuq_sdk.v1.job_service_pb2.UpdateJobsResponse]]:
-        """Changes unfinished jobs."""
+        """Changes unfinished jobs, or who may read any job."""
 
     @abc.abstractmethod
     def RemoveJobs(

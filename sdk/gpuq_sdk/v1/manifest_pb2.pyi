@@ -95,12 +95,13 @@ class Manifest(google.protobuf.message.Message):
     IS_PART_FIELD_NUMBER: builtins.int
     UNTOUCHED_FIELD_NUMBER: builtins.int
     REMOVED_FIELD_NUMBER: builtins.int
+    EARLIER_FOLDERS_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The format's version: 1. Any other is refused."""
     single_file: builtins.bool
     """The snapshot stands for its only entry, a file, rather than for a folder that holds it."""
     found: builtins.bool
-    """For a job's output: the entries with a home are model files that no --save had named."""
+    """No longer set."""
     job_folder: builtins.bytes
     """For a job's output: the absolute path of the folder that the job ran in."""
     is_part: builtins.bool
@@ -115,7 +116,7 @@ class Manifest(google.protobuf.message.Message):
 
     @property
     def deleted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """For a job's output: paths of its workdir, under its saved paths, that the job had deleted."""
+        """For a job's output: paths of its workdir that the job had deleted."""
 
     @property
     def untouched(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
@@ -124,6 +125,10 @@ class Manifest(google.protobuf.message.Message):
     @property
     def removed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """For a part: the paths that the job found at its start, and has deleted."""
+
+    @property
+    def earlier_folders(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """For a job's output: the other paths that its folder, or that of a job it resumed from, has had."""
 
     def __init__(
         self,
@@ -138,8 +143,9 @@ class Manifest(google.protobuf.message.Message):
         is_part: builtins.bool = ...,
         untouched: collections.abc.Iterable[builtins.bytes] | None = ...,
         removed: collections.abc.Iterable[builtins.bytes] | None = ...,
+        earlier_folders: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "deleted", b"deleted", "entries", b"entries", "found", b"found", "is_part", b"is_part", "job_folder", b"job_folder", "removed", b"removed", "single_file", b"single_file", "untouched", b"untouched", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "deleted", b"deleted", "earlier_folders", b"earlier_folders", "entries", b"entries", "found", b"found", "is_part", b"is_part", "job_folder", b"job_folder", "removed", b"removed", "single_file", b"single_file", "untouched", b"untouched", "version", b"version"]) -> None: ...
 
 global___Manifest = Manifest
 
@@ -159,6 +165,8 @@ class Entry(google.protobuf.message.Message):
     STAMP_FIELD_NUMBER: builtins.int
     WAS_OPEN_FIELD_NUMBER: builtins.int
     HOME_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    CONTESTED_PATH_FIELD_NUMBER: builtins.int
     path: builtins.bytes
     """Relative, with / between its parts. Not necessarily UTF-8."""
     kind: global___EntryKind.ValueType
@@ -179,6 +187,10 @@ class Entry(google.protobuf.message.Message):
     """In a job's output: its path in the job's folder, if it lay outside output/. `path` is where a
     fetch puts it.
     """
+    rank: builtins.int
+    """Several ranks wrote different things at one path, and this is the version of this rank."""
+    contested_path: builtins.bytes
+    """With `rank`: that path in the job's folder, if the entry had to be put somewhere else."""
     @property
     def pieces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Piece]:
         """A file's bytes, in order."""
@@ -196,8 +208,12 @@ class Entry(google.protobuf.message.Message):
         stamp: builtins.int = ...,
         was_open: builtins.bool = ...,
         home: builtins.bytes = ...,
+        rank: builtins.int | None = ...,
+        contested_path: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["home", b"home", "kind", b"kind", "mode", b"mode", "mtime_ns", b"mtime_ns", "path", b"path", "pieces", b"pieces", "size", b"size", "stamp", b"stamp", "target", b"target", "was_open", b"was_open"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "contested_path", b"contested_path", "home", b"home", "kind", b"kind", "mode", b"mode", "mtime_ns", b"mtime_ns", "path", b"path", "pieces", b"pieces", "rank", b"rank", "size", b"size", "stamp", b"stamp", "target", b"target", "was_open", b"was_open"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___Entry = Entry
 

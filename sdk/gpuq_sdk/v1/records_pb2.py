@@ -26,10 +26,11 @@ from gpuq_sdk.v1 import fleet_pb2 as gpuq_dot_v1_dot_fleet__pb2
 from gpuq_sdk.v1 import job_pb2 as gpuq_dot_v1_dot_job__pb2
 from gpuq_sdk.v1 import manifest_pb2 as gpuq_dot_v1_dot_manifest__pb2
 from gpuq_sdk.v1 import pool_pb2 as gpuq_dot_v1_dot_pool__pb2
+from gpuq_sdk.v1 import snapshot_service_pb2 as gpuq_dot_v1_dot_snapshot__service__pb2
 from gpuq_sdk.v1 import worker_service_pb2 as gpuq_dot_v1_dot_worker__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15gpuq/v1/records.proto\x12\x07gpuq.v1\x1a\x13gpuq/v1/fleet.proto\x1a\x11gpuq/v1/job.proto\x1a\x16gpuq/v1/manifest.proto\x1a\x12gpuq/v1/pool.proto\x1a\x1cgpuq/v1/worker_service.proto\"\x86\x02\n\rClusterRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0blast_job_id\x18\x02 \x01(\x04\x12\x19\n\x11recently_finished\x18\x03 \x03(\x04\x12\x39\n\nuser_areas\x18\x04 \x03(\x0b\x32%.gpuq.v1.ClusterRecord.UserAreasEntry\x12\x10\n\x08\x66\x65\x61tures\x18\x05 \x03(\t\x12!\n\x14restored_last_job_id\x18\x06 \x01(\x04H\x00\x88\x01\x01\x1a\x30\n\x0eUserAreasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x17\n\x15_restored_last_job_id\"\xb3\x03\n\x10SubmissionRecord\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x1e\n\x04spec\x18\x04 \x01(\x0b\x32\x10.gpuq.v1.JobSpec\x12 \n\x07scripts\x18\x05 \x03(\x0b\x32\x0f.gpuq.v1.Script\x12\x14\n\x0cmax_parallel\x18\x06 \x01(\r\x12\x35\n\x06inputs\x18\x07 \x03(\x0b\x32%.gpuq.v1.SubmissionRecord.InputsEntry\x12\x37\n\x07\x61waited\x18\x08 \x03(\x0b\x32&.gpuq.v1.SubmissionRecord.AwaitedEntry\x12\x13\n\x0brequest_key\x18\t \x01(\t\x12\x10\n\x08versions\x18\n \x01(\t\x1a@\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.gpuq.v1.Snapshot:\x02\x38\x01\x1a\x45\n\x0c\x41waitedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.gpuq.v1.UploadRecord:\x02\x38\x01\"]\n\x0cUploadRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x07parents\x18\x02 \x03(\x0b\x32\x11.gpuq.v1.Snapshot\x12\x0e\n\x06\x64onors\x18\x03 \x03(\t\x12\r\n\x05hints\x18\x04 \x03(\x0c\"\xef\x08\n\tJobRecord\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x15\n\rsubmission_id\x18\x02 \x01(\x04\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12.\n\x06params\x18\x05 \x03(\x0b\x32\x1e.gpuq.v1.JobRecord.ParamsEntry\x12\x0e\n\x06script\x18\x06 \x01(\r\x12\x10\n\x08previous\x18\x07 \x01(\x04\x12\x0c\n\x04\x61rea\x18\x08 \x01(\t\x12 \n\x05state\x18\t \x01(\x0e\x32\x11.gpuq.v1.JobState\x12\x1f\n\x06reason\x18\n \x01(\x0e\x32\x0f.gpuq.v1.Reason\x12\x0f\n\x07message\x18\x0b \x01(\t\x12\x10\n\x08priority\x18\x0c \x01(\x11\x12\x1a\n\x12time_limit_seconds\x18\r \x01(\x01\x12\x0f\n\x07\x63lasses\x18\x0e \x03(\t\x12\x0e\n\x06target\x18\x0f \x01(\t\x12\x14\n\x0csubmitted_at\x18\x10 \x01(\x01\x12\x13\n\x0b\x66inished_at\x18\x11 \x01(\x01\x12\"\n\x08\x61ttempts\x18\x12 \x03(\x0b\x32\x10.gpuq.v1.Attempt\x12\x1b\n\x04stop\x18\x14 \x01(\x0e\x32\r.gpuq.v1.Stop\x12&\n\x0b\x63heckpoints\x18\x15 \x03(\x0b\x32\x11.gpuq.v1.Snapshot\x12!\n\x06result\x18\x16 \x01(\x0b\x32\x11.gpuq.v1.Snapshot\x12%\n\x06upload\x18\x17 \x01(\x0b\x32\x15.gpuq.v1.UploadRecord\x12\x10\n\x08saved_at\x18\x18 \x01(\x01\x12\x10\n\x08\x66\x61ilures\x18\x19 \x01(\r\x12\x0e\n\x06losses\x18\x1a \x01(\r\x12\x12\n\nnot_before\x18\x1b \x01(\x01\x12\x13\n\x0brejected_by\x18\x1c \x03(\t\x12\x19\n\x11\x64\x65pendants_failed\x18\x1d \x03(\x04\x12\r\n\x05notes\x18\x1e \x03(\t\x12\x12\n\nreopenable\x18\x1f \x01(\x08\x12\x13\n\x0b\x66\x61ulty_node\x18\x13 \x01(\t\x12\x17\n\x0flast_checkpoint\x18  \x01(\r\x12\x19\n\x11result_is_earlier\x18! \x01(\x08\x12\x18\n\x10retry_request_id\x18\" \x01(\t\x12\x16\n\x0e\x66\x61iled_resumes\x18# \x01(\r\x12\x1e\n\x16passed_over_checkpoint\x18$ \x01(\r\x12\x12\n\nkept_until\x18% \x01(\x01\x12\x12\n\nkeeps_node\x18& \x01(\x08\x12&\n\x07members\x18\' \x03(\x0b\x32\x15.gpuq.v1.MemberRecord\x12\x14\n\x0csaving_ranks\x18( \x03(\r\x12\x30\n\x07metrics\x18) \x03(\x0b\x32\x1f.gpuq.v1.JobRecord.MetricsEntry\x12\x15\n\rvoid_attempts\x18* \x01(\r\x1a-\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xcb\x01\n\x0cMemberRecord\x12\x13\n\x0bis_approved\x18\x01 \x01(\x08\x12%\n\x06upload\x18\x02 \x01(\x0b\x32\x15.gpuq.v1.UploadRecord\x12\'\n\ncheckpoint\x18\x03 \x01(\x0b\x32\x13.gpuq.v1.PartRecord\x12#\n\x06result\x18\x04 \x01(\x0b\x32\x13.gpuq.v1.PartRecord\x12\x1f\n\x06\x65nding\x18\x05 \x01(\x0b\x32\x0f.gpuq.v1.Ending\x12\x10\n\x08\x65nded_at\x18\x06 \x01(\x01\"\xb8\x01\n\nPartRecord\x12#\n\x08snapshot\x18\x01 \x01(\x0b\x32\x11.gpuq.v1.Snapshot\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x14\n\x0cis_resumable\x18\x03 \x01(\x08\x12\x11\n\tlogs_only\x18\x04 \x01(\x08\x12\x13\n\x0bno_progress\x18\x05 \x01(\x08\x12%\n\x05start\x18\x06 \x01(\x0b\x32\x16.gpuq.v1.StartingPoint\x12\x11\n\tis_merged\x18\x07 \x01(\x08\";\n\rRequestRecord\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\x15\n\rsubmission_id\x18\x02 \x01(\x04\"g\n\x0bInputRecord\x12#\n\x08snapshot\x18\x01 \x01(\x0b\x32\x11.gpuq.v1.Snapshot\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\r\n\x05hints\x18\x03 \x03(\x0c\x12\x16\n\x0esubmission_ids\x18\x04 \x03(\x04\"B\n\x0bTrashRecord\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\x15\n\rsubmission_id\x18\x02 \x01(\x04\x12\x0c\n\x04\x61rea\x18\x03 \x01(\t\"\x84\x01\n\x0cWorkerRecord\x12!\n\x04info\x18\x01 \x01(\x0b\x32\x13.gpuq.v1.WorkerInfo\x12\r\n\x05token\x18\x02 \x01(\t\x12\x12\n\nprocess_id\x18\x03 \x01(\t\x12\x0f\n\x07node_id\x18\x04 \x01(\t\x12\x0f\n\x07lost_at\x18\x05 \x01(\x01\x12\x0c\n\x04left\x18\x06 \x01(\x08\"\x92\x01\n\x0cTargetRecord\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x64rained\x18\x02 \x01(\x08\x12\x33\n\x07\x63lasses\x18\x03 \x03(\x0b\x32\".gpuq.v1.TargetRecord.ClassesEntry\x1a.\n\x0c\x43lassesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x08:\x02\x38\x01\"v\n\x0bTokenRecord\x12\x1d\n\x05token\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Token\x12\x0c\n\x04hash\x18\x02 \x01(\x0c\x12\x12\n\nconfigured\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x12\n\nsigned_out\x18\x05 \x03(\x01\"v\n\nPoolRecord\x12\x1f\n\x04spec\x18\x01 \x01(\x0b\x32\x11.gpuq.v1.PoolSpec\x12\x14\n\x0clabel_prefix\x18\x02 \x01(\t\x12\r\n\x05spent\x18\x03 \x01(\x01\x12\x10\n\x08removing\x18\x04 \x01(\x08\x12\x10\n\x08\x66\x61ilures\x18\x05 \x01(\r\"\x8d\x02\n\x0cRentalRecord\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\r\n\x05label\x18\x03 \x01(\t\x12\x1d\n\x05offer\x18\x04 \x01(\x0b\x32\x0e.gpuq.v1.Offer\x12#\n\x05state\x18\x05 \x01(\x0e\x32\x14.gpuq.v1.RentalState\x12\x0f\n\x07message\x18\x06 \x01(\t\x12\x12\n\nmachine_id\x18\x07 \x01(\t\x12\x0e\n\x06listed\x18\x08 \x01(\x08\x12\x12\n\ncreated_at\x18\t \x01(\x01\x12\x11\n\tjoined_at\x18\n \x01(\x01\x12\x0c\n\x04used\x18\x0b \x01(\x08\x12$\n\x07workers\x18\x0c \x03(\x0b\x32\x13.gpuq.v1.WorkerInfo\"\xbd\x01\n\x0c\x45ndingRecord\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x1f\n\x06\x65nding\x18\x02 \x01(\x0b\x32\x0f.gpuq.v1.Ending\x12\x11\n\tresumable\x18\x03 \x01(\x08\x12\x0e\n\x06stored\x18\x04 \x01(\x08\x12\x0f\n\x07\x62oot_id\x18\x05 \x01(\t\x12 \n\x05saved\x18\x06 \x01(\x0b\x32\x11.gpuq.v1.Manifest\x12%\n\x05start\x18\x07 \x01(\x0b\x32\x16.gpuq.v1.StartingPoint\";\n\nPieceIndex\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x1d\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x0e.gpuq.v1.Entryb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15gpuq/v1/records.proto\x12\x07gpuq.v1\x1a\x13gpuq/v1/fleet.proto\x1a\x11gpuq/v1/job.proto\x1a\x16gpuq/v1/manifest.proto\x1a\x12gpuq/v1/pool.proto\x1a\x1egpuq/v1/snapshot_service.proto\x1a\x1cgpuq/v1/worker_service.proto\"\x86\x02\n\rClusterRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0blast_job_id\x18\x02 \x01(\x04\x12\x19\n\x11recently_finished\x18\x03 \x03(\x04\x12\x39\n\nuser_areas\x18\x04 \x03(\x0b\x32%.gpuq.v1.ClusterRecord.UserAreasEntry\x12\x10\n\x08\x66\x65\x61tures\x18\x05 \x03(\t\x12!\n\x14restored_last_job_id\x18\x06 \x01(\x04H\x00\x88\x01\x01\x1a\x30\n\x0eUserAreasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x17\n\x15_restored_last_job_id\"\xb3\x03\n\x10SubmissionRecord\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x1e\n\x04spec\x18\x04 \x01(\x0b\x32\x10.gpuq.v1.JobSpec\x12 \n\x07scripts\x18\x05 \x03(\x0b\x32\x0f.gpuq.v1.Script\x12\x14\n\x0cmax_parallel\x18\x06 \x01(\r\x12\x35\n\x06inputs\x18\x07 \x03(\x0b\x32%.gpuq.v1.SubmissionRecord.InputsEntry\x12\x37\n\x07\x61waited\x18\x08 \x03(\x0b\x32&.gpuq.v1.SubmissionRecord.AwaitedEntry\x12\x13\n\x0brequest_key\x18\t \x01(\t\x12\x10\n\x08versions\x18\n \x01(\t\x1a@\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.gpuq.v1.Snapshot:\x02\x38\x01\x1a\x45\n\x0c\x41waitedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.gpuq.v1.UploadRecord:\x02\x38\x01\"]\n\x0cUploadRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x07parents\x18\x02 \x03(\x0b\x32\x11.gpuq.v1.Snapshot\x12\x0e\n\x06\x64onors\x18\x03 \x03(\t\x12\r\n\x05hints\x18\x04 \x03(\x0c\"\xdf\n\n\tJobRecord\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x15\n\rsubmission_id\x18\x02 \x01(\x04\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12.\n\x06params\x18\x05 \x03(\x0b\x32\x1e.gpuq.v1.JobRecord.ParamsEntry\x12\x0e\n\x06script\x18\x06 \x01(\r\x12\x10\n\x08previous\x18\x07 \x01(\x04\x12\x0c\n\x04\x61rea\x18\x08 \x01(\t\x12 \n\x05state\x18\t \x01(\x0e\x32\x11.gpuq.v1.JobState\x12\x1f\n\x06reason\x18\n \x01(\x0e\x32\x0f.gpuq.v1.Reason\x12\x0f\n\x07message\x18\x0b \x01(\t\x12\x10\n\x08priority\x18\x0c \x01(\x11\x12\x1a\n\x12time_limit_seconds\x18\r \x01(\x01\x12\x0f\n\x07\x63lasses\x18\x0e \x03(\t\x12\x0e\n\x06target\x18\x0f \x01(\t\x12\x14\n\x0csubmitted_at\x18\x10 \x01(\x01\x12\x13\n\x0b\x66inished_at\x18\x11 \x01(\x01\x12\"\n\x08\x61ttempts\x18\x12 \x03(\x0b\x32\x10.gpuq.v1.Attempt\x12\x1b\n\x04stop\x18\x14 \x01(\x0e\x32\r.gpuq.v1.Stop\x12&\n\x0b\x63heckpoints\x18\x15 \x03(\x0b\x32\x11.gpuq.v1.Snapshot\x12!\n\x06result\x18\x16 \x01(\x0b\x32\x11.gpuq.v1.Snapshot\x12%\n\x06upload\x18\x17 \x01(\x0b\x32\x15.gpuq.v1.UploadRecord\x12\x10\n\x08saved_at\x18\x18 \x01(\x01\x12\x10\n\x08\x66\x61ilures\x18\x19 \x01(\r\x12\x0e\n\x06losses\x18\x1a \x01(\r\x12\x12\n\nnot_before\x18\x1b \x01(\x01\x12\x13\n\x0brejected_by\x18\x1c \x03(\t\x12\x19\n\x11\x64\x65pendants_failed\x18\x1d \x03(\x04\x12\r\n\x05notes\x18\x1e \x03(\t\x12\x12\n\nreopenable\x18\x1f \x01(\x08\x12\x13\n\x0b\x66\x61ulty_node\x18\x13 \x01(\t\x12\x17\n\x0flast_checkpoint\x18  \x01(\r\x12\x19\n\x11result_is_earlier\x18! \x01(\x08\x12\x18\n\x10retry_request_id\x18\" \x01(\t\x12\x16\n\x0e\x66\x61iled_resumes\x18# \x01(\r\x12\x1e\n\x16passed_over_checkpoint\x18$ \x01(\r\x12\x12\n\nkept_until\x18% \x01(\x01\x12\x12\n\nkeeps_node\x18& \x01(\x08\x12&\n\x07members\x18\' \x03(\x0b\x32\x15.gpuq.v1.MemberRecord\x12\x14\n\x0csaving_ranks\x18( \x03(\r\x12\x30\n\x07metrics\x18) \x03(\x0b\x32\x1f.gpuq.v1.JobRecord.MetricsEntry\x12\x15\n\rvoid_attempts\x18* \x01(\r\x12\x0f\n\x07\x65xclude\x18+ \x03(\t\x12\x11\n\tis_shared\x18, \x01(\x08\x12\x14\n\x0cstarts_clean\x18- \x01(\x08\x12*\n\x04\x62ulk\x18. \x03(\x0b\x32\x1c.gpuq.v1.JobRecord.BulkEntry\x12\x19\n\x0cstored_bytes\x18/ \x01(\x04H\x00\x88\x01\x01\x12\x1a\n\x12result_is_unstored\x18\x30 \x01(\x08\x1a-\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a@\n\tBulkEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.gpuq.v1.BulkRecord:\x02\x38\x01\x42\x0f\n\r_stored_bytes\"X\n\nBulkRecord\x12%\n\x06upload\x18\x01 \x01(\x0b\x32\x15.gpuq.v1.UploadRecord\x12#\n\x08snapshot\x18\x02 \x01(\x0b\x32\x11.gpuq.v1.Snapshot\"\xcb\x01\n\x0cMemberRecord\x12\x13\n\x0bis_approved\x18\x01 \x01(\x08\x12%\n\x06upload\x18\x02 \x01(\x0b\x32\x15.gpuq.v1.UploadRecord\x12\'\n\ncheckpoint\x18\x03 \x01(\x0b\x32\x13.gpuq.v1.PartRecord\x12#\n\x06result\x18\x04 \x01(\x0b\x32\x13.gpuq.v1.PartRecord\x12\x1f\n\x06\x65nding\x18\x05 \x01(\x0b\x32\x0f.gpuq.v1.Ending\x12\x10\n\x08\x65nded_at\x18\x06 \x01(\x01\"\xdb\x01\n\nPartRecord\x12#\n\x08snapshot\x18\x01 \x01(\x0b\x32\x11.gpuq.v1.Snapshot\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x14\n\x0cis_resumable\x18\x03 \x01(\x08\x12\x11\n\tlogs_only\x18\x04 \x01(\x08\x12\x13\n\x0bno_progress\x18\x05 \x01(\x08\x12%\n\x05start\x18\x06 \x01(\x0b\x32\x16.gpuq.v1.StartingPoint\x12\x11\n\tis_merged\x18\x07 \x01(\x08\x12!\n\x07verdict\x18\x08 \x01(\x0e\x32\x10.gpuq.v1.Verdict\";\n\rRequestRecord\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\x15\n\rsubmission_id\x18\x02 \x01(\x04\"g\n\x0bInputRecord\x12#\n\x08snapshot\x18\x01 \x01(\x0b\x32\x11.gpuq.v1.Snapshot\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\r\n\x05hints\x18\x03 \x03(\x0c\x12\x16\n\x0esubmission_ids\x18\x04 \x03(\x04\"B\n\x0bTrashRecord\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\x15\n\rsubmission_id\x18\x02 \x01(\x04\x12\x0c\n\x04\x61rea\x18\x03 \x01(\t\"\xab\x01\n\x0cWorkerRecord\x12!\n\x04info\x18\x01 \x01(\x0b\x32\x13.gpuq.v1.WorkerInfo\x12\r\n\x05token\x18\x02 \x01(\t\x12\x12\n\nprocess_id\x18\x03 \x01(\t\x12\x0f\n\x07node_id\x18\x04 \x01(\t\x12\x0f\n\x07lost_at\x18\x05 \x01(\x01\x12\x0c\n\x04left\x18\x06 \x01(\x08\x12%\n\x08unstored\x18\x07 \x03(\x0b\x32\x13.gpuq.v1.KeptFolder\"\x92\x01\n\x0cTargetRecord\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x64rained\x18\x02 \x01(\x08\x12\x33\n\x07\x63lasses\x18\x03 \x03(\x0b\x32\".gpuq.v1.TargetRecord.ClassesEntry\x1a.\n\x0c\x43lassesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x08:\x02\x38\x01\"v\n\x0bTokenRecord\x12\x1d\n\x05token\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Token\x12\x0c\n\x04hash\x18\x02 \x01(\x0c\x12\x12\n\nconfigured\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x12\n\nsigned_out\x18\x05 \x03(\x01\"v\n\nPoolRecord\x12\x1f\n\x04spec\x18\x01 \x01(\x0b\x32\x11.gpuq.v1.PoolSpec\x12\x14\n\x0clabel_prefix\x18\x02 \x01(\t\x12\r\n\x05spent\x18\x03 \x01(\x01\x12\x10\n\x08removing\x18\x04 \x01(\x08\x12\x10\n\x08\x66\x61ilures\x18\x05 \x01(\r\"\x8d\x02\n\x0cRentalRecord\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\r\n\x05label\x18\x03 \x01(\t\x12\x1d\n\x05offer\x18\x04 \x01(\x0b\x32\x0e.gpuq.v1.Offer\x12#\n\x05state\x18\x05 \x01(\x0e\x32\x14.gpuq.v1.RentalState\x12\x0f\n\x07message\x18\x06 \x01(\t\x12\x12\n\nmachine_id\x18\x07 \x01(\t\x12\x0e\n\x06listed\x18\x08 \x01(\x08\x12\x12\n\ncreated_at\x18\t \x01(\x01\x12\x11\n\tjoined_at\x18\n \x01(\x01\x12\x0c\n\x04used\x18\x0b \x01(\x08\x12$\n\x07workers\x18\x0c \x03(\x0b\x32\x13.gpuq.v1.WorkerInfo\"\xd0\x01\n\x0c\x45ndingRecord\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x1f\n\x06\x65nding\x18\x02 \x01(\x0b\x32\x0f.gpuq.v1.Ending\x12\x11\n\tresumable\x18\x03 \x01(\x08\x12\x0e\n\x06stored\x18\x04 \x01(\x08\x12\x0f\n\x07\x62oot_id\x18\x05 \x01(\t\x12 \n\x05saved\x18\x06 \x01(\x0b\x32\x11.gpuq.v1.Manifest\x12%\n\x05start\x18\x07 \x01(\x0b\x32\x16.gpuq.v1.StartingPoint\x12\x11\n\tis_synced\x18\x08 \x01(\x08\";\n\nPieceIndex\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x1d\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x0e.gpuq.v1.Entry\"D\n\rFetchedRecord\x12\x1f\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x0e.gpuq.v1.Entry\x12\x12\n\ncheckpoint\x18\x14 \x01(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,50 +47,58 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOBRECORD_PARAMSENTRY']._serialized_options = b'8\001'
   _globals['_JOBRECORD_METRICSENTRY']._loaded_options = None
   _globals['_JOBRECORD_METRICSENTRY']._serialized_options = b'8\001'
+  _globals['_JOBRECORD_BULKENTRY']._loaded_options = None
+  _globals['_JOBRECORD_BULKENTRY']._serialized_options = b'8\001'
   _globals['_TARGETRECORD_CLASSESENTRY']._loaded_options = None
   _globals['_TARGETRECORD_CLASSESENTRY']._serialized_options = b'8\001'
-  _globals['_CLUSTERRECORD']._serialized_start=149
-  _globals['_CLUSTERRECORD']._serialized_end=411
-  _globals['_CLUSTERRECORD_USERAREASENTRY']._serialized_start=338
-  _globals['_CLUSTERRECORD_USERAREASENTRY']._serialized_end=386
-  _globals['_SUBMISSIONRECORD']._serialized_start=414
-  _globals['_SUBMISSIONRECORD']._serialized_end=849
-  _globals['_SUBMISSIONRECORD_INPUTSENTRY']._serialized_start=714
-  _globals['_SUBMISSIONRECORD_INPUTSENTRY']._serialized_end=778
-  _globals['_SUBMISSIONRECORD_AWAITEDENTRY']._serialized_start=780
-  _globals['_SUBMISSIONRECORD_AWAITEDENTRY']._serialized_end=849
-  _globals['_UPLOADRECORD']._serialized_start=851
-  _globals['_UPLOADRECORD']._serialized_end=944
-  _globals['_JOBRECORD']._serialized_start=947
-  _globals['_JOBRECORD']._serialized_end=2082
-  _globals['_JOBRECORD_PARAMSENTRY']._serialized_start=1989
-  _globals['_JOBRECORD_PARAMSENTRY']._serialized_end=2034
-  _globals['_JOBRECORD_METRICSENTRY']._serialized_start=2036
-  _globals['_JOBRECORD_METRICSENTRY']._serialized_end=2082
-  _globals['_MEMBERRECORD']._serialized_start=2085
-  _globals['_MEMBERRECORD']._serialized_end=2288
-  _globals['_PARTRECORD']._serialized_start=2291
-  _globals['_PARTRECORD']._serialized_end=2475
-  _globals['_REQUESTRECORD']._serialized_start=2477
-  _globals['_REQUESTRECORD']._serialized_end=2536
-  _globals['_INPUTRECORD']._serialized_start=2538
-  _globals['_INPUTRECORD']._serialized_end=2641
-  _globals['_TRASHRECORD']._serialized_start=2643
-  _globals['_TRASHRECORD']._serialized_end=2709
-  _globals['_WORKERRECORD']._serialized_start=2712
-  _globals['_WORKERRECORD']._serialized_end=2844
-  _globals['_TARGETRECORD']._serialized_start=2847
-  _globals['_TARGETRECORD']._serialized_end=2993
-  _globals['_TARGETRECORD_CLASSESENTRY']._serialized_start=2947
-  _globals['_TARGETRECORD_CLASSESENTRY']._serialized_end=2993
-  _globals['_TOKENRECORD']._serialized_start=2995
-  _globals['_TOKENRECORD']._serialized_end=3113
-  _globals['_POOLRECORD']._serialized_start=3115
-  _globals['_POOLRECORD']._serialized_end=3233
-  _globals['_RENTALRECORD']._serialized_start=3236
-  _globals['_RENTALRECORD']._serialized_end=3505
-  _globals['_ENDINGRECORD']._serialized_start=3508
-  _globals['_ENDINGRECORD']._serialized_end=3697
-  _globals['_PIECEINDEX']._serialized_start=3699
-  _globals['_PIECEINDEX']._serialized_end=3758
+  _globals['_CLUSTERRECORD']._serialized_start=181
+  _globals['_CLUSTERRECORD']._serialized_end=443
+  _globals['_CLUSTERRECORD_USERAREASENTRY']._serialized_start=370
+  _globals['_CLUSTERRECORD_USERAREASENTRY']._serialized_end=418
+  _globals['_SUBMISSIONRECORD']._serialized_start=446
+  _globals['_SUBMISSIONRECORD']._serialized_end=881
+  _globals['_SUBMISSIONRECORD_INPUTSENTRY']._serialized_start=746
+  _globals['_SUBMISSIONRECORD_INPUTSENTRY']._serialized_end=810
+  _globals['_SUBMISSIONRECORD_AWAITEDENTRY']._serialized_start=812
+  _globals['_SUBMISSIONRECORD_AWAITEDENTRY']._serialized_end=881
+  _globals['_UPLOADRECORD']._serialized_start=883
+  _globals['_UPLOADRECORD']._serialized_end=976
+  _globals['_JOBRECORD']._serialized_start=979
+  _globals['_JOBRECORD']._serialized_end=2354
+  _globals['_JOBRECORD_PARAMSENTRY']._serialized_start=2178
+  _globals['_JOBRECORD_PARAMSENTRY']._serialized_end=2223
+  _globals['_JOBRECORD_METRICSENTRY']._serialized_start=2225
+  _globals['_JOBRECORD_METRICSENTRY']._serialized_end=2271
+  _globals['_JOBRECORD_BULKENTRY']._serialized_start=2273
+  _globals['_JOBRECORD_BULKENTRY']._serialized_end=2337
+  _globals['_BULKRECORD']._serialized_start=2356
+  _globals['_BULKRECORD']._serialized_end=2444
+  _globals['_MEMBERRECORD']._serialized_start=2447
+  _globals['_MEMBERRECORD']._serialized_end=2650
+  _globals['_PARTRECORD']._serialized_start=2653
+  _globals['_PARTRECORD']._serialized_end=2872
+  _globals['_REQUESTRECORD']._serialized_start=2874
+  _globals['_REQUESTRECORD']._serialized_end=2933
+  _globals['_INPUTRECORD']._serialized_start=2935
+  _globals['_INPUTRECORD']._serialized_end=3038
+  _globals['_TRASHRECORD']._serialized_start=3040
+  _globals['_TRASHRECORD']._serialized_end=3106
+  _globals['_WORKERRECORD']._serialized_start=3109
+  _globals['_WORKERRECORD']._serialized_end=3280
+  _globals['_TARGETRECORD']._serialized_start=3283
+  _globals['_TARGETRECORD']._serialized_end=3429
+  _globals['_TARGETRECORD_CLASSESENTRY']._serialized_start=3383
+  _globals['_TARGETRECORD_CLASSESENTRY']._serialized_end=3429
+  _globals['_TOKENRECORD']._serialized_start=3431
+  _globals['_TOKENRECORD']._serialized_end=3549
+  _globals['_POOLRECORD']._serialized_start=3551
+  _globals['_POOLRECORD']._serialized_end=3669
+  _globals['_RENTALRECORD']._serialized_start=3672
+  _globals['_RENTALRECORD']._serialized_end=3941
+  _globals['_ENDINGRECORD']._serialized_start=3944
+  _globals['_ENDINGRECORD']._serialized_end=4152
+  _globals['_PIECEINDEX']._serialized_start=4154
+  _globals['_PIECEINDEX']._serialized_end=4213
+  _globals['_FETCHEDRECORD']._serialized_start=4215
+  _globals['_FETCHEDRECORD']._serialized_end=4283
 # @@protoc_insertion_point(module_scope)

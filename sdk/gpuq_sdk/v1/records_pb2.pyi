@@ -12,6 +12,7 @@ import gpuq_sdk.v1.fleet_pb2
 import gpuq_sdk.v1.job_pb2
 import gpuq_sdk.v1.manifest_pb2
 import gpuq_sdk.v1.pool_pb2
+import gpuq_sdk.v1.snapshot_service_pb2
 import gpuq_sdk.v1.worker_service_pb2
 import typing
 
@@ -256,6 +257,24 @@ class JobRecord(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class BulkEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___BulkRecord: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___BulkRecord | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     SUBMISSION_ID_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
@@ -298,6 +317,12 @@ class JobRecord(google.protobuf.message.Message):
     SAVING_RANKS_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
     VOID_ATTEMPTS_FIELD_NUMBER: builtins.int
+    EXCLUDE_FIELD_NUMBER: builtins.int
+    IS_SHARED_FIELD_NUMBER: builtins.int
+    STARTS_CLEAN_FIELD_NUMBER: builtins.int
+    BULK_FIELD_NUMBER: builtins.int
+    STORED_BYTES_FIELD_NUMBER: builtins.int
+    RESULT_IS_UNSTORED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id."""
     submission_id: builtins.int
@@ -358,6 +383,14 @@ class JobRecord(google.protobuf.message.Message):
     """As KeptFolder.keeps_node."""
     void_attempts: builtins.int
     """The series of this many attempts are void, because the job was retried with --fresh."""
+    is_shared: builtins.bool
+    """From the spec, or an update."""
+    starts_clean: builtins.bool
+    """As Launch.is_clean, for its open or its next attempt."""
+    stored_bytes: builtins.int
+    """As in Job. Absent in a record of an earlier release."""
+    result_is_unstored: builtins.bool
+    """The result of its last attempt could not be stored, so a retry only stores that."""
     @property
     def params(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """As in Job."""
@@ -406,6 +439,14 @@ class JobRecord(google.protobuf.message.Message):
     def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """As in Job. While an attempt runs, the leader has newer values in memory."""
 
+    @property
+    def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The patterns that updates have added to its spec's."""
+
+    @property
+    def bulk(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___BulkRecord]:
+        """By rank."""
+
     def __init__(
         self,
         *,
@@ -451,11 +492,45 @@ class JobRecord(google.protobuf.message.Message):
         saving_ranks: collections.abc.Iterable[builtins.int] | None = ...,
         metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         void_attempts: builtins.int = ...,
+        exclude: collections.abc.Iterable[builtins.str] | None = ...,
+        is_shared: builtins.bool = ...,
+        starts_clean: builtins.bool = ...,
+        bulk: collections.abc.Mapping[builtins.int, global___BulkRecord] | None = ...,
+        stored_bytes: builtins.int | None = ...,
+        result_is_unstored: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["result", b"result", "upload", b"upload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["area", b"area", "attempts", b"attempts", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "state", b"state", "stop", b"stop", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "result", b"result", "stored_bytes", b"stored_bytes", "upload", b"upload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "area", b"area", "attempts", b"attempts", "bulk", b"bulk", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "exclude", b"exclude", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "is_shared", b"is_shared", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "result_is_unstored", b"result_is_unstored", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "starts_clean", b"starts_clean", "state", b"state", "stop", b"stop", "stored_bytes", b"stored_bytes", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_stored_bytes", b"_stored_bytes"]) -> typing.Literal["stored_bytes"] | None: ...
 
 global___JobRecord = JobRecord
+
+@typing.final
+class BulkRecord(google.protobuf.message.Message):
+    """Large files that one node of an attempt stores beside its checkpoints."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    UPLOAD_FIELD_NUMBER: builtins.int
+    SNAPSHOT_FIELD_NUMBER: builtins.int
+    @property
+    def upload(self) -> global___UploadRecord:
+        """The open upload."""
+
+    @property
+    def snapshot(self) -> gpuq_sdk.v1.job_pb2.Snapshot:
+        """What has been stored, which the node's other uploads may reuse."""
+
+    def __init__(
+        self,
+        *,
+        upload: global___UploadRecord | None = ...,
+        snapshot: gpuq_sdk.v1.job_pb2.Snapshot | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["snapshot", b"snapshot", "upload", b"upload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["snapshot", b"snapshot", "upload", b"upload"]) -> None: ...
+
+global___BulkRecord = BulkRecord
 
 @typing.final
 class MemberRecord(google.protobuf.message.Message):
@@ -517,16 +592,19 @@ class PartRecord(google.protobuf.message.Message):
     NO_PROGRESS_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     IS_MERGED_FIELD_NUMBER: builtins.int
+    VERDICT_FIELD_NUMBER: builtins.int
     round: builtins.int
     """As in CommitUploadRequest."""
     is_resumable: builtins.bool
     """As CommitUploadRequest.checkpoint."""
     logs_only: builtins.bool
-    """Only logs have changed since its last part that was merged."""
+    """Stored in place of `verdict` by earlier releases."""
     no_progress: builtins.bool
-    """As in CommitUploadRequest."""
+    """Likewise."""
     is_merged: builtins.bool
     """It has been merged with the other nodes' parts."""
+    verdict: gpuq_sdk.v1.snapshot_service_pb2.Verdict.ValueType
+    """How it differs from its node's last part that was merged."""
     @property
     def snapshot(self) -> gpuq_sdk.v1.job_pb2.Snapshot:
         """Its pointer."""
@@ -545,9 +623,10 @@ class PartRecord(google.protobuf.message.Message):
         no_progress: builtins.bool = ...,
         start: gpuq_sdk.v1.worker_service_pb2.StartingPoint | None = ...,
         is_merged: builtins.bool = ...,
+        verdict: gpuq_sdk.v1.snapshot_service_pb2.Verdict.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["snapshot", b"snapshot", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["is_merged", b"is_merged", "is_resumable", b"is_resumable", "logs_only", b"logs_only", "no_progress", b"no_progress", "round", b"round", "snapshot", b"snapshot", "start", b"start"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_merged", b"is_merged", "is_resumable", b"is_resumable", "logs_only", b"logs_only", "no_progress", b"no_progress", "round", b"round", "snapshot", b"snapshot", "start", b"start", "verdict", b"verdict"]) -> None: ...
 
 global___PartRecord = PartRecord
 
@@ -648,6 +727,7 @@ class WorkerRecord(google.protobuf.message.Message):
     NODE_ID_FIELD_NUMBER: builtins.int
     LOST_AT_FIELD_NUMBER: builtins.int
     LEFT_FIELD_NUMBER: builtins.int
+    UNSTORED_FIELD_NUMBER: builtins.int
     token: builtins.str
     """The token that holds its name."""
     process_id: builtins.str
@@ -662,6 +742,10 @@ class WorkerRecord(google.protobuf.message.Message):
     def info(self) -> gpuq_sdk.v1.fleet_pb2.WorkerInfo:
         """As in Hello."""
 
+    @property
+    def unstored(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.worker_service_pb2.KeptFolder]:
+        """The folders in which it has files that could not be stored."""
+
     def __init__(
         self,
         *,
@@ -671,9 +755,10 @@ class WorkerRecord(google.protobuf.message.Message):
         node_id: builtins.str = ...,
         lost_at: builtins.float = ...,
         left: builtins.bool = ...,
+        unstored: collections.abc.Iterable[gpuq_sdk.v1.worker_service_pb2.KeptFolder] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["info", b"info", "left", b"left", "lost_at", b"lost_at", "node_id", b"node_id", "process_id", b"process_id", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["info", b"info", "left", b"left", "lost_at", b"lost_at", "node_id", b"node_id", "process_id", b"process_id", "token", b"token", "unstored", b"unstored"]) -> None: ...
 
 global___WorkerRecord = WorkerRecord
 
@@ -877,6 +962,7 @@ class EndingRecord(google.protobuf.message.Message):
     BOOT_ID_FIELD_NUMBER: builtins.int
     SAVED_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
+    IS_SYNCED_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The format's version: 1, or 2 if it has `saved`, which the first release would pass over."""
     resumable: builtins.bool
@@ -885,13 +971,15 @@ class EndingRecord(google.protobuf.message.Message):
     """The output has been stored, or there is none to store."""
     boot_id: builtins.str
     """The kernel's boot id. After a reboot, output that was never synced cannot be trusted."""
+    is_synced: builtins.bool
+    """The output could not be stored, and has been synced to disk."""
     @property
     def ending(self) -> gpuq_sdk.v1.worker_service_pb2.Ending:
         """The ending to report."""
 
     @property
     def saved(self) -> gpuq_sdk.v1.manifest_pb2.Manifest:
-        """What the job's saved paths held at its end, as a Manifest whose entries have only their paths.
+        """What the job had written at its end, as a Manifest whose entries have only their paths.
         Absent if only output/ is to be stored.
         """
 
@@ -909,9 +997,10 @@ class EndingRecord(google.protobuf.message.Message):
         boot_id: builtins.str = ...,
         saved: gpuq_sdk.v1.manifest_pb2.Manifest | None = ...,
         start: gpuq_sdk.v1.worker_service_pb2.StartingPoint | None = ...,
+        is_synced: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ending", b"ending", "saved", b"saved", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["boot_id", b"boot_id", "ending", b"ending", "resumable", b"resumable", "saved", b"saved", "start", b"start", "stored", b"stored", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["boot_id", b"boot_id", "ending", b"ending", "is_synced", b"is_synced", "resumable", b"resumable", "saved", b"saved", "start", b"start", "stored", b"stored", "version", b"version"]) -> None: ...
 
 global___EndingRecord = EndingRecord
 
@@ -940,3 +1029,27 @@ class PieceIndex(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["digest", b"digest", "files", b"files"]) -> None: ...
 
 global___PieceIndex = PieceIndex
+
+@typing.final
+class FetchedRecord(google.protobuf.message.Message):
+    """On a client's disk: what fetches of one job have written into one folder."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    checkpoint: builtins.int
+    """The number that the last fetch asked for with --checkpoint, or 0."""
+    @property
+    def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.manifest_pb2.Entry]:
+        """The files and symlinks."""
+
+    def __init__(
+        self,
+        *,
+        entries: collections.abc.Iterable[gpuq_sdk.v1.manifest_pb2.Entry] | None = ...,
+        checkpoint: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "entries", b"entries"]) -> None: ...
+
+global___FetchedRecord = FetchedRecord

@@ -26,43 +26,45 @@ from gpuq_sdk.v1 import job_pb2 as gpuq_dot_v1_dot_job__pb2
 from gpuq_sdk.v1 import worker_service_pb2 as gpuq_dot_v1_dot_worker__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1egpuq/v1/snapshot_service.proto\x12\x07gpuq.v1\x1a\x11gpuq/v1/job.proto\x1a\x1cgpuq/v1/worker_service.proto\"E\n\x05Scope\x12\x1d\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Fence\x12\x0e\n\x06job_id\x18\x02 \x01(\x04\x12\r\n\x05input\x18\x03 \x01(\t\"\x19\n\x0bStoreAccess\x12\n\n\x02\x63\x61\x18\x01 \x01(\t\"U\n\x12\x42\x65ginUploadRequest\x12\x1d\n\x05scope\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Scope\x12\x11\n\tparent_id\x18\x02 \x01(\t\x12\r\n\x05hints\x18\x03 \x03(\x0c\"@\n\x08Leftover\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12\x0c\n\x04hash\x18\x02 \x01(\x0c\x12\x13\n\x0bstored_size\x18\x03 \x01(\r\"r\n\x13\x42\x65ginUploadResponse\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12\"\n\x07parents\x18\x02 \x03(\x0b\x32\x11.gpuq.v1.Snapshot\x12$\n\tleftovers\x18\x03 \x03(\x0b\x32\x11.gpuq.v1.Leftover\"T\n\x11SignUploadRequest\x12\x1d\n\x05scope\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Scope\x12\x11\n\tupload_id\x18\x02 \x01(\t\x12\r\n\x05names\x18\x03 \x03(\t\"H\n\x12SignUploadResponse\x12\x0c\n\x04urls\x18\x01 \x03(\t\x12$\n\x06\x61\x63\x63\x65ss\x18\x02 \x01(\x0b\x32\x14.gpuq.v1.StoreAccess\"\xee\x01\n\x13\x43ommitUploadRequest\x12\x1d\n\x05scope\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Scope\x12\x11\n\tupload_id\x18\x02 \x01(\t\x12#\n\x08snapshot\x18\x03 \x01(\x0b\x32\x11.gpuq.v1.Snapshot\x12\x12\n\ncheckpoint\x18\x04 \x01(\x08\x12\x0e\n\x06result\x18\x05 \x01(\x08\x12\x11\n\tlogs_only\x18\x06 \x01(\x08\x12%\n\x05start\x18\x07 \x01(\x0b\x32\x16.gpuq.v1.StartingPoint\x12\x13\n\x0bno_progress\x18\x08 \x01(\x08\x12\r\n\x05round\x18\t \x01(\x04\"\x16\n\x14\x43ommitUploadResponse\"l\n\x13SignDownloadRequest\x12\x1d\n\x05scope\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Scope\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x13\n\x0b\x64ownload_id\x18\x03 \x01(\t\x12\x0c\n\x04keys\x18\x04 \x03(\t\"J\n\x14SignDownloadResponse\x12\x0c\n\x04urls\x18\x01 \x03(\t\x12$\n\x06\x61\x63\x63\x65ss\x18\x02 \x01(\x0b\x32\x14.gpuq.v1.StoreAccess\")\n\x12\x45ndDownloadRequest\x12\x13\n\x0b\x64ownload_id\x18\x01 \x01(\t\"\x15\n\x13\x45ndDownloadResponse\"\x12\n\x10SignProbeRequest\"F\n\x11SignProbeResponse\x12\x0b\n\x03url\x18\x01 \x01(\t\x12$\n\x06\x61\x63\x63\x65ss\x18\x02 \x01(\x0b\x32\x14.gpuq.v1.StoreAccess2\xca\x03\n\x0fSnapshotService\x12H\n\x0b\x42\x65ginUpload\x12\x1b.gpuq.v1.BeginUploadRequest\x1a\x1c.gpuq.v1.BeginUploadResponse\x12\x45\n\nSignUpload\x12\x1a.gpuq.v1.SignUploadRequest\x1a\x1b.gpuq.v1.SignUploadResponse\x12K\n\x0c\x43ommitUpload\x12\x1c.gpuq.v1.CommitUploadRequest\x1a\x1d.gpuq.v1.CommitUploadResponse\x12K\n\x0cSignDownload\x12\x1c.gpuq.v1.SignDownloadRequest\x1a\x1d.gpuq.v1.SignDownloadResponse\x12H\n\x0b\x45ndDownload\x12\x1b.gpuq.v1.EndDownloadRequest\x1a\x1c.gpuq.v1.EndDownloadResponse\x12\x42\n\tSignProbe\x12\x19.gpuq.v1.SignProbeRequest\x1a\x1a.gpuq.v1.SignProbeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1egpuq/v1/snapshot_service.proto\x12\x07gpuq.v1\x1a\x11gpuq/v1/job.proto\x1a\x1cgpuq/v1/worker_service.proto\"S\n\x05Scope\x12\x1d\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Fence\x12\x0e\n\x06job_id\x18\x02 \x01(\x04\x12\r\n\x05input\x18\x03 \x01(\t\x12\x0c\n\x04\x62ulk\x18\x04 \x01(\x08\"\x19\n\x0bStoreAccess\x12\n\n\x02\x63\x61\x18\x01 \x01(\t\"U\n\x12\x42\x65ginUploadRequest\x12\x1d\n\x05scope\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Scope\x12\x11\n\tparent_id\x18\x02 \x01(\t\x12\r\n\x05hints\x18\x03 \x03(\x0c\"@\n\x08Leftover\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12\x0c\n\x04hash\x18\x02 \x01(\x0c\x12\x13\n\x0bstored_size\x18\x03 \x01(\r\"r\n\x13\x42\x65ginUploadResponse\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12\"\n\x07parents\x18\x02 \x03(\x0b\x32\x11.gpuq.v1.Snapshot\x12$\n\tleftovers\x18\x03 \x03(\x0b\x32\x11.gpuq.v1.Leftover\"T\n\x11SignUploadRequest\x12\x1d\n\x05scope\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Scope\x12\x11\n\tupload_id\x18\x02 \x01(\t\x12\r\n\x05names\x18\x03 \x03(\t\"H\n\x12SignUploadResponse\x12\x0c\n\x04urls\x18\x01 \x03(\t\x12$\n\x06\x61\x63\x63\x65ss\x18\x02 \x01(\x0b\x32\x14.gpuq.v1.StoreAccess\"\xa4\x02\n\x13\x43ommitUploadRequest\x12\x1d\n\x05scope\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Scope\x12\x11\n\tupload_id\x18\x02 \x01(\t\x12#\n\x08snapshot\x18\x03 \x01(\x0b\x32\x11.gpuq.v1.Snapshot\x12\x12\n\ncheckpoint\x18\x04 \x01(\x08\x12\x0e\n\x06result\x18\x05 \x01(\x08\x12\x11\n\tlogs_only\x18\x06 \x01(\x08\x12%\n\x05start\x18\x07 \x01(\x0b\x32\x16.gpuq.v1.StartingPoint\x12\x13\n\x0bno_progress\x18\x08 \x01(\x08\x12\r\n\x05round\x18\t \x01(\x04\x12!\n\x07verdict\x18\n \x01(\x0e\x32\x10.gpuq.v1.Verdict\x12\x11\n\tcompleted\x18\x0b \x01(\x08\"\x16\n\x14\x43ommitUploadResponse\"l\n\x13SignDownloadRequest\x12\x1d\n\x05scope\x18\x01 \x01(\x0b\x32\x0e.gpuq.v1.Scope\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x13\n\x0b\x64ownload_id\x18\x03 \x01(\t\x12\x0c\n\x04keys\x18\x04 \x03(\t\"J\n\x14SignDownloadResponse\x12\x0c\n\x04urls\x18\x01 \x03(\t\x12$\n\x06\x61\x63\x63\x65ss\x18\x02 \x01(\x0b\x32\x14.gpuq.v1.StoreAccess\")\n\x12\x45ndDownloadRequest\x12\x13\n\x0b\x64ownload_id\x18\x01 \x01(\t\"\x15\n\x13\x45ndDownloadResponse\"\x12\n\x10SignProbeRequest\"F\n\x11SignProbeResponse\x12\x0b\n\x03url\x18\x01 \x01(\t\x12$\n\x06\x61\x63\x63\x65ss\x18\x02 \x01(\x0b\x32\x14.gpuq.v1.StoreAccess*p\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x10\n\x0cVERDICT_LOGS\x10\x01\x12\x13\n\x0fVERDICT_RESULTS\x10\x02\x12\x12\n\x0eVERDICT_REDONE\x10\x03\x12\x11\n\rVERDICT_SAVED\x10\x04\x32\xca\x03\n\x0fSnapshotService\x12H\n\x0b\x42\x65ginUpload\x12\x1b.gpuq.v1.BeginUploadRequest\x1a\x1c.gpuq.v1.BeginUploadResponse\x12\x45\n\nSignUpload\x12\x1a.gpuq.v1.SignUploadRequest\x1a\x1b.gpuq.v1.SignUploadResponse\x12K\n\x0c\x43ommitUpload\x12\x1c.gpuq.v1.CommitUploadRequest\x1a\x1d.gpuq.v1.CommitUploadResponse\x12K\n\x0cSignDownload\x12\x1c.gpuq.v1.SignDownloadRequest\x1a\x1d.gpuq.v1.SignDownloadResponse\x12H\n\x0b\x45ndDownload\x12\x1b.gpuq.v1.EndDownloadRequest\x1a\x1c.gpuq.v1.EndDownloadResponse\x12\x42\n\tSignProbe\x12\x19.gpuq.v1.SignProbeRequest\x1a\x1a.gpuq.v1.SignProbeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpuq_sdk.v1.snapshot_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_VERDICT']._serialized_start=1296
+  _globals['_VERDICT']._serialized_end=1408
   _globals['_SCOPE']._serialized_start=92
-  _globals['_SCOPE']._serialized_end=161
-  _globals['_STOREACCESS']._serialized_start=163
-  _globals['_STOREACCESS']._serialized_end=188
-  _globals['_BEGINUPLOADREQUEST']._serialized_start=190
-  _globals['_BEGINUPLOADREQUEST']._serialized_end=275
-  _globals['_LEFTOVER']._serialized_start=277
-  _globals['_LEFTOVER']._serialized_end=341
-  _globals['_BEGINUPLOADRESPONSE']._serialized_start=343
-  _globals['_BEGINUPLOADRESPONSE']._serialized_end=457
-  _globals['_SIGNUPLOADREQUEST']._serialized_start=459
-  _globals['_SIGNUPLOADREQUEST']._serialized_end=543
-  _globals['_SIGNUPLOADRESPONSE']._serialized_start=545
-  _globals['_SIGNUPLOADRESPONSE']._serialized_end=617
-  _globals['_COMMITUPLOADREQUEST']._serialized_start=620
-  _globals['_COMMITUPLOADREQUEST']._serialized_end=858
-  _globals['_COMMITUPLOADRESPONSE']._serialized_start=860
-  _globals['_COMMITUPLOADRESPONSE']._serialized_end=882
-  _globals['_SIGNDOWNLOADREQUEST']._serialized_start=884
-  _globals['_SIGNDOWNLOADREQUEST']._serialized_end=992
-  _globals['_SIGNDOWNLOADRESPONSE']._serialized_start=994
-  _globals['_SIGNDOWNLOADRESPONSE']._serialized_end=1068
-  _globals['_ENDDOWNLOADREQUEST']._serialized_start=1070
-  _globals['_ENDDOWNLOADREQUEST']._serialized_end=1111
-  _globals['_ENDDOWNLOADRESPONSE']._serialized_start=1113
-  _globals['_ENDDOWNLOADRESPONSE']._serialized_end=1134
-  _globals['_SIGNPROBEREQUEST']._serialized_start=1136
-  _globals['_SIGNPROBEREQUEST']._serialized_end=1154
-  _globals['_SIGNPROBERESPONSE']._serialized_start=1156
-  _globals['_SIGNPROBERESPONSE']._serialized_end=1226
-  _globals['_SNAPSHOTSERVICE']._serialized_start=1229
-  _globals['_SNAPSHOTSERVICE']._serialized_end=1687
+  _globals['_SCOPE']._serialized_end=175
+  _globals['_STOREACCESS']._serialized_start=177
+  _globals['_STOREACCESS']._serialized_end=202
+  _globals['_BEGINUPLOADREQUEST']._serialized_start=204
+  _globals['_BEGINUPLOADREQUEST']._serialized_end=289
+  _globals['_LEFTOVER']._serialized_start=291
+  _globals['_LEFTOVER']._serialized_end=355
+  _globals['_BEGINUPLOADRESPONSE']._serialized_start=357
+  _globals['_BEGINUPLOADRESPONSE']._serialized_end=471
+  _globals['_SIGNUPLOADREQUEST']._serialized_start=473
+  _globals['_SIGNUPLOADREQUEST']._serialized_end=557
+  _globals['_SIGNUPLOADRESPONSE']._serialized_start=559
+  _globals['_SIGNUPLOADRESPONSE']._serialized_end=631
+  _globals['_COMMITUPLOADREQUEST']._serialized_start=634
+  _globals['_COMMITUPLOADREQUEST']._serialized_end=926
+  _globals['_COMMITUPLOADRESPONSE']._serialized_start=928
+  _globals['_COMMITUPLOADRESPONSE']._serialized_end=950
+  _globals['_SIGNDOWNLOADREQUEST']._serialized_start=952
+  _globals['_SIGNDOWNLOADREQUEST']._serialized_end=1060
+  _globals['_SIGNDOWNLOADRESPONSE']._serialized_start=1062
+  _globals['_SIGNDOWNLOADRESPONSE']._serialized_end=1136
+  _globals['_ENDDOWNLOADREQUEST']._serialized_start=1138
+  _globals['_ENDDOWNLOADREQUEST']._serialized_end=1179
+  _globals['_ENDDOWNLOADRESPONSE']._serialized_start=1181
+  _globals['_ENDDOWNLOADRESPONSE']._serialized_end=1202
+  _globals['_SIGNPROBEREQUEST']._serialized_start=1204
+  _globals['_SIGNPROBEREQUEST']._serialized_end=1222
+  _globals['_SIGNPROBERESPONSE']._serialized_start=1224
+  _globals['_SIGNPROBERESPONSE']._serialized_end=1294
+  _globals['_SNAPSHOTSERVICE']._serialized_start=1411
+  _globals['_SNAPSHOTSERVICE']._serialized_end=1869
 # @@protoc_insertion_point(module_scope)

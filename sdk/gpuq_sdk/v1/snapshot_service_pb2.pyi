@@ -7,12 +7,51 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import gpuq_sdk.v1.job_pb2
 import gpuq_sdk.v1.worker_service_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _Verdict:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _VerdictEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Verdict.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    VERDICT_UNSPECIFIED: _Verdict.ValueType  # 0
+    """Not set."""
+    VERDICT_LOGS: _Verdict.ValueType  # 1
+    """Only in logs and settings. It replaces the newest checkpoint, and is no progress."""
+    VERDICT_RESULTS: _Verdict.ValueType  # 2
+    """In results, but not in its save. It replaces the newest checkpoint, and is progress."""
+    VERDICT_REDONE: _Verdict.ValueType  # 3
+    """In work that was done again, or in deletions. It is a new checkpoint, but no progress."""
+    VERDICT_SAVED: _Verdict.ValueType  # 4
+    """In a new save. It is a new checkpoint, and progress."""
+
+class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper):
+    """How a job's snapshot differs from the one before it."""
+
+VERDICT_UNSPECIFIED: Verdict.ValueType  # 0
+"""Not set."""
+VERDICT_LOGS: Verdict.ValueType  # 1
+"""Only in logs and settings. It replaces the newest checkpoint, and is no progress."""
+VERDICT_RESULTS: Verdict.ValueType  # 2
+"""In results, but not in its save. It replaces the newest checkpoint, and is progress."""
+VERDICT_REDONE: Verdict.ValueType  # 3
+"""In work that was done again, or in deletions. It is a new checkpoint, but no progress."""
+VERDICT_SAVED: Verdict.ValueType  # 4
+"""In a new save. It is a new checkpoint, and progress."""
+global___Verdict = Verdict
 
 @typing.final
 class Scope(google.protobuf.message.Message):
@@ -23,10 +62,13 @@ class Scope(google.protobuf.message.Message):
     FENCE_FIELD_NUMBER: builtins.int
     JOB_ID_FIELD_NUMBER: builtins.int
     INPUT_FIELD_NUMBER: builtins.int
+    BULK_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """Without a fence, a user's call about this job."""
     input: builtins.str
     """For a user's upload: the name of the input that the job awaits."""
+    bulk: builtins.bool
+    """With a fence: the upload of large files that goes on beside the checkpoints, for those to reuse."""
     @property
     def fence(self) -> gpuq_sdk.v1.worker_service_pb2.Fence:
         """A worker's open attempt: it writes that job's output, and reads what its launch names."""
@@ -37,9 +79,10 @@ class Scope(google.protobuf.message.Message):
         fence: gpuq_sdk.v1.worker_service_pb2.Fence | None = ...,
         job_id: builtins.int = ...,
         input: builtins.str = ...,
+        bulk: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fence", b"fence"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fence", b"fence", "input", b"input", "job_id", b"job_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bulk", b"bulk", "fence", b"fence", "input", b"input", "job_id", b"job_id"]) -> None: ...
 
 global___Scope = Scope
 
@@ -221,6 +264,8 @@ class CommitUploadRequest(google.protobuf.message.Message):
     START_FIELD_NUMBER: builtins.int
     NO_PROGRESS_FIELD_NUMBER: builtins.int
     ROUND_FIELD_NUMBER: builtins.int
+    VERDICT_FIELD_NUMBER: builtins.int
+    COMPLETED_FIELD_NUMBER: builtins.int
     upload_id: builtins.str
     """From BeginUpload."""
     checkpoint: builtins.bool
@@ -228,13 +273,15 @@ class CommitUploadRequest(google.protobuf.message.Message):
     result: builtins.bool
     """For an output: it is what the attempt left when it ended."""
     logs_only: builtins.bool
-    """For a checkpoint: only logs changed, so it replaces the newest and is not progress."""
+    """Sent in place of `verdict` by a job that began under an earlier release."""
     no_progress: builtins.bool
-    """The attempt has written only logs and settings. As a checkpoint, this replaces the newest; as a
-    result, it replaces no larger one of an earlier attempt.
-    """
+    """Likewise."""
     round: builtins.int
     """For one node's part of a checkpoint: the round in which all nodes confirmed theirs."""
+    verdict: global___Verdict.ValueType
+    """For an output: how it differs from the one before."""
+    completed: builtins.bool
+    """For a result: the job's command has succeeded."""
     @property
     def scope(self) -> global___Scope:
         """As in BeginUpload."""
@@ -259,9 +306,11 @@ class CommitUploadRequest(google.protobuf.message.Message):
         start: gpuq_sdk.v1.worker_service_pb2.StartingPoint | None = ...,
         no_progress: builtins.bool = ...,
         round: builtins.int = ...,
+        verdict: global___Verdict.ValueType = ...,
+        completed: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["scope", b"scope", "snapshot", b"snapshot", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "logs_only", b"logs_only", "no_progress", b"no_progress", "result", b"result", "round", b"round", "scope", b"scope", "snapshot", b"snapshot", "start", b"start", "upload_id", b"upload_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "completed", b"completed", "logs_only", b"logs_only", "no_progress", b"no_progress", "result", b"result", "round", b"round", "scope", b"scope", "snapshot", b"snapshot", "start", b"start", "upload_id", b"upload_id", "verdict", b"verdict"]) -> None: ...
 
 global___CommitUploadRequest = CommitUploadRequest
 

@@ -444,6 +444,7 @@ class Group(google.protobuf.message.Message):
     IS_CONFIRMING_FIELD_NUMBER: builtins.int
     CONFIRMED_ROUND_FIELD_NUMBER: builtins.int
     IS_ENDING_FIELD_NUMBER: builtins.int
+    IS_URGENT_FIELD_NUMBER: builtins.int
     may_start: builtins.bool
     """All have been prepared."""
     round: builtins.int
@@ -453,7 +454,9 @@ class Group(google.protobuf.message.Message):
     confirmed_round: builtins.int
     """The last round that all have confirmed, so that each is to upload what it staged."""
     is_ending: builtins.bool
-    """Some node's processes have ended, so there will be no further round."""
+    """Some node's processes have ended without success, so there will be no further round."""
+    is_urgent: builtins.bool
+    """One of the nodes is shutting down, so none should put off its stop signal."""
     @property
     def addresses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Each one's host, by rank."""
@@ -472,8 +475,9 @@ class Group(google.protobuf.message.Message):
         is_confirming: builtins.bool = ...,
         confirmed_round: builtins.int = ...,
         is_ending: builtins.bool = ...,
+        is_urgent: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "confirmed_round", b"confirmed_round", "is_confirming", b"is_confirming", "is_ending", b"is_ending", "may_start", b"may_start", "ports", b"ports", "round", b"round"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "confirmed_round", b"confirmed_round", "is_confirming", b"is_confirming", "is_ending", b"is_ending", "is_urgent", b"is_urgent", "may_start", b"may_start", "ports", b"ports", "round", b"round"]) -> None: ...
 
 global___Group = Group
 
@@ -513,6 +517,8 @@ class Ending(google.protobuf.message.Message):
     STARTED_FIELD_NUMBER: builtins.int
     NODE_FAULT_FIELD_NUMBER: builtins.int
     READ_CHECKPOINT_FIELD_NUMBER: builtins.int
+    FAILED_ON_RESTORED_FILES_FIELD_NUMBER: builtins.int
+    HAS_UNSTORED_FILES_FIELD_NUMBER: builtins.int
     outcome: gpuq_sdk.v1.job_pb2.Outcome.ValueType
     """The worker's verdict."""
     exit_code: builtins.int
@@ -529,6 +535,10 @@ class Ending(google.protobuf.message.Message):
     """The node was at fault, not the job."""
     read_checkpoint: builtins.bool
     """The job read the checkpoint that was restored for it."""
+    failed_on_restored_files: builtins.bool
+    """It failed before it saved anything, and may have done so because of the restored files."""
+    has_unstored_files: builtins.bool
+    """Its folder has files that could not be stored."""
     def __init__(
         self,
         *,
@@ -540,9 +550,11 @@ class Ending(google.protobuf.message.Message):
         started: builtins.bool = ...,
         node_fault: builtins.bool = ...,
         read_checkpoint: builtins.bool = ...,
+        failed_on_restored_files: builtins.bool = ...,
+        has_unstored_files: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "message", b"message", "node_fault", b"node_fault", "outcome", b"outcome", "read_checkpoint", b"read_checkpoint", "reason", b"reason", "signal", b"signal", "started", b"started"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "failed_on_restored_files", b"failed_on_restored_files", "has_unstored_files", b"has_unstored_files", "message", b"message", "node_fault", b"node_fault", "outcome", b"outcome", "read_checkpoint", b"read_checkpoint", "reason", b"reason", "signal", b"signal", "started", b"started"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
 
 global___Ending = Ending
@@ -677,8 +689,11 @@ class Tunnel(google.protobuf.message.Message):
 
     ID_FIELD_NUMBER: builtins.int
     FENCE_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Random, and known only to this worker."""
+    files: builtins.bool
+    """As in OpenTunnelRequest."""
     @property
     def fence(self) -> global___Fence:
         """The attempt."""
@@ -688,25 +703,29 @@ class Tunnel(google.protobuf.message.Message):
         *,
         id: builtins.str = ...,
         fence: global___Fence | None = ...,
+        files: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fence", b"fence"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fence", b"fence", "id", b"id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fence", b"fence", "files", b"files", "id", b"id"]) -> None: ...
 
 global___Tunnel = Tunnel
 
 @typing.final
 class KeptFolder(google.protobuf.message.Message):
-    """A failed attempt whose folder stays on its node."""
+    """An attempt whose folder stays on its node."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FENCE_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     KEEPS_NODE_FIELD_NUMBER: builtins.int
+    IS_ONLY_COPY_FIELD_NUMBER: builtins.int
     seconds: builtins.float
     """How much longer it stays."""
     keeps_node: builtins.bool
     """Its user gave --keep-failed, so the node does not count as idle meanwhile."""
+    is_only_copy: builtins.bool
+    """It has files that are nowhere else, so it is not deleted even if the disk is needed."""
     @property
     def fence(self) -> global___Fence:
         """The attempt."""
@@ -717,9 +736,10 @@ class KeptFolder(google.protobuf.message.Message):
         fence: global___Fence | None = ...,
         seconds: builtins.float = ...,
         keeps_node: builtins.bool = ...,
+        is_only_copy: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fence", b"fence"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fence", b"fence", "keeps_node", b"keeps_node", "seconds", b"seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fence", b"fence", "is_only_copy", b"is_only_copy", "keeps_node", b"keeps_node", "seconds", b"seconds"]) -> None: ...
 
 global___KeptFolder = KeptFolder
 
@@ -772,6 +792,8 @@ class Assignment(google.protobuf.message.Message):
     LOST_AFTER_SECONDS_FIELD_NUMBER: builtins.int
     IN_REVIEW_FIELD_NUMBER: builtins.int
     GROUP_FIELD_NUMBER: builtins.int
+    EXCLUDE_FIELD_NUMBER: builtins.int
+    STORES_AGAIN_FIELD_NUMBER: builtins.int
     stop: global___Stop.ValueType
     """Whether to stop it."""
     followed: builtins.bool
@@ -782,6 +804,8 @@ class Assignment(google.protobuf.message.Message):
     """The least silence after which it may be requeued."""
     in_review: builtins.bool
     """It waits for the approval of the node's owner."""
+    stores_again: builtins.bool
+    """The attempt had ended, and is open again only to store the folder that it left."""
     @property
     def fence(self) -> global___Fence:
         """Which one."""
@@ -794,6 +818,10 @@ class Assignment(google.protobuf.message.Message):
     def group(self) -> global___Group:
         """Set if the job has `nodes`."""
 
+    @property
+    def exclude(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in JobSpec; it may change while the attempt runs."""
+
     def __init__(
         self,
         *,
@@ -805,9 +833,11 @@ class Assignment(google.protobuf.message.Message):
         lost_after_seconds: builtins.float = ...,
         in_review: builtins.bool = ...,
         group: global___Group | None = ...,
+        exclude: collections.abc.Iterable[builtins.str] | None = ...,
+        stores_again: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fence", b"fence", "group", b"group", "launch", b"launch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fence", b"fence", "followed", b"followed", "group", b"group", "in_review", b"in_review", "launch", b"launch", "lost_after_seconds", b"lost_after_seconds", "stop", b"stop", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exclude", b"exclude", "fence", b"fence", "followed", b"followed", "group", b"group", "in_review", b"in_review", "launch", b"launch", "lost_after_seconds", b"lost_after_seconds", "stop", b"stop", "stores_again", b"stores_again", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
 
 global___Assignment = Assignment
 
@@ -857,8 +887,11 @@ class Launch(google.protobuf.message.Message):
     INPUTS_FIELD_NUMBER: builtins.int
     GPUS_FIELD_NUMBER: builtins.int
     VERSIONS_FIELD_NUMBER: builtins.int
+    IS_CLEAN_FIELD_NUMBER: builtins.int
     versions: builtins.str
     """The packages that an earlier attempt's environment had, one on a line, to be installed again."""
+    is_clean: builtins.bool
+    """The last attempt failed on its restored files, so only output/ and the saved paths are restored."""
     @property
     def spec(self) -> gpuq_sdk.v1.job_pb2.JobSpec:
         """With parameters and defaults filled in, and the secrets' values."""
@@ -888,9 +921,10 @@ class Launch(google.protobuf.message.Message):
         inputs: collections.abc.Mapping[builtins.str, gpuq_sdk.v1.job_pb2.Snapshot] | None = ...,
         gpus: collections.abc.Iterable[gpuq_sdk.v1.fleet_pb2.Gpu] | None = ...,
         versions: builtins.str = ...,
+        is_clean: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "gpus", b"gpus", "inputs", b"inputs", "params", b"params", "spec", b"spec", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "gpus", b"gpus", "inputs", b"inputs", "is_clean", b"is_clean", "params", b"params", "spec", b"spec", "versions", b"versions"]) -> None: ...
 
 global___Launch = Launch
 

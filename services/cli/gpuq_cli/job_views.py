@@ -27,6 +27,9 @@ _NOT_LISTED_BY_NAME = {
     "inputs",
     "dataset_ref",
     "save",
+    "exclude",
+    "start_over",
+    "share",
     "on_resume",
     "checkpoint_every",
     "keep_checkpoints",
@@ -96,6 +99,8 @@ def params(job: Job) -> str:
 
 
 def saved(job: Job) -> str:
+    if job.redacted and not job.shared:
+        return ""
     if job.state.final and job.result:
         return format_size(job.result.bytes)
     if job.checkpoint and job.state is not JobState.COMPLETED:
@@ -107,7 +112,8 @@ def has_saved_nothing(job: Job) -> bool:
     """The job has started, and a fetch would find nothing."""
     has_result = job.state.final and job.result
     has_checkpoint = job.checkpoint and job.state is not JobState.COMPLETED
-    return bool(job.attempts) and not (has_result or has_checkpoint)
+    is_elsewhere = job.has_unstored_files or (job.redacted and not job.shared)
+    return bool(job.attempts) and not (has_result or has_checkpoint or is_elsewhere)
 
 
 def command_line(job: Job) -> str:
@@ -149,6 +155,13 @@ def show_job(job: Job) -> None:
         lines.append(("result", _snapshot(job.result)))
     elif has_saved_nothing(job):
         lines.append(("output", f"nothing saved; {WHAT_IS_KEPT}"))
+    lines.append(("stored", format_size(job.stored_bytes) if job.stored_bytes else ""))
+    if job.has_unstored_files:
+        lines.append(("not stored", f"its node has files that `gpuqctl fetch {job.id}` brings"))
+    if job.shared:
+        lines.append(("shared", "every user may read its files and its log"))
+    elif job.redacted:
+        lines.append(("private", f"its command, files and log are for {job.user} and admins"))
     if job.kept_until:
         until = f"{job.kept_until.astimezone():%Y-%m-%d %H:%M}"
         lines.append(("folder", f"kept until {until}; `gpuqctl exec {job.id}` opens a shell there"))
@@ -190,6 +203,7 @@ def _spec_lines(spec: JobSpec) -> list[tuple[str, str]]:
         f"stop signal {spec.stop_signal}": spec.stop_signal,
         f"keeps {spec.keep_checkpoints} checkpoints": spec.keep_checkpoints,
         f"keep failed {format_duration(spec.keep_failed_seconds)}": spec.keep_failed_seconds,
+        "starts over": spec.start_over,
         "preemptible": spec.preemptible,
         "no requeue": spec.no_requeue,
         "no overlap": spec.no_overlap,
@@ -210,6 +224,7 @@ def _spec_lines(spec: JobSpec) -> list[tuple[str, str]]:
         ("setup", spec.setup),
         ("installs", " + ".join(filter(None, [spec.requirements_file, *spec.extras]))),
         ("saves", shlex.join(spec.save)),
+        ("excludes", shlex.join(spec.exclude)),
         ("patterns", shlex.join(f"{name}={text}" for name, text in sorted(spec.metrics.items()))),
         ("env", " ".join([*variables, *(f"{name}=(secret)" for name in sorted(spec.secrets))])),
         ("inputs", ", ".join(inputs)),

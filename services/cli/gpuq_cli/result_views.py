@@ -12,7 +12,7 @@ from gpuq_cli import job_views, output
 from gpuq_sdk.errors import NotFoundError
 from gpuq_sdk.models import Job
 from gpuq_sdk.result_models import Series, Usage
-from gpuq_sdk.units import format_dollars, format_duration, format_number
+from gpuq_sdk.units import format_dollars, format_duration, format_number, format_size
 
 BARS = "▁▂▃▄▅▆▇█"
 NOT_FINITE = "!"
@@ -127,12 +127,14 @@ def usage_table(rows: list[Usage], by: str) -> None:
             sum(each.waiting_seconds for each in of),
             sum(each.restarts for each in of),
         )
+        stored = sum(each.stored_bytes for each in of)
         return [
             *(label, name, user, _hours(held), cost and format_dollars(cost)),
             restarts,
             lost and f"{_hours(lost)} ({lost / held:.0%})",
             lost_cost and format_dollars(lost_cost),
             waited and format_duration(waited),
+            stored and format_size(stored),
         ]
 
     lines = []
@@ -157,6 +159,7 @@ def usage_table(rows: list[Usage], by: str) -> None:
         "LOST",
         "LOST COST",
         "WAITED",
+        "STORED",
     )
     output.table(header, ([cell or "" for cell in line] for line in lines))
 

@@ -266,6 +266,7 @@ def _work(
     getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(_M_ARENA_MAX, 1)
     from gpuq_worker.agent.agent import Agent
     from gpuq_worker.agent.settings import Settings
+    from gpuq_worker.prepare import earlier_paths
     from gpuq_worker.runtime import engine
 
     ((name, gpu),) = workers.items()
@@ -293,6 +294,7 @@ def _work(
         engine=engine.take_over(earlier)
         if earlier.HasField("engine")
         else engine.find(flags["containers"], gpu),
+        has_namespaces=earlier_paths.has_namespaces(),
         image=flags["image"] or "",
         network=flags["network"],
         peer_address=flags["peer_address"] or (flags["network"] and own_address(join.addresses[0])),

@@ -52,6 +52,8 @@ class Resources:
     engine: Engine | None
     image: str
     """The full name of the image that the node itself runs in, or ""."""
+    has_namespaces: bool
+    """Whether a job can be given a mount namespace here."""
     report: Reporter
     stop_warming: Callable[[], None]
     """Ends any environment's build that runs ahead of its job, since an attempt needs the keeper."""

@@ -19,8 +19,6 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.25
 START_SECONDS = 60
-# With --exit-when-unreachable, a job that runs or has not been stored keeps the machine this long.
-HOLD_JOBS_SECONDS = 86400
 CUT_OFF_GRACE_SECONDS = 30
 ON_EXIT_SECONDS = 60
 
@@ -79,9 +77,9 @@ class _Contact:
             return ""
         if now() > self._paid_until:
             return "the pool's budget is spent, and the coordinator is out of reach"
+        # A job that runs, or has not been stored, may be the only copy of its work.
         holds_jobs = any(each and not each.get("idle_since") for each in statuses)
-        limit = max(self._limit, HOLD_JOBS_SECONDS) if holds_jobs else self._limit
-        if self._limit and now() - self._heard_at >= limit:
+        if self._limit and not holds_jobs and now() - self._heard_at >= self._limit:
             return "the coordinator has been out of reach for long enough"
         return ""
 

@@ -27,7 +27,10 @@ def cancel(format: Format, jobs: Jobs, dry_run: bool) -> None:
 @CHECKPOINT
 @formatted
 def retry(format: Format, jobs: Jobs, dry_run: bool, fresh: bool, checkpoint: int | None) -> None:
-    """Queues failed or cancelled jobs again, with the jobs that failed by depending on them."""
+    """Queues failed or cancelled jobs again, with the jobs that failed by depending on them.
+
+    A job whose result could not be stored does not run again, but has that stored.
+    """
     require_some(jobs)
     with connect() as client:
         changed = client.retry(jobs, fresh=fresh, checkpoint=checkpoint, dry_run=dry_run)
@@ -54,6 +57,12 @@ def retry(format: Format, jobs: Jobs, dry_run: bool, fresh: bool, checkpoint: in
     shell_complete=completion.targets,
     help="Pin them here; '' lets them run anywhere.",
 )
+@click.option(
+    "--exclude", multiple=True, metavar="GLOB", help="Stop storing this, even while they run."
+)
+@click.option(
+    "--share/--no-share", default=None, help="Let every user read their files and logs, or not."
+)
 @formatted
 def update(
     format: Format,
@@ -63,8 +72,13 @@ def update(
     time_limit: float | None,
     classes: tuple[str, ...],
     worker: str | None,
+    exclude: tuple[str, ...],
+    share: bool | None,
 ) -> None:
-    """Changes unfinished jobs. `update --on node2 --worker node3-gpu0` rescues a dead node's queue."""
+    """Changes unfinished jobs. `update --on node2 --worker node3-gpu0` rescues a dead node's queue.
+
+    --share and --no-share also change finished jobs.
+    """
     require_some(jobs)
     with connect() as client:
         changed = client.update(
@@ -73,6 +87,8 @@ def update(
             time_limit=time_limit,
             classes=classes,
             worker=worker,
+            exclude=exclude,
+            share=share,
             dry_run=dry_run,
         )
     _report(format, changed, dry_run, "Updated", "unfinished")
@@ -80,12 +96,23 @@ def update(
 
 @click.command()
 @selects_jobs(changes=True)
+@click.option("--older-than", type=DURATION, help="Only those that ended so long ago, such as 30d.")
+@click.option(
+    "--checkpoints", is_flag=True, help="Only their checkpoints; keep results, logs and metrics."
+)
 @formatted
-def rm(format: Format, jobs: Jobs, dry_run: bool) -> None:
+def rm(
+    format: Format, jobs: Jobs, dry_run: bool, older_than: float | None, checkpoints: bool
+) -> None:
     """Deletes finished jobs, with their outputs, logs and inputs."""
-    require_some(jobs)
+    if older_than is None:
+        require_some(jobs)
     with connect() as client:
-        _report(format, client.remove(jobs, dry_run=dry_run), dry_run, "Removed", "finished")
+        changed = client.remove(
+            jobs, older_than=older_than, checkpoints=checkpoints, dry_run=dry_run
+        )
+    done = "Dropped the checkpoints of" if checkpoints else "Removed"
+    _report(format, changed, dry_run, done, "finished" if older_than is None else "so old")
 
 
 def _report(format: Format, jobs: list[Job], dry_run: bool, done: str, kind: str) -> None:

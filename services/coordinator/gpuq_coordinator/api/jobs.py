@@ -9,7 +9,7 @@ from gpuq_coordinator.api import archives, listing, logs, results, snapshots, tu
 from gpuq_coordinator.api.gate import REVIEWERS, USERS, Call, Routes
 from gpuq_coordinator.rules.events import commands, downloads, rerun, retry, reviews, submit
 from gpuq_coordinator.rules.model.records import FINAL
-from gpuq_coordinator.rules.views import describe, selection
+from gpuq_coordinator.rules.views import describe, privacy, selection
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.job_pb2 import Job
 
@@ -43,9 +43,12 @@ async def get_job(call: Call, request: api.GetJobRequest) -> api.GetJobResponse:
     engine = call.term.engine
     if request.download_id:
         download_id = snapshots.download_id_of(call, request.download_id)
-        job = await engine.apply(downloads.on_get_job_to_read, request.job_id, download_id)
+        job = await engine.apply(
+            downloads.on_get_job_to_read, call.caller, request.job_id, download_id
+        )
     else:
         job = await engine.apply(describe.job_by_id, request.job_id, with_spec=True)
+    privacy.redact(call.caller, [job])
     return api.GetJobResponse(job=job)
 
 
@@ -59,6 +62,7 @@ async def watch_job(
         while True:
             changed.clear()
             job = await call.term.engine.apply(describe.job_by_id, request.job_id)
+            privacy.redact(call.caller, [job])
             # The bytes are compared, since a metric that is NaN does not equal itself.
             if (seen := job.SerializeToString(deterministic=True)) != last:
                 last = seen
@@ -73,9 +77,9 @@ async def watch_job(
 async def cancel_job(call: Call, request: api.CancelJobRequest) -> api.CancelJobResponse:
     selector = api.Selector(ids=[api.IdRange(first=request.job_id)])
     await cancel_jobs(call, api.CancelJobsRequest(selector=selector))
-    return api.CancelJobResponse(
-        job=await call.term.engine.apply(describe.job_by_id, request.job_id)
-    )
+    job = await call.term.engine.apply(describe.job_by_id, request.job_id)
+    privacy.redact(call.caller, [job])
+    return api.CancelJobResponse(job=job)
 
 
 async def cancel_jobs(call: Call, request: api.CancelJobsRequest) -> api.CancelJobsResponse:
@@ -84,18 +88,28 @@ async def cancel_jobs(call: Call, request: api.CancelJobsRequest) -> api.CancelJ
 
 
 async def update_jobs(call: Call, request: api.UpdateJobsRequest) -> api.UpdateJobsResponse:
-    return await call.term.engine.apply(commands.on_update, call.caller, request)
+    ids = (
+        await listing.finished_ids(call, request.selector)
+        if commands.is_for_any_job(request)
+        else []
+    )
+    return await call.term.engine.apply(commands.on_update, call.caller, request, ids)
 
 
 async def retry_jobs(call: Call, request: api.RetryJobsRequest) -> api.RetryJobsResponse:
     ids = await listing.finished_ids(call, request.selector)
     jobs = await call.term.engine.apply(retry.on_retry, call.caller, request, ids)
+    privacy.redact(call.caller, jobs)
     return api.RetryJobsResponse(jobs=jobs)
 
 
 async def remove_jobs(call: Call, request: api.RemoveJobsRequest) -> api.RemoveJobsResponse:
-    if request.repeated and (
-        gone := await call.term.engine.apply(selection.removed_already, request.selector)
+    if request.HasField("older_than_seconds") and selection.is_empty(request.selector):
+        request.selector.states.extend(sorted(FINAL))
+    if (
+        request.repeated
+        and not request.checkpoints
+        and (gone := await call.term.engine.apply(selection.removed_already, request.selector))
     ):
         return api.RemoveJobsResponse(jobs=[Job(id=job_id) for job_id in gone])
     ids = await listing.finished_ids(call, request.selector)

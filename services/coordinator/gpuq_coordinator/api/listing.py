@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterator
 
 from gpuq_coordinator.api.gate import Call
-from gpuq_coordinator.rules.views import describe, pages, selection
+from gpuq_coordinator.rules.views import describe, pages, privacy, selection
 from gpuq_coordinator.rules.views.pages import WIDEST_WINDOW
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.v1 import job_service_pb2 as api
@@ -16,11 +16,12 @@ MAX_SPEC_BYTES = 8 << 20
 
 async def list_jobs(call: Call, request: api.ListJobsRequest) -> api.ListJobsResponse:
     page = await _page(call, request)
-    if not request.with_specs:
-        return page
-    jobs = await call.term.engine.apply(describe.add_specs, list(page.jobs), MAX_SPEC_BYTES)
-    token = page.next_page_token if len(jobs) == len(page.jobs) else str(jobs[-1].id)
-    return api.ListJobsResponse(jobs=jobs, next_page_token=token)
+    if request.with_specs:
+        jobs = await call.term.engine.apply(describe.add_specs, list(page.jobs), MAX_SPEC_BYTES)
+        token = page.next_page_token if len(jobs) == len(page.jobs) else str(jobs[-1].id)
+        page = api.ListJobsResponse(jobs=jobs, next_page_token=token)
+    privacy.redact(call.caller, page.jobs)
+    return page
 
 
 async def _page(call: Call, request: api.ListJobsRequest) -> api.ListJobsResponse:

@@ -22,7 +22,8 @@ Send = Callable[[Any], Awaitable[None]]
 async def open_tunnel(call: Call, requests: AsyncIterator[OpenTunnelRequest], send: Send) -> None:
     term, first = call.term, await _first_of(requests)
     rank = first.rank if first.HasField("rank") else None
-    entry = await term.engine.apply(entries.on_enter, call.caller, first.job_id, rank)
+    find = entries.on_read_files if first.files else entries.on_enter
+    entry = await term.engine.apply(find, call.caller, first.job_id, rank)
     with term.tunnels.open(entry) as tunnel:
         term.engine.post(entries.on_tunnel_waiting, entry.worker)
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
 from itertools import islice
 from typing import NamedTuple
 
@@ -131,11 +132,14 @@ class Collector:
             self._logs.superseded.difference_update(keys)
 
     async def _collect(self, owner: Owner) -> None:
-        async def choose(keys: list[str]) -> list[str]:
+        async def choose(keys: Mapping[str, int]) -> list[str]:
             live = await self._engine.apply(retention.live_in, owner)
             if live.has_passing_pins:
                 self._due[owner] = None
-            return await self._store.run(self._unused, area, keys, live)
+            unused, size = await self._store.run(self._unused, area, keys, live)
+            if isinstance(owner, int) and size is not None:
+                await self._engine.apply(garbage.on_measured, owner, live.own, size)
+            return unused
 
         del self._due[owner]
         try:
@@ -147,8 +151,11 @@ class Collector:
             self._due[owner] = None
             raise
 
-    def _unused(self, area: str, keys: list[str], live: retention.Live) -> list[str]:
-        used = set()
+    def _unused(
+        self, area: str, keys: Mapping[str, int], live: retention.Live
+    ) -> tuple[list[str], int | None]:
+        """Returns the dead keys, and the bytes of the job's own snapshots if the listing tells them."""
+        used, counted = set(), set()
         for snapshot_id, manifest_hash in live.snapshots.items():
             stored = self._store.get(f"{area}/{snapshot_id}/{MANIFEST}")
             try:
@@ -159,11 +166,15 @@ class Collector:
                 continue
             except StateError as error:
                 log.warning("not collecting beside snapshot %s: %s", snapshot_id, error)
-                return []
-            used.add(f"{snapshot_id}/{MANIFEST}")
-            used.update(manifests.key_of(chunk) for chunk in manifest.chunks)
+                return [], None
+            needed = {f"{snapshot_id}/{MANIFEST}", *map(manifests.key_of, manifest.chunks)}
+            used |= needed
+            if snapshot_id in live.own:
+                counted |= needed
         own = (key for key in keys if key.startswith(live.deletable_prefix))
-        return [key for key in own if key not in used and key.partition("/")[0] not in live.uploads]
+        dead = [key for key in own if key not in used and key.partition("/")[0] not in live.uploads]
+        # A snapshot that was committed after the listing may be missing from it.
+        return dead, sum(keys[key] for key in counted) if counted <= keys.keys() else None
 
     async def _empty_trash(self) -> None:
         while self._engine.state.trash:

@@ -9,7 +9,7 @@ garbage may be a result that its successor has committed. So every delete takes 
 """
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from gpuq_coordinator.etcd.election import Leadership
 from gpuq_coordinator.store.bucket import Store
@@ -17,8 +17,8 @@ from gpuq_sdk.errors import UnavailableError
 
 log = logging.getLogger(__name__)
 
-Choose = Callable[[list[str]], Awaitable[list[str]]]
-"""Takes keys relative to a prefix, and returns those that may be deleted."""
+Choose = Callable[[Mapping[str, int]], Awaitable[list[str]]]
+"""Takes the objects' sizes by their keys below a prefix, and returns those that may be deleted."""
 
 
 class Deleter:
@@ -31,7 +31,7 @@ class Deleter:
 
     async def delete(self, prefix: str, choose: Choose, listed: list[str] | None = None) -> None:
         """Deletes the keys that `choose` picks. If `listed` is given, the store is not listed."""
-        keys = listed or list(await self._store.run(self._store.sizes, prefix))
+        keys = dict.fromkeys(listed or (), 0) or await self._store.run(self._store.sizes, prefix)
         if not keys:
             return
         await self._leadership.prove()
@@ -47,5 +47,5 @@ class Deleter:
         self.trouble = ""
 
 
-async def all_of(keys: list[str]) -> list[str]:
-    return keys
+async def all_of(keys: Mapping[str, int]) -> list[str]:
+    return list(keys)

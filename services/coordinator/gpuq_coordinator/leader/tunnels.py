@@ -54,7 +54,11 @@ class Tunnels:
 
     def waiting_for(self, worker: str) -> list[wire.Tunnel]:
         return [
-            wire.Tunnel(id=name, fence=wire.Fence(job_id=entry.job_id, generation=entry.generation))
+            wire.Tunnel(
+                id=name,
+                fence=wire.Fence(job_id=entry.job_id, generation=entry.generation),
+                files=entry.is_for_files,
+            )
             for name, tunnel in self._by_id.items()
             if (entry := tunnel.entry).worker == worker and not tunnel.answer.done()
         ]

@@ -7,11 +7,12 @@ import logging
 import os
 import secrets
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict
 from functools import partial
+from io import BufferedIOBase
 from pathlib import Path
 
 from gpuq_host.program import DISMISSED, REFUSED, complain
@@ -24,7 +25,6 @@ from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Readings
 from gpuq_sdk.v1.handover_pb2 import ContainerEngine, Handover
-from gpuq_sdk.v1.job_pb2 import OUTCOME_INTERRUPTED
 from gpuq_worker import handover
 from gpuq_worker.agent.settings import Settings
 from gpuq_worker.agent.stream import Stream
@@ -98,6 +98,7 @@ class Agent:
             job_env=inherited(),
             engine=settings.engine,
             image=full_name(settings.image),
+            has_namespaces=settings.has_namespaces,
             report=self._on_change,
             stop_warming=lambda: self._warmer.stop_installers(),
         )
@@ -117,7 +118,7 @@ class Agent:
         self._group = asyncio.TaskGroup()
         self._warmer: Warmer = Warmer(self._resources, self._group.create_task)
         self._kept = KeptFolders(self._resources, self._group.create_task)
-        self._doors = Doors(connection, self._enter, self._group.create_task)
+        self._doors = Doors(connection, self._enter, self._files_of, self._group.create_task)
         report = partial(self._stream.report, urgent=False)
         self._upgrader = Upgrader(self, self._folder, connection, settings.variables, report)
         self._inherited = self._take_over(earlier)
@@ -236,7 +237,7 @@ class Agent:
             cluster_id=self._cluster_id,
             process_id=self._process_id,
             node_id=self._resources.node.id,
-            info=self._settings.info(),
+            info=self._settings.info(self._resources.node.jobs),
             report=self.report(),
             readings=self.readings(),
         )
@@ -271,9 +272,9 @@ class Agent:
         if welcome.cluster_id == self._cluster_id:
             return
         # This is another cluster, or one restored from a backup, where the same ids mean other jobs.
-        for attempt in self._held():
-            attempt.drop()
         self._kept.want([])
+        for attempt in self._held():
+            self._drop(attempt)
         self._cluster_id, self._revision = welcome.cluster_id, 0
         write_private(self._cluster_file, welcome.cluster_id)
 
@@ -285,9 +286,7 @@ class Agent:
         self._kept.want(message.kept)
         for key, attempt in self._attempts.items():
             if key not in wanted:
-                if self._kept.is_wanted(key) and not attempt.is_dropped:
-                    attempt.keep = self._kept.keep
-                attempt.drop()
+                self._drop(attempt)
         reserved = set()
         for key, assignment in wanted.items():
             older = self._attempts.get(key)
@@ -297,7 +296,10 @@ class Agent:
                 )
                 self._hold(attempt, after=older)
                 if self._leaving.is_set():
-                    attempt.stop(OUTCOME_INTERRUPTED)
+                    attempt.give_notice()
+            elif assignment.stores_again and (older.gone if older else key in self._kept):
+                record = older.record if older else self._kept.record_of(key)
+                self._hold(Attempt(self._resources, assignment.fence, None, record=record), older)
             if key in self._attempts:
                 self._attempts[key].update(assignment)
             else:
@@ -313,6 +315,18 @@ class Agent:
         self._note_use()
         self._follow_orders(message)
         self._doors.answer(message.tunnels)
+
+    def _drop(self, attempt: Attempt) -> None:
+        is_wanted = self._kept.is_wanted((attempt.fence.job_id, attempt.fence.generation))
+        if (is_wanted or attempt.has_unstored_files) and not attempt.is_dropped:
+            attempt.keep = self._kept.keep
+        attempt.drop()
+
+    async def _files_of(self, fence: wire.Fence) -> Callable[[BufferedIOBase], None]:
+        key = fence.job_id, fence.generation
+        if (attempt := self._attempts.get(key)) is not None and attempt.keep is not None:
+            await attempt.removed.wait()
+        return self._kept.files_of(key)
 
     @asynccontextmanager
     async def _enter(self, fence: wire.Fence) -> AsyncIterator[Place]:
@@ -360,6 +374,7 @@ class Agent:
             # The earlier attempt has the same folder, which must be gone first.
             if after is not None:
                 await after.removed.wait()
+            await self._kept.give_back(key)
             for each in earlier:
                 await each.files_cached.wait()
             await attempt.live()
@@ -391,7 +406,7 @@ class Agent:
             log.info("%s; handing back what runs here", why)
             self._leaving.set()
             for attempt in self._held():
-                attempt.stop(OUTCOME_INTERRUPTED)
+                attempt.give_notice()
             self._stream.report(urgent=True)
 
     async def _stay(self, stream: asyncio.Task[None]) -> None:

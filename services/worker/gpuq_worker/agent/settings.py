@@ -3,6 +3,7 @@
 import os
 import platform
 from dataclasses import dataclass
+from pathlib import Path
 
 from gpuq_sdk import features
 from gpuq_sdk.gpu_models import model_class
@@ -30,6 +31,7 @@ class Settings:
     price: float
     no_exec: bool
     engine: Engine | None
+    has_namespaces: bool
     image: str
     network: str
     peer_address: str
@@ -48,7 +50,8 @@ class Settings:
         """A shell could run what the node's owner has not approved."""
         return self.no_exec or bool(self.approval_timeout)
 
-    def info(self) -> WorkerInfo:
+    def info(self, jobs_folder: Path) -> WorkerInfo:
+        can_show_any_path = self.has_namespaces or os.geteuid() == 0
         model = [model_class(self.gpu.model)] if self.gpu else []
         return WorkerInfo(
             name=self.name,
@@ -67,4 +70,7 @@ class Settings:
             image=self.image,
             network=self.network,
             peer_address=self.peer_address,
+            only_jobs_folder=""
+            if can_show_any_path
+            else os.fsencode(jobs_folder).decode(errors="replace"),
         )

@@ -7,13 +7,15 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from gpuq_host.logs import add_fields
-from gpuq_sdk.errors import FencedError, GpuqError, StateError
+from gpuq_sdk.errors import FencedError, StateError
 from gpuq_sdk.snapshot.remote import StoppedError
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.handover_pb2 import RunningAttempt
+from gpuq_sdk.v1.records_pb2 import EndingRecord
 from gpuq_worker.attempt import endings, journal, states
 from gpuq_worker.attempt.chores import Chores
 from gpuq_worker.attempt.log_sender import LogSender
@@ -23,8 +25,10 @@ from gpuq_worker.attempt.runner import Hooks, Runner, Task
 from gpuq_worker.attempt.saving import Saving
 from gpuq_worker.attempt.states import Effect
 from gpuq_worker.attempt.store_trouble import StoreTrouble
+from gpuq_worker.checkpoint.uploader import NoRoomError
 from gpuq_worker.keeper.run import Exit
 from gpuq_worker.node import pieces
+from gpuq_worker.node.cache import sync_disk
 from gpuq_worker.prepare import launch as launches
 from gpuq_worker.prepare import steps
 from gpuq_worker.prepare.workspace import Workspace
@@ -52,8 +56,11 @@ class Attempt:
         fence: wire.Fence,
         launch: wire.Launch | None,
         assigned_revision: int = 0,
+        record: EndingRecord | None = None,
     ) -> None:
-        """`launch` is None for an attempt that an earlier process of this worker left on disk."""
+        """`launch` is None for an attempt that has left its folder on disk. Its `record` is read
+        from there, unless it is given.
+        """
         self.fence, self._resources = fence, resources
         self._log_fields = {"job": fence.job_id, "attempt": fence.generation}
         self.state: states.State = states.Preparing() if launch else states.Storing()
@@ -80,6 +87,10 @@ class Attempt:
             on_limit=lambda: self.stop(pb.OUTCOME_TIMED_OUT),
         )
         self._saving = Saving(self._workspace, self._uploads)
+        self._saving.uploader.may_wait_for_room = self._may_wait_for_room
+        self._cancelled = asyncio.Event()
+        self._unstored: wire.Ending | None = None
+        """The ending to report instead of the record's, if the result could not be stored."""
         self._sending: asyncio.Task[None] | None = None
         self._metrics: MetricSender | None = None
         self._measuring: asyncio.Task[None] | None = None
@@ -88,12 +99,12 @@ class Attempt:
         self._exited_at = 0.0
         self._command: Command | None = None
         """The job's own command, once it is about to start."""
-        self.keep: Callable[[Workspace, Mapping[str, str]], None] | None = None
+        self.keep: Callable[[Workspace, Mapping[str, str], EndingRecord], None] | None = None
         """If it is set when the attempt is dropped, it takes the folder over, which is then not deleted."""
         if self._is_new:
-            self._record = journal.new(resources.node.boot_id)
+            self.record = journal.new(resources.node.boot_id)
         else:
-            self._record = journal.recover(
+            self.record = record or journal.recover(
                 self._workspace.folder, resources.node.boot_id, resources.name
             )
             self._find_container()
@@ -108,6 +119,10 @@ class Attempt:
     @property
     def is_dropped(self) -> bool:
         return self._killed.is_set()
+
+    @property
+    def has_unstored_files(self) -> bool:
+        return self._unstored is not None or self.record.ending.has_unstored_files
 
     @property
     def uses_gpu(self) -> bool:
@@ -155,11 +170,19 @@ class Attempt:
         self._runner.wake()
         self._log.set_followed(assignment.followed)
         self._workspace.rounds.hear(assignment.group)
+        self._saving.exclude(assignment.exclude)
+        if assignment.stop == wire.STOP_CANCEL:
+            self._cancelled.set()
         if assignment.stop:
             self._handle(states.stop_request(assignment.stop))
 
     def stop(self, outcome: pb.Outcome.ValueType) -> None:
         self._handle(states.StopRequested(outcome))
+
+    def give_notice(self) -> None:
+        """Hands the job back, since the node is shutting down."""
+        self._runner.has_notice = True
+        self.stop(pb.OUTCOME_INTERRUPTED)
 
     def note_acknowledgement(self) -> None:
         if self._workspace.spec.no_overlap:
@@ -238,6 +261,10 @@ class Attempt:
             self._stop_transfers()
             work.cancel()
             await asyncio.wait([work])
+        if self._saving.is_sending_bulk:
+            await blocking(self._saving.stop_bulk)
+        if self.keep is None:
+            self._saving.discard_stray_folder()
         self._saving.close()
         self._find_container()  # It may have been created although that command failed.
         if isinstance(self._workspace.runtime, ContainerRuntime):
@@ -249,7 +276,7 @@ class Attempt:
         else:
             self.files_cached.set()
             keep, self.keep = self.keep, None
-            keep(self._workspace, self._runner.variables if self._command else {})
+            keep(self._workspace, self._runner.variables if self._command else {}, self.record)
         if steps.is_slow(self._workspace.launch):
             await blocking(self._release_cache)
         self.removed.set()
@@ -292,7 +319,7 @@ class Attempt:
         )
 
     async def _run(self) -> None:
-        record = self._record
+        record = self.record
         preparation = Preparation(self._workspace, self._runner, self._saving, self._downloads)
         if preparation.is_slow:
             self._send_log()
@@ -312,18 +339,17 @@ class Attempt:
     async def _finish(self, exit: Exit) -> None:
         """Records how the job has ended, and waits for the checkpoints that it has taken."""
         assert self._command is not None
-        record, ending = self._record, await self._runner.ending_of(exit, self._command)
+        self._saving.return_folder()
+        record, ending = self.record, await self._runner.ending_of(exit, self._command)
         record.ending.CopyFrom(endings.with_likely_cause(ending, self._workspace))
         self._exited_at = exit.at
         if self._workspace.spec.nodes:  # The other nodes must not wait for this one's upload.
             self._workspace.rounds.say(exit=record.ending)
-        has_result = exit.started and not exit.cause and await self._saving.finish(record)
-        record.stored = not has_result
-        if has_result or not self._log.is_empty or (self._metrics and self._metrics.is_needed):
+        has_run = exit.started and not exit.cause
+        has_files = has_run and not self._saving.is_untouched()
+        if has_files or not self._log.is_empty or (self._metrics and self._metrics.is_needed):
             self._handle(states.Exited())
-        if has_result and not ending.node_fault:
-            with suppress(OSError, GpuqError):  # Storing the result fails too, and says why.
-                record.resumable = await self._saving.checkpointer.is_resumable(exit)
+        record.stored = not (has_files and await self._saving.finish(record, exit))
         self._save_record()
         if self._uploading is not None:
             # The node may be about to vanish, so a newer save does not wait for an older one.
@@ -333,6 +359,8 @@ class Attempt:
 
     def _job_hooks(self) -> Hooks:
         spec, checkpointer = self._workspace.spec, self._saving.checkpointer
+        stop_signal = signal.Signals[f"SIG{spec.stop_signal or 'TERM'}"]
+        may_wait = partial(self._runner.may_put_off, stop_signal)
 
         def on_start() -> None:
             checkpointer.started_at = time.time()
@@ -353,16 +381,16 @@ class Attempt:
                     "no checkpoint can be taken",
                     lambda: checkpointer.take_checkpoints(on_checkpoint),
                 ),
-                self._chores.run("its folder cannot be searched", checkpointer.watch_folder),
+                self._chores.run("its folder cannot be searched", self._saving.watch_folder),
             ]
 
         return Hooks(
             limited=True,
-            stop_signal=signal.Signals[f"SIG{spec.stop_signal or 'TERM'}"],
+            stop_signal=stop_signal,
             log_times=str(self._workspace.log_times) if spec.metrics else "",
             on_start=on_start,
             beside=beside,
-            before_interruption=lambda: checkpointer.settle(spec.grace_seconds),
+            before_interruption=lambda: checkpointer.settle(spec.grace_seconds, may_wait),
             saved_state=checkpointer.saved_state,
         )
 
@@ -375,7 +403,10 @@ class Attempt:
         started_at = saving.checkpointer.started_at
         if self._metrics is None and started_at and not self.fence.rank:
             self._metrics = MetricSender(
-                self._workspace, saving.root, started_at, lambda: saving.paths.event_files
+                self._workspace,
+                saving.root,
+                started_at,
+                lambda: list(saving.checkpointer.written.event_files),
             )
             self._measuring = self._start_sending("its metrics cannot be sent", self._metrics.run)
 
@@ -390,7 +421,7 @@ class Attempt:
         return self._group.create_task(send())
 
     async def _store(self) -> None:
-        record = self._record
+        record = self.record
         self._chores.stop_retrying()
         self._log.end()
         if not self._log.is_empty:
@@ -403,38 +434,63 @@ class Attempt:
         # A restarted worker that found an outdated record would store the result again, without them.
         # A failed job's files stay in its folder for now, since that may be kept.
         has_failed = record.ending.outcome in (pb.OUTCOME_FAILED, pb.OUTCOME_TIMED_OUT)
-        if self._record_is_saved and not has_failed:
+        if self._record_is_saved and not (has_failed or self.has_unstored_files):
             await self._cache_files()
         if senders := [task for task in (self._sending, self._measuring) if task is not None]:
             # A job that must run again does not wait long for its log and its metrics.
             hurried = record.ending.outcome == pb.OUTCOME_LOST
-            await asyncio.wait(senders, timeout=LAST_LOG_SECONDS if hurried else None)
+            while (await asyncio.wait(senders, timeout=LAST_LOG_SECONDS))[1]:
+                if hurried or (self._unstored and self._log_trouble.text):
+                    break
             for task in senders:
                 task.cancel()
-        self._handle(states.Stored(record.ending))
-        outcome = pb.Outcome.Name(record.ending.outcome).removeprefix("OUTCOME_")
-        log.info("%s ended: %s %s", self, outcome, record.ending.message)
+        ending = self._unstored or record.ending
+        self._handle(states.Stored(ending))
+        outcome = pb.Outcome.Name(ending.outcome).removeprefix("OUTCOME_")
+        log.info("%s ended: %s %s", self, outcome, ending.message)
 
     async def _store_result(self) -> None:
-        record, work = self._record, self._workspace.work
+        record = self.record
         try:
-            try:
-                await blocking(self._saving.store_result, record)
-            except StateError:
-                # A BeginUpload that had timed out arrived late, and closed the upload after it.
-                await blocking(self._saving.store_result, record)
+            await self._store_when_there_is_room()
+            record.stored = True
         except (FencedError, StoppedError):
             raise
         except Exception as error:
             # Whatever went wrong, the folder holds the only copy of the job's work.
-            log.warning("the output of %s could not be stored: %r", self, error)
-            kept = self._resources.node.root / f"unstored-{self._workspace.folder.name}"
-            with suppress(OSError):
-                work.rename(kept)
-            why = f"its output could not be stored ({error}); it is in {kept} on {self._resources.name}"
-            record.ending.MergeFrom(endings.output_failed(why))
-        record.stored = True
+            log.warning("the result of %s could not be stored: %r", self, error)
+            name, job_id = self._resources.name, self.fence.job_id
+            self._unstored = endings.output_failed(record.ending, job_id, name, str(error))
+            self._workspace.notes += [self._unstored.message] if self._cancelled.is_set() else []
+            await blocking(sync_disk, os.fsencode(self._workspace.folder))
+            record.is_synced = True
         self._save_record()
+
+    async def _store_when_there_is_room(self) -> None:
+        may_repeat = True
+        while True:
+            try:
+                return await blocking(self._saving.store_result, self.record)
+            except StateError:
+                # A BeginUpload that had timed out may have arrived late, and closed this upload.
+                if not may_repeat:
+                    raise
+                may_repeat = False
+            except NoRoomError:
+                self.store_trouble.note_lasting(
+                    f"the store has no room for them; free some, or run `gpuqctl cancel "
+                    f"{self.fence.job_id}` and fetch them from the node"
+                )
+                with suppress(TimeoutError):
+                    pause = self._saving.uploader.pause_when_full
+                    await asyncio.wait_for(self._cancelled.wait(), pause)
+                self.store_trouble.note("")
+                if self._cancelled.is_set():
+                    raise
+
+    def _may_wait_for_room(self) -> bool:
+        """A cancel must end a job whose files the store cannot take. They then stay on the node."""
+        return not (self._cancelled.is_set() and self.store_trouble.text)
 
     async def _cache_files(self) -> None:
         workspace = self._workspace
@@ -458,7 +514,7 @@ class Attempt:
 
     def _save_record(self) -> None:
         try:
-            journal.save(self._record, self._workspace.folder)
+            journal.save(self.record, self._workspace.folder)
             self._record_is_saved = True
         except OSError as error:
             self._record_is_saved = False

@@ -6,7 +6,7 @@ import re
 import signal
 
 from gpuq_sdk.errors import GpuqError
-from gpuq_sdk.units import format_duration
+from gpuq_sdk.units import format_duration, format_size
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 from gpuq_worker.keeper.container import DID_NOT_START
@@ -97,8 +97,25 @@ def with_likely_cause(ending: Ending, workspace: Workspace) -> Ending:
     return ending
 
 
-def output_failed(why: str) -> Ending:
-    return Ending(outcome=pb.OUTCOME_FAILED, reason=pb.REASON_OUTPUT_FAILED, message=text(why))
+def output_failed(own: Ending, job_id: int, worker: str, cause: str) -> Ending:
+    """`own` is how the job's command has ended."""
+    ending = Ending()
+    ending.CopyFrom(own)
+    ending.outcome, ending.reason = pb.OUTCOME_FAILED, pb.REASON_OUTPUT_FAILED
+    ending.has_unstored_files, ending.failed_on_restored_files = True, False
+    ending.message = text(
+        f"its files could not be stored ({cause[:400]}), and are on {worker}; `gpuqctl fetch {job_id}` "
+        f"brings them from there, and `gpuqctl retry {job_id}` tries to store them again"
+    )
+    return ending
+
+
+def filled_disk(worker: str, size: int) -> Ending:
+    why = (
+        f"it filled the disk of {worker} with {format_size(size)}; have it delete old saves, or ask "
+        "for a node with more room with --disk"
+    )
+    return Ending(message=text(why))
 
 
 def of_exit(

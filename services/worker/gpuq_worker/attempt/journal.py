@@ -39,7 +39,7 @@ def recover(folder: Path, boot_id: str, worker: str) -> EndingRecord:
     except (FileNotFoundError, DecodeError):
         found = EndingRecord()
     is_known = found.version in (OUTPUT_ONLY, WITH_SAVED_PATHS)
-    if is_known and (found.stored or found.boot_id == boot_id):
+    if is_known and (found.stored or found.is_synced or found.boot_id == boot_id):
         return found
     lost = new(boot_id)
     lost.ending.CopyFrom(endings.lost(f"{worker} was restarted"))

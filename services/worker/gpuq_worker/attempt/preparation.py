@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 
-from gpuq_sdk import features
 from gpuq_sdk.errors import FencedError, GpuqError
 from gpuq_sdk.snapshot.remote import Remote, StoppedError
 from gpuq_sdk.units import format_size
@@ -19,7 +18,7 @@ from gpuq_worker.attempt.runner import Hooks, Runner
 from gpuq_worker.attempt.saving import Saving
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.prepare import launch as launches
-from gpuq_worker.prepare import restore, steps
+from gpuq_worker.prepare import steps
 from gpuq_worker.prepare.steps import Step
 from gpuq_worker.prepare.workspace import RunCommand, Workspace
 from gpuq_worker.runtime.process import Command
@@ -114,16 +113,11 @@ class Preparation:
                 download_seconds,
                 format_size(sum(workspace.downloaded)),
             )
-        setup_first = bool(workspace.restored and workspace.restored.waiting)
-        if setup_first:
+        if workspace.spec.setup:
+            await self._take(self._saving.watch_restored)
             await self._run_setup()
-            await self._take(partial(restore.finish_restore, workspace))
+        await self._take(self._saving.start)
         await self._take(partial(launches.announce_resume, workspace))
-        await self._take(self._saving.watch_restored)
-        if workspace.spec.setup and not setup_first:
-            await self._run_setup()
-        may_keep_models = features.SAVED_PATHS in workspace.resources.features
-        await self._take(partial(self._saving.start, may_keep_models))
         if workspace.spec.nodes:
             await self._meeting.wait_for_start()
 

@@ -5,6 +5,7 @@ import errno
 import math
 import re
 import signal
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,11 +14,14 @@ from typing import Any
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.worker_service_pb2 import STOP_PEER_FAILED, Assignment, Ending
 from gpuq_worker.attempt import endings
+from gpuq_worker.keeper import tree as processes
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.keeper.container import DID_NOT_START
 from gpuq_worker.keeper.run import Exit, Order
+from gpuq_worker.node.cache import disk_use
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.runtime.process import Command
+from gpuq_worker.threads import blocking
 
 # With --no-overlap, the keeper kills the job at this share of its --lost-after.
 OVERLAP_MARGIN = 0.85
@@ -26,6 +30,8 @@ UNWATCHED_SECONDS = 0.02
 MAX_SILENCE_CHECK_SECONDS = 30
 # When another node has failed, nothing can be saved. The job gets only the time to say why it ends.
 GRACE_AFTER_PEER = 1.0
+# After a notice, the stop signal of a job without a handler is put off by this many quiet periods.
+WAIT_AFTER_NOTICE = 1.2
 _NO_SHELL = re.compile(rb"executable file .*not found|exec format error", re.I)
 Task = Coroutine[Any, Any, None]
 
@@ -77,6 +83,8 @@ class Runner:
         self.stop_outcome = pb.OUTCOME_UNSPECIFIED
         """Why the attempt has been asked to end, if it has."""
         self._was_silent = False
+        self.has_notice = False
+        """The node is shutting down, and may have little time."""
         self.tree: asyncio.Future[Exit] | None = None
         """The last command, done once all its processes are gone."""
         self.variables: Mapping[str, str] = {}
@@ -157,21 +165,46 @@ class Runner:
             for helper in helpers:
                 helper.cancel()
 
+    def may_put_off(self, stop_signal: int, quiet_periods: float) -> bool:
+        """Whether the stop signal can wait for a save to settle, which it has done for so long.
+
+        After a notice, a job that catches the signal gets it at once. Any other would only die of it.
+        """
+        if not (self.has_notice or self.assignment.group.is_urgent):
+            return True
+        root = self._workspace.runtime.first_process() or self._resources.keeper.pid
+        has_handler = processes.has_handler(processes.descendants(root), stop_signal)
+        return not has_handler and quiet_periods < WAIT_AFTER_NOTICE
+
     async def ending_of(self, exit: Exit, command: Command) -> Ending:
         """Returns the command's ending. A failure on a faulty node counts as LOST, not FAILED."""
-        resources, fault = self._resources, ""
+        resources, fault, filled = self._resources, "", 0
         if exit.status != 0 and not exit.asked:
             fault = await resources.health.check_node()
             if exit.disk_was_full and not fault:
                 fault = "its disk was full"
+            if exit.disk_was_full or resources.health.is_disk_full:
+                filled = await blocking(self._room_taken)
+                fault = "" if filled else fault
             if exit.errno == DID_NOT_START and not _NO_SHELL.search(self._workspace.end_of_log()):
                 fault = fault or "it could not start the job's container; the log says why"
         ending = endings.of_exit(
             exit, self.stop_outcome, command.arguments[0], resources.name, fault
         )
+        if filled and ending.outcome == pb.OUTCOME_FAILED:
+            ending.MergeFrom(endings.filled_disk(resources.name, filled))
         if self._was_silent and ending.outcome == pb.OUTCOME_TIMED_OUT:
             ending.MergeFrom(endings.silent_for(self.spec.silence_limit_seconds))
         return ending
+
+    def _room_taken(self) -> int:
+        """The bytes that the job has written, if they are most of the room that it had. Otherwise 0.
+
+        A node that had hardly any room is at fault itself.
+        """
+        workspace, free = self._workspace, self._workspace.disk_free_at_start
+        size = disk_use(workspace.work, since=time.time() - (now() - self.limited_since))
+        return size if free >= self._resources.cache.margin and 2 * size >= free else 0
 
     def _base_order(self, stop_signal: int) -> Order:
         workspace = self._workspace

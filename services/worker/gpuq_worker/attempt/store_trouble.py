@@ -21,6 +21,11 @@ class StoreTrouble:
     def seconds(self) -> float:
         return max(now() - self._since, 0)
 
+    def note_lasting(self, cause: str) -> None:
+        """Like note(), for a failure that is known to last."""
+        self._since = min(self._since, now() - 2 * WORTH_TELLING_SECONDS)
+        self.note(cause)
+
     def note(self, cause: str) -> None:
         """Call after each step that fails, and with "" after one that succeeds again."""
         self._since = min(self._since, now()) if cause else math.inf

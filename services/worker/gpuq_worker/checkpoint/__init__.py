@@ -1,6 +1,6 @@
-"""What a job saves, and how it reaches the store.
+"""What a job writes, and how it reaches the store.
 
-saved_paths.py says which files are kept, with model_search.py for those that no --save names.
-capture/ copies them between two saves, and checkpointer.py drives that and uploads. saves.py picks
-the save that a job resumes from, and resumption.py finds out whether the job has read it.
+written.py lists all that the job has written, less what selection.py leaves out. capture/ copies
+that between two saves, and checkpointer.py drives the copies and the uploads. Names only give advice:
+saves.py picks the save to resume from, and resumption.py finds out whether the job has read it.
 """

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import os
 import random
 import time
 from collections.abc import Callable
@@ -12,24 +11,27 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
-from gpuq_sdk.errors import FencedError, GpuqError
+from gpuq_sdk.errors import FencedError, GpuqError, StateError
 from gpuq_sdk.files import remove_tree
-from gpuq_sdk.snapshot.layout import OUTPUT, home_of
+from gpuq_sdk.snapshot.layout import home_of
 from gpuq_sdk.snapshot.tree import Tree
 from gpuq_sdk.snapshot.writer import Stored, wasteful_files
 from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1.handover_pb2 import RunningAttempt
-from gpuq_worker.checkpoint import file_states, saves
-from gpuq_worker.checkpoint.capture import kinds
-from gpuq_worker.checkpoint.capture.kinds import FileKind
+from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS
+from gpuq_worker.checkpoint import file_states, kinds, saves, verdict
+from gpuq_worker.checkpoint.bulk_sender import BulkSender
+from gpuq_worker.checkpoint.capture.bulk import MIN_BYTES as MIN_BULK
 from gpuq_worker.checkpoint.capture.resume import ended_between_saves
 from gpuq_worker.checkpoint.capture.staging import Copy, Deferred, Staged, Stager
 from gpuq_worker.checkpoint.capture.watch import MIN_POLL_SECONDS, Watch, differences, quiet_period
 from gpuq_worker.checkpoint.capture.writers import Writers
 from gpuq_worker.checkpoint.resumption import Resumption
-from gpuq_worker.checkpoint.saved_paths import SavedPaths
-from gpuq_worker.checkpoint.uploader import AbandonedError, Uploader
+from gpuq_worker.checkpoint.uploader import AbandonedError, NoRoomError, Uploader
+from gpuq_worker.checkpoint.verdict import Verdict
+from gpuq_worker.checkpoint.written import Written
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.keeper.run import Exit
 from gpuq_worker.resources import Resources
@@ -37,12 +39,13 @@ from gpuq_worker.threads import blocking, yielding
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 # A capture is accepted only after this wait, in which a crash of the job's writer would show.
 CRASH_SECONDS = 0.05
 FAILURE_PAUSE = 2.0
-SEARCH_SECONDS = 0.5
-# The search for model files rests for this many times as long as it took.
-SEARCH_REST = 250
+SWEEP_SECONDS = 0.5
+# After a sweep, the next of its kind waits for this many times as long as it took.
+SWEEP_REST = 600
 MAX_CANDIDATES = 500
 NOT_DUE = "none is due"
 
@@ -73,24 +76,29 @@ class Checkpointer:
         self,
         resources: Resources,
         uploader: Uploader,
-        saved: SavedPaths,
+        written: Written,
         resumption: Resumption,
         folder: Path,
         every: float,
     ) -> None:
         """`folder` is the attempt's own. `every` is the least time between checkpoints, or 0."""
-        self._resources, self._uploader, self._saved = resources, uploader, saved
+        self._resources, self._uploader, self.written = resources, uploader, written
         self._resumption, self._folder, self._every = resumption, folder, every
-        self._start = Tree()
+        self.start = Tree()
+        self._stored = Tree()
+        """The files of the last checkpoint that was stored, or else those of the start."""
         self._rank: int | None = None
         """Its rank, if the job runs on several nodes."""
+        self.is_clean = False
+        """Earlier attempts' files were not restored, so what it writes has been written before."""
         self._captured: Tree | None = None
         """The files as of the last capture before the worker was upgraded."""
         self.is_paused = False
         """No periodic capture begins, since the worker is about to be upgraded."""
         self._capture: tuple[Watch, Stager] | None = None
         self._queue: asyncio.Queue[Staged | None] = asyncio.Queue()
-        self._backlog = 0
+        self._backlog, self._is_staging, self._due_at = 0, False, 0.0
+        self.bulk_sender = BulkSender(uploader, lambda: self._is_staging or self._backlog > 0)
         self._last_copies: dict[bytes, Copy] = {}
         self._holds_lock = False
         """At the last look, the job held GPUQ_SAVE_LOCK and had begun to save."""
@@ -99,43 +107,36 @@ class Checkpointer:
         self._turn = asyncio.Lock()
         """Held for each scan of the job's folder, since scans run in threads and must not overlap."""
         self._capture_trouble = self._upload_trouble = ""
-        self.skipped = ""
-        """A note about a file that cannot be kept at all."""
-        self.unkept: list[str] = []
-        """Warnings about what the job writes and gpuq does not keep."""
-        self.left_out = ""
-        """A warning about files that checkpoints do not wait for."""
         self.started_at = 0.0
         """When the job's command started, by the wall clock; 0 until it has."""
 
     @property
     def trouble(self) -> str:
         """Why the job's saves are not being stored, if they are not."""
-        return self._capture_trouble or self._upload_trouble
+        return self._capture_trouble or self._upload_trouble or self.bulk_sender.trouble
 
     def note_start(self, parent: Stored | None) -> None:
         """Call before the job starts. Restored files that it leaves alone are never read again."""
-        self._saved.search()
-        self._start = self._saved.scan()
+        self.start = self._stored = self.written.scan()
         if parent is not None:
             for entry in parent.manifest.entries:
-                node = self._start.nodes.get(home_of(entry))
+                node = self.start.nodes.get(home_of(entry))
                 # --setup may have changed a file since it was restored.
                 untouched = node and (node.size, node.mtime_ns) == (entry.size, entry.mtime_ns)
                 entry.stamp = node.stamp if node and untouched else 0
         self._uploader.parent = parent
-        self._saved.note_stored(self._start)
 
     @property
     def is_at_rest(self) -> bool:
         """No capture or upload is under way, and the job is not in a save that it has locked."""
-        return not (self._backlog or self._turn.locked() or self._in_locked_save)
+        is_sending = self._backlog or self.bulk_sender.is_busy
+        return not (is_sending or self._turn.locked() or self._in_locked_save)
 
     def hand_over(self, state: RunningAttempt) -> None:
         stager, parent = self._parts()[1], self._uploader.parent
-        state.start.extend(file_states.pack(self._start.nodes))
+        state.start.extend(file_states.pack(self.start.nodes))
         state.captured.extend(
-            file_states.pack((stager.saved if stager.is_sure else self._start).nodes)
+            file_states.pack((stager.saved if stager.is_sure else self.start).nodes)
         )
         if parent is not None:
             state.parent.CopyFrom(parent.snapshot)
@@ -143,38 +144,44 @@ class Checkpointer:
 
     def take_over(self, state: RunningAttempt) -> None:
         """Call it in place of note_start(), for a job that started before the worker's upgrade."""
-        self._start = Tree(file_states.unpack(state.start))
-        self._captured = Tree(file_states.unpack(state.captured))
+        self.start = Tree(file_states.unpack(state.start))
+        self._captured = self._stored = Tree(file_states.unpack(state.captured))
         if state.HasField("parent"):
             self._uploader.parent = Stored(state.parent, state.parent_manifest)
-        self._saved.note_stored(self._captured)
-        # Otherwise the first scan would lack the models that gpuq has found, and be captured so.
-        self._saved.search()
 
-    async def watch_folder(self) -> None:
-        """Looks for model files, and for a sign that the job has resumed, until it is cancelled."""
-        rest, reported = SEARCH_SECONDS, None
+    async def watch_folder(self, on_look: Callable[[], None], after: Callable[[], None]) -> None:
+        """Sweeps the folder, and looks for a sign that the job has resumed, until it is cancelled.
+
+        `on_look` is called in a thread, while no other looks at the folder, and then `after`.
+        """
+        due = {True: 0.0, False: 0.0}
+
+        def look() -> None:
+            for folders_only in (kind for kind in due if now() >= due[kind]):
+                began = time.thread_time()
+                self.written.sweep(folders_only)
+                due[folders_only] = now() + SWEEP_REST * (time.thread_time() - began)
+            self._resumption.observe(self.written.scan)
+            on_look()
+
         while True:
-            await asyncio.sleep(rest)
+            await asyncio.sleep(SWEEP_SECONDS)
             async with self._turn:
-                rest = max(SEARCH_SECONDS, SEARCH_REST * await blocking(self._survey))
-            news = self.unkept, self.left_out, self._resumption.start, self._resumption.warning
-            if news != reported:
-                reported = news
-                self._resources.report(urgent=False)
+                await blocking(look)
+            after()
 
     async def take_checkpoints(self, on_taken: Callable[[], None]) -> None:
         """Runs until it is cancelled."""
-        due_at, waiting_since, pause = 0.0, math.inf, CRASH_SECONDS
+        waiting_since, pause = math.inf, CRASH_SECONDS
         while self._every:
             # The jitter keeps the polls from falling in step with the job's saves.
             await self._rest(pause * random.uniform(0.7, 1.3))
             began = now()
-            due = began >= due_at and not (self._backlog or self.is_paused)
+            due = began >= self._due_at and not (self._backlog or self.is_paused)
             found = await self._look(capture=due)
             pause = self._pause_after(found)
             if isinstance(found, Taken):
-                due_at, waiting_since = began + self._every, math.inf
+                self._due_at, waiting_since = began + self._every, math.inf
                 on_taken()
             elif due and isinstance(found, NothingNew):
                 waiting_since = math.inf
@@ -199,16 +206,20 @@ class Checkpointer:
             return least
         return max(least, min(self._every / 200, 1))
 
-    async def settle(self, grace: float) -> None:
-        """Before an interruption: lets a save in progress finish, and captures it."""
-        began = now()
-        async with self._turn:
-            self._parts()[1].is_urgent = True
-            await blocking(self._survey)
-        while self._every and isinstance(await self._look(capture=True), Blocked):
+    async def settle(self, grace: float, may_wait: Callable[[float], bool]) -> None:
+        """Before an interruption: lets a save in progress finish, and captures it.
+
+        `may_wait` says whether the stop signal can still be put off, after so many quiet periods.
+        """
+        began, quiet = now(), quiet_period(self._every)
+        self._parts()[1].is_urgent = True
+        while self._every and may_wait((now() - began) / quiet):
+            if not isinstance(await self._look(capture=True), Blocked):
+                return
             watch, _ = self._parts()
-            longest_wait = grace if watch.being_written() else 3 * quiet_period(self._every)
-            if now() - began > min(grace, longest_wait):
+            changed_at = (watch.tree.nodes[path].ctime_ns / 1e9 for path in watch.being_written())
+            is_saving = time.time() - max(changed_at, default=0) < 3 * quiet
+            if now() - began > (grace if is_saving else min(grace, 3 * quiet)):
                 return
             # Time is short, so even a large folder is scanned with hardly a break.
             await asyncio.sleep(MIN_POLL_SECONDS)
@@ -217,11 +228,7 @@ class Checkpointer:
         """Runs until end_checkpoints(), and then until those already taken are stored."""
         while (staged := await self._queue.get()) is not None:
             try:
-                start, no_progress = self._resumption.start, not self.has_progressed(staged.tree)
-                run_seconds = await blocking(self.time_of_save, staged.tree)
-                store = partial(
-                    self._uploader.store_checkpoint, staged, start, no_progress, run_seconds
-                )
+                store = partial(self._store_staged, staged)
                 await blocking(store if self._parts()[1].is_urgent else partial(yielding, store))
                 if self._uploader.parent is not None:
                     self._parts()[1].repack = await blocking(
@@ -236,33 +243,45 @@ class Checkpointer:
                 if not isinstance(error, GpuqError | OSError):
                     log.exception("a checkpoint's upload failed")
                 self._set_upload_trouble(f"the last checkpoint could not be stored: {error}")
-                self._parts()[1].forget()
+                self._note_failure(error)
             self._backlog -= 1
+
+    def _store_staged(self, staged: Staged) -> None:
+        try:
+            start, judged = self._resumption.start, self.judge(staged.tree)
+            seconds = self.time_of_save(staged.tree)
+            self._uploader.store_staged(staged, seconds, start=start, verdict=judged)
+            self._stored = staged.tree
+        finally:
+            remove_tree(staged.folder)
+
+    def _note_failure(self, error: Exception) -> None:
+        stager = self._parts()[1]
+        if isinstance(error, NoRoomError):
+            self._due_at = max(self._due_at, now() + self._uploader.pause_when_full)
+        if isinstance(error, StateError):  # What it was to be built upon is not whole.
+            self._uploader.parent, stager.bulk = None, {}
+        stager.forget(self._stamps_of_parent())
+
+    def _stamps_of_parent(self) -> dict[bytes, int]:
+        parent = self._uploader.parent
+        return {home_of(entry): entry.stamp for entry in parent.manifest.entries} if parent else {}
 
     def end_checkpoints(self, abandon: bool) -> None:
         if abandon:
             self._uploader.abandon_checkpoint()
         self._queue.put_nowait(None)
 
-    async def current_files(self) -> Tree:
-        """The saved files as they are now, after a fresh search for models."""
-
-        def look() -> Tree:
-            self._survey()
-            return self._saved.scan()
-
-        async with self._turn:  # A cancelled poll may still be in its thread.
+    async def look(self, look: Callable[[], T]) -> T:
+        """Runs a function that looks at the folder. A cancelled poll may still be in its thread."""
+        async with self._turn:
             return await blocking(look)
 
     async def saved_state(self) -> object:
-        """Something that changes whenever the job saves, even a model that is not kept."""
+        """Something that changes whenever the job writes."""
         with suppress(OSError, GpuqError):
-            return (await self.current_files()).nodes, self._saved.models
+            return (await self.look(self.written.result)).nodes
         return None
-
-    def scan(self) -> Tree:
-        """Lists the saved files. Call it only once the job has ended, since it takes no lock."""
-        return self._saved.scan()
 
     async def is_resumable(self, exit: Exit) -> bool:
         if exit.status == 0 and not exit.asked:
@@ -273,27 +292,48 @@ class Checkpointer:
                 return False
             return await blocking(ended_between_saves, watch, stager.saved, exit, self._every)
 
-    def has_only_new_logs(self, tree: Tree) -> bool:
-        """Whether only logs have changed since the last capture, or since the start if there was none."""
-        before = self._capture[1].saved if self._capture else self._captured or self._start
-        nodes = before.nodes | tree.nodes
-        kind = self._capture[0].kind if self._capture else kinds.by_name
-        return all(kind(path, nodes[path]) is FileKind.LOG for path in differences(before, tree))
+    def judge(self, tree: Tree, since_start: bool = False) -> Verdict:
+        """The verdict on these files, compared with the last checkpoint or with the start."""
 
-    def has_progressed(self, tree: Tree) -> bool:
-        """Whether the job has written or deleted more than logs and settings since it started."""
-        nodes = self._start.nodes | tree.nodes
+        def is_redone(path: bytes) -> bool:
+            if self.is_clean and not self.written.selection.is_named(path):
+                return True
+            return not self.is_clean and self._resumption.start.ignored and path in self.start.nodes
+
         kind = self._capture[0].kind if self._capture else kinds.by_name
-        return any(
-            saves.holds_progress(path, nodes[path])
-            or kind(path, nodes[path]) is not kinds.by_name(path, nodes[path])
-            for path in differences(self._start, tree)
-        )
+        return verdict.judge(self.start if since_start else self._stored, tree, kind, is_redone)
+
+    def store_save_first(self, result: Tree) -> None:
+        """Stores what the job has ended with as a checkpoint, if its result has bulk besides."""
+        if self._capture is None or self._rank is not None:
+            return
+        bulk = self._capture[0].bulk
+        bulk.add_data(bulk.hide(self.written.scan()), growing=())
+        tree = bulk.hide(self.written.scan())
+        if result.size - tree.size < MIN_BULK or (judged := self.judge(tree)) == VERDICT_LOGS:
+            return
+        self._is_staging = True
+        try:
+            kind = {"checkpoint": True, "start": self._resumption.start, "verdict": judged}
+            self._uploader.store_last(tree, self.time_of_save(tree), **kind)
+            self._stored = tree
+        finally:
+            self._is_staging = False
+
+    @property
+    def has_bulk(self) -> bool:
+        """Whether some files are set aside."""
+        return self._capture is not None and bool(self._capture[0].bulk.files)
+
+    @property
+    def left_out(self) -> list[bytes]:
+        """The files that checkpoints no longer wait for."""
+        return list(self._capture[0].left_out) if self._capture else []
 
     def time_of_save(self, tree: Tree) -> float:
         """How long the job had run when it wrote its newest save in this tree, or 0 if it wrote none."""
         nodes = tree.nodes
-        written = [path for path in differences(self._start, tree) if path in nodes]
+        written = [path for path in differences(self.start, tree) if path in nodes]
         # Choosing among all of a large folder's files would delay the upload by seconds.
         likely = list(filter(kinds.is_checkpoint_format, written)) or written
         likely.sort(key=lambda path: nodes[path].mtime_ns, reverse=True)
@@ -310,44 +350,16 @@ class Checkpointer:
         )
         return 2 * outdated > sum(copy.size for copy in self._last_copies.values())
 
-    def _survey(self) -> float:
-        """Updates the model search and the warnings, and returns the processor time that took."""
-        began = time.thread_time()
-        with suppress(OSError, GpuqError):  # The next capture meets the same fault, and reports it.
-            self._saved.search()
-            if (
-                not self._every
-            ):  # With checkpoints off, only this scan finds event files in output/.
-                self._saved.scan()
-            self.unkept = self._saved.warnings()
-            self.left_out = self._about_left_out()
-            self._resumption.observe(self._saved.scan)
-        return time.thread_time() - began
-
-    def _about_left_out(self) -> str:
-        paths = self._capture[0].left_out if self._capture else {}
-        if not paths:
-            return ""
-        more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
-        return (
-            f"checkpoints go on without the newest version of {os.fsdecode(min(paths))}{more}, "
-            "which the job has not finished writing"
-        )
-
     def _parts(self) -> tuple[Watch, Stager]:
         """Returns the watch and the stager. They are made on first use, to spare short jobs."""
         if self._capture is None:
             writers = Writers(self._folder, lambda: self._resources.keeper.pid)
             quiet, root = quiet_period(self._every), self._uploader.root
-            scan, is_optional = self._saved.scan, self._saved.is_optional
-            before = self._captured or self._start
-            watch = Watch(
-                root, quiet, writers, before, scan=scan, is_optional=is_optional, rank=self._rank
-            )
+            before, scan = self._captured or self.start, self.written.scan
+            watch = Watch(root, quiet, writers, before, scan=scan, rank=self._rank)
             room = self._resources.cache.make_room
             stager = Stager(watch, writers, self._folder, self._folder / "save.lock", room)
-            if (parent := self._uploader.parent) is not None:
-                stager.stamps = {home_of(entry): entry.stamp for entry in parent.manifest.entries}
+            stager.stamps = self._stamps_of_parent()
             self._capture = watch, stager
         return self._capture
 
@@ -386,7 +398,7 @@ class Checkpointer:
 
     def _accept(self, staged: Staged) -> Taken:
         self._parts()[1].accept(staged)
-        self._saved.note_stored(staged.tree)
+        self._parts()[0].bulk.has_just_joined = False
         self._last_copies = staged.copies
         self._backlog += 1
         self._queue.put_nowait(staged)
@@ -397,8 +409,9 @@ class Checkpointer:
 
     def _poll_and_take(self, capture: bool, even_if_same: bool) -> Staged | None:
         watch, stager = self._parts()
+        if self.bulk_sender.advance(watch, stager):
+            self._due_at = 0
         obstacle = watch.poll()
-        self.note_skipped(watch.tree)
         has_news = stager.has_news
         self._holds_lock = has_news and stager.is_locked()
         self._in_locked_save |= self._holds_lock
@@ -406,20 +419,17 @@ class Checkpointer:
             return None
         if obstacle or not capture:
             raise Deferred(obstacle or NOT_DUE)
-        # What has changed may point to a save in a folder that no search has seen yet.
-        if (
-            self._saved.keeps_found_models
-            and self._saved.search()
-            and differences(watch.tree, watch.scan())
-        ):
-            raise Deferred("new model files keep appearing")
+        # The save may go on in files that only a sweep looks at.
+        if self.written.sweep():
+            raise Deferred("its saved files keep changing")
+        if not self._holds_lock and watch.set_aside_burst(stager.saved):
+            raise Deferred(NOT_DUE)
         self._resumption.observe(lambda: watch.tree)
-        return stager.take()
-
-    def note_skipped(self, tree: Tree) -> None:
-        if tree.skipped:
-            name = os.fsdecode(tree.skipped[0].removeprefix(OUTPUT + b"/"))
-            self.skipped = f"{name!r} is a socket or FIFO, and is not kept"
+        self._is_staging = True
+        try:
+            return stager.take()
+        finally:
+            self._is_staging = False
 
     def _set_capture_trouble(self, trouble: str) -> None:
         if trouble != self._capture_trouble:

@@ -4,6 +4,7 @@ The coordinator's rules/lifecycle/rounds.py describes a round. A member asks for
 save, stages its files when one is open, and uploads them only if every member has confirmed its own.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +13,7 @@ from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot.tree import Tree
 from gpuq_sdk.v1.manifest_pb2 import Manifest
 from gpuq_worker.checkpoint.capture.staging import Staged
-from gpuq_worker.checkpoint.capture.watch import MIN_POLL_SECONDS, differences
+from gpuq_worker.checkpoint.capture.watch import MIN_POLL_SECONDS, differences, quiet_period
 from gpuq_worker.checkpoint.checkpointer import NOT_DUE, Blocked, Checkpointer, NothingNew, Taken
 from gpuq_worker.checkpoint.rounds import Rounds
 from gpuq_worker.keeper.clock import now
@@ -24,9 +25,10 @@ _OTHERS = Blocked("the job's other nodes have not finished a save at the same ti
 class MemberCheckpointer(Checkpointer):
     """A Checkpointer that takes a checkpoint only together with the other members."""
 
-    def __init__(self, rounds: Rounds, rank: int, *arguments: Any) -> None:
+    def __init__(self, rounds: Rounds, rank: int, own: set[bytes], *arguments: Any) -> None:
+        """`own` are the restored paths at which this rank has another version than the others."""
         super().__init__(*arguments)
-        self._rounds, self._rank = rounds, rank
+        self._rounds, self._rank, self.own = rounds, rank, own
         self._held: Staged | None = None
         """What it has staged for a round that has not been decided."""
         self._is_asking = False
@@ -36,17 +38,17 @@ class MemberCheckpointer(Checkpointer):
 
     def describe_part(self, tree: Tree) -> Manifest:
         """Tells the merge which of these files this node has not written, and which it has deleted."""
-        changed, start = set(differences(self._start, tree)), self._start.nodes
-        untouched = (path for path in start if path not in changed)
+        changed, start = set(differences(self.start, tree)), self.start.nodes
+        untouched = (path for path in start if path not in changed and path not in self.own)
         return Manifest(is_part=True, untouched=untouched, removed=start.keys() - tree.nodes.keys())
 
-    async def settle(self, grace: float) -> None:
+    async def settle(self, grace: float, may_wait: Callable[[float], bool]) -> None:
         """Waits for one more round. That also has all nodes send their stop signals together."""
-        give_up_at, count = now() + grace, self._taken_count
-        async with self._turn:
-            self._parts()[1].is_urgent = True
-            await blocking(self._survey)
-        while self._every and now() < give_up_at and not self._rounds.group.is_ending:
+        began, count = now(), self._taken_count
+        self._parts()[1].is_urgent = True
+        while self._every and now() - began < grace and not self._rounds.group.is_ending:
+            if not may_wait((now() - began) / quiet_period(self._every)):
+                return
             self._ask()
             await self._look(capture=True)
             if self._taken_count > count:
@@ -111,6 +113,5 @@ class MemberCheckpointer(Checkpointer):
 
     def _is_unchanged(self, held: Staged) -> bool:
         watch, stager = self._parts()
-        if self._saved.keeps_found_models:
-            self._saved.search()
+        self.written.sweep()
         return not (watch.has_saved_since(held.tree) or stager.is_locked())

@@ -2,12 +2,14 @@
 
 import os
 import re
-import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from gpuq_sdk.snapshot.tree import Tree, look_up
+from blake3 import blake3
+
+from gpuq_sdk.snapshot.tree import Tree, look_up, open_file
 from gpuq_sdk.units import format_duration
+from gpuq_sdk.v1.manifest_pb2 import Entry
 from gpuq_sdk.v1.worker_service_pb2 import StartingPoint
 from gpuq_worker.checkpoint import reads
 from gpuq_worker.checkpoint.saves import Save
@@ -32,21 +34,21 @@ class Resumption:
         self._reads: reads.Reads | None = None
         self._began = now()
 
-    def watch(self, root: bytes, save: Save, scratch: Path, on_resume: bool) -> None:
+    def watch(
+        self,
+        root: bytes,
+        save: Save,
+        entries: Mapping[bytes, Entry],
+        scratch: Path,
+        on_resume: bool,
+    ) -> None:
+        self._entries = entries
         self._root, self._save, self._on_resume = root, save, on_resume
         self._restored = {path: look_up(root, path) for path in save.alike}
         files = [os.path.join(root, path) for path in save.alike[:MAX_WATCHED]]
         self._reads = reads.watch(files, scratch)
         if self._reads is not None:
             self.start = StartingPoint(number=self._number)
-
-    def note_withheld(self, path: bytes) -> None:
-        """Tells the user that a found model was not restored, since the job cannot load it."""
-        top = shlex.quote(os.fsdecode(path.partition(b"/")[0]))
-        self._conclude(
-            f"{os.fsdecode(path)} was not restored, since the job has no --on-resume, so it starts over",
-            f"{REMEDY}, or with --save {top} if it finds its last save by itself",
-        )
 
     @property
     def is_undecided(self) -> bool:
@@ -63,6 +65,9 @@ class Resumption:
             f"{format_duration(WARN_AFTER_SECONDS)}; if it has started over, it needs {REMEDY}"
         )
 
+    def has_been_read(self) -> bool:
+        return self._reads is not None and self._reads.any_read()
+
     def observe(self, scan: Callable[[], Tree]) -> None:
         if self._reads is None:
             return
@@ -70,11 +75,10 @@ class Resumption:
         # have only saved.
         tree = Tree() if self._reads.any_read() else scan()
         name = os.fsdecode(self._save.path)
-        if self._reads.any_read():
+        self.was_read = self._reads.any_read()
+        if self.was_read or self._has_appended(tree):
             self.close()
-            self.was_read = True
-            if not self.start.ignored:
-                self.start = StartingPoint()
+            self.start = StartingPoint()
         elif self._has_saved_anew(tree):
             self.close()
             despite = ", although its --on-resume was added" if self._on_resume else ""
@@ -96,9 +100,19 @@ class Resumption:
             p for p, node in tree.nodes.items() if node.is_file and node != self._restored.get(p)
         )
         if not self._save.is_model:
-            return any(path in self._restored for path in changed)
+            return self._save.alike[0] in changed
         families = set(map(_family, self._restored))
         return any(_family(path) in families for path in changed)
+
+    def _has_appended(self, tree: Tree) -> bool:
+        """Whether the job has added to the restored file, which keeps the work without a read."""
+        entry = self._entries[self._save.alike[0]]
+        node = tree.nodes.get(entry.path)
+        if node is None or not 0 < entry.size < node.size:
+            return False
+        with open_file(os.path.join(self._root, entry.path)) as file:
+            file.seek(entry.size - (last := entry.pieces[-1]).size)
+            return blake3(file.read(last.size)).digest() == last.hash
 
     def _has_deleted(self, tree: Tree) -> bool:
         """None of the restored files is left, under any name."""
@@ -107,16 +121,16 @@ class Resumption:
         inodes = {node.inode for node in self._restored.values() if node}
         return not any(node.inode in inodes for node in tree.nodes.values())
 
-    def _conclude(self, what_happened: str, remedy: str = REMEDY) -> None:
+    def _conclude(self, what_happened: str) -> None:
         self.start = StartingPoint(number=self._number, ignored=True)
         if not self._number:
-            self._tell(f"{what_happened}; submit it with {remedy}")
+            self._tell(f"{what_happened}; submit it with {REMEDY}")
             return
         job, number = self._job_id, self._number
         self._tell(
             f"{what_happened}. Checkpoint {number} is kept; to go on from it, cancel this job "
             f"and run `gpuqctl rerun {job} --resume-from {job} --resume-checkpoint {number}` "
-            f"with {remedy}"
+            f"with {REMEDY}"
         )
 
 

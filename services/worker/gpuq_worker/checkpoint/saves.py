@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from gpuq_sdk.snapshot.manifest import ancestors
 from gpuq_sdk.snapshot.tree import Node
-from gpuq_worker.checkpoint.capture import kinds
-from gpuq_worker.checkpoint.capture.kinds import FileKind
+from gpuq_worker.checkpoint import kinds
+from gpuq_worker.checkpoint.kinds import FileKind
 
 _ONLY_FOR_MODELS = re.compile(rb"\.(ckpt|safetensors|keras|distcp|onnx|gguf|pdparams)$", re.I)
 _ARCHIVE_OR_BARE = re.compile(rb"(^[^.]+|\.zip|\.tar)$")
@@ -18,9 +18,13 @@ _NAMES_PROGRESS = re.compile(rb"last|best|epoch|step|iter|policy|optim|state", r
 _EXPORTED = re.compile(rb"\.(onnx|gguf)$", re.I)
 _HOLDS_ANY_DATA = re.compile(rb"\.(np[yz]|pkl|pickle|joblib)$", re.I)
 _DATA_FOLDER = re.compile(rb"(^|/)_?(data|datasets?|cache|downloads?|te?mp)(_\w+)?/", re.I)
+_DATA_FILE = re.compile(
+    rb"(^|[/._-])(data|datasets?|corpus)[._-][^/]*$|\.(zip|tar|t?gz|xz|zst|bz2)$", re.I
+)
 # Trainers write these when they start, so they are no sign that anything has been saved.
 _DESCRIBES_THE_RUN = re.compile(
-    rb"(^|/)(\.hydra/.*|wandb/.*|\.git\w+|(config|hparams|args|opts?)\.(ya?ml|json|txt))$", re.S
+    rb"(^|/)(\.hydra/.*|wandb/.*|\.git(\w+|/.*)|(config|hparams|args|opts?)\.(ya?ml|json|txt))$",
+    re.S,
 )
 _NOT_LOADABLE = re.compile(
     rb"\.(png|jpe?g|gif|svg|pdf|html|md|py|sh|wav|mp4)$|[._-](te?mp|part)\w*$"
@@ -44,30 +48,34 @@ def is_model_file(path: bytes) -> bool:
         return bool(_NAMES_A_MODEL.search(name))
     if not kinds.is_checkpoint_format(name):
         return False
-    if _ONLY_FOR_MODELS.search(name) or not is_in_data_folder(path):
+    if _ONLY_FOR_MODELS.search(name) or not _DATA_FOLDER.search(path):
         return True
-    return _is_named_like_a_save(path)
+    return is_named_like_a_save(path)
 
 
 def is_likely_a_save(path: bytes) -> bool:
     """Whether it is a model file, and neither an export for inference nor possibly plain data."""
-    if _HOLDS_ANY_DATA.search(path):
-        return _is_named_like_a_save(path)
+    if _HOLDS_ANY_DATA.search(path) or _DATA_FILE.search(path):
+        return is_named_like_a_save(path)
     return is_model_file(path) and not _EXPORTED.search(path)
 
 
-def is_in_data_folder(path: bytes) -> bool:
-    return _DATA_FOLDER.search(path) is not None
+def is_likely_data(path: bytes) -> bool:
+    return bool(_DATA_FOLDER.search(path) or _DATA_FILE.search(path))
 
 
-def _is_named_like_a_save(path: bytes) -> bool:
+def describes_the_run(path: bytes) -> bool:
+    return _DESCRIBES_THE_RUN.search(path) is not None
+
+
+def is_named_like_a_save(path: bytes) -> bool:
     return bool(_NAMES_A_MODEL.search(path) or _NAMES_PROGRESS.search(os.path.basename(path)))
 
 
 def holds_progress(path: bytes, node: Node) -> bool:
     """Whether the file is neither a log nor a description of the run."""
     is_log = kinds.by_name(path, node) is FileKind.LOG
-    return node.is_file and not is_log and not _DESCRIBES_THE_RUN.search(path)
+    return node.is_file and not is_log and not describes_the_run(path)
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,7 @@ def latest(files: Mapping[bytes, Node]) -> Save | None:
     loadable.sort(key=lambda path: (files[path].mtime_ns, len(path), path), reverse=True)
     folders = _save_folders(files)
     homes = {path: _save_of(path, folders) for path in loadable}
-    models = [path for path in loadable if is_model_file(path) or homes[path] != path]
+    models = [path for path in loadable if is_likely_a_save(path) or homes[path] != path]
     alike = _preferring(
         models or loadable, lambda path: not _COMPANION.match(os.path.basename(path))
     )
@@ -99,7 +107,7 @@ def latest(files: Mapping[bytes, Node]) -> Save | None:
         return None
     # A Trainer also writes its final model beside its checkpoints, and cannot resume from that.
     chosen = _preferring(alike, lambda path: os.path.join(homes[path], _TRAINER_STATE) in files)
-    chosen = _preferring(chosen, lambda path: is_likely_a_save(path) or homes[path] != path)
+    chosen = _preferring(chosen, lambda path: is_model_file(path) or homes[path] != path)
     chosen = _preferring(chosen, lambda path: b"best" not in homes[path].lower())
     return Save(homes[chosen[0]], bool(models), alike)
 

@@ -1,45 +1,58 @@
 """Uploads and commits an attempt's checkpoints and its result, each built on the one before."""
 
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from gpuq_sdk.errors import GpuqError, StateError
-from gpuq_sdk.files import remove_tree
+from gpuq_sdk.errors import GpuqError, LimitError
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.layout import home_of
-from gpuq_sdk.snapshot.remote import Remote
+from gpuq_sdk.snapshot.remote import Remote, Upload
 from gpuq_sdk.snapshot.tree import Tree
-from gpuq_sdk.snapshot.writer import Stored
+from gpuq_sdk.snapshot.writer import Stored, Writer
+from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.manifest_pb2 import Entry, Manifest
-from gpuq_sdk.v1.snapshot_service_pb2 import Scope
-from gpuq_sdk.v1.worker_service_pb2 import StartingPoint
+from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, VERDICT_RESULTS, Scope
 from gpuq_worker.checkpoint.capture.staging import Staged
 from gpuq_worker.node import pieces
 from gpuq_worker.node.save_cache import SaveCache
 
+# An upload that finds the store full before it has sent this much is not what has filled it.
+FILLER_BYTES = 16 * MIB
+FIRST_PAUSE_WHEN_FULL, MAX_PAUSE_WHEN_FULL = 15, 3600
+
 
 class AbandonedError(GpuqError):
-    """A checkpoint was given up for the result that follows it."""
+    """An upload is no longer wanted."""
+
+
+class NoRoomError(LimitError):
+    """The store is full, and the upload has given back the room that it took."""
 
 
 class Uploader:
-    """The uploads of one attempt. Its methods block, and only one may run at a time."""
+    """The uploads of one attempt. Its methods block. Only that of bulk may run beside another."""
 
-    def __init__(
-        self, scope: Scope, remote: Remote, work: Path, job_folder: Path, saves: SaveCache
-    ) -> None:
-        """`work` is where the job's files lie now, and `job_folder` where they do while it runs."""
-        self._scope, self._remote, self._job_folder = scope, remote, job_folder
+    def __init__(self, scope: Scope, remote: Remote, work: Path, saves: SaveCache) -> None:
+        """`work` is where the job's files lie while none of its commands runs."""
+        self._scope, self._remote = scope, remote
         self._work, self._saves, self._abandoned = work, saves, False
         self.descriptor: int | None = None
         """The job's folder, once `root` has been used."""
         self.parent: Stored | None = None
         """The last checkpoint that was stored or restored, whose chunks the next can reuse."""
-        self.found = False
-        """Whether the files outside output/ are models that gpuq found, and not named by --save."""
+        self.bulk: Stored | None = None
+        self._bulk_turn = threading.Lock()
+        """Held while `bulk` may differ from what the coordinator has."""
+        self.paths: Sequence[str] = ()
+        """The path at which the job sees its folder, and then those that it has had."""
         self.describe_part: Callable[[Tree], Manifest] | None = None
         """If the job runs on several nodes, this gives the fields that mark a manifest as a part."""
+        self.may_wait_for_room: Callable[[], bool] = lambda: True
+        self.pause_when_full = FIRST_PAUSE_WHEN_FULL / 2
+        """How long to wait after a NoRoomError. It doubles with each in a row."""
 
     @property
     def root(self) -> bytes:
@@ -57,68 +70,75 @@ class Uploader:
             os.close(self.descriptor)
 
     def abandon_checkpoint(self) -> None:
-        """Ends the upload of a checkpoint with AbandonedError, now or when it begins."""
+        """Ends the upload of a staged checkpoint with AbandonedError, now or when it begins."""
         self._abandoned = True
 
-    def store_checkpoint(
-        self, staged: Staged, start: StartingPoint, no_progress: bool, run_seconds: float
-    ) -> None:
+    def store_staged(self, staged: Staged, run_seconds: float, **kind: Any) -> None:
+        """`kind` are further fields of the commit."""
+
         def check() -> None:
             if self._abandoned:
                 raise AbandonedError("a newer save goes first")
 
-        try:
-            check()
-            upload = self._remote.upload(self._scope, self.parent)
-            upload.on_progress = check
-            if staged.logs_only and not upload.has_parent:
-                raise StateError("the checkpoint before this one cannot be built upon")
-            with upload.writer(of_job=self._layout(staged.tree)) as writer:
-                staged.write(writer)
-                stored = writer.finish()
-            stored.snapshot.run_seconds = run_seconds
-            upload.commit(
-                stored.snapshot,
-                checkpoint=True,
-                logs_only=staged.logs_only or bool(staged.round and not stored.snapshot.files),
-                round=staged.round,
-                start=start,
-                no_progress=no_progress,
-            )
-            self._index(stored)
+        check()
+        upload, stored = self._send(self._scope, self.layout(staged.tree), staged.write, check)
+        stored.snapshot.run_seconds = run_seconds
+        upload.commit(stored.snapshot, checkpoint=True, round=staged.round, **kind)
+        self._index(stored)
+        if kind["verdict"] not in (VERDICT_LOGS, VERDICT_RESULTS):
             self._cache_capture(staged, stored)
-            self.parent = stored
-        finally:
-            remove_tree(staged.folder)
+        self.parent = stored
 
-    def store_result(
-        self,
-        tree: Tree,
-        resumable: bool,
-        logs_only: bool,
-        start: StartingPoint,
-        no_progress: bool,
-        run_seconds: float | None,
-    ) -> None:
+    def store_last(self, tree: Tree, run_seconds: float | None, **kind: Any) -> None:
         """Uploads the files from where they lie. The job has ended, so they need no staging."""
-        upload = self._remote.upload(self._scope, self.parent)
-        with upload.writer(of_job=self._layout(tree)) as writer:
-            trees.write(self.root, tree, writer)
-            stored = writer.finish()
+        upload, stored = self._send(self._scope, self.layout(tree), self._reading(tree))
         if run_seconds is not None:
             stored.snapshot.run_seconds = run_seconds
-        logs_only = logs_only and upload.has_parent
-        upload.commit(
-            stored.snapshot,
-            result=True,
-            checkpoint=resumable,
-            logs_only=logs_only,
-            start=start,
-            no_progress=no_progress,
-        )
+        upload.commit(stored.snapshot, **kind)
         self._index(stored)
-        if resumable and stored.snapshot.bytes >= pieces.MIN_BYTES:
-            self._saves.forget(self._scope.fence.job_id)
+        if kind["checkpoint"]:
+            self.parent = stored
+            if stored.snapshot.bytes >= pieces.MIN_BYTES:
+                self._saves.forget(self._scope.fence.job_id)
+
+    def store_bulk(self, tree: Tree, give_way: Callable[[], None]) -> None:
+        """Uploads files for later snapshots to reuse. `give_way` is called often, and may wait."""
+        scope = Scope(fence=self._scope.fence, bulk=True)
+        upload, stored = self._send(scope, Manifest(), self._reading(tree), between_pieces=give_way)
+        with self._bulk_turn:
+            upload.commit(stored.snapshot)
+            self.bulk = stored
+
+    def _reading(self, tree: Tree) -> Callable[[Writer], object]:
+        return lambda writer: trees.write(self.root, tree, writer)
+
+    def _send(
+        self,
+        scope: Scope,
+        layout: Manifest,
+        write: Callable[[Writer], object],
+        check: Callable[[], None] = lambda: None,
+        between_pieces: Callable[[], None] = lambda: None,
+    ) -> tuple[Upload, Stored]:
+        def on_full(sent: int) -> None:
+            if sent >= FILLER_BYTES or not self.may_wait_for_room():
+                raise NoRoomError("the store has no room for it")
+
+        with self._bulk_turn:
+            upload = self._remote.upload(scope, self.parent, bulk=self.bulk)
+        upload.on_progress, upload.on_full = check, on_full
+        try:
+            with upload.writer(lambda count: between_pieces(), layout) as writer:
+                write(writer)
+                stored = writer.finish()
+        except NoRoomError:
+            # A new upload closes this one, whose chunks are then deleted. So other jobs can go on.
+            self._remote.upload(scope)
+            self.pause_when_full = min(2 * self.pause_when_full, MAX_PAUSE_WHEN_FULL)
+            raise
+        if stored.snapshot.uploaded_bytes >= FILLER_BYTES:
+            self.pause_when_full = FIRST_PAUSE_WHEN_FULL / 2
+        return upload, stored
 
     def _index(self, stored: Stored) -> None:
         """Records which pieces the job's files hold, for later attempts and jobs on this node."""
@@ -134,15 +154,15 @@ class Uploader:
         saves only add files, the index of those files is enough.
         """
         job_id, copied = self._scope.fence.job_id, sum(each.size for each in staged.copies.values())
-        if staged.logs_only or copied < pieces.MIN_BYTES:
+        if copied < pieces.MIN_BYTES:
             return
         self._saves.forget(job_id)
         if self.parent is None or stored.snapshot.bytes - self.parent.snapshot.bytes < copied / 2:
             files = staged.describe(stored.manifest)
             self._saves.keep_capture(job_id, stored.snapshot.digest, staged.folder, files)
 
-    def _layout(self, tree: Tree) -> Manifest:
+    def layout(self, tree: Tree) -> Manifest:
         layout = self.describe_part(tree) if self.describe_part else Manifest()
-        layout.found, layout.job_folder = self.found, os.fsencode(self._job_folder)
+        layout.job_folder, *layout.earlier_folders[:] = map(os.fsencode, self.paths or [""])
         layout.deleted[:] = tree.deleted
         return layout

@@ -1,4 +1,4 @@
-"""Keeps failed attempts' folders, and opens one while its user is inside.
+"""Keeps the folders of attempts that have failed or were not stored, and opens one for its user.
 
 A kept folder has no process and no GPU. While it is open, a keeper of its own runs an idle command
 there. So the folder is at the path where the job ran, and a shell's processes end as a job's do.
@@ -11,17 +11,22 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from io import BufferedIOBase
 from pathlib import Path
 
 from gpuq_sdk.errors import StateError
+from gpuq_sdk.snapshot import direct
 from gpuq_sdk.v1 import worker_service_pb2 as wire
-from gpuq_sdk.v1.job_pb2 import JobSpec
+from gpuq_sdk.v1.job_pb2 import OUTCOME_LOST, JobSpec
+from gpuq_sdk.v1.records_pb2 import EndingRecord
+from gpuq_worker.attempt import journal
 from gpuq_worker.attempt.runner import Task
+from gpuq_worker.attempt.saving import recorded_files
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.keeper.run import Order
 from gpuq_worker.node import pieces
 from gpuq_worker.node.cache import disk_use
-from gpuq_worker.node.state_folder import KEPT
+from gpuq_worker.node.state_folder import KEPT, UNSTORED
 from gpuq_worker.prepare import image, launch
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.resources import Resources
@@ -44,6 +49,9 @@ class _Folder:
 
     workspace: Workspace
     variables: Mapping[str, str]
+    record: EndingRecord
+    is_only_copy: bool
+    """It has files that are nowhere else. Then only the coordinator's word lets it go."""
     size: int = 0
     visitors: int = 0
     place: Place | None = None
@@ -53,7 +61,9 @@ class _Folder:
 
 
 class KeptFolders:
-    """The coordinator says which folders stay. They go earlier if the disk is needed."""
+    """The coordinator says which folders stay. They go earlier if the disk is needed, unless they are
+    the only copy.
+    """
 
     def __init__(self, resources: Resources, spawn: Callable[[Task], object]) -> None:
         self._resources, self._spawn = resources, spawn
@@ -61,8 +71,11 @@ class KeptFolders:
         self._until: dict[Key, float] | None = None
         """When each folder is to go. It is None until the coordinator has said."""
         self._node_kept_for: set[Key] = set()
-        for marker in resources.attempts.glob(f"*/{KEPT}"):
-            self._load(marker)
+        self._only_copies: dict[Key, bool] = {}
+        """For each folder that the coordinator lists, whether it is the only copy."""
+        for name in (KEPT, UNSTORED):
+            for marker in resources.attempts.glob(f"*/{name}"):
+                self._load(marker)
 
     def __contains__(self, key: object) -> bool:
         return key in self._folders
@@ -73,11 +86,12 @@ class KeptFolders:
 
     @property
     def size(self) -> int:
-        return sum(folder.size for folder in self._folders.values())
+        return sum(folder.size for folder in self._folders.values() if not folder.is_only_copy)
 
     @property
     def keeps_node(self) -> bool:
-        return not self._node_kept_for.isdisjoint(self._folders)
+        has_only_copy = any(folder.is_only_copy for folder in self._folders.values())
+        return has_only_copy or not self._node_kept_for.isdisjoint(self._folders)
 
     @property
     def is_open(self) -> bool:
@@ -87,32 +101,63 @@ class KeptFolders:
         listed = {(each.fence.job_id, each.fence.generation): each for each in wanted}
         self._until = {key: now() + each.seconds for key, each in listed.items()}
         self._node_kept_for = {key for key, each in listed.items() if each.keeps_node}
+        self._only_copies = {key: each.is_only_copy for key, each in listed.items()}
         self.tidy()
 
     def is_wanted(self, key: Key) -> bool:
         return self._until is None or self._until.get(key, 0) > now()
 
-    def keep(self, workspace: Workspace, variables: Mapping[str, str]) -> None:
+    def keep(
+        self, workspace: Workspace, variables: Mapping[str, str], ending: EndingRecord
+    ) -> None:
         """`variables` are those of the job's own command, if that was started."""
-        folder = _Folder(workspace, variables or launch.variables(workspace))
+        is_only_copy = not ending.stored or ending.ending.has_unstored_files
+        folder = _Folder(workspace, variables or launch.variables(workspace), ending, is_only_copy)
         # Secrets stay off the disk, so a shell lacks them once the worker has been restarted.
         public = {n: v for n, v in folder.variables.items() if n not in workspace.spec.secrets}
-        record = {"variables": public, "image": workspace.spec.image}
-        with suppress(OSError):  # On a full disk, tidy() then deletes the folder.
-            (workspace.folder / KEPT).touch(0o600)
-            (workspace.folder / KEPT).write_text(json.dumps(record))
+        paths = workspace.paths if workspace.is_moved else []
+        record = {"variables": public, "image": workspace.spec.image, "paths": paths}
+        with suppress(OSError):  # On a full disk, tidy() then deletes a folder that may go.
+            _marker(folder).touch(0o600)
+            _marker(folder).write_text(json.dumps(record))
         self._folders[workspace.fence.job_id, workspace.fence.generation] = folder
         self._spawn(_without_failing(_measure(folder)))
         self.tidy()
 
     def tidy(self) -> None:
         """Removes the folders that are not to stay. Another worker may have deleted one for its space."""
-        too_many = sorted(self._folders, key=self._node_kept_for.__contains__)[:-MAX_KEPT]
+        for key, folder in self._folders.items():
+            if folder.is_only_copy and self._only_copies.get(key) is False:
+                with suppress(OSError):
+                    _marker(folder).rename(folder.workspace.folder / KEPT)
+                folder.is_only_copy = False
+        may_go = (key for key, folder in self._folders.items() if not folder.is_only_copy)
+        too_many = sorted(may_go, key=self._node_kept_for.__contains__)[:-MAX_KEPT]
         for key, folder in list(self._folders.items()):
-            is_there = (folder.workspace.folder / KEPT).exists()
+            is_there = folder.is_only_copy or _marker(folder).exists()
             if key in too_many or not (is_there and self.is_wanted(key)):
                 self._spawn(_without_failing(self._remove(self._folders.pop(key))))
                 self._resources.report(urgent=False)
+
+    def record_of(self, key: Key) -> EndingRecord:
+        if (folder := self._folders.get(key)) is None:
+            raise StateError(f"the folder of job {key[0]} is no longer kept")
+        return folder.record
+
+    async def give_back(self, key: Key) -> None:
+        """Lets an attempt have its folder again, to store it."""
+        if (folder := self._folders.pop(key, None)) is not None:
+            async with folder.turn:
+                folder.is_removed = True
+                await folder.opened.aclose()
+            _marker(folder).unlink(missing_ok=True)
+            folder.workspace.layer_use.close()
+
+    def files_of(self, key: Key) -> Callable[[BufferedIOBase], None]:
+        """Returns a function that serves the folder's result on a stream, and blocks."""
+        record = self.record_of(key)
+        root = os.fsencode(self._folders[key].workspace.work)
+        return lambda stream: direct.serve(stream, root, recorded_files(root, record))
 
     @asynccontextmanager
     async def enter(self, key: Key) -> AsyncIterator[Place]:
@@ -134,14 +179,19 @@ class KeptFolders:
 
     def _load(self, marker: Path) -> None:
         job_id, generation = map(int, marker.parent.name.split("."))
-        with suppress(OSError, ValueError):  # It is then cleared away as an attempt that has ended.
-            record, fence = (
-                json.loads(marker.read_text()),
-                wire.Fence(job_id=job_id, generation=generation),
-            )
+        node = self._resources.node
+        with suppress(OSError, ValueError):  # It is then taken for an attempt that has ended.
+            record = json.loads(marker.read_text())
+            fence = wire.Fence(job_id=job_id, generation=generation)
             described = wire.Launch(spec=JobSpec(image=record["image"]))
             workspace = Workspace(self._resources, fence, described, self._resources.remote())
-            self._folders[job_id, generation] = _Folder(workspace, record["variables"])
+            if record.get("paths"):
+                workspace.paths, workspace.is_moved = record["paths"], True
+            ending = journal.recover(marker.parent, node.boot_id, self._resources.name)
+            if marker.name == UNSTORED and ending.ending.outcome == OUTCOME_LOST:
+                ending.stored = False  # The disk had no room for its record.
+            folder = _Folder(workspace, record["variables"], ending, marker.name == UNSTORED)
+            self._folders[job_id, generation] = folder
 
     async def _open(self, folder: _Folder) -> Place:
         workspace, node = folder.workspace, self._resources.node
@@ -175,7 +225,8 @@ class KeptFolders:
         )
         variables = {**folder.variables, "CUDA_VISIBLE_DEVICES": ""}
         started: asyncio.Future[None] = asyncio.Future()
-        order = workspace.runtime.make_order(Command(IDLE_COMMAND, variables), base)
+        paths = workspace.paths if workspace.is_moved else []
+        order = workspace.runtime.make_order(Command(IDLE_COMMAND, variables, paths), base)
         ended = keeper.run(order, lambda: started.set_result(None))
         await asyncio.wait([started, ended], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
         if ended.done():
@@ -188,12 +239,25 @@ class KeptFolders:
             folder.is_removed = True
             await folder.opened.aclose()
         await blocking(_remove_container, workspace)
+        if folder.is_only_copy:
+            # The cluster knows nothing of it, as after a restored backup. So it is left to the owner.
+            aside = resources.node.root / f"unstored-{workspace.folder.name}-{os.urandom(2).hex()}"
+            workspace.work.rename(aside)
+            log.warning(
+                "the files of job %d were never stored, and are in %s",
+                workspace.fence.job_id,
+                aside,
+            )
         # A retry on this node then need not download what the job has saved.
         if (workspace.folder / pieces.INDEX).exists():
             job_id = workspace.fence.job_id
             await blocking(resources.saves.keep_files, job_id, workspace.folder, workspace.work)
         workspace.layer_use.close()
         resources.folders.discard(workspace.folder)
+
+
+def _marker(folder: _Folder) -> Path:
+    return folder.workspace.folder / (UNSTORED if folder.is_only_copy else KEPT)
 
 
 async def _without_failing(task: Task) -> None:

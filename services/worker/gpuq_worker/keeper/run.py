@@ -6,10 +6,12 @@ import os
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
-from gpuq_worker.keeper import tree
+from gpuq_worker.keeper import paths, tree
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.keeper.container import DID_NOT_START, Container
 from gpuq_worker.keeper.locks import Locks, Superseded
@@ -22,6 +24,8 @@ CONTAINER_POLL_SECONDS = 0.1
 LINGER_SECONDS = 0.2
 LEFTOVER_GRACE = 5.0
 MAX_OPEN_FILES = 1 << 20
+# When memory runs out, the kernel then kills the job, and not its worker or the cluster beside it.
+OOM_SCORE = 900
 NOBODY = -1
 _CLOCK_REALTIME_COARSE = 5
 
@@ -52,6 +56,8 @@ class Order:
     """The fields of the Container that `command` starts, if it starts one."""
     log_times: str = ""
     """Where to note when each part of the log was printed, if anywhere."""
+    paths: list[str] = field(default_factory=list)
+    """If there are any, the command sees its folder at these, in a namespace of its own."""
 
 
 @dataclass
@@ -130,8 +136,17 @@ class Run:
             self.visits.ended.append((visit.id, CANNOT_RUN))
         else:
             self.visits.start(
-                visit, self.order.folder, {tree.MARK: self._mark, JOB_PID: str(self._main.pid)}
+                visit,
+                self.order.folder,
+                {tree.MARK: self._mark, JOB_PID: str(self._main.pid)},
+                self._enter_namespace(),
             )
+
+    def _enter_namespace(self) -> Callable[[], None] | None:
+        """What a child does before its exec. That is safe, since the keeper has no threads."""
+        return (
+            partial(paths.enter, self.order.folder, self.order.paths) if self.order.paths else None
+        )
 
     def hang_up(self, visit_id: str) -> None:
         self.visits.hang_up(visit_id, self._root())
@@ -218,7 +233,7 @@ class Run:
         except Superseded:
             self.exit.cause = "a later attempt on this node has its place"
             self._finish()
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
             self.exit.errno = getattr(error, "errno", None) or errno.EINVAL
             self._finish()
 
@@ -241,10 +256,13 @@ class Run:
                 stdout=write_end,
                 stderr=write_end,
                 start_new_session=True,
+                preexec_fn=self._enter_namespace(),
             )
         finally:
             os.close(write_end)
         self.exit.started = True
+        with suppress(OSError), open(f"/proc/{self._main.pid}/oom_score_adj", "w") as score:
+            score.write(str(OOM_SCORE))
         with suppress(OSError):  # On a full disk, the processes can still be found by their mark.
             main = tree.look_up(self._main.pid)
             self.locks.sign(order.rank, self._mark, order.folder, order.container, main)
@@ -306,10 +324,9 @@ class Run:
         if self._spool is not None:
             self._spool.close()
             self.exit.disk_was_full = self._spool.disk_was_full
-            try:
+            # If this fails, the folder stays where it is, and the agent stores it from there.
+            with suppress(OSError):
                 os.rename(self.order.folder, self.order.prepared)
-            except OSError:
-                self.locks.discard(self.order.folder)
         self.locks.is_evicted(self._mark)
         self.locks.release()
         self.done = True

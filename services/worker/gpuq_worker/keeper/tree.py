@@ -146,6 +146,11 @@ class Termination:
             send([process], signal.SIGCONT)
 
 
+def has_handler(processes: Iterable[Process], number: int) -> bool:
+    """Whether a program among these would catch the signal. A shell's trap does not count."""
+    return any(each.catches(number) and not _is_shell(each.pid) for each in processes)
+
+
 def open_for_writing(pid: int) -> set[int]:
     """The inodes of the files that a process can write to."""
     inodes = set()

@@ -3,9 +3,9 @@
 import os
 import signal
 import subprocess
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 
 from gpuq_worker.keeper import tree
 
@@ -38,7 +38,17 @@ class Visits:
         self.ended: list[tuple[str, int]] = []
         """The ids and exit statuses that the agent has not been told yet."""
 
-    def start(self, visit: Visit, folder: str, variables: dict[str, str]) -> None:
+    def start(
+        self, visit: Visit, folder: str, variables: dict[str, str], enter: Callable[[], None] | None
+    ) -> None:
+        def prepare() -> None:
+            if visit.streams[1:]:
+                os.setsid()
+            else:
+                os.login_tty(0)
+            if enter is not None:
+                enter()
+
         try:
             with ExitStack() as files:
                 modes = (
@@ -56,9 +66,9 @@ class Visits:
                     stdout=stdout,
                     stderr=stderr,
                     # This is safe here, since the keeper has neither threads nor gRPC.
-                    preexec_fn=os.setsid if streams[1:] else partial(os.login_tty, 0),
+                    preexec_fn=prepare,
                 )
-        except (OSError, ValueError):
+        except (OSError, ValueError, subprocess.SubprocessError):
             self.ended.append((visit.id, CANNOT_RUN))
         else:
             self._ids.add(visit.id)

@@ -223,7 +223,7 @@ class Cache:
             if not stat.S_ISLNK(node.mode):
                 os.chmod(os.path.join(root, path), node.mode & 0o555)
         os.chmod(root, 0o555)
-        _sync(root)
+        sync_disk(root)
         # File times are coarse. After one tick, any write changes a time that the seal has recorded.
         time.sleep(trees.CLOCK_TICK_NS / 1e9)
         (entry / "size").write_text(str(tree.size))
@@ -289,7 +289,7 @@ def _fingerprint(folder: Path) -> str:
     return hasher.hexdigest()
 
 
-def _sync(folder: bytes) -> None:
+def sync_disk(folder: bytes) -> None:
     """Flushes the files to disk. Otherwise a power cut could leave a valid seal on incomplete files."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -305,13 +305,14 @@ def _has_stalled(lock_file: Path, not_before: float) -> bool:
         return False
 
 
-def disk_use(folder: Path) -> int:
-    """The size of a folder, less the files that another installer deletes meanwhile."""
+def disk_use(folder: Path, since: float = 0) -> int:
+    """The size of a folder's files that have changed since then, less those that go meanwhile."""
     total = 0
     for parent, _, names in os.walk(folder):
         for name in names:
             with suppress(OSError):
-                total += os.lstat(os.path.join(parent, name)).st_size
+                found = os.lstat(os.path.join(parent, name))
+                total += found.st_size if found.st_ctime >= since else 0
     return total
 
 

@@ -53,6 +53,10 @@ class Health:
     def fault(self) -> str:
         return self._reading.fault or self._disk_fault or self._store_fault
 
+    @property
+    def is_disk_full(self) -> bool:
+        return bool(self._disk_fault)
+
     def set_in_use(self, in_use: bool) -> None:
         """Records whether one of gpuq's own jobs has the GPU."""
         self._used_until = float("inf") if in_use else min(self._used_until, now())

@@ -20,6 +20,8 @@ DISK_RESERVE = 16 * MIB
 """With less than this free, the disk counts as full."""
 KEPT = "kept"
 """The file that marks a failed attempt's folder as kept."""
+UNSTORED = "unstored"
+"""That file's name while the folder has files that are nowhere else, so that it is never evicted."""
 
 
 class Node:

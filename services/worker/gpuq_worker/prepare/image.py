@@ -64,7 +64,9 @@ def create_container(workspace: Workspace, gpus: Sequence[Gpu]) -> None:
         mounts[Path(own_pip())] = True
     engine = _engine(workspace)
     job = workspace.work, workspace.job_dir
-    workspace.runtime = ContainerRuntime.create(engine, image_id, folder, job, mounts, gpus)
+    workspace.runtime = ContainerRuntime.create(
+        engine, image_id, folder, job, workspace.paths, mounts, gpus
+    )
 
     # Many images have only python3, and a job is promised `python`.
     (python := folder / FOLDER / "bin" / "python").parent.mkdir(exist_ok=True)

@@ -2,7 +2,9 @@
 
 import math
 import os
+import re
 import shlex
+from contextlib import suppress
 
 from gpuq_sdk.contract import CHECKPOINT_PLACEHOLDER
 from gpuq_sdk.v1.fleet_pb2 import Gpu
@@ -13,25 +15,32 @@ from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.runtime.process import Command
 
 BASH_OR_SH = 'exec "$(command -v bash || echo sh)" "$@"'
+_PLACEHOLDER = re.compile(r"(?<!\$)" + re.escape(CHECKPOINT_PLACEHOLDER))
+MAX_PROGRAM_TEXT = 1 << 20
 
 
 def job_command(workspace: Workspace) -> Command:
     spec = workspace.spec
     program = _interpreter(spec.script) if spec.HasField("script") else []
-    return Command([*program, *spec.command, *resume_arguments(workspace)], variables(workspace))
+    return in_job_folder(workspace, [*program, *spec.command, *resume_arguments(workspace)])
 
 
 def setup_command(workspace: Workspace) -> Command:
     # With -e, the first failing line ends the setup, so a later success cannot hide the failure.
     shell = ["sh", "-c", BASH_OR_SH, "sh"] if workspace.spec.image else ["bash"]
-    return Command([*shell, "-e", "-c", workspace.spec.setup], variables(workspace))
+    return in_job_folder(workspace, [*shell, "-e", "-c", workspace.spec.setup])
+
+
+def in_job_folder(workspace: Workspace, arguments: list[str]) -> Command:
+    paths = workspace.paths if workspace.is_moved else []
+    return Command(arguments, variables(workspace, workspace.paths[0]), paths)
 
 
 def resume_arguments(workspace: Workspace) -> list[str]:
     """--on-resume, if something was restored that the job could resume from."""
     if not (checkpoint := _checkpoint_path(workspace)):
         return []
-    return [each.replace(CHECKPOINT_PLACEHOLDER, checkpoint) for each in workspace.spec.on_resume]
+    return [_PLACEHOLDER.sub(lambda match: checkpoint, each) for each in workspace.spec.on_resume]
 
 
 def announce_resume(workspace: Workspace) -> None:
@@ -54,20 +63,27 @@ def announce_resume(workspace: Workspace) -> None:
 
 
 def _asks_for_checkpoint(workspace: Workspace) -> bool:
-    """Whether the command, or a program file that it names, mentions GPUQ_CHECKPOINT."""
-    spec, name = workspace.spec, "GPUQ_CHECKPOINT"
-    words = " ".join([*spec.command, spec.setup, spec.script.name])
-    files = (workspace.work / word for word in words.split() if word.endswith((".py", ".sh")))
-    texts = (file.read_bytes() for file in files if os.path.isfile(file))
-    return name in words or any(name.encode() in text for text in (spec.script.content, *texts))
+    return any(b"GPUQ_CHECKPOINT" in text for text in program_texts(workspace))
 
 
-def variables(workspace: Workspace) -> dict[str, str]:
+def program_texts(workspace: Workspace) -> list[bytes]:
+    """The job's command, its --setup, its script, and the program files that its command names."""
+    spec = workspace.spec
+    texts = [" ".join(spec.command).encode(), spec.setup.encode(), spec.script.content]
+    for word in " ".join([*spec.command, spec.setup]).split():
+        if word.endswith((".py", ".sh")) and os.path.isfile(workspace.work / word):
+            with suppress(OSError), open(workspace.work / word, "rb") as file:
+                texts.append(file.read(MAX_PROGRAM_TEXT))
+    return texts
+
+
+def variables(workspace: Workspace, folder: str = "") -> dict[str, str]:
     """Later ones win: the node's, gpuq's defaults, the environment's, the job's, and gpuq's own."""
+    folder = folder or str(workspace.job_dir)
     spec, launch, environment = workspace.spec, workspace.launch, workspace.environment
     defaults = {
         "PYTHONUNBUFFERED": "1",
-        "PWD": str(workspace.job_dir),
+        "PWD": folder,
         # torchrun otherwise kills its ranks 30 s after it has passed on the signal.
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(spec.grace_seconds)),
         "GPUQ_JOB_NAME": spec.name,
@@ -97,9 +113,9 @@ def variables(workspace: Workspace) -> dict[str, str]:
         "GPUQ_JOB_ID": str(workspace.fence.job_id),
         "GPUQ_ATTEMPT": str(workspace.fence.generation),
         "GPUQ_WORKER": workspace.resources.name,
-        "GPUQ_OUTPUT_DIR": f"{workspace.job_dir}/output",
-        "GPUQ_INPUT_DIR": f"{workspace.job_dir}/input",
-        "GPUQ_RESUMED": "1" if workspace.restored and workspace.restored.paths else "0",
+        "GPUQ_OUTPUT_DIR": f"{folder}/output",
+        "GPUQ_INPUT_DIR": f"{folder}/input",
+        "GPUQ_RESUMED": "1" if workspace.restored and workspace.restored.entries else "0",
         "GPUQ_SAVE_LOCK": str(workspace.save_lock),
     }
 
@@ -140,7 +156,7 @@ def _checkpoint_path(workspace: Workspace) -> str:
     folder.
     """
     save = workspace.restored and workspace.restored.save
-    return f"{workspace.job_dir}/{os.fsdecode(save.path)}" if save else ""
+    return f"{workspace.paths[0]}/{os.fsdecode(save.path)}" if save else ""
 
 
 def _interpreter(script: Script) -> list[str]:

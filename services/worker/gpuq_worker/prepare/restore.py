@@ -1,7 +1,8 @@
 """Restores a checkpoint over a job's workdir.
 
 It is downloaded and verified in the node's cache, and only then moved in. So a damaged checkpoint
-leaves the workdir whole for the one before it.
+leaves the workdir whole for the one before it. output/ and the paths that --save names come before
+--setup, which may read them. The rest comes after it, since it may lie in a folder that --setup makes.
 """
 
 import os
@@ -11,16 +12,16 @@ from contextlib import ExitStack
 
 from gpuq_sdk.errors import DamagedError, GpuqError
 from gpuq_sdk.files import remove_tree
-from gpuq_sdk.snapshot import layout
+from gpuq_sdk.snapshot import layout, union
 from gpuq_sdk.snapshot.manifest import ancestors
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.tree import Node, look_up
 from gpuq_sdk.snapshot.writer import Stored
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FOLDER, Entry, Manifest
-from gpuq_worker.checkpoint import saved_paths, saves
+from gpuq_worker.checkpoint import saves
 from gpuq_worker.node import pieces
-from gpuq_worker.prepare import inputs
+from gpuq_worker.prepare import earlier_paths, inputs
 from gpuq_worker.prepare.workspace import Fetched, Restored, Workspace
 
 
@@ -44,22 +45,13 @@ def fetch_checkpoint(workspace: Workspace) -> None:
     )
 
 
-def finish_restore(workspace: Workspace) -> None:
-    """Moves the restored files that had to wait for --setup into the job's folder."""
-    if fetched := workspace.fetched:
-        restored, staging = fetched.restored, os.fsencode(fetched.folder)
-        _move_in(restored.waiting, staging, os.fsencode(workspace.work), restored)
-        restored.waiting = []
-        fetched.claim.close()
-
-
 def _fetch(workspace: Workspace, snapshot: Snapshot) -> Fetched:
     if not snapshot.attempt and _is_worth_sharing(workspace, snapshot):
         inputs.fetch(workspace, snapshot)
     reader = Reader(snapshot, workspace.remote.download(workspace.scope, snapshot.id))
     _move_times_into_the_past(reader.manifest)
     restored = Restored(Stored(snapshot, reader.manifest))
-    entries = _wanted(workspace, reader.manifest, restored)
+    entries = _wanted(workspace, reader.manifest)
     claim = workspace.uses.enter_context(ExitStack())
     folder = workspace.resources.saves.fetch(
         workspace.fence.job_id,
@@ -79,33 +71,23 @@ def _is_worth_sharing(workspace: Workspace, snapshot: Snapshot) -> bool:
     return pieces.MIN_BYTES <= snapshot.bytes <= min(cache.limit, (free - cache.margin) // 2)
 
 
-def restore_checkpoint(workspace: Workspace) -> None:
-    """Moves the checkpoint that was fetched into the job's folder."""
+def restore_named(workspace: Workspace) -> None:
+    """Moves output/ and the paths that --save names into the job's folder."""
     if (fetched := workspace.fetched) is None:
         return
-    restored, entries = fetched.restored, fetched.entries
-    snapshot, manifest = restored.stored.snapshot, restored.stored.manifest
-    workspace.restored, work = restored, os.fsencode(workspace.work)
+    workspace.restored = fetched.restored
+    snapshot, manifest = fetched.restored.stored.snapshot, fetched.restored.stored.manifest
     if snapshot.bytes >= pieces.MIN_BYTES:
-        pieces.write_index(workspace.folder, snapshot.digest, entries)
-    for path in manifest.deleted:
-        if _lies_in_real_folders(work, path):
-            remove_tree(os.path.join(work, path))
-            restored.replaced.add(path)
-    if manifest.found and workspace.spec.setup:
-        # The models may lie in a folder that --setup makes, and `git clone` refuses one that exists.
-        restored.waiting = [entry for entry in entries if not layout.is_in_output(entry.path)]
-        entries = [entry for entry in entries if layout.is_in_output(entry.path)]
-    _move_in(entries, os.fsencode(fetched.folder), work, restored)
-    if not restored.waiting:
+        pieces.write_index(workspace.folder, snapshot.digest, fetched.entries)
+    earlier_paths.lead_here(workspace, manifest)
+    _move_in(workspace, fetched, is_named=True)
+
+
+def restore_the_rest(workspace: Workspace) -> None:
+    if (fetched := workspace.fetched) is not None:
+        if not workspace.launch.is_clean:
+            _move_in(workspace, fetched, is_named=False)
         fetched.claim.close()
-    has_moved = manifest.job_folder not in (b"", os.fsencode(workspace.job_dir))
-    if snapshot.attempt and has_moved and (restored.progress or restored.waiting):
-        workspace.notes.append(
-            f"the job's folder has moved from {os.fsdecode(manifest.job_folder)} to "
-            f"{workspace.job_dir}, so absolute paths in its saves no longer hold; if that matters, "
-            "give all nodes the same --state-dir"
-        )
 
 
 def _move_times_into_the_past(manifest: Manifest) -> None:
@@ -116,49 +98,62 @@ def _move_times_into_the_past(manifest: Manifest) -> None:
             entry.mtime_ns = max(entry.mtime_ns - ahead, 0)
 
 
-def _wanted(workspace: Workspace, manifest: Manifest, restored: Restored) -> list[Entry]:
-    """Model files that gpuq found by itself are restored only to a job that can use them.
-
-    To any other they could only be in the way: many trainers refuse a folder that is not empty.
-    """
-    entries, spec = layout.in_job_folder(manifest), workspace.spec
-    if not manifest.found or workspace.wants_found_models:
-        return entries
-    saved = {e.path for e in entries if saved_paths.covers(["output", *spec.save], e.path)}
-    saved.update(folder for path in list(saved) for folder in ancestors(path))
-    files = (e.path for e in entries if e.path not in saved and e.kind != ENTRY_KIND_FOLDER)
-    restored.withheld = sorted(
-        files,
-        key=lambda path: (saves.is_likely_a_save(path), saves.is_model_file(path)),
-        reverse=True,
-    )
-    return [entry for entry in entries if entry.path in saved]
+def _wanted(workspace: Workspace, manifest: Manifest) -> list[Entry]:
+    selection, count = workspace.selection, max(workspace.spec.nodes, 1)
+    entries, excluded = [], set()
+    for entry in union.as_seen_by(layout.in_job_folder(manifest), workspace.fence.rank, count):
+        is_folder = entry.kind == ENTRY_KIND_FOLDER
+        if os.path.dirname(entry.path) in excluded or selection.excludes(entry.path, is_folder):
+            excluded.add(entry.path)
+        else:
+            entries.append(entry)
+    return _named_among(workspace, entries) if workspace.launch.is_clean else entries
 
 
-def _move_in(entries: list[Entry], staging: bytes, work: bytes, restored: Restored) -> None:
-    """Moves entries from the staging folder to the job's, and records them in `restored`.
+def _named_among(workspace: Workspace, entries: list[Entry]) -> list[Entry]:
+    paths = {entry.path for entry in entries if workspace.selection.is_named(entry.path)}
+    paths.update(*map(ancestors, list(paths)))
+    return [entry for entry in entries if entry.path in paths]
+
+
+def _move_in(workspace: Workspace, fetched: Fetched, *, is_named: bool) -> None:
+    """Moves entries from the staging folder to the job's, and repeats the job's deletions.
 
     Each entry comes after its folder, which is a real one by then. So nothing is written through a
     link that the workdir has in that place.
     """
-    moved: set[bytes] = set()
-    for entry in entries:
+    restored, selection = fetched.restored, workspace.selection
+    staging, work = os.fsencode(fetched.folder), os.fsencode(workspace.work)
+    for path in restored.stored.manifest.deleted:
+        if selection.is_named(path) == is_named and _lies_in_real_folders(work, path):
+            remove_tree(os.path.join(work, path))
+    for entry in _named_among(workspace, fetched.entries) if is_named else fetched.entries:
         path, is_folder = entry.path, entry.kind == ENTRY_KIND_FOLDER
-        shipped = None if os.path.dirname(path) in moved else look_up(work, path)
+        if path in restored.entries and not is_folder:
+            continue
+        shipped, place = look_up(work, path), os.path.join(work, path)
         if is_folder and shipped and stat.S_ISDIR(shipped.mode):
             continue
-        if os.path.dirname(path) not in moved:
-            remove_tree(os.path.join(work, path))
-            os.rename(os.path.join(staging, path), os.path.join(work, path))
-        moved.add(path)
-        restored.paths.add(path)
         if shipped:
-            restored.replaced.add(path)
-        node = Node.of(os.path.join(work, path))
+            remove_tree(place)
+        if is_folder:
+            os.mkdir(place, entry.mode & 0o777 | 0o700)
+        else:
+            os.rename(os.path.join(staging, path), place)
+        restored.entries[path], node = entry, Node.of(place)
         as_shipped = shipped and (shipped.size, shipped.mtime_ns) == (entry.size, entry.mtime_ns)
         if saves.holds_progress(path, node) and not as_shipped:
             restored.progress[path] = node
-    restored.save = saves.latest(restored.progress)
+    # Of a job's many files, most are nothing that --on-resume could be meant for.
+    restored.save = saves.latest(
+        {
+            path: node
+            for path, node in restored.progress.items()
+            if selection.is_named(path)
+            or saves.is_model_file(path)
+            or saves.is_named_like_a_save(path)
+        }
+    )
 
 
 def _lies_in_real_folders(root: bytes, path: bytes) -> bool:

@@ -69,7 +69,7 @@ def last_steps(workspace: Workspace, run: RunCommand) -> list[Step]:
     is_built = builds_environment(launch)
     adds_to_image = has_environment(launch) and not is_built
     needed: list[tuple[Step, bool]] = [
-        (restore.restore_checkpoint, bool(launch.checkpoints)),
+        (restore.restore_named, bool(launch.checkpoints)),
         (_link_inputs, bool(launch.inputs)),
         (partial(project.install, run=run), is_built),
         (_use_nodes_python, not (is_built or in_container)),

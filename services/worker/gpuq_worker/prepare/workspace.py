@@ -19,6 +19,7 @@ from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 from gpuq_sdk.v1.worker_service_pb2 import Fence, Launch
 from gpuq_worker.checkpoint.rounds import Rounds
 from gpuq_worker.checkpoint.saves import Save
+from gpuq_worker.checkpoint.selection import Selection
 from gpuq_worker.keeper.spool import Spool
 from gpuq_worker.node.python.layer import Environment
 from gpuq_worker.resources import Resources
@@ -36,16 +37,12 @@ class Restored:
     """What a checkpoint has put in the job's folder. Paths are relative to that folder."""
 
     stored: Stored
-    paths: set[bytes] = field(default_factory=set)
-    replaced: set[bytes] = field(default_factory=set)
-    """The workdir's paths that the restore has overwritten or deleted."""
-    withheld: list[bytes] = field(default_factory=list)
-    """The model files that the checkpoint holds, but that were not restored."""
-    waiting: list[Entry] = field(default_factory=list)
-    """What is downloaded, and is moved in after --setup."""
+    entries: dict[bytes, Entry] = field(default_factory=dict)
+    """What has been moved in so far."""
     progress: dict[bytes, Node] = field(default_factory=dict)
     """The restored files that are neither logs nor settings."""
     save: Save | None = None
+    """The save to hand to the job."""
 
 
 @dataclass
@@ -106,7 +103,13 @@ class Workspace:
         self.runtime: Runtime = ProcessRuntime()
         self.inherited = resources.job_env
         """The variables that the job gets from the node, or from its container."""
+        self.selection = Selection(self.spec.save, self.spec.exclude)
         self.restored: Restored | None = None
+        self.paths = [str(self.job_dir)]
+        """The path at which the job sees its folder, and then the others that are to lead there."""
+        self.is_moved = False
+        """A container or a namespace shows the job its folder at those paths."""
+        self.disk_free_at_start = 0
         self.environment = Environment()
         self.versions = ""
         """What was installed, if no earlier attempt had decided that."""
@@ -143,11 +146,6 @@ class Workspace:
         """Adds a note to both the job's log and its status."""
         self.notes.append(text)
         self.say(text)
-
-    @property
-    def wants_found_models(self) -> bool:
-        """The job has shown that it can resume from model files that gpuq found by itself."""
-        return bool(self.spec.on_resume or self.spec.resume_from)
 
     @property
     def secrets(self) -> Sequence[str]:

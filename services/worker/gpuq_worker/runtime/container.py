@@ -57,11 +57,13 @@ class ContainerRuntime:
         image: str,
         attempt_folder: Path,
         job_folder: tuple[Path, Path],
+        paths: Sequence[str],
         mounts: Mapping[Path, bool],
         gpus: Sequence[Gpu],
     ) -> Self:
         """`job_folder` is where the job's files lie now, and where they do while a command runs.
 
+        It sees them at `paths` too.
         `mounts` are the other folders that it shares with the node, each with whether it is read-only.
         """
         folder = attempt_folder / FOLDER
@@ -73,7 +75,8 @@ class ContainerRuntime:
         # The engine wants to see the source of a mount now, and follows the link at each start.
         link, (present, running) = folder / "job", job_folder
         _point(link, present)
-        flags.append(_mount(link, running, is_read_only=False))
+        targets = dict.fromkeys([running, *map(Path, paths)])
+        flags += (_mount(link, target, is_read_only=False) for target in targets)
         engine.run("create", *flags, "--entrypoint=sh", "--", image, str(folder / COMMAND))
         _point(link, running)
         return cls(container)
@@ -108,6 +111,14 @@ class ContainerRuntime:
     def root(self) -> str | None:
         first = self._container.has_started() and self._container.first_process()
         return f"/proc/{first.pid}/root" if first else None
+
+    def first_process(self) -> int | None:
+        first = self._container.first_process()
+        return first.pid if first else None
+
+    @property
+    def name(self) -> str:
+        return self._container.name
 
     def close(self) -> None:
         self._container.remove()

@@ -15,7 +15,7 @@ from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.v1.fleet_pb2 import Gpu
 from gpuq_sdk.v1.handover_pb2 import Handover
 from gpuq_worker.keeper.container import MARK
-from gpuq_worker.keeper.run import MAX_OPEN_FILES
+from gpuq_worker.keeper.run import MAX_OPEN_FILES, OOM_SCORE
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +68,7 @@ class Engine:
         flags = [f"--name={name}", f"--env={MARK}={name}", f"--user={user}", "--network=host"]
         flags += [f"--shm-size={shared_memory}", "--pids-limit=-1", *_limits()]
         flags += ["--log-driver=none", "--stop-timeout=0", "--no-healthcheck"]
+        flags.append(f"--oom-score-adj={OOM_SCORE}")
         # The first lets py-spy and gdb attach. The second lets it use its folder under SELinux.
         flags += ["--cap-add=SYS_PTRACE", "--security-opt=label=disable"]
         if gpus and self.name == "docker":

@@ -14,6 +14,8 @@ class Command:
 
     arguments: Sequence[str]
     variables: Mapping[str, str]
+    paths: Sequence[str] = ()
+    """The paths at which a namespace is to show it that folder, if any."""
 
 
 class Runtime(Protocol):
@@ -28,6 +30,9 @@ class Runtime(Protocol):
     def root(self) -> str | None:
         """What to put before the job's absolute paths to reach them, or None if that is not known yet."""
 
+    def first_process(self) -> int | None:
+        """The id of the process that the job's descend from, if that is not the keeper."""
+
     def close(self) -> None:
         """Removes what the commands have left outside the attempt's folder. It may block."""
 
@@ -36,13 +41,17 @@ class ProcessRuntime:
     """Runs commands as plain processes of the node, under the worker's own user."""
 
     def make_order(self, command: Command, base: Order) -> Order:
-        return replace(base, command=list(command.arguments), env=dict(command.variables))
+        arguments, paths = list(command.arguments), list(command.paths)
+        return replace(base, command=arguments, env=dict(command.variables), paths=paths)
 
     def make_visit(self, command: Command, base: Visit) -> Visit:
         return replace(base, command=list(command.arguments), env=dict(command.variables))
 
     def root(self) -> str | None:
         return ""
+
+    def first_process(self) -> int | None:
+        return None
 
     def close(self) -> None:
         """The keeper has ended every process, and nothing else is left."""

@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 
 import pytest
+from gpuq_worker.checkpoint.baseline import Baseline
+from gpuq_worker.checkpoint.saved_paths import SavedPaths
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,8 +21,6 @@ from gpuq_sdk.snapshot.tree import Node
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FILE, ENTRY_KIND_SYMLINK, Entry, Manifest
 from gpuq_worker.checkpoint import reads, saved_paths, saves
-from gpuq_worker.checkpoint.baseline import Baseline
-from gpuq_worker.checkpoint.saved_paths import SavedPaths
 from tests.rig.projects import make_files
 from tests.unit.sdk.snapshot.snapshots import Bucket, restore
 

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.tree import Tree
-from gpuq_worker.checkpoint.capture import formats, kinds, wholeness
+from gpuq_worker.checkpoint import kinds
+from gpuq_worker.checkpoint.capture import formats, wholeness
 from gpuq_worker.checkpoint.capture.resume import ended_between_saves
 from gpuq_worker.checkpoint.capture.watch import HELD_OPEN_SECONDS, Watch
 from gpuq_worker.keeper.run import Exit

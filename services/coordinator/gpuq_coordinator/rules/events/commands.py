@@ -1,17 +1,31 @@
 """What users do to jobs: cancel, update and remove."""
 
+from collections.abc import Sequence
+
 from gpuq_coordinator.rules.events import replies
-from gpuq_coordinator.rules.lifecycle import accounting, attempts, dependencies, jobs, kept, queue
+from gpuq_coordinator.rules.lifecycle import (
+    accounting,
+    attempts,
+    checkpoints,
+    dependencies,
+    jobs,
+    kept,
+    queue,
+    unstored,
+)
 from gpuq_coordinator.rules.model import requirements, specs
 from gpuq_coordinator.rules.model.records import FINAL, Caller, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import describe, reasons, selection
+from gpuq_sdk import values
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.units import format_ids
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.records_pb2 import JobRecord, TrashRecord
 from gpuq_sdk.v1.worker_service_pb2 import STOP_CANCEL
+
+_OF_ANY_JOB = {"selector", "dry_run", "share", "fetched"}
 
 
 def on_cancel(
@@ -31,27 +45,44 @@ def on_cancel(
     return replies.after_change(state, now, chosen)
 
 
+def is_for_any_job(request: api.UpdateJobsRequest) -> bool:
+    """Whether the update changes only what a finished job has too."""
+    return {field.name for field, _ in request.ListFields()} <= _OF_ANY_JOB
+
+
 def on_update(
-    state: State, now: float, caller: Caller, request: api.UpdateJobsRequest
+    state: State,
+    now: float,
+    caller: Caller,
+    request: api.UpdateJobsRequest,
+    finished_ids: Sequence[int] = (),
 ) -> api.UpdateJobsResponse:
+    """`finished_ids` are those that the selector matched in etcd, if is_for_any_job()."""
     specs.refuse_unknown_fields(request)
     moves = request.HasField("target") or bool(request.classes)
-    if not (moves or request.HasField("priority") or request.HasField("time_limit_seconds")):
+    if {field.name for field, _ in request.ListFields()} <= {"selector", "dry_run"}:
         raise InvalidArgumentError(
-            "say what to change: --priority, --time-limit, --class or --worker"
+            "say what to change: --priority, --time-limit, --class, --worker, --exclude or --share"
         )
+    specs.check_pattern_count(len(request.exclude))
+    request.exclude[:] = map(values.parse_excluded, request.exclude[:])
     if request.target and request.classes:
         raise InvalidArgumentError("give either --class or --worker, not both")
     specs.check_placement(request.classes, request.target)
     specs.check_seconds("--time-limit", request.time_limit_seconds)
     chosen = list(selection.unfinished(state, selection.for_change(caller, request.selector)))
-    selection.check_states(
-        state, request.selector, set(pb.JobState.values()) - FINAL, "an unfinished job"
-    )
+    if is_for_any_job(request):
+        chosen += selection.finished_among(state, list(finished_ids), FINAL)
+        chosen.sort(key=lambda job: job.id)
+    else:
+        unfinished = set(pb.JobState.values()) - FINAL
+        selection.check_states(state, request.selector, unfinished, "an unfinished job")
     selection.check_owner(caller, chosen)
 
-    for job in chosen:
-        specs.check_pin(state.spec(job), request.target)
+    for job in () if is_for_any_job(request) else chosen:
+        spec = state.spec(job)
+        specs.check_pin(spec, request.target)
+        specs.check_pattern_count(len({*spec.exclude, *job.exclude, *request.exclude}))
 
     warnings = []
     if request.classes and sum(job.target in state.workers for job in chosen) > 1:
@@ -70,6 +101,17 @@ def on_update(
 def _change(
     state: State, now: float, job: JobRecord, request: api.UpdateJobsRequest, moves: bool
 ) -> None:
+    if request.HasField("share"):
+        job.is_shared = request.share
+    if request.fetched:
+        unstored.note_fetched(state, job)
+    state.save(job)
+    if is_for_any_job(request):
+        return
+    job.exclude[:] = [
+        *(each for each in job.exclude if each not in request.exclude),
+        *request.exclude,
+    ]
     queue.dequeue(state, job)
     state.queue.wake_pinned(job.target)
     if request.HasField("priority"):
@@ -80,7 +122,6 @@ def _change(
         job.target = request.target
         job.classes[:] = sorted({name.lower() for name in request.classes})
         del job.rejected_by[:]
-    state.save(job)
     if job.state == pb.JOB_STATE_QUEUED:
         jobs.enqueue(state, now, job)
     else:
@@ -92,8 +133,15 @@ def on_remove(
     state: State, now: float, caller: Caller, request: api.RemoveJobsRequest, ids: list[int]
 ) -> list[pb.Job]:
     """`ids` are the finished jobs that the selector matched when etcd was searched."""
+    specs.refuse_unknown_fields(request)
+    specs.check_seconds("--older-than", request.older_than_seconds)
     selection.check_states(state, request.selector, FINAL, "a finished job")
     chosen = selection.finished_among(state, ids, FINAL)
+    if request.HasField("older_than_seconds"):
+        # Age alone removes nothing that is still needed, or that is nowhere else.
+        chosen = [
+            job for job in chosen if _has_expired(state, now, job, request.older_than_seconds)
+        ]
     selection.check_owner(caller, chosen)
     for job in chosen:
         if state.jobs.is_needed(job.id):
@@ -105,20 +153,26 @@ def on_remove(
             )
     if not request.dry_run:
         for job in chosen:
-            _discard(state, job)
+            (checkpoints.drop_all if request.checkpoints else _discard)(state, job)
     return [describe.as_stored(job) for job in chosen]
 
 
 def on_expiry(state: State, now: float, ids: list[int], keep: float) -> None:
     """Removes those of these jobs that ended more than `keep` seconds ago."""
     for job in selection.finished_among(state, ids, FINAL):
-        if job.finished_at <= now - keep and not state.jobs.is_needed(job.id):
+        if _has_expired(state, now, job, keep):
             _discard(state, job)
+
+
+def _has_expired(state: State, now: float, job: JobRecord, keep: float) -> bool:
+    is_held = any(map(unstored.holds, unstored.holders(state, job).values()))
+    return job.finished_at <= now - keep and not (is_held or state.jobs.is_needed(job.id))
 
 
 def _discard(state: State, job: JobRecord) -> None:
     # The job's record goes first. The trash record makes sure that the collector deletes its data.
     kept.end(state, job)
+    unstored.give_up(state, job)
     accounting.keep_in_ledger(state, job)
     area = job.area if job.attempts else ""
     state.trash[job.id] = TrashRecord(job_id=job.id, submission_id=job.submission_id, area=area)

@@ -6,29 +6,31 @@ A snapshot is pinned in the same event that finds it, so that no delete can come
 from contextlib import suppress
 
 from gpuq_coordinator.rules.events import uploads
-from gpuq_coordinator.rules.lifecycle import fencing
+from gpuq_coordinator.rules.lifecycle import fencing, unstored
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.download_table import Download
-from gpuq_coordinator.rules.model.records import FINAL, Caller
+from gpuq_coordinator.rules.model.records import FINAL, Caller, Table
 from gpuq_coordinator.rules.model.snapshots import Located
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.scheduler import prefetch
-from gpuq_coordinator.rules.views import describe
-from gpuq_sdk.checkpoints import WHAT_IS_KEPT, find_checkpoint
+from gpuq_coordinator.rules.views import describe, privacy
+from gpuq_sdk.checkpoints import WHAT_IS_KEPT, find_checkpoint, private_to
 from gpuq_sdk.contract import AHEAD
-from gpuq_sdk.errors import LimitError, NotFoundError, PermissionDeniedError
+from gpuq_sdk.errors import LimitError, NotFoundError, PermissionDeniedError, StateError
 from gpuq_sdk.v1.job_pb2 import Job
 from gpuq_sdk.v1.job_service_pb2 import ReceiveOutputRequest
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 
 
-def on_get_job_to_read(state: State, now: float, job_id: int, download_id: str) -> Job:
+def on_get_job_to_read(
+    state: State, now: float, caller: Caller, job_id: int, download_id: str
+) -> Job:
     """Describes a job, and pins the checkpoints that the description names."""
     job = describe.job_by_id(state, now, job_id, with_spec=True)
     # Only an unfinished job needs a pin. A finished job's snapshots are never replaced, and
     # fetching a large sweep would exceed the limit on pins.
-    if job.state not in FINAL and job.checkpoints:
+    if job.state not in FINAL and job.checkpoints and privacy.may_read(caller, state.job(job_id)):
         area = snapshots.job_area(state.job(job_id).area)
         state.downloads.pin(download_id, Download(area, [*job.checkpoints]), now)
     return job
@@ -42,7 +44,11 @@ def on_sign_download(
     if download is not None and not download.has(snapshot_id):
         download = None
     is_workers = scope.HasField("fence")
-    # A worker's fence is checked each time. A user's right to read stands once it has been checked.
+    # A download that has begun goes on after its job's removal, but not once sharing has ended.
+    if not is_workers:
+        state.recall(Table.JOBS, [scope.job_id])
+        if scope.job_id in state.jobs:
+            privacy.check_readable(caller, state.jobs[scope.job_id])
     if download is None or is_workers:
         for area, snapshot in _readable(state, now, caller, scope, snapshot_id):
             if snapshot.id == snapshot_id:
@@ -64,9 +70,17 @@ def on_receive_output(
 ) -> tuple[Download, Job]:
     """Pins the snapshot that the coordinator is about to send as an archive."""
     job = state.job(request.job_id)
+    privacy.check_readable(caller, job)
+    if request.code:
+        _check_own_code(caller, job)
+    elif job.result_is_unstored and not request.checkpoint and unstored.holders(state, job):
+        raise StateError(
+            f"the result of job {job.id} is still on its node; `gpuqctl fetch {job.id}` brings it, "
+            "and a retry stores it"
+        )
     view = describe.job_by_id(state, now, job.id, with_spec=request.code)
     area, snapshot = (
-        _workdir(state, caller, job) if request.code else _output(job, request.checkpoint)
+        snapshots.workdir_of(state, job) if request.code else _output(job, request.checkpoint)
     )
     download = Download(area, [snapshots.copy_of(snapshot)])
     state.downloads.pin(download_id, download, now)
@@ -98,9 +112,10 @@ def _readable(
         area = snapshots.user_area(state, record.user)
         return [(area, parent) for parent in record.awaited[scope.input].parents]
     job = state.job(scope.job_id)
-    _, workdir = snapshots.workdir_of(state, job)
+    area, workdir = snapshots.workdir_of(state, job)
     if workdir.id and workdir.id == snapshot_id:
-        return [_workdir(state, caller, job)]
+        _check_own_code(caller, job)
+        return [(area, workdir)]
     return [(snapshots.job_area(job.area), each) for each in snapshots.snapshots_of(job)]
 
 
@@ -113,11 +128,7 @@ def _output(job: JobRecord, checkpoint: int) -> Located:
     return area, snapshot
 
 
-def _workdir(state: State, caller: Caller, job: JobRecord) -> Located:
-    """Returns the job's workdir. Only its owner or an admin may read it, as code can hold keys."""
-    area, snapshot = snapshots.workdir_of(state, job)
-    if snapshot.id and not (caller.admin or caller.name == job.user):
-        raise PermissionDeniedError(
-            f"job {job.id} belongs to {job.user}; only they or an admin can fetch its workdir"
-        )
-    return area, snapshot
+def _check_own_code(caller: Caller, job: JobRecord) -> None:
+    """Sharing a job does not share its code, which can hold keys."""
+    if not (caller.admin or caller.name == job.user):
+        raise PermissionDeniedError(private_to(job.id, job.user, is_shared=True))

@@ -1,5 +1,6 @@
 """The events of the collector, and of `gpuqctl adopt-store`."""
 
+from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk import features
@@ -10,6 +11,14 @@ def on_adopt_store(state: State, now: float) -> None:
     state.cluster.ClearField("restored_last_job_id")
     state.cluster.features[:] = sorted(set(state.cluster.features) - {features.SAFE_RESTORE})
     state.touch(Table.CLUSTER)
+
+
+def on_measured(state: State, now: float, job_id: int, ids: frozenset[str], size: int) -> None:
+    """These snapshots of the job take `size` bytes in the store."""
+    job = state.job(job_id)
+    if job.stored_bytes != size and ids == {each.id for each in snapshots.snapshots_of(job)}:
+        job.stored_bytes = size
+        state.save(job)
 
 
 def on_trash_emptied(state: State, now: float, job_ids: list[int], unused: list[int]) -> None:

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 from gpuq_coordinator.rules.events import uploads
 from gpuq_coordinator.rules.lifecycle import jobs, members, parts
-from gpuq_coordinator.rules.model import snapshots
+from gpuq_coordinator.rules.model import snapshots, verdicts
 from gpuq_coordinator.rules.model.records import set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.snapshot.union import Clash
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord, PartRecord, UploadRecord
-from gpuq_sdk.v1.snapshot_service_pb2 import CommitUploadRequest
+from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, CommitUploadRequest
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 
-_LOWEST_WINS = "of such a file, gpuq keeps the lowest rank's"
+_ALL_ARE_KEPT = "gpuq keeps every version, and gives each rank its own back"
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ def on_merged(
     kind = CommitUploadRequest(
         result=merge.is_result,
         checkpoint=bool(is_new) and (not merge.is_result or parts.is_result_resumable(job)),
-        logs_only=all(part.logs_only for part in stored),
-        no_progress=all(part.no_progress for part in stored),
+        verdict=max(map(verdicts.of, stored), default=VERDICT_LOGS),
+        completed=all(map(parts.has_completed, job.members)),
         start=merge.parts[0].start,
     )
     if kind.checkpoint and savers:
@@ -72,9 +72,13 @@ def on_merged(
     uploads.commit_output(state, now, job, union, kind)
     if clashes:
         first, more = clashes[0], len({clash.path for clash in clashes}) > 1
-        name = first.path.decode(errors="replace")[:200] + (" and other files" if more else "")
-        note = f"ranks {first.kept_rank} and {first.other_rank} both wrote {name}; {_LOWEST_WINS}"
-        if not any(each.endswith(_LOWEST_WINS) for each in job.notes):
+        name, aside = (each.decode(errors="replace")[:200] for each in (first.path, first.moved_to))
+        note = (
+            f"ranks {first.first_rank} and {first.other_rank} both wrote {name}"
+            f"{' and other files' if more else ''}, so that of rank {first.other_rank} is fetched as "
+            f"{aside.removeprefix('output/')}; {_ALL_ARE_KEPT}"
+        )
+        if not any(each.endswith(_ALL_ARE_KEPT) for each in job.notes):
             jobs.add_note(job, note)
     members.conclude(state, now, job)
 
@@ -101,8 +105,11 @@ def _finish(state: State, merge: Merge) -> JobRecord | None:
     ):
         return None
     for member, merged in zip(job.members, merge.parts, strict=True):
-        part = member.result if merge.is_result else member.checkpoint
-        part.is_merged = part.round == merged.round
+        if merge.is_result or merged.round:
+            part = member.result if merge.is_result else member.checkpoint
+            part.is_merged = part.round == merged.round
+        else:  # A completed rank's result is in every later checkpoint, but is new only in this one.
+            member.result.verdict = VERDICT_LOGS
     job.ClearField("upload")
     state.changes.jobs_to_collect.add(job.id)
     state.save(job)

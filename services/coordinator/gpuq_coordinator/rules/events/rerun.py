@@ -16,7 +16,9 @@ _OUTDATED_BY = {
     "classes": ("target",),
     "target": ("classes",),
     "workdir": ("git_commit",),
-    "resume_from": ("resume_checkpoint",),
+    "resume_from": ("resume_checkpoint", "start_over"),
+    "on_resume": ("start_over",),
+    "start_over": ("resume_from", "resume_checkpoint", "on_resume"),
     "requirements": ("requirements_file", "extras"),
     "requirements_file": ("requirements", "extras"),
 }

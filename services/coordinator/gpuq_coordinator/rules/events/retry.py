@@ -1,15 +1,23 @@
 """Queues failed or cancelled jobs again, together with the jobs that failed because of them."""
 
 from gpuq_coordinator.rules.events import replies
-from gpuq_coordinator.rules.lifecycle import checkpoints, dependencies, jobs, kept
+from gpuq_coordinator.rules.lifecycle import (
+    attempts,
+    checkpoints,
+    dependencies,
+    jobs,
+    kept,
+    unstored,
+)
 from gpuq_coordinator.rules.model import snapshots, specs
 from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State
-from gpuq_coordinator.rules.views import describe, selection
+from gpuq_coordinator.rules.views import describe, privacy, selection
 from gpuq_coordinator.rules.views.selection import RETRIABLE
 from gpuq_sdk.checkpoints import find_checkpoint
 from gpuq_sdk.contract import MAX_REQUEST_ID
 from gpuq_sdk.errors import InvalidArgumentError, StateError
+from gpuq_sdk.members import members_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.records_pb2 import JobRecord
@@ -32,8 +40,12 @@ def on_retry(
     sources = {job.submission_id: specs.named_jobs(state.spec(job)) for job in chosen.values()}
     state.recall(Table.JOBS, (i for named_ids in sources.values() for i in named_ids))
     state.recall(Table.JOBS, (job.previous for job in chosen.values() if job.previous))
+    to_store = [job for job in named if _is_to_be_stored(state, job, request)]
     for job in named:
         _check_retriable(state, job, chosen)
+        for source_id in (job.previous, *specs.read_jobs(state.spec(job))):
+            if source_id:
+                privacy.check_readable(caller, state.jobs[source_id])
     # A dependant that cannot run again stays failed, and does not block the other jobs' retry.
     able = (job for _, job in sorted(chosen.items()) if not _lacks_uploads(state, job))
     revived = [job for job in able if not _missing_source(state, job)]
@@ -50,9 +62,28 @@ def on_retry(
             jobs.track(state, now, job)
         jobs.make_dependants_wait(state, now, revived)
         for job in revived:
-            if job.state == pb.JOB_STATE_QUEUED:
+            if job in to_store:
+                attempts.reopen_to_store(state, job)
+            elif job.state == pb.JOB_STATE_QUEUED:
                 jobs.enqueue(state, now, job)
     return replies.after_change(state, now, revived)
+
+
+def _is_to_be_stored(state: State, job: JobRecord, request: api.RetryJobsRequest) -> bool:
+    """Whether the retry only stores the result that the job has left on its nodes."""
+    holders = unstored.holders(state, job)
+    if request.fresh or request.checkpoint or not (job.result_is_unstored and holders):
+        return False
+    away = [worker.name for worker in holders.values() if not worker.connected]
+    away += (
+        each.worker for each in members_of(job.attempts[-1]) if each.worker not in state.workers
+    )
+    if away:
+        raise StateError(
+            f"the result of job {job.id} cannot be stored while {away[0]} is away; fetch it or try "
+            "again later, or give it up and run the job again with --checkpoint N or --fresh"
+        )
+    return True
 
 
 def _retried_by(state: State, request: api.RetryJobsRequest, ids: list[int]) -> list[JobRecord]:
@@ -138,5 +169,6 @@ def _reset(state: State, job: JobRecord, fresh: bool) -> None:
         snapshots.drop_result(state, job)
         job.failed_resumes, job.void_attempts = 0, len(job.attempts)
         job.metrics.clear()
+        job.starts_clean = False
         state.changes.jobs_to_collect.add(job.id)
     state.save(job)

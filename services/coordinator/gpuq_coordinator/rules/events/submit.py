@@ -12,7 +12,8 @@ from gpuq_coordinator.rules.model import requirements, snapshots, specs
 from gpuq_coordinator.rules.model.job_table import Submission
 from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State
-from gpuq_coordinator.rules.views import describe, mistakes, reasons
+from gpuq_coordinator.rules.views import describe, mistakes, privacy, reasons
+from gpuq_sdk import features
 from gpuq_sdk.checkpoints import find_checkpoint
 from gpuq_sdk.contract import MAX_SPEC, WORKDIR
 from gpuq_sdk.errors import AlreadyExistsError, LimitError, NotFoundError, StateError
@@ -56,7 +57,7 @@ def on_submit(
             return _repeat(state, now, request, origin, state.requests[key])
 
     _check_count(state, request)
-    _check_references(state, request)
+    _check_references(state, Caller(origin.user, caller.admin), request)
     record, warnings = _submission(state, origin, request)
     made = list(_expand(state, now, request, record, entropy))
     record.count = len(made)
@@ -74,7 +75,8 @@ def on_submit(
         if record.id not in state.inputs[snapshot.id].submission_ids:
             state.inputs[snapshot.id].submission_ids.append(record.id)
             state.touch(Table.INPUTS, snapshot.id)
-    state.use_features(features_of(record.spec))
+    # An earlier release would show the job to every user, and give it to workers that drop files.
+    state.use_features(features_of(record.spec) | {features.KEEP_ALL})
     state.cluster.last_job_id = made[-1].id
     state.touch(Table.CLUSTER)
     if request.request_id:
@@ -168,11 +170,13 @@ def _check_count(state: State, request: SubmitJobRequest) -> None:
         )
 
 
-def _check_references(state: State, request: SubmitJobRequest) -> None:
+def _check_references(state: State, reader: Caller, request: SubmitJobRequest) -> None:
     named = [*specs.named_jobs(request.spec), *request.each]
     state.recall(Table.JOBS, (i for i in named if 0 < i <= state.cluster.last_job_id))
     for job_id in named:
         state.job(job_id)
+    for job_id in (*specs.read_jobs(request.spec), *request.each):
+        privacy.check_readable(reader, state.jobs[job_id])
     source = request.spec.resume_from
     if source and not snapshots.resume_points(state.jobs[source]):
         raise StateError(
@@ -195,11 +199,6 @@ def _submission(
         versions=origin.versions,
     )
     record.spec.ClearField("script")
-    if record.spec.resume_from and not record.spec.save:
-        # Inherit the source job's --save, or the restored files would be missing from this job's
-        # own checkpoints.
-        source = state.jobs[record.spec.resume_from]
-        record.spec.save[:] = specs.resolve(source, state.submission(source).record).save
     specs.normalize(record.spec)
     notes = []
     for script in specs.scripts_of(request):
@@ -236,6 +235,7 @@ def _expand(
         classes=spec.classes,
         target=spec.target,
         submitted_at=now,
+        is_shared=spec.share,
     )
     ids = itertools.count(record.id)
     for upstream, values in itertools.product(request.each or [0], grid):

@@ -7,13 +7,12 @@ those until the upload is closed. So a delete never races with a reuse.
 from dataclasses import dataclass
 
 from gpuq_coordinator.rules.lifecycle import accounting, checkpoints, fencing, parts, queue
-from gpuq_coordinator.rules.model import snapshots
+from gpuq_coordinator.rules.model import snapshots, verdicts
 from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.job_table import Submission
 from gpuq_coordinator.rules.model.records import Caller, Table, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import selection
-from gpuq_sdk import features
 from gpuq_sdk.errors import (
     FencedError,
     InvalidArgumentError,
@@ -22,7 +21,12 @@ from gpuq_sdk.errors import (
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.records_pb2 import InputRecord, JobRecord, UploadRecord
-from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadRequest, Scope
+from gpuq_sdk.v1.snapshot_service_pb2 import (
+    VERDICT_LOGS,
+    BeginUploadRequest,
+    CommitUploadRequest,
+    Scope,
+)
 
 MAX_HINTS = 4
 MAX_DONORS = 8
@@ -47,6 +51,9 @@ def on_begin_upload(
         job = fencing.check_fence(state, now, caller.name, request.scope.fence)
         stored = (*snapshots.resume_points(job), *snapshots.parts_of(job))
         upload.parents.extend([s for s in stored if s.id == request.parent_id][:1])
+        bulk = job.bulk.get(request.scope.fence.rank)
+        if bulk is not None and bulk.snapshot.id not in ("", request.parent_id):
+            upload.parents.append(bulk.snapshot)
         if (earlier := _upload_of(job, request.scope)).id:
             state.changes.jobs_to_collect.add(job.id)
         earlier.CopyFrom(upload)
@@ -97,7 +104,14 @@ def on_commit_upload(
         if upload.id != request.upload_id and any(s.id == request.snapshot.id for s in stored):
             return
         snapshot = _accept(now, upload, request, attempt=len(job.attempts))
-        if job.members:
+        if request.scope.bulk:
+            bulk = job.bulk[request.scope.fence.rank]
+            bulk.snapshot.CopyFrom(snapshot)
+            bulk.ClearField("upload")
+            state.measure(Measure.UPLOADED_BYTES, snapshot.uploaded_bytes)
+            state.changes.jobs_to_collect.add(job.id)
+            state.save(job)
+        elif job.members:
             parts.record(job, request.scope.fence.rank, snapshot, request)
             state.changes.jobs_to_collect.add(job.id)
             state.save(job)
@@ -112,6 +126,8 @@ def on_commit_upload(
 
 def _upload_of(job: JobRecord, scope: Scope) -> UploadRecord:
     """Each node of several uploads its own part. The job's upload is then that of the merge."""
+    if scope.bulk:
+        return job.bulk[scope.fence.rank].upload
     return job.members[scope.fence.rank].upload if job.members else job.upload
 
 
@@ -120,36 +136,38 @@ def commit_output(
 ) -> None:
     """Records a checkpoint or a result of the whole job. `request` says which of the two it is."""
     before = {each.id for each in snapshots.snapshots_of(job)}
-    was_outside = any(each.outside_output for each in job.checkpoints)
+    verdict = verdicts.of(request)
     job.ClearField("upload")
     checkpoints.note_start(state, job, request.start)
     if snapshot.id not in before:
         state.measure(Measure.UPLOADED_BYTES, snapshot.uploaded_bytes)
+        job.stored_bytes = snapshots.stored_bytes(job) + snapshot.uploaded_bytes
+    outdoes_earlier = job.result_is_earlier and _outdoes(snapshot, verdict, job.result)
     if request.checkpoint and snapshot.id not in before:
         state.measure(Measure.CHECKPOINT)
-        checkpoints.add(
-            state, job, snapshot, request.logs_only or request.no_progress, request.start
-        )
-        if not request.logs_only:
+        checkpoints.add(state, job, snapshot, verdict, request.start)
+        if verdict in verdicts.PROGRESS:
             job.saved_at, job.losses = now, 0
-        if not (request.logs_only or request.no_progress):
-            job.failed_resumes, state.runs[job.id].has_saved = 0, True
+        if verdict in verdicts.NEW_SAVE:
+            job.saved_at, job.failed_resumes, state.runs[job.id].has_saved = now, 0, True
             accounting.note_save(state.runs[job.id], job, snapshot)
-            if job.result_is_earlier:
+            if outdoes_earlier:
                 snapshots.drop_result(state, job)
-        if snapshot.outside_output and not was_outside:
-            state.use_features({features.SAVED_PATHS})
-            queue.update_borrowers(state, now, job)
-    # An earlier attempt's result is kept if this one made no progress and is small. Size matters
-    # because tables count as logs, yet a large table may be all that a job is meant to produce.
-    is_small = snapshot.bytes < max(job.result.bytes, MIB)
-    is_worse = job.result_is_earlier and request.no_progress and is_small
-    if request.result and not is_worse:
+    # A job that began under an earlier release says only whether it has anything to show.
+    has_completed = request.completed or not (request.verdict or request.no_progress)
+    if request.result and (has_completed or outdoes_earlier or not job.result_is_earlier):
         job.result.CopyFrom(snapshot)
         job.result_is_earlier = False
-    if before - {each.id for each in snapshots.snapshots_of(job)}:
+    if job.bulk or before - {each.id for each in snapshots.snapshots_of(job)}:
         state.changes.jobs_to_collect.add(job.id)
     state.save(job)
+
+
+def _outdoes(snapshot: Snapshot, verdict: verdicts.Verdict, earlier: Snapshot) -> bool:
+    """Whether an earlier attempt's result may go. A much larger one may hold the only model."""
+    if verdict == VERDICT_LOGS:
+        return snapshot.bytes >= max(earlier.bytes, MIB)
+    return 2 * snapshot.bytes >= earlier.bytes
 
 
 def _commit_input(

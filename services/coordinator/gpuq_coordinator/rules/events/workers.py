@@ -13,6 +13,7 @@ from gpuq_coordinator.rules.lifecycle import (
     members,
     rentals,
     rounds,
+    unstored,
 )
 from gpuq_coordinator.rules.model import pool_specs
 from gpuq_coordinator.rules.model.changes import Measure
@@ -63,6 +64,7 @@ def on_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
     worker = state.workers.get(record.info.name)
     if worker is None:
         worker = state.workers.add(WorkerRecord(info=record.info))
+    record.unstored.extend(worker.record.unstored)
     has_restarted = worker.record.process_id != record.process_id
     if worker.record != record:
         state.touch(Table.WORKERS, worker.name)
@@ -116,6 +118,7 @@ def on_report(state: State, now: float, name: str, process_id: str, message: wir
     worker.reported = {(held.fence.job_id, held.fence.generation) for held in message.attempts}
     _note_upgrade(worker, message)
     kept.forget_deleted(state, worker, message)
+    unstored.forget_deleted(state, worker, message)
     state.workers.set_cached(worker, frozenset(message.cached[:MAX_CACHED]))
     closed = [held for held in message.attempts if not fencing.is_open(state, held.fence, name)]
     state.workers.set_condition(

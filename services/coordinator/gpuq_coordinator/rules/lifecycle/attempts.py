@@ -8,14 +8,14 @@ from gpuq_coordinator.rules.lifecycle import (
     kept,
     quarantine,
     queue,
+    unstored,
 )
 from gpuq_coordinator.rules.model import requirements, snapshots
 from gpuq_coordinator.rules.model.changes import Measure
-from gpuq_coordinator.rules.model.records import Table, set_time
+from gpuq_coordinator.rules.model.records import Table, seconds_of, set_time
 from gpuq_coordinator.rules.model.run_table import Member, Run
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_sdk import features
 from gpuq_sdk.members import members_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
@@ -33,6 +33,7 @@ def open_attempt(state: State, now: float, job: JobRecord, teams: list[list[Work
     """Assigns a queued job, which raises its generation. `teams` are each rank's workers."""
     queue.dequeue(state, job)
     accounting.end_wait(now, job)
+    unstored.give_up(state, job)
     (first, *partners), *peers = teams
     attempt = job.attempts.add(number=len(job.attempts) + 1, worker=first.name)
     if partners:
@@ -51,8 +52,6 @@ def open_attempt(state: State, now: float, job: JobRecord, teams: list[list[Work
     _put_aside_earlier_output(state, job)
     if peers:
         job.members.extend(MemberRecord(is_approved=not lead.shape.reviewed) for lead in leads)
-    if features.SAVED_PATHS in leads[0].shape.lacks:
-        jobs.add_note(job, f"{leads[0].name} runs an older release, which keeps only output/")
     state.save(job)
 
     run = occupy(state, job, teams)
@@ -193,7 +192,12 @@ def close(
     accounting.end(now, run, job.attempts[-1])
     job.metrics.update(run.metrics)
     checkpoints.give_back(state, run)
-    checkpoints.judge_resume(state, job, ending)
+    runs_clean = not was_cancelled and checkpoints.should_run_clean(job, state.spec(job), ending)
+    job.starts_clean = runs_clean or (job.starts_clean and not ending.started)
+    if not runs_clean:
+        checkpoints.judge_resume(state, job, ending)
+    if ending.outcome != pb.OUTCOME_COMPLETED:
+        checkpoints.undo_false_start(state, job)
     state.runs.close(job, state.submission(job))
     quarantine.judge(state, now, worker, job, ending)
     job.stop = wire.STOP_UNSPECIFIED
@@ -206,9 +210,9 @@ def close(
         jobs.finish(state, now, job, pb.JOB_STATE_COMPLETED)
     elif was_cancelled:
         jobs.finish(state, now, job, pb.JOB_STATE_CANCELLED, message=why_stopped)
-    elif failure := budgets.spend(now, job, state.spec(job), ending):
+    elif failure := budgets.spend(now, job, state.spec(job), ending, is_free=runs_clean):
         jobs.finish(state, now, job, pb.JOB_STATE_FAILED, failure.reason, failure.message)
-        if ending.outcome in FAILURES:
+        if ending.outcome in FAILURES and not unstored.holders(state, job):
             kept.begin(state, now, job, worker)
     else:
         job.state = pb.JOB_STATE_QUEUED
@@ -262,6 +266,27 @@ def reopen(state: State, job: JobRecord, returning: Worker) -> bool:
     state.save(job)
     occupy(state, job, teams)
     return True
+
+
+def reopen_to_store(state: State, job: JobRecord) -> None:
+    """Opens the last attempt again, for the members whose files could not be stored.
+
+    Every worker of the attempt must still be known.
+    """
+    attempt, ranks = job.attempts[-1], unstored.holders(state, job)
+    attempt.outcome, attempt.message = pb.OUTCOME_UNSPECIFIED, ""
+    attempt.ClearField("finished_at")
+    attempt.ClearField("first_rank")
+    job.state = pb.JOB_STATE_RUNNING
+    for rank, record in enumerate(job.members):
+        record.result.is_merged = False
+        if rank in ranks:
+            record.ClearField("ending")
+    state.save(job)
+    run = occupy(state, job, [[state.workers[each.worker]] for each in members_of(attempt)])
+    for member, share in zip(run.members, attempt.shares, strict=True):
+        member.released_at = seconds_of(attempt.started_at) + share.seconds
+        state.runs.release(job, state.submission(job), member)
 
 
 def note_output(run: Run, now: float, silent_seconds: float) -> None:

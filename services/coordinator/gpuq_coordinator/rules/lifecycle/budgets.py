@@ -25,12 +25,16 @@ class Failure(NamedTuple):
     message: str
 
 
-def spend(now: float, job: JobRecord, spec: pb.JobSpec, ending: Ending) -> Failure | None:
+def spend(
+    now: float, job: JobRecord, spec: pb.JobSpec, ending: Ending, *, is_free: bool
+) -> Failure | None:
     """Charges the last attempt to the job. Returns None if the job runs again."""
     attempt = job.attempts[-1]
     if attempt.number * (len(attempt.peers) + 1) >= MAX_ATTEMPTS:
         message = f"has had {attempt.number:,} attempts; go on with --resume-from"
         return Failure(pb.REASON_NOT_REQUEUED, message)
+    if is_free:
+        return None
     if ending.outcome in (pb.OUTCOME_FAILED, pb.OUTCOME_TIMED_OUT):
         return _spend_retry(now, job, spec, ending)
     if ending.outcome == pb.OUTCOME_REJECTED:
@@ -44,7 +48,8 @@ def spend(now: float, job: JobRecord, spec: pb.JobSpec, ending: Ending) -> Failu
 
 
 def _spend_retry(now: float, job: JobRecord, spec: pb.JobSpec, ending: Ending) -> Failure | None:
-    if job.failures >= spec.retries or ending.reason == pb.REASON_RESTORE_FAILED:
+    is_futile = ending.reason == pb.REASON_RESTORE_FAILED or job.result_is_unstored
+    if job.failures >= spec.retries or is_futile:
         failure, last = _describe_failure(job, ending), job.attempts[-1]
         if not last.HasField("first_rank"):
             return failure

@@ -1,28 +1,38 @@
 """A job's list of checkpoints: their numbers, which of them are kept, and which is tried first."""
 
 from gpuq_coordinator.rules.lifecycle import dependencies, jobs
-from gpuq_coordinator.rules.model import snapshots
+from gpuq_coordinator.rules.model import snapshots, verdicts
 from gpuq_coordinator.rules.model.run_table import Run
 from gpuq_coordinator.rules.model.state import State
-from gpuq_sdk import features
 from gpuq_sdk.checkpoints import find_checkpoint
-from gpuq_sdk.v1.job_pb2 import OUTCOME_FAILED, Snapshot
+from gpuq_sdk.v1.job_pb2 import OUTCOME_FAILED, JobSpec, Snapshot
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import Ending, StartingPoint
 
 DEFAULT_KEPT = 3
+MAX_UNREAD = 3
 FAILED_RESUMES_BEFORE_FALLING_BACK = 2
 
 
 def add(
-    state: State, job: JobRecord, snapshot: Snapshot, logs_only: bool, start: StartingPoint
+    state: State,
+    job: JobRecord,
+    snapshot: Snapshot,
+    verdict: verdicts.Verdict,
+    start: StartingPoint,
 ) -> None:
     """Puts a new checkpoint first, gives it its number, and drops those that are too old.
 
-    With `logs_only`, it replaces the newest checkpoint and takes its number, unless that is unread.
+    Without a new save, it replaces the newest checkpoint and takes its number, unless that is unread.
     """
     older = [each for each in job.checkpoints if not each.damaged]
-    if logs_only and older and not older[0].unread:
+    # A job with --start-over has none of an earlier attempt's files, so it replaces none.
+    is_built_on = (
+        older
+        and not older[0].unread
+        and (older[0].attempt == snapshot.attempt or not state.spec(job).start_over)
+    )
+    if is_built_on and verdict not in verdicts.NEW_SAVE:
         snapshot.number = older.pop(0).number
     else:
         snapshot.number = job.last_checkpoint = job.last_checkpoint + 1
@@ -34,12 +44,60 @@ def add(
 
 
 def note_start(state: State, job: JobRecord, start: StartingPoint) -> None:
-    """Marks a checkpoint that an attempt ignored as unread, so that newer ones never evict it."""
-    for checkpoint in job.checkpoints:
-        if start.ignored and checkpoint.number == start.number and not checkpoint.unread:
-            checkpoint.unread = True
-            state.use_features({features.CHECKPOINT_NUMBERS})
-            state.save(job)
+    """Marks a checkpoint that an attempt ignored as unread, so that newer ones do not evict it.
+
+    Of too many, the first is spared, with those that took longest to make.
+    """
+    if not start.ignored:
+        return
+    state.runs[job.id].ignored_checkpoint = start.number
+    chosen = next((each for each in job.checkpoints if each.number == start.number), None)
+    if chosen is None or chosen.unread:
+        return
+    others = sorted((each for each in job.checkpoints if each.unread), key=lambda each: each.number)
+    if len(others) >= MAX_UNREAD:
+        min(others[1:], key=lambda each: each.run_seconds).unread = False
+    chosen.unread = True
+    state.save(job)
+
+
+def undo_false_start(state: State, job: JobRecord) -> None:
+    """Call when an attempt ends without success. If it started over and has far less to show than
+    the checkpoint that it ignored, that is again what a fetch brings and the job resumes from.
+    """
+    number = state.runs[job.id].ignored_checkpoint
+    ignored = next((each for each in snapshots.resume_points(job) if each.number == number), None)
+    if ignored is None:
+        return
+    if not job.result_is_earlier and 2 * job.result.bytes < ignored.bytes:
+        snapshots.drop_result(state, job)
+    if 2 * job.checkpoints[0].bytes < ignored.bytes:
+        put_first(job, number)
+
+
+def should_run_clean(job: JobRecord, spec: JobSpec, ending: Ending) -> bool:
+    """Whether an attempt that has failed on its restored files gets another without them.
+
+    A job that has read its save can resume, so its retries come first. If it had already failed
+    when it wrote that save, the restored files are not the cause.
+    """
+    if not ending.failed_on_restored_files or ending.outcome != OUTCOME_FAILED or spec.no_requeue:
+        return False
+    if not ending.read_checkpoint:
+        return True
+    saver = job.attempts[-1].resumed_from.attempt
+    had_failed = saver and job.attempts[saver - 1].outcome == OUTCOME_FAILED
+    return job.failures >= spec.retries and not had_failed
+
+
+def drop_all(state: State, job: JobRecord) -> None:
+    """Drops a finished job's checkpoints, and keeps what a fetch would bring as its result."""
+    if (output := snapshots.output_of(job)) is not None:
+        job.result.CopyFrom(snapshots.copy_of(output))
+        job.result.number, job.result.unread = 0, False
+    del job.checkpoints[:]
+    state.changes.jobs_to_collect.add(job.id)
+    state.save(job)
 
 
 def put_first(job: JobRecord, number: int) -> None:

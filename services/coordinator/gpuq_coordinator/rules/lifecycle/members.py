@@ -4,7 +4,7 @@ When one node of several dies, the job fails on the others within moments. So a 
 nothing. The other members are stopped, and the attempt is judged once each has ended or is lost.
 """
 
-from gpuq_coordinator.rules.lifecycle import accounting, attempts, parts
+from gpuq_coordinator.rules.lifecycle import accounting, attempts, parts, unstored
 from gpuq_coordinator.rules.model.run_table import Member, Run
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -31,7 +31,7 @@ def observe(
     if not member.ended_at and (is_done or held.member.HasField("exit")):
         member.ended_at = now - held.member.exit_age_seconds
     outcome = held.ending.outcome if is_done else held.member.exit.outcome
-    if run.members[1:] and not job.stop:
+    if run.members[1:] and not job.stop and not job.result_is_unstored:
         _stop_the_rest(state, now, job, member, outcome)
     if is_done or held.phase == wire.PHASE_UPLOADING:
         member.released_at = member.released_at or accounting.released_at(now, job, held)
@@ -42,6 +42,10 @@ def observe(
         attempts.close(state, now, job, held.ending, member)
     elif is_done:
         member.ending = held.ending
+        if held.ending.has_unstored_files:
+            unstored.begin(state, job, member.lead)
+        else:
+            unstored.note_stored(state, job, member.lead)
         if job.members:
             job.members[member.rank].ending.CopyFrom(held.ending)
             job.members[member.rank].ended_at = member.ended_at
@@ -59,6 +63,10 @@ def conclude(state: State, now: float, job: JobRecord) -> None:
     ending.CopyFrom(_ending_of(decisive))
     ending.started = any(_ending_of(member).started for member in run.members)
     ending.read_checkpoint = _ending_of(run.members[0]).read_checkpoint
+    reasons = {_ending_of(member).reason for member in run.members}
+    job.result_is_unstored = pb.REASON_OUTPUT_FAILED in reasons and bool(
+        unstored.holders(state, job)
+    )
     first: Member | None = decisive
     if ending.outcome == pb.OUTCOME_INTERRUPTED and job.stop == wire.STOP_INTERRUPT:
         first = next((m for m in run.members if m.lead.drained or m.lead.leaving), None)

@@ -1,6 +1,6 @@
 """Drains nodes, and takes those that have departed out of memory. Their history stays in etcd."""
 
-from gpuq_coordinator.rules.lifecycle import attempts, liveness
+from gpuq_coordinator.rules.lifecycle import attempts, liveness, unstored
 from gpuq_coordinator.rules.model.records import Table, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
@@ -27,7 +27,8 @@ def move_jobs(state: State, now: float, workers: list[Worker], why: str) -> None
 
 def is_empty(state: State, node: str) -> bool:
     """No job runs there, and all that has run there is stored."""
-    return not any(worker.holding for worker in state.workers.nodes.get(node, ()))
+    workers = state.workers.nodes.get(node, ())
+    return not any(worker.holding or unstored.holds(worker) for worker in workers)
 
 
 def remove_workers(state: State, now: float, workers: list[Worker], why: str) -> list[WorkerInfo]:

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from gpuq_coordinator.rules.model import verdicts
 from gpuq_sdk.v1 import job_pb2 as pb
-from gpuq_sdk.v1.records_pb2 import JobRecord, PartRecord
+from gpuq_sdk.v1.records_pb2 import JobRecord, MemberRecord, PartRecord
 from gpuq_sdk.v1.snapshot_service_pb2 import CommitUploadRequest
 from gpuq_sdk.v1.worker_service_pb2 import STOP_PEER_FAILED
 
@@ -18,13 +19,14 @@ class Due(NamedTuple):
 def record(job: JobRecord, rank: int, snapshot: pb.Snapshot, request: CommitUploadRequest) -> None:
     member = job.members[rank]
     last = member.checkpoint
-    has_unmerged_save = bool(last.snapshot.id) and not (last.is_merged or last.logs_only)
+    verdict = verdicts.of(request)
+    if last.snapshot.id and not last.is_merged:
+        verdict = max(verdict, verdicts.of(last))
     part = PartRecord(
         snapshot=snapshot,
         round=request.round,
         is_resumable=request.checkpoint,
-        logs_only=request.logs_only and not has_unmerged_save,
-        no_progress=request.no_progress,
+        verdict=verdict,
         start=request.start,
     )
     (member.result if request.result else last).CopyFrom(part)
@@ -33,10 +35,12 @@ def record(job: JobRecord, rank: int, snapshot: pb.Snapshot, request: CommitUplo
 
 def due(job: JobRecord) -> Due | None:
     """A checkpoint is due when all parts of a round are stored, and the result when all have ended."""
-    checkpoints = [member.checkpoint for member in job.members]
-    rounds = {part.round for part in checkpoints}
-    if len(rounds) == 1 and rounds != {0} and not checkpoints[0].is_merged:
-        return Due(checkpoints, is_result=False)
+    running = [each.checkpoint for each in job.members if not has_completed(each)]
+    rounds = {part.round for part in running}
+    if len(rounds) == 1 and rounds != {0} and not running[0].is_merged:
+        parts = [each.result if has_completed(each) else each.checkpoint for each in job.members]
+        if _belong_to_one_save(job, parts):
+            return Due(parts, is_result=False)
     results = [member.result for member in job.members]
     has_ended = all(member.HasField("ending") for member in job.members)
     if has_ended and any(part.snapshot.id and not part.is_merged for part in results):
@@ -44,9 +48,22 @@ def due(job: JobRecord) -> Due | None:
     return None
 
 
+def has_completed(member: MemberRecord) -> bool:
+    """Such a member takes part in no round. What it ended with is its part of every checkpoint."""
+    return member.ending.outcome == pb.OUTCOME_COMPLETED
+
+
+def _belong_to_one_save(job: JobRecord, parts: list[PartRecord]) -> bool:
+    """If a rank has saved and completed, each rank that saves must have saved since, too."""
+    savers = saving_ranks(parts)
+    if not any(has_completed(job.members[rank]) for rank in savers):
+        return True
+    return set(savers).issuperset(job.saving_ranks)
+
+
 def saving_ranks(parts: list[PartRecord]) -> list[int]:
     """The ranks that have saved something since the last checkpoint."""
-    has_saved = (p.snapshot.files and not (p.logs_only or p.no_progress) for p in parts)
+    has_saved = (p.snapshot.files and verdicts.of(p) in verdicts.NEW_SAVE for p in parts)
     return [rank for rank, saved in enumerate(has_saved) if saved]
 
 

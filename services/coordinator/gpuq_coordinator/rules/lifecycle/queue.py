@@ -34,14 +34,5 @@ def update_submission(state: State, now: float, submission: Submission) -> None:
         update_readiness(state, now, state.jobs[job_id])
 
 
-def update_borrowers(state: State, now: float, source: JobRecord) -> None:
-    """The jobs that resume from `source` may need other features now, and so other lanes."""
-    for submission in dependencies.submissions_naming(state, source.id):
-        if submission.record.spec.resume_from == source.id:
-            for job_id in submission.unfinished:
-                state.queue.set_unready(state.jobs[job_id], submission)
-            update_submission(state, now, submission)
-
-
 def dequeue(state: State, job: JobRecord) -> None:
     state.queue.remove(job, state.submission(job))

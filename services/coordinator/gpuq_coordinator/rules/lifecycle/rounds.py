@@ -2,7 +2,8 @@
 
 A *round* is one try at a checkpoint. Every member copies its saved files. When all have, each checks
 that its files are still as it copied them. If all confirm that, there was a moment at which every
-node held just what it has copied, so the copies belong to one save.
+node held just what it has copied, so the copies belong to one save. A member that has completed
+takes no part, since its files no longer change.
 
 None of this is stored. A new leader learns it from the reports, and an open round is given up.
 """
@@ -10,6 +11,7 @@ None of this is stored. A new leader learns it from the reports, and an open rou
 from gpuq_coordinator.rules.model.run_table import Member, Run
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.v1 import worker_service_pb2 as wire
+from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED
 
 
 def observe(state: State, now: float, run: Run, member: Member, said: wire.MemberReport) -> None:
@@ -21,9 +23,12 @@ def observe(state: State, now: float, run: Run, member: Member, said: wire.Membe
     if all(each.port for each in reports):
         group.ports[:] = [each.port for each in reports]
     group.may_start |= all(each.said.is_ready or _has_run(each) for each in run.members)
-    group.is_ending = any(each.said.HasField("exit") or each.released for each in run.members)
+    ended = [each for each in run.members if each.said.HasField("exit") or each.released]
+    reports = [each.said for each in run.members if each not in ended]
+    group.is_ending = not (reports and all(map(_has_completed, ended)))
+    group.is_urgent = any(each.lead.leaving for each in run.unfinished)
 
-    if group.round and all(each.confirmed == group.round for each in reports):
+    if group.round and reports and all(each.confirmed == group.round for each in reports):
         group.confirmed_round, group.round = group.round, 0
     elif group.is_ending or any(each.refused == group.round for each in reports if each.refused):
         group.round = 0
@@ -34,6 +39,10 @@ def observe(state: State, now: float, run: Run, member: Member, said: wire.Membe
     if group.SerializeToString() != before:
         for each in run.unfinished:
             state.dispatch(each.lead.name)
+
+
+def _has_completed(member: Member) -> bool:
+    return (member.ending or member.said.exit).outcome == OUTCOME_COMPLETED
 
 
 def _has_run(member: Member) -> bool:

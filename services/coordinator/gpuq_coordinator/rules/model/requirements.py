@@ -1,6 +1,5 @@
 """Works out what a job needs of a worker."""
 
-from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk import features
@@ -15,11 +14,8 @@ def needs_of(state: State, job: JobRecord) -> Needs:
 
 def needs_from(state: State, job: JobRecord, record: SubmissionRecord) -> Needs:
     spec = record.spec
-    needed = features_of(spec) & features.OF_WORKERS
-    if job.checkpoints or spec.resume_from:
-        restorable = snapshots.resume_source(state, job, spec).checkpoints
-        if any(checkpoint.outside_output for checkpoint in restorable):
-            needed |= {features.SAVED_PATHS}
+    # A worker of an earlier release would drop files, so it gets no job at all.
+    needed = (features_of(spec) | {features.KEEP_ALL}) & features.OF_WORKERS
     return Needs(
         max(spec.gpus, 1) if spec.vram_bytes else spec.gpus,
         spec.vram_bytes,

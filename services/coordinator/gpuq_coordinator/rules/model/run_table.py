@@ -47,6 +47,8 @@ class Run:
     listed_priority: int | None = None
     """The priority under which it is listed as preemptible, if it is."""
     has_saved: bool = False
+    ignored_checkpoint: int = 0
+    """The number of the checkpoint that the attempt has started over without, or 0."""
     borrowed_from: int = 0
     """The job that --resume-from names, while this attempt still needs its checkpoints, or else 0."""
     borrowed: list[Snapshot] = field(default_factory=list)

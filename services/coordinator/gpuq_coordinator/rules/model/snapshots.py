@@ -28,20 +28,32 @@ def snapshots_of(job: JobRecord) -> list[Snapshot]:
 
 
 def parts_of(job: JobRecord) -> list[Snapshot]:
-    """What the nodes of an attempt on several have stored, each for itself."""
-    parts = (part for each in job.members for part in (each.checkpoint, each.result))
-    return [part.snapshot for part in parts if part.snapshot.id]
+    """What the nodes of an attempt have stored, each for itself: parts, and bulk."""
+    parts = (part.snapshot for each in job.members for part in (each.checkpoint, each.result))
+    return [each for each in (*parts, *(bulk.snapshot for bulk in job.bulk.values())) if each.id]
 
 
 def open_uploads(job: JobRecord) -> list[UploadRecord]:
-    return [upload for upload in (job.upload, *(each.upload for each in job.members)) if upload.id]
+    of_nodes = [*(each.upload for each in job.members), *(e.upload for e in job.bulk.values())]
+    return [upload for upload in (job.upload, *of_nodes) if upload.id]
+
+
+def stored_bytes(job: JobRecord) -> int:
+    if job.HasField("stored_bytes"):
+        return job.stored_bytes
+    # An earlier release did not count, so this is an estimate.
+    return max((each.bytes for each in snapshots_of(job)), default=0)
 
 
 def drop_uploads(state: State, job: JobRecord) -> None:
     """Lets go of what the last attempt has stored without making it a checkpoint or a result."""
-    if job.HasField("upload") or job.members:
+    if job.HasField("upload") or job.members or job.bulk:
         job.ClearField("upload")
-        del job.members[:]
+        job.bulk.clear()
+        for member in job.members:
+            member.ClearField("upload")
+        if not job.result_is_unstored:  # Otherwise the parts wait for the one that is missing.
+            del job.members[:]
         state.changes.jobs_to_collect.add(job.id)
 
 
@@ -77,6 +89,8 @@ def restores_of(state: State, job: JobRecord) -> list[Located]:
     Damaged ones are included, last, since the store may have been repaired.
     """
     spec = state.spec(job)
+    if spec.start_over:
+        return []
     source = resume_source(state, job, spec)
     run = state.runs.get(job.id)
     if source is not job and run is not None and run.borrowed:

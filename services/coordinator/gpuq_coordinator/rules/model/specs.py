@@ -39,7 +39,8 @@ DEFAULT_GRACE = 30.0
 DEFAULT_CHECKPOINT_EVERY = 60.0
 PREVIOUS = "previous"
 
-PLACEHOLDER = re.compile(r"\{([A-Za-z_][A-Za-z0-9_]*)\}")
+# ${K} belongs to the shell, or to Hydra.
+PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][A-Za-z0-9_]*)\}")
 
 
 def refuse_unknown_fields(request: Message) -> None:
@@ -180,6 +181,7 @@ def normalize(spec: JobSpec) -> None:
     """Gives the options that can be written in several ways their one stored form."""
     spec.classes[:] = sorted({name.lower() for name in spec.classes})
     spec.save[:] = dict.fromkeys(map(values.parse_saved_path, spec.save))
+    spec.exclude[:] = map(values.parse_excluded, spec.exclude[:])
     spec.stop_signal = values.parse_stop_signal(spec.stop_signal)
     spec.image = parse_image(spec.image)
 
@@ -189,6 +191,13 @@ def apply_updates(spec: JobSpec, job: JobRecord) -> None:
     spec.priority, spec.target = job.priority, job.target
     spec.time_limit_seconds = job.time_limit_seconds
     spec.classes[:] = job.classes
+    spec.share = job.is_shared
+    spec.exclude.extend(job.exclude)
+
+
+def excluded(spec: JobSpec, job: JobRecord) -> list[str]:
+    """The job's --exclude patterns, with its parameters and its updates."""
+    return [fill(pattern, job.params) for pattern in (*spec.exclude, *job.exclude)]
 
 
 def resolve(job: JobRecord, submission: SubmissionRecord) -> JobSpec:
@@ -203,6 +212,7 @@ def resolve(job: JobRecord, submission: SubmissionRecord) -> JobSpec:
         for texts in (spec.command, spec.on_resume, spec.save):
             texts[:] = [fill(text, job.params) for text in texts]
         spec.save[:] = map(values.parse_saved_path, spec.save[:])
+        spec.exclude[:] = excluded(submission.spec, job)
         spec.setup = fill(spec.setup, job.params)
         spec.env.update({name: fill(value, job.params) for name, value in spec.env.items()})
     if job.previous:
@@ -257,15 +267,27 @@ def _check_contradictions(request: SubmitJobRequest) -> None:
 
 
 def check_saved_paths(spec: JobSpec, job: JobRecord) -> None:
-    """Checks the --save paths with the job's parameters filled in, which could lead them
-    outside.
-    """
+    """Checks --save and --exclude with the job's parameters filled in, which could lead outside."""
+    for pattern in spec.exclude:
+        if "{" in pattern:
+            values.parse_excluded(fill(pattern, job.params))
     for path in spec.save:
         if "{" in path:
             values.parse_saved_path(fill(path, job.params))
 
 
+def check_pattern_count(count: int) -> None:
+    if count > MAX_SAVED_PATHS:
+        raise LimitError(
+            f"a job can have at most {MAX_SAVED_PATHS} patterns to exclude; use a glob or a folder"
+        )
+
+
 def _check_saving(spec: JobSpec) -> None:
+    check_pattern_count(len(spec.exclude))
+    if spec.start_over and (spec.on_resume or spec.resume_from):
+        other = "--on-resume" if spec.on_resume else "--resume-from"
+        raise InvalidArgumentError(f"--start-over contradicts {other}; leave one out")
     if len(spec.save) > MAX_SAVED_PATHS:
         raise LimitError(
             f"a job can have at most {MAX_SAVED_PATHS} saved paths; use a glob or a folder"
@@ -342,6 +364,11 @@ def _check_params(request: SubmitJobRequest) -> None:
 def must_succeed(spec: pb.JobSpec) -> list[int]:
     """The jobs that must complete before a job with this spec can start."""
     return [*spec.after, *(each.job_id for each in spec.inputs if each.job_id)]
+
+
+def read_jobs(spec: pb.JobSpec) -> list[int]:
+    """The jobs whose files a job with this spec gets."""
+    return [i for i in (spec.resume_from, *(each.job_id for each in spec.inputs)) if i]
 
 
 def named_jobs(spec: pb.JobSpec) -> list[int]:

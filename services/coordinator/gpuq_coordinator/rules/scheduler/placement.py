@@ -24,7 +24,7 @@ def pick(state: State, lane: Lane, skip: Skip = lambda worker: False) -> list[Wo
     fallback: list[Worker] = []
     for worker in _by_preference(state, lane):
         if _is_free_for(state, lane, worker) and not skip(worker):
-            if not _is_last_resort(state, lane, worker.node):
+            if not _is_last_resort(state, lane, worker):
                 return [worker]
             fallback = fallback or [worker]
     return fallback
@@ -98,9 +98,17 @@ def _is_free_for(state: State, lane: Lane, worker: Worker) -> bool:
     return state.workers.is_idle(worker) and may_use(state, lane, worker)
 
 
-def _is_last_resort(state: State, lane: Lane, node: str) -> bool:
-    """The node's fault ended the job's last attempt, or another of its workers has just fallen silent."""
-    return node == state.jobs[lane.first].faulty_node or node in state.workers.doubted_nodes
+def _is_last_resort(state: State, lane: Lane, worker: Worker) -> bool:
+    """Whether the node's fault ended the job's last attempt, another of its workers has just fallen
+    silent, or the paths in the job's saves could not be made to lead to its folder there.
+    """
+    job = state.jobs[lane.first]
+    if worker.node == job.faulty_node or worker.node in state.workers.doubted_nodes:
+        return True
+    if not (only_folder := worker.record.info.only_jobs_folder) or lane.needs.image:
+        return False
+    best = snapshots.restores_of(state, job)[:1]
+    return any(snapshot.jobs_folder not in ("", only_folder) for _, snapshot in best)
 
 
 def _bytes_held(state: State, lane: Lane) -> dict[Worker, int]:
@@ -175,7 +183,7 @@ def idle_teams(state: State, lane: Lane, skip: Skip = lambda worker: False) -> l
         # Among equals, fill the fullest node, which keeps whole nodes free for larger jobs.
         shape, most_held = team[-1].shape, max(held.get(worker, 0) for worker in idle)
         rank = (
-            _is_last_resort(state, lane, node),
+            _is_last_resort(state, lane, team[0]),
             shape.reviewed,
             -most_held,
             shape,

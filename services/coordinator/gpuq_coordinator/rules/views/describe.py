@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from gpuq_coordinator.rules.lifecycle import dependencies, kept
+from gpuq_coordinator.rules.lifecycle import dependencies, kept, unstored
 from gpuq_coordinator.rules.lifecycle.jobs import MAX_NOTES
 from gpuq_coordinator.rules.model import snapshots, specs
 from gpuq_coordinator.rules.model.records import Caller, Table, set_time
 from gpuq_coordinator.rules.model.state import State
-from gpuq_coordinator.rules.views import access, reasons
+from gpuq_coordinator.rules.views import access, privacy, reasons
 from gpuq_sdk.errors import NotFoundError
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
@@ -15,7 +15,7 @@ from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 
 def as_stored(job: JobRecord) -> pb.Job:
     """All that the record alone tells, which for a finished job is everything."""
-    view = pb.Job(id=job.id, name=job.name, user=job.user, state=job.state)
+    view = pb.Job(id=job.id, name=job.name, user=job.user, state=job.state, shared=job.is_shared)
     set_time(view.submitted_at, job.submitted_at)
     params = job.params
     for key in params:
@@ -24,6 +24,7 @@ def as_stored(job: JobRecord) -> pb.Job:
         view.attempts.extend(job.attempts)
         view.checkpoints.extend(job.checkpoints)
         view.notes.extend(job.notes)
+        view.stored_bytes = snapshots.stored_bytes(job)
         view.metrics.MergeFrom(job.metrics)
         # While a later attempt is under way, its checkpoints are what a fetch should bring.
         if job.HasField("result") and (job.finished_at or not job.result_is_earlier):
@@ -47,8 +48,10 @@ def with_reasons(state: State, now: float, records: Iterable[JobRecord]) -> list
             view.metrics.update(run.metrics)
             if run.last_output_at:
                 set_time(view.attempts[-1].last_output_at, run.last_output_at)
-        elif kept_until := kept.until(state, now, job):
-            set_time(view.kept_until, kept_until)
+        elif job.finished_at:
+            view.unstored_ranks.extend(unstored.holders(state, job))
+            if kept_until := kept.until(state, now, job):
+                set_time(view.kept_until, kept_until)
         described.append(view)
     return described
 
@@ -134,6 +137,11 @@ def attempts_of(state: State, now: float, job_id: int, rank: int = 0) -> JobReco
     if (run := state.runs.get(job.id)) and run.program_started_at:
         set_time(copy.attempts[-1].program_started_at, run.program_started_at)
     return copy
+
+
+def log_of(state: State, now: float, caller: Caller, job_id: int, rank: int = 0) -> JobRecord:
+    privacy.check_readable(caller, state.job(job_id))
+    return attempts_of(state, now, job_id, rank)
 
 
 def sweep_of(state: State, now: float, job_id: int) -> str:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container
 
-from gpuq_coordinator.rules.lifecycle import rentals
+from gpuq_coordinator.rules.lifecycle import rentals, unstored
 from gpuq_coordinator.rules.model import snapshots, specs
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
@@ -34,15 +34,19 @@ def assignments(
             lost_after_seconds=state.spec(job).lost_after_seconds or state.settings.worker_ttl,
             in_review=job.state == pb.JOB_STATE_PENDING_REVIEW,
             group=run.group,
+            exclude=specs.excluded(state.spec(job), job),
+            stores_again=bool(worker.record.unstored)
+            and member.rank in unstored.holders(state, job),
         )
         known = (job_id, len(job.attempts)) in worker.reported
         if worker is member.lead and not (
-            known or assignment.in_review or member.ending is not None
+            known or assignment.in_review or assignment.stores_again or member.ending is not None
         ):
             _fill_launch(state, job, member.workers, assignment.launch)
     for job_id, folder in state.kept.of(worker.name).items():
         fence = wire.Fence(job_id=job_id, generation=folder.generation)
         message.kept.add(fence=fence, seconds=folder.until - now, keeps_node=folder.keeps_node)
+    message.kept.extend(worker.record.unstored)
     if worker.next_job:
         _fill_next(state, state.jobs[worker.next_job], worker, message.next)
     return message
@@ -57,10 +61,8 @@ def _fill_next(state: State, job: JobRecord, worker: Worker, message: wire.NextJ
     del launch.checkpoints[1:]
     launch.params.clear()
     spec = launch.spec
-    # These decide which of the checkpoint's files are restored. Of --on-resume only its presence counts.
-    on_resume = [""] if spec.on_resume else []
-    part = pb.JobSpec(save=spec.save, resume_from=spec.resume_from, on_resume=on_resume)
-    part.image = spec.image
+    # These decide which of the checkpoint's files are restored.
+    part = pb.JobSpec(save=spec.save, exclude=spec.exclude, image=spec.image)
     # A busy worker cannot run an installer, since its keeper runs one command at a time.
     if (spec.requirements or spec.requirements_file) and not worker.on_gpu:
         part.requirements, part.requirements_file = spec.requirements, spec.requirements_file
@@ -75,6 +77,7 @@ def _fill_next(state: State, job: JobRecord, worker: Worker, message: wire.NextJ
 def _fill_launch(state: State, job: JobRecord, team: list[Worker], launch: wire.Launch) -> None:
     launch.spec.CopyFrom(specs.resolve(job, state.submission(job).record))
     launch.params.update(job.params)
+    launch.is_clean = job.starts_clean
     launch.versions = state.submission(job).record.versions
     launch.checkpoints.extend(snapshot for _, snapshot in snapshots.restores_of(state, job))
     if not job.checkpoints:  # Attempt 0 tells the worker that the checkpoints are another job's.

@@ -33,24 +33,19 @@ def find(record: SubmissionRecord, job: JobRecord) -> Iterator[str]:
         )
     if outside := _ABSOLUTE_OUTPUT.search(" ".join(spec.command)):
         yield (
-            f"{outside[0]} lies outside the job's folder, so gpuq neither keeps nor restores what is "
-            "saved there; give a relative path"
+            f"{outside[0]} lies outside the job's folder, so what is saved there is stored only when "
+            "the job ends, and does not outlast its node; give a relative path"
         )
     if slurm := next((script for script in record.scripts if _SBATCH.search(script.content)), None):
         yield _about_sbatch(slurm)
 
 
 def _about_placeholders(spec: JobSpec, job: JobRecord) -> Iterator[str]:
-    texts = (*spec.command, spec.name, *spec.env.values(), *spec.save)
-    used = {
-        match[1]
-        for text in texts
-        for match in PLACEHOLDER.finditer(text)
-        if text[match.start() - 1 : match.start()] != "$"
-    }
+    texts = (*spec.command, spec.name, *spec.env.values(), *spec.save, *spec.exclude)
+    used = {match[1] for text in texts for match in PLACEHOLDER.finditer(text)}
     if (unknown := used - {*job.params}) and (unused := {*job.params} - used):
         yield f"{{{min(unknown)}}} is no parameter and stays as it is; did you mean {{{min(unused)}}}?"
-    named = {m[1] for text in spec.on_resume for m in PLACEHOLDER.finditer(text) if "$" not in text}
+    named = {m[1] for text in spec.on_resume for m in PLACEHOLDER.finditer(text)}
     if unknown := named - {*job.params, "checkpoint"}:
         yield f"{{{min(unknown)}}} in --on-resume stays as it is; did you mean {CHECKPOINT_PLACEHOLDER}?"
     values = (argument.rpartition("=")[2] for argument in spec.command)

@@ -21,6 +21,8 @@ class Live:
     """The manifests' hashes, by snapshot id. Every chunk that such a manifest names is needed."""
     uploads: set[str] = field(default_factory=set)
     """The ids of the uploads whose objects are all needed."""
+    own: frozenset[str] = frozenset()
+    """The ids of the job's checkpoints and its result."""
     deletable_prefix: str = ""
     """Only the uploads whose ids begin with this may be deleted."""
     has_passing_pins: bool = False
@@ -50,6 +52,7 @@ def live_in(state: State, now: float, owner: Owner) -> Live:
         job = state.job(owner)
         borrowers = [run for run in state.runs.values() if run.borrowed_from == job.id]
         lent = [snapshot for run in borrowers for snapshot in run.borrowed]
+        live.own = frozenset(each.id for each in snapshots.snapshots_of(job))
         own = [*snapshots.snapshots_of(job), *snapshots.parts_of(job)]
         live.add([*own, *lent], snapshots.open_uploads(job))
     else:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from gpuq_coordinator.rules.lifecycle import rentals
+from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.records import held_until, seconds_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import selection
@@ -67,6 +68,8 @@ class Tally:
             if attempt.outcome != pb.OUTCOME_REJECTED:
                 self._add_attempt(job, attempt, is_restart)
                 is_restart = attempt.HasField("unsaved_since")
+        if self._by != api.GROUPING_NODE and not self._target and snapshots.stored_bytes(job):
+            self._row(job, "").stored_bytes += snapshots.stored_bytes(job)
 
     def add_machine(self, node: Node) -> None:
         """Adds the time of a pool's machine that no job used. Add all jobs first."""

@@ -10,12 +10,14 @@ const SHOWN_ATTEMPTS = 50;
 export async function jobView({ id, query }, { caller }) {
   const job = await get(`/page/jobs/${encodeURIComponent(id)}`);
   const section = (title, content) => content && h("section", { "data-key": title }, h("h2", {}, title), content);
+  const isPrivate = job.redacted && !job.shared;
+  const hasRun = job.attempts.length > 0 && job.state !== "PENDING_REVIEW" && !isPrivate;
   const parts = [
     section("Metrics", Object.keys(job.metrics).length > 0 && curves(job, query)),
     section("Attempts", job.attempts.length > 0 && attempts(job)),
-    section("Checkpoints", job.attempts.length > 0 && job.state !== "PENDING_REVIEW" && checkpoints(job)),
-    section("Log", job.attempts.length > 0 && job.state !== "PENDING_REVIEW" && log(job, query)),
-    section("What it runs", spec(job)),
+    section("Checkpoints", hasRun && checkpoints(job)),
+    section("Log", hasRun && log(job, query)),
+    section(job.redacted ? "What it needs" : "What it runs", spec(job)),
   ];
   return [
     h("h1", {}, `Job ${job.id}: ${printable(job.name)}`),
@@ -23,6 +25,8 @@ export async function jobView({ id, query }, { caller }) {
     h("p", { class: "muted" }, [params(job), `submitted by ${job.user}, ${age(job.submitted_at)} ago`, job.state === "RUNNING" && job.last_output_at && `last printed ${age(job.last_output_at)} ago`].filter(Boolean).join(" · ")),
     job.cost && h("p", { "data-key": "cost" }, `Cost ${job.cost}.`),
     job.lost && h("p", { "data-key": "lost" }, `Lost ${job.lost}.`),
+    isPrivate && h("p", { "data-key": "private" }, `Its command, files and log are for ${job.user} and admins.`),
+    job.has_unstored_files && h("p", { class: "note" }, `Its node has files that could not be stored. gpuqctl fetch ${job.id} brings them.`),
     job.notes.map((note) => h("p", { class: "note" }, printable(note))),
     job.state === "PENDING_REVIEW" ? parts.reverse() : parts,
   ];
@@ -83,7 +87,7 @@ function checkpoints(job) {
     const [kind, text] = mayBeTorn(job) ? ["last files", "as the job left them; a save may be cut off"] : ["result", "what the job ended with"];
     kinds.unshift([kind, "", text, job.result]);
   }
-  if (!kinds.length) return h("p", { class: "muted" }, "Nothing saved. gpuq keeps output/, the model files that a job writes, and the paths given to --save.");
+  if (!kinds.length) return h("p", { class: "muted" }, "Nothing saved. gpuq keeps the files that a job writes in its own folder.");
   const rows = kinds.map(([kind, choice, text, each]) => {
     const link = h("a", { href: `/jobs/${job.id}/artifact${choice}`, download: true }, kind);
     const cells = [link, `${age(each.created_at)} ago`, each.attempt, each.files, size(each.bytes), size(each.uploaded_bytes)];
@@ -117,7 +121,7 @@ function spec(job) {
   return h(
     "dl",
     {},
-    Object.entries({ command: line, ...options }).map(entry),
+    Object.entries(job.redacted ? options : { command: line, ...options }).map(entry),
     Object.entries(texts).map(([title, text]) => text && [h("dt", {}, title), h("dd", {}, h("pre", { tabindex: 0 }, printable(text)))]),
   );
 }

@@ -3,7 +3,6 @@
 import stat
 
 from gpuq_sdk.snapshot.tree import Tree
-from gpuq_worker.checkpoint.capture.kinds import SAVED, FileKind
 from gpuq_worker.checkpoint.capture.sets import family
 from gpuq_worker.checkpoint.capture.watch import (
     LIGHT_QUIET_SECONDS,
@@ -11,6 +10,7 @@ from gpuq_worker.checkpoint.capture.watch import (
     differences,
     quiet_period,
 )
+from gpuq_worker.checkpoint.kinds import SAVED, FileKind
 from gpuq_worker.keeper.run import Exit
 
 
@@ -19,11 +19,11 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
 
     A crash between two files of one save leaves both readable, but from different steps.
     """
-    tree = watch.scan_all()
+    tree = watch.bulk.hide(watch.scan_all())
     if exit.killed or watch.has_unfinished_save(tree):
         return False
     left_out = {p for p, node in watch.left_out.items() if node in (None, tree.nodes.get(p))}
-    harmless = {p for p in left_out if watch.is_optional(p) or _is_superseded(p, tree, left_out)}
+    harmless = {p for p in left_out if _is_superseded(p, tree, left_out)}
     if any(watch.left_out[path] for path in left_out - harmless):
         return False  # The folder's newest save is still one that was cut short.
     nodes = saved.nodes | tree.nodes

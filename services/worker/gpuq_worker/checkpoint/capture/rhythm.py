@@ -9,28 +9,42 @@ import math
 import re
 from collections import Counter, deque
 
+from gpuq_worker.checkpoint import kinds
+
 _NUMBERED = re.compile(rb"[A-Za-z]*[0-9][0-9A-Za-z]*")
 _SHARD = b"#-of-#"
+_SAVE_FOLDER = re.compile(
+    rb"(.*/)?((checkpoint|ckpt|(global_?)?step|epoch|iter)[-_=]?\d+|[^/]*\.(ckpt|zarr))/",
+    re.I | re.S,
+)
 # A family that has been idle for this many quiet periods is forgotten.
 MEMORY = 3
 # A family must have been scanned this often before its pace is trusted, however slow the scans are.
 MIN_LOOKS = 8
-# New files that keep coming for this many quiet periods are not one save.
-LONGEST_SAVE = 12
+# Files that keep coming or growing for this many quiet periods are not one save. The second limit is
+# for those that are sure to be a save: shards, a folder such as step-9/, or one model file.
+LONGEST_STREAM = 12
+LONGEST_SAVE = 360
 MAX_FAMILIES_IN_FOLDER = 20
+
+
+def save_folder_of(path: bytes) -> bytes:
+    match = _SAVE_FOLDER.match(path)
+    return match[0] if match else b""
 
 
 class Rhythm:
     """The pace of one family of files, such as step-N/model.pt."""
 
-    def __init__(self, since: float, is_shards: bool) -> None:
+    def __init__(self, since: float, save: bytes) -> None:
+        self.save = save
+        """The one save that its files have so far been part of, if their names tell that."""
         self.since = self.changed_at = since
         self.repeats = False
         """Whether the family rewrites its files, so that its writes are not one long save."""
         self.looks = 0
         self.idle = 0.0
         """How long it has been still while no other file was open either."""
-        self._longest_save = math.inf if is_shards else LONGEST_SAVE
         self._watched = 0.0
         """How long the family was watched for pauses, without stalls and times with a file open."""
         self._longest: deque[tuple[float, float]] = deque()
@@ -48,7 +62,7 @@ class Rhythm:
 
     def is_known(self, quiet: float) -> bool:
         """Whether the family has been watched long enough to wait less than the quiet period."""
-        age = (1 if self.repeats else self._longest_save) * quiet
+        age = quiet * (1 if self.repeats else LONGEST_SAVE if self.save else LONGEST_STREAM)
         return (
             self.changed_at - self.since >= age and self.looks > MIN_LOOKS and bool(self._longest)
         )
@@ -72,19 +86,20 @@ class Rhythms:
         self._blocked_seconds = 0.0
         self._looked_at = math.inf
 
-    def note_change(self, path: bytes, at: float, replaces: float, small: bool) -> None:
-        """Records a write. `replaces` is when the replaced file was written, or -inf if none was.
-
-        `small` marks a new write of a light file, which always counts as a rewrite.
-        """
+    def note_change(self, path: bytes, at: float, replaces: float) -> None:
+        """Records a write. `replaces` is when the replaced file was written, or -inf if none was."""
         family = self._family(path)
+        save = save_folder_of(path) or (family[1] if _SHARD in family[1] else b"")
+        save = save or (path if kinds.is_checkpoint_format(path) else b"")
         if family not in self._families:
-            self._families[family] = Rhythm(at, is_shards=_SHARD in family[1])
+            self._families[family] = Rhythm(at, save)
             self._families_in_folder[family[0]] += 1
         else:
             rhythm = self._families[family]
-            rhythm.repeats |= small or replaces >= rhythm.since - 1
+            rhythm.repeats |= replaces >= rhythm.since - 1
             rhythm.changed_at = max(rhythm.changed_at, at)
+            if save != rhythm.save:
+                rhythm.save = b""
 
     def is_rewritten_often(self, path: bytes, quiet: float) -> bool:
         rhythm = self._families.get(self._family(path))

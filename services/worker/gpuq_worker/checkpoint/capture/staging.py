@@ -18,9 +18,9 @@ from gpuq_sdk.snapshot.tree import Node, Tree, open_file
 from gpuq_sdk.snapshot.writer import Writer
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.manifest_pb2 import Entry, Manifest
-from gpuq_worker.checkpoint.capture.kinds import SAVED, FileKind
 from gpuq_worker.checkpoint.capture.watch import Watch, differences
 from gpuq_worker.checkpoint.capture.writers import Writers
+from gpuq_worker.checkpoint.kinds import SAVED, FileKind
 from gpuq_worker.threads import lower_priority
 
 SPOILED_BEFORE_HOLDING = 3
@@ -55,7 +55,6 @@ class Staged:
     tree: Tree = field(default_factory=Tree)
     copies: dict[bytes, Copy] = field(default_factory=dict)
     """The files that were copied. All others are unchanged since the previous capture."""
-    logs_only: bool = False
     round: int = 0
     """The round that it was staged for, if the job runs on several nodes."""
 
@@ -112,6 +111,8 @@ class Stager:
         """The files as of the last capture, or as the job found them."""
         self.stamps: dict[bytes, int] = {}
         """The stamps of the files that the next upload can reuse."""
+        self.bulk: dict[bytes, Node] = {}
+        """The files that have been stored beside the checkpoints, which it can reuse too."""
         self._unsure = False
         self.repack: set[bytes] = set()
         """Unchanged files to copy all the same, so that the packs which hold them can be freed."""
@@ -138,9 +139,9 @@ class Stager:
         self.stamps = {p: copies[p].stamp if p in copies else n.stamp for p, n in files.items()}
         self._unsure = any(not (copy.stamp or copy.was_open) for copy in copies.values())
 
-    def forget(self) -> None:
-        """Makes the next capture copy every file. Call it after an upload has failed."""
-        self.stamps, self._unsure = {}, True
+    def forget(self, stamps: dict[bytes, int]) -> None:
+        """Call after an upload has failed. `stamps` are those of the files that are still stored."""
+        self.stamps, self._unsure = stamps, True
 
     def is_locked(self) -> bool:
         if (save_lock := try_lock(self._save_lock)) is not None:
@@ -164,24 +165,22 @@ class Stager:
             small.flush()
             on_failure.pop_all()
         self._spoiled = self._missed = 0
-        nodes = self.saved.nodes | staged.tree.nodes
-        news = {self._watch.kind(p, nodes[p]) for p in differences(self.saved, staged.tree)}
-        staged.logs_only = bool(self.stamps) and news <= {FileKind.LOG}
         return staged
 
     def _reusable(self, path: bytes) -> Node | None:
         node = self.saved.nodes.get(path)
-        return node if node and self.stamps.get(path) == node.stamp else None
+        return node if node and self.stamps.get(path) == node.stamp else self.bulk.get(path)
 
     def _copy_all(self, staged: Staged, small: IO[bytes], stack: ExitStack) -> None:
         """Gets each saved file exactly as the last poll saw it, which was a moment between saves."""
         watch, nodes = self._watch, self._watch.tree.nodes
         staged.tree = Tree(dict(nodes), deleted=watch.tree.deleted)
-        repack = self.repack - watch.left_out.keys()
+        repack = self.repack - watch.left_out.keys() - watch.bulk.files.keys()
         wanted = {
             path: watch.kind(path, node)
             for path, node in nodes.items()
             if node.is_file and (self.stamps.get(path) != node.stamp or path in repack)
+            if self.bulk.get(path) != node
         }
         sizes = [_size_on_disk(watch.root + b"/" + path, nodes[path]) for path in wanted]
         # Room for the largest file once more, which the job's next save may need before it frees any.

@@ -9,11 +9,14 @@ from contextlib import suppress
 
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.tree import Node, Tree
-from gpuq_worker.checkpoint.capture import formats, kinds
-from gpuq_worker.checkpoint.capture.kinds import SAVED, FileKind
-from gpuq_worker.checkpoint.capture.rhythm import Rhythms
+from gpuq_sdk.units import MIB
+from gpuq_worker.checkpoint import kinds
+from gpuq_worker.checkpoint.capture import formats
+from gpuq_worker.checkpoint.capture.bulk import Bulk
+from gpuq_worker.checkpoint.capture.rhythm import Rhythms, save_folder_of
 from gpuq_worker.checkpoint.capture.wholeness import Wholeness
 from gpuq_worker.checkpoint.capture.writers import Writers
+from gpuq_worker.checkpoint.kinds import SAVED, FileKind
 
 QUIET_SECONDS = 10.0
 LIGHT_QUIET_SECONDS = 1.0
@@ -50,28 +53,26 @@ class Watch:
         start: Tree,
         clock: Callable[[], float] | None = None,
         scan: Callable[[], Tree] | None = None,
-        is_optional: Callable[[bytes], bool] = lambda path: False,
         rank: int | None = None,
     ) -> None:
         """`scan` lists the files to watch, relative to `root`. By default those are all.
 
         `clock` must not step, and must agree with the files' times.
-        An optional file is one that the job does not need in order to resume.
         `rank` is given if the job runs on several nodes, so that each writes only part of a save.
         """
         self._rank = rank
-        self.is_optional = is_optional
         self.left_out: dict[bytes, Node | None] = {}
         """The files that checkpoints no longer wait for.
 
         A file is left out until it differs from the version given here. If that is None, the file
         is left out until it is closed.
         """
-        self.wholeness = Wholeness(root, quiet, start, is_optional)
+        self.wholeness = Wholeness(root, quiet, start)
         if rank is None:
             self.wholeness.learn_from_restored()
         self.reusable: Callable[[bytes], Node | None] = lambda path: None
         """Gives the version of a file that the last capture has, if the next can refer to it."""
+        self.bulk = Bulk(lambda path: self.reusable(path))
         self.scan_all = scan or (lambda: trees.scan(root))
         self.root, self.tree = root, start
         self.poll_seconds = MIN_POLL_SECONDS
@@ -91,7 +92,7 @@ class Watch:
         return self._quiet if self._has_weights else min(self._quiet, LIGHT_QUIET_SECONDS)
 
     def scan(self) -> Tree:
-        tree = self.scan_all()
+        tree = self.bulk.hide(self.scan_all())
         if self._rank is None:
             tree = kinds.without_unfinished_saves(tree)
         for path in self.left_out.keys() & tree.nodes.keys():
@@ -155,14 +156,19 @@ class Watch:
         """Scans, and says what stands in the way of a capture now, if anything."""
         began, now = time.thread_time(), self._clock()
         self._take_back_files()
+        aside = self.bulk.files
         old, self.tree = self.tree, self.scan()
+        self.bulk.release_rewritten(aside)
+        if self.bulk.add_data(self.tree, self._growing()):
+            self.tree = self.scan()
         changed, was_open = differences(old, self.tree), set(self._open_since)
-        changed = [path for path in changed if path not in self.left_out]
+        changed = [p for p in changed if p not in self.left_out and p not in self.bulk.files]
         self._note_sizes(old, changed, now)
         self._probe({*changed, *was_open}, now)
         if changed and not self._has_weights:
             self._has_weights = any(
-                kinds.by_name(*f) is FileKind.HEAVY for f in self.tree.nodes.items()
+                kinds.by_name(path, node) is FileKind.HEAVY or save_folder_of(path)
+                for path, node in self.tree.nodes.items()
             )
         inodes = {node.inode for node in self.tree.nodes.values()} if changed else set()
         # A stalled writer's last act may be to close its file, which changes no time.
@@ -175,22 +181,50 @@ class Watch:
             # The file's own time is the more exact, unless it moved here with its folder.
             at = now if before == node else self.changed_at(path, node) + offset
             at = min(max(at, self._polled_at), now)
-            goes_on = path in was_open or (before and not node and before.inode in inodes)
+            is_renamed = before and not node and before.inode in inodes
+            # A large file that has grown in place may be one save that is written in several goes.
+            has_grown = before and node and before.inode == node.inode and before.size < node.size
+            goes_on = path in was_open or is_renamed or (has_grown and kind is FileKind.HEAVY)
             replaces = before.mtime_ns / 1e9 + offset if before and not goes_on else -math.inf
-            self._rhythms.note_change(
-                path, at, replaces, small=kind is FileKind.LIGHT and not goes_on
-            )
+            self._rhythms.note_change(path, at, replaces)
             self.wholeness.note_change(path)
         self._polled_at = now
         self.poll_seconds = max(MIN_POLL_SECONDS, 20 * (time.thread_time() - began))
         return self._obstacle(now)
 
+    def set_aside_burst(self, before: Tree) -> bool:
+        """Call when the files have settled. A burst that changed what was there is part of a save."""
+        nodes, changed = before.nodes | self.tree.nodes, differences(before, self.tree)
+        for path in before.nodes.keys() & changed:
+            if self.kind(path, nodes[path]) in SAVED and not self.is_rewritten_often(path):
+                return False
+        new = {path: nodes[path] for path in changed if path in self.tree.nodes}
+        if is_set_aside := self.bulk.add_burst(before.nodes, new, is_shard=self._rank is not None):
+            self.tree = self.scan()
+        return is_set_aside
+
+    def settled_bulk(self) -> dict[bytes, Node]:
+        """The files that are set aside, less logs and those that are still being written."""
+        since = (self._wall_clock() - self._quiet) * 1e9
+        return {
+            path: node
+            for path, node in self.bulk.files.items()
+            if kinds.by_name(path, node) is not FileKind.LOG or node.size > MIB
+            if not since < node.ctime_ns < since + 2e9 * self._quiet
+        }
+
+    def _growing(self) -> list[bytes]:
+        nodes = self.tree.nodes
+        held = (
+            p for p in self._open_since if p in nodes and self.kind(p, nodes[p]) is FileKind.OPEN
+        )
+        return [p for p in held if self._polled_at - self._resized_at[p] < HELD_OPEN_SECONDS]
+
     def _obstacle(self, now: float) -> str:
         if writing := self.being_written():
             self._rhythms.skip(now)
             for path in writing:
-                longest_wait = self._quiet if self.is_optional(path) else LONGEST_WRITE_SECONDS
-                if now - self._open_since[path] > longest_wait:
+                if now - self._open_since[path] > LONGEST_WRITE_SECONDS:
                     self.left_out[path] = None
                     del self._open_since[path], self._resized_at[path]
             return f"{os.fsdecode(writing[0])!r} is open for writing"

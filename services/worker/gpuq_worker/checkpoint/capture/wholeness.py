@@ -6,12 +6,12 @@ a file that stays cut short is left at its last whole version.
 
 import math
 import os
-from collections.abc import Callable
 
 from gpuq_sdk.snapshot.tree import Node, Tree
-from gpuq_worker.checkpoint.capture import formats, kinds
-from gpuq_worker.checkpoint.capture.kinds import FileKind
+from gpuq_worker.checkpoint import kinds
+from gpuq_worker.checkpoint.capture import formats
 from gpuq_worker.checkpoint.capture.sets import Sets, family
+from gpuq_worker.checkpoint.kinds import FileKind
 from gpuq_worker.keeper.run import Exit
 
 # How many quiet periods to wait for the rest of a save. The short wait applies when the missing
@@ -23,10 +23,8 @@ LONG_WAIT = 60
 class Wholeness:
     """Follows one job's saves. A *quiet period* is how long files must be still to count as settled."""
 
-    def __init__(
-        self, root: bytes, quiet: float, start: Tree, is_optional: Callable[[bytes], bool]
-    ) -> None:
-        self._root, self._quiet, self._is_optional = root, quiet, is_optional
+    def __init__(self, root: bytes, quiet: float, start: Tree) -> None:
+        self._root, self._quiet = root, quiet
         self._sets, self._start = Sets(), start
         self._fresh: set[bytes] = set()
         """The paths that have changed since the files last settled."""
@@ -48,11 +46,11 @@ class Wholeness:
             return "", {}
         left_out = self._take_in(tree, now)
         waited = (now - self._since) / self._quiet
-        if needed := [path for path in self._torn if not self._is_optional(path)]:
-            cut_short = f"{os.fsdecode(min(needed))!r} is cut short"
+        if self._torn:
+            cut_short = f"{os.fsdecode(min(self._torn))!r} is cut short"
             if waited < LONG_WAIT:
                 return cut_short, left_out
-            if any(_is_heavy(path, self._unfinished[path]) for path in needed):
+            if any(_is_heavy(path, self._unfinished[path]) for path in self._torn):
                 if not self._last_whole <= tree.nodes.keys():
                     return cut_short, left_out  # Only the last checkpoint still has a whole save.
                 # Leave out the save's other heavy files too: they would not match the older version
@@ -62,7 +60,7 @@ class Wholeness:
             longest_wait = LONG_WAIT if missing.is_sure else SHORT_WAIT
             if waited < longest_wait:
                 return f"its last save still lacks {os.fsdecode(missing.family)!r}", left_out
-        if not needed:
+        if not self._torn:
             self._sets.learn(self._save())
             self._last_whole = self._heavy_among(self._unfinished) or self._last_whole
         left_out |= {path: self._unfinished[path] for path in self._torn}
@@ -72,7 +70,7 @@ class Wholeness:
     def is_whole_at_end(self, tree: Tree, exit: Exit) -> bool:
         """Whether the job's last save is whole. Call it once the job has ended and every change is noted."""
         self._take_in(tree, 0)
-        if any(not self._is_optional(path) for path in self._torn):
+        if self._torn:
             return False
         # A signal handler often saves fewer files than the periodic save does, on purpose.
         if exit.handled and exit.status == 0:
@@ -80,7 +78,7 @@ class Wholeness:
         return not self._sets.missing_from(self._save(), heavy_only=exit.handled)
 
     def _heavy_among(self, nodes: dict[bytes, Node]) -> set[bytes]:
-        return {p for p, node in nodes.items() if _is_heavy(p, node) and not self._is_optional(p)}
+        return {p for p, node in nodes.items() if _is_heavy(p, node)}
 
     def _take_in(self, tree: Tree, now: float) -> dict[bytes, Node]:
         """Adds the changed files to the current save.
@@ -121,8 +119,7 @@ class Wholeness:
         return False
 
     def _save(self) -> dict[bytes, bool]:
-        needed = (each for each in self._unfinished.items() if not self._is_optional(each[0]))
-        return {family(path): _is_heavy(path, node) for path, node in needed}
+        return {family(path): _is_heavy(path, node) for path, node in self._unfinished.items()}
 
     def learn_from_restored(self) -> None:
         """The heavy files that were written last, within a quiet period, count as one save."""

@@ -91,4 +91,4 @@ def without_unfinished_saves(tree: Tree) -> Tree:
     if not unfinished:
         return tree
     kept = {path: node for path, node in nodes.items() if not (path + b"/").startswith(unfinished)}
-    return Tree(kept, tree.skipped, tree.deleted)
+    return Tree(kept, deleted=tree.deleted)

@@ -1,0 +1,236 @@
+"""Finds what a job has written outside its folder, and copies it to outside/ in that folder.
+
+A container lists its own changes. On the node itself, gpuq looks at the absolute paths that the job's
+command and scripts name. What it cannot tell to be the job's own is only reported.
+"""
+
+import os
+import re
+import shutil
+import stat
+import subprocess
+import tarfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from hashlib import sha256
+from itertools import islice
+from pathlib import Path
+
+from gpuq_sdk.errors import GpuqError
+from gpuq_sdk.files import try_lock
+from gpuq_sdk.snapshot.tree import CLOCK_TICK_NS, Tree
+from gpuq_sdk.tool_folders import is_environment_or_cache
+from gpuq_sdk.units import plural
+from gpuq_worker.prepare import launch
+from gpuq_worker.prepare.workspace import Workspace
+from gpuq_worker.runtime.container import ContainerRuntime
+from gpuq_worker.runtime.engine import Engine
+
+FOLDER = "outside"
+MAX_PATHS = 64
+# A folder that was there before the job, such as a shared dataset, is searched only this far.
+MAX_SEARCHED = 20_000
+_PATH = re.compile(
+    rb"""(?:([\w.-]{1,60})["']?[= ] ?|(>) ?)?["']?"""  # An option, a variable or a redirection.
+    rb"(?<![\w/:.)}*<-])((?:~|\$HOME|\$\{HOME\})?/[\w.~+@%/-]{1,1000})"
+)
+_FOR_OUTPUT = re.compile(
+    rb"out|save|ckpt|checkpoint|log_?-?dir|project|result|run|work_?-?dir|^-o$|>", re.I
+)
+_FOR_SCRATCH = re.compile(rb"cache|te?mp|scratch|data|home", re.I)
+_SYSTEM = re.compile(
+    rb"/(dev|proc|sys|run|usr(?!/src/)|etc|var/(lib|log|cache)|s?bin|lib\w*|opt/conda)(/|$)"
+)
+
+
+class Outside:
+    """What one attempt writes outside its folder. Its methods block."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self.own: dict[bytes, tuple[int, int] | None] = {}
+        """The paths that are new or named as outputs, each with its claim and that file's size."""
+        self.is_watching = False
+        self._before: set[str] = set()
+        """The container's changes when the job's command started."""
+
+    def note_start(self) -> None:
+        workspace = self._workspace
+        if workspace.selection.is_only_output:
+            return
+        if (engine := workspace.resources.engine) and workspace.needs_container:
+            has_run = (
+                workspace.spec.setup
+                or workspace.spec.requirements
+                or workspace.spec.requirements_file
+            )
+            with suppress(GpuqError):
+                self._before = set(self._changes(engine)) if has_run else set()
+            return
+        for path, option in self._named().items():
+            self.is_watching = True
+            is_new = not (os.path.lexists(path) or _FOR_SCRATCH.search(option))
+            if is_new or _FOR_OUTPUT.search(option):
+                with suppress(OSError):
+                    self._claim(path)
+
+    def gather(self, started_at: float, written: Tree) -> bool:
+        """Call once the job has ended. Returns whether anything was copied."""
+        workspace = self._workspace
+        if workspace.selection.is_only_output:
+            return False
+        if (engine := workspace.resources.engine) and workspace.needs_container:
+            try:
+                copied = self._copy_from_container(engine)
+            except (GpuqError, OSError, tarfile.TarError) as error:
+                workspace.notes.append(
+                    f"what its container holds outside its folder is not kept: {error}"
+                )
+                return True
+        else:
+            links = (os.path.normpath(node.target) for node in written.nodes.values())
+            targets = [each for each in links if each.startswith(b"/") and self._is_outside(each)]
+            paths = dict.fromkeys([*self.own, *self._named(), *targets[:MAX_PATHS]])
+            copied = self._copy_from_node(paths, started_at * 1e9 - CLOCK_TICK_NS)
+        if copied:
+            more = " and elsewhere" if copied[1:] else ""
+            workspace.notes.append(
+                f"what the job wrote to {copied[0]}{more} is in its result under {FOLDER}/; only what "
+                "it writes in its own folder is checkpointed while it runs"
+            )
+        return bool(copied)
+
+    def _named(self) -> dict[bytes, bytes]:
+        """The paths that the job names, each with the words in front of it."""
+        spec, found = self._workspace.spec, dict[bytes, bytes]()
+        home = os.fsencode(spec.env.get("HOME") or os.path.expanduser("~"))
+        texts = launch.program_texts(self._workspace)
+        texts += (f"{name}={value}".encode() for name, value in spec.env.items())
+        for match in (match for text in texts if b"/" in text for match in _PATH.finditer(text)):
+            top, _, rest = match[3].partition(b"/")
+            path = os.path.normpath(os.path.join(home if top else b"/", rest.lstrip(b"/")))
+            if (
+                self._is_outside(path)
+                and path != home
+                and (len(found) < MAX_PATHS or path in found)
+            ):
+                found[path] = found.get(path, b"") + (match[1] or match[2] or b"")
+        return found
+
+    def _is_outside(self, path: bytes) -> bool:
+        """Whether the path is neither the system's nor gpuq's, nor a folder above gpuq's."""
+        node, place = self._workspace.resources.node, Path(os.fsdecode(path))
+        own = (node.root, node.run_dir, *map(Path, self._workspace.paths))
+        is_own = any(place.is_relative_to(each) or each.is_relative_to(place) for each in own)
+        return not (is_own or _SYSTEM.match(path))
+
+    def _claim(self, path: bytes) -> None:
+        """Each job on the node that writes to a path adds a byte to one file, and holds it open."""
+        (claims := self._workspace.resources.node.root / "outside").mkdir(exist_ok=True)
+        file = claims / sha256(path).hexdigest()[:32]
+        alone = try_lock(file)
+        if alone is not None:
+            os.close(alone)
+        if (claim := try_lock(file, shared=True)) is None:
+            return
+        self._workspace.uses.callback(_release, claim, file)
+        os.lseek(claim, 0, os.SEEK_END)
+        os.write(claim, b".")
+        if alone is not None:
+            self.own[path] = claim, os.fstat(claim).st_size
+
+    def _copy_from_node(self, paths: Iterable[bytes], since_ns: float) -> list[str]:
+        copied, seen = [], set[bytes]()
+        for path in paths:
+            claim = self.own.get(path)
+            is_own = path in self.own and (claim is None or os.fstat(claim[0]).st_size == claim[1])
+            found = islice(_files_in(path), None if is_own else MAX_SEARCHED)
+            files = [
+                f
+                for f, info in found
+                if info.st_size and info.st_mtime_ns >= since_ns and f not in seen
+            ]
+            seen.update(files)
+            if not files:
+                continue
+            why = "gpuq cannot tell that they are this job's"
+            try:
+                for file in files if is_own else ():
+                    (copy := self._place_of(os.fsdecode(file))).parent.mkdir(
+                        parents=True, exist_ok=True
+                    )
+                    shutil.copy2(file, os.fsencode(copy))
+            except OSError as error:
+                is_own, why = False, f"they could not be copied ({error.strerror})"
+            if is_own:
+                copied.append(os.fsdecode(path))
+            else:
+                self._workspace.notes.append(
+                    f"{plural(len(files), 'file')} at {os.fsdecode(path)} changed while the job ran, and "
+                    f"stayed on {self._workspace.resources.name}: {why}; have it write in its own folder"
+                )
+        return copied
+
+    def _changes(self, engine: Engine) -> dict[str, str]:
+        """The paths that were added (A) or changed (C) in the container."""
+        lines = engine.run("diff", self._container_name()).splitlines()
+        return {line[2:]: line[0] for line in lines if line.startswith(("A /", "C /"))}
+
+    def _copy_from_container(self, engine: Engine) -> list[str]:
+        changes = self._changes(engine)
+        parents = set(map(os.path.dirname, changes))
+        copied: list[str] = []
+        for path in sorted(changes.keys() - self._before, key=lambda path: path.split("/")):
+            is_inside_copy = bool(copied) and path.startswith(copied[-1] + "/")
+            names = os.fsencode(path).split(b"/")
+            if is_inside_copy or any(is_environment_or_cache(b"/proc/" + name) for name in names):
+                continue
+            is_new = changes[path] == "A"
+            if (is_new or path not in parents) and self._is_outside(os.fsencode(path)):
+                copied += [path] if self._copy_path(engine, path, is_new) else []
+        return copied
+
+    def _copy_path(self, engine: Engine, path: str, is_new: bool) -> bool:
+        """Copies a file, or a new folder's files. Returns whether there were any."""
+        command, has_files = [engine.program, "cp", f"{self._container_name()}:{path}", "-"], False
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as process:
+            try:
+                with tarfile.open(fileobj=process.stdout, mode="r|") as archive:
+                    for member in archive:
+                        if member.isdir() and not is_new:
+                            break
+                        if member.isreg() and member.size:
+                            archive.extract(member, self._place_of(path).parent, filter="data")
+                            has_files = True
+            finally:
+                process.kill()
+        return has_files
+
+    def _container_name(self) -> str:
+        runtime = self._workspace.runtime
+        assert isinstance(runtime, ContainerRuntime)
+        return runtime.name
+
+    def _place_of(self, path: str) -> Path:
+        return self._workspace.work / FOLDER / path.lstrip("/")
+
+
+def _files_in(top: bytes) -> Iterator[tuple[bytes, os.stat_result]]:
+    paths = [top]
+    for path in paths:
+        with suppress(OSError):
+            info = os.stat(path, follow_symlinks=path == top)
+            if stat.S_ISREG(info.st_mode):
+                yield path, info
+            elif stat.S_ISDIR(info.st_mode) and not is_environment_or_cache(path):
+                paths += (os.path.join(path, name) for name in os.listdir(path))
+
+
+def _release(claim: int, file: Path) -> None:
+    os.close(claim)
+    with suppress(OSError):
+        if (alone := try_lock(file)) is not None:
+            file.unlink()
+            os.close(alone)

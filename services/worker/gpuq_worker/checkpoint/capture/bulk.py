@@ -1,0 +1,93 @@
+"""Sets large downloads aside, so that checkpoints do not wait for them.
+
+They are stored beside the checkpoints, and join those once they are. Until then a checkpoint has the
+version of them that was stored before, or none. So only the order of the uploads is decided here.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from gpuq_sdk.snapshot.manifest import ancestors
+from gpuq_sdk.snapshot.tree import Node, Tree
+from gpuq_sdk.units import MIB
+from gpuq_worker.checkpoint import saves
+
+MIN_BYTES = 256 * MIB
+Nodes = Mapping[bytes, Node]
+
+
+class Bulk:
+    """`stored` gives the version of a file that the next checkpoint can refer to, if there is one."""
+
+    def __init__(self, stored: Callable[[bytes], Node | None]) -> None:
+        self._stored = stored
+        self._burst: set[bytes] = set()
+        """What the job wrote in one go. It may hold a mark that says "done", so it stays together."""
+        self._data: set[bytes] = set()
+        self.files: dict[bytes, Node] = {}
+        """The files that are set aside, as the last scan saw them."""
+        self.has_just_joined = False
+        """Stored bulk waits for a capture, which a job that keeps adding to it must not put off."""
+
+    def hide(self, tree: Tree) -> Tree:
+        held = (self._burst | self._data) & tree.nodes.keys()
+        self.files = {path: tree.nodes[path] for path in held if tree.nodes[path].is_file}
+        if not held:
+            return tree
+        shown = {p: self._stored(p) if p in held else node for p, node in tree.nodes.items()}
+        above = {folder for path, node in shown.items() if node for folder in ancestors(path)}
+        nodes = {p: shown[p] or node for p, node in tree.nodes.items() if shown[p] or p in above}
+        return Tree(nodes, deleted=tree.deleted)
+
+    def add_data(self, tree: Tree, growing: Iterable[bytes]) -> bool:
+        """Sets aside the downloads that a save would wait for, and returns whether there are any.
+
+        `growing` are the files that have been open and growing for long.
+        """
+        unsent = {p: node for p, node in tree.nodes.items() if node.is_file and not self._stored(p)}
+        if _size(unsent) < MIN_BYTES and not self.files:
+            return False
+        new_saves = set(filter(saves.is_likely_a_save, unsent))
+        data = {p for p in growing if p in unsent and unsent[p].size >= MIN_BYTES}
+        if new_saves or self.files:
+            data.update(filter(saves.is_likely_data, unsent))
+        data -= new_saves
+        if not data or (not self.files and sum(unsent[path].size for path in data) < MIN_BYTES):
+            return False
+        self._data |= data.union(*map(ancestors, data))
+        return True
+
+    def add_burst(self, before: Nodes, new: Nodes, is_shard: bool) -> bool:
+        """Sets aside what has settled since the last capture, if it is large and is not the job's
+        save. `is_shard` says that other nodes may hold the rest of a save.
+        """
+        if self.files or self.has_just_joined or _size(new) < MIN_BYTES:
+            return False
+        if (
+            is_shard
+            and _size({p: n for p, n in new.items() if saves.is_likely_data(p)}) < MIN_BYTES
+        ):
+            return False
+        # A first model may be a pretrained one, and is known as a save once it is written again.
+        has_save = is_shard or any(map(saves.is_likely_a_save, before))
+        if has_save and any(map(saves.is_likely_a_save, new)):
+            return False
+        self._burst = set(new)
+        return True
+
+    def release_rewritten(self, earlier: Nodes) -> None:
+        """A model that has changed since `earlier` is a save, and takes along what changed with it."""
+        changed = [p for p in self._burst if self.files.get(p) != earlier.get(p, self.files.get(p))]
+        if any(map(saves.is_likely_a_save, changed)):
+            self._burst.difference_update(changed)
+
+    def note_stored(self, sent: Nodes) -> None:
+        """Lets checkpoints have these files, and the burst that they were part of."""
+        if not self._burst.isdisjoint(sent):
+            self._burst.clear()
+        self._data = {p for p in self._data if p in self.files and sent.get(p) != self.files[p]}
+        self._data.update(*map(ancestors, list(self._data)))
+        self.has_just_joined = True
+
+
+def _size(nodes: Nodes) -> int:
+    return sum(node.size for node in nodes.values())
