@@ -1,4 +1,4 @@
-"""A plain job's start on today's code, beside that of the first release, or of another commit."""
+"""A plain job's start on today's code, beside that of the last release, or of another commit."""
 
 import sys
 import tempfile
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.bench import Stamps, cluster, medians, show
 from tests.rig import Rig
-from tests.rig.releases import FIRST, variables_for
+from tests.rig.releases import LAST, variables_for
 
 BURST = 100
 
@@ -27,7 +27,7 @@ def start_to_start(rig: Rig) -> float:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        commit = sys.argv[1] if sys.argv[1:] else FIRST
+        commit = sys.argv[1] if sys.argv[1:] else LAST
         old = variables_for(commit, Path(scratch))
         with cluster() as today, cluster(coordinators={"coordinator": old}) as first:
             today.add_worker("w")

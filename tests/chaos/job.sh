@@ -3,8 +3,7 @@
 # The length of a.pt and b.pt is 100 plus its attempt's number, so that a record in etcd shows who
 # wrote them. table.pt never changes, and is large enough for the node's cache to keep.
 history=$1 steps=$2 fatal_step=$3
-# A worker of the first release would resume from half a save.
-((GPUQ_ATTEMPT > 2 || FIRST_RELEASE)) && fatal_step=0
+((GPUQ_ATTEMPT > 2)) && fatal_step=0
 table() { yes "the table of job $GPUQ_JOB_ID" | head -c 2000000; }
 say() { echo "$EPOCHREALTIME $GPUQ_JOB_ID $GPUQ_ATTEMPT $GPUQ_WORKER $*" >> "$history/jobs"; }
 

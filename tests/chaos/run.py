@@ -22,13 +22,11 @@ from gpuq_worker.node.cache import claim_alone
 from tests.chaos.guards import GUARDS, variables_without
 from tests.chaos.history import TTL, History
 from tests.rig import Link, Rig, Servers, background, until
-from tests.rig.releases import FIRST, variables_for, why_first_cannot_run
 from tests.rig.rig import contents, free_port
 from tests.rig.store_admin import StoreUser
 
 WORKERS = [f"node{node}-w{index}" for node in range(4) for index in range(2)]
 COORDINATORS, MEMBERS = ["one", "two"], ["etcd0", "etcd1", "etcd2"]
-FIRST_RELEASE_NODE = "node3"
 # The queue is long and short by turns, since only an idle worker becomes a successor.
 UNFINISHED = (12, 4)
 MOST_EXTRA_SECONDS = 240
@@ -80,20 +78,16 @@ class Chaos:
             "token unknown": self._start_stranger("empty", {}),
         }
         rig.ready()
-        has_old = not (without or why_first_cannot_run())
-        self._old = [name for name in WORKERS if has_old and name.startswith(FIRST_RELEASE_NODE)]
-        old = variables_for(FIRST, folder / "first-release") if self._old else {}
         for name in WORKERS:
             # With --coordinator, a worker follows no standby's pointer around its link.
             tunnel = ",".join(map(self._links[name].to, rig.ports.values()))
-            env = {**old, "FIRST_RELEASE": "1"} if name in self._old else patch | NETWORK
             rig.add_worker(
                 name,
                 "--coordinator",
                 tunnel,
                 node=name[:5],
                 link=self._links[name],
-                env=env,
+                env=patch | NETWORK,
                 wait=False,
             )
         rig.await_workers(*WORKERS)
@@ -143,8 +137,7 @@ class Chaos:
         while self._goes_on():
             target = generator.choice(WORKERS)
             kinds = ["kill", "freeze", "cut", "reset", "kill keeper", "kill both", "stop"]
-            # A worker of the first release exits when it is refused.
-            how = generator.choice(kinds if target in self._old else kinds + REFUSALS)
+            how = generator.choice(kinds + REFUSALS)
             self._fault(target, how, generator.choice([0.2, 0.5, 1, 1, 2, TTL + 3]))
             time.sleep(generator.uniform(0, 0.6))
 

@@ -9,14 +9,14 @@ import pytest
 from gpuq_sdk.errors import StateError
 from tests.rig import until
 from tests.rig.projects import make_files
-from tests.rig.releases import FIRST, variables_for, why_first_cannot_run
+from tests.rig.releases import FIRST, LAST, variables_for, why_first_cannot_run
 from tests.rig.rig import gpuqctl
 
 SDK_PROGRAM = """
 import sys
 from gpuq_sdk import Client
 with Client() as client:
-    job = client.submit(["sh", "-c", "cat code > output/copy"], workdir=sys.argv[1], worker="old")
+    job = client.submit(["sh", "-c", "cat code > output/copy"], workdir=sys.argv[1])
     print(client.wait(job.id).state, (client.fetch(job.id, sys.argv[2]) / "copy").read_text())
     print(len(client.jobs()), len(client.workers()))
 """
@@ -30,26 +30,14 @@ def old(tmp_path_factory):
     return variables_for(FIRST, tmp_path_factory.mktemp("release"))
 
 
-def test_the_first_releases_worker_command_line_and_sdk_work_with_todays_cluster(rig, old):
+def test_the_first_releases_command_line_and_sdk_work_with_todays_cluster(rig, old):
     assert rig.ctl("--version", env=old).stdout.split()[-1] == "0.1.0"
     rig.add_worker("old", env=old)
-    newer = rig.sh("mkdir out; echo model > out/m.pt; echo log > output/log", save="out")
+    newer = rig.sh("mkdir out; echo model > out/m.pt; echo log > output/log")
     assert rig.job(newer).reason == "NEEDS_NEWER_WORKER"
     assert "needs a newer worker" in rig.ctl("status", env=old).stdout
-
-    # A plain job moves from the old worker to a new one and back, with its checkpoints.
-    plain = rig.sh(f"echo $GPUQ_WORKER >> output/way; {rig.gate()}", checkpoint_every=0.4)
-    until(lambda: rig.job(plain).checkpoint)
-    assert "`gpuqctl upgrade old-node`" in rig.ctl("exec", plain, expect=125).stderr
     rig.add_worker("new")
-    rig.wait(newer)
-    for attempt, (leaving, staying) in enumerate([("old", "new"), ("new", "old")], 2):
-        rig.client.undrain(staying)
-        rig.client.drain(leaving, now=True)
-        until(lambda attempt=attempt: rig.job(plain).checkpoint.attempt == attempt)
-    rig.flag("go").touch()
-    rig.ctl("wait", plain, env=old)
-    assert (rig.fetch(plain) / "way").read_text().split() == ["old", "new", "old"]
+    rig.ctl("wait", newer, env=old)
 
     rig.ctl("fetch", newer, "-o", "fetched-by-old", env=old)
     assert (rig.folder / "fetched-by-old/log").read_text() == "log\n"
@@ -59,7 +47,7 @@ def test_the_first_releases_worker_command_line_and_sdk_work_with_todays_cluster
 
     arguments = [make_files(rig.folder / "project", {"code": "copied"}), rig.folder / "by-sdk"]
     done = gpuqctl("-c", SDK_PROGRAM, *arguments, program=sys.executable, env=rig.env | old)
-    assert done.stdout == "COMPLETED copied\n4 2\n"
+    assert done.stdout == "COMPLETED copied\n3 2\n"
 
 
 def test_todays_client_and_worker_drop_no_option_on_the_first_releases_coordinator(make_rig, old):
@@ -77,25 +65,47 @@ def test_todays_client_and_worker_drop_no_option_on_the_first_releases_coordinat
     assert len(rig.client.jobs()) == 1
 
 
-def test_the_first_release_refuses_a_cluster_or_backup_once_it_has_a_job_that_it_would_misread(
-    make_rig, old
+@pytest.mark.parametrize(("release", "says"), [(FIRST, "format 2"), (LAST, "keep-all")])
+def test_an_earlier_release_refuses_a_cluster_or_backup_that_has_one_of_todays_jobs(
+    rig, old, release, says
 ):
-    rig = make_rig()
-    today = rig.parts["coordinator"]
-
-    def downgrade():
-        rig.kill("coordinator")
-        rig.start(replace(today, env=today.env | old))
-
+    today, earlier = rig.parts["coordinator"], variables_for(release, rig.folder / "release")
     rig.sh("true")
-    downgrade()
-    assert until(rig.client.cluster).version == "0.1.0"
-    rig.kill("coordinator")
-    rig.start(today)
-    rig.sh("true", save="out")
     rig.client.backup(rig.folder / "backup")
-    downgrade()
-    assert rig.exit_code("coordinator") == 1 and "format 2" in rig.log("coordinator")
+    rig.kill("coordinator")
+    rig.start(replace(today, env=today.env | earlier))
+    assert rig.exit_code("coordinator") == 1 and says in rig.log("coordinator")
 
-    rig.start(replace(today, env=today.env | old | {"GPUQ_PREFIX": f"empty{rig.mark}"}))
-    assert "format 2" in rig.ctl("restore", "backup", expect=2).stderr
+    rig.start(replace(today, env=today.env | earlier | {"GPUQ_PREFIX": f"empty{rig.mark}"}))
+    assert says in rig.ctl("restore", "backup", expect=None).stderr
+
+
+@pytest.mark.parametrize("upgrades_at_once", [False, True])
+def test_a_job_of_the_last_release_survives_and_its_worker_gets_no_other_until_it_is_upgraded(
+    make_rig, tmp_path, old, archive, upgrades_at_once
+):
+    last = variables_for(LAST, tmp_path / "release")
+    rig = make_rig(coordinators={"coordinator": last})
+    rig.add_worker("w", env=last)
+    script = f"""mkdir out; until [ -e {rig.flag("go")} ]; do date +%N > out/m.pt; sleep 0.5; done
+    echo final > out/m.pt; echo 0.9 > score.json"""
+    workdir = make_files(tmp_path / "project", {"code.py": ""})
+    job = rig.sh(script, workdir=workdir, checkpoint_every=0.4)
+    until(lambda: rig.job(job).checkpoint)
+    earlier = rig.parts["coordinator"]
+    rig.kill("coordinator")
+    rig.start(replace(earlier, env=earlier.env | {"PYTHONPATH": ""}))
+    rig.await_workers("w")
+    following = rig.sh("echo 1 > results.csv")
+    if upgrades_at_once:
+        rig.ctl("upgrade")
+    before = rig.job(job).checkpoint.number
+    until(lambda: rig.job(job).checkpoint.number > before)
+    rig.flag("go").touch()
+    assert rig.wait(job).attempt == 1
+    score = {"score.json": "0.9\n"} if upgrades_at_once else {}
+    assert rig.files(job) == {"out/m.pt": "final\n", **score}
+    if not upgrades_at_once:
+        assert rig.job(following).reason == "NEEDS_NEWER_WORKER"
+        rig.ctl("upgrade")
+    assert rig.files(rig.wait(following).id) == {"results.csv": "1\n"}

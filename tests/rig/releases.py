@@ -14,7 +14,7 @@ from uv import find_uv_bin
 from tests.rig.projects import git
 
 ROOT = Path(__file__).parents[2]
-FIRST = "46905d0"
+FIRST, LAST = "46905d0", "6a3bd0c"
 
 
 def why_first_cannot_run():

@@ -416,6 +416,16 @@ class Rig(Processes):
     def outcomes(self, job_id):
         return [attempt.outcome for attempt in self.job(job_id).attempts]
 
+    def notes_of(self, job_id):
+        """Its notes, less those about the test's own folder, in which jobs write their flags."""
+        return [note for note in self.job(job_id).notes if f" {self.folder}" not in note]
+
+    def files(self, job_id, **choice):
+        """The text of each file that a fetch brings, less the flags that the job has written."""
+        folder = self.client.fetch(job_id, self.folder / "fetched" / secrets.token_hex(4), **choice)
+        found = {str(file.relative_to(folder)): data for file, data in contents(folder).items()}
+        return {name: data.decode() for name, data in found.items() if "/flag-" not in name}
+
     def fetch(self, job_id):
         return self.client.fetch(job_id, self.folder / "fetched" / secrets.token_hex(4))
 

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 
+from gpuq_sdk import features
 from gpuq_sdk import join as joins
 from gpuq_sdk.connection import Route
 from gpuq_sdk.contract import WORKER_PROTOCOLS
@@ -23,12 +24,13 @@ class SimulatedWorker:
     def hello(self) -> wire.Hello:
         node, gpu = self._node, self._gpu
         card = {"index": gpu, "model": "simulated", "memory_bytes": 80 * GIB}
+        info = {"name": f"{node}-gpu{gpu}", "node": node, "gpu": card}
         return wire.Hello(
             protocol=WORKER_PROTOCOLS[0],
             cluster_id=self._cluster,
             process_id=f"{node}-{gpu}",
             node_id=node,
-            info={"name": f"{node}-gpu{gpu}", "node": node, "gpu": card},
+            info={**info, "features": sorted(features.OF_WORKERS)},
             report=self.report(),
         )
 

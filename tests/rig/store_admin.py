@@ -30,8 +30,10 @@ class StoreUser:
     def trouble(self, how):
         if how == "full":
             self._call("bucket_quota_set", "gpuq", 1)
-            yield
-            self._call("bucket_quota_clear", "gpuq")
+            try:
+                yield
+            finally:  # Other tests may share the store.
+                self._call("bucket_quota_clear", "gpuq")
         elif how == "read-only":
             self._call("policy_set", "readonly", user=USER)
             yield

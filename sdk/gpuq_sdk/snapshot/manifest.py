@@ -2,6 +2,8 @@
 
 import io
 import os
+from collections.abc import Iterable
+from itertools import accumulate
 
 import zstandard
 from blake3 import blake3
@@ -86,8 +88,16 @@ def is_safe_path(path: bytes) -> bool:
 
 def ancestors(path: bytes) -> list[bytes]:
     """The folders above a relative path, outermost first."""
-    parts = path.split(b"/")
-    return [b"/".join(parts[:depth]) for depth in range(1, len(parts))]
+    return list(accumulate(path.split(b"/")[:-1], lambda above, name: above + b"/" + name))
+
+
+def with_ancestors(paths: Iterable[bytes]) -> set[bytes]:
+    found: set[bytes] = set()
+    for path in paths:
+        while path and path not in found:
+            found.add(path)
+            path = path.rpartition(b"/")[0]
+    return found
 
 
 def validate(manifest: pb.Manifest) -> None:

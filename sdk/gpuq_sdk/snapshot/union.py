@@ -38,7 +38,7 @@ def merge(parts: Sequence[Manifest]) -> tuple[Manifest, list[Clash]]:
     clashes = []
     for rank, tree in enumerate(trees):
         written = tree.keys() - set(parts[rank].untouched)
-        needed = written.union(*map(manifests.ancestors, written))
+        needed = manifests.with_ancestors(written)
         moved: set[bytes] = set()
         for path in filter(needed.__contains__, tree):
             if os.path.dirname(path) not in moved:

@@ -9,7 +9,7 @@ from pathlib import Path
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot.layout import INPUT, OUTPUT, is_in_output
-from gpuq_sdk.snapshot.manifest import ancestors
+from gpuq_sdk.snapshot.manifest import with_ancestors
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.snapshot.tree import Tree
 from gpuq_sdk.v1.handover_pb2 import RunningAttempt
@@ -39,8 +39,7 @@ def recorded_files(root: bytes, record: EndingRecord) -> Tree:
     """The result of an attempt of which only its record is left."""
     if not record.HasField("saved"):
         return Written(root, Selection(), {}).result()
-    paths = {entry.path for entry in record.saved.entries}
-    paths.update(*map(ancestors, list(paths)))
+    paths = with_ancestors(entry.path for entry in record.saved.entries)
     # No pattern is known any more, so the record alone decides.
     selection = Selection(exclude=["!*"])
     found = Written(root, selection, {}).result().nodes
@@ -270,7 +269,8 @@ class Saving:
         """Whether a job that was given no way to resume has failed before it saved anything."""
         spec, ending = self._workspace.spec, record.ending
         is_own_failure = ending.outcome == OUTCOME_FAILED and not (ending.reason or ending.signal)
-        if not (is_own_failure and self._has_restored_files) or spec.on_resume or spec.resume_from:
+        expects_them = spec.on_resume or spec.resume_from or "." in spec.save
+        if expects_them or not (is_own_failure and self._has_restored_files):
             return False
         if self.checkpointer.judge(tree, since_start=True) not in (VERDICT_SAVED, VERDICT_RESULTS):
             return True

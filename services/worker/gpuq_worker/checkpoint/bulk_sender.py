@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 
 from gpuq_sdk.errors import GpuqError
-from gpuq_sdk.snapshot.manifest import ancestors
+from gpuq_sdk.snapshot.manifest import with_ancestors
 from gpuq_sdk.snapshot.tree import Node, Tree
 from gpuq_worker.checkpoint.capture.staging import Stager
 from gpuq_worker.checkpoint.capture.watch import MIN_POLL_SECONDS, Watch
@@ -56,8 +56,7 @@ class BulkSender:
         self._sent, self._is_wanted = files, True
         present = watch.scan_all().nodes
         # What was stored before stays in, since a capture may be about to refer to it.
-        paths = {p for p, node in (stager.bulk | files).items() if present.get(p) == node}
-        paths.update(*map(ancestors, list(paths)))
+        paths = with_ancestors(p for p, n in (stager.bulk | files).items() if present.get(p) == n)
         tree = Tree({path: node for path, node in present.items() if path in paths})
         thread = ThreadPoolExecutor(1, initializer=lower_priority)
         store = self._uploader.store_bulk

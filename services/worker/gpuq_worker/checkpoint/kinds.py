@@ -12,7 +12,7 @@ _CHECKPOINT = re.compile(
     re.I,
 )
 _LOG = re.compile(
-    rb"\.(log(\.\d+)?|out|err|csv|tsv|jsonl|ndjson|wandb)$|tfevents|^std(out|err)(\.txt)?$"
+    rb"\.(log(\.\d+)?|out|err|csv|tsv|jsonl|ndjson|wandb)$|tfevents|^(log|std(out|err)(\.txt)?)$"
     rb"|(^|[._-])logs?([._-].*)?\.txt$",
     re.I,
 )

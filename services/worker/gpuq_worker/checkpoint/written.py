@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from gpuq_sdk.snapshot.layout import OUTPUT, is_in_output
-from gpuq_sdk.snapshot.manifest import MAX_ENTRIES, ancestors
+from gpuq_sdk.snapshot.manifest import MAX_ENTRIES, ancestors, with_ancestors
 from gpuq_sdk.snapshot.tree import Node, Tree
 from gpuq_sdk.tool_folders import is_environment_or_cache
 from gpuq_worker.checkpoint import saves
@@ -73,7 +73,7 @@ class Written:
             since = time.time_ns() - ACTIVE_NS
             nodes = ((path, self._seen[path]) for path in self._active if path)
             recent = [p for p, n in nodes if n.ctime_ns > since or saves.is_likely_a_save(p)]
-            self._active = {b"", *recent}.union(*map(ancestors, recent))
+            self._active = {b"", *with_ancestors(recent)}
         return has_found
 
     def result(self) -> Tree:
@@ -178,13 +178,17 @@ class Written:
             return
         if is_event_file(path) and path not in self.event_files:
             self.event_files |= {path}
-        chain = {each: self._seen[each] for each in (*ancestors(path), path)}
-        self._written |= chain
+        self._add(self._written, path)
         if self.selection.is_for_checkpoints(path):
             self.size += node.size - self._for_checkpoints.get(path, GONE).size
-            self._for_checkpoints |= chain
+            self._add(self._for_checkpoints, path)
         if path in self._for_checkpoints or stat.S_ISDIR(node.mode):
-            self._active.update(chain)
+            self._active |= with_ancestors([path])
+
+    def _add(self, table: dict[bytes, Node], path: bytes) -> None:
+        """Each path comes after its folder."""
+        missing = () if path.rpartition(b"/")[0] in table else ancestors(path)
+        table |= {each: self._seen[each] for each in (*missing, path)}
 
     def _forget(self, top: bytes) -> None:
         paths = [top]

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from gpuq_sdk.errors import DamagedError, GpuqError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot import layout, union
-from gpuq_sdk.snapshot.manifest import ancestors
+from gpuq_sdk.snapshot.manifest import ancestors, with_ancestors
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.tree import Node, look_up
 from gpuq_sdk.snapshot.writer import Stored
@@ -111,8 +111,7 @@ def _wanted(workspace: Workspace, manifest: Manifest) -> list[Entry]:
 
 
 def _named_among(workspace: Workspace, entries: list[Entry]) -> list[Entry]:
-    paths = {entry.path for entry in entries if workspace.selection.is_named(entry.path)}
-    paths.update(*map(ancestors, list(paths)))
+    paths = with_ancestors(e.path for e in entries if workspace.selection.is_named(e.path))
     return [entry for entry in entries if entry.path in paths]
 
 

@@ -1,6 +1,7 @@
 """Nothing is open, even on loopback."""
 
 import time
+from contextlib import nullcontext
 
 import grpc
 import pytest
@@ -13,6 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from pyetcd import etcdrpc
 
 from gpuq_coordinator.server import SERVICES
+from gpuq_sdk import Jobs
 from gpuq_sdk import join as joins
 from gpuq_sdk.connection import channel_arguments
 from gpuq_sdk.errors import AuthenticationError, FencedError, GpuqError, PermissionDeniedError
@@ -144,6 +146,41 @@ def test_users_see_all_jobs_and_change_only_their_own(cluster):
     with pytest.raises(PermissionDeniedError, match="belongs to ann"):
         bob.cancel(job.id)
     assert ann.cancel(job.id)
+
+
+def test_a_jobs_files_log_command_and_variables_are_its_users_until_it_is_shared(rig):
+    rig.add_worker("w")
+    joins_of = {name: rig.client.create_token(name, "user") for name in ("ann", "bob")}
+    ann, bob = map(rig.client_for, joins_of.values())
+    command, token = ["sh", "-c", "echo hidden | tee m.json"], joins.decode(joins_of["bob"]).token
+    job = ann.wait(ann.submit(command, env={"A": "hidden"}, name="named", setup=": hidden")).id
+    paths = [f"/jobs/{job}/logs", f"/jobs/{job}/artifact"]
+    reads = [
+        lambda: list(bob.logs(job)),
+        lambda: bob.fetch(job, rig.folder / "bobs"),
+        lambda: bob.submit(["true"], inputs={"x": f"job:{job}"}),
+        lambda: bob.submit_many(["true"], each=job),
+        lambda: bob.submit(["true"], resume_from=job),
+    ]
+
+    def check(is_shared):
+        for read in reads:
+            with nullcontext() if is_shared else pytest.raises(PermissionDeniedError, match="ann"):
+                read()
+        assert {rig.curl(p, token=token).status for p in paths} == {200 if is_shared else 403}
+        views = [bob.get(job), bob.jobs(Jobs(all_users=True)), list(bob.watch(job))]
+        views += [rig.curl(path, token=token).body for path in ("/jobs", f"/jobs/{job}")]
+        assert all("named" in str(view) and "hidden" not in str(view) for view in views)
+
+    check(is_shared=False)
+    assert "hidden" in str(ann.get(job)) and rig.files(job) == {"m.json": "hidden\n"}
+    assert (
+        "belongs to ann"
+        in rig.ctl("update", job, "--share", env={"GPUQ_JOIN": joins_of["bob"]}, expect=1).stderr
+    )
+    for flag in ("--share", "--no-share"):
+        rig.ctl("update", job, flag, env={"GPUQ_JOIN": joins_of["ann"]})
+        check(is_shared=flag == "--share")
 
 
 def test_revoking_a_token_closes_its_streams_and_with_force_requeues_its_jobs(rig):

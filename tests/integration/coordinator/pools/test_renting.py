@@ -4,11 +4,13 @@ import json
 import os
 import shlex
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 from gpuq_sdk.errors import GpuqError, PermissionDeniedError, StateError
+from tests.integration.worker.attempt.test_unstored import leave_unstored
 from tests.rig import until
 from tests.rig.gpus import H100, Gpus
 from tests.rig.providers.vast import KEY
@@ -151,3 +153,11 @@ def test_a_providers_own_words_stay_data_in_the_start_script(rent, vast):
     rig.wait(rig.sh("true"))
     (line,) = (each for each in vast.rentals[0].script.splitlines() if each.startswith("until"))
     assert "--class=spot,xtouchpwnedechoid" in shlex.split(line)
+
+
+def test_a_machine_with_unstored_files_is_released_only_once_they_have_been_fetched(vast, rent):
+    rig = rent(vast)
+    job = leave_unstored(rig)
+    time.sleep(4)  # Four times its idle limit.
+    assert vast.billed and rig.files(job) == {"runs/model0.json": "1.0\n"}
+    until(lambda: not vast.billed)

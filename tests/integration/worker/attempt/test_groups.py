@@ -52,8 +52,8 @@ def test_the_ranks_start_together_know_each_other_and_leave_one_result(rig):
     assert (first["GPUQ_NODE_ADDRESSES"], first["PET_NNODES"]) == ("127.0.0.1,127.0.0.1", "2")
     assert "has no rank 2" in rig.ctl("logs", job, "--rank", 2, expect=1).stderr
     assert rig.curl(f"/jobs/{job}/logs?rank=1").body.decode() == rig.output(job, rank=1)
-    files = {file.name: file.read_text() for file in rig.fetch(job).iterdir()}
-    assert files == {"both": "0\n", "own0": "0\n", "own1": "1\n"}
+    expected = {"both": "0\n", "from-rank-1/both": "1\n", "own0": "0\n", "own1": "1\n"}
+    assert rig.files(job) == expected
     assert "ranks 0 and 1 both wrote output/both" in rig.ctl("status", job).stdout
 
 
@@ -113,6 +113,22 @@ def test_a_save_on_the_stop_signal_counts_only_if_every_rank_has_made_it(rig):
             until(lambda n=attempt: rig.job(job).attempt > n and rig.output(job, attempt=n + 1))
             == f"{expected}\n"
         )
+
+
+def test_saving_goes_on_after_a_rank_has_completed_and_each_rank_gets_its_own_file_back(rig):
+    add_nodes(rig, "a", "b")
+    script = f"""echo "rank $GPUQ_NODE_RANK" >> rows.txt
+    [ $GPUQ_ATTEMPT$GPUQ_NODE_RANK = 10 ] || exit 0
+    {rig.gate()}; echo late > model.pt; sleep 600"""
+    job = rig.sh(script, nodes=2, checkpoint_every=0.4)
+    until(lambda: "ended: COMPLETED" in rig.log("b"))
+    rig.flag("go").touch()
+    until(lambda: (saved := rig.job(job).checkpoint) and saved.files == 3)
+    rig.kill("a")
+    rig.start("a")
+    assert rig.wait(job).state == "COMPLETED"
+    rows = {"rows.txt": "rank 0\n" * 2, "from-rank-1/rows.txt": "rank 1\n" * 2}
+    assert rig.files(job) == {"model.pt": "late\n", **rows}
 
 
 def test_a_rank_that_fails_ends_the_others_at_once_and_leaves_its_folder(rig):

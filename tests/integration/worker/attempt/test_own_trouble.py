@@ -112,7 +112,7 @@ def test_a_store_that_refuses_writes_shows_in_status_doctor_and_the_metrics(rig)
     assert b"gpuq_jobs_not_saving 1.0" in rig.curl("/metrics").body
     restart_coordinator(rig, good)
     check_that_it_ran_on(rig, job)
-    assert not rig.job(job).notes
+    assert not rig.notes_of(job)
 
 
 def test_a_log_that_the_store_refuses_shows_in_status(rig):

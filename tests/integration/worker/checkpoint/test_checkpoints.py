@@ -184,7 +184,7 @@ def test_a_job_whose_captures_keep_being_deferred_says_so(cluster):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounts a small disk, in a namespace of its own")
-def test_a_full_disk_is_named_and_costs_neither_the_checkpoint_nor_the_next_job(rig):
+def test_a_job_that_fills_the_disk_fails_and_costs_neither_its_checkpoint_nor_the_next_job(rig):
     (disk := rig.state_dir("small")).mkdir(parents=True)
     mount = [
         "unshare",
@@ -200,8 +200,10 @@ def test_a_full_disk_is_named_and_costs_neither_the_checkpoint_nor_the_next_job(
     following = rig.sh("head -c 30M /dev/zero > scratch")
     until(lambda: rig.job(job).checkpoint)
     rig.flag("go").touch()
-    assert rig.wait(following).state == rig.wait(job).state == "COMPLETED"
-    assert "is full" in rig.job(job).attempts[0].message
+    assert "it filled the disk of w" in rig.wait(job).message and rig.outcomes(job) == ["FAILED"]
+    assert rig.wait(following).attempt == 1 and rig.outcomes(following) == ["COMPLETED"]
+    rig.client.retry(job)
+    assert rig.wait(job).state == "COMPLETED"
     assert rig.output(job, attempt=2) == "good\n"
 
 
@@ -233,7 +235,7 @@ def test_an_empty_output_uploads_nothing_and_a_fifo_is_skipped_with_a_note(rig):
     assert "nothing saved" in rig.ctl("status").stdout
     assert "nothing saved" in rig.ctl("fetch", job.id, "-o", "x", expect=1).stderr
     job = rig.wait(rig.sh("mkfifo output/pipe; touch output/file"))
-    assert "'pipe' is a socket or FIFO" in job.notes[0]
+    assert "output/pipe, which is a socket, a pipe" in job.notes[0]
     assert rig.client.files(job.id) == {"file": 0}
 
 

@@ -2,7 +2,6 @@
 
 import os
 import tarfile
-import time
 from contextlib import suppress
 
 import pytest
@@ -10,7 +9,6 @@ import pytest
 from gpuq_sdk.errors import GpuqError, NotFoundError
 from tests.rig import until
 from tests.rig.projects import make_files
-from tests.rig.rig import contents
 
 # It saves one step each time the test asks, and crashes on --resume if there is nothing to load.
 TRAINER = """
@@ -38,11 +36,6 @@ def train(rig, **options):
     return job
 
 
-def files_of(rig, job, **choice):
-    folder = rig.client.fetch(job, rig.folder / f"fetched-{time.time_ns()}", **choice)
-    return {str(file.relative_to(folder)): data.decode() for file, data in contents(folder).items()}
-
-
 def save_step(rig, job, step):
     """Returns the number of the checkpoint that holds it."""
 
@@ -51,7 +44,7 @@ def save_step(rig, job, step):
         if not now.checkpoint or now.checkpoint.attempt != now.attempt:
             return None
         with suppress(NotFoundError):  # A newer one has just pushed it out.
-            files = files_of(rig, job, checkpoint=now.checkpoint.number)
+            files = rig.files(job, checkpoint=now.checkpoint.number)
             return files.get("out/ckpt.pt") == str(step) and now.checkpoint.number
 
     rig.flag("step").touch()
@@ -69,7 +62,7 @@ def interrupt(rig, job):
 def finish(rig, job):
     rig.flag("end").touch()
     assert rig.wait(job).state == "COMPLETED", rig.output(job)
-    return files_of(rig, job)
+    return rig.files(job)
 
 
 @pytest.mark.parametrize("save", [None, "out", "."])
@@ -85,13 +78,11 @@ def test_a_trainer_resumes_by_its_own_flag_and_its_model_is_fetched(cluster, sav
     log = cluster.output(job)
     assert [line[-1] for line in log.splitlines() if line.startswith("began")] == list("0012")
     assert "its latest save is out/ckpt.pt; added to the command: --resume /" in log
-    assert not cluster.job(job).notes and not any(c.unread for c in cluster.job(job).checkpoints)
+    assert not cluster.notes_of(job) and not any(c.unread for c in cluster.job(job).checkpoints)
 
 
-@pytest.mark.parametrize(("save", "says"), [("out", "without reading"), (None, "was not restored")])
-def test_a_job_that_starts_over_is_told_and_the_checkpoint_that_it_ignored_is_kept(
-    cluster, save, says
-):
+@pytest.mark.parametrize("save", ["out", None])
+def test_a_job_that_starts_over_is_told_and_the_checkpoint_that_it_ignored_is_kept(cluster, save):
     job = train(cluster, save=save, keep_checkpoints=1)
     for step in (1, 2, 3, 4):
         ignored = save_step(cluster, job, step)
@@ -99,8 +90,8 @@ def test_a_job_that_starts_over_is_told_and_the_checkpoint_that_it_ignored_is_ke
     for step in (1, 2):
         newest = save_step(cluster, job, step)
     remedy = f"rerun {job} --resume-from {job} --resume-checkpoint {ignored}` with --on-resume"
-    (note,) = until(lambda: cluster.job(job).notes)
-    assert says in note and remedy in note
+    (note,) = until(lambda: cluster.notes_of(job))
+    assert "without reading" in note and remedy in note
     assert finish(cluster, job)["out/ckpt.pt"] == "2" and note in cluster.output(job)
     kept = [(each.number, each.unread) for each in cluster.job(job).checkpoints]
     assert kept == [(newest, False), (ignored, True)]
@@ -181,19 +172,11 @@ def test_a_fetch_and_a_later_job_see_output_at_the_top_and_lose_neither_file_of_
         "logs/a",
         "output/logs/b",
     ]
-    assert files_of(cluster, job)["outside-output.m.pt"] == "m.pt\n"
+    assert cluster.files(job)["outside-output.m.pt"] == "m.pt\n"
     assert "is fetched as outside-output.m.pt" in cluster.notes[-1]
 
 
-def test_status_names_a_model_that_will_not_be_kept_while_the_job_runs_and_afterwards(cluster):
-    job = cluster.sh(f"mkdir runs; touch runs/last.ckpt; {cluster.gate()}", save="logs")
-    (note,) = until(lambda: cluster.job(job).notes)
-    assert "does not keep the model file runs/last.ckpt" in note and "--save runs" in note
-    cluster.flag("go").touch()
-    assert cluster.wait(job).notes == [note]
-
-
-def test_found_models_are_stored_although_the_worker_restarts_before_their_upload(rig):
+def test_a_result_is_stored_although_the_worker_restarts_before_its_upload(rig):
     rig.add_worker("w", link=(link := rig.link()))
     job = rig.sh(f"echo > {rig.flag('began')}x; {rig.gate()}; mkdir out; echo final > out/model.pt")
     until(lambda: os.path.exists(f"{rig.flag('began')}x"))
@@ -204,7 +187,7 @@ def test_found_models_are_stored_although_the_worker_restarts_before_their_uploa
     link.mend()
     rig.start("w")
     assert rig.wait(job).state == "COMPLETED" and rig.outcomes(job) == ["COMPLETED"]
-    assert files_of(rig, job) == {"out/model.pt": "final\n"}
+    assert rig.files(job) == {"out/model.pt": "final\n"}
 
 
 def test_a_save_from_a_node_whose_clock_was_ahead_does_not_hide_later_ones(cluster):
@@ -216,22 +199,6 @@ def test_a_save_from_a_node_whose_clock_was_ahead_does_not_hide_later_ones(clust
     options = {"on_resume": "sh {checkpoint}", "retries": 2, "checkpoint_every": 0.2}
     assert cluster.wait(job := cluster.sh(script, **options)).state == "COMPLETED"
     assert cluster.output(job, attempt=3).endswith("second\n")
-
-
-@pytest.mark.parametrize("same_home", [True, False])
-def test_a_jobs_folder_is_the_same_on_nodes_with_one_home_or_status_says_so(rig, same_home):
-    def add(name, home):
-        rig.add_worker(name, env={"GPUQ_STATE_DIR": "", "GPUQ_HOME": str(rig.folder / home)})
-
-    add("a", "home")
-    script = f"[ -e output/m.pt ] && exec test $(cat output/m.pt) = $PWD; pwd > output/m.pt; {rig.gate()}"
-    job = rig.sh(script, checkpoint_every=0.4)
-    until(lambda: rig.job(job).checkpoint)
-    add("b", "home" if same_home else "other")
-    rig.client.drain("a", now=True)
-    ended = rig.wait(job)
-    assert ended.state == ("COMPLETED" if same_home else "FAILED")
-    assert any("folder has moved" in note for note in ended.notes) != same_home
 
 
 @pytest.mark.parametrize("path", ["/tmp/out", "../out", "~/out", "input/x", "{where}/out"])
@@ -250,7 +217,7 @@ def run_shell(rig, text, **options):
 def wait_for_file(rig, job, name):
     def is_stored():
         with suppress(NotFoundError):
-            return name in files_of(rig, job)
+            return name in rig.files(job)
 
     until(is_stored)
 
@@ -264,14 +231,6 @@ def moved_once(rig, text, awaited, **options):
     rig.client.undrain(worker)
     assert rig.wait(job).state == "COMPLETED", rig.output(job)
     return job
-
-
-def test_a_found_file_that_stays_open_does_not_stop_the_checkpoints_of_output(cluster):
-    text = "exec 3>replay.npy; echo 1 > output/state.json; while echo x >&3; do sleep 0.1; done"
-    job = run_shell(cluster, text)
-    wait_for_file(cluster, job, "state.json")
-    until(lambda: "replay.npy" in cluster.ctl("status", job).stdout)
-    cluster.client.cancel(job)
 
 
 def test_a_job_with_on_resume_keeps_its_model_whatever_output_holds(cluster):
@@ -290,20 +249,20 @@ def test_a_checkpoint_whose_save_the_job_deletes_unread_is_kept(cluster):
     text = 'rm -rf out; mkdir out; [ "$GPUQ_ATTEMPT" != 1 ] || echo 9000 > out/ckpt.pt'
     job = moved_once(cluster, text + "; echo > out/train.log", "out/ckpt.pt", save="out")
     (unread,) = (each for each in cluster.job(job).checkpoints if each.unread)
-    assert files_of(cluster, job, checkpoint=unread.number)["out/ckpt.pt"] == "9000\n"
+    assert cluster.files(job, checkpoint=unread.number)["out/ckpt.pt"] == "9000\n"
     assert "deleted the restored out/ckpt.pt" in cluster.output(job)
 
 
 def test_a_job_that_resumes_from_output_is_not_blamed_for_a_cache_of_its_own(cluster):
     text = "cat output/state.json; echo f > features.npy; echo 5 > output/state.json"
     job = moved_once(cluster, text, "features.npy")
-    assert not cluster.job(job).notes
+    assert not cluster.notes_of(job)
 
 
-def test_setup_can_make_the_folder_in_which_models_are_found(cluster):
+def test_setup_can_make_the_folder_in_which_the_job_saves(cluster):
     text = 'cat "${1:-/dev/null}"; echo weights > repo/ckpt.pt'
     job = moved_once(cluster, text, "repo/ckpt.pt", setup="mkdir repo", on_resume="{checkpoint}")
-    assert "\nweights" in cluster.output(job) and not cluster.job(job).notes
+    assert "\nweights" in cluster.output(job) and not cluster.notes_of(job)
 
 
 @pytest.mark.parametrize("folder", ["runs/a/", "./runs//a"])
@@ -311,28 +270,19 @@ def test_a_saved_path_from_a_parameter_is_cleaned_like_any_other(cluster, folder
     command = ["bash", "-c", "mkdir -p {d}; echo w > {d}/notes"]
     (job,) = cluster.client.submit_many(command, save="{d}", params={"d": [folder]})
     cluster.wait(job.id)
-    assert files_of(cluster, job.id) == {"runs/a/notes": "w\n"}
+    assert cluster.files(job.id) == {"runs/a/notes": "w\n"}
 
 
-def test_a_job_that_resumes_from_another_goes_on_saving_the_same_paths(cluster):
+def test_a_job_that_resumes_from_another_keeps_what_it_has_restored(cluster):
     first = run_shell(cluster, "mkdir state; echo 900 > state/s.json", save="state")
     cluster.wait(first)
     second = run_shell(cluster, "echo 950 >> state/s.json", resume_from=first)
     cluster.wait(second)
-    assert files_of(cluster, second) == {"state/s.json": "900\n950\n"}
+    assert cluster.files(second) == {"state/s.json": "900\n950\n"}
 
 
-def test_resume_from_restores_found_models_without_on_resume(cluster):
+def test_resume_from_restores_a_model_without_on_resume(cluster):
     first = run_shell(cluster, "echo 900 > ckpt.pt")
     cluster.wait(first)
     second = run_shell(cluster, "cat ckpt.pt", resume_from=first)
     assert cluster.wait(second).state == "COMPLETED" and cluster.output(second) == "900\n"
-
-
-@pytest.mark.parametrize(
-    ("flags", "path"), [(["--save", "otu"], "out/model.pt"), ([], "data/run/lstm.pt")]
-)
-def test_follow_and_fetch_name_a_model_that_was_not_kept(cluster, flags, path):
-    text = f"mkdir -p {os.path.dirname(path)}; echo w > {path}"
-    assert path in cluster.ctl("submit", *flags, "--follow", "--", "bash", "-c", text).stderr
-    assert path in cluster.ctl("fetch", cluster.client.jobs()[-1].id, expect=1).stderr

@@ -174,3 +174,15 @@ def test_a_folder_tree_of_any_depth_is_cleaned_up(rig):
     for folder in folders:
         until(lambda folder=folder: not any(folder.iterdir()))
     assert rig.wait(rig.sh("true")).state == "COMPLETED"
+
+
+def test_a_notice_reaches_a_job_with_a_handler_although_a_file_of_its_is_open(rig):
+    rig.add_worker("w")
+    source = (
+        "import signal, sys, time; file = open('model.npy', 'wb', buffering=0)\n"
+        "signal.signal(signal.SIGTERM, lambda *_: sys.exit(print('told'))); print('up')\n"
+        "while True: file.write(b'x'); time.sleep(0.1)"
+    )
+    job = rig.py(source, grace=600)
+    until(lambda: rig.output(job))
+    assert rig.terminate("w") == 0 and rig.output(job) == "up\ntold\n"

@@ -175,7 +175,7 @@ def test_fetching_again_brings_what_changed_and_spares_what_the_user_edited(rig)
     before = link.received
     client.fetch(job, folder)
     assert link.received - before < SIZE / 4
-    assert sorted(os.listdir(folder)) == ["model.pt", "notes"]
+    assert sorted(os.listdir(folder)) == ["model.pt", "notes", "outside"]
     assert subprocess.run(["diff", "-r", folder, rig.fetch(job)]).returncode == 0
 
     other = rig.wait(rig.sh("echo another job > output/notes"))

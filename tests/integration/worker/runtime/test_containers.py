@@ -304,3 +304,19 @@ def test_a_job_waits_for_a_node_that_has_an_engine_or_is_its_image(rig):
 def test_a_name_that_is_no_images_is_refused(cluster, name):
     with pytest.raises(InvalidArgumentError, match="is not the name of an image"):
         sh(cluster, "true", image=name)
+
+
+@both
+def test_what_a_job_writes_elsewhere_in_its_container_is_in_its_result(engine, rig):
+    rig.add_worker("w", env=engine.variables)
+    script = "mkdir -p /workspace/run /root/.cache; echo m > /workspace/run/m.json; echo > /root/.cache/x"
+    job = rig.wait(sh(rig, script, setup="echo setup > /installed"))
+    assert rig.files(job.id) == {"outside/workspace/run/m.json": "m\n"}
+    assert "/workspace" in job.notes[0]
+
+
+def test_a_recorded_path_leads_to_the_folder_of_a_job_that_resumes_in_a_container(engine, rig):
+    rig.add_worker("w", env=engine.variables)
+    first = rig.wait(sh(rig, "pwd > where; echo 1 > last.pt")).id
+    second = rig.wait(sh(rig, 'echo 2 >> "$(cat where)/last.pt"', resume_from=first)).id
+    assert rig.files(second)["last.pt"] == "1\n2\n"

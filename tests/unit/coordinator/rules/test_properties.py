@@ -46,6 +46,7 @@ OPTIONS = st.fixed_dictionaries(
         "priority": st.integers(0, 2),
         "preemptible": st.just(True),
         "retries": st.just(1),
+        "start_over": st.just(True),
         "params": st.just({"seed": "1..3"}),
         "max_parallel": st.integers(1, 2),
     },
@@ -122,6 +123,7 @@ class Agent:
         for key, state in list(self.held.items()):
             stopped = state.outcome if isinstance(state, states.Stopping) else None
             ending = wire.Ending(outcome=stopped or outcome or pb.OUTCOME_COMPLETED, started=True)
+            ending.failed_on_restored_files = ending.outcome == pb.OUTCOME_FAILED and key[1] == 2
             ending = self.endings.setdefault(key, ending)
             self.tell(key, states.Stored(ending) if outcome else states.Exited())
             self.tell(key, states.Cleared())

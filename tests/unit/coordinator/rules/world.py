@@ -2,7 +2,15 @@
 
 import itertools
 
-from gpuq_coordinator.rules.events import commands, recovery, retry, submit, timers, workers
+from gpuq_coordinator.rules.events import (
+    commands,
+    recovery,
+    retry,
+    submit,
+    timers,
+    uploads,
+    workers,
+)
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.check import check
 from gpuq_coordinator.rules.model.records import FINAL, Caller, NotInMemory, Settings, Table
@@ -17,6 +25,7 @@ from gpuq_sdk.selection import id_list, selector
 from gpuq_sdk.units import GIB
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
+from gpuq_sdk.v1 import snapshot_service_pb2 as snapshots
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Readings, WorkerInfo
 from gpuq_sdk.v1.records_pb2 import ClusterRecord
@@ -145,6 +154,23 @@ class World:
         name = self.state.runs[job_id].members[rank].lead.name
         fields.setdefault("exit_code", int(outcome == pb.OUTCOME_FAILED))
         self.tell(name, {job_id: wire.Ending(outcome=outcome, started=True, **fields)})
+
+    def save(self, job_id, verdict=snapshots.VERDICT_SAVED, start=None, **fields):
+        """Commits a checkpoint. `fields` are its snapshot's."""
+        fence = wire.Fence(job_id=job_id, generation=self.job(job_id).attempt)
+        scope, nodes = snapshots.Scope(fence=fence), Caller("nodes")
+        begin, entropy = snapshots.BeginUploadRequest(scope=scope), f"{self.revision:016x}" * 3
+        upload = self.apply(uploads.on_begin_upload, nodes, begin, entropy).upload
+        snapshot = pb.Snapshot(id=upload.id, manifest_hash=bytes(32), digest=bytes(32), **fields)
+        commit = snapshots.CommitUploadRequest(
+            scope=scope,
+            upload_id=upload.id,
+            snapshot=snapshot,
+            checkpoint=True,
+            verdict=verdict,
+            start=start,
+        )
+        self.apply(uploads.on_commit_upload, nodes, commit)
 
     def tell(self, name, endings=None, **fields):
         self.apply(workers.on_report, name, name, self.report(name, endings, **fields))

@@ -44,12 +44,17 @@ def test_a_save_that_one_rank_has_rotated_out_does_not_come_back():
     assert merged(first, second)[0] == {"step2": "folder", "step2/0": "a", "step2/1": "b"}
 
 
-def test_the_lowest_rank_wins_where_two_wrote_different_things():
+def test_where_two_ranks_wrote_different_things_both_are_kept_and_each_gets_its_own_back():
     parts = (
         Manifest(),
         part({"same": "x", "log": "one", "d": "file"}),
         part({"same": "x", "log": "two", "d/f": "y"}),
     )
     found, clashes = merged(*parts)
-    assert found == {"same": "x", "log": "one", "d": "file"}
-    assert clashes == [union.Clash(b"d", 1, 2), union.Clash(b"log", 1, 2)]
+    aside = {"from-rank-2/log": "two", "from-rank-2/d/f": "y"}
+    files = {path: content for path, content in found.items() if content != "folder"}
+    assert files == {"same": "x", "log": "one", "d": "file", **aside}
+    assert clashes == [union.Clash(path, 1, 2, b"from-rank-2/" + path) for path in (b"d", b"log")]
+    for rank, own in ((1, {b"d": b"file", b"log": b"one"}), (2, {b"d/f": b"y", b"log": b"two"})):
+        entries = union.as_seen_by(layout.in_job_folder(union.merge(parts)[0]), rank, 3)
+        assert {e.path: e.pieces[0].hash for e in entries if e.pieces} == {b"same": b"x", **own}

@@ -47,7 +47,7 @@ class Job:
     def captures(self, gaps=(0.2,)):
         """The times of the looks that find news, and nothing in the way."""
         watch, saved, times = Watch(b"", QUIET, self, Tree(), lambda: self.now), Tree(), []
-        watch.scan = self.scan
+        watch.scan_all = self.scan
         while self.now < self.seconds:
             if not watch.poll() and watch.tree != saved:
                 saved = watch.tree
@@ -94,6 +94,14 @@ def test_a_file_that_is_nearly_always_open_is_captured_in_its_first_pauses():
     assert Job(70).saving([b"model.pt"], [20], 0, 1).captures()
 
 
+@pytest.mark.parametrize(("name", "is_awaited"), [("preds.pkl", False), ("optim.pkl", True)])
+def test_a_file_that_stays_open_holds_checkpoints_back_for_long_only_if_it_may_be_a_save(
+    name, is_awaited
+):
+    job = Job(600).saving([b"model.pt"], [1], 0, 30).beside(name, 1000, 1)
+    assert bool(job.captures()) != is_awaited
+
+
 def test_a_side_file_that_holds_a_capture_back_does_not_hurry_it_into_a_save():
     for seed in range(30):
         job = Job(240, seed).saving(BOTH, [0.3], 1, 8).beside("preds-{}.npy", 0.01, 4)
@@ -117,6 +125,13 @@ def test_shards_that_are_named_so_are_one_save_however_long_it_takes():
     times = job.captures()
     assert len(times) == 2
     assert not job.mixed(times)
+
+
+@pytest.mark.parametrize(("pattern", "count"), [(b"layer%d.pt", 12), (b"step-9/part%d.pt", 100)])
+def test_a_save_that_is_written_steadily_for_many_quiet_periods_is_not_cut(pattern, count):
+    job = Job(1500).saving([pattern % number for number in range(count)], [1], 3, 600)
+    times = job.captures()
+    assert times and not job.mixed(times)
 
 
 @pytest.mark.parametrize("removed", ["model.pt", "step-1/model.pt", "step-1"])

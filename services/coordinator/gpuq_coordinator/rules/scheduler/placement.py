@@ -120,7 +120,7 @@ def _bytes_held(state: State, lane: Lane) -> dict[Worker, int]:
     wanted, held = snapshots.to_fetch(state, job), Counter[Worker]()
     for snapshot in wanted:
         held.update(dict.fromkeys(holders.get(snapshot.digest, ()), snapshot.bytes))
-    if job.checkpoints:
+    if job.checkpoints and snapshots.restores_of(state, job):
         # Another of the job's snapshots is taken to lack only what the best one had to upload.
         best, others = wanted[0], snapshots.snapshots_of(job)
         older = set().union(*(holders.get(each.digest, ()) for each in others))

@@ -6,7 +6,7 @@ version of them that was stored before, or none. So only the order of the upload
 
 from collections.abc import Callable, Iterable, Mapping
 
-from gpuq_sdk.snapshot.manifest import ancestors
+from gpuq_sdk.snapshot.manifest import with_ancestors
 from gpuq_sdk.snapshot.tree import Node, Tree
 from gpuq_sdk.units import MIB
 from gpuq_worker.checkpoint import saves
@@ -34,8 +34,8 @@ class Bulk:
         if not held:
             return tree
         shown = {p: self._stored(p) if p in held else node for p, node in tree.nodes.items()}
-        above = {folder for path, node in shown.items() if node for folder in ancestors(path)}
-        nodes = {p: shown[p] or node for p, node in tree.nodes.items() if shown[p] or p in above}
+        kept = with_ancestors(filter(shown.get, shown))
+        nodes = {p: shown[p] or node for p, node in tree.nodes.items() if p in kept}
         return Tree(nodes, deleted=tree.deleted)
 
     def add_data(self, tree: Tree, growing: Iterable[bytes]) -> bool:
@@ -53,7 +53,7 @@ class Bulk:
         data -= new_saves
         if not data or (not self.files and sum(unsent[path].size for path in data) < MIN_BYTES):
             return False
-        self._data |= data.union(*map(ancestors, data))
+        self._data |= with_ancestors(data)
         return True
 
     def add_burst(self, before: Nodes, new: Nodes, is_shard: bool) -> bool:
@@ -84,8 +84,8 @@ class Bulk:
         """Lets checkpoints have these files, and the burst that they were part of."""
         if not self._burst.isdisjoint(sent):
             self._burst.clear()
-        self._data = {p for p in self._data if p in self.files and sent.get(p) != self.files[p]}
-        self._data.update(*map(ancestors, list(self._data)))
+        unsent = (p for p in self._data if p in self.files and sent.get(p) != self.files[p])
+        self._data = with_ancestors(unsent)
         self.has_just_joined = True
 
 

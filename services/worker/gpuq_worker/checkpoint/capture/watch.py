@@ -10,7 +10,7 @@ from contextlib import suppress
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.tree import Node, Tree
 from gpuq_sdk.units import MIB
-from gpuq_worker.checkpoint import kinds
+from gpuq_worker.checkpoint import kinds, saves
 from gpuq_worker.checkpoint.capture import formats
 from gpuq_worker.checkpoint.capture.bulk import Bulk
 from gpuq_worker.checkpoint.capture.rhythm import Rhythms, save_folder_of
@@ -21,8 +21,9 @@ from gpuq_worker.checkpoint.kinds import SAVED, FileKind
 QUIET_SECONDS = 10.0
 LIGHT_QUIET_SECONDS = 1.0
 HELD_OPEN_SECONDS = 60.0
-# A file that stays open for longer than this is not being saved, and is no longer waited for.
-LONGEST_WRITE_SECONDS = 3600.0
+# A file that stays open for longer than this is not being saved, and is no longer waited for. The
+# second limit is for one that is not named like a save, such as an HDF5 file of predictions.
+LONGEST_WRITE_SECONDS, LONGEST_OTHER_WRITE_SECONDS = 3600.0, 150.0
 MIN_POLL_SECONDS = 0.05
 
 
@@ -224,7 +225,9 @@ class Watch:
         if writing := self.being_written():
             self._rhythms.skip(now)
             for path in writing:
-                if now - self._open_since[path] > LONGEST_WRITE_SECONDS:
+                is_save = saves.is_named_like_a_save(path)
+                longest = LONGEST_WRITE_SECONDS if is_save else LONGEST_OTHER_WRITE_SECONDS
+                if now - self._open_since[path] > longest:
                     self.left_out[path] = None
                     del self._open_since[path], self._resized_at[path]
             return f"{os.fsdecode(writing[0])!r} is open for writing"
