@@ -99,7 +99,7 @@ bench-checkpoint: $(ENV) ## Time checkpoints beside bare PUTs, tar, mc and resti
 bench-scheduler: $(ENV) ## Time placements and large sweeps
 	$(BIN)/python -m benchmarks.scheduler
 
-bench-projects: $(ENV) ## Time the search for model files, and starts with an environment
+bench-projects: $(ENV) ## Time the watch on a job's folder, a save beside a download, and starts
 	$(BIN)/python -m benchmarks.projects
 	$(BIN)/python -m benchmarks.releases
 

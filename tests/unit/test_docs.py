@@ -17,7 +17,7 @@ from gpuq_sdk.v1.job_pb2 import Reason
 from gpuq_worker.main import command as worker
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FLAG = r"(?<![\w-])--[a-z][a-z-]*"
 
 
@@ -34,7 +34,12 @@ def column(text, index):
 
 def flags(command):
     shown = (each for each in command.params if not getattr(each, "hidden", False))
-    return {name for each in shown for name in each.opts if name.startswith("--")} - {"--version"}
+    return {
+        name
+        for each in shown
+        for name in (*each.opts, *each.secondary_opts)
+        if name.startswith("--")
+    } - {"--version"}
 
 
 def commands(group=gpuqctl, prefix=""):
