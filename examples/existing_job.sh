@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# A job that has always written to results/. One link sends that to output/, and nothing else changes.
+# A job that has always written to results/. Its next attempt finds those files, and skips what is done.
 set -euo pipefail
-ln -sT "$GPUQ_OUTPUT_DIR" results
+mkdir -p results
 
 for shard in 1 2 3 4; do
     [ -e "results/$shard.done" ] && continue

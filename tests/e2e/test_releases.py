@@ -9,7 +9,7 @@ import pytest
 from gpuq_sdk.errors import StateError
 from tests.rig import until
 from tests.rig.projects import make_files
-from tests.rig.releases import FIRST, LAST, variables_for, why_first_cannot_run
+from tests.rig.releases import FIRST, LAST, build, variables_for, why_first_cannot_run
 from tests.rig.rig import gpuqctl
 
 SDK_PROGRAM = """
@@ -76,7 +76,8 @@ def test_an_earlier_release_refuses_a_cluster_or_backup_that_has_one_of_todays_j
     rig.start(replace(today, env=today.env | earlier))
     assert rig.exit_code("coordinator") == 1 and says in rig.log("coordinator")
 
-    rig.start(replace(today, env=today.env | earlier | {"GPUQ_PREFIX": f"empty{rig.mark}"}))
+    rig.empty_etcd()
+    rig.start("coordinator")
     assert says in rig.ctl("restore", "backup", expect=None).stderr
 
 
@@ -84,7 +85,7 @@ def test_an_earlier_release_refuses_a_cluster_or_backup_that_has_one_of_todays_j
 def test_a_job_of_the_last_release_survives_and_its_worker_gets_no_other_until_it_is_upgraded(
     make_rig, tmp_path, old, archive, upgrades_at_once
 ):
-    last = variables_for(LAST, tmp_path / "release")
+    last = build(tmp_path / "release", "0.1.125", commit=LAST)
     rig = make_rig(coordinators={"coordinator": last})
     rig.add_worker("w", env=last)
     script = f"""mkdir out; until [ -e {rig.flag("go")} ]; do date +%N > out/m.pt; sleep 0.5; done

@@ -27,22 +27,31 @@ def why_first_cannot_run():
     return ""
 
 
+def unpack(commit, folder):
+    with tarfile.open(fileobj=BytesIO(git(ROOT, "archive", commit))) as archive:
+        archive.extractall(folder, filter="data")
+
+
 def variables_for(commit, folder):
     """Unpacks a release, and returns the variables under which this Python runs it instead."""
-    with tarfile.open(fileobj=BytesIO(git(ROOT, "archive", commit, "sdk", "services"))) as archive:
-        archive.extractall(folder, filter="data")
+    unpack(commit, folder)
     return {"PYTHONPATH": os.pathsep.join(map(str, [folder / "sdk", *folder.glob("services/*")]))}
 
 
-def build(folder, version, changes=None):
-    """Builds today's source as a wheel of this version, and installs it alone in `folder`.
+def build(folder, version, changes=None, commit=None):
+    """Builds today's source, or a commit's, as a wheel of this version, and installs it alone in `folder`.
 
     `changes` maps a source file's path to text that is added at its end. Returns the variables under
     which this Python runs that build.
     """
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, "source")
-        shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "build"))
+        if commit:
+            unpack(commit, source)
+        else:
+            shutil.copytree(
+                ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "build")
+            )
         (source / "scripts/version.py").write_text(f"def from_git():\n    return {version!r}\n")
         for path, text in (changes or {}).items():
             (source / path).write_text((source / path).read_text() + text)

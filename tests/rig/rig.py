@@ -458,6 +458,12 @@ class Rig(Processes):
         with self.servers.etcd_channel() as channel:
             return etcdrpc.KVStub(channel).Range(request, timeout=10).count
 
+    def empty_etcd(self):
+        key = f"/{self.config.prefix}/".encode()
+        request = etcdrpc.DeleteRangeRequest(key=key, range_end=end_of(key))
+        with self.servers.etcd_channel() as channel:
+            etcdrpc.KVStub(channel).DeleteRange(request, timeout=10)
+
     def submission(self, first_job):
         request = etcdrpc.RangeRequest(
             key=Keys(self.config.prefix).key(Table.SUBMISSIONS, first_job)

@@ -173,10 +173,11 @@ class Outside:
 
     def _changes(self, engine: Engine) -> dict[str, str]:
         """The paths that were added (A) or changed (C) in the container."""
-        lines = engine.run("diff", self._container_name()).splitlines()
+        lines = engine.run("diff", self._container().name).splitlines()
         return {line[2:]: line[0] for line in lines if line.startswith(("A /", "C /"))}
 
     def _copy_from_container(self, engine: Engine) -> list[str]:
+        self._container().allow_copies(self._workspace.work)
         changes = self._changes(engine)
         parents = set(map(os.path.dirname, changes))
         copied: list[str] = []
@@ -192,7 +193,7 @@ class Outside:
 
     def _copy_path(self, engine: Engine, path: str, is_new: bool) -> bool:
         """Copies a file, or a new folder's files. Returns whether there were any."""
-        command, has_files = [engine.program, "cp", f"{self._container_name()}:{path}", "-"], False
+        command, has_files = [engine.program, "cp", f"{self._container().name}:{path}", "-"], False
         with subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
         ) as process:
@@ -208,10 +209,10 @@ class Outside:
                 process.kill()
         return has_files
 
-    def _container_name(self) -> str:
+    def _container(self) -> ContainerRuntime:
         runtime = self._workspace.runtime
         assert isinstance(runtime, ContainerRuntime)
-        return runtime.name
+        return runtime
 
     def _place_of(self, path: str) -> Path:
         return self._workspace.work / FOLDER / path.lstrip("/")

@@ -106,14 +106,14 @@ class Checkpointer:
         """The job has held the lock, and has not been seen alive since the lock became free."""
         self._turn = asyncio.Lock()
         """Held for each scan of the job's folder, since scans run in threads and must not overlap."""
-        self._capture_trouble = self._upload_trouble = ""
+        self._troubles = {"capture": "", "upload": ""}
         self.started_at = 0.0
         """When the job's command started, by the wall clock; 0 until it has."""
 
     @property
     def trouble(self) -> str:
         """Why the job's saves are not being stored, if they are not."""
-        return self._capture_trouble or self._upload_trouble or self.bulk_sender.trouble
+        return self._troubles["capture"] or self._troubles["upload"] or self.bulk_sender.trouble
 
     def note_start(self, parent: Stored | None) -> None:
         """Call before the job starts. Restored files that it leaves alone are never read again."""
@@ -188,12 +188,12 @@ class Checkpointer:
             elif due:
                 waiting_since = min(waiting_since, began)
             if waiting_since == math.inf:
-                self._set_capture_trouble("")
+                self._set_trouble("capture", "")
             elif isinstance(found, Blocked) and began - waiting_since > max(2 * self._every, 5):
                 # In steps of five seconds, so that the text does not change with every scan.
                 waited = format_duration((began - waiting_since) // 5 * 5)
-                self._set_capture_trouble(
-                    f"no checkpoint could be taken for {waited}: {found.reason}"
+                self._set_trouble(
+                    "capture", f"no checkpoint could be taken for {waited}: {found.reason}"
                 )
 
     async def _rest(self, seconds: float) -> None:
@@ -234,7 +234,7 @@ class Checkpointer:
                     self._parts()[1].repack = await blocking(
                         wasteful_files, self._uploader.parent.manifest
                     )
-                self._set_upload_trouble("")
+                self._set_trouble("upload", "")
             except AbandonedError:
                 log.info("a checkpoint's upload gives way to a newer save")
             except FencedError:
@@ -242,7 +242,7 @@ class Checkpointer:
             except Exception as error:  # Even a bug here must not end the job.
                 if not isinstance(error, GpuqError | OSError):
                     log.exception("a checkpoint's upload failed")
-                self._set_upload_trouble(f"the last checkpoint could not be stored: {error}")
+                self._set_trouble("upload", f"the last checkpoint could not be stored: {error}")
                 self._note_failure(error)
             self._backlog -= 1
 
@@ -381,7 +381,7 @@ class Checkpointer:
             return Blocked(str(obstacle))
         except (OSError, GpuqError) as error:
             reason = error.strerror if isinstance(error, OSError) else error
-            self._set_capture_trouble(f"no checkpoint can be taken: {reason}")
+            self._set_trouble("capture", f"no checkpoint can be taken: {reason}")
             await asyncio.sleep(FAILURE_PAUSE)
             return Blocked(str(reason))
         if staged is None:
@@ -402,7 +402,7 @@ class Checkpointer:
         self._last_copies = staged.copies
         self._backlog += 1
         self._queue.put_nowait(staged)
-        self._capture_trouble = ""
+        self._troubles["capture"] = ""
         # Report now, since the capture may have shown that the job started over.
         self._resources.report(urgent=False)
         return Taken()
@@ -431,12 +431,7 @@ class Checkpointer:
         finally:
             self._is_staging = False
 
-    def _set_capture_trouble(self, trouble: str) -> None:
-        if trouble != self._capture_trouble:
-            self._capture_trouble = trouble
-            self._resources.report(urgent=False)
-
-    def _set_upload_trouble(self, trouble: str) -> None:
-        if trouble != self._upload_trouble:
-            self._upload_trouble = trouble
+    def _set_trouble(self, step: str, trouble: str) -> None:
+        if trouble != self._troubles[step]:
+            self._troubles[step] = trouble
             self._resources.report(urgent=False)

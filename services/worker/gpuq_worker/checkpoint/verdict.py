@@ -35,7 +35,6 @@ def judge(
     if all(map(is_redone, written or appended)):
         return api.VERDICT_REDONE if saved else api.VERDICT_LOGS
     # Samples and scores beside a model must not push the earlier models out.
-    is_beside_a_save = FileKind.HEAVY not in changed.values() and any(
-        map(saves.is_likely_a_save, after.nodes)
-    )
+    has_saved = any(changed[p] is FileKind.HEAVY or saves.is_likely_a_save(p) for p in saved)
+    is_beside_a_save = not has_saved and any(map(saves.is_likely_a_save, after.nodes))
     return api.VERDICT_SAVED if saved and not is_beside_a_save else api.VERDICT_RESULTS

@@ -120,6 +120,13 @@ class ContainerRuntime:
     def name(self) -> str:
         return self._container.name
 
+    def allow_copies(self, job_folder: Path) -> None:
+        """Call after the last command, with where the job's files lie now.
+
+        To copy from a container, docker mounts all its folders again.
+        """
+        _point(self._folder / "job", job_folder)
+
     def close(self) -> None:
         self._container.remove()
         # A script that has never run still holds the job's secrets, and the folder may be kept.

@@ -60,7 +60,7 @@ def test_a_series_goes_on_after_a_lost_node_and_the_lost_time_is_what_the_job_sa
     until(lambda: sum("/series/" in key for key in rig.objects()) == 2)
     rig.client.remove(job)
     until(lambda: not rig.objects())
-    assert rig.json("usage") == rig.curl("/usage?since=1d").json == [row]
+    assert rig.json("usage") == rig.curl("/usage?since=1d").json == [row | {"stored_bytes": 0}]
     assert [each["node"] for each in rig.json("usage", job, "--by", "node")] == ["a-node", "b-node"]
 
 

@@ -1,5 +1,6 @@
 """With no flag about saving, all that a job writes is kept, and its next attempt finds it."""
 
+import os
 import random
 import shlex
 
@@ -52,6 +53,11 @@ def test_a_script_that_cannot_run_twice_in_one_folder_completes(cluster, options
     assert cluster.outcomes(job) == outcomes
     assert cluster.files(job) == {"run/model.pt": f"{len(outcomes)}\n"}
     assert cluster.files(job, checkpoint=1) == {"run/model.pt": "1\n"}
+
+
+def test_a_clean_attempt_still_gets_output(cluster):
+    text = "ln -sT $GPUQ_OUTPUT_DIR results || exit 1; echo $GPUQ_ATTEMPT >> results/done"
+    assert cluster.files(moved_once(cluster, text, "done")) == {"done": "1\n3\n"}
 
 
 def test_a_clean_attempt_that_fails_too_ends_the_job_and_a_fetch_still_brings_its_save(cluster):
@@ -127,6 +133,7 @@ def test_a_fetch_does_not_mix_two_saves_in_one_folder(cluster):
 
 def test_what_a_job_writes_outside_its_folder_is_stored_or_named(cluster):
     new, shared = cluster.folder / "runs", make_files(cluster.folder / "shared", {"old": "old"})
+    os.utime(shared / "old", (0, 0))
     source = (
         "import pathlib, sys; out, data = map(pathlib.Path, sys.argv[2::2]); out.mkdir(); "
         "(out / 'model.json').write_text('model'); (data / 'index').write_text('index')"

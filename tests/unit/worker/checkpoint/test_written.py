@@ -194,6 +194,7 @@ def test_a_scan_costs_the_same_however_many_files_the_workdir_has(tmp_path, monk
         ("results.csv", True, api.VERDICT_LOGS),
         ("sample.png", False, api.VERDICT_RESULTS),
         ("last.pt train.log", False, api.VERDICT_SAVED),
+        ("ckpt/7/_CHECKPOINT_METADATA ckpt/7/d/e8b7", False, api.VERDICT_SAVED),
         ("last.pt", True, api.VERDICT_REDONE),
     ],
 )
