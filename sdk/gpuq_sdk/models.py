@@ -227,6 +227,8 @@ class Job:
     """What its checkpoints and its result take in the store."""
     has_unstored_files: bool = False
     """Its node has files that could not be stored. Only Client.get and Client.watch tell."""
+    result_is_unstored: bool = False
+    """Its result is among those files, so a fetch brings it from the node."""
 
     @classmethod
     def of(cls, job: pb.Job) -> "Job":
@@ -264,6 +266,7 @@ class Job:
             shared=job.shared,
             redacted=job.redacted,
             stored_bytes=job.stored_bytes,
+            result_is_unstored=job.result_is_unstored,
             has_unstored_files=bool(job.unstored_ranks),
         )
 

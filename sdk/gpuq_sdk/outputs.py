@@ -51,7 +51,9 @@ class Choice:
         if self.code:
             return [job.workdir]
         if self.checkpoint is not None:
-            return [find_checkpoint(job.id, job.checkpoints, self.checkpoint)]
+            return [
+                find_checkpoint(job.id, [*job.checkpoints, *job.spare_results], self.checkpoint)
+            ]
         if job.HasField("finished_at") and job.HasField("result"):
             return [job.result]
         if job.state == pb.JOB_STATE_COMPLETED:
@@ -60,7 +62,8 @@ class Choice:
 
     def ranks_on_nodes(self, job: pb.Job) -> Sequence[int]:
         """The ranks whose files must come from their nodes, since they could not be stored."""
-        return () if self.code or self.checkpoint is not None else job.unstored_ranks
+        is_wanted = job.result_is_unstored and not self.code and self.checkpoint is None
+        return job.unstored_ranks if is_wanted else ()
 
     def has_any(self, job: pb.Job) -> bool:
         return bool(self.candidates(job) or self.ranks_on_nodes(job))

@@ -123,7 +123,7 @@ def parse_excluded(value: str | os.PathLike[str]) -> str:
         is_pattern = text.isprintable() and any(
             each.include is not None for each in GitIgnoreSpec.from_lines([pattern]).patterns
         )
-    except ValueError:
+    except (ValueError, re.error):
         is_pattern = False
     if not is_pattern or pattern.strip("!/") in ("", "."):
         raise InvalidArgumentError(

@@ -6,6 +6,7 @@ keeps it off a rented machine. Elsewhere, the folder's .gitignore files are read
 """
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -129,6 +130,6 @@ def _is_pattern(line: str) -> bool:
     """Whether the line is a valid pattern. Git skips a malformed line, but pathspec would raise."""
     try:
         GitIgnoreSpec.from_lines([line])
-    except ValueError:
+    except (ValueError, re.error):
         return False
     return True

@@ -911,6 +911,8 @@ class Job(google.protobuf.message.Message):
     REDACTED_FIELD_NUMBER: builtins.int
     STORED_BYTES_FIELD_NUMBER: builtins.int
     UNSTORED_RANKS_FIELD_NUMBER: builtins.int
+    RESULT_IS_UNSTORED_FIELD_NUMBER: builtins.int
+    SPARE_RESULTS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """A small integer, never reused."""
     name: builtins.str
@@ -929,6 +931,8 @@ class Job(google.protobuf.message.Message):
     """The caller is another user, and has been shown only what every user may see."""
     stored_bytes: builtins.int
     """What its checkpoints and its result take in the store."""
+    result_is_unstored: builtins.bool
+    """Its result is among those files, so a fetch brings it from the nodes."""
     @property
     def params(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Its point in a sweep."""
@@ -977,6 +981,12 @@ class Job(google.protobuf.message.Message):
     def unstored_ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ranks whose nodes have files that could not be stored. Filled by GetJob and WatchJob."""
 
+    @property
+    def spare_results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Snapshot]:
+        """What failed attempts left, where a larger snapshot has stayed the result. Newest first. They are
+        numbered and fetched like checkpoints, and never resumed from.
+        """
+
     def __init__(
         self,
         *,
@@ -1001,8 +1011,10 @@ class Job(google.protobuf.message.Message):
         redacted: builtins.bool = ...,
         stored_bytes: builtins.int = ...,
         unstored_ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        result_is_unstored: builtins.bool = ...,
+        spare_results: collections.abc.Iterable[global___Snapshot] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["finished_at", b"finished_at", "kept_until", b"kept_until", "result", b"result", "spec", b"spec", "submitted_at", b"submitted_at", "workdir", b"workdir"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "finished_at", b"finished_at", "id", b"id", "kept_until", b"kept_until", "message", b"message", "metrics", b"metrics", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "redacted", b"redacted", "result", b"result", "shared", b"shared", "spec", b"spec", "state", b"state", "stored_bytes", b"stored_bytes", "submitted_at", b"submitted_at", "unstored_ranks", b"unstored_ranks", "user", b"user", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "finished_at", b"finished_at", "id", b"id", "kept_until", b"kept_until", "message", b"message", "metrics", b"metrics", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "redacted", b"redacted", "result", b"result", "result_is_unstored", b"result_is_unstored", "shared", b"shared", "spare_results", b"spare_results", "spec", b"spec", "state", b"state", "stored_bytes", b"stored_bytes", "submitted_at", b"submitted_at", "unstored_ranks", b"unstored_ranks", "user", b"user", "workdir", b"workdir"]) -> None: ...
 
 global___Job = Job

@@ -323,6 +323,7 @@ class JobRecord(google.protobuf.message.Message):
     BULK_FIELD_NUMBER: builtins.int
     STORED_BYTES_FIELD_NUMBER: builtins.int
     RESULT_IS_UNSTORED_FIELD_NUMBER: builtins.int
+    SPARE_RESULTS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id."""
     submission_id: builtins.int
@@ -447,6 +448,10 @@ class JobRecord(google.protobuf.message.Message):
     def bulk(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___BulkRecord]:
         """By rank."""
 
+    @property
+    def spare_results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.job_pb2.Snapshot]:
+        """As in Job."""
+
     def __init__(
         self,
         *,
@@ -498,9 +503,10 @@ class JobRecord(google.protobuf.message.Message):
         bulk: collections.abc.Mapping[builtins.int, global___BulkRecord] | None = ...,
         stored_bytes: builtins.int | None = ...,
         result_is_unstored: builtins.bool = ...,
+        spare_results: collections.abc.Iterable[gpuq_sdk.v1.job_pb2.Snapshot] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "result", b"result", "stored_bytes", b"stored_bytes", "upload", b"upload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "area", b"area", "attempts", b"attempts", "bulk", b"bulk", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "exclude", b"exclude", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "is_shared", b"is_shared", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "result_is_unstored", b"result_is_unstored", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "starts_clean", b"starts_clean", "state", b"state", "stop", b"stop", "stored_bytes", b"stored_bytes", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "area", b"area", "attempts", b"attempts", "bulk", b"bulk", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "exclude", b"exclude", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "is_shared", b"is_shared", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "result_is_unstored", b"result_is_unstored", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "spare_results", b"spare_results", "starts_clean", b"starts_clean", "state", b"state", "stop", b"stop", "stored_bytes", b"stored_bytes", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stored_bytes", b"_stored_bytes"]) -> typing.Literal["stored_bytes"] | None: ...
 
 global___JobRecord = JobRecord

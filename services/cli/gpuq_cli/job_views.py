@@ -112,7 +112,7 @@ def has_saved_nothing(job: Job) -> bool:
     """The job has started, and a fetch would find nothing."""
     has_result = job.state.final and job.result
     has_checkpoint = job.checkpoint and job.state is not JobState.COMPLETED
-    is_elsewhere = job.has_unstored_files or (job.redacted and not job.shared)
+    is_elsewhere = job.result_is_unstored or (job.redacted and not job.shared)
     return bool(job.attempts) and not (has_result or has_checkpoint or is_elsewhere)
 
 
@@ -156,8 +156,11 @@ def show_job(job: Job) -> None:
     elif has_saved_nothing(job):
         lines.append(("output", f"nothing saved; {WHAT_IS_KEPT}"))
     lines.append(("stored", format_size(job.stored_bytes) if job.stored_bytes else ""))
-    if job.has_unstored_files:
+    if job.result_is_unstored:
         lines.append(("not stored", f"its node has files that `gpuqctl fetch {job.id}` brings"))
+    elif job.has_unstored_files:
+        way = f"`gpuqctl exec {job.id}` reaches them, and `gpuqctl rm {job.id}` gives them up"
+        lines.append(("not stored", f"its node holds the files that its notes name; {way}"))
     if job.shared:
         lines.append(("shared", "every user may read its files and its log"))
     elif job.redacted:

@@ -50,6 +50,8 @@ class Outside:
         self._workspace = workspace
         self.own: dict[bytes, tuple[int, int] | None] = {}
         """The paths that are new or named as outputs, each with its claim and that file's size."""
+        self._claimed: dict[bytes, tuple[int, int] | None] = {}
+        """Those paths and the folders above them, with None where another job came first."""
         self.is_watching = False
         self._before: set[str] = set()
         """The container's changes when the job's command started."""
@@ -70,7 +72,8 @@ class Outside:
         for path, option in self._named().items():
             self.is_watching = True
             is_new = not (os.path.lexists(path) or _FOR_SCRATCH.search(option))
-            if is_new or _FOR_OUTPUT.search(option):
+            was_own = os.path.lexists(workspace.work / FOLDER / os.fsdecode(path).lstrip("/"))
+            if is_new or was_own or _FOR_OUTPUT.search(option):
                 with suppress(OSError):
                     self._claim(path)
 
@@ -127,17 +130,23 @@ class Outside:
     def _claim(self, path: bytes) -> None:
         """Each job on the node that writes to a path adds a byte to one file, and holds it open."""
         (claims := self._workspace.resources.node.root / "outside").mkdir(exist_ok=True)
-        file = claims / sha256(path).hexdigest()[:32]
-        alone = try_lock(file)
-        if alone is not None:
+        # A job that has claimed a folder above this path must not take this job's files for its own.
+        for place in (path, *map(os.fsencode, Path(os.fsdecode(path)).parents[:-1])):
+            file = claims / sha256(place).hexdigest()[:32]
+            if place not in self._claimed:
+                self._claimed[place] = self._add_byte(file)
+        if self._claimed[path] is not None:
+            self.own[path] = self._claimed[path]
+
+    def _add_byte(self, file: Path) -> tuple[int, int] | None:
+        if (alone := try_lock(file)) is not None:
             os.close(alone)
         if (claim := try_lock(file, shared=True)) is None:
-            return
+            return None
         self._workspace.uses.callback(_release, claim, file)
         os.lseek(claim, 0, os.SEEK_END)
         os.write(claim, b".")
-        if alone is not None:
-            self.own[path] = claim, os.fstat(claim).st_size
+        return None if alone is None else (claim, os.fstat(claim).st_size)
 
     def _copy_from_node(self, paths: Iterable[bytes], since_ns: float) -> list[str]:
         copied, seen = [], set[bytes]()

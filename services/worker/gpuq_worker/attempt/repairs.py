@@ -4,6 +4,7 @@ import os
 import stat
 from contextlib import suppress
 
+from gpuq_sdk.snapshot.layout import OUTPUT
 from gpuq_worker.checkpoint.written import TOO_LONG, UNREADABLE, Written
 
 SHORTENED = b"too-long"
@@ -16,6 +17,8 @@ def make_storable(root: bytes, written: Written) -> list[str]:
     Returns the notes for the job's status.
     """
     moved = 0
+    with suppress(OSError):
+        _move_into_folder(root + b"/" + OUTPUT)
     for _ in range(MAX_ROUNDS):
         written.sweep()
         is_repaired = False
@@ -32,6 +35,14 @@ def make_storable(root: bytes, written: Written) -> list[str]:
             break
         written.select(written.selection)
     return [f"what had too long a path is kept under {SHORTENED.decode()}/"] if moved else []
+
+
+def _move_into_folder(output: bytes) -> None:
+    """A snapshot's top is output/, so a file that has taken that name goes into such a folder."""
+    if stat.S_ISREG(os.lstat(output).st_mode):
+        os.rename(output, aside := output + b"." + os.urandom(8).hex().encode())
+        os.mkdir(output)
+        os.rename(aside, output + b"/" + OUTPUT)
 
 
 def _allow_reading(root: bytes, path: bytes) -> bool:

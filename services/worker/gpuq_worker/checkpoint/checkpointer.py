@@ -308,7 +308,7 @@ class Checkpointer:
         if self._capture is None or self._rank is not None:
             return
         bulk = self._capture[0].bulk
-        bulk.add_data(bulk.hide(self.written.scan()), growing=())
+        bulk.add_data(bulk.hide(self.written.scan()), (), lambda: self._in_locked_save)
         tree = bulk.hide(self.written.scan())
         if result.size - tree.size < MIN_BULK or (judged := self.judge(tree)) == VERDICT_LOGS:
             return
@@ -411,7 +411,7 @@ class Checkpointer:
         watch, stager = self._parts()
         if self.bulk_sender.advance(watch, stager):
             self._due_at = 0
-        obstacle = watch.poll()
+        obstacle = watch.poll(lambda: self._in_locked_save or stager.is_locked())
         has_news = stager.has_news
         self._holds_lock = has_news and stager.is_locked()
         self._in_locked_save |= self._holds_lock
@@ -422,7 +422,7 @@ class Checkpointer:
         # The save may go on in files that only a sweep looks at.
         if self.written.sweep():
             raise Deferred("its saved files keep changing")
-        if not self._holds_lock and watch.set_aside_burst(stager.saved):
+        if not self._in_locked_save and watch.set_aside_burst(stager.saved):
             raise Deferred(NOT_DUE)
         self._resumption.observe(lambda: watch.tree)
         self._is_staging = True

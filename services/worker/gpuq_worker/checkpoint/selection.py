@@ -34,5 +34,11 @@ def _matcher(patterns: Sequence[str]) -> Callable[[bytes], bool | None]:
         return lambda path: None
     from pathspec import GitIgnoreSpec  # Most jobs have no pattern, and need not wait for this.
 
-    spec = GitIgnoreSpec.from_lines(patterns)
+    def is_valid(pattern: str) -> bool:
+        try:
+            return bool(GitIgnoreSpec.from_lines([pattern]))
+        except (ValueError, re.error):  # A path such as run[z-a] stands only for itself.
+            return False
+
+    spec = GitIgnoreSpec.from_lines(filter(is_valid, patterns))
     return lambda path: spec.check_file(path.decode(errors="replace")).include

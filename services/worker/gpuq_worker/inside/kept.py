@@ -13,6 +13,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from io import BufferedIOBase
 from pathlib import Path
+from typing import Any
 
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.snapshot import direct
@@ -181,7 +182,7 @@ class KeptFolders:
         job_id, generation = map(int, marker.parent.name.split("."))
         node = self._resources.node
         with suppress(OSError, ValueError):  # It is then taken for an attempt that has ended.
-            record = json.loads(marker.read_text())
+            record = _read_marker(marker)
             fence = wire.Fence(job_id=job_id, generation=generation)
             described = wire.Launch(spec=JobSpec(image=record["image"]))
             workspace = Workspace(self._resources, fence, described, self._resources.remote())
@@ -254,6 +255,16 @@ class KeptFolders:
             await blocking(resources.saves.keep_files, job_id, workspace.folder, workspace.work)
         workspace.layer_use.close()
         resources.folders.discard(workspace.folder)
+
+
+def _read_marker(marker: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(marker.read_text()))
+    except ValueError:
+        if marker.name != UNSTORED:
+            raise
+        # The disk had no room for its text, but its name still protects the only copy.
+        return {"variables": {}, "image": ""}
 
 
 def _marker(folder: _Folder) -> Path:

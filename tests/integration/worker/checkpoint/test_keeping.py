@@ -160,3 +160,68 @@ def test_rm_checkpoints_frees_their_bytes_and_keeps_the_result_and_the_log(rig):
     assert rig.client.jobs()
     rig.ctl("rm", "--older-than", "0.1s")
     assert not rig.client.jobs()
+
+
+def test_a_path_that_is_no_valid_glob_stands_for_itself_and_such_a_pattern_is_refused(cluster):
+    text = "mkdir 'run[z-a]'; echo 1 > 'run[z-a]/m.pt'"
+    job = cluster.sh(text, save=["run[z-a]", "out\\"])
+    assert cluster.files(cluster.wait(job).id) == {"run[z-a]/m.pt": "1\n"}
+    with pytest.raises(InvalidArgumentError, match="names no file"):
+        cluster.client.submit_many(["true"], params={"lr": ["[1e-3,1e-4]"]}, exclude=["tmp/{lr}"])
+
+
+@pytest.mark.parametrize(
+    ("lock", "folder"), [("flock $GPUQ_SAVE_LOCK", "output"), ("", "output/step_1")]
+)
+def test_a_large_file_that_is_part_of_a_save_is_not_set_aside(rig, lock, folder):
+    rig.add_worker("w")
+    save = "echo 1 > model.pt; head -c 260M /dev/urandom > replay_data.bin; sleep 1"
+    job = run_shell(rig, f"mkdir -p {folder}; cd {folder}; {lock} sh -c '{save}'; sleep 600")
+    assert until(lambda: rig.job(job).checkpoint).files == 2
+    assert "large files" not in "".join(rig.job(job).notes) and rig.job(job).checkpoint.number == 1
+
+
+def test_a_failed_attempts_files_stay_within_reach_when_an_earlier_result_is_larger(cluster):
+    first, second = "head -c 5M /dev/zero > core.bin", "echo 0.9 > scores.json"
+    text = f"echo $GPUQ_ATTEMPT > model.pt; [ $GPUQ_ATTEMPT = 1 ] && {first} || {second}; exit 1"
+    job = cluster.wait(cluster.sh(text, retries=1))
+    assert cluster.files(job.id)["model.pt"] == "1\n"
+    assert f"gpuqctl fetch {job.id} --checkpoint 1" in "".join(job.notes)
+    assert cluster.files(job.id, checkpoint=1) == {"model.pt": "2\n", "scores.json": "0.9\n"}
+
+
+def test_rm_checkpoints_spares_the_only_whole_save_of_a_job_that_crashed(cluster):
+    job = run_shell(cluster, f"echo whole > model.pt; {cluster.gate()}; : > model.pt; exit 1")
+    wait_for_file(cluster, job, "model.pt")
+    cluster.flag("go").touch()
+    number = cluster.wait(job).checkpoint.number
+    cluster.ctl("rm", "--checkpoints", job)
+    assert cluster.files(job, checkpoint=number) == {"model.pt": "whole\n"}
+
+
+def test_a_file_that_is_named_output_is_kept(cluster):
+    job = cluster.wait(cluster.sh("rmdir output; echo 1 > output"))
+    assert cluster.files(job.id) == {"output": "1\n"}
+
+
+def test_a_job_takes_no_files_from_another_that_writes_below_its_folder_outside(cluster):
+    (runs := cluster.folder / "runs").mkdir()
+    waits = "echo a > $2/a.pt; until [ -e $2/other/m.pt ]; do sleep 0.1; done"
+    first = cluster.client.submit(["sh", "-c", waits, "sh", "--out", str(runs)])
+    until((runs / "a.pt").exists)
+    writes = ["sh", "-c", "mkdir $2; echo b > $2/m.pt", "sh", "--out", str(runs / "other")]
+    second = cluster.client.submit(writes)
+    assert cluster.wait(first.id).result is None
+    assert "cannot tell that they are this job's" in "".join(cluster.job(first.id).notes)
+    assert list(cluster.files(cluster.wait(second.id).id).values()) == ["b\n"]
+
+
+def test_a_folder_outside_that_an_earlier_attempt_made_is_still_the_jobs_own(rig):
+    rig.add_worker("w")
+    text = "mkdir -p $2; echo $GPUQ_ATTEMPT > $2/m.json; [ $GPUQ_ATTEMPT = 2 ] || sleep 600"
+    command = ["sh", "-c", text, "sh", "--model_dir", str(folder := rig.folder / "experiment")]
+    job = rig.client.submit(command, checkpoint_every=0.4).id
+    until((folder / "m.json").exists)
+    rig.client.drain("w", now=True)
+    rig.client.undrain("w")
+    assert list(rig.files(rig.wait(job).id).values()) == ["2\n"]

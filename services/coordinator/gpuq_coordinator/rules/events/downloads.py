@@ -122,7 +122,7 @@ def _readable(
 def _output(job: JobRecord, checkpoint: int) -> Located:
     area = snapshots.job_area(job.area)
     if checkpoint:
-        return area, find_checkpoint(job.id, job.checkpoints, checkpoint)
+        return area, find_checkpoint(job.id, [*job.checkpoints, *job.spare_results], checkpoint)
     if (snapshot := snapshots.output_of(job)) is None:
         raise NotFoundError(f"job {job.id} has nothing saved; {WHAT_IS_KEPT}")
     return area, snapshot

@@ -165,7 +165,7 @@ def _reset(state: State, job: JobRecord, fresh: bool) -> None:
     kept.end(state, job)
     del job.dependants_failed[:], job.rejected_by[:]
     if fresh and job.attempts:
-        del job.checkpoints[:]
+        del job.checkpoints[:], job.spare_results[:]
         snapshots.drop_result(state, job)
         job.failed_resumes, job.void_attempts = 0, len(job.attempts)
         job.metrics.clear()

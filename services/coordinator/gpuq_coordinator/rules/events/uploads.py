@@ -158,6 +158,8 @@ def commit_output(
     if request.result and (has_completed or outdoes_earlier or not job.result_is_earlier):
         job.result.CopyFrom(snapshot)
         job.result_is_earlier = False
+    elif request.result and verdict != VERDICT_LOGS:
+        checkpoints.keep_as_spare(job, snapshot)
     if job.bulk or before - {each.id for each in snapshots.snapshots_of(job)}:
         state.changes.jobs_to_collect.add(job.id)
     state.save(job)

@@ -5,12 +5,12 @@ from gpuq_coordinator.rules.model import snapshots, verdicts
 from gpuq_coordinator.rules.model.run_table import Run
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.checkpoints import find_checkpoint
-from gpuq_sdk.v1.job_pb2 import OUTCOME_FAILED, JobSpec, Snapshot
+from gpuq_sdk.v1.job_pb2 import JOB_STATE_COMPLETED, OUTCOME_FAILED, JobSpec, Snapshot
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import Ending, StartingPoint
 
 DEFAULT_KEPT = 3
-MAX_UNREAD = 3
+MAX_UNREAD = MAX_SPARE = 3
 FAILED_RESUMES_BEFORE_FALLING_BACK = 2
 
 
@@ -70,9 +70,27 @@ def undo_false_start(state: State, job: JobRecord) -> None:
     if ignored is None:
         return
     if not job.result_is_earlier and 2 * job.result.bytes < ignored.bytes:
+        keep_as_spare(job, job.result)
         snapshots.drop_result(state, job)
     if 2 * job.checkpoints[0].bytes < ignored.bytes:
         put_first(job, number)
+
+
+def keep_as_spare(job: JobRecord, result: Snapshot) -> None:
+    """Call for an attempt's result that gives way to a larger snapshot, since size is only a hint."""
+    if not result.id or any(
+        each.id == result.id for each in (*job.checkpoints, *job.spare_results)
+    ):
+        return
+    spare = snapshots.copy_of(result)
+    spare.number = job.last_checkpoint = job.last_checkpoint + 1
+    job.spare_results.insert(0, spare)
+    del job.spare_results[MAX_SPARE:]
+    jobs.add_note(
+        job,
+        f"attempt {spare.attempt} left much less than an earlier one, whose files a fetch brings; "
+        f"`gpuqctl fetch {job.id} --checkpoint {spare.number}` brings its own",
+    )
 
 
 def should_run_clean(job: JobRecord, spec: JobSpec, ending: Ending) -> bool:
@@ -91,11 +109,17 @@ def should_run_clean(job: JobRecord, spec: JobSpec, ending: Ending) -> bool:
 
 
 def drop_all(state: State, job: JobRecord) -> None:
-    """Drops a finished job's checkpoints, and keeps what a fetch would bring as its result."""
+    """Drops a finished job's checkpoints, and keeps what a fetch would bring as its result.
+
+    A job that did not complete may have ended in the middle of a save, so its best checkpoint stays.
+    """
+    is_torn = job.state != JOB_STATE_COMPLETED and job.HasField("result")
+    spared = [e for e in snapshots.resume_points(job)[:1] if is_torn and e.id != job.result.id]
     if (output := snapshots.output_of(job)) is not None:
         job.result.CopyFrom(snapshots.copy_of(output))
         job.result.number, job.result.unread = 0, False
-    del job.checkpoints[:]
+    _replace(job, spared)
+    del job.spare_results[:]
     state.changes.jobs_to_collect.add(job.id)
     state.save(job)
 

@@ -24,7 +24,7 @@ def user_area(state: State, user: str) -> str:
 
 
 def snapshots_of(job: JobRecord) -> list[Snapshot]:
-    return [*job.checkpoints, *([job.result] if job.HasField("result") else [])]
+    return [*job.checkpoints, *job.spare_results, *([job.result] if job.HasField("result") else [])]
 
 
 def parts_of(job: JobRecord) -> list[Snapshot]:

@@ -23,6 +23,7 @@ def as_stored(job: JobRecord) -> pb.Job:
     if job.attempts:
         view.attempts.extend(job.attempts)
         view.checkpoints.extend(job.checkpoints)
+        view.spare_results.extend(job.spare_results)
         view.notes.extend(job.notes)
         view.stored_bytes = snapshots.stored_bytes(job)
         view.metrics.MergeFrom(job.metrics)
@@ -50,6 +51,7 @@ def with_reasons(state: State, now: float, records: Iterable[JobRecord]) -> list
                 set_time(view.attempts[-1].last_output_at, run.last_output_at)
         elif job.finished_at:
             view.unstored_ranks.extend(unstored.holders(state, job))
+            view.result_is_unstored = job.result_is_unstored and bool(view.unstored_ranks)
             if kept_until := kept.until(state, now, job):
                 set_time(view.kept_until, kept_until)
         described.append(view)

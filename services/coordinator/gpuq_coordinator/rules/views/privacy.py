@@ -18,7 +18,7 @@ _JOB = {
     *("id", "name", "user", "params", "state", "reason", "attempts", "submitted_at", "finished_at"),
     *("spec", "metrics", "shared", "stored_bytes"),
 }
-_SHARED_JOB = _JOB | {"message", "notes", "checkpoints", "result"}
+_SHARED_JOB = _JOB | {"message", "notes", "checkpoints", "result", "spare_results"}
 _NEEDS = {
     *("name", "gpus", "nodes", "vram_bytes", "ram_bytes", "disk_bytes", "classes", "target"),
     *("priority", "preemptible", "time_limit_seconds", "after", "after_any", "share"),

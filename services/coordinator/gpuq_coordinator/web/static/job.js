@@ -26,7 +26,7 @@ export async function jobView({ id, query }, { caller }) {
     job.cost && h("p", { "data-key": "cost" }, `Cost ${job.cost}.`),
     job.lost && h("p", { "data-key": "lost" }, `Lost ${job.lost}.`),
     isPrivate && h("p", { "data-key": "private" }, `Its command, files and log are for ${job.user} and admins.`),
-    job.has_unstored_files && h("p", { class: "note" }, `Its node has files that could not be stored. gpuqctl fetch ${job.id} brings them.`),
+    job.has_unstored_files && h("p", { class: "note" }, `Its node has files that could not be stored. gpuqctl ${job.result_is_unstored ? "fetch" : "exec"} ${job.id} reaches them.`),
     job.notes.map((note) => h("p", { class: "note" }, printable(note))),
     job.state === "PENDING_REVIEW" ? parts.reverse() : parts,
   ];

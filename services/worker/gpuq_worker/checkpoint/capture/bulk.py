@@ -4,9 +4,11 @@ They are stored beside the checkpoints, and join those once they are. Until then
 version of them that was stored before, or none. So only the order of the uploads is decided here.
 """
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 
-from gpuq_sdk.snapshot.manifest import with_ancestors
+from gpuq_sdk.snapshot.layout import OUTPUT
+from gpuq_sdk.snapshot.manifest import ancestors, with_ancestors
 from gpuq_sdk.snapshot.tree import Node, Tree
 from gpuq_sdk.units import MIB
 from gpuq_worker.checkpoint import saves
@@ -22,6 +24,8 @@ class Bulk:
         self._stored = stored
         self._burst: set[bytes] = set()
         """What the job wrote in one go. It may hold a mark that says "done", so it stays together."""
+        self._has_save = False
+        """A model in the burst has been written again."""
         self._data: set[bytes] = set()
         self.files: dict[bytes, Node] = {}
         """The files that are set aside, as the last scan saw them."""
@@ -38,10 +42,11 @@ class Bulk:
         nodes = {p: shown[p] or node for p, node in tree.nodes.items() if p in kept}
         return Tree(nodes, deleted=tree.deleted)
 
-    def add_data(self, tree: Tree, growing: Iterable[bytes]) -> bool:
+    def add_data(self, tree: Tree, growing: Iterable[bytes], is_locked: Callable[[], bool]) -> bool:
         """Sets aside the downloads that a save would wait for, and returns whether there are any.
 
-        `growing` are the files that have been open and growing for long.
+        `growing` are the files that have been open and growing for long. What is written under the
+        save lock, or into a new save's own folder, belongs to that save.
         """
         unsent = {p: node for p, node in tree.nodes.items() if node.is_file and not self._stored(p)}
         if _size(unsent) < MIN_BYTES and not self.files:
@@ -50,8 +55,11 @@ class Bulk:
         data = {p for p in growing if p in unsent and unsent[p].size >= MIN_BYTES}
         if new_saves or self.files:
             data.update(filter(saves.is_likely_data, unsent))
-        data -= new_saves
+        own_folders = set(map(os.path.dirname, new_saves)) - {b"", OUTPUT}
+        data = {path for path in data - new_saves if own_folders.isdisjoint(ancestors(path))}
         if not data or (not self.files and sum(unsent[path].size for path in data) < MIN_BYTES):
+            return False
+        if is_locked():
             return False
         self._data |= with_ancestors(data)
         return True
@@ -71,13 +79,14 @@ class Bulk:
         has_save = is_shard or any(map(saves.is_likely_a_save, before))
         if has_save and any(map(saves.is_likely_a_save, new)):
             return False
-        self._burst = set(new)
+        self._burst, self._has_save = set(new), False
         return True
 
     def release_rewritten(self, earlier: Nodes) -> None:
-        """A model that has changed since `earlier` is a save, and takes along what changed with it."""
+        """A model that has changed since `earlier` is a save, and takes along what changes from then on."""
         changed = [p for p in self._burst if self.files.get(p) != earlier.get(p, self.files.get(p))]
-        if any(map(saves.is_likely_a_save, changed)):
+        self._has_save |= any(map(saves.is_likely_a_save, changed))
+        if self._has_save:
             self._burst.difference_update(changed)
 
     def note_stored(self, sent: Nodes) -> None:

@@ -153,14 +153,14 @@ class Watch:
         """The files of a save in progress, as of the last poll."""
         return [p for p in self._open_since if self.kind(p, self.tree.nodes[p]) in SAVED]
 
-    def poll(self) -> str:
+    def poll(self, is_locked: Callable[[], bool] = lambda: False) -> str:
         """Scans, and says what stands in the way of a capture now, if anything."""
         began, now = time.thread_time(), self._clock()
         self._take_back_files()
         aside = self.bulk.files
         old, self.tree = self.tree, self.scan()
         self.bulk.release_rewritten(aside)
-        if self.bulk.add_data(self.tree, self._growing()):
+        if self.bulk.add_data(self.tree, self._growing(), is_locked):
             self.tree = self.scan()
         changed, was_open = differences(old, self.tree), set(self._open_since)
         changed = [p for p in changed if p not in self.left_out and p not in self.bulk.files]
