@@ -154,7 +154,8 @@ def show_job(job: Job) -> None:
     if job.result and job.state.final:
         lines.append(("result", _snapshot(job.result)))
     elif has_saved_nothing(job):
-        lines.append(("output", f"nothing saved; {WHAT_IS_KEPT}"))
+        when = "" if job.state.final else " yet, or its files have not come to rest"
+        lines.append(("output", f"nothing saved{when}; {WHAT_IS_KEPT}"))
     lines.append(("stored", format_size(job.stored_bytes) if job.stored_bytes else ""))
     if job.result_is_unstored:
         lines.append(("not stored", f"its node has files that `gpuqctl fetch {job.id}` brings"))

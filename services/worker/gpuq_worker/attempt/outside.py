@@ -1,7 +1,7 @@
 """Finds what a job has written outside its folder, and copies it to outside/ in that folder.
 
-A container lists its own changes. On the node itself, gpuq looks at the absolute paths that the job's
-command and scripts name. What it cannot tell to be the job's own is only reported.
+A container lists its own changes. On the node itself, gpuq looks at the paths that the job's
+command, scripts and settings name. What it cannot tell to be the job's own is only reported.
 """
 
 import os
@@ -31,13 +31,14 @@ MAX_PATHS = 64
 # A folder that was there before the job, such as a shared dataset, is searched only this far.
 MAX_SEARCHED = 20_000
 _PATH = re.compile(
-    rb"""(?:([\w.-]{1,60})["']?[= ] ?|(>) ?)?["']?"""  # An option, a variable or a redirection.
-    rb"(?<![\w/:.)}*<-])((?:~|\$HOME|\$\{HOME\})?/[\w.~+@%/-]{1,1000})"
+    rb"""(?:([\w.-]{1,60})["']?[=: ] ?|(>) ?)?["']?"""  # An option, a variable or a redirection.
+    rb"(?<![\w/:.)}*<-])((?:~|\.\.|\$HOME|\$\{HOME\})?/[\w.~+@%/-]{1,1000})"
 )
 _FOR_OUTPUT = re.compile(
     rb"out|save|ckpt|checkpoint|log_?-?dir|project|result|run|work_?-?dir|^-o$|>", re.I
 )
 _FOR_SCRATCH = re.compile(rb"cache|te?mp|scratch|data|home", re.I)
+_IN_PARENT = re.compile(r"[0-9]+|ahead-.*|claim(\.lock)?")
 _SYSTEM = re.compile(
     rb"/(dev|proc|sys|run|usr(?!/src/)|etc|var/(lib|log|cache)|s?bin|lib\w*|opt/conda)(/|$)"
 )
@@ -72,7 +73,7 @@ class Outside:
         for path, option in self._named().items():
             self.is_watching = True
             is_new = not (os.path.lexists(path) or _FOR_SCRATCH.search(option))
-            was_own = os.path.lexists(workspace.work / FOLDER / os.fsdecode(path).lstrip("/"))
+            was_own = os.path.lexists(self._place_of(os.fsdecode(path)))
             if is_new or was_own or _FOR_OUTPUT.search(option):
                 with suppress(OSError):
                     self._claim(path)
@@ -103,6 +104,15 @@ class Outside:
             )
         return bool(copied)
 
+    @property
+    def _parent(self) -> Path:
+        """Where the job's `..` leads."""
+        workspace = self._workspace
+        is_moved = (
+            workspace.is_moved or workspace.beside.exists()
+        )  # An upgrade keeps only the second.
+        return workspace.beside if is_moved else workspace.job_dir.parent
+
     def _named(self) -> dict[bytes, bytes]:
         """The paths that the job names, each with the words in front of it."""
         spec, found = self._workspace.spec, dict[bytes, bytes]()
@@ -111,7 +121,8 @@ class Outside:
         texts += (f"{name}={value}".encode() for name, value in spec.env.items())
         for match in (match for text in texts if b"/" in text for match in _PATH.finditer(text)):
             top, _, rest = match[3].partition(b"/")
-            path = os.path.normpath(os.path.join(home if top else b"/", rest.lstrip(b"/")))
+            start = {b"": b"/", b"..": os.fsencode(self._parent)}.get(top, home)
+            path = os.path.normpath(os.path.join(start, rest.lstrip(b"/")))
             if (
                 self._is_outside(path)
                 and path != home
@@ -123,6 +134,8 @@ class Outside:
     def _is_outside(self, path: bytes) -> bool:
         """Whether the path is neither the system's nor gpuq's, nor a folder above gpuq's."""
         node, place = self._workspace.resources.node, Path(os.fsdecode(path))
+        if place.parent.is_relative_to(self._parent):  # The job has written to ../runs, say.
+            return not _IN_PARENT.fullmatch(place.relative_to(self._parent).parts[0])
         own = (node.root, node.run_dir, *map(Path, self._workspace.paths))
         is_own = any(place.is_relative_to(each) or each.is_relative_to(place) for each in own)
         return not (is_own or _SYSTEM.match(path))
@@ -172,7 +185,7 @@ class Outside:
             except OSError as error:
                 is_own, why = False, f"they could not be copied ({error.strerror})"
             if is_own:
-                copied.append(os.fsdecode(path))
+                copied.append(os.fsdecode(path).replace(str(self._parent), "..", 1))
             else:
                 self._workspace.notes.append(
                     f"{plural(len(files), 'file')} at {os.fsdecode(path)} changed while the job ran, and "
@@ -224,6 +237,8 @@ class Outside:
         return runtime
 
     def _place_of(self, path: str) -> Path:
+        if Path(path).is_relative_to(self._parent):
+            path = f"parent/{Path(path).relative_to(self._parent)}"
         return self._workspace.work / FOLDER / path.lstrip("/")
 
 

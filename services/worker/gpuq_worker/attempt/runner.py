@@ -216,6 +216,7 @@ class Runner:
             log=str(workspace.log),
             prepared=str(workspace.work),
             folder=str(workspace.job_dir),
+            beside=str(workspace.beside),
             locks=[f"job-{workspace.job_dir.name}", *([] if workspace.is_ahead else gpus)],
             rank=self._assigned_revision,
             grace=self.spec.grace_seconds,

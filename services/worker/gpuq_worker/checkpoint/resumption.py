@@ -102,7 +102,12 @@ class Resumption:
         if not self._save.is_model:
             return self._save.alike[0] in changed
         families = set(map(_family, self._restored))
-        return any(_family(path) in families for path in changed)
+        alike = (path for path in changed if _family(path) in families)
+        return any(path in self._restored or not self._is_as_restored(path, tree) for path in alike)
+
+    def _is_as_restored(self, path: bytes, tree: Tree) -> bool:
+        entry, node = self._entries.get(path), tree.nodes[path]
+        return entry is not None and (entry.size, entry.mtime_ns) == (node.size, node.mtime_ns)
 
     def _has_appended(self, tree: Tree) -> bool:
         """Whether the job has added to the restored file, which keeps the work without a read."""

@@ -220,6 +220,7 @@ class KeptFolders:
             log=os.devnull,
             prepared=str(workspace.work),
             folder=str(workspace.job_dir),
+            beside=str(workspace.beside),
             locks=[f"job-{workspace.job_dir.name}"],
             rank=0,
             grace=0,

@@ -15,7 +15,7 @@ _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def enter(folder: str, paths: list[str]) -> None:
+def enter(folder: str, paths: list[str], beside: str) -> None:
     """Moves this process into a namespace in which `folder` lies at the first path, and each other
     path is a link to that. Call it in a child that has no threads.
     """
@@ -27,15 +27,16 @@ def enter(folder: str, paths: list[str]) -> None:
             with open(f"/proc/self/{name}", "w") as file:
                 file.write(text)
     _mount("none", "/", _MS_REC | _MS_SLAVE)
-    source = os.open(folder, os.O_PATH)
+    os.makedirs(beside, exist_ok=True)
+    source, cover = os.open(folder, os.O_PATH), os.open(beside, os.O_PATH)
     for parent in dict.fromkeys(map(os.path.dirname, paths)):
         try:
             make_folders(parent)
         except OSError:
             _open_up(parent)
-        # The job's own tmpfs keeps the path from what other jobs on this node do with it.
-        _mount("tmpfs", parent)
-    os.mkdir(paths[0])
+        # The job's own folder keeps the path from what other jobs on this node do with it.
+        _mount(f"/proc/self/fd/{cover}", parent, _MS_BIND)
+    os.makedirs(paths[0], exist_ok=True)
     _mount(f"/proc/self/fd/{source}", paths[0], _MS_BIND | _MS_REC)
     for path in (*paths[1:], folder):
         if not os.path.lexists(path):
@@ -93,7 +94,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         if not os.fork():
             try:
-                enter(scratch, [f"{scratch}/1"])
+                enter(scratch, [f"{scratch}/jobs/1"], f"{scratch}/beside")
                 os._exit(0)
             finally:
                 os._exit(1)

@@ -58,6 +58,8 @@ class Order:
     """Where to note when each part of the log was printed, if anywhere."""
     paths: list[str] = field(default_factory=list)
     """If there are any, the command sees its folder at these, in a namespace of its own."""
+    beside: str = ""
+    """The folder that it then sees above its own."""
 
 
 @dataclass
@@ -145,7 +147,9 @@ class Run:
     def _enter_namespace(self) -> Callable[[], None] | None:
         """What a child does before its exec. That is safe, since the keeper has no threads."""
         return (
-            partial(paths.enter, self.order.folder, self.order.paths) if self.order.paths else None
+            partial(paths.enter, self.order.folder, self.order.paths, self.order.beside)
+            if self.order.paths
+            else None
         )
 
     def hang_up(self, visit_id: str) -> None:

@@ -17,6 +17,7 @@ from gpuq_worker.runtime.process import Command
 BASH_OR_SH = 'exec "$(command -v bash || echo sh)" "$@"'
 _PLACEHOLDER = re.compile(r"(?<!\$)" + re.escape(CHECKPOINT_PLACEHOLDER))
 MAX_PROGRAM_TEXT = 1 << 20
+_TEXTS = (".py", ".sh", ".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".gin")
 
 
 def job_command(workspace: Workspace) -> Command:
@@ -67,11 +68,11 @@ def _asks_for_checkpoint(workspace: Workspace) -> bool:
 
 
 def program_texts(workspace: Workspace) -> list[bytes]:
-    """The job's command, its --setup, its script, and the program files that its command names."""
+    """The job's command, its --setup, its script, and the code and settings that its command names."""
     spec = workspace.spec
     texts = [" ".join(spec.command).encode(), spec.setup.encode(), spec.script.content]
-    for word in " ".join([*spec.command, spec.setup]).split():
-        if word.endswith((".py", ".sh")) and os.path.isfile(workspace.work / word):
+    for word in " ".join([*spec.command, spec.setup]).replace("=", " ").split():
+        if word.endswith(_TEXTS) and os.path.isfile(workspace.work / word):
             with suppress(OSError), open(workspace.work / word, "rb") as file:
                 texts.append(file.read(MAX_PROGRAM_TEXT))
     return texts

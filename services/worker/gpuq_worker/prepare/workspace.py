@@ -81,6 +81,8 @@ class Workspace:
             self.job_dir = resources.node.jobs / f"ahead-{resources.name}"
         self.work, self.log = self.folder / "work", self.folder / "log"
         self.log_times = self.folder / "log-times"
+        self.beside = self.folder / "beside"
+        """What a namespace shows as the folder above the job's."""
         self.save_lock = self.folder / "save.lock"
         self.rounds = Rounds(lambda: resources.report(urgent=True))
         self.handed_over = threading.Event()

@@ -225,3 +225,25 @@ def test_a_folder_outside_that_an_earlier_attempt_made_is_still_the_jobs_own(rig
     rig.client.drain("w", now=True)
     rig.client.undrain("w")
     assert list(rig.files(rig.wait(job).id).values()) == ["2\n"]
+
+
+def test_an_output_path_above_the_folder_or_in_a_settings_file_is_kept(cluster):
+    settings = {"run.yaml": f"out: {cluster.folder}/runs\n"}
+    text = "mkdir $(cut -c6- $1) $3; echo 1 > $(cut -c6- $1)/a; echo 2 > $3/b"
+    command = ["sh", "-c", text, "sh", "run.yaml", "--out", "../above"]
+    job = cluster.client.submit(command, workdir=make_files(cluster.folder / "project", settings))
+    kept = {f"outside{cluster.folder}/runs/a": "1\n", "outside/parent/above/b": "2\n"}
+    assert cluster.files(cluster.wait(job.id).id) == kept
+
+
+def test_what_a_job_writes_above_its_folder_after_a_move_is_kept_too(cluster):
+    first = cluster.wait(run_shell(cluster, "echo 1 > a/model.pt", setup="mkdir a"))
+    text = "mkdir ../moved; head -c 3M /dev/zero > ../moved/m"
+    job = cluster.wait(cluster.sh(text, resume_from=first.id))
+    assert cluster.client.files(job.id)["outside/parent/moved/m"] == 3 << 20
+
+
+def test_a_job_that_writes_nothing_is_not_said_to_have_started_over(cluster):
+    text = "for each in cache wandb tmp; do mkdir $each; echo 1 > $each/model.pt; done"
+    first = cluster.wait(run_shell(cluster, text))
+    assert not cluster.wait(cluster.sh("true", resume_from=first.id)).notes

@@ -82,3 +82,21 @@ def test_a_failure_among_restored_files_gets_one_free_attempt(options, was_read,
         world.end(job, pb.OUTCOME_FAILED)
     assert (world.job(job).state, world.job(job).attempt) == ("FAILED", outcomes)
     assert numbers(world, job) == [1]
+
+
+def test_with_start_over_the_last_checkpoint_of_an_earlier_attempt_is_kept():
+    world, job = running(start_over=True)
+    world.save(job)
+    lose(world, job)
+    for _ in range(5):
+        world.save(job)
+    assert numbers(world, job) == [6, 5, 4, 1]
+
+
+def test_a_checkpoint_is_left_as_it_is_while_the_job_may_still_ignore_it():
+    world, job = running()
+    world.save(job)
+    lose(world, job)
+    for _ in range(3):
+        world.save(job, api.VERDICT_LOGS, start=StartingPoint(number=1))
+    assert [(each.number, each.attempt) for each in world.job(job).checkpoints] == [(2, 2), (1, 1)]

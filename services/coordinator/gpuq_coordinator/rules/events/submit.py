@@ -179,10 +179,10 @@ def _check_references(state: State, reader: Caller, request: SubmitJobRequest) -
         privacy.check_readable(reader, state.jobs[job_id])
     source = request.spec.resume_from
     if source and not snapshots.resume_points(state.jobs[source]):
-        raise StateError(
-            f"job {source} has no good checkpoint to resume from; "
-            "wait for its first one, or leave out --resume-from"
-        )
+        remedy = "wait for its first one, or leave out --resume-from"
+        if state.jobs[source].finished_at:
+            remedy = f"take its result with --input NAME=job:{source}, or leave out --resume-from"
+        raise StateError(f"job {source} has no good checkpoint to resume from; {remedy}")
     if number := request.spec.resume_checkpoint:
         find_checkpoint(source, state.jobs[source].checkpoints, number)
 

@@ -1,5 +1,7 @@
 """A job's list of checkpoints: their numbers, which of them are kept, and which is tried first."""
 
+import re
+
 from gpuq_coordinator.rules.lifecycle import dependencies, jobs
 from gpuq_coordinator.rules.model import snapshots, verdicts
 from gpuq_coordinator.rules.model.run_table import Run
@@ -23,15 +25,14 @@ def add(
 ) -> None:
     """Puts a new checkpoint first, gives it its number, and drops those that are too old.
 
-    Without a new save, it replaces the newest checkpoint and takes its number, unless that is unread.
+    Without a new save, it replaces the newest checkpoint and takes its number, unless that is unread
+    or may still turn out to be.
     """
-    older = [each for each in job.checkpoints if not each.damaged]
-    # A job with --start-over has none of an earlier attempt's files, so it replaces none.
-    is_built_on = (
-        older
-        and not older[0].unread
-        and (older[0].attempt == snapshot.attempt or not state.spec(job).start_over)
-    )
+    newest = next(iter(snapshots.resume_points(job)), None)
+    if newest and newest.attempt != snapshot.attempt and state.spec(job).start_over:
+        note_start(state, job, StartingPoint(number=newest.number, ignored=True))
+    older = snapshots.resume_points(job)
+    is_built_on = older and not older[0].unread and older[0].number != start.number
     if is_built_on and verdict not in verdicts.NEW_SAVE:
         snapshot.number = older.pop(0).number
     else:
@@ -120,6 +121,7 @@ def drop_all(state: State, job: JobRecord) -> None:
         job.result.number, job.result.unread = 0, False
     _replace(job, spared)
     del job.spare_results[:]
+    job.notes[:] = [note for note in job.notes if not re.search("heckpoint [0-9]", note)]
     state.changes.jobs_to_collect.add(job.id)
     state.save(job)
 
