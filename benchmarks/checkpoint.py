@@ -105,7 +105,7 @@ class Peers:
         self._rig, servers = rig, rig.servers
         secret, self._address = (
             servers.cluster.secret("store"),
-            f"127.0.0.1:{servers.config.store_port}",
+            f"127.0.0.1:{servers.config.minio_port}",
         )
         self._env = rig.env | {
             "SSL_CERT_FILE": str(servers.cluster.ca),

@@ -98,7 +98,7 @@ class FleetCalls(PoolCalls):
         return self._connection.call(lambda to: to.fleet.CreateSignIn, request).url
 
     def backup(self, file: str | os.PathLike[str], *, force: bool = False) -> None:
-        """Saves the queue's state: jobs with their secrets, workers and tokens, but no outputs."""
+        """Saves the queue's state: jobs with their encrypted secrets, workers and tokens, but no outputs."""
         from gpuq_sdk import backups
 
         backups.save(self._connection, Path(file), force)
@@ -107,7 +107,7 @@ class FleetCalls(PoolCalls):
         """Fills a cluster that has never had a job. Returns how many jobs it has now."""
         from gpuq_sdk import backups
 
-        return backups.load(self._connection, Path(file))
+        return backups.load(self._connection, Path(file), self._note)
 
     def adopt_store(self) -> None:
         """Lets a restored cluster delete what its backup does not know, such as later results."""

@@ -3,6 +3,7 @@
 import gzip
 import io
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -29,7 +30,7 @@ def save(connection: Connection, file: Path, force: bool) -> None:
     write_private(file, content.getvalue())
 
 
-def load(connection: Connection, file: Path) -> int:
+def load(connection: Connection, file: Path, note: Callable[[str], None]) -> int:
     requests = []
     try:
         with gzip.open(file) as stream:
@@ -41,6 +42,8 @@ def load(connection: Connection, file: Path) -> int:
     _find_leader(connection)
     (response,) = connection.once(lambda to: to.fleet.Restore, iter(requests))
     _find_leader(connection)
+    if response.warning:
+        note(response.warning)
     return int(response.jobs)
 
 

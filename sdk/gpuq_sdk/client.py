@@ -16,8 +16,9 @@ from gpuq_sdk.admin import FleetCalls
 from gpuq_sdk.connection import PATIENCE, Connection
 from gpuq_sdk.errors import InvalidArgumentError, NotFoundError, StateError, WaitTimeoutError
 from gpuq_sdk.models import Job, LogPart
-from gpuq_sdk.options import Duration, Options, PathLike, SweepOptions, features_of
+from gpuq_sdk.options import Duration, Options, PathLike, SweepOptions
 from gpuq_sdk.selection import Ids, Jobs, one_id, selector, utf8
+from gpuq_sdk.stored_secrets import SecretCalls
 from gpuq_sdk.units import format_duration, parse_duration
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
@@ -34,7 +35,7 @@ Progress = Callable[[str, int, int], None]
 """Takes what is being transferred, the bytes done, and the bytes in all."""
 
 
-class Client(FleetCalls):
+class Client(SecretCalls, FleetCalls):
     """A connection to a cluster. Safe to share between threads.
 
     `join` defaults to GPUQ_JOIN, then to the saved login. A call waits `patience` seconds for a
@@ -95,7 +96,7 @@ class Client(FleetCalls):
             job = job_file.read(file).overridden(command, scripts, options)
             command, scripts, given = job.command, job.scripts, job.options
         gathered = submission.gather(command, scripts, given, self._note)
-        self._require(features_of(gathered.request.spec))
+        self._require(requests.features_needed(gathered.request))
         response = self._connection.call(lambda to: to.jobs.SubmitJob, gathered.request)
         return self._upload(gathered, response)
 
@@ -108,7 +109,7 @@ class Client(FleetCalls):
         """
         gathered = submission.gather(arguments, (), options, self._note)
         changes = gathered.request
-        self._require({features.STORED_CODE, *features_of(changes.spec)})
+        self._require({features.STORED_CODE, *requests.features_needed(changes)})
         job = self._get(job_id)
         if changes.spec.workdir and job.spec.HasField("script"):
             script = submission.script_in(options["workdir"], job.spec.script.name)

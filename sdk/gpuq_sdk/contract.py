@@ -16,6 +16,10 @@ CLUSTER_METADATA = "gpuq-cluster"
 LEADER_METADATA = "gpuq-leader"
 BEATS_PER_TTL = 5
 MAX_NAME = 128
+MAX_SECRET = 64 << 10
+CLUSTER_HOME_FILE = "cluster-home"
+"""In the state folder of `gpuqctl up`'s own workers, it names the folder with the cluster's keys."""
+SECRET_KEY_FINDING = "the key for secrets"
 MAX_RETRIES = 1000
 MAX_NODES = 32
 """The most nodes that one job can have."""
@@ -68,3 +72,15 @@ def check_name(kind: str, name: str) -> str:
             "and . _ - @, starting with a letter or digit"
         )
     return name
+
+
+def looks_secret(name: str) -> bool:
+    """Whether a variable has the name of a credential."""
+    return re.search(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|PASSWD)$", name, re.I) is not None
+
+
+def holds_credential(name: str, value: str) -> bool:
+    """Whether a variable has such a name, or holds a URL with a login."""
+    return bool(value) and (
+        looks_secret(name) or re.search(r"://[^/\s@]{1,4096}@", value) is not None
+    )

@@ -53,6 +53,7 @@ def examine(client: Examined, connection: Connection) -> Iterator[Finding]:
         workers = client.workers()
         yield from _workers(workers, can_rent=bool(client.pools()))
         yield from _versions(workers, cluster)
+        yield from _confinement(workers)
 
 
 def _releases(cluster: Cluster) -> Finding:
@@ -88,6 +89,24 @@ def _versions(workers: list[Worker], cluster: Cluster) -> Iterator[Finding]:
     if others:
         detail = f"{plural(len(others), 'worker')}, such as {others[0].name}, with another version"
         yield Finding("workers' releases", f"{detail}; `gpuqctl upgrade` brings them up to date")
+
+
+def _confinement(workers: list[Worker]) -> Iterator[Finding]:
+    """What a node's owner has chosen, or its kernel lacks, is told but is no fault."""
+    nodes: dict[str, dict[str, None]] = {}
+    for worker in workers:
+        if worker.admins_only:
+            detail = "only admins' jobs run, since the kernel has no Landlock"
+        elif "files" in worker.confines:
+            detail = f"users' jobs are confined ({', '.join(worker.confines)})"
+        else:
+            why = "the kernel has no Landlock" if worker.confines else "it trusts them, or is old"
+            detail = f"users' jobs can read the worker's files, since {why}"
+        if worker.state is not WorkerState.LOST:
+            nodes.setdefault(detail, {})[worker.node] = None
+    for detail, names in nodes.items():
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        yield Finding(f"confinement on {min(names)}{more}", detail)
 
 
 def _workers(workers: list[Worker], can_rent: bool) -> Iterator[Finding]:

@@ -21,6 +21,7 @@ STORED_CODE = "stored-code"
 SAFE_RESTORE = "safe-restore"
 POOLS = "pools"
 EXEC = "exec"
+SECRETS = "secrets"
 
 _MEANINGS = {
     SAVED_PATHS: "saves outside output/ and --on-resume",
@@ -34,12 +35,13 @@ _MEANINGS = {
     SAFE_RESTORE: "adopt-store, and restores that delete nothing",
     POOLS: "pools, the install line and upgrades in place",
     EXEC: "exec, forward and ssh",
+    SECRETS: "stored and encrypted secrets",
 }
 """How messages describe the features that stand for more than one flag."""
 _FLAGS = {option.feature: option.flag for option in TABLE.values() if option.feature}
 
 ALL = frozenset({*_FLAGS, *_MEANINGS})
-OF_WORKERS = ALL - {CHECKPOINT_NUMBERS, STORED_CODE, SAFE_RESTORE, POOLS, USAGE}
+OF_WORKERS = ALL - {CHECKPOINT_NUMBERS, STORED_CODE, SAFE_RESTORE, POOLS, USAGE, SECRETS}
 """The features that the worker must have as well as the coordinator."""
 
 

@@ -359,6 +359,9 @@ class Worker:
     peer_address: str | None = None
     has_left: bool = False
     """It is LOST because it shut down in good order, and not because it fell silent."""
+    confines: list[str] = field(default_factory=list)
+    """What it keeps from the job of a user who is no admin."""
+    admins_only: bool = False
 
     @classmethod
     def of(cls, worker: fleet_pb2.Worker) -> "Worker":
@@ -392,6 +395,8 @@ class Worker:
             network=info.network or None,
             peer_address=info.peer_address or None,
             has_left=worker.has_left,
+            confines=list(info.confines),
+            admins_only=info.admins_only,
         )
 
 

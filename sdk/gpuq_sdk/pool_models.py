@@ -64,6 +64,8 @@ class Pool:
     spent: float
     error: str | None
     removing: bool
+    trusted: bool = False
+    """Its machines may get jobs that have secrets."""
 
     @classmethod
     def of(cls, pool: pool_pb2.Pool) -> "Pool":
@@ -80,6 +82,7 @@ class Pool:
             spent=pool.spent,
             error=pool.error or None,
             removing=pool.removing,
+            trusted=spec.trusted,
         )
 
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpuq_sdk import values
+from gpuq_sdk import features, values
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.options import TABLE, Option, PathLike
+from gpuq_sdk.options import TABLE, Option, PathLike, features_of
 from gpuq_sdk.selection import id_list, utf8
 from gpuq_sdk.v1.job_pb2 import JobSpec
 from gpuq_sdk.v1.job_service_pb2 import RerunJobRequest, SubmitJobRequest
@@ -50,6 +50,10 @@ def rerun(job_id: int, changes: SubmitJobRequest, options: Mapping[str, Any]) ->
     return RerunJobRequest(job_id=job_id, changes=changes, cleared=sorted(cleared))
 
 
+def features_needed(request: SubmitJobRequest) -> frozenset[str]:
+    return features_of(request.spec) | ({features.SECRETS} if request.stored_secrets else set())
+
+
 def add_input(spec: JobSpec, name: str, source: object) -> bool:
     """Adds an input, and says whether it is an upload rather than another job's output."""
     names_job = type(source) is int or str(source).startswith("job:")
@@ -73,6 +77,11 @@ def _assign(request: SubmitJobRequest, option: Option, value: Any) -> None:
     if option.type is values.PARAMS:
         for name, listed in value.items():
             request.params.add(name=name, values=listed)
+    elif option.type is values.SECRETS:
+        request.spec.secrets.update(
+            {n: secret for n, secret in value.items() if secret is not None}
+        )
+        request.stored_secrets.extend(sorted(value.keys() - request.spec.secrets.keys()))
     elif isinstance(getattr(message, field), MutableMapping):
         getattr(message, field).update(value)
     elif isinstance(value, list):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuq_sdk import request as requests
-from gpuq_sdk.contract import MAX_SPEC, SET_BY_GPUQ, WORKDIR
+from gpuq_sdk.contract import MAX_SPEC, SET_BY_GPUQ, WORKDIR, looks_secret
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
 from gpuq_sdk.options import PathLike
 from gpuq_sdk.project import documents
@@ -51,7 +51,7 @@ def gather(
     return submission
 
 
-def _variables(options: Mapping[str, Any], note: Note) -> tuple[Any, dict[str, str]]:
+def _variables(options: Mapping[str, Any], note: Note) -> tuple[Any, dict[str, str | None]]:
     """The job's plain variables and its secrets. `env` overrides the env file."""
     from_file = {}
     if "env_file" in options:
@@ -62,16 +62,12 @@ def _variables(options: Mapping[str, Any], note: Note) -> tuple[Any, dict[str, s
     named = options.get("secrets", {})
     if not isinstance(named, Mapping):
         named = dict.fromkeys([named] if isinstance(named, str) else named)
-    secrets = {}
+    secrets: dict[str, str | None] = {}
     for name, value in named.items():
         in_file = from_file.pop(name, None)
-        found = next((v for v in (value, in_file, os.environ.get(name)) if v is not None), None)
-        if found is None:
-            raise InvalidArgumentError(
-                f"--secret {name}: that variable is not set here; export it first, or put it in "
-                "an --env-file"
-            )
-        secrets[name] = found
+        # With None, the coordinator takes the user's stored secret.
+        found = (value, in_file, os.environ.get(name))
+        secrets[name] = next((each for each in found if each is not None), None)
     for name in list(from_file):
         if SET_BY_GPUQ.fullmatch(name):
             note(f"{name} in {path} is left out, since gpuq sets it")
@@ -79,7 +75,7 @@ def _variables(options: Mapping[str, Any], note: Note) -> tuple[Any, dict[str, s
         elif holder := next((k for k, v in secrets.items() if v and v in from_file[name]), None):
             note(f"{name} in {path} holds the value of {holder}, so it is a secret too")
             secrets[name] = from_file.pop(name)
-        elif env_file.looks_secret(name):
+        elif looks_secret(name):
             note(f"{name} in {path} will show in the job's status; to hide it, add --secret {name}")
     env = options.get("env", {})
     return ({**from_file, **env} if from_file else env), secrets
@@ -96,12 +92,16 @@ def _add_workdir(submission: Submission, options: Mapping[str, Any], note: Note)
     if not root.is_dir():
         raise InvalidArgumentError(f"--workdir {options['workdir']} is a file; give its folder")
     workdir = Workdir(root, note)
-    if "env_file" in options and spec.secrets:
-        # Leave the env file out: it holds the secrets in the clear, and the job gets its variables
-        # anyway.
-        inside = _relative(Path(options["env_file"]), root)
-        if workdir.tree.nodes.pop(os.fsencode(inside), None):
-            note(f"{inside} is left out of the workdir, since it may hold the secrets")
+    inside = _relative(Path(options["env_file"]), root) if "env_file" in options else ""
+    for path in workdir.env_files:
+        if path != os.fsencode(inside):
+            note(
+                f"{os.fsdecode(path)} is left out of the workdir, since it may hold keys; give it to "
+                "--env-file, or send it with a ! line in .gpuqignore"
+            )
+    # The env file holds the secrets in the clear, and the job gets its variables anyway.
+    if inside and options["secrets"] and workdir.tree.nodes.pop(os.fsencode(inside), None):
+        note(f"{inside} is left out of the workdir, since it may hold the secrets")
     submission.uploads[WORKDIR] = inputs.of_workdir(root, workdir.tree, note)
     for hint in hints.about_workdir(root, workdir):
         note(hint)

@@ -210,9 +210,10 @@ def _variables(value: Any) -> dict[str, str]:
     return {utf8(name): utf8(str(each)) for name, each in _mapping(value).items()}
 
 
-def _secrets(value: Any) -> dict[str, str]:
+def _secrets(value: Any) -> dict[str, str | None]:
+    """None stands for the user's stored secret."""
     for name, secret in _mapping(value).items():
-        if secret.encode(errors="replace").decode() != secret:
+        if secret is not None and secret.encode(errors="replace").decode() != secret:
             raise InvalidArgumentError(f"the secret {name} is not valid UTF-8; encode it as base64")
     return {utf8(name): secret for name, secret in value.items()}
 
@@ -257,7 +258,9 @@ VARIABLES = ValueType(_variables, dict[str, str], "an object of texts", Shape.MA
 PATTERNS = ValueType(
     _patterns, dict[str, str], 'an object like {"loss": "loss ([0-9.]+)"}', Shape.MAP
 )
-SECRETS = ValueType(_secrets, dict[str, str], "an object of texts", Shape.LIST)
+SECRETS = ValueType(
+    _secrets, dict[str, str | None], "an object of texts, with null for a stored secret", Shape.LIST
+)
 PARAMS = ValueType(
     _params,
     dict[str, str | list[str | int | float]],

@@ -57,7 +57,7 @@ class Chaos:
         self._members = servers.start_members(3, lambda name, port: self._links[name].to(port))
         self._store_user = StoreUser(servers)
         shared = {
-            "GPUQ_STORE": f"https://{self._links['store'].to(servers.config.store_port)}",
+            "GPUQ_STORE": f"https://{self._links['store'].to(servers.config.minio_port)}",
             # Longer than a fail-over and shorter than the longest cut, so that a leader that is cut
             # off still has deletes to make when its successor has committed.
             "GPUQ_SECOND_LOOK": "9s",

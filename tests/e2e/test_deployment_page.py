@@ -40,7 +40,7 @@ def test_the_deployment_page_gives_a_working_cluster(tmp_path, servers):
             "/var/lib/gpuq-etcd": f"{tmp_path}/etcd{host}",
             "/usr/bin/etcd": store.etcd_program,
             "/opt/gpuq/bin": str(BIN),
-            "https://s3.example.org": f"https://127.0.0.1:{store.store_port} --store-ca {servers.cluster.ca}",
+            "https://s3.example.org": f"https://127.0.0.1:{store.minio_port} --store-ca {servers.cluster.ca}",
         }.items():
             text = text.replace(old, new)
         return text

@@ -89,7 +89,7 @@ def test_up_takes_temporary_keys_and_no_gpu_driver_is_asked_when_it_starts_no_wo
     broken = Gpus(home.folder / "gpus", A10 | {"init": DRIVER_MISMATCH}).env
     names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
     env = broken | dict(zip(names, rig.servers.temporary_keys("s3:*"), strict=True))
-    up = ["up", "--port", free_port(), "--store", f"https://127.0.0.1:{rig.config.store_port}"]
+    up = ["up", "--port", free_port(), "--store", f"https://127.0.0.1:{rig.config.minio_port}"]
     up += ["--store-ca", rig.servers.cluster.ca, "--prefix", f"up{home.mark}"]
     assert "mismatch" in home.ctl(*up, env=env, expect=1).stderr
     home.ctl(*up, "--workers", 0, env=env)

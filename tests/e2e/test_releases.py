@@ -1,6 +1,7 @@
 """Each earlier release's programs beside today's, taken from the repository's history."""
 
 import json
+import shutil
 import sys
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from gpuq_sdk.errors import StateError
 from tests.rig import until
 from tests.rig.projects import make_files
 from tests.rig.releases import FIRST, LAST, build, variables_for, why_first_cannot_run
-from tests.rig.rig import gpuqctl
+from tests.rig.rig import contents, free_port, gpuqctl
 
 SDK_PROGRAM = """
 import sys
@@ -110,3 +111,44 @@ def test_a_job_of_the_last_release_survives_and_its_worker_gets_no_other_until_i
         assert rig.job(following).reason == "NEEDS_NEWER_WORKER"
         rig.ctl("upgrade")
     assert rig.files(rig.wait(following).id) == {"results.csv": "1\n"}
+
+
+@pytest.mark.parametrize("release", [FIRST, LAST])
+def test_up_gives_an_earlier_releases_cluster_its_front_and_its_key(home, old, tmp_path, release):
+    earlier = build(
+        tmp_path / "release", "0.1.0" if release == FIRST else "0.1.125", commit=release
+    )
+    first = home.json("up", "--port", free_port(), "--workers", 1, env=earlier)
+    join = home.ctl("token", "create", "--role", "user", "--name", "ann", "-q", env=earlier).stdout
+    submit, secret = ["submit", "--secret", "TOKEN"], earlier | {"TOKEN": "dummy-secret"}
+    shows = ["--", "sh", "-c", "echo $TOKEN | rev | tee output/seen"]
+    home.ctl(*submit, "--follow", *shows, env=secret)
+    home.ctl(*submit, "--class", "later", *shows, env=secret)
+    home.ctl("backup", "earlier", env=earlier)
+
+    shutil.rmtree(tmp_path / "release")  # As pip does, under the processes that still run.
+    second = home.json("up")
+    assert all(second[name] == first[name] for name in ("coordinator", "store", "web"))
+    assert second["pids"]["etcd"] == first["pids"]["etcd"] and second["pids"]["front"]
+    home.ctl("fetch", 1, "-o", "fetched")
+    assert (home.folder / "fetched/seen").read_text() == "terces-ymmud\n"
+    database = home.folder / "home/cluster/etcd/member/snap/db"
+    until(lambda: b"dummy-secret" not in database.read_bytes())
+    worker = home.json("workers")[0]["name"]
+    until(lambda: home.json("workers")[0]["confines"])
+    home.ctl("class", "add", "later", worker)
+    assert home.ctl("logs", 2, "--follow").stdout == "terces-ymmud\n"
+    pries = ["submit", "--follow", "--", "cat", home.folder / "home/cluster/secrets/admin"]
+    assert "Permission denied" in home.ctl(*pries, env={"GPUQ_JOIN": join}, expect=1).stdout
+
+    home.ctl("down")
+    shutil.rmtree(home.folder / "home/cluster/etcd")
+    home.ctl("up")
+    home.ctl("restore", "earlier")
+    home.ctl("class", "add", "later", until(lambda: home.json("workers"))[0]["name"])
+    assert home.ctl("logs", 2, "--follow").stdout == "terces-ymmud\n"
+    assert not any(b"dummy-secret" in each for each in contents(database.parents[1]).values())
+
+    home.ctl("submit", "--class", "absent", "--env", "A=1", "--", "true")
+    (home.folder / "home/cluster/secrets/key").unlink()
+    assert "lacks the key to the variables and secrets of job 3" in home.ctl("up").stderr

@@ -184,26 +184,32 @@ class Processes:
 
 
 class Servers(Processes):
-    """An etcd and a MinIO, which any number of rigs can share under prefixes of their own."""
+    """An etcd, and a MinIO with its front, which any number of rigs can share under prefixes of their own."""
 
     def __init__(self, folder, etcd_flags=(), etcd=True):
         super().__init__(folder)
         self.cluster, port = Cluster(folder), free_port()
         self.config = Config(
             store_port=port,
+            minio_port=(minio_port := free_port()),
             etcd_port=port + 1,
             etcd_peer_port=port + 2,
             etcd_program=programs.find("etcd", print),
             minio_program=programs.find("minio", print),
+            nginx_program=programs.find("nginx", print),
         )
         certificates.ensure(self.cluster, self.config.host)
+        self.cluster.secret("key")
         self.start(parts.store(self.cluster, self.config))
+        self.start(parts.front(self.cluster, self.config))
         if etcd:
             part = parts.etcd(self.cluster, self.config)
             self.start(replace(part, command=[*part.command, *etcd_flags]))
         self.pool = urllib3.PoolManager(ca_certs=str(self.cluster.ca))
         keys = {"access_key": "gpuq", "secret_key": self.cluster.secret("store")}
-        self.minio = Minio(f"127.0.0.1:{port}", **keys, region="us-east-1", http_client=self.pool)
+        self.minio = Minio(
+            f"127.0.0.1:{minio_port}", **keys, region="us-east-1", http_client=self.pool
+        )
 
     def start_members(self, count, peer_address=lambda name, port: f"127.0.0.1:{port}"):
         """An etcd cluster, etcd0 and so on. Returns each member's client port."""
@@ -235,7 +241,7 @@ class Servers(Processes):
         """Keys from MinIO's own token service, which allow only these actions."""
         statement = {"Effect": "Allow", "Action": list(actions), "Resource": ["arn:aws:s3:::*"]}
         keys = AssumeRoleProvider(
-            sts_endpoint=f"https://127.0.0.1:{self.config.store_port}",
+            sts_endpoint=f"https://127.0.0.1:{self.config.minio_port}",
             access_key="gpuq",
             secret_key=self.cluster.secret("store"),
             policy=json.dumps({"Version": "2012-10-17", "Statement": [statement]}),

@@ -16,7 +16,7 @@ USER = "coordinator"
 class StoreUser:
     def __init__(self, servers):
         self._admin = MinioAdmin(
-            endpoint=f"127.0.0.1:{servers.config.store_port}",
+            endpoint=f"127.0.0.1:{servers.config.minio_port}",
             credentials=StaticProvider("gpuq", servers.cluster.secret("store")),
             region="us-east-1",
             http_client=servers.pool,

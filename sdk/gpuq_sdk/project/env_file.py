@@ -1,7 +1,6 @@
 """Reads the variables of an --env-file."""
 
 import io
-import re
 from collections.abc import Mapping
 
 from dotenv.parser import parse_stream
@@ -9,8 +8,6 @@ from dotenv.variables import parse_variables
 
 from gpuq_sdk.contract import VARIABLE_NAME
 from gpuq_sdk.project.documents import error_at
-
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|PASSWD)$", re.I)
 
 
 def parse(text: str, file: object, environment: Mapping[str, str]) -> dict[str, str]:
@@ -40,7 +37,3 @@ def parse(text: str, file: object, environment: Mapping[str, str]) -> dict[str, 
             known = {**environment, **found}
             found[name] = "".join(atom.resolve(known) for atom in parse_variables(value))
     return found
-
-
-def looks_secret(name: str) -> bool:
-    return _SECRET_NAME.search(name) is not None

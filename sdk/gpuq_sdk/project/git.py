@@ -52,6 +52,15 @@ def ignored_in(folder: Path) -> set[bytes] | None:
     return {path.removeprefix(prefix).rstrip(b"/") for path in paths}
 
 
+def is_tracked(file: Path) -> bool:
+    if not (is_in_checkout(file.parent) and is_installed()):
+        return False
+    try:
+        return bool(_git(file.parent, "--literal-pathspecs", "ls-files", "--", file.name))
+    except InvalidArgumentError:
+        return False
+
+
 def _git(folder: Path, *arguments: str) -> bytes:
     env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
     command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]

@@ -37,12 +37,6 @@ def about_workdir(root: Path, workdir: Workdir) -> Iterator[str]:
     }
     if notable:
         yield f"ignored, and not sent: {_largest(Counter(notable))}; if the job needs one, {_BRING_BACK}"
-    for path, node in tree.nodes.items():
-        if node.is_file and os.path.basename(path) in (b".env", b".env.local"):
-            yield (
-                f"{os.fsdecode(path)} travels with the workdir, and every node that runs the job "
-                "can read it; if it holds keys, list it in .gpuqignore, and use --env-file and --secret"
-            )
 
 
 def about_arguments(

@@ -1,8 +1,9 @@
 """Decides which files of a workdir travel with the job.
 
 Inside a checkout that is git's own answer, so whatever rule keeps a key out of the repository also
-keeps it off a rented machine. Elsewhere, the folder's .gitignore files are read here. Then
-.gpuqignore has the last word: its lines leave more out, and its ! lines bring files back.
+keeps it off a rented machine. Elsewhere, the folder's .gitignore files are read here. A .env file
+travels only if git tracks it. Then .gpuqignore has the last word: its lines leave more out, and its
+! lines bring files back.
 """
 
 import os
@@ -18,6 +19,7 @@ from gpuq_sdk.snapshot.tree import Tree
 from gpuq_sdk.tool_folders import is_tool_folder
 
 RESERVED = (b"input", b"output")
+_ENV_FILE = re.compile(rb"\.envrc|\.env(\.(?!example|sample|template).+)?")
 
 
 class _Patterns:
@@ -72,6 +74,8 @@ class Workdir:
         """Ignored folders that were entered only to look for files to bring back."""
         self.left_out: list[bytes] = []
         """The ignored files and folders, without what is inside those."""
+        self.env_files: list[bytes] = []
+        """The .env files that were left out because git does not track them."""
         if git.is_in_checkout(path) and not git.is_installed():
             note("git is not installed, so only the .gitignore files inside the workdir count")
         if not self._ask_git(b""):
@@ -100,6 +104,12 @@ class Workdir:
             self._searched.add(path)
         elif ignored:
             self.left_out.append(path)
+            return False
+        is_env_file = (
+            by_own is None and not is_folder and _ENV_FILE.fullmatch(os.path.basename(path))
+        )
+        if is_env_file and not git.is_tracked(Path(os.fsdecode(whole))):
+            self.env_files.append(path)
             return False
         if is_folder and not by_git and os.path.exists(whole + b"/.git"):
             self._ask_git(path)  # A submodule or a nested checkout has rules of its own.

@@ -22,10 +22,12 @@ _LENGTH = struct.Struct(">I")
 _MAX_KEY = 100
 
 
-def serve(stream: BufferedIOBase, root: bytes, tree: trees.Tree) -> None:
+def serve(
+    stream: BufferedIOBase, root: bytes, tree: trees.Tree, is_allowed: trees.IsAllowed
+) -> None:
     """Returns when the client has closed the stream. The paths of `tree` are in a job's folder."""
     with Lister("node", Manifest()) as lister:
-        trees.write(root, tree, lister)
+        trees.write(root, tree, lister, is_allowed=is_allowed)
         manifest = lister.finish().manifest
     places: dict[str, dict[int, tuple[bytes, int, Piece]]] = {}
     for entry in manifest.entries:
@@ -37,6 +39,7 @@ def serve(stream: BufferedIOBase, root: bytes, tree: trees.Tree) -> None:
         chunk = bytearray()
         for _, (path, offset, piece) in sorted(places.get(asked.decode(), {}).items()):
             with trees.open_file(os.path.join(root, path)) as file:
+                trees.check_source(file, is_allowed)
                 file.seek(offset)
                 chunk[piece.offset :] = file.read(piece.size)
         _send(stream, bytes(chunk))

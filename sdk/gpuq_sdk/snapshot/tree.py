@@ -1,5 +1,6 @@
 """Scans a folder, and feeds it to a writer."""
 
+import errno
 import os
 import stat
 import time
@@ -17,6 +18,8 @@ from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FILE, ENTRY_KIND_FOLDER, ENTRY_K
 
 # File times come from a coarse clock: a second write within one tick leaves them as they are.
 CLOCK_TICK_NS = 20_000_000
+IsAllowed = Callable[[bytes], bool]
+"""Tells whether what a path leads to may be read."""
 _KINDS = {
     stat.S_IFREG: ENTRY_KIND_FILE,
     stat.S_IFDIR: ENTRY_KIND_FOLDER,
@@ -139,7 +142,20 @@ def open_file(path: bytes) -> IO[bytes]:
     return open(descriptor, "rb", buffering=0)
 
 
-def write(root: bytes, tree: Tree, writer: Writer, rename: str = "") -> list[bytes]:
+def is_any(path: bytes) -> bool:
+    return True
+
+
+def check_source(file: IO[bytes], is_allowed: IsAllowed) -> None:
+    """Asks about the open file itself, since a folder on its path may have become a link meanwhile."""
+    if not is_allowed(b"/proc/self/fd/%d" % file.fileno()):
+        file.close()
+        raise FileNotFoundError(errno.ENOENT, "it lies outside the folder")
+
+
+def write(
+    root: bytes, tree: Tree, writer: Writer, rename: str = "", is_allowed: IsAllowed = is_any
+) -> list[bytes]:
     """Adds a tree as it is now. Returns the files that changed while they were being read."""
     changed = []
     for relative, node in tree.nodes.items():
@@ -149,6 +165,7 @@ def write(root: bytes, tree: Tree, writer: Writer, rename: str = "") -> list[byt
         elif not writer.reuse(name, node.stamp):
             try:
                 file = open_file(tree.sources.get(relative) or os.path.join(root, relative))
+                check_source(file, is_allowed)
             except FileNotFoundError:
                 changed.append(relative)
                 continue

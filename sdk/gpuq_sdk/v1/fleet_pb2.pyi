@@ -145,6 +145,8 @@ class WorkerInfo(google.protobuf.message.Message):
     NETWORK_FIELD_NUMBER: builtins.int
     PEER_ADDRESS_FIELD_NUMBER: builtins.int
     ONLY_JOBS_FOLDER_FIELD_NUMBER: builtins.int
+    CONFINES_FIELD_NUMBER: builtins.int
+    ADMINS_ONLY_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique in the cluster."""
     node: builtins.str
@@ -171,6 +173,8 @@ class WorkerInfo(google.protobuf.message.Message):
     """The host at which they reach this one."""
     only_jobs_folder: builtins.str
     """The folder that it runs jobs in, if it cannot show a job's folder at a path of another node."""
+    admins_only: builtins.bool
+    """It runs beside the cluster's keys and cannot confine a job, so it takes only admins' jobs."""
     @property
     def gpu(self) -> global___Gpu:
         """Absent on a CPU worker."""
@@ -186,6 +190,12 @@ class WorkerInfo(google.protobuf.message.Message):
     @property
     def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What it can do beyond the first release. It gets only jobs whose options it can honour."""
+
+    @property
+    def confines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What it keeps from the job of a user who is no admin: "variables", "files", "truncation",
+        "signals", "sockets" and "mounts". With --trust-users there is none.
+        """
 
     def __init__(
         self,
@@ -207,9 +217,11 @@ class WorkerInfo(google.protobuf.message.Message):
         network: builtins.str = ...,
         peer_address: builtins.str = ...,
         only_jobs_folder: builtins.str = ...,
+        confines: collections.abc.Iterable[builtins.str] | None = ...,
+        admins_only: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["gpu", b"gpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowed_users", b"allowed_users", "approval_timeout_seconds", b"approval_timeout_seconds", "classes", b"classes", "container_runtime", b"container_runtime", "features", b"features", "gpu", b"gpu", "image", b"image", "name", b"name", "network", b"network", "node", b"node", "only_jobs_folder", b"only_jobs_folder", "peer_address", b"peer_address", "pid", b"pid", "price", b"price", "ram_bytes", b"ram_bytes", "refuses_exec", b"refuses_exec", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admins_only", b"admins_only", "allowed_users", b"allowed_users", "approval_timeout_seconds", b"approval_timeout_seconds", "classes", b"classes", "confines", b"confines", "container_runtime", b"container_runtime", "features", b"features", "gpu", b"gpu", "image", b"image", "name", b"name", "network", b"network", "node", b"node", "only_jobs_folder", b"only_jobs_folder", "peer_address", b"peer_address", "pid", b"pid", "price", b"price", "ram_bytes", b"ram_bytes", "refuses_exec", b"refuses_exec", "version", b"version"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 

@@ -631,14 +631,18 @@ class RestoreResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOBS_FIELD_NUMBER: builtins.int
+    WARNING_FIELD_NUMBER: builtins.int
     jobs: builtins.int
     """How many jobs it brought back."""
+    warning: builtins.str
+    """What was lost because the coordinator lacks the backup's key, as a sentence, or ""."""
     def __init__(
         self,
         *,
         jobs: builtins.int = ...,
+        warning: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["jobs", b"jobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["jobs", b"jobs", "warning", b"warning"]) -> None: ...
 
 global___RestoreResponse = RestoreResponse
 

@@ -217,7 +217,7 @@ class FleetServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Backup(self, request, context):
-        """Streams all that etcd holds, as of one moment, secrets included. For admins.
+        """Streams all that etcd holds, as of one moment, with its secrets encrypted. For admins.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -85,7 +85,7 @@ class FleetServiceStub:
         gpuq_sdk.v1.fleet_service_pb2.BackupRequest,
         gpuq_sdk.v1.fleet_service_pb2.BackupResponse,
     ]
-    """Streams all that etcd holds, as of one moment, secrets included. For admins."""
+    """Streams all that etcd holds, as of one moment, with its secrets encrypted. For admins."""
 
     Restore: grpc.StreamUnaryMultiCallable[
         gpuq_sdk.v1.fleet_service_pb2.RestoreRequest,
@@ -214,7 +214,7 @@ class FleetServiceAsyncStub:
         gpuq_sdk.v1.fleet_service_pb2.BackupRequest,
         gpuq_sdk.v1.fleet_service_pb2.BackupResponse,
     ]
-    """Streams all that etcd holds, as of one moment, secrets included. For admins."""
+    """Streams all that etcd holds, as of one moment, with its secrets encrypted. For admins."""
 
     Restore: grpc.aio.StreamUnaryMultiCallable[
         gpuq_sdk.v1.fleet_service_pb2.RestoreRequest,
@@ -365,7 +365,7 @@ class FleetServiceServicer(metaclass=abc.ABCMeta):
         request: gpuq_sdk.v1.fleet_service_pb2.BackupRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[gpuq_sdk.v1.fleet_service_pb2.BackupResponse], collections.abc.AsyncIterator[gpuq_sdk.v1.fleet_service_pb2.BackupResponse]]:
-        """Streams all that etcd holds, as of one moment, secrets included. For admins."""
+        """Streams all that etcd holds, as of one moment, with its secrets encrypted. For admins."""
 
     @abc.abstractmethod
     def Restore(

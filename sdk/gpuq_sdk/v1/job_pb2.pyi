@@ -120,6 +120,8 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """The workers that would fit are of a release that cannot honour one of its options."""
     REASON_SILENCE_LIMIT: _Reason.ValueType  # 26
     """It neither printed nor saved for its silence limit."""
+    REASON_KEY_MISSING: _Reason.ValueType  # 27
+    """The coordinator lacks the key under which its variables and secrets are stored."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """Why a job waits, what it is doing besides running, or why it failed. More may be added."""
@@ -178,6 +180,8 @@ REASON_NEEDS_NEWER_WORKER: Reason.ValueType  # 25
 """The workers that would fit are of a release that cannot honour one of its options."""
 REASON_SILENCE_LIMIT: Reason.ValueType  # 26
 """It neither printed nor saved for its silence limit."""
+REASON_KEY_MISSING: Reason.ValueType  # 27
+"""The coordinator lacks the key under which its variables and secrets are stored."""
 global___Reason = Reason
 
 class _Outcome:

@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import gpuq_sdk.v1.job_pb2
 import gpuq_sdk.v1.series_pb2
 import sys
@@ -156,6 +157,7 @@ class SubmitJobRequest(google.protobuf.message.Message):
     MAX_PARALLEL_FIELD_NUMBER: builtins.int
     DRY_RUN_FIELD_NUMBER: builtins.int
     REQUEST_ID_IS_RANDOM_FIELD_NUMBER: builtins.int
+    STORED_SECRETS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The same id from the same user never makes more jobs; with another request it is refused."""
     chain: builtins.bool
@@ -182,6 +184,10 @@ class SubmitJobRequest(google.protobuf.message.Message):
     def each(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """One job after each of these, with its parameters, and its output at input/previous."""
 
+    @property
+    def stored_secrets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of the user's stored secrets whose present values are added to spec.secrets."""
+
     def __init__(
         self,
         *,
@@ -194,9 +200,10 @@ class SubmitJobRequest(google.protobuf.message.Message):
         max_parallel: builtins.int = ...,
         dry_run: builtins.bool = ...,
         request_id_is_random: builtins.bool = ...,
+        stored_secrets: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chain", b"chain", "dry_run", b"dry_run", "each", b"each", "max_parallel", b"max_parallel", "params", b"params", "request_id", b"request_id", "request_id_is_random", b"request_id_is_random", "scripts", b"scripts", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chain", b"chain", "dry_run", b"dry_run", "each", b"each", "max_parallel", b"max_parallel", "params", b"params", "request_id", b"request_id", "request_id_is_random", b"request_id_is_random", "scripts", b"scripts", "spec", b"spec", "stored_secrets", b"stored_secrets"]) -> None: ...
 
 global___SubmitJobRequest = SubmitJobRequest
 
@@ -1207,3 +1214,128 @@ class GetUsageResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["rows", b"rows"]) -> None: ...
 
 global___GetUsageResponse = GetUsageResponse
+
+@typing.final
+class SetSecretRequest(google.protobuf.message.Message):
+    """A secret to store."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The name of its variable."""
+    value: builtins.str
+    """At most 64 KiB."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        value: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "value", b"value"]) -> None: ...
+
+global___SetSecretRequest = SetSecretRequest
+
+@typing.final
+class SetSecretResponse(google.protobuf.message.Message):
+    """It has been stored."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___SetSecretResponse = SetSecretResponse
+
+@typing.final
+class ListSecretsRequest(google.protobuf.message.Message):
+    """Asks for the caller's secrets."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListSecretsRequest = ListSecretsRequest
+
+@typing.final
+class ListSecretsResponse(google.protobuf.message.Message):
+    """The caller's secrets."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SECRETS_FIELD_NUMBER: builtins.int
+    @property
+    def secrets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StoredSecret]:
+        """By name."""
+
+    def __init__(
+        self,
+        *,
+        secrets: collections.abc.Iterable[global___StoredSecret] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["secrets", b"secrets"]) -> None: ...
+
+global___ListSecretsResponse = ListSecretsResponse
+
+@typing.final
+class StoredSecret(google.protobuf.message.Message):
+    """A stored secret, without its value."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SET_AT_FIELD_NUMBER: builtins.int
+    LOCKED_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The name of its variable."""
+    locked: builtins.bool
+    """The coordinator lacks the key that it was stored under."""
+    @property
+    def set_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it was last set."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        set_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        locked: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["set_at", b"set_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["locked", b"locked", "name", b"name", "set_at", b"set_at"]) -> None: ...
+
+global___StoredSecret = StoredSecret
+
+@typing.final
+class RemoveSecretRequest(google.protobuf.message.Message):
+    """A secret to delete."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Its name."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___RemoveSecretRequest = RemoveSecretRequest
+
+@typing.final
+class RemoveSecretResponse(google.protobuf.message.Message):
+    """It is gone."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RemoveSecretResponse = RemoveSecretResponse

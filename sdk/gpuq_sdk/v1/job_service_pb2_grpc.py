@@ -36,6 +36,21 @@ class JobServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.SetSecret = channel.unary_unary(
+                '/gpuq.v1.JobService/SetSecret',
+                request_serializer=gpuq_dot_v1_dot_job__service__pb2.SetSecretRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_job__service__pb2.SetSecretResponse.FromString,
+                _registered_method=True)
+        self.ListSecrets = channel.unary_unary(
+                '/gpuq.v1.JobService/ListSecrets',
+                request_serializer=gpuq_dot_v1_dot_job__service__pb2.ListSecretsRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_job__service__pb2.ListSecretsResponse.FromString,
+                _registered_method=True)
+        self.RemoveSecret = channel.unary_unary(
+                '/gpuq.v1.JobService/RemoveSecret',
+                request_serializer=gpuq_dot_v1_dot_job__service__pb2.RemoveSecretRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_job__service__pb2.RemoveSecretResponse.FromString,
+                _registered_method=True)
         self.SubmitJob = channel.unary_unary(
                 '/gpuq.v1.JobService/SubmitJob',
                 request_serializer=gpuq_dot_v1_dot_job__service__pb2.SubmitJobRequest.SerializeToString,
@@ -132,6 +147,27 @@ class JobServiceServicer(object):
     """Submits jobs and follows them. Every call needs the metadata `authorization: Bearer TOKEN`.
     Retry only UNAVAILABLE; a standby names the leader in the trailing metadata `gpuq-leader`.
     """
+
+    def SetSecret(self, request, context):
+        """Stores a secret of the caller's, in place of any with that name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListSecrets(self, request, context):
+        """Lists the caller's stored secrets, without their values.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveSecret(self, request, context):
+        """Deletes a stored secret of the caller's. Jobs that were submitted with it keep their copy.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def SubmitJob(self, request, context):
         """Queues one job or a sweep, whole or not at all. It is on disk when the call returns.
@@ -263,6 +299,21 @@ class JobServiceServicer(object):
 
 def add_JobServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'SetSecret': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetSecret,
+                    request_deserializer=gpuq_dot_v1_dot_job__service__pb2.SetSecretRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_job__service__pb2.SetSecretResponse.SerializeToString,
+            ),
+            'ListSecrets': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSecrets,
+                    request_deserializer=gpuq_dot_v1_dot_job__service__pb2.ListSecretsRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_job__service__pb2.ListSecretsResponse.SerializeToString,
+            ),
+            'RemoveSecret': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveSecret,
+                    request_deserializer=gpuq_dot_v1_dot_job__service__pb2.RemoveSecretRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_job__service__pb2.RemoveSecretResponse.SerializeToString,
+            ),
             'SubmitJob': grpc.unary_unary_rpc_method_handler(
                     servicer.SubmitJob,
                     request_deserializer=gpuq_dot_v1_dot_job__service__pb2.SubmitJobRequest.FromString,
@@ -365,6 +416,87 @@ class JobService(object):
     """Submits jobs and follows them. Every call needs the metadata `authorization: Bearer TOKEN`.
     Retry only UNAVAILABLE; a standby names the leader in the trailing metadata `gpuq-leader`.
     """
+
+    @staticmethod
+    def SetSecret(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.JobService/SetSecret',
+            gpuq_dot_v1_dot_job__service__pb2.SetSecretRequest.SerializeToString,
+            gpuq_dot_v1_dot_job__service__pb2.SetSecretResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSecrets(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.JobService/ListSecrets',
+            gpuq_dot_v1_dot_job__service__pb2.ListSecretsRequest.SerializeToString,
+            gpuq_dot_v1_dot_job__service__pb2.ListSecretsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveSecret(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.JobService/RemoveSecret',
+            gpuq_dot_v1_dot_job__service__pb2.RemoveSecretRequest.SerializeToString,
+            gpuq_dot_v1_dot_job__service__pb2.RemoveSecretResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def SubmitJob(request,

@@ -23,6 +23,24 @@ class JobServiceStub:
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    SetSecret: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.SetSecretRequest,
+        gpuq_sdk.v1.job_service_pb2.SetSecretResponse,
+    ]
+    """Stores a secret of the caller's, in place of any with that name."""
+
+    ListSecrets: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.ListSecretsRequest,
+        gpuq_sdk.v1.job_service_pb2.ListSecretsResponse,
+    ]
+    """Lists the caller's stored secrets, without their values."""
+
+    RemoveSecret: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.RemoveSecretRequest,
+        gpuq_sdk.v1.job_service_pb2.RemoveSecretResponse,
+    ]
+    """Deletes a stored secret of the caller's. Jobs that were submitted with it keep their copy."""
+
     SubmitJob: grpc.UnaryUnaryMultiCallable[
         gpuq_sdk.v1.job_service_pb2.SubmitJobRequest,
         gpuq_sdk.v1.job_service_pb2.SubmitJobResponse,
@@ -138,6 +156,24 @@ class JobServiceAsyncStub:
     Retry only UNAVAILABLE; a standby names the leader in the trailing metadata `gpuq-leader`.
     """
 
+    SetSecret: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.SetSecretRequest,
+        gpuq_sdk.v1.job_service_pb2.SetSecretResponse,
+    ]
+    """Stores a secret of the caller's, in place of any with that name."""
+
+    ListSecrets: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.ListSecretsRequest,
+        gpuq_sdk.v1.job_service_pb2.ListSecretsResponse,
+    ]
+    """Lists the caller's stored secrets, without their values."""
+
+    RemoveSecret: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.RemoveSecretRequest,
+        gpuq_sdk.v1.job_service_pb2.RemoveSecretResponse,
+    ]
+    """Deletes a stored secret of the caller's. Jobs that were submitted with it keep their copy."""
+
     SubmitJob: grpc.aio.UnaryUnaryMultiCallable[
         gpuq_sdk.v1.job_service_pb2.SubmitJobRequest,
         gpuq_sdk.v1.job_service_pb2.SubmitJobResponse,
@@ -252,6 +288,30 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
     """Submits jobs and follows them. Every call needs the metadata `authorization: Bearer TOKEN`.
     Retry only UNAVAILABLE; a standby names the leader in the trailing metadata `gpuq-leader`.
     """
+
+    @abc.abstractmethod
+    def SetSecret(
+        self,
+        request: gpuq_sdk.v1.job_service_pb2.SetSecretRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.job_service_pb2.SetSecretResponse, collections.abc.Awaitable[gpuq_sdk.v1.job_service_pb2.SetSecretResponse]]:
+        """Stores a secret of the caller's, in place of any with that name."""
+
+    @abc.abstractmethod
+    def ListSecrets(
+        self,
+        request: gpuq_sdk.v1.job_service_pb2.ListSecretsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.job_service_pb2.ListSecretsResponse, collections.abc.Awaitable[gpuq_sdk.v1.job_service_pb2.ListSecretsResponse]]:
+        """Lists the caller's stored secrets, without their values."""
+
+    @abc.abstractmethod
+    def RemoveSecret(
+        self,
+        request: gpuq_sdk.v1.job_service_pb2.RemoveSecretRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.job_service_pb2.RemoveSecretResponse, collections.abc.Awaitable[gpuq_sdk.v1.job_service_pb2.RemoveSecretResponse]]:
+        """Deletes a stored secret of the caller's. Jobs that were submitted with it keep their copy."""
 
     @abc.abstractmethod
     def SubmitJob(

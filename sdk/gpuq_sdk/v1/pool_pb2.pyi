@@ -87,6 +87,7 @@ class PoolSpec(google.protobuf.message.Message):
     IMAGE_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     SHARED_NETWORK_FIELD_NUMBER: builtins.int
+    TRUSTED_FIELD_NUMBER: builtins.int
     name: builtins.str
     """In lower case. The pool's workers have this class."""
     provider: builtins.str
@@ -109,6 +110,8 @@ class PoolSpec(google.protobuf.message.Message):
     """The machine's image. Default: the provider's."""
     shared_network: builtins.bool
     """The pool's machines can reach each other, so it rents for jobs on several nodes."""
+    trusted: builtins.bool
+    """Its machines may get jobs that have secrets. Default: only if the provider is ec2."""
     @property
     def gpu_models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """If any, only these GPU models are rented."""
@@ -133,8 +136,11 @@ class PoolSpec(google.protobuf.message.Message):
         image: builtins.str = ...,
         options: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         shared_network: builtins.bool = ...,
+        trusted: builtins.bool | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["budget", b"budget", "disk_bytes", b"disk_bytes", "gpu_models", b"gpu_models", "idle_seconds", b"idle_seconds", "image", b"image", "join_timeout_seconds", b"join_timeout_seconds", "max_nodes", b"max_nodes", "max_price", b"max_price", "name", b"name", "on_demand", b"on_demand", "options", b"options", "provider", b"provider", "shared_network", b"shared_network"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_trusted", b"_trusted", "trusted", b"trusted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_trusted", b"_trusted", "budget", b"budget", "disk_bytes", b"disk_bytes", "gpu_models", b"gpu_models", "idle_seconds", b"idle_seconds", "image", b"image", "join_timeout_seconds", b"join_timeout_seconds", "max_nodes", b"max_nodes", "max_price", b"max_price", "name", b"name", "on_demand", b"on_demand", "options", b"options", "provider", b"provider", "shared_network", b"shared_network", "trusted", b"trusted"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_trusted", b"_trusted"]) -> typing.Literal["trusted"] | None: ...
 
 global___PoolSpec = PoolSpec
 

@@ -46,6 +46,7 @@ class ClusterRecord(google.protobuf.message.Message):
     USER_AREAS_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
     RESTORED_LAST_JOB_ID_FIELD_NUMBER: builtins.int
+    SEALED_WITH_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Random; a restored backup gets a new one."""
     last_job_id: builtins.int
@@ -68,6 +69,10 @@ class ClusterRecord(google.protobuf.message.Message):
     def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The features that stored records have used. A coordinator that lacks one refuses to lead."""
 
+    @property
+    def sealed_with(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The ids of the coordinator's keys when all records were last sealed with the first of them."""
+
     def __init__(
         self,
         *,
@@ -77,9 +82,10 @@ class ClusterRecord(google.protobuf.message.Message):
         user_areas: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         features: collections.abc.Iterable[builtins.str] | None = ...,
         restored_last_job_id: builtins.int | None = ...,
+        sealed_with: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_restored_last_job_id", b"_restored_last_job_id", "restored_last_job_id", b"restored_last_job_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_restored_last_job_id", b"_restored_last_job_id", "features", b"features", "id", b"id", "last_job_id", b"last_job_id", "recently_finished", b"recently_finished", "restored_last_job_id", b"restored_last_job_id", "user_areas", b"user_areas"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_restored_last_job_id", b"_restored_last_job_id", "features", b"features", "id", b"id", "last_job_id", b"last_job_id", "recently_finished", b"recently_finished", "restored_last_job_id", b"restored_last_job_id", "sealed_with", b"sealed_with", "user_areas", b"user_areas"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_restored_last_job_id", b"_restored_last_job_id"]) -> typing.Literal["restored_last_job_id"] | None: ...
 
 global___ClusterRecord = ClusterRecord
@@ -136,6 +142,7 @@ class SubmissionRecord(google.protobuf.message.Message):
     AWAITED_FIELD_NUMBER: builtins.int
     REQUEST_KEY_FIELD_NUMBER: builtins.int
     VERSIONS_FIELD_NUMBER: builtins.int
+    SEALED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id of its first job."""
     count: builtins.int
@@ -164,6 +171,12 @@ class SubmissionRecord(google.protobuf.message.Message):
     def awaited(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___UploadRecord]:
         """Those that it waits for. One without an id has not begun."""
 
+    @property
+    def sealed(self) -> global___Sealed:
+        """The values of its spec's variables and secrets, which are empty there. In memory this is set only
+        if the coordinator lacks its key.
+        """
+
     def __init__(
         self,
         *,
@@ -177,9 +190,10 @@ class SubmissionRecord(google.protobuf.message.Message):
         awaited: collections.abc.Mapping[builtins.str, global___UploadRecord] | None = ...,
         request_key: builtins.str = ...,
         versions: builtins.str = ...,
+        sealed: global___Sealed | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "id", b"id", "inputs", b"inputs", "max_parallel", b"max_parallel", "request_key", b"request_key", "scripts", b"scripts", "spec", b"spec", "user", b"user", "versions", b"versions"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["sealed", b"sealed", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "id", b"id", "inputs", b"inputs", "max_parallel", b"max_parallel", "request_key", b"request_key", "scripts", b"scripts", "sealed", b"sealed", "spec", b"spec", "user", b"user", "versions", b"versions"]) -> None: ...
 
 global___SubmissionRecord = SubmissionRecord
 
@@ -1059,3 +1073,68 @@ class FetchedRecord(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "entries", b"entries"]) -> None: ...
 
 global___FetchedRecord = FetchedRecord
+
+@typing.final
+class SecretRecord(google.protobuf.message.Message):
+    """A user's stored secret."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    USER_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    SEALED_FIELD_NUMBER: builtins.int
+    SET_AT_FIELD_NUMBER: builtins.int
+    user: builtins.str
+    """Whose it is."""
+    name: builtins.str
+    """The name of its variable."""
+    value: builtins.str
+    """Empty in etcd."""
+    set_at: builtins.float
+    """When it was last set."""
+    @property
+    def sealed(self) -> global___Sealed:
+        """As in SubmissionRecord."""
+
+    def __init__(
+        self,
+        *,
+        user: builtins.str = ...,
+        name: builtins.str = ...,
+        value: builtins.str = ...,
+        sealed: global___Sealed | None = ...,
+        set_at: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["sealed", b"sealed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "sealed", b"sealed", "set_at", b"set_at", "user", b"user", "value", b"value"]) -> None: ...
+
+global___SecretRecord = SecretRecord
+
+@typing.final
+class Sealed(google.protobuf.message.Message):
+    """A JobSpec that has only variables and secrets, encrypted with AES-256-GCM. The associated data is
+    the submission's id in decimal, or the secret's user, a slash and its name.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_ID_FIELD_NUMBER: builtins.int
+    NONCE_FIELD_NUMBER: builtins.int
+    CIPHERTEXT_FIELD_NUMBER: builtins.int
+    key_id: builtins.bytes
+    """Tells which of the coordinator's keys opens it."""
+    nonce: builtins.bytes
+    """12 random bytes."""
+    ciphertext: builtins.bytes
+    """With its tag."""
+    def __init__(
+        self,
+        *,
+        key_id: builtins.bytes = ...,
+        nonce: builtins.bytes = ...,
+        ciphertext: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ciphertext", b"ciphertext", "key_id", b"key_id", "nonce", b"nonce"]) -> None: ...
+
+global___Sealed = Sealed

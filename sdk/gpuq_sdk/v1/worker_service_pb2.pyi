@@ -888,10 +888,13 @@ class Launch(google.protobuf.message.Message):
     GPUS_FIELD_NUMBER: builtins.int
     VERSIONS_FIELD_NUMBER: builtins.int
     IS_CLEAN_FIELD_NUMBER: builtins.int
+    CONFINED_USER_FIELD_NUMBER: builtins.int
     versions: builtins.str
     """The packages that an earlier attempt's environment had, one on a line, to be installed again."""
     is_clean: builtins.bool
     """The last attempt failed on its restored files, so only output/ and the saved paths are restored."""
+    confined_user: builtins.str
+    """The job's user, unless that is an admin. Such a job is confined."""
     @property
     def spec(self) -> gpuq_sdk.v1.job_pb2.JobSpec:
         """With parameters and defaults filled in, and the secrets' values."""
@@ -922,9 +925,10 @@ class Launch(google.protobuf.message.Message):
         gpus: collections.abc.Iterable[gpuq_sdk.v1.fleet_pb2.Gpu] | None = ...,
         versions: builtins.str = ...,
         is_clean: builtins.bool = ...,
+        confined_user: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "gpus", b"gpus", "inputs", b"inputs", "is_clean", b"is_clean", "params", b"params", "spec", b"spec", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "confined_user", b"confined_user", "gpus", b"gpus", "inputs", b"inputs", "is_clean", b"is_clean", "params", b"params", "spec", b"spec", "versions", b"versions"]) -> None: ...
 
 global___Launch = Launch
 

@@ -22,6 +22,7 @@ _MODULES = {
     "nodes": ("node", "upgrade"),
     "pools": ("pool",),
     "tokens": ("token",),
+    "secrets": ("secret",),
     "operations": ("backup", "restore", "adopt-store", "doctor", "dashboard"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

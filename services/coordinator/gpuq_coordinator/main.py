@@ -12,6 +12,7 @@ import click
 import grpc
 from minio.credentials.providers import AWSConfigProvider, Provider, StaticProvider
 
+from gpuq_coordinator.etcd.sealing import Keyring
 from gpuq_coordinator.rules.model.records import Settings
 from gpuq_coordinator.server import Server
 from gpuq_coordinator.settings import Config, ConfiguredToken, WebSettings
@@ -28,7 +29,7 @@ from gpuq_sdk.contract import (
     version,
 )
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.join import read_ca, split_address, with_port
+from gpuq_sdk.join import home, read_ca, split_address, with_port
 from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, ROLE_WORKER
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -42,6 +43,11 @@ MIN_TOKEN = 24
 @setting("--etcd-cert", type=FILE, help="A client certificate for etcd.")
 @setting("--etcd-key", type=FILE, help="Its key.")
 @setting("--etcd-quota", type=SIZE, default="2G", help="etcd's quota; submits stop at 80% of it.")
+@setting(
+    "--etcd-copy-file",
+    type=Path,
+    help="Holds an old etcd's data while it is defragmented. Default: GPUQ_HOME/etcd-copy.db.",
+)
 @setting("--store", required=True, help="The S3 store's URL.")
 @setting("--store-public-url", default="", help="Its URL for workers and clients, if different.")
 @setting("--store-ca", type=FILE, help="Its CA certificate, if the system does not trust it.")
@@ -66,6 +72,11 @@ MIN_TOKEN = 24
     "--admin-token-file", type=FILE, required=True, help="Holds the secret of the token admin."
 )
 @setting("--local-token-file", type=FILE, help="Holds the secret for this machine's own workers.")
+@setting(
+    "--secret-key-file",
+    type=FILE,
+    help="Holds the key that encrypts secrets and variables, and any earlier keys on further lines.",
+)
 @setting("--worker-ttl", type=DURATION, default="15s", help="How long a worker may be silent.")
 @setting("--upload-timeout", type=DURATION, default="10m", help="How long an upload may stall.")
 @setting(
@@ -112,6 +123,7 @@ def _configure(flags: dict[str, Any]) -> Config:
         raise InvalidArgumentError(f"give --advertise HOST:{port}, the address that workers dial")
     files = (("admin", ROLE_ADMIN, "admin_token_file"), ("local", ROLE_WORKER, "local_token_file"))
     members = [each.strip().rpartition("://")[2] for each in flags["etcd"].split(",")]
+    keys = _secrets(flags["secret_key_file"]) if flags["secret_key_file"] else []
     return Config(
         listen=listen,
         addresses=[*{with_port(a, port): None for a in (flags["advertise"] or listen).split(",")}],
@@ -123,6 +135,8 @@ def _configure(flags: dict[str, Any]) -> Config:
         etcd=[with_port(each, 2379) for each in members],
         etcd_credentials=_etcd_credentials(flags),
         etcd_quota=flags["etcd_quota"],
+        etcd_copy_file=flags["etcd_copy_file"] or home() / "etcd-copy.db",
+        keyring=Keyring(keys),
         store=StoreSettings(
             url=flags["store"],
             public_url=flags["store_public_url"],
@@ -134,7 +148,7 @@ def _configure(flags: dict[str, Any]) -> Config:
         ),
         web=_web(flags, listen),
         tokens=[ConfiguredToken(n, role, _secret(flags[f])) for n, role, f in files if flags[f]],
-        rules=Settings(flags["worker_ttl"], flags["upload_timeout"], version()),
+        rules=Settings(flags["worker_ttl"], flags["upload_timeout"], version(), bool(keys)),
         keep=flags["keep"],
         second_look=flags["second_look"],
         rented_file=flags["rented_file"],
@@ -182,7 +196,15 @@ def _web(flags: dict[str, Any], listen: str) -> WebSettings | None:
 
 
 def _secret(file: Path) -> str:
-    secret = file.read_text(errors="replace").strip()
+    return _checked(file.read_text(errors="replace").strip(), file)
+
+
+def _secrets(file: Path) -> list[str]:
+    words = file.read_text("utf-8-sig", errors="replace").split()
+    return [_checked(word, file) for word in words or [""]]
+
+
+def _checked(secret: str, file: Path) -> str:
     if len(secret) < MIN_TOKEN or not (secret.isascii() and secret.isprintable()):
         raise InvalidArgumentError(
             f"{file} must hold a secret of at least {MIN_TOKEN} characters; "

@@ -22,6 +22,7 @@ from gpuq_coordinator.etcd.keys import Keys
 from gpuq_coordinator.etcd.quota import Quota
 from gpuq_coordinator.leader.term import Term
 from gpuq_coordinator.releases.archives import Archives
+from gpuq_coordinator.rules.views import cluster
 from gpuq_coordinator.settings import Config
 from gpuq_coordinator.store.bucket import Store
 from gpuq_coordinator.web import app as web
@@ -124,7 +125,7 @@ class Server:
         # take the lead from whoever had it before, without waiting for the lease.
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         listen_identity = f"{boot} {os.readlink('/proc/self/ns/net')} {self._config.listen}"
-        quota = Quota(self._etcd, self._config.etcd_quota)
+        quota = Quota(self._etcd, self._config.etcd_quota, self._config.etcd_copy_file)
         while not self._gate.stopping:
             leadership = Leadership(
                 self._etcd, self._key_names, self._config.addresses[0], listen_identity
@@ -151,8 +152,11 @@ class Server:
             async with asyncio.TaskGroup() as group:
                 group.create_task(leadership.hold())
                 group.create_task(quota.run())
-                database = Database(self._etcd, self._key_names, leadership)
+                database = Database(self._etcd, self._key_names, leadership, self._config.keyring)
+                quota.has_leftovers |= await database.seal_records()
                 state = await database.load(self._config.rules)
+                if complaint := cluster.missing_key(state):
+                    log.error("%s", complaint)
                 term = Term(self._config, state, database, self._store, quota, self._archives)
                 term.engine.listeners.append(self._metrics.record)
                 term.start(group)

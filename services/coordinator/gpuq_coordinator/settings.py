@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import grpc
 
+from gpuq_coordinator.etcd.sealing import Keyring
 from gpuq_coordinator.rules.model.records import Settings
 from gpuq_coordinator.store.bucket import StoreSettings
 from gpuq_sdk.contract import DEFAULT_PORT
@@ -67,6 +68,8 @@ class Config:
     etcd: list[str]
     etcd_credentials: grpc.ChannelCredentials | None
     etcd_quota: int
+    etcd_copy_file: Path
+    keyring: Keyring
     store: StoreSettings
     web: WebSettings | None
     tokens: list[ConfiguredToken]

@@ -15,7 +15,7 @@ from gpuq_host.logs import add_fields, start_logging
 from gpuq_host.program import DOLLARS, DURATION, SIZE, Parsed, setting
 from gpuq_host.supervision import Part, Process
 from gpuq_sdk import join as joins
-from gpuq_sdk.contract import DEFAULT_PORT, DISTRIBUTION, check_name, version
+from gpuq_sdk.contract import DEFAULT_PORT, DISTRIBUTION, VARIABLE_NAME, check_name, version
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.files import try_lock
 from gpuq_sdk.images import parse_image
@@ -42,6 +42,9 @@ _LATER_FLAGS = (
     "image",
     "network",
     "peer_address",
+    "trust_users",
+    "pass_env",
+    "mount",
 )
 _FOR_THE_SUPERVISOR = {
     "exit_when_idle": 0,
@@ -69,6 +72,14 @@ _FOR_THE_SUPERVISOR = {
 @setting("--require-approval", is_flag=True, help="Run a job only after `gpuqctl approve`.")
 @setting("--approval-timeout", type=DURATION, default="60s", help="Then it counts as rejected.")
 @setting("--allow-user", multiple=True, help="Run only this user's jobs; may be repeated.")
+@setting("--trust-users", is_flag=True, help="Run every user's jobs as an admin's, unconfined.")
+@setting("--pass-env", multiple=True, metavar="NAME", help="A variable that every job inherits.")
+@setting(
+    "--mount",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False, resolve_path=True),
+    help="A folder that every job may read, even a confined one or one in a container.",
+)
 @setting("--no-exec", is_flag=True, help="Let nobody inside jobs with exec, forward or ssh.")
 @setting(
     "--containers",
@@ -208,6 +219,13 @@ def _check(flags: dict[str, Any]) -> Join:
     classes = (name for each in flags["classes"] for name in each.lower().split(","))
     flags["classes"] = [check_name("class", name) for name in classes]
     flags["allow_user"] = [check_name("user", n) for e in flags["allow_user"] for n in e.split(",")]
+    flags["pass_env"] = [name for each in flags["pass_env"] for name in each.split(",")]
+    for name in flags["pass_env"]:
+        if not VARIABLE_NAME.fullmatch(name) or name.startswith("GPUQ_"):
+            raise InvalidArgumentError(
+                "--pass-env takes the name of a variable that is set here, and none of gpuq's own"
+            )
+    flags["mount"] = list(flags["mount"])
     if flags["network"]:
         check_name("network", flags["network"])
     elif flags["peer_address"]:
@@ -253,7 +271,7 @@ def _variables(flags: dict[str, Any], **changes: Any) -> dict[str, str]:
         if name in _LATER_FLAGS and not (value or flags[name]):
             continue
         if isinstance(value, list):
-            value = " ".join(value)
+            value = (os.pathsep if name == "mount" else " ").join(value)
         text = "" if value is None else str(value)
         variables["GPUQ_CLASS" if name == "classes" else f"GPUQ_{name.upper()}"] = text
     return variables
@@ -266,6 +284,7 @@ def _work(
     getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(_M_ARENA_MAX, 1)
     from gpuq_worker.agent.agent import Agent
     from gpuq_worker.agent.settings import Settings
+    from gpuq_worker.node.guests import Guests
     from gpuq_worker.prepare import earlier_paths
     from gpuq_worker.runtime import engine
 
@@ -295,6 +314,12 @@ def _work(
         if earlier.HasField("engine")
         else engine.find(flags["containers"], gpu),
         has_namespaces=earlier_paths.has_namespaces(),
+        guests=Guests(
+            node,
+            trusts_users=flags["trust_users"],
+            pass_env=flags["pass_env"],
+            mounts=flags["mount"],
+        ),
         image=flags["image"] or "",
         network=flags["network"],
         peer_address=flags["peer_address"] or (flags["network"] and own_address(join.addresses[0])),

@@ -15,6 +15,7 @@ from gpuq_sdk.snapshot.remote import Remote
 from gpuq_worker.node.cache import Cache
 from gpuq_worker.node.downloads import Downloads
 from gpuq_worker.node.folders import Folders
+from gpuq_worker.node.guests import Guests
 from gpuq_worker.node.health import Health
 from gpuq_worker.node.python.node_python import NodePython
 from gpuq_worker.node.save_cache import SaveCache
@@ -49,6 +50,7 @@ class Resources:
     http: Http
     python: NodePython
     job_env: dict[str, str]
+    guests: Guests
     engine: Engine | None
     image: str
     """The full name of the image that the node itself runs in, or ""."""

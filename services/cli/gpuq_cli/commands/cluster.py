@@ -40,6 +40,15 @@ option = click.option
     help="Open it to other machines, which dial this; '' closes it.",
 )
 @option("--python", metavar="PATH", help="What `python` means to jobs on this machine.")
+@option(
+    "--trust-users/--no-trust-users",
+    default=None,
+    help="Run every user's jobs here as an admin's, without confinement.",
+)
+@option(
+    "--pass-env", multiple=True, metavar="NAME", help="A variable that every job here inherits."
+)
+@option("--mount", multiple=True, metavar="PATH", help="A folder that every job here may read.")
 @option("--store", metavar="URL", help="Use this S3 store, and start no MinIO.")
 @option("--bucket", metavar="B", help="The bucket in that store (gpuq).")
 @option("--prefix", metavar="P", help="The start of every key in the bucket (gpuq).")
@@ -78,7 +87,12 @@ def up(format: Format, foreground: bool, **flags: Any) -> None:
     Safe to repeat. It applies the flags that have changed, and remembers them.
     """
     cluster = Cluster(joins.home() / "cluster")
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    # An empty value clears a list.
+    if "pass_env" in given:
+        given["pass_env"] = [name for name in given["pass_env"] if name]
+    if "mount" in given:
+        given["mount"] = [str(Path(each).expanduser().resolve()) for each in given["mount"] if each]
     source = click.get_current_context().get_parameter_source
     from_variables = {name for name in given if source(name) is ParameterSource.ENVIRONMENT}
     config = control.up(cluster, given, note, from_variables)

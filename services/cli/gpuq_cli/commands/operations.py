@@ -19,7 +19,10 @@ from gpuq_sdk.units import plural
 @click.option("--force", is_flag=True, help="Overwrite FILE if it exists.")
 @formatted
 def backup(format: Format, file: Path, force: bool) -> None:
-    """Saves the queue's state to FILE. It holds jobs' secrets; their outputs stay in the store."""
+    """Saves the queue's state to FILE. Jobs' outputs stay in the store.
+
+    Secrets and variables are encrypted, and their key is not in FILE, so keep a copy of that too.
+    """
     with connect() as client:
         client.backup(file, force=force)
     format.show({"path": str(file)}, [file], lambda: say(f"Saved the queue's state to {file}"))

@@ -31,6 +31,11 @@ def pool() -> None:
 @option("--gpu", multiple=True, metavar="MODEL", help="Rent only this model; may be repeated.")
 @option("--on-demand", is_flag=True, help="Rent machines that cannot be interrupted.")
 @option("--shared-network", is_flag=True, help="Its machines reach each other, as --nodes needs.")
+@option(
+    "--trusted/--no-trusted",
+    default=None,
+    help="Its machines may get jobs that have secrets. Default: only on ec2.",
+)
 @option("--idle", type=DURATION, default="5m", help="Release a machine after this long idle (5m).")
 @option(
     "--join-timeout", type=DURATION, default="10m", help="Or if it has not joined by then (10m)."
@@ -58,6 +63,8 @@ def add(format: Format, name: str, pairs: tuple[str, ...], **settings: Any) -> N
             f"While jobs wait, the pool {made.name} rents up to {plural(made.max_nodes, 'machine')} "
             f"at up to {format_dollars(made.max_price)} a GPU-hour, {budget}."
         )
+        if not made.trusted:
+            say(f"A job with secrets goes there only with --class {made.name}.")
 
     format.show(made, [made.name], tell)
 

@@ -14,7 +14,10 @@ from gpuq_sdk.files import write_private
 from gpuq_sdk.join import is_loopback, split_address
 
 FORMAT = 1
-_LATER_SETTINGS = ("store_session_token", "store_profile")
+_LATER_SETTINGS = (
+    *("store_session_token", "store_profile", "minio_port", "nginx_program"),
+    *("trust_users", "pass_env", "mount"),
+)
 """These settings are stored only when set, since older releases refuse a file that has them."""
 LOOPBACK = "127.0.0.1"
 SERVER_NAME = "coordinator.gpuq.internal"
@@ -28,6 +31,8 @@ class Config:
     port: int = DEFAULT_PORT
     store_port: int = DEFAULT_PORT + 1
     web_port: int = DEFAULT_PORT + 2
+    minio_port: int = 0
+    """On loopback. Everyone but the coordinator reaches MinIO through the front, at `store_port`."""
     etcd_port: int = 0
     etcd_peer_port: int = 0
     advertise: str = ""
@@ -36,8 +41,12 @@ class Config:
     """The number that --workers gave, or None for the default."""
     gpus: list[int] = field(default_factory=list)
     python: str = ""
+    trust_users: bool = False
+    pass_env: list[str] = field(default_factory=list)
+    mount: list[str] = field(default_factory=list)
     etcd_program: str = ""
     minio_program: str = ""
+    nginx_program: str = ""
     store: str = ""
     """Empty for the embedded MinIO."""
     store_public_url: str = ""

@@ -35,6 +35,11 @@ def configure(
         raise InvalidArgumentError(f"--python {config.python} is not a program; give its path")
     if config.python and found:
         config = replace(config, python=os.path.abspath(found))
+    for folder in flags.get("mount", ()):
+        if not os.path.isdir(folder) or os.pathsep in folder:
+            raise InvalidArgumentError(
+                f"--mount {folder} is no folder, or has a colon; check the path"
+            )
 
     running = supervision.recorded(cluster.processes)
     config = _with_ports(config, old, port, set(running))
@@ -46,8 +51,9 @@ def configure(
     return replace(
         config,
         gpus=gpus,
-        etcd_program=_program(config.etcd_program, "etcd", note),
+        etcd_program=programs.better_etcd(_program(config.etcd_program, "etcd", note)),
         minio_program="" if config.store else _program(config.minio_program, "minio", note),
+        nginx_program="" if config.store else _program(config.nginx_program, "nginx", note),
     )
 
 
@@ -106,7 +112,7 @@ def _with_ports(config: Config, old: Config | None, port: int | None, running: s
     def ours(part: str, number: int) -> bool:
         return (
             old is not None
-            and part in running
+            and not running.isdisjoint({"front", "store"} if part == "store" else {part})
             and number in (old.port, old.store_port, old.web_port)
         )
 
@@ -131,6 +137,16 @@ def _with_ports(config: Config, old: Config | None, port: int | None, running: s
     if not (usable or "etcd" in running):
         first = free_ports(2)
         config = replace(config, etcd_port=first, etcd_peer_port=first + 1)
+    usable = config.minio_port and ("store" in running or is_free(config.minio_port))
+    taken_ports = {
+        config.port,
+        config.store_port,
+        config.web_port,
+        config.etcd_port,
+        config.etcd_peer_port,
+    }
+    while not config.store and (not usable or config.minio_port in taken_ports):
+        config, usable = replace(config, minio_port=free_ports(1)), True
     return config
 
 

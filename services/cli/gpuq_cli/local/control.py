@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Set
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from gpuq_cli.local import certificates, parts, rented, supervisor
@@ -17,7 +18,13 @@ from gpuq_host import in_place, supervision
 from gpuq_host.supervision import Part, Process, Supervisor
 from gpuq_sdk import join as joins
 from gpuq_sdk.client import Client
-from gpuq_sdk.contract import PROVIDER_PATH, is_provider_variable, version
+from gpuq_sdk.contract import (
+    CLUSTER_HOME_FILE,
+    PROVIDER_PATH,
+    SECRET_KEY_FINDING,
+    is_provider_variable,
+    version,
+)
 from gpuq_sdk.errors import GpuqError, StateError, UnavailableError
 from gpuq_sdk.files import write_private
 from gpuq_sdk.v1.fleet_pb2 import Join
@@ -36,6 +43,7 @@ def up(cluster: Cluster, flags: dict[str, Any], note: Note, from_variables: Set[
         config = configure(cluster, flags, note, from_variables)
         certificates.ensure(cluster, config.host)
         _remember_provider_variables(cluster, note)
+        write_private(cluster.node / CLUSTER_HOME_FILE, os.fsencode(cluster.root.parent))
         wanted = parts.servers(cluster, config) + parts.workers(cluster, config)
         _end_outdated_supervisor(cluster)
         cluster.save(config)
@@ -47,13 +55,17 @@ def up(cluster: Cluster, flags: dict[str, Any], note: Note, from_variables: Set[
             if not was_running:
                 _stop(cluster)
             if old is not None:
-                cluster.save(old)
+                # Settings of a release without the front lack these, and cannot run without them.
+                cluster.save(
+                    replace(old, minio_port=config.minio_port, nginx_program=config.nginx_program)
+                )
             else:
                 cluster.config_file.unlink()
             raise
         cluster.stopped.unlink(missing_ok=True)
         save_login(parts.local_join(cluster, config, "admin"), note)
         _upgrade_workers(cluster, config, note)
+        _tell_of_missing_key(cluster, config, note)
     if os.environ.get("GPUQ_JOIN"):
         note("GPUQ_JOIN is set, and overrides this cluster's login; unset it to use this cluster")
     return config
@@ -126,6 +138,13 @@ def _remember_provider_variables(cluster: Cluster, note: Note) -> None:
         )
 
 
+def _tell_of_missing_key(cluster: Cluster, config: Config, note: Note) -> None:
+    with Client(joins.encode(parts.local_join(cluster, config, "admin"))) as client:
+        for finding in client.diagnose():
+            if finding.subject == SECRET_KEY_FINDING:
+                note(f"{finding.detail}; {finding.remedy}")
+
+
 def _release() -> str:
     return f"{version()} {sys.executable}"
 
@@ -150,7 +169,7 @@ def _upgrade_workers(cluster: Cluster, config: Config, note: Note) -> None:
 def _start_supervisor(cluster: Cluster, config: Config) -> None:
     if Process.read(cluster.supervisor_record):
         return
-    # gpuq's settings and all keys are removed, since jobs inherit this environment. So are the
+    # gpuq's settings and its keys are removed, since admins' jobs inherit this environment. So are the
     # variables that etcd and MinIO would read settings from.
     keys = {config.store_access_key, config.store_secret_key} - {""}
     env = {

@@ -1,15 +1,20 @@
 """The command line of each process in the embedded cluster."""
 
 import hashlib
+import os
 import sys
+from pathlib import Path
 
+from gpuq_cli.local import front as nginx
+from gpuq_cli.local import programs
 from gpuq_cli.local.cluster import LOOPBACK, SERVER_NAME, Cluster, Config
 from gpuq_host.supervision import Part
 from gpuq_sdk import join as joins
 from gpuq_sdk.contract import version
+from gpuq_sdk.files import write_private
 from gpuq_sdk.v1.fleet_pb2 import Join
 
-SERVERS = ("coordinator", "store", "etcd")
+SERVERS = ("coordinator", "front", "store", "etcd")
 """The parts that are not workers, in the order in which they are stopped."""
 WORKER = [sys.executable, "-P", "-m", "gpuq_worker"]
 
@@ -26,7 +31,7 @@ def local_join(cluster: Cluster, config: Config, token: str) -> Join:
 
 
 def servers(cluster: Cluster, config: Config) -> list[Part]:
-    minio = [] if config.store else [store(cluster, config)]
+    minio = [] if config.store else [store(cluster, config), front(cluster, config)]
     return [etcd(cluster, config), *minio, coordinator(cluster, config)]
 
 
@@ -52,11 +57,11 @@ def etcd(cluster: Cluster, config: Config) -> Part:
         flags[f"{side}cert-file"], flags[f"{side}key-file"] = cluster.certificate, cluster.key
         flags[f"{side}trusted-ca-file"], flags[f"{side}client-cert-auth"] = cluster.ca, "true"
     command = [config.etcd_program, *(f"--{name}={value}" for name, value in flags.items())]
-    return Part("etcd", command, {}, cluster.log("etcd"))
+    return Part("etcd", command, programs.ETCD_VARIABLES, cluster.log("etcd"))
 
 
 def store(cluster: Cluster, config: Config) -> Part:
-    address = f"{config.listen_host}:{config.store_port}"
+    address = f"{LOOPBACK}:{config.minio_port}"
     flags = ["--address", address, "--certs-dir", str(cluster.tls), "--quiet"]
     env = {
         "MINIO_ROOT_USER": "gpuq",
@@ -69,6 +74,15 @@ def store(cluster: Cluster, config: Config) -> Part:
     return Part("store", command, env, cluster.log("store"))
 
 
+def front(cluster: Cluster, config: Config) -> Part:
+    file, text = cluster.root / "front" / "nginx.conf", nginx.settings(config)
+    if not (file.exists() and file.read_text() == text):
+        write_private(file, text)
+    command = [config.nginx_program, "-e", "stderr", "-p", str(file.parent), "-c", str(file)]
+    env = {"GPUQ_SETTINGS": _digest(file), **_restart_on_renewal(cluster)}
+    return Part("front", command, env, cluster.log("front"))
+
+
 def coordinator(cluster: Cluster, config: Config) -> Part:
     external = bool(config.store)
     settings = {
@@ -76,7 +90,7 @@ def coordinator(cluster: Cluster, config: Config) -> Part:
         "etcd_ca": cluster.ca,
         "etcd_cert": cluster.certificate,
         "etcd_key": cluster.key,
-        "store": config.store or f"https://{LOOPBACK}:{config.store_port}",
+        "store": config.store or f"https://{LOOPBACK}:{config.minio_port}",
         "store_public_url": config.store_public_url if external else config.public_store,
         "store_ca": config.store_ca if external else cluster.ca,
         "store_region": config.store_region if external else "us-east-1",
@@ -94,6 +108,9 @@ def coordinator(cluster: Cluster, config: Config) -> Part:
         "tls_server_name": SERVER_NAME,
         "admin_token_file": cluster.secret_file("admin"),
         "local_token_file": cluster.secret_file("local"),
+        "secret_key_file": cluster.secret_file("key"),
+        "secret_keys": _digest(cluster.secret_file("key")),  # A change restarts it.
+        "etcd_copy_file": cluster.root / "etcd-copy.db",
         "worker_ttl": f"{config.worker_ttl:f}",
         "upload_timeout": f"{config.upload_timeout:f}",
         "keep": f"{config.keep:f}",
@@ -115,6 +132,13 @@ def workers(cluster: Cluster, config: Config) -> list[Part]:
         "GPUQ_STATE_DIR": str(cluster.node),
         "GPUQ_PYTHON": config.python,
     }
+    later = {
+        "GPUQ_TRUST_USERS": "1" if config.trust_users else "",
+        "GPUQ_PASS_ENV": " ".join(config.pass_env),
+        "GPUQ_MOUNT": os.pathsep.join(config.mount),
+    }
+    # A variable that an earlier release did not set would restart a worker that runs a job.
+    env |= {name: value for name, value in later.items() if value}
     if config.gpus:
         kinds = {f"gpu{i}": ["--gpu", str(i)] for i in config.gpus[: config.worker_count]}
     else:
@@ -129,4 +153,8 @@ def workers(cluster: Cluster, config: Config) -> list[Part]:
 
 
 def _restart_on_renewal(cluster: Cluster) -> dict[str, str]:
-    return {"GPUQ_CERTIFICATE": hashlib.sha256(cluster.certificate.read_bytes()).hexdigest()}
+    return {"GPUQ_CERTIFICATE": _digest(cluster.certificate)}
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()

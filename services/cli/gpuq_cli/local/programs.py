@@ -1,32 +1,36 @@
-"""Finds etcd and MinIO, or installs conda-forge's builds of them into the user's cache."""
+"""Finds etcd, MinIO and nginx, or installs conda-forge's builds of them into the user's cache."""
 
 import fcntl
 import os
 import platform
-import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from gpuq_sdk import etcd_releases
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.join import cache_folder
 
 INSTALL_SECONDS = 600
-_PACKAGES = {"etcd": "etcd>=3.4", "minio": "minio-server"}
+ETCD_VARIABLES = {"ETCD_UNSUPPORTED_ARCH": "arm64"} if platform.machine() == "aarch64" else {}
+"""etcd 3.4 runs on ARM only if it is told to."""
+_PACKAGES = {"etcd": "etcd>=3.4", "minio": "minio-server", "nginx": "nginx>=1.22"}
+_OLDEST = {"etcd": (3, 4), "nginx": (1, 22)}
+"""Older releases lack flags that the embedded cluster needs."""
 _REMEDIES = {
-    "etcd": "install it (`apt install etcd-server`, or `conda install -c conda-forge etcd`)",
+    "etcd": "install it (`apt install etcd-server`, or a release from etcd.io)",
+    "nginx": "install 1.22 or later (`apt install nginx-light`), or give `--store URL --bucket B`",
     "minio": "install it (`conda install -c conda-forge minio-server`), or give `--store URL --bucket B`",
 }
 
 
 def find(program: str, note: Callable[[str], None], package: str = "") -> str:
     """Returns the program's path. If PATH has none that will do, one is installed in the user's cache."""
-    found = shutil.which(program)
-    if found and not (program == "etcd" and _is_old_etcd(found)):
-        return os.path.abspath(found)
+    if found := _on_path(program):
+        return found
     cache = cache_folder()
     prefix = cache / program
     cache.mkdir(parents=True, exist_ok=True)
@@ -37,10 +41,27 @@ def find(program: str, note: Callable[[str], None], package: str = "") -> str:
     return str(prefix / "bin" / program)
 
 
-def _is_old_etcd(path: str) -> bool:
-    """Whether this etcd is older than 3.4, and so lacks flags that the embedded cluster needs."""
-    said = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
-    return re.search(r"etcd Version: (2|3\.[0-3])\.", said) is not None
+def better_etcd(present: str) -> str:
+    """Returns the etcd on PATH if it is free of the present one's faults, and can read its data."""
+    if (other := _on_path("etcd")) in ("", present):
+        return present
+    old, new = _release(present, "etcd"), _release(other, "etcd")
+    is_next = new[0] == old[0] and new[1] - old[1] in (0, 1)
+    has_faults = etcd_releases.has_unsafe_defragmentation
+    return other if is_next and has_faults(old) and not has_faults(new) else present
+
+
+def _on_path(program: str) -> str:
+    found = shutil.which(program) or shutil.which(program, path="/usr/sbin")
+    is_too_old = found and program in _OLDEST and _release(found, program) < _OLDEST[program]
+    return os.path.abspath(found) if found and not is_too_old else ""
+
+
+def _release(path: str, program: str) -> etcd_releases.Release:
+    command = [path, "-v" if program == "nginx" else "--version"]
+    env = {**os.environ, **ETCD_VARIABLES}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    return etcd_releases.parse(done.stdout or done.stderr)
 
 
 def _install(program: str, package: str, prefix: Path, note: Callable[[str], None]) -> None:

@@ -13,7 +13,7 @@ from gpuq_cli.local import certificates, parts, tunnels
 from gpuq_cli.local.cluster import Cluster, Config
 from gpuq_host import supervision
 from gpuq_host.logs import start_logging
-from gpuq_host.supervision import Supervisor
+from gpuq_host.supervision import Part, Supervisor
 from gpuq_sdk.files import write_private
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def supervise(cluster: Cluster) -> None:
             wanted = parts.servers(cluster, config) + parts.workers(cluster, config)
             applied, checked_at = changed_at, time.time()
             supervisor.forgive()
-        supervisor.reconcile(wanted)
+        supervisor.reconcile(_ready_to_run(wanted, supervisor))
         tunnel_supervisor.reconcile(tunnels.parts(cluster, config))
         status = {"applied": applied, "failed": supervisor.failed()}
         if status != published:
@@ -47,6 +47,16 @@ def supervise(cluster: Cluster) -> None:
                 published = status
         time.sleep(supervision.POLL_SECONDS)
     shut_down(cluster, cluster.load(), supervisor)
+
+
+def _ready_to_run(wanted: list[Part], supervisor: Supervisor) -> list[Part]:
+    """The front waits while an outdated MinIO runs, which may still hold the front's port."""
+    running = supervisor.running().get("store")
+    if running is None or running.fingerprint in (
+        p.fingerprint for p in wanted if p.name == "store"
+    ):
+        return wanted
+    return [part for part in wanted if part.name != "front"]
 
 
 def shut_down(cluster: Cluster, config: Config | None, supervisor: Supervisor) -> None:

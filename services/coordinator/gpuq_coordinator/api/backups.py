@@ -8,15 +8,17 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from gpuq_coordinator.api.gate import Call
+from gpuq_coordinator.etcd import sealing
 from gpuq_coordinator.etcd.client import end_of
 from gpuq_coordinator.etcd.keys import FORMATS, RECORDS, check_features, format_of
 from gpuq_coordinator.rules.events import garbage
 from gpuq_coordinator.rules.model.records import Table
-from gpuq_coordinator.rules.views.cluster import check_empty
+from gpuq_coordinator.rules.views.cluster import check_empty, describe_missing_key
 from gpuq_sdk import features
 from gpuq_sdk.errors import InvalidArgumentError, LimitError, StateError
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1 import fleet_service_pb2 as api
+from gpuq_sdk.v1.records_pb2 import ClusterRecord, JobRecord, SubmissionRecord
 
 _TABLES = {table.value: table for table in Table} | {"finished": Table.JOBS}
 
@@ -48,6 +50,7 @@ async def restore(call: Call, requests: AsyncIterator[api.RestoreRequest]) -> ap
     cluster.id, cluster.restored_last_job_id = secrets.token_hex(8), cluster.last_job_id
     # An older coordinator would delete what the backup does not know, so it must refuse to lead.
     cluster.features[:] = sorted({*cluster.features, features.SAFE_RESTORE})
+    warning = _open_secrets(call, cluster, records)
     jobs = sum(key.startswith((key_names.table(Table.JOBS), key_names.finished)) for key in records)
     # The cluster's record goes last. Until it is there, a start discards the jobs as never submitted.
     writes = [*records.items(), (key_names.key(Table.CLUSTER, ""), cluster)]
@@ -58,7 +61,21 @@ async def restore(call: Call, requests: AsyncIterator[api.RestoreRequest]) -> ap
     )
     call.outlive_term()
     await term.engine.hand_over(check_empty, lambda: term.database.write_raw(writes))
-    return api.RestoreResponse(jobs=jobs)
+    return api.RestoreResponse(jobs=jobs, warning=warning)
+
+
+def _open_secrets(call: Call, cluster: ClusterRecord, records: dict[bytes, Any]) -> str:
+    """Opens the records, which are sealed again as they are written. Says which stay closed."""
+    keyring = call.term.database.keyring
+    for record in records.values():
+        if sealing.has_plain_values(keyring.open(record)) and keyring.ids:
+            cluster.features[:] = sorted({*cluster.features, features.SECRETS})
+    cluster.sealed_with[:] = keyring.ids
+    locked = list(filter(sealing.is_sealed, records.values()))
+    submissions = {each.id for each in locked if isinstance(each, SubmissionRecord)}
+    jobs = (each for each in records.values() if isinstance(each, JobRecord))
+    needing = [job.id for job in jobs if job.submission_id in submissions]
+    return describe_missing_key(needing, len(locked) - len(submissions))
 
 
 async def adopt_store(call: Call, request: api.AdoptStoreRequest) -> api.AdoptStoreResponse:

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from pyetcd import etcdrpc
-
 from gpuq_coordinator.api.gate import Call
 from gpuq_coordinator.etcd.client import EtcdError
 from gpuq_coordinator.rules.views import cluster, pools, retention
 from gpuq_coordinator.store.bucket import PROBE
 from gpuq_host import clock
+from gpuq_sdk import etcd_releases
 from gpuq_sdk.errors import LimitError, UnavailableError
 from gpuq_sdk.units import format_size
 from gpuq_sdk.v1 import fleet_service_pb2 as api
@@ -20,12 +19,14 @@ CERTIFICATE_WARNING_DAYS = 21
 
 
 async def diagnose(call: Call, request: api.DiagnoseRequest) -> api.DiagnoseResponse:
+    state = call.term.engine.state
     members = sorted(call.term.database.etcd.members, key=lambda member: member.address)
     findings = await asyncio.gather(
         *(_check_member(call, each) for each in members), _check_store(call)
     )
-    findings += [*_check_deleting(call), *cluster.saving_findings(call.term.engine.state)]
-    findings += pools.findings(call.term.engine.state, clock.now())
+    findings += [*_check_deleting(call), *cluster.saving_findings(state, call.caller)]
+    findings += cluster.secret_findings(state)
+    findings += pools.findings(state, clock.now())
     return api.DiagnoseResponse(findings=[*findings, _check_quota(call), _check_certificate(call)])
 
 
@@ -42,10 +43,14 @@ async def _check_member(call: Call, member: Any) -> api.Finding:
     finding = api.Finding(subject=f"etcd at {member.address}")
     try:
         # Wait for a connection, since a member that has just returned may not be redialled yet.
-        status = await call.term.database.etcd.call(
-            "maintenance", "Status", etcdrpc.StatusRequest(), only=member, wait_for_ready=True
-        )
+        status = await call.term.database.etcd.status(member, wait_for_ready=True)
         finding.detail = f"version {status.version}"
+        if etcd_releases.has_unsafe_defragmentation(member.release):
+            # This is no fault of the cluster's, since gpuq guards against both.
+            finding.detail += (
+                ", which has known faults in its writes and its defragmentation; gpuq works around "
+                f"them, at some cost in speed. To be rid of them, {etcd_releases.REMEDY}"
+            )
     except EtcdError:
         finding.detail = "does not answer the coordinator"
         finding.remedy = (

@@ -82,20 +82,26 @@ class Gate:
         return self.term
 
     async def run(
-        self, secret_hash: bytes, roles: Roles, work: Callable[[Call], Awaitable[T]]
+        self,
+        secret_hash: bytes,
+        roles: Roles,
+        work: Callable[[Call], Awaitable[T]],
+        cookie: str = "",
     ) -> T:
-        """Admits a call and runs it. It ends early if its token or the term does."""
+        """Admits a call and runs it. It ends early if its token, its cookie or the term does."""
         call = self._admit(secret_hash, roles)
         try:
             async with asyncio.timeout(None) as scope:
-                call.term.calls[scope] = secret_hash
+                call.term.calls[scope] = secret_hash, cookie
                 _scope.set(scope)
                 try:
                     return await work(call)
                 finally:
                     call.term.calls.pop(scope, None)
         except TimeoutError:
-            self._admit(secret_hash, roles)
+            term = self._admit(secret_hash, roles).term
+            if cookie:
+                term.sign_ins.check(cookie)
             raise UnavailableError("the coordinator has stepped down; try again") from None
 
     def _admit(self, secret_hash: bytes, roles: Roles) -> Call:

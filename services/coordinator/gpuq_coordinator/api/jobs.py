@@ -8,8 +8,10 @@ from contextlib import suppress
 from gpuq_coordinator.api import archives, listing, logs, results, snapshots, tunnels
 from gpuq_coordinator.api.gate import REVIEWERS, USERS, Call, Routes
 from gpuq_coordinator.rules.events import commands, downloads, rerun, retry, reviews, submit
+from gpuq_coordinator.rules.events import secrets as secret_events
 from gpuq_coordinator.rules.model.records import FINAL
 from gpuq_coordinator.rules.views import describe, privacy, selection
+from gpuq_coordinator.rules.views.secrets import list_secrets
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.job_pb2 import Job
 
@@ -130,7 +132,25 @@ async def review_job(call: Call, request: api.ReviewJobRequest) -> api.ReviewJob
     return api.ReviewJobResponse(job=job)
 
 
+async def set_secret(call: Call, request: api.SetSecretRequest) -> api.SetSecretResponse:
+    call.term.quota.check_room(request.ByteSize())
+    await call.term.engine.apply(secret_events.on_set, call.caller, request)
+    return api.SetSecretResponse()
+
+
+async def get_secrets(call: Call, request: api.ListSecretsRequest) -> api.ListSecretsResponse:
+    return await call.term.engine.apply(list_secrets, call.caller)
+
+
+async def remove_secret(call: Call, request: api.RemoveSecretRequest) -> api.RemoveSecretResponse:
+    await call.term.engine.apply(secret_events.on_remove, call.caller, request.name)
+    return api.RemoveSecretResponse()
+
+
 ROUTES: Routes = {
+    "SetSecret": (USERS, set_secret),
+    "ListSecrets": (USERS, get_secrets),
+    "RemoveSecret": (USERS, remove_secret),
     "SubmitJob": (USERS, submit_job),
     "RerunJob": (USERS, rerun_job),
     "GetJob": (USERS, get_job),

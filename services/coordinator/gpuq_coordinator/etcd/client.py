@@ -12,6 +12,7 @@ import grpc
 from pyetcd import etcdrpc
 
 from gpuq_coordinator.etcd.renewals import Renewals
+from gpuq_sdk import etcd_releases
 from gpuq_sdk.errors import UnavailableError
 
 DEADLINE = 2.0
@@ -75,6 +76,8 @@ class _Member:
     lease: Any
     maintenance: Any
     renewals: Renewals | None = None
+    release: etcd_releases.Release = ()
+    """As of its last status. Until then it counts as the oldest."""
 
     def stop_renewals(self) -> None:
         if self.renewals is not None:
@@ -140,6 +143,16 @@ class Etcd:
             has_gone_round = tries % len(self.members) == 0
             await asyncio.sleep(0.05 if has_gone_round else 0)
 
+    async def status(self, only: _Member | None = None, wait_for_ready: bool = False) -> Any:
+        request = etcdrpc.StatusRequest()
+        status = await self.call("maintenance", "Status", request, DEADLINE, only, wait_for_ready)
+        (only or self.members[0]).release = etcd_releases.parse(status.version)
+        return status
+
+    @property
+    def answers_before_writing(self) -> bool:
+        return etcd_releases.answers_before_writing(self.members[0].release)
+
     async def txn(
         self, compare: list[Any], success: list[Any], failure: list[Any], deadline: float = DEADLINE
     ) -> Any:
@@ -200,6 +213,7 @@ class Etcd:
             stream.cancel()
 
     def _pass_over(self, member: _Member) -> None:
+        member.release = ()  # It may come back as another release.
         if self.members[0] is member:
             self.members.rotate(-1)
             if len(self.members) > 1:

@@ -10,12 +10,14 @@ from gpuq_coordinator.etcd.client import Etcd, end_of
 from gpuq_coordinator.etcd.election import Leadership
 from gpuq_coordinator.etcd.keys import RECORDS, Keys, format_of
 from gpuq_coordinator.etcd.requests import RequestFilter
+from gpuq_coordinator.etcd.sealing import Keyring, has_plain_values
 from gpuq_coordinator.rules.events import recovery
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.records import FINAL, Key, NotInMemory, Settings, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_host import clock
+from gpuq_sdk import features
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.fleet_pb2 import Node
 from gpuq_sdk.v1.records_pb2 import ClusterRecord, JobRecord
@@ -27,7 +29,7 @@ MAX_BYTES = MIB
 # A commit that is too large for one transaction is written in this order, in which each record comes
 # before those that point to it. A crash between two transactions then leaves no dangling pointer.
 _ORDER = (Table.POOLS, Table.RENTALS, Table.INPUTS, Table.SUBMISSIONS, Table.JOBS, Table.TRASH)
-_ORDER_LAST = (Table.WORKERS, Table.TARGETS, Table.TOKENS, Table.NODES, Table.LEDGER)
+_ORDER_LAST = (Table.WORKERS, Table.TARGETS, Table.TOKENS, Table.SECRETS, Table.NODES, Table.LEDGER)
 
 
 @dataclass
@@ -76,7 +78,10 @@ class Database:
     seen.
     """
 
-    def __init__(self, etcd: Etcd, key_names: Keys, leadership: Leadership) -> None:
+    def __init__(
+        self, etcd: Etcd, key_names: Keys, leadership: Leadership, keyring: Keyring
+    ) -> None:
+        self.keyring = keyring
         self.etcd, self.key_names, self.leadership = etcd, key_names, leadership
         self.requests = RequestFilter(etcd, key_names.table(Table.REQUESTS))
         self._marked_features = 0
@@ -109,6 +114,7 @@ class Database:
         state.targets.update({each.name: each async for each in self._all(Table.TARGETS)})
         state.pools.update({each.spec.name: each async for each in self._all(Table.POOLS)})
         state.rentals.update({each.node: each async for each in self._all(Table.RENTALS)})
+        state.secrets.update({f"{e.user}/{e.name}": e async for e in self._all(Table.SECRETS)})
         async for token in self._all(Table.TOKENS):
             state.tokens.put(token)
         workers = [each async for each in self._all(Table.WORKERS)]
@@ -120,13 +126,41 @@ class Database:
             else:
                 return state
 
+    async def seal_records(self) -> bool:
+        """Seals every record with the first key, once for each set of keys. Call it before load().
+
+        Returns whether it has rewritten any.
+        """
+        key, ids = self.key_names.key(Table.CLUSTER, ""), self.keyring.ids
+        pairs = (await self.etcd.range(key)).kvs
+        cluster = ClusterRecord.FromString(pairs[0].value if pairs else b"")
+        if not ids and cluster.sealed_with:  # This term's variables will be in plain text.
+            cluster.ClearField("sealed_with")
+            await self.write_raw([(key, cluster)])
+        if not (ids and pairs) or cluster.sealed_with == ids:
+            return False
+        stale = []
+        for table in (Table.SUBMISSIONS, Table.SECRETS):
+            prefix = self.key_names.table(table)
+            async for pair in self.etcd.scan(prefix, end_of(prefix)):
+                record: Any = RECORDS[table].FromString(pair.value)
+                if record.sealed.key_id != ids[0] and has_plain_values(self.keyring.open(record)):
+                    stale.append((pair.key, record))
+        if stale:
+            # An earlier release would run these jobs with empty variables, so it must refuse to lead.
+            cluster.features[:] = sorted({*cluster.features, features.SECRETS})
+            await self.write_raw([(key, cluster), *stale])
+        cluster.sealed_with[:] = ids
+        await self.write_raw([(key, cluster)])
+        return bool(stale)
+
     async def recall(self, state: State, keys: list[Key]) -> None:
         """Reads records that are not in memory. A job that is not there has finished."""
         wanted = {self._recalled_at(*key): key for key in keys}
         async for pair in self._read(sorted(k for k in wanted if not self.requests.rules_out(k))):
             if key := wanted.pop(pair.key, None):
                 read = _read_job if key[0] is Table.JOBS else RECORDS[key[0]].FromString
-                state.remember(key, read(pair.value))
+                state.remember(key, self.keyring.open(read(pair.value)))
                 if key[0] is Table.JOBS:
                     self._stored[int(key[1])] = pair.mod_revision, True
         for key in wanted.values():
@@ -169,7 +203,7 @@ class Database:
         """Writes records by their etcd keys, in order, without touching the state in memory."""
         steps = [_Transaction() for _ in records]
         for step, (key, record) in zip(steps, records, strict=True):
-            step.write(key, record)
+            step.write(key, self.keyring.seal(record))
             if isinstance(record, ClusterRecord):
                 step.writes.append(self._mark_format(record))
         for transaction in _packed(steps):
@@ -193,7 +227,7 @@ class Database:
     async def _all(self, table: Table) -> AsyncIterator[Any]:
         prefix = self.key_names.table(table)
         async for pair in self.etcd.scan(prefix, end_of(prefix)):
-            yield RECORDS[table].FromString(pair.value)
+            yield self.keyring.open(RECORDS[table].FromString(pair.value))
 
     async def _read(self, keys: list[bytes]) -> AsyncIterator[Any]:
         """The pairs at these sorted keys, perhaps with others that lie between them."""
@@ -221,7 +255,8 @@ class Database:
             for name in names[table]:
                 step = _Transaction()
                 if table is not Table.JOBS:
-                    step.write(self.key_names.key(table, name), state.record(table, name))
+                    record = self.keyring.seal(state.record(table, name))
+                    step.write(self.key_names.key(table, name), record)
                 else:
                     self._write_job(step, int(name), state.jobs.get(int(name)))
                     # A removal is one step, so that no data is orphaned and no usage forgotten.

@@ -12,6 +12,8 @@ import secrets
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from pyetcd import etcdrpc
+
 from gpuq_coordinator.etcd import client as ops
 from gpuq_coordinator.etcd.client import Etcd, EtcdError, FullError, TooLargeError
 from gpuq_coordinator.etcd.keys import FORMATS, Keys, check_features
@@ -134,7 +136,10 @@ class Leadership:
             log.warning("could not hand over the lead, since etcd does not answer")
 
     async def commit(self, compares: list[Any], writes: list[Any]) -> int:
-        """Applies a transaction exactly once, however long etcd is away. Returns its revision."""
+        """Applies a transaction exactly once, however long etcd is away.
+
+        Returns its revision, once it is on etcd's disk.
+        """
         key_names, deadline = self._key_names, ops.DEADLINE
         before, after = self._sequence(0), self._sequence(1)
         fence = [
@@ -146,6 +151,14 @@ class Leadership:
         while True:
             try:
                 answer = await self._etcd.txn([*fence, *compares], writes, look, deadline)
+                if self._etcd.answers_before_writing:
+                    # A linearizable read waits for the log. If etcd has been restarted meanwhile, the
+                    # read also shows whether the write has been lost.
+                    reads = await self._etcd.txn([], look, [], deadline)
+                    is_lost = ops.value_of(reads.responses[0]) == before
+                    if answer.succeeded and is_lost:
+                        continue
+                    answer = etcdrpc.TxnResponse(responses=reads.responses)
             except TooLargeError as error:
                 raise Deposed(f"etcd will never take this commit: {error.details}") from error
             except EtcdError as error:

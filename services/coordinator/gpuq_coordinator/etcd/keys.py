@@ -22,6 +22,7 @@ RECORDS: dict[Table, type[Message]] = {
     Table.WORKERS: records.WorkerRecord,
     Table.TARGETS: records.TargetRecord,
     Table.TOKENS: records.TokenRecord,
+    Table.SECRETS: records.SecretRecord,
     Table.POOLS: records.PoolRecord,
     Table.RENTALS: records.RentalRecord,
     Table.NODES: Node,

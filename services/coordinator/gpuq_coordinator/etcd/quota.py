@@ -2,14 +2,18 @@
 
 import asyncio
 import logging
+import os
 from collections import deque
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import grpc
 from pyetcd import etcdrpc
 
 from gpuq_coordinator.etcd.client import CompactedError, Etcd, EtcdError
 from gpuq_host import clock
+from gpuq_sdk import etcd_releases
 from gpuq_sdk.errors import LimitError
 from gpuq_sdk.units import format_size
 
@@ -25,8 +29,10 @@ SLOW_DEADLINE = 60.0
 class Quota:
     """Watches etcd's size, refuses submits before it is full, and compacts and defragments it."""
 
-    def __init__(self, etcd: Etcd, limit: int) -> None:
-        self._etcd, self.limit = etcd, limit
+    def __init__(self, etcd: Etcd, limit: int, copy_file: Path) -> None:
+        self._etcd, self.limit, self._copy_file = etcd, limit, copy_file
+        self.has_leftovers = False
+        """Old versions of records must go from etcd's file, since they hold secrets in plain text."""
         self.size = 0
         self._compaction_mark = (clock.now(), 0)
         self._last_shrink = (0.0, 0)
@@ -57,15 +63,18 @@ class Quota:
             await self._check()
         except EtcdError as error:
             log.debug("etcd's upkeep has to wait: %s", error.details)
+        except OSError as error:
+            log.warning("etcd is not defragmented, since it cannot be copied first: %s", error)
+            self._last_shrink = clock.now(), 0
 
     async def _check(self) -> None:
-        status = await self._etcd.call("maintenance", "Status", etcdrpc.StatusRequest())
+        status = await self._etcd.status()
         self.size, revision, now = status.dbSize, status.header.revision, clock.now()
         self._recent_submit_bytes.append(0)
         is_nearly_full = (
             self._has_refused_submit or self.size > self.limit * SUBMIT_SHARE
         ) and revision != self._last_shrink[1]
-        if is_nearly_full or await self._alarms(status):
+        if is_nearly_full or self.has_leftovers or await self._alarms(status):
             if now - self._last_shrink[0] > SHRINK_SECONDS:
                 self._has_refused_submit = False
                 await self._shrink(revision)
@@ -89,15 +98,38 @@ class Quota:
             await self._etcd.call("kv", "Compact", request, SLOW_DEADLINE)
 
     async def _shrink(self, revision: int) -> None:
-        log.warning("etcd holds %s; compacting and defragmenting it", format_size(self.size))
+        log.info("etcd holds %s; compacting and defragmenting it", format_size(self.size))
         await self._compact(revision)
         # One member at a time: each stalls while it is defragmented.
         for member in list(self._etcd.members):
+            await self._etcd.status(member)
+            if etcd_releases.has_unsafe_defragmentation(member.release):
+                await self._copy(member)
             request = etcdrpc.DefragmentRequest()
             await self._etcd.call("maintenance", "Defragment", request, SLOW_DEADLINE, only=member)
+            self._copy_file.unlink(missing_ok=True)
+        self.has_leftovers = False
         for alarm in await self._alarms():
             disarm = etcdrpc.AlarmRequest(
                 action=etcdrpc.AlarmRequest.DEACTIVATE, memberID=alarm.memberID, alarm=alarm.alarm
             )
             await self._etcd.call("maintenance", "Alarm", disarm)
         self._last_shrink = clock.now(), revision
+
+    async def _copy(self, member: Any) -> None:
+        """Writes a snapshot that `etcdctl snapshot restore` reads."""
+        self._copy_file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        partial = self._copy_file.with_suffix(".partial")
+        partial.touch(0o600)
+        try:
+            with partial.open("wb") as file:
+                request = etcdrpc.SnapshotRequest()
+                async for part in member.maintenance.Snapshot(request, timeout=SLOW_DEADLINE):
+                    file.write(part.blob)
+                file.flush()
+                await asyncio.to_thread(os.fsync, file.fileno())
+            partial.replace(self._copy_file)
+        except grpc.aio.AioRpcError as error:
+            raise EtcdError(f"{member.address}: {error.details()}") from None
+        finally:
+            partial.unlink(missing_ok=True)

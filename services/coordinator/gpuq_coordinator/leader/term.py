@@ -51,8 +51,8 @@ class Term:
         self.store_probe = Probe(store)
         self.collector = Collector(self.engine, database, store, self.logs, config.second_look)
         self.merger = Merger(self.engine, store)
-        self.calls: dict[asyncio.Timeout, bytes] = {}
-        """The open calls, each with its token's hash. Expiring a call's time-out ends the call."""
+        self.calls: dict[asyncio.Timeout, tuple[bytes, str]] = {}
+        """The open calls, each with its token's hash and any cookie. Expiring its time-out ends one."""
         self._watchers: dict[int, set[asyncio.Event]] = {}
         self.engine.listeners.append(self._announce)
 
@@ -76,12 +76,12 @@ class Term:
             group.create_task(self.collector.expire(self.config.keep))
 
     def end_calls(self, only_unauthenticated: bool = False) -> None:
-        """Ends all open calls, or only those whose token has expired or been revoked."""
+        """Ends all open calls, or only those whose token or sign-in has ended."""
         ended = set(self.calls.values())
         if only_unauthenticated:
-            ended = {secret_hash for secret_hash in ended if not self._is_valid(secret_hash)}
-        for scope, secret_hash in self.calls.items():
-            if secret_hash in ended and not scope.expired():
+            ended = {each for each in ended if not self._is_valid(*each)}
+        for scope, credentials in self.calls.items():
+            if credentials in ended and not scope.expired():
                 scope.reschedule(0)
 
     @contextmanager
@@ -101,8 +101,10 @@ class Term:
         for changed in self._watchers.get(job_id, ()):
             changed.set()
 
-    def _is_valid(self, secret_hash: bytes) -> bool:
+    def _is_valid(self, secret_hash: bytes, cookie: str) -> bool:
         try:
+            if cookie:
+                self.sign_ins.check(cookie)
             access.authenticate(self.engine.state, clock.now(), secret_hash)
         except AuthenticationError:
             return False

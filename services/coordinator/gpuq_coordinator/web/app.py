@@ -113,11 +113,11 @@ class _Application:
             " "
         )
         if scheme.lower() == "bearer" and not secret.startswith(JOIN_PREFIX):
-            secret_hash = bearer_hash(authorization)
+            secret_hash, cookie = bearer_hash(authorization), ""
         elif self._cookie in request.cookies and not route.takes_body:
             _check_origin(request)
-            sign_ins = self._gate.leading_term().sign_ins
-            secret_hash = sign_ins.check(request.cookies[self._cookie]).secret_hash
+            cookie = request.cookies[self._cookie]
+            secret_hash = self._gate.leading_term().sign_ins.check(cookie).secret_hash
         else:
             raise AuthenticationError(
                 "send the header `Authorization: Bearer TOKEN`, with the field `token` of "
@@ -131,7 +131,9 @@ class _Application:
         # Some clients send {} with every POST.
         if request.body_exists and not route.takes_body and request.content_length != len("{}"):
             raise InvalidArgumentError("this route reads no body; put its parameters in the query")
-        return await self._gate.run(secret_hash, route.roles, lambda c: route.handler(c, request))
+        return await self._gate.run(
+            secret_hash, route.roles, lambda c: route.handler(c, request), cookie
+        )
 
     async def _get_metrics(self, call: Call, request: web.Request) -> web.Response:
         kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
@@ -148,6 +150,7 @@ class _Application:
         response = web.Response(status=303, headers={"Location": "/"})
         try:
             cookie = self._gate.leading_term().sign_ins.redeem(request.query.get("code", ""))
+            await self._end_sign_in(request)
         except AuthenticationError:
             return web.Response(status=303, headers={"Location": "/#/used-link"})
         except UnavailableError as error:
@@ -166,13 +169,17 @@ class _Application:
 
     async def _sign_out(self, request: web.Request) -> web.Response:
         _check_origin(request)
+        await self._end_sign_in(request)
+        response = web.json_response({})
+        response.del_cookie(self._cookie)
+        return response
+
+    async def _end_sign_in(self, request: web.Request) -> None:
+        """Ends the sign-in that the browser has now, if any, and with it the browser's open streams."""
         term = self._gate.leading_term()
         with suppress(AuthenticationError):
             name, _, expires_at = term.sign_ins.check(request.cookies.get(self._cookie, ""))
             await term.engine.apply(admin.on_sign_out, name, expires_at)
-        response = web.json_response({})
-        response.del_cookie(self._cookie)
-        return response
 
 
 def _check_origin(request: web.Request) -> None:

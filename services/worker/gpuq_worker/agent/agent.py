@@ -96,12 +96,14 @@ class Agent:
             http=Http(join.store_address),
             python=NodePython(settings.python, self._folder / "python", folders.discard),
             job_env=inherited(),
+            guests=settings.guests,
             engine=settings.engine,
             image=full_name(settings.image),
             has_namespaces=settings.has_namespaces,
             report=self._on_change,
             stop_warming=lambda: self._warmer.stop_installers(),
         )
+        settings.guests.give(self._resources.python.places, self._resources.job_env)
         self._resources.attempts.mkdir(exist_ok=True)
         folders.discard(self._resources.ahead)
         self._process_id = earlier.process_id or secrets.token_hex(8)

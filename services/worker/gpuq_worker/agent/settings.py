@@ -8,6 +8,7 @@ from pathlib import Path
 from gpuq_sdk import features
 from gpuq_sdk.gpu_models import model_class
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Join, WorkerInfo
+from gpuq_worker.node.guests import Guests
 from gpuq_worker.node.state_folder import ram_bytes
 from gpuq_worker.runtime.engine import Engine
 
@@ -32,6 +33,7 @@ class Settings:
     no_exec: bool
     engine: Engine | None
     has_namespaces: bool
+    guests: Guests
     image: str
     network: str
     peer_address: str
@@ -53,6 +55,8 @@ class Settings:
     def info(self, jobs_folder: Path) -> WorkerInfo:
         can_show_any_path = self.has_namespaces or os.geteuid() == 0
         model = [model_class(self.gpu.model)] if self.gpu else []
+        confines = [] if self.guests.trusts_users else ["variables", *self.guests.enforced]
+        confines += ["mounts"] if self.guests.enforced and self.has_namespaces else []
         return WorkerInfo(
             name=self.name,
             node=self.node_name,
@@ -65,6 +69,8 @@ class Settings:
             features=sorted(features.OF_WORKERS),
             version=self.version,
             price=self.price,
+            confines=confines,
+            admins_only=self.guests.admins_only,
             refuses_exec=self.refuses_exec,
             container_runtime=self.engine.name if self.engine else "",
             image=self.image,

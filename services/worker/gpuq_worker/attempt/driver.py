@@ -143,7 +143,7 @@ class Attempt:
             )
         assert self._runner.tree is not None
         variables, ended = self._runner.variables, self._runner.tree
-        return Place(keeper, workspace.runtime, workspace.job_dir, variables, ended)
+        return workspace.place(keeper, variables, ended)
 
     def report(self) -> wire.AttemptReport:
         report = states.report_of(self.state, self.fence)

@@ -70,6 +70,9 @@ class Outside:
             with suppress(GpuqError):
                 self._before = set(self._changes(engine)) if has_run else set()
             return
+        if workspace.cell.user:
+            self.is_watching = True
+            return
         for path, option in self._named().items():
             self.is_watching = True
             is_new = not (os.path.lexists(path) or _FOR_SCRATCH.search(option))
@@ -95,7 +98,10 @@ class Outside:
             links = (os.path.normpath(node.target) for node in written.nodes.values())
             targets = [each for each in links if each.startswith(b"/") and self._is_outside(each)]
             paths = dict.fromkeys([*self.own, *self._named(), *targets[:MAX_PATHS]])
-            copied = self._copy_from_node(paths, started_at * 1e9 - CLOCK_TICK_NS)
+            if workspace.cell.user:
+                copied = self._copy_from_cell(targets[:MAX_PATHS])
+            else:
+                copied = self._copy_from_node(paths, started_at * 1e9 - CLOCK_TICK_NS)
         if copied:
             more = " and elsewhere" if copied[1:] else ""
             workspace.notes.append(
@@ -178,10 +184,7 @@ class Outside:
             why = "gpuq cannot tell that they are this job's"
             try:
                 for file in files if is_own else ():
-                    (copy := self._place_of(os.fsdecode(file))).parent.mkdir(
-                        parents=True, exist_ok=True
-                    )
-                    shutil.copy2(file, os.fsencode(copy))
+                    self._copy_file(file, os.fsdecode(file))
             except OSError as error:
                 is_own, why = False, f"they could not be copied ({error.strerror})"
             if is_own:
@@ -192,6 +195,34 @@ class Outside:
                     f"stayed on {self._workspace.resources.name}: {why}; have it write in its own folder"
                 )
         return copied
+
+    def _copy_from_cell(self, linked: list[bytes]) -> list[str]:
+        """A confined job can write only to its home and its /tmp, and all that is there is its own."""
+        cell, copied = self._workspace.cell, []
+        places = {}
+        with suppress(OSError):
+            places = {
+                f"home/{e.name}": e for e in cell.home.iterdir() if not e.name.startswith(".")
+            }
+        named = (p for p, option in self._named().items() if not _FOR_SCRATCH.search(option))
+        for path in map(os.fsdecode, (*named, *linked)):
+            if cell.has_own_tmp and path.startswith("/tmp/"):
+                places[path] = cell.tmp / path.removeprefix("/tmp/")
+        for name, top in places.items():
+            shown = name if name.startswith("/") else "~" + name.removeprefix("home")
+            try:
+                files = [file for file, _ in _files_in(os.fsencode(top))] if cell.holds(top) else []
+                for file in files:
+                    self._copy_file(file, name + os.fsdecode(file).removeprefix(str(top)))
+            except OSError as error:
+                self._workspace.notes.append(f"{shown} could not be kept ({error.strerror})")
+            else:
+                copied += [shown] if files else []
+        return copied
+
+    def _copy_file(self, file: bytes, name: str) -> None:
+        (copy := self._place_of(name)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(file, os.fsencode(copy))
 
     def _changes(self, engine: Engine) -> dict[str, str]:
         """The paths that were added (A) or changed (C) in the container."""
@@ -239,7 +270,7 @@ class Outside:
     def _place_of(self, path: str) -> Path:
         if Path(path).is_relative_to(self._parent):
             path = f"parent/{Path(path).relative_to(self._parent)}"
-        return self._workspace.work / FOLDER / path.lstrip("/")
+        return self._workspace.inside(Path(FOLDER, path.lstrip("/")))
 
 
 def _files_in(top: bytes) -> Iterator[tuple[bytes, os.stat_result]]:

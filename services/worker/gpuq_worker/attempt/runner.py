@@ -134,7 +134,7 @@ class Runner:
             try:
                 base = self._base_order(hooks.stop_signal)
                 base.log_times = hooks.log_times
-                order = self._workspace.runtime.make_order(command, base)
+                order = self._workspace.make_order(command, base)
             except OSError as error:
                 return Exit(errno=error.errno or errno.EIO)
             self.variables = command.variables

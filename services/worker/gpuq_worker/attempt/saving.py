@@ -11,7 +11,7 @@ from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot.layout import INPUT, OUTPUT, is_in_output
 from gpuq_sdk.snapshot.manifest import with_ancestors
 from gpuq_sdk.snapshot.remote import Remote
-from gpuq_sdk.snapshot.tree import Tree
+from gpuq_sdk.snapshot.tree import IsAllowed, Node, Tree
 from gpuq_sdk.v1.handover_pb2 import RunningAttempt
 from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED, OUTCOME_FAILED, SavePoint
 from gpuq_sdk.v1.manifest_pb2 import Manifest
@@ -35,14 +35,14 @@ from gpuq_worker.prepare import restore
 from gpuq_worker.prepare.workspace import Workspace
 
 
-def recorded_files(root: bytes, record: EndingRecord) -> Tree:
+def recorded_files(root: bytes, record: EndingRecord, is_own: IsAllowed) -> Tree:
     """The result of an attempt of which only its record is left."""
     if not record.HasField("saved"):
-        return Written(root, Selection(), {}).result()
+        return Written(root, Selection(), {}, is_own).result()
     paths = with_ancestors(entry.path for entry in record.saved.entries)
     # No pattern is known any more, so the record alone decides.
     selection = Selection(exclude=["!*"])
-    found = Written(root, selection, {}).result().nodes
+    found = Written(root, selection, {}, is_own).result().nodes
     has_output = OUTPUT in paths  # A record of an earlier release lists only what lay elsewhere.
     nodes = {p: n for p, n in found.items() if p in paths or (is_in_output(p) and not has_output)}
     return Tree(nodes, deleted=list(record.saved.deleted))
@@ -57,7 +57,11 @@ class Saving:
     def __init__(self, workspace: Workspace, uploads: Remote) -> None:
         self._workspace = workspace
         self.uploader = Uploader(
-            workspace.scope, uploads, workspace.work, workspace.resources.saves
+            workspace.scope,
+            uploads,
+            workspace.work,
+            workspace.resources.saves,
+            workspace.cell.holds,
         )
         self._resumption = Resumption(workspace.fence.job_id, 0, workspace.tell)
         self._outside = Outside(workspace)
@@ -103,7 +107,7 @@ class Saving:
     def start(self) -> None:
         """Call when nothing is left to do but finish the restore and start the job's command."""
         workspace, restored = self._workspace, self._workspace.restored
-        before = Written(self.root, workspace.selection, {})
+        before = self._written({})
         baseline, self._earlier_caches = before.take_baseline(), before.caches
         if restored is not None:
             for path in restored.stored.manifest.deleted:
@@ -112,7 +116,7 @@ class Saving:
             restore.restore_the_rest(workspace)
             self._has_restored_files = len(restored.entries) > named
             self.watch_restored()
-        self._make_checkpointer(Written(self.root, workspace.selection, baseline))
+        self._make_checkpointer(self._written(baseline))
         if workspace.launch.is_clean and restored is not None:
             workspace.tell(
                 "the job failed among its restored files, so it starts over in a clean folder; "
@@ -149,12 +153,15 @@ class Saving:
         self._resumption.start.CopyFrom(state.report.start)
         self._resumption.was_read = state.read_checkpoint
         baseline = file_states.unpack(state.baseline)
-        self._make_checkpointer(Written(self.root, workspace.selection, baseline))
+        self._make_checkpointer(self._written(baseline))
         self.checkpointer.take_over(state)
         self._resumed_from.CopyFrom(state.report.resumed_from)
         # An earlier release told only when the time limit began to count.
         self.checkpointer.started_at = state.started_at or time.time() - now() + state.limited_since
         self._tells_start = bool(state.started_at)
+
+    def _written(self, baseline: dict[bytes, Node]) -> Written:
+        return Written(self.root, self._workspace.selection, baseline, self.uploader.is_own)
 
     def _make_checkpointer(self, written: Written) -> None:
         workspace, spec = self._workspace, self._workspace.spec
@@ -288,7 +295,7 @@ class Saving:
             part = Manifest(is_part=kept.is_part, untouched=kept.untouched, removed=kept.removed)
             uploader.describe_part = lambda tree: part
             uploader.paths = [*map(os.fsdecode, (kept.job_folder, *kept.earlier_folders))]
-            tree = recorded_files(self.root, record)
+            tree = recorded_files(self.root, record, uploader.is_own)
             uploader.store_last(tree, None, verdict=VERDICT_SAVED, completed=completed, **kind)
             return
         checkpointer = self.checkpointer

@@ -358,7 +358,8 @@ class Checkpointer:
             before, scan = self._captured or self.start, self.written.scan
             watch = Watch(root, quiet, writers, before, scan=scan, rank=self._rank)
             room = self._resources.cache.make_room
-            stager = Stager(watch, writers, self._folder, self._folder / "save.lock", room)
+            save_lock, is_own = self._folder / "save.lock", self._uploader.is_own
+            stager = Stager(watch, writers, self._folder, save_lock, room, is_own)
             stager.stamps = self._stamps_of_parent()
             self._capture = watch, stager
         return self._capture

@@ -10,7 +10,7 @@ from gpuq_sdk.errors import GpuqError, LimitError
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.layout import home_of
 from gpuq_sdk.snapshot.remote import Remote, Upload
-from gpuq_sdk.snapshot.tree import Tree
+from gpuq_sdk.snapshot.tree import IsAllowed, Tree, is_any
 from gpuq_sdk.snapshot.writer import Stored, Writer
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.manifest_pb2 import Entry, Manifest
@@ -35,10 +35,13 @@ class NoRoomError(LimitError):
 class Uploader:
     """The uploads of one attempt. Its methods block. Only that of bulk may run beside another."""
 
-    def __init__(self, scope: Scope, remote: Remote, work: Path, saves: SaveCache) -> None:
+    def __init__(
+        self, scope: Scope, remote: Remote, work: Path, saves: SaveCache, is_own: IsAllowed = is_any
+    ) -> None:
         """`work` is where the job's files lie while none of its commands runs."""
         self._scope, self._remote = scope, remote
         self._work, self._saves, self._abandoned = work, saves, False
+        self.is_own = is_own
         self.descriptor: int | None = None
         """The job's folder, once `root` has been used."""
         self.parent: Stored | None = None
@@ -110,7 +113,7 @@ class Uploader:
             self.bulk = stored
 
     def _reading(self, tree: Tree) -> Callable[[Writer], object]:
-        return lambda writer: trees.write(self.root, tree, writer)
+        return lambda writer: trees.write(self.root, tree, writer, is_allowed=self.is_own)
 
     def _send(
         self,

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 from gpuq_sdk.snapshot.layout import OUTPUT, is_in_output
 from gpuq_sdk.snapshot.manifest import MAX_ENTRIES, ancestors, with_ancestors
-from gpuq_sdk.snapshot.tree import Node, Tree
+from gpuq_sdk.snapshot.tree import IsAllowed, Node, Tree, is_any
 from gpuq_sdk.tool_folders import is_environment_or_cache
 from gpuq_worker.checkpoint import saves
 from gpuq_worker.checkpoint.kinds import is_event_file
@@ -34,7 +34,14 @@ class Written:
     installers and its --setup made. Only one thread may use it at a time.
     """
 
-    def __init__(self, root: bytes, selection: Selection, baseline: dict[bytes, Node]) -> None:
+    def __init__(
+        self,
+        root: bytes,
+        selection: Selection,
+        baseline: dict[bytes, Node],
+        is_own: IsAllowed = is_any,
+    ) -> None:
+        self._is_own = is_own
         self._root, self.baseline = root, baseline
         self.select(selection)
 
@@ -138,7 +145,9 @@ class Written:
     def _stat(self, path: bytes) -> Node | None:
         try:
             # A job may make output/ a link, to have a folder that lies elsewhere kept.
-            return Node.of(self._root + b"/" + path + (b"/." if path in (b"", OUTPUT) else b""))
+            whole = self._root + b"/" + path
+            is_followed = not path or (path == OUTPUT and self._is_own(whole))
+            return Node.of(whole + b"/." if is_followed else whole)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError:

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, closing, suppress
 from importlib import import_module
 from io import BufferedIOBase
+from pathlib import Path
 from socket import socket
 
 from gpuq_sdk.connection import Connection
@@ -82,7 +83,10 @@ class Doors:
         def serve(end: socket) -> None:
             # asyncssh is imported only now, since it takes a third of a second and most jobs are not entered.
             server = import_module("gpuq_worker.inside.server")
-            asyncio.run(server.serve(end, server.Host(loop, place, root)))
+            # A confined user's sftp has only the job's own files, which have the same paths on the node.
+            host = server.Host(loop, place, "" if place.limits.user else root)
+            own = [place.scripts, Path("/dev/ptmx"), Path("/dev/pts")]
+            place.limits.call(lambda: asyncio.run(server.serve(end, host)), own)
 
         await self._serve_in_thread(tunnel_id, serve)
 

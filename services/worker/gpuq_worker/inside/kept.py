@@ -9,7 +9,7 @@ import json
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from io import BufferedIOBase
 from pathlib import Path
@@ -118,6 +118,7 @@ class KeptFolders:
         public = {n: v for n, v in folder.variables.items() if n not in workspace.spec.secrets}
         paths = workspace.paths if workspace.is_moved else []
         record = {"variables": public, "image": workspace.spec.image, "paths": paths}
+        record["readable"] = [*map(str, {*workspace.cell.readable, *workspace.cell.writable})]
         with suppress(OSError):  # On a full disk, tidy() then deletes a folder that may go.
             _marker(folder).touch(0o600)
             _marker(folder).write_text(json.dumps(record))
@@ -157,8 +158,11 @@ class KeptFolders:
     def files_of(self, key: Key) -> Callable[[BufferedIOBase], None]:
         """Returns a function that serves the folder's result on a stream, and blocks."""
         record = self.record_of(key)
-        root = os.fsencode(self._folders[key].workspace.work)
-        return lambda stream: direct.serve(stream, root, recorded_files(root, record))
+        workspace = self._folders[key].workspace
+        root, is_own = os.fsencode(workspace.work), workspace.cell.holds
+        return lambda stream: direct.serve(
+            stream, root, recorded_files(root, record, is_own), is_own
+        )
 
     @asynccontextmanager
     async def enter(self, key: Key) -> AsyncIterator[Place]:
@@ -186,6 +190,7 @@ class KeptFolders:
             fence = wire.Fence(job_id=job_id, generation=generation)
             described = wire.Launch(spec=JobSpec(image=record["image"]))
             workspace = Workspace(self._resources, fence, described, self._resources.remote())
+            workspace.cell.readable += map(Path, record.get("readable", ()))
             if record.get("paths"):
                 workspace.paths, workspace.is_moved = record["paths"], True
             ending = journal.recover(marker.parent, node.boot_id, self._resources.name)
@@ -199,6 +204,7 @@ class KeptFolders:
         workspace.runtime = ProcessRuntime()
         # If its keeper was killed while a user was inside, the job's files are gone.
         workspace.work.mkdir(exist_ok=True)
+        workspace.cell.furnish(folder.opened.enter_context(ExitStack()))
         if workspace.needs_container:
             await blocking(_remove_container, workspace)
             workspace.remote = self._resources.remote()
@@ -226,14 +232,16 @@ class KeptFolders:
             grace=0,
         )
         variables = {**folder.variables, "CUDA_VISIBLE_DEVICES": ""}
+        if workspace.cell.user and not workspace.needs_container:
+            variables["TMPDIR"] = workspace.cell.variables()["TMPDIR"]
         started: asyncio.Future[None] = asyncio.Future()
         paths = workspace.paths if workspace.is_moved else []
-        order = workspace.runtime.make_order(Command(IDLE_COMMAND, variables, paths), base)
+        order = workspace.make_order(Command(IDLE_COMMAND, variables, paths), base)
         ended = keeper.run(order, lambda: started.set_result(None))
         await asyncio.wait([started, ended], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
         if ended.done():
             raise StateError(f"the folder cannot be opened on {self._resources.name}; try again")
-        return Place(keeper, workspace.runtime, workspace.job_dir, variables, ended)
+        return workspace.place(keeper, variables, ended)
 
     async def _remove(self, folder: _Folder) -> None:
         workspace, resources = folder.workspace, self._resources

@@ -43,9 +43,12 @@ class _Files(asyncssh.SFTPServer):
     def __init__(self, host: Host, channel: asyncssh.SSHServerChannel[bytes]) -> None:
         super().__init__(channel)
         self._root, self._folder = os.fsencode(host.root), os.fsencode(host.place.folder)
+        self._limits = host.place.limits
 
     def map_path(self, path: bytes) -> bytes:
-        return self._root + self.realpath(path)
+        if not self._limits.holds(mapped := self._root + self.realpath(path), to_read=True):
+            raise asyncssh.SFTPPermissionDenied("that is not among the job's own files")
+        return mapped
 
     def realpath(self, path: bytes) -> bytes:
         return os.path.normpath(os.path.join(self._folder, path))

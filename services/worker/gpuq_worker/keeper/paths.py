@@ -12,21 +12,24 @@ from contextlib import suppress
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
-_libc = ctypes.CDLL(None, use_errno=True)
+BIND = _MS_BIND | _MS_REC
+libc = ctypes.CDLL(None, use_errno=True)
 
 
-def enter(folder: str, paths: list[str], beside: str) -> None:
-    """Moves this process into a namespace in which `folder` lies at the first path, and each other
-    path is a link to that. Call it in a child that has no threads.
-    """
+def unshare() -> None:
+    """Moves this process into a mount namespace of its own. Call it in a child that has no threads."""
     user, group = os.geteuid(), os.getegid()
-    if _libc.unshare(_CLONE_NEWNS):
-        _check(_libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNS))
+    if libc.unshare(_CLONE_NEWNS):
+        check(libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNS))
         maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
         for name, text in maps.items():
             with open(f"/proc/self/{name}", "w") as file:
                 file.write(text)
-    _mount("none", "/", _MS_REC | _MS_SLAVE)
+    mount("none", "/", _MS_REC | _MS_SLAVE)
+
+
+def show(folder: str, paths: list[str], beside: str) -> None:
+    """In such a namespace, puts `folder` at the first path, and makes each other a link to that."""
     os.makedirs(beside, exist_ok=True)
     source, cover = os.open(folder, os.O_PATH), os.open(beside, os.O_PATH)
     for parent in dict.fromkeys(map(os.path.dirname, paths)):
@@ -35,9 +38,9 @@ def enter(folder: str, paths: list[str], beside: str) -> None:
         except OSError:
             _open_up(parent)
         # The job's own folder keeps the path from what other jobs on this node do with it.
-        _mount(f"/proc/self/fd/{cover}", parent, _MS_BIND)
+        mount(f"/proc/self/fd/{cover}", parent, _MS_BIND)
     os.makedirs(paths[0], exist_ok=True)
-    _mount(f"/proc/self/fd/{source}", paths[0], _MS_BIND | _MS_REC)
+    mount(f"/proc/self/fd/{source}", paths[0], BIND)
     for path in (*paths[1:], folder):
         if not os.path.lexists(path):
             os.symlink(paths[0], path)
@@ -64,7 +67,7 @@ def _open_up(path: str) -> None:
     with suppress(PermissionError):
         entries = {e: os.open(e, os.O_PATH | os.O_NOFOLLOW) for e in os.scandir(top)}
     links = {entry: os.readlink(entry) for entry in entries if entry.is_symlink()}
-    _mount("tmpfs", top)
+    mount("tmpfs", top)
     cover = "/.." if top == "/" else top  # A mount on the root shows only behind its "..".
     for entry, descriptor in entries.items():
         copy = os.path.join(cover, entry.name)
@@ -72,20 +75,20 @@ def _open_up(path: str) -> None:
             os.symlink(links[entry], copy)
         else:
             (os.mkdir if entry.is_dir(follow_symlinks=False) else os.mknod)(copy)
-            _mount(f"/proc/self/fd/{descriptor}", copy, _MS_BIND | _MS_REC)
+            mount(f"/proc/self/fd/{descriptor}", copy, BIND)
     if top == "/":
         os.chroot(cover)
     os.makedirs(path)
     os.chmod(top, 0o555)  # What the job wrote here would be lost, so it must fail as before.
 
 
-def _mount(source: str, target: str, flags: int = 0) -> None:
+def mount(source: str, target: str, flags: int = 0) -> None:
     kind, options = (None, None) if flags else (b"tmpfs", b"mode=755,size=1m")
     names = os.fsencode(source), os.fsencode(target)
-    _check(_libc.mount(*names, kind, ctypes.c_ulong(flags), options))
+    check(libc.mount(*names, kind, ctypes.c_ulong(flags), options))
 
 
-def _check(result: int) -> None:
+def check(result: int) -> None:
     if result:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
@@ -94,7 +97,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         if not os.fork():
             try:
-                enter(scratch, [f"{scratch}/jobs/1"], f"{scratch}/beside")
+                unshare()
+                show(scratch, [f"{scratch}/jobs/1"], f"{scratch}/beside")
                 os._exit(0)
             finally:
                 os._exit(1)

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
-from gpuq_worker.keeper import paths, tree
+from gpuq_worker.keeper import confinement, tree
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.keeper.container import DID_NOT_START, Container
 from gpuq_worker.keeper.locks import Locks, Superseded
@@ -60,6 +61,8 @@ class Order:
     """If there are any, the command sees its folder at these, in a namespace of its own."""
     beside: str = ""
     """The folder that it then sees above its own."""
+    confinement: dict[str, Any] = field(default_factory=dict)
+    """The fields of the Confinement that it and its visits run in, if any."""
 
 
 @dataclass
@@ -141,16 +144,16 @@ class Run:
                 visit,
                 self.order.folder,
                 {tree.MARK: self._mark, JOB_PID: str(self._main.pid)},
-                self._enter_namespace(),
+                self._before_exec(),
             )
 
-    def _enter_namespace(self) -> Callable[[], None] | None:
+    def _before_exec(self) -> Callable[[], None] | None:
         """What a child does before its exec. That is safe, since the keeper has no threads."""
-        return (
-            partial(paths.enter, self.order.folder, self.order.paths, self.order.beside)
-            if self.order.paths
-            else None
-        )
+        order = self.order
+        limits = confinement.Confinement(**order.confinement) if order.confinement else None
+        if not (limits or order.paths):
+            return None
+        return partial(confinement.enter, limits, order.folder, order.paths, order.beside)
 
     def hang_up(self, visit_id: str) -> None:
         self.visits.hang_up(visit_id, self._root())
@@ -260,7 +263,7 @@ class Run:
                 stdout=write_end,
                 stderr=write_end,
                 start_new_session=True,
-                preexec_fn=self._enter_namespace(),
+                preexec_fn=self._before_exec(),
             )
         finally:
             os.close(write_end)

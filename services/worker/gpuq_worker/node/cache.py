@@ -13,6 +13,7 @@ import os
 import secrets
 import shutil
 import stat
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,7 +29,6 @@ from gpuq_worker.node.state_folder import DISK_RESERVE, Node
 INPUT = "input-"
 SAVED = "saved-"
 MAX_SAVED_ENTRIES = 32
-DOWNLOADS = "downloads.0"
 # A builder that shows no sign of life for this long is frozen, and is no longer waited for.
 STALL_SECONDS = 30
 Build = Callable[[Path, Callable[[], None]], None]
@@ -88,22 +88,38 @@ class Cache:
         return folder
 
     @contextmanager
-    def downloads(self) -> Iterator[Path]:
-        """The installers' own download cache. It is one entry, evicted whole while not in use."""
-        entry = self._folder / DOWNLOADS
-        with ExitStack() as use:
-            while True:
-                with suppress(FileNotFoundError):  # Evicted before it was claimed.
-                    entry.mkdir(exist_ok=True)
-                    if self._claim(entry, use):
-                        break
-            (entry / "seal").touch()  # The seal's mtime records the entry's last use.
+    def downloads(self, user_key: str) -> Iterator[Path]:
+        """The installers' own download cache, for one confined user or for all admins."""
+        with self._open_entry(f"downloads{user_key}") as entry:
             built_before = self._built
             try:
                 yield entry / "data"
             finally:
                 if self._built != built_before:  # Only a build downloads much.
                     self.recount(entry)
+
+    @contextmanager
+    def of_user(self, user_key: str) -> Iterator[Path]:
+        """A confined user's ~/.cache."""
+        with self._open_entry(f"user{user_key}") as entry:
+            try:
+                yield entry / "data"
+            finally:
+                threading.Thread(target=self.recount, args=[entry], daemon=True).start()
+
+    @contextmanager
+    def _open_entry(self, key: str) -> Iterator[Path]:
+        """An entry that its users go on changing. It is evicted whole while not in use."""
+        entry = self._folder / f"{key}.0"
+        with ExitStack() as use:
+            while True:
+                with suppress(FileNotFoundError):  # Evicted before it was claimed.
+                    entry.mkdir(exist_ok=True)
+                    if self._claim(entry, use):
+                        break
+            (entry / "data").mkdir(exist_ok=True)
+            (entry / "seal").touch()  # The seal's mtime records the entry's last use.
+            yield entry
 
     @contextmanager
     def building(self, key: str, check: Callable[[], None]) -> Iterator[Callable[[], None]]:

@@ -16,7 +16,7 @@ from gpuq_worker.keeper.spool import Spool
 from gpuq_worker.node.python.layer import own_pip
 from gpuq_worker.prepare.environments.installer import until_reachable
 from gpuq_worker.prepare.workspace import Workspace
-from gpuq_worker.runtime.container import FOLDER, ContainerRuntime
+from gpuq_worker.runtime.container import FOLDER, SCRIPTS, ContainerRuntime
 from gpuq_worker.runtime.engine import Engine
 
 CHECK_MILLISECONDS = 200
@@ -56,12 +56,7 @@ def create_container(workspace: Workspace, gpus: Sequence[Gpu]) -> None:
     """Every later command of the attempt runs in the container."""
     assert workspace.image is not None
     image_id, variables = workspace.image
-    folder, node = workspace.folder, workspace.resources.node
-    # An installer writes to the cache, and a conda environment links to gpuq's own pip.
-    installs = bool(workspace.spec.requirements or workspace.spec.requirements_file)
-    mounts = {folder: False, node.cache: not installs}
-    if installs:
-        mounts[Path(own_pip())] = True
+    folder, mounts = workspace.folder, _mounts(workspace)
     engine = _engine(workspace)
     job = workspace.work, workspace.job_dir
     workspace.runtime = ContainerRuntime.create(
@@ -73,16 +68,36 @@ def create_container(workspace: Workspace, gpus: Sequence[Gpu]) -> None:
     python.write_text('#!/bin/sh\nexec python3 "$@"\n')
     python.chmod(0o755)
     path = [variables.get("PATH", DEFAULT_PATH), str(python.parent)]
-    own = {n: v for n, v in workspace.resources.job_env.items() if _PASSED_ON.fullmatch(n)}
+    own = {n: v for n, v in workspace.cell.variables().items() if _PASSED_ON.fullmatch(n)}
+    own |= workspace.resources.guests.passed
     for name in _CERTIFICATES:
         with suppress(KeyError, OSError):  # The node's proxy or index may have a CA of its own.
             own[name] = str(shutil.copy(workspace.resources.job_env[name], python.parent / name))
     if not (engine.is_rootless or os.getuid() == 0):
         # The image does not know the worker's user, and lets it write nowhere.
-        (home := folder / FOLDER / "home").mkdir(exist_ok=True)
+        (home := folder / SCRIPTS / "home").mkdir(exist_ok=True)
         own |= {"HOME": str(home), "USER": "gpuq"}
         path.insert(0, f"{home}/.local/bin")
     workspace.inherited = own | {"PATH": ":".join(path)}
+
+
+def _mounts(workspace: Workspace) -> dict[Path, bool]:
+    """The node's folders that the container sees, each with whether it is read-only."""
+    resources, cell = workspace.resources, workspace.cell
+    installs = bool(workspace.spec.requirements or workspace.spec.requirements_file)
+    mounts = dict.fromkeys(map(Path, resources.guests.mounts), True)
+    if installs:  # A conda environment links to gpuq's own pip.
+        mounts[Path(own_pip())] = True
+    if not cell.user:
+        return mounts | {workspace.folder: False, resources.node.cache: not installs}
+    writable = [workspace.folder / SCRIPTS, *filter(Path.exists, cell.writable)]
+    if installs:
+        writable.append(workspace.uses.enter_context(resources.cache.downloads(cell.key)))
+    return (
+        mounts
+        | dict.fromkeys(filter(Path.exists, cell.readable), True)
+        | dict.fromkeys(writable, False)
+    )
 
 
 def _engine(workspace: Workspace) -> Engine:

@@ -17,7 +17,7 @@ from gpuq_sdk.project.formats import Format, format_of
 from gpuq_sdk.v1.worker_service_pb2 import Launch
 from gpuq_worker.prepare import image, inputs, restore
 from gpuq_worker.prepare.environments import in_image, project
-from gpuq_worker.prepare.workspace import RANK, RunCommand, Workspace
+from gpuq_worker.prepare.workspace import CONFINED_USER, RANK, RunCommand, Workspace
 
 Step = Callable[[Workspace], object]
 
@@ -91,6 +91,9 @@ def make_folder(workspace: Workspace) -> None:
         folder.mkdir(parents=True)
     for file in (workspace.log, workspace.save_lock):
         os.close(os.open(file, os.O_CREAT | os.O_WRONLY, 0o600))
+    if workspace.cell.user:
+        (workspace.folder / CONFINED_USER).write_text(workspace.cell.user)
+    workspace.cell.furnish(workspace.uses)
     if workspace.fence.rank:
         (workspace.folder / RANK).write_text(str(workspace.fence.rank))
 
@@ -113,7 +116,8 @@ def _copy_workdir(workspace: Workspace) -> None:
 
 
 def _write_script(workspace: Workspace) -> None:
-    file = workspace.work / workspace.spec.script.name
+    name = Path(workspace.spec.script.name)
+    file = workspace.inside(name.parent) / name.name
     file.parent.mkdir(parents=True, exist_ok=True)
     remove_tree(file)
     file.write_bytes(workspace.spec.script.content)
@@ -128,7 +132,7 @@ def _build_base(workspace: Workspace, run: RunCommand) -> None:
 
 def _link_inputs(workspace: Workspace) -> None:
     for name, snapshot in workspace.launch.inputs.items():
-        place = workspace.work / "input" / name
+        place = workspace.inside("input") / name
         if name == WORKDIR or os.path.lexists(place):
             continue
         if snapshot.id:
@@ -138,7 +142,11 @@ def _link_inputs(workspace: Workspace) -> None:
 
 
 def _use_nodes_python(workspace: Workspace) -> None:
-    workspace.environment = workspace.resources.python.lend(workspace.layer_use)
+    workspace.environment = workspace.resources.python.lend(
+        workspace.layer_use, workspace.cell.user
+    )
+    if layer := workspace.environment.variables.get("VIRTUAL_ENV"):
+        workspace.cell.writable.append(Path(layer))
 
 
 def _free_disk(workspace: Workspace) -> None:
@@ -156,4 +164,6 @@ def fetch_input(workspace: Workspace, name: str) -> Path:
         raise DamagedError(
             f"its input {what} is damaged in the store ({damage}); submit again"
         ) from None
+    if name != WORKDIR:
+        workspace.cell.readable.append(workspace.inputs[name])
     return workspace.inputs[name]

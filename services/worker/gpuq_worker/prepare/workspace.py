@@ -1,10 +1,12 @@
 """One attempt's places on the node, and what the steps of its preparation have found out."""
 
+import asyncio
+import errno
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from gpuq_sdk.contract import AHEAD
@@ -20,9 +22,14 @@ from gpuq_sdk.v1.worker_service_pb2 import Fence, Launch
 from gpuq_worker.checkpoint.rounds import Rounds
 from gpuq_worker.checkpoint.saves import Save
 from gpuq_worker.checkpoint.selection import Selection
+from gpuq_worker.keeper.run import Exit, Order
 from gpuq_worker.keeper.spool import Spool
 from gpuq_worker.node.python.layer import Environment
+from gpuq_worker.prepare.cell import Cell
 from gpuq_worker.resources import Resources
+from gpuq_worker.runtime.container import SCRIPTS
+from gpuq_worker.runtime.keeper_client import KeeperClient
+from gpuq_worker.runtime.place import Place
 from gpuq_worker.runtime.process import Command, ProcessRuntime, Runtime
 
 RunCommand = Callable[[Command, Callable[[], None]], bool]
@@ -30,6 +37,8 @@ RunCommand = Callable[[Command, Callable[[], None]], bool]
 function often meanwhile, and raises if the attempt is stopped."""
 RANK = "rank"
 """The file in an attempt's folder that tells a restarted worker its rank, unless that is 0."""
+CONFINED_USER = "confined-user"
+"""Likewise for its user, unless that is an admin."""
 
 
 @dataclass
@@ -103,7 +112,11 @@ class Workspace:
         self.image: tuple[str, dict[str, str]] | None = None
         """The id and the variables of the container's image."""
         self.runtime: Runtime = ProcessRuntime()
-        self.inherited = resources.job_env
+        user = launch.confined_user
+        with suppress(OSError):
+            user = user or (self.folder / CONFINED_USER).read_text()
+        self.cell = Cell(resources, user, self.folder, self.job_dir)
+        self.inherited = self.cell.variables()
         """The variables that the job gets from the node, or from its container."""
         self.selection = Selection(self.spec.save, self.spec.exclude)
         self.restored: Restored | None = None
@@ -124,6 +137,25 @@ class Workspace:
         self.remote.check()
         if self.handed_over.is_set():
             raise StoppedError("the download was handed over")
+
+    def make_order(self, command: Command, base: Order) -> Order:
+        """A container confines its commands itself."""
+        order = self.runtime.make_order(command, base)
+        if not order.container and (limits := self.cell.confinement(command.writable)):
+            order.confinement = asdict(limits)
+        return order
+
+    def place(
+        self, keeper: KeeperClient, variables: Mapping[str, str], ended: asyncio.Future[Exit]
+    ) -> Place:
+        scripts = self.folder / SCRIPTS
+        return Place(keeper, self.runtime, self.job_dir, variables, ended, self.cell, scripts)
+
+    def inside(self, path: str | Path) -> Path:
+        """A path in the job's folder that gpuq may write to. No command may be running."""
+        if not self.cell.holds(place := self.work / path):
+            raise OSError(errno.EACCES, f"{path} leads out of the job's folder, through a link")
+        return place
 
     def download(self, restore: Restore, input_digest: bytes = b"") -> None:
         downloads = self.resources.downloads

@@ -29,6 +29,8 @@ from gpuq_worker.runtime.process import Command
 
 FOLDER = "container"
 """The container's own folder, in the attempt's."""
+SCRIPTS = f"{FOLDER}/scripts"
+"""The part of it that the container writes to."""
 _RECORD = "record"
 # sh reads all that is in braces before it runs any of it.
 _FIRST_PROCESS = """{{
@@ -47,8 +49,9 @@ exit $status
 class ContainerRuntime:
     """The container of one attempt, or of one kept folder."""
 
-    def __init__(self, container: Container) -> None:
+    def __init__(self, container: Container, attempt_folder: Path) -> None:
         self._container, self._folder = container, Path(container.folder)
+        self._own_folder = attempt_folder / FOLDER
 
     @classmethod
     def create(
@@ -66,9 +69,9 @@ class ContainerRuntime:
         It sees them at `paths` too.
         `mounts` are the other folders that it shares with the node, each with whether it is read-only.
         """
-        folder = attempt_folder / FOLDER
-        folder.mkdir(exist_ok=True)
-        container = Container(engine.program, f"gpuq-{secrets.token_hex(8)}", str(folder))
+        folder, scripts = attempt_folder / FOLDER, attempt_folder / SCRIPTS
+        scripts.mkdir(parents=True, exist_ok=True)
+        container = Container(engine.program, f"gpuq-{secrets.token_hex(8)}", str(scripts))
         write_private(folder / _RECORD, json.dumps(asdict(container)))
         flags = engine.flags(container.name, gpus, shared_memory=ram_bytes())
         flags += (_mount(path, path, is_read_only) for path, is_read_only in mounts.items())
@@ -77,15 +80,16 @@ class ContainerRuntime:
         _point(link, present)
         targets = dict.fromkeys([running, *map(Path, paths)])
         flags += (_mount(link, target, is_read_only=False) for target in targets)
-        engine.run("create", *flags, "--entrypoint=sh", "--", image, str(folder / COMMAND))
+        engine.run("create", *flags, "--entrypoint=sh", "--", image, str(scripts / COMMAND))
         _point(link, running)
-        return cls(container)
+        return cls(container, attempt_folder)
 
     @classmethod
     def left_in(cls, attempt_folder: Path) -> Self | None:
         """The container that an earlier process of this worker has created for the attempt."""
         try:
-            return cls(Container(**json.loads((attempt_folder / FOLDER / _RECORD).read_text())))
+            record = json.loads((attempt_folder / FOLDER / _RECORD).read_text())
+            return cls(Container(**record), attempt_folder)
         except (OSError, ValueError):
             return None
 
@@ -125,13 +129,13 @@ class ContainerRuntime:
 
         To copy from a container, docker mounts all its folders again.
         """
-        _point(self._folder / "job", job_folder)
+        _point(self._own_folder / "job", job_folder)
 
     def close(self) -> None:
         self._container.remove()
         # A script that has never run still holds the job's secrets, and the folder may be kept.
         with suppress(OSError):
-            for file in filter(Path.is_file, list(self._folder.iterdir())):
+            for file in filter(Path.is_file, {*self._folder.iterdir(), self._own_folder / _RECORD}):
                 file.unlink()
 
 
@@ -143,8 +147,10 @@ def _script(command: Command) -> str:
 
 
 def _write(file: Path, script: str) -> None:
-    file.touch(0o600)
-    file.write_bytes(os.fsencode(script))
+    """The file is made anew, since the container may have put a link in its place."""
+    file.unlink(missing_ok=True)
+    with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as opened:
+        opened.write(os.fsencode(script))
 
 
 def _point(link: Path, target: Path) -> None:

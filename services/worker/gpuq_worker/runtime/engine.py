@@ -71,6 +71,8 @@ class Engine:
         flags.append(f"--oom-score-adj={OOM_SCORE}")
         # The first lets py-spy and gdb attach. The second lets it use its folder under SELinux.
         flags += ["--cap-add=SYS_PTRACE", "--security-opt=label=disable"]
+        if self.name == "podman":  # It would pass on the node's proxies, with their passwords.
+            flags.append("--http-proxy=false")
         if gpus and self.name == "docker":
             return [*flags, f'--gpus="device={",".join(gpu.uuid for gpu in gpus)}"']
         # CUDA's images set this to "all", and NVIDIA's hook would then add every GPU of the node.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol
 
 from gpuq_worker.keeper.run import Order
@@ -16,6 +17,8 @@ class Command:
     variables: Mapping[str, str]
     paths: Sequence[str] = ()
     """The paths at which a namespace is to show it that folder, if any."""
+    writable: Sequence[Path] = ()
+    """What it may write to beside the job's own places, if the job is confined."""
 
 
 class Runtime(Protocol):

@@ -33,6 +33,7 @@ ALLOWED = {
     **dict.fromkeys(
         ["SendInput", "ReceiveOutput", "Diagnose", "CreateSignIn", "OpenTunnel"], PEOPLE
     ),
+    **dict.fromkeys(["SetSecret", "ListSecrets", "RemoveSecret"], PEOPLE),
     **{name: {"admin"} for name in ["SetDrain", "ForgetWorkers", "EditClass"]},
     **{
         name: {"admin"}
@@ -231,6 +232,6 @@ def test_the_embedded_etcd_and_minio_refuse_strangers(cluster):
         ]:
             http.clear()  # After a refusal MinIO may hang up, and does not say so.
             assert (
-                http.request(method, f"https://127.0.0.1:{servers.config.store_port}/{path}").status
+                http.request(method, f"https://127.0.0.1:{servers.config.minio_port}/{path}").status
                 == 403
             )

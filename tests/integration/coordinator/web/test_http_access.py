@@ -2,6 +2,8 @@
 
 import socket
 from datetime import UTC, datetime, timedelta
+from http.client import IncompleteRead
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
@@ -161,3 +163,18 @@ def test_signing_out_ends_that_cookie_for_good_and_no_other(rig):
     rig.start("coordinator")
     rig.ready()
     assert (status(ended), status(other)) == (401, 200)
+
+
+def test_a_sign_in_ends_with_its_streams_at_the_sign_out_or_the_browsers_next_sign_in(rig):
+    rig.add_worker("w")
+    job, cookie = rig.sh("echo started; sleep 600"), sign_in(rig.client)
+    for path in ("/logout", rig.client.dashboard().removeprefix(rig.web)):
+        request = Request(f"{rig.web}/jobs/{job}/logs?follow=true", headers={"Cookie": cookie})
+        with build_opener(ProxyHandler({})).open(request, timeout=30) as stream:
+            assert stream.readline() == b"started\n"
+            method = "POST" if path == "/logout" else "GET"
+            rig.curl(path, "-X", method, "-b", cookie, *PAGE, token=None)
+            with pytest.raises((IncompleteRead, ConnectionError)):
+                stream.read()
+        assert rig.curl("/jobs", "-b", cookie, token=None).status == 401
+        cookie = sign_in(rig.client)

@@ -320,3 +320,20 @@ def test_a_recorded_path_leads_to_the_folder_of_a_job_that_resumes_in_a_containe
     first = rig.wait(sh(rig, "pwd > where; echo 1 > last.pt")).id
     second = rig.wait(sh(rig, 'echo 2 >> "$(cat where)/last.pt"', resume_from=first)).id
     assert rig.files(second)["last.pt"] == "1\n2\n"
+
+
+@both
+def test_a_users_container_has_its_own_inputs_and_nothing_else_of_the_nodes(engine, rig, tmp_path):
+    shared = make_files(tmp_path / "shared", {"set": "shared\n"})
+    env = engine.variables | {"HTTP_PROXY": "http://me:dummy-password@127.0.0.1:1", "SITE": "lab"}
+    rig.add_worker("w", "--mount", str(shared), "--pass-env", "SITE", env=env)
+    make_files(tmp_path, {"theirs/x": "dummy-theirs\n", "own/x": "own\n"})
+    rig.wait(sh(rig, "true", inputs={"data": tmp_path / "theirs"}))
+    state, ann = rig.state_dir("w-node"), rig.client.create_token("ann", "user")
+    script = f"""cat input/data/x {shared}/set; echo $SITE; exec 2> /dev/null; env | grep dummy
+    cat {state}/cache/*/data/x | grep dummy; attempt=$(dirname $GPUQ_SAVE_LOCK)
+    touch $attempt/container/record $attempt/ending {shared}/set && echo changed; echo 1 > model; exit 3"""
+    options = {"image": IMAGE, "inputs": {"data": tmp_path / "own"}, "setup": "true"}
+    job = rig.wait(rig.client_for(ann).submit(["sh", "-c", script], **options).id).id
+    assert rig.output(job) == "own\nshared\nlab\n" and rig.files(job) == {"model": "1\n"}
+    assert rig.ctl("exec", job, "--", "cat", "model", env={"GPUQ_JOIN": ann}).stdout == "1\n"

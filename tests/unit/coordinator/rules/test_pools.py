@@ -228,3 +228,41 @@ def test_a_machine_that_is_a_container_is_rented_only_for_its_own_image(provider
     world.submit(image=image)
     world.step(join=False)
     assert bool(world.rented) == rents
+
+
+@pytest.mark.parametrize(
+    ("pool", "options", "goes"),
+    [
+        ({}, {"secrets": {"A": "dummy-secret"}}, False),
+        ({}, {"env": {"HF_TOKEN": "dummy"}}, False),
+        ({}, {"env": {"INDEX": "https://me:dummy@example.org"}}, False),
+        ({}, {"env": {"SEED": "1"}}, True),
+        ({}, {"secrets": {"A": "dummy-secret"}, "classes": ["spot"]}, True),
+        ({"trusted": True}, {"secrets": {"A": "dummy-secret"}}, True),
+        ({"provider": "ec2"}, {"secrets": {"A": "dummy-secret"}}, True),
+        ({"provider": "ec2", "trusted": False}, {"secrets": {"A": "dummy-secret"}}, False),
+    ],
+)
+def test_a_job_with_secrets_goes_to_a_strangers_host_only_by_choice(pool, options, goes):
+    world = Renting(**pool)
+    job = world.submit(**options)
+    world.step()
+    assert bool(world.rented) == (job in world.running()) == goes
+    assert goes or "--class spot" in world.job(job).message
+
+
+def test_it_takes_no_idle_machine_of_such_a_pool_either_until_that_is_trusted():
+    world = Renting()
+    first = world.submit()
+    world.step()
+    job = world.submit(secrets={"A": "dummy-secret"})
+    world.end(first)
+    world.restart()
+    (name,) = world.state.workers
+    world.apply(workers.on_hello, world.state.workers[name].node, world.hello(name))
+    world.step()
+    assert not world.running() and world.job(job).message.count("--class spot") == 1
+    assert not world.state.workers[name].next_job
+    spec = PoolSpec(name="spot", provider="p", max_nodes=9, max_price=2, trusted=True)
+    world.apply(pools.on_add, pool_specs.checked(spec))
+    assert job in world.running()

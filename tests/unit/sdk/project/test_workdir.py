@@ -117,13 +117,13 @@ def test_a_folder_whose_files_are_all_ignored_still_exists_for_the_job(tmp_path)
     assert set(Workdir(tmp_path, print).tree.nodes) == {b".gitignore", b"ckpt"}
 
 
-def test_the_submit_names_large_things_that_stay_home_and_an_env_file_that_travels(tmp_path):
+def test_the_submit_names_large_things_that_stay_home_and_an_env_file(tmp_path):
     files = {"data/train.bin": bytes(2 * MIB), "venv/pyvenv.cfg": bytes(3 * MIB), ".env": "A=1"}
     git(make_files(tmp_path, files | {".gitignore": "*.bin\nvenv/"}), "init")
     said = notes_of(tmp_path, ["train", "--data=data/train.bin"])
     assert "not sent: data/train.bin (2 MiB); if the job needs one, name it after a !" in said
     assert "data/train.bin is ignored in the workdir" in said
-    assert ".env travels" in said and "venv" not in said
+    assert ".env is left out" in said and "venv" not in said
 
 
 def test_a_script_that_imports_its_neighbour_is_told_to_bring_it(tmp_path):
@@ -153,3 +153,14 @@ def test_an_inputs_relative_links_that_lead_outside_travel_as_contents(tmp_path)
     assert {path for path, node in tree.nodes.items() if node.target} == {b"inner", b"up", b"dead"}
     assert Path(os.fsdecode(tree.sources[b"tok/vocab"])).read_text() == "words"
     assert "travel as what they point to: tok and 1 more" in notes[0]
+
+
+def test_an_env_file_travels_only_if_git_tracks_it_or_it_is_asked_for(tmp_path):
+    names = [".env", "sub/.env.local", ".env.example", "tracked/.env", "asked/.env"]
+    make_files(tmp_path, dict.fromkeys(names, "A=dummy") | {".gpuqignore": "!asked/.env"})
+    git(tmp_path, "init")
+    git(tmp_path, "add", "tracked")
+    sent = submission.gather(["true"], (), {"workdir": tmp_path}, (notes := []).append)
+    files = {path for path in sent.uploads["."].tree.nodes if b".env" in path}
+    assert files == {b".env.example", b"tracked/.env", b"asked/.env"}
+    assert len(notes) == 2 and all("--env-file" in note for note in notes)

@@ -28,6 +28,9 @@ def on_add(state: State, now: float, spec: pool_pb2.PoolSpec) -> pool_pb2.Pool:
     market.unserved.clear()
     market.offers, market.offers_due_at, market.paused_until = [], 0, 0
 
+    for rental in rentals.of_pool(state, spec.name):
+        for worker in list(state.workers.nodes.get(rental.node, ())):
+            state.workers.set_record(worker, worker.record)  # The pool's trust may have changed.
     kept = 0
     for rental in sorted(rentals.of_pool(state, spec.name), key=lambda rental: rental.created_at):
         if rental.state >= rentals.DRAINING:

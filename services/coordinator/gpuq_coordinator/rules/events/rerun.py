@@ -38,6 +38,13 @@ def on_rerun(
     if unknown := changed - set(JobSpec.DESCRIPTOR.fields_by_name):
         raise InvalidArgumentError(f"a job's spec has no field {min(unknown)[:40]!r} to clear")
 
+    given = {*changes.env, *changes.secrets, *request.changes.stored_secrets}
+    if stored.HasField("sealed") and (lost := {*stored.spec.env, *stored.spec.secrets} - given):
+        raise StateError(
+            f"the coordinator lacks the key to the variables of job {job.id}; give "
+            f"{', '.join(sorted(lost))[:400]} again, with --env and --secret"
+        )
+
     merged = SubmitJobRequest()
     merged.CopyFrom(request.changes)
     merged.spec.CopyFrom(_spec_of(state, job, stored))
@@ -78,7 +85,7 @@ def _apply(spec: JobSpec, changes: JobSpec, changed: set[str], request: RerunJob
         if name not in _MERGED or name in request.cleared:
             spec.ClearField(name)  # type: ignore[arg-type]
     stay_secret = set(changes.env) & set(spec.secrets)
-    for name in (*changes.env, *changes.secrets):
+    for name in (*changes.env, *changes.secrets, *request.changes.stored_secrets):
         spec.env.pop(name, None)
         spec.secrets.pop(name, None)
     replaced = {each.name for each in changes.inputs}

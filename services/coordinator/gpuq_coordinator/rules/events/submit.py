@@ -12,7 +12,7 @@ from gpuq_coordinator.rules.model import requirements, snapshots, specs
 from gpuq_coordinator.rules.model.job_table import Submission
 from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State
-from gpuq_coordinator.rules.views import describe, mistakes, privacy, reasons
+from gpuq_coordinator.rules.views import describe, mistakes, privacy, reasons, secrets
 from gpuq_sdk import features
 from gpuq_sdk.checkpoints import find_checkpoint
 from gpuq_sdk.contract import MAX_SPEC, WORKDIR
@@ -76,7 +76,7 @@ def on_submit(
             state.inputs[snapshot.id].submission_ids.append(record.id)
             state.touch(Table.INPUTS, snapshot.id)
     # An earlier release would show the job to every user, and give it to workers that drop files.
-    state.use_features(features_of(record.spec) | {features.KEEP_ALL})
+    state.use_features(features_of(record.spec) | {features.KEEP_ALL, features.SECRETS})
     state.cluster.last_job_id = made[-1].id
     state.touch(Table.CLUSTER)
     if request.request_id:
@@ -200,6 +200,14 @@ def _submission(
     )
     record.spec.ClearField("script")
     specs.normalize(record.spec)
+    for name in request.stored_secrets:
+        record.spec.secrets[name] = secrets.value_of(state, origin.user, name)
+    if record.spec.secrets:
+        secrets.check_key(state)
+    if record.spec.ByteSize() > MAX_SPEC:
+        raise LimitError(
+            f"with its stored secrets, the job's spec is over {format_size(MAX_SPEC)}; name fewer"
+        )
     notes = []
     for script in specs.scripts_of(request):
         normalized, changes = specs.normalize_script(script)

@@ -12,6 +12,8 @@ def hold(state: State, now: float, job: JobRecord) -> pb.Reason.ValueType:
     """What keeps a queued job from being ready, or REASON_UNSPECIFIED if nothing does."""
     if state.submission(job).record.awaited:
         return pb.REASON_AWAITING_UPLOAD
+    if state.submission(job).record.HasField("sealed"):
+        return pb.REASON_KEY_MISSING
     if dependencies.is_waiting(state, job):
         return pb.REASON_DEPENDENCY
     if job.not_before > now:

@@ -35,6 +35,9 @@ class WorkerShape(NamedTuple):
     image: str = ""
     """The full name of the image that the node itself runs in."""
     network: str = ""
+    admins_only: bool = False
+    untrusted_pool: str = ""
+    """The pool that has rented it from a stranger, if any."""
 
 
 class Needs(NamedTuple):
@@ -52,6 +55,8 @@ class Needs(NamedTuple):
     features: frozenset[str] = frozenset()
     image: str = ""
     nodes: int = 1
+    is_admins: bool = True
+    has_secrets: bool = False
 
     @property
     def team_size(self) -> int:
@@ -69,7 +74,12 @@ class Needs(NamedTuple):
             and (self.nodes == 1 or bool(shape.network))
             and (shape.runs_containers or self.image in ("", shape.image))
             and (not shape.allowed_users or self.user in shape.allowed_users)
+            and (self.is_admins or not shape.admins_only)
+            and self.may_go_to(shape.untrusted_pool)
         )
+
+    def may_go_to(self, untrusted_pool: str) -> bool:
+        return not (self.has_secrets and untrusted_pool) or untrusted_pool in self.classes
 
 
 @dataclass(eq=False, slots=True)

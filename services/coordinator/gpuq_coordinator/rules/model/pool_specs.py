@@ -59,6 +59,11 @@ def is_same_account(one: PoolSpec, other: PoolSpec) -> bool:
     return (one.provider, one.options) == (other.provider, other.options)
 
 
+def is_trusted(spec: PoolSpec) -> bool:
+    """Whether its machines may get jobs that have secrets. On a market, any stranger may be the host."""
+    return spec.trusted if spec.HasField("trusted") else spec.provider == "ec2"
+
+
 def slots(offer: Offer) -> int:
     """How many workers the machine gets."""
     return max(offer.gpus, 1)
@@ -103,6 +108,7 @@ def fits(spec: PoolSpec, offer: Offer, needs: Needs) -> bool:
         runs_containers=not own_image(spec),
         image=full_name(own_image(spec)),
         network=network_of(spec),
+        untrusted_pool="" if is_trusted(spec) else spec.name,
     )
     has_room = (
         needs.nodes <= spec.max_nodes

@@ -22,6 +22,7 @@ class Table(Enum):
     WORKERS = "workers"
     TARGETS = "targets"
     TOKENS = "tokens"
+    SECRETS = "secrets"
     POOLS = "pools"
     RENTALS = "rentals"
     NODES = "nodes"
@@ -46,6 +47,7 @@ class Settings:
     worker_ttl: float = 15
     upload_timeout: float = 600
     version: str = ""
+    has_secret_key: bool = True
 
 
 @dataclass(frozen=True)

@@ -65,17 +65,8 @@ def check_request(request: SubmitJobRequest) -> None:
         raise InvalidArgumentError("there is nothing to run; give a script, or a command after --")
     for script in scripts:
         _check_script_name(script.name)
-    for name in (*spec.env, *spec.secrets):
-        if not VARIABLE_NAME.fullmatch(name):
-            raise InvalidArgumentError(
-                f"{name[:40]!r} is not a variable name; use letters, digits and _"
-            )
-        if SET_BY_GPUQ.fullmatch(name):
-            raise InvalidArgumentError(
-                f"gpuq sets {name} itself; choose GPUs with --gpus, --class or --worker"
-                if name.startswith("CUDA")
-                else f"gpuq sets {name} itself; use another name"
-            )
+    for name in (*spec.env, *spec.secrets, *request.stored_secrets):
+        check_variable_name(name)
     texts = [*spec.command, *spec.on_resume, *spec.env.values(), *spec.secrets.values()]
     texts += [spec.name, spec.setup, spec.dataset_ref, spec.git_commit]
     texts += (value for param in request.params for value in param.values)
@@ -103,6 +94,19 @@ def check_request(request: SubmitJobRequest) -> None:
     check_seconds("--lost-after", spec.lost_after_seconds)
     if 0 < spec.lost_after_seconds < MIN_LOST_AFTER:
         raise InvalidArgumentError(f"--lost-after must be at least {MIN_LOST_AFTER:g}s")
+
+
+def check_variable_name(name: str) -> None:
+    if not VARIABLE_NAME.fullmatch(name):
+        raise InvalidArgumentError(
+            f"{name[:40]!r} is not a variable name; use letters, digits and _"
+        )
+    if SET_BY_GPUQ.fullmatch(name):
+        raise InvalidArgumentError(
+            f"gpuq sets {name} itself; choose GPUs with --gpus, --class or --worker"
+            if name.startswith("CUDA")
+            else f"gpuq sets {name} itself; use another name"
+        )
 
 
 def check_placement(classes: Sequence[str], target: str) -> None:
@@ -262,7 +266,7 @@ def _check_contradictions(request: SubmitJobRequest) -> None:
     check_pin(spec, spec.target)
     if both := set(spec.after) & set(spec.after_any):
         raise InvalidArgumentError(f"job {min(both)} is in --after and --after-any; keep one")
-    if twice := set(spec.env) & set(spec.secrets):
+    if twice := set(spec.env) & {*spec.secrets, *request.stored_secrets}:
         raise InvalidArgumentError(f"{min(twice)} is in --env and --secret; keep one")
 
 

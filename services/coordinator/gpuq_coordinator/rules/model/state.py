@@ -10,6 +10,7 @@ from gpuq_coordinator.rules.model.job_table import JobTable, Submission
 from gpuq_coordinator.rules.model.kept_table import KeptTable
 from gpuq_coordinator.rules.model.lanes import Lanes
 from gpuq_coordinator.rules.model.market import Market
+from gpuq_coordinator.rules.model.pool_specs import is_trusted
 from gpuq_coordinator.rules.model.queue_table import QueueTable
 from gpuq_coordinator.rules.model.records import FINAL, Key, NotInMemory, Settings, Table
 from gpuq_coordinator.rules.model.run_table import RunTable
@@ -17,7 +18,7 @@ from gpuq_coordinator.rules.model.token_table import TokenTable
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.model.worker_table import WorkerTable
 from gpuq_sdk.errors import NotFoundError
-from gpuq_sdk.v1.fleet_pb2 import Node
+from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, Node
 from gpuq_sdk.v1.job_pb2 import JobSpec
 from gpuq_sdk.v1.records_pb2 import (
     ClusterRecord,
@@ -25,6 +26,7 @@ from gpuq_sdk.v1.records_pb2 import (
     PoolRecord,
     RentalRecord,
     RequestRecord,
+    SecretRecord,
     TargetRecord,
     TrashRecord,
 )
@@ -54,6 +56,8 @@ class State:
         self.trash: dict[int, TrashRecord] = {}
         self.targets: dict[str, TargetRecord] = {}
         self.tokens = TokenTable()
+        self.secrets: dict[str, SecretRecord] = {}
+        """By the user, a slash and the name."""
         self.pools: dict[str, PoolRecord] = {}
         self.rentals: dict[str, RentalRecord] = {}
         self.nodes: dict[str, Node] = {}
@@ -61,7 +65,9 @@ class State:
         self.ledger: dict[int, JobRecord] = {}
         """What the jobs that were removed since the last commit have used. Rules never read it."""
         self.lanes = Lanes()
-        self.workers = WorkerTable(settings.worker_ttl, self.targets, self.lanes, self.dispatch)
+        self.workers = WorkerTable(
+            settings.worker_ttl, self.targets, self.lanes, self.dispatch, self._untrusted_pool
+        )
 
         # These exist only in memory, as the lanes do.
         self.queue = QueueTable(self.lanes, self.workers)
@@ -77,6 +83,14 @@ class State:
     def is_restored(self) -> bool:
         """The cluster came from a backup, and the one that made the backup may still be running."""
         return self.cluster.HasField("restored_last_job_id")
+
+    def is_admin(self, user: str) -> bool:
+        return user in self.tokens and self.tokens[user].token.role == ROLE_ADMIN
+
+    def _untrusted_pool(self, token: str) -> str:
+        """The pool that has rented the machine with this token, unless that may be given secrets."""
+        rental = self.rentals.get(token)
+        return rental.pool if rental and not is_trusted(self.pools[rental.pool].spec) else ""
 
     def job(self, job_id: int) -> JobRecord:
         """Any job that exists, finished or not."""

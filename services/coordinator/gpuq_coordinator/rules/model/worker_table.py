@@ -28,8 +28,13 @@ class WorkerTable(dict[str, Worker]):
         targets: Mapping[str, TargetRecord],
         lanes: Lanes,
         dispatch: Callable[[str], None],
+        untrusted_pool: Callable[[str], str],
     ) -> None:
-        """`dispatch` is given the name of a worker that must be sent its assignments again."""
+        """`dispatch` is given the name of a worker that must be sent its assignments again.
+
+        `untrusted_pool` is given the name of a worker's token.
+        """
+        self._untrusted_pool = untrusted_pool
         self._ttl, self._targets, self._lanes, self._dispatch = ttl, targets, lanes, dispatch
         self.nodes: dict[str, list[Worker]] = {}
         self.shape_counts: Counter[WorkerShape] = Counter()
@@ -79,6 +84,8 @@ class WorkerTable(dict[str, Worker]):
             runs_containers=bool(info.container_runtime),
             image=full_name(info.image),
             network=info.network,
+            admins_only=info.admins_only,
+            untrusted_pool=self._untrusted_pool(record.token),
         )
 
     def add(self, record: WorkerRecord) -> Worker:

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
+from gpuq_coordinator.rules.model.records import Caller
 from gpuq_coordinator.rules.model.state import State
-from gpuq_coordinator.rules.views import describe
+from gpuq_coordinator.rules.views import describe, privacy
+from gpuq_coordinator.rules.views.secrets import KEY_REMEDY, NO_KEY
 from gpuq_sdk import features
+from gpuq_sdk.contract import SECRET_KEY_FINDING
 from gpuq_sdk.errors import StateError
-from gpuq_sdk.units import format_ids
+from gpuq_sdk.units import format_ids, plural
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 from gpuq_sdk.v1.fleet_pb2 import ROLE_WORKER, Token
 
@@ -18,8 +21,37 @@ def check_empty(state: State, now: float) -> None:
         )
 
 
-def saving_findings(state: State) -> Iterator[api.Finding]:
-    troubled = sorted(job_id for job_id, run in state.runs.items() if run.trouble)
+def describe_missing_key(job_ids: list[int], stored_secrets: int) -> str:
+    """Says what cannot be opened, or returns "" if that is nothing."""
+    locked = [f"the variables and secrets of {format_ids(job_ids)}"] if job_ids else []
+    locked += [plural(stored_secrets, "stored secret")] if stored_secrets else []
+    return (
+        f"the coordinator lacks the key to {', and to '.join(locked)}; {KEY_REMEDY}"
+        if locked
+        else ""
+    )
+
+
+def missing_key(state: State) -> str:
+    locked = (each for each in state.submissions.values() if each.record.HasField("sealed"))
+    stored = sum(each.HasField("sealed") for each in state.secrets.values())
+    return describe_missing_key([i for each in locked for i in each.unfinished], stored)
+
+
+def secret_findings(state: State) -> Iterator[api.Finding]:
+    detail, _, remedy = (
+        missing_key(state) or ("" if state.settings.has_secret_key else NO_KEY)
+    ).partition("; ")
+    if detail:
+        yield api.Finding(subject=SECRET_KEY_FINDING, detail=detail, remedy=remedy)
+
+
+def saving_findings(state: State, caller: Caller) -> Iterator[api.Finding]:
+    """Only the jobs that the caller may read count, since the trouble may name their files."""
+    runs = state.runs.items()
+    troubled = sorted(
+        i for i, run in runs if run.trouble and privacy.may_read(caller, state.jobs[i])
+    )
     if troubled:
         detail, _, remedy = state.runs[troubled[0]].trouble.partition("; ")
         yield api.Finding(

@@ -39,8 +39,13 @@ def assignments(
             and member.rank in unstored.holders(state, job),
         )
         known = (job_id, len(job.attempts)) in worker.reported
+        is_locked = state.submission(job).record.HasField("sealed")
         if worker is member.lead and not (
-            known or assignment.in_review or assignment.stores_again or member.ending is not None
+            known
+            or is_locked
+            or assignment.in_review
+            or assignment.stores_again
+            or member.ending is not None
         ):
             _fill_launch(state, job, member.workers, assignment.launch)
     for job_id, folder in state.kept.of(worker.name).items():
@@ -77,6 +82,7 @@ def _fill_next(state: State, job: JobRecord, worker: Worker, message: wire.NextJ
 def _fill_launch(state: State, job: JobRecord, team: list[Worker], launch: wire.Launch) -> None:
     launch.spec.CopyFrom(specs.resolve(job, state.submission(job).record))
     launch.params.update(job.params)
+    launch.confined_user = "" if state.is_admin(job.user) else job.user
     launch.is_clean = job.starts_clean
     launch.versions = state.submission(job).record.versions
     launch.checkpoints.extend(snapshot for _, snapshot in snapshots.restores_of(state, job))

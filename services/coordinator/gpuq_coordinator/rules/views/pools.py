@@ -78,6 +78,7 @@ def describe(state: State, now: float, pool: PoolRecord) -> Pool:
         error=error_of(state, now, pool.spec.name),
         removing=pool.removing,
     )
+    view.spec.trusted = pool_specs.is_trusted(pool.spec)
     for rental in sorted(rentals.of_pool(state, pool.spec.name), key=lambda each: each.created_at):
         machine = view.machines.add(
             node=rental.node,
@@ -144,6 +145,13 @@ def _starting(state: State, now: float, pool: PoolRecord, needs: Needs) -> str:
     return f"pool {pool.spec.name} is renting {describe_offer(offers[0])}{more}"
 
 
+def withheld_from(pool: str) -> str:
+    return (
+        f"it has secrets, which the hosts of pool {pool} could read; to allow that, give the job "
+        f"--class {pool}, or the pool --trusted"
+    )
+
+
 def describe_offer(offer: Offer) -> str:
     what = f"{offer.gpus} x {offer.gpu_model}" if offer.gpus else "a machine without a GPU"
     return f"{what} at {format_dollars(offer.price)}/h"
@@ -152,6 +160,8 @@ def describe_offer(offer: Offer) -> str:
 def _not_renting(state: State, now: float, pool: PoolRecord, needs: Needs) -> str:
     spec, market = pool.spec, state.markets[pool.spec.name]
     error, obstacle = error_of(state, now, spec.name), renting.obstacle(state, now, pool)
+    if not (pool_specs.is_trusted(spec) or needs.may_go_to(spec.name)):
+        return withheld_from(spec.name)
     if renting.has_given_up(state, pool, needs):
         return (
             f"pool {spec.name} has stopped renting for it, since {renting.MAX_UNSERVED} machines could "

@@ -10,6 +10,7 @@ from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.scheduler import placement
 from gpuq_coordinator.rules.views import access, pools
+from gpuq_coordinator.rules.views.secrets import KEY_REMEDY
 from gpuq_sdk import features
 from gpuq_sdk.contract import WORKDIR
 from gpuq_sdk.units import format_duration, format_ids, format_size, plural
@@ -40,7 +41,7 @@ def explain(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation
     if key not in memo:
         reason, message = _explain_ready(state, *key)
         if state.pools and not is_throttled and (renting := pools.explain(state, now, needs)):
-            message = f"{renting}; {message}"
+            message = renting if message in renting else f"{renting}; {message}"
         memo[key] = reason, message
     worker = state.workers.get(job.target)
     if worker is not None and memo[key][0] == pb.REASON_WORKERS_BUSY:
@@ -139,6 +140,17 @@ def _tests(needs: Needs) -> Iterable[_Test]:
     yield at_least(needs.ram, "RAM", lambda w: w.shape.ram, MEMORY_SLACK)
     yield at_least(needs.disk, "free disk", lambda w: w.disk_for_jobs, 1)
     yield (
+        lambda worker: needs.may_go_to(worker.shape.untrusted_pool),
+        lambda pool: pools.withheld_from(pool[0].shape.untrusted_pool),
+    )
+    yield (
+        lambda worker: needs.is_admins or not worker.shape.admins_only,
+        lambda pool: (
+            f"{pool[0].name} runs beside the cluster's keys and cannot confine a job, so it takes "
+            "only admins' jobs; give it a kernel with Landlock, or run `gpuqctl up --trust-users`"
+        ),
+    )
+    yield (
         lambda worker: needs._replace(features=frozenset(), image="", nodes=1).met_by(worker.shape),
         lambda pool: f"user {needs.user} is allowed on none of {plural(len(pool), 'worker')}",
     )
@@ -208,6 +220,8 @@ def _explain_hold(state: State, now: float, job: JobRecord, memo: Memo) -> Expla
     if reason == pb.REASON_AWAITING_UPLOAD:
         names = [n if n != WORKDIR else "the workdir" for n in sorted(submission.record.awaited)]
         return reason, f"waits for {plural(len(names), 'upload')}: {', '.join(names)}"
+    if reason == pb.REASON_KEY_MISSING:
+        return reason, f"the coordinator lacks the key to its variables and secrets; {KEY_REMEDY}"
     if reason == pb.REASON_DEPENDENCY:
         if not submission.pending:
             return reason, f"waits for job {job.previous}"

@@ -14,7 +14,7 @@ from gpuq_sdk.errors import StateError
 from gpuq_sdk.files import clone, data_spans, remove_tree, reserve, try_lock
 from gpuq_sdk.snapshot import cuts
 from gpuq_sdk.snapshot.layout import home_of
-from gpuq_sdk.snapshot.tree import Node, Tree, open_file
+from gpuq_sdk.snapshot.tree import IsAllowed, Node, Tree, check_source, is_any, open_file
 from gpuq_sdk.snapshot.writer import Writer
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.manifest_pb2 import Entry, Manifest
@@ -102,7 +102,9 @@ class Stager:
         folder: Path,
         save_lock: Path,
         make_room: Callable[[int], None],
+        is_own: IsAllowed = is_any,
     ) -> None:
+        self._is_own = is_own
         self._watch, self._writers, self._folder = watch, writers, folder
         self._save_lock, self._make_room = save_lock, make_room
         self._names = itertools.count()
@@ -280,6 +282,7 @@ class Stager:
         source: IO[bytes],
         was_open: bool = False,
     ) -> None:
+        check_source(source, self._is_own)
         node = Node.of(source.fileno())
         if not node.is_file:
             raise Deferred("its saved files keep changing")

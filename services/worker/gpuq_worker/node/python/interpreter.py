@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from gpuq_host import grpc_defaults
@@ -24,6 +24,7 @@ print("\\n" + json.dumps({
     "name": "python%d.%d" % sys.version_info[:2] + ("t" if "t" in sys.abiflags else ""),
     "packages": ([site.getusersitepackages()] if user else []) + site.getsitepackages(),
     "scripts": [sysconfig.get_path("scripts")] + ([site.getuserbase() + "/bin"] if user else []),
+    "places": [sys.prefix, sys.base_prefix] + sys.path,
     "pip": os.path.dirname(pip.origin) if pip and pip.origin else "",
     "variables": dict(os.environ),
 }))
@@ -43,25 +44,33 @@ class Interpreter:
     """The name of its folder under lib/, such as python3.12."""
     packages: list[str]
     scripts: list[str]
+    places: list[str]
+    """The folders and archives that it consists of, or imports from."""
     pip: str
     """The folder of its pip package, if it has one."""
     variables: dict[str, str]
     """What a wrapper script around it adds to the environment."""
 
 
-def probe(python: str) -> Interpreter | None:
+def run_quietly(command: list[str], env: Mapping[str, str]) -> bytes:
+    return subprocess.check_output(
+        command,
+        env=env,
+        cwd="/",
+        stdin=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        timeout=PROBE_SECONDS,
+    )
+
+
+def probe(
+    python: str,
+    env: Mapping[str, str],
+    run: Callable[[list[str], Mapping[str, str]], bytes] = run_quietly,
+) -> Interpreter | None:
     """Asks an interpreter about itself. Returns None if it is not a working Python 3."""
-    env = inherited()
     try:
-        command = [python, "-c", _PROBE]
-        printed = subprocess.check_output(
-            command,
-            env=env,
-            cwd="/",
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            timeout=PROBE_SECONDS,
-        )
+        printed = run([python, "-c", _PROBE], env)
         found = json.loads(printed.splitlines()[-1])
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
         return None

@@ -29,29 +29,36 @@ class _Layer:
 class NodePython:
     """Gives each job a *layer*: a thin virtual environment on top of the node's Python.
 
-    If the job installs nothing, the next job gets the same layer.
+    If the job installs nothing, that user's next job gets the same layer.
     """
 
     def __init__(self, python: str, folder: Path, discard: Callable[[Path], None]) -> None:
         self.program, self._folder, self._discard = python, folder, discard
-        self.interpreter = interpreter.probe(python)
-        self._free: list[_Layer] = []
+        self.interpreter = interpreter.probe(python, interpreter.inherited())
+        self._free: dict[str | None, list[_Layer]] = {None: []}
+        """By the confined user who has had them, which is "" for admins and None for nobody yet."""
         # Make a layer now, so that the first job need not wait. On a full disk, that job tries again.
-        with suppress(OSError), ExitStack() as uses:
-            self.lend(uses)
+        with suppress(OSError):
+            self._free[None] += [self._make(self.interpreter)] if self.interpreter else []
 
-    def lend(self, uses: ExitStack) -> Environment:
+    @property
+    def places(self) -> list[str]:
+        """What a job must be able to read in order to run this Python."""
+        if (found := self.interpreter) is None:
+            return [os.path.dirname(self.program), str(self._folder)]
+        return [*found.places, *found.packages, *found.scripts, os.path.dirname(found.executable)]
+
+    def lend(self, uses: ExitStack, user: str) -> Environment:
         """The layer is the caller's alone until `uses` closes."""
         if self.interpreter is None:
             return self._without_layer()
-        try:
-            found = self._free.pop()
-        except IndexError:
-            found = self._make(self.interpreter)
+        own = self._free.setdefault(user, [])
+        free = own or self._free[None]
+        found = free.pop() if free else self._make(self.interpreter)
         if found.original_mtimes != _times(found.watched):
             self._discard(found.folder)
-            return self.lend(uses)
-        uses.callback(self._free.append, found)
+            return self.lend(uses, user)
+        uses.callback(own.append, found)
         return found.environment
 
     def _make(self, base: Interpreter) -> _Layer:

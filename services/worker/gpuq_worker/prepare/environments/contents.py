@@ -26,6 +26,7 @@ class Contents:
     """The variables that activating the environment sets."""
 
     def save(self, prefix: Path) -> None:
+        (prefix / _FILE).unlink(missing_ok=True)  # A package could have put a link there.
         (prefix / _FILE).write_text(json.dumps(asdict(self)))
 
     @classmethod

@@ -35,7 +35,7 @@ def export_lock(workspace: Workspace, run: RunCommand) -> None:
 
 
 def install(workspace: Workspace, run: RunCommand) -> None:
-    found, report = project.read_requirements(workspace), workspace.folder / "installed.json"
+    found, report = project.read_requirements(workspace), workspace.cell.tmp / "installed.json"
     folder = found.folder if found.format is not Format.LIST or found.needed else "."
     pip = ["sh", "-c", _PIP, "sh", folder, f"{own_pip()}/__pip-runner__.py", "install"]
     pip += _wanted(workspace, found)
@@ -58,7 +58,7 @@ def install(workspace: Workspace, run: RunCommand) -> None:
             is_installed = installer.run(pip, variables)
     if not is_installed:
         raise InstallError(FAILED)
-    if report.exists() and found.format is not Format.UV_LOCK:
+    if report.exists() and workspace.cell.holds(report) and found.format is not Format.UV_LOCK:
         packages = (
             e["metadata"] for e in json.loads(report.read_bytes())["install"] if not e["is_direct"]
         )
@@ -67,7 +67,8 @@ def install(workspace: Workspace, run: RunCommand) -> None:
 
 
 def _listing(workspace: Workspace) -> Path:
-    return workspace.folder / "requirements.txt"
+    workspace.cell.tmp.mkdir(exist_ok=True)
+    return workspace.cell.tmp / "requirements.txt"
 
 
 def _wanted(workspace: Workspace, found: Requirements) -> list[str]:

@@ -2,6 +2,7 @@
 
 import ast
 import errno
+import os
 import re
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
@@ -56,6 +57,7 @@ class Installer:
         self.variables = launch.variables(workspace)
         self.alive: Callable[[], None] = workspace.remote.check
         """Called often while a command runs."""
+        self.writable = [downloads]
         self.names_own_index = False
         """The requirements name their index, which then overrides the node's, as it does for pip."""
 
@@ -84,23 +86,26 @@ class Installer:
 
     def run(self, arguments: Sequence[str | Path], variables: Mapping[str, str]) -> bool:
         """Whether the command succeeded. While it fails for want of an index, it is run again."""
-        variables = {**variables, "TMPDIR": str(self._scratch)}
-        command = Command([str(each) for each in arguments], variables)
+        variables = {**variables, "TMPDIR": str(self.scratch)}
+        command = Command([str(each) for each in arguments], variables, writable=self.writable)
         return until_reachable(
             self._workspace, "a package index", lambda: self._run(command, self.alive), self.alive
         )
 
     @cached_property
-    def _scratch(self) -> Path:
+    def scratch(self) -> Path:
         """The installers' TMPDIR. It is in the attempt's folder, since /tmp may be too small."""
-        (folder := self._workspace.folder / "tmp").mkdir(exist_ok=True)
+        (folder := self._workspace.cell.tmp).mkdir(exist_ok=True)
         return folder
 
     @cached_property
     def _pip_settings(self) -> dict[str, str]:
         """What pip would use here, from its configuration files and PIP_ variables."""
         command = [*OWN_PYTHON, "pip", "config", "list"]
-        listed = subprocess.run(command, env=self.variables, capture_output=True, text=True).stdout
+        try:
+            listed = os.fsdecode(self._workspace.cell.run(command, self.variables))
+        except subprocess.SubprocessError:
+            return {}
         entries = dict(line.split("=", 1) for line in listed.splitlines() if "=" in line)
         return {
             name.removeprefix(section): ast.literal_eval(value)

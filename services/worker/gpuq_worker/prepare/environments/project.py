@@ -53,7 +53,7 @@ def install(workspace: Workspace, run: RunCommand) -> None:
     prefix, found = workspace.base.prefix, workspace.base.requirements
     with open_installer(workspace, found, run) as installer:
         contents = Contents.load(prefix)
-        environment = _layer(workspace.folder / "env", prefix)
+        environment = _layer(workspace, prefix)
         if contents.projects:
             _install_projects(workspace, found, contents, installer)
     # `uv run` then uses this environment, and a login shell's conda does not replace it.
@@ -69,7 +69,7 @@ def install(workspace: Workspace, run: RunCommand) -> None:
 def open_installer(
     workspace: Workspace, found: Requirements, run: RunCommand
 ) -> Iterator[Installer]:
-    with workspace.resources.cache.downloads() as downloads:
+    with workspace.resources.cache.downloads(workspace.cell.key) as downloads:
         installer = Installer(workspace, run, downloads)
         installer.names_own_index = any(
             e.startswith(("-i", "--index-url")) for e in found.index_options
@@ -78,6 +78,10 @@ def open_installer(
 
 
 def read_requirements(workspace: Workspace) -> Requirements:
+    return workspace.cell.call(partial(_read_requirements, workspace))
+
+
+def _read_requirements(workspace: Workspace) -> Requirements:
     spec = workspace.spec
     if not spec.requirements_file:
         # A plain list is not checked again, since older clients send whatever uv accepts.
@@ -95,14 +99,18 @@ def read_requirements(workspace: Workspace) -> Requirements:
 
 def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Path:
     cache, builder = workspace.resources.cache, BaseBuilder(workspace, found, installer)
+    # A package runs code while it is built, so what a confined user has built serves only that user.
+    cell = workspace.cell
 
     def cached(key: str, build: Callable[[Path], None]) -> Path:
         def build_alive(prefix: Path, alive: Callable[[], None]) -> None:
-            installer.alive = alive
+            installer.alive, installer.writable = alive, [installer.downloads, prefix]
             build(prefix)
-            installer.alive = workspace.remote.check
+            installer.alive, installer.writable = workspace.remote.check, [installer.downloads]
 
-        return cache.get(key, 0, build_alive, workspace.remote.check, workspace.uses)
+        prefix = cache.get(key + cell.key, 0, build_alive, workspace.remote.check, workspace.uses)
+        cell.readable.append(prefix)
+        return prefix
 
     python = workspace.resources.python.program
     if version := _other_python(workspace, found):
@@ -114,8 +122,9 @@ def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Pa
     if versions:
         # An environment cached for the same files will do only if it has the first attempt's
         # versions.
-        prefix_here = cache.find(key, workspace.uses)
+        prefix_here = cache.find(key + cell.key, workspace.uses)
         if prefix_here is not None and Contents.load(prefix_here).versions == versions:
+            cell.readable.append(prefix_here)
             return prefix_here
         key += "-" + blake3(workspace.launch.versions.encode()).hexdigest(8)
     return cached(key, partial(builder.build, python, versions))
@@ -158,14 +167,15 @@ def _key(workspace: Workspace, found: Requirements, python: str) -> str:
     return "env-" + hasher.hexdigest(16)
 
 
-def _layer(folder: Path, prefix: Path) -> Environment:
-    base = interpreter.probe(str(prefix / "bin" / "python"))
+def _layer(workspace: Workspace, prefix: Path) -> Environment:
+    cell = workspace.cell
+    base = interpreter.probe(str(prefix / "bin" / "python"), cell.variables(), cell.run)
     if base is None:  # A conda environment need not have Python.
         return Environment([str(prefix / "bin")])
     # The user's own packages on the node are no part of the job's environment.
     packages = [each for each in base.packages if Path(each).is_relative_to(prefix)]
     own = replace(base, packages=packages, scripts=base.scripts[:1])
-    return layer.make(folder, own, [str(prefix / "bin")])
+    return cell.call(partial(layer.make, workspace.folder / "env", own, [str(prefix / "bin")]))
 
 
 def _install_projects(

@@ -1,0 +1,131 @@
+"""What this node lets the job of a user who is no admin read, and which variables it inherits.
+
+Such a job reads the system, as any other account of the machine could, and the programs that the
+node's Python and its PATH consist of. All of the owner's home, and all of gpuq's folders, are hidden.
+"""
+
+import glob
+import os
+import re
+import stat
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpuq_sdk import join as joins
+from gpuq_sdk.contract import CLUSTER_HOME_FILE, holds_credential
+from gpuq_worker.keeper import landlock
+from gpuq_worker.keeper.clock import now
+from gpuq_worker.node.state_folder import Node
+
+SURVEY_SECONDS = 60
+_HARMLESS = re.compile(
+    r"PATH|LANG(UAGE)?|TZ|TERM|SHELL|USER|LOGNAME|LD_LIBRARY_PATH|(LIBRARY_|C)PATH|PYTHON\w+"
+    r"|(LC|CUDA|CUDNN|NVIDIA|NCCL|GLOO|OMP|MKL|OPENBLAS|PIP|SSL_CERT|HF_HUB)_\w+|HF_ENDPOINT"
+    r"|\w+_CA_BUNDLE|GIT_SSL_CAINFO|UV_(\w*INDEX\w*|NATIVE_TLS|HTTP_TIMEOUT)|CONDA_PREFIX|PYENV_ROOT"
+    r"|(?i:(https?|no|all)_proxy)"
+)
+# Such a variable names a folder of the owner's that the job could not write to.
+_OWNERS_CACHE = re.compile(r"CACHE")
+_NAMES_FILES = re.compile(r"PATH$|CERT|_CA|FIND_LINKS|CONSTRAINT|_(HOME|PREFIX|ROOT)$")
+_HIDDEN = ("/tmp", "/var", "/run", "/dev", "/proc")
+_DEVICES = (
+    *("/dev/null", "/dev/zero", "/dev/full", "/dev/*random", "/dev/tty", "/dev/ptmx", "/dev/pts"),
+    *("/dev/nvidia*", "/dev/dri", "/dev/kfd", "/dev/dxg", "/dev/infiniband", "/dev/gdrdrv"),
+    *("/run/nvidia-*/socket", "/run/nscd/socket", "/run/systemd/resolve/io.systemd.Resolve"),
+    "/var/lib/sss/pipes/nss",
+)
+
+
+class Guests:
+    """The node's side of confinement. prepare/cell.py adds what belongs to one job."""
+
+    def __init__(
+        self, node: Node, *, trusts_users: bool, pass_env: Sequence[str], mounts: Sequence[str]
+    ) -> None:
+        self.trusts_users, self.mounts = trusts_users, list(mounts)
+        self.passed = {name: os.environ[name] for name in pass_env if name in os.environ}
+        """The variables that every job inherits."""
+        self.enforced = [] if trusts_users else landlock.enforced()
+        own = [node.root, node.run_dir, joins.home(), joins.cache_folder()]
+        marker = node.root / CLUSTER_HOME_FILE
+        own += [Path(os.fsdecode(marker.read_bytes()))] if marker.exists() else []
+        self.admins_only = marker.exists() and not (trusts_users or self.enforced)
+        self._own = set(map(os.path.realpath, own))
+        self._given: list[str] = []
+        self._readable, self._surveyed_at = list[str](), -float(SURVEY_SECONDS)
+
+    def variables(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        harmless = {
+            name: value
+            for name, value in inherited.items()
+            if _HARMLESS.fullmatch(name)
+            and not (_OWNERS_CACHE.search(name) or holds_credential(name, value))
+        }
+        if os.geteuid() == 0:  # tar would take the job for root, and fail to give files away.
+            harmless["TAR_OPTIONS"] = "--no-same-owner"
+        return harmless | self.passed
+
+    def give(self, paths: Iterable[str], inherited: Mapping[str, str]) -> None:
+        """Lets jobs read these paths, gpuq's own program, and the files that their variables name."""
+        variables = self.variables(inherited).items()
+        named = (
+            re.split(r"[:\s]", value) for name, value in variables if _NAMES_FILES.search(name)
+        )
+        given = [*paths, *(path for each in named for path in each), *self.mounts]
+        given += [sys.prefix, sys.base_prefix, *sys.path]
+        given += [os.path.dirname(os.path.realpath("/etc/resolv.conf")), "/run/nvidia/driver"]
+        self._given = sorted({os.path.realpath(path) for path in given if path.startswith("/")})
+
+    @property
+    def needs_nodes_tmp(self) -> bool:
+        """Whether a /tmp of the job's own would cover something that it needs."""
+        return any(path.startswith("/tmp/") for path in (*self._own, *self._given))
+
+    def readable(self) -> list[str]:
+        if now() - self._surveyed_at > SURVEY_SECONDS:
+            places = (*_HIDDEN, os.path.expanduser("~"), tempfile.gettempdir())
+            hidden = {*map(os.path.realpath, places)} - {"/", *self.mounts}
+            hidden |= {*self._own, *_owners_keys("/etc")}
+            found = (path for top in ("/", *self._given) for path in _around(top, hidden))
+            self._readable, self._surveyed_at = list(dict.fromkeys(found)), now()
+        return self._readable
+
+    def devices(self) -> list[str]:
+        """Root owns the disks' devices too, so /dev is not given whole."""
+        return [path for pattern in _DEVICES for path in glob.glob(pattern)]
+
+
+def _around(top: str, hidden: set[str]) -> Iterator[str]:
+    """Landlock only allows, so a folder that holds a hidden path is allowed entry by entry."""
+    if top in hidden:
+        return
+    inside = top.rstrip("/") + "/"
+    if not any(path.startswith(inside) for path in hidden):
+        yield top
+        return
+    for path, info in _entries(top):
+        if info.st_mode & stat.S_IROTH or info.st_uid != os.geteuid():
+            yield from _around(path, hidden)
+
+
+def _owners_keys(folder: str) -> Iterator[str]:
+    """What the worker's user owns there, and keeps from other accounts. For root, /etc/shadow is one."""
+    for path, info in _entries(folder):
+        if info.st_uid == os.geteuid() and not info.st_mode & stat.S_IROTH:
+            yield path
+        elif stat.S_ISDIR(info.st_mode):
+            yield from _owners_keys(path)
+
+
+def _entries(folder: str) -> list[tuple[str, os.stat_result]]:
+    """Links are left out, since only what they lead to counts."""
+    found = []
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            with suppress(OSError):
+                if not entry.is_symlink():
+                    found.append((entry.path, entry.stat()))
+    return found
