@@ -14,7 +14,7 @@ RENTALS ?= 500
 
 .PHONY: help demo demo-pool chaos-pools bench-nodes test test-faults test-web screenshots test-slow test-checker test-frameworks test-newest chaos bench bench-goodput bench-scale \
 	bench-recovery bench-links bench-overhead bench-checkpoint bench-scheduler bench-projects \
-	bench-inside bench-groups bench-results \
+	bench-inside bench-groups bench-results bench-privacy \
 	check proto generate docs fmt
 
 help: ## List the targets
@@ -83,6 +83,9 @@ bench-groups: $(ENV) ## Time a loss and a checkpoint of a job on two nodes, besi
 
 bench-results: $(ENV) ## Measure what metrics cost, and how soon values and plots show (needs Chromium)
 	$(BIN)/python -m benchmarks.results
+
+bench-privacy: $(ENV) ## Measure what the front takes of a fast link, and confinement of a start
+	$(BIN)/python -m benchmarks.privacy
 
 bench-links: $(ENV) ## Measure how much of a long, fast link uploads and downloads fill
 	$(BIN)/python -m benchmarks.links

@@ -57,7 +57,7 @@ class Options(TypedDict, total=False):
         "Variables, as dotenv reads them.")]
     secrets: Annotated[Mapping[str, str] | Sequence[str], Option(
         "--secret K", values.SECRETS, "spec.secrets",
-        "A variable from the env file, from here or from `gpuqctl secret`. It is masked in logs.")]
+        "A variable from the env file, from here, or stored by `gpuqctl secret set`. It is masked in logs.")]
 
     workdir: Annotated[PathLike, Option(
         "--workdir DIR", values.UPLOAD, "spec.workdir",

@@ -1,12 +1,14 @@
 """The projects in examples/, which know nothing of gpuq, on nodes that die."""
 
 import re
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.rig import until
+from tests.rig.projects import Index
 from tests.rig.rig import free_port, matching
 from tests.web.browser import chromium
 
@@ -175,3 +177,21 @@ def test_an_existing_bash_job_skips_what_it_had_finished(make_rig):
     assert rig.wait(job).state == "COMPLETED" and not rig.job(job).notes
     assert "shard 1" not in rig.output(job, attempt=2)
     assert len(rig.client.files(job)) == 8
+
+
+@pytest.mark.frameworks
+def test_a_confined_job_installs_a_package_and_trains_with_data_loaders(rig):
+    program = """
+import kit, torch
+model, data = torch.nn.Linear(4, 1), torch.utils.data.TensorDataset(torch.rand(64, 4))
+for (batch,) in torch.utils.data.DataLoader(data, 8, num_workers=2):
+    model(batch).sum().backward()
+torch.save(model.state_dict(), "model.pt")
+"""
+    with closing(Index(rig.folder / "index")) as index:
+        index.publish("kit")
+        rig.add_worker("w", env=index.env)
+        ann = rig.client_for(rig.client.create_token("ann", "user"))
+        job = ann.submit(["python", "-c", program], setup="pip install kit").id
+        assert rig.wait(job).state == "COMPLETED", rig.output(job)
+    assert list(ann.files(job)) == ["model.pt"]
