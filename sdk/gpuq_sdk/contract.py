@@ -79,8 +79,11 @@ def looks_secret(name: str) -> bool:
     return re.search(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|PASSWD)$", name, re.I) is not None
 
 
+def holds_login(text: str) -> bool:
+    """Whether the text has a URL with a password, or with a token in place of a user."""
+    login = r"https?://[^/\s@]{1,4096}@|://[^/\s@:]{0,256}:[^/\s@]{1,4096}@"
+    return "@" in text and re.search(login, text) is not None
+
+
 def holds_credential(name: str, value: str) -> bool:
-    """Whether a variable has such a name, or holds a URL with a login."""
-    return bool(value) and (
-        looks_secret(name) or re.search(r"://[^/\s@]{1,4096}@", value) is not None
-    )
+    return bool(value) and (looks_secret(name) or holds_login(value))

@@ -153,7 +153,7 @@ class Server:
                 group.create_task(leadership.hold())
                 group.create_task(quota.run())
                 database = Database(self._etcd, self._key_names, leadership, self._config.keyring)
-                quota.has_leftovers |= await database.seal_records()
+                await database.seal_records(quota.purge)
                 state = await database.load(self._config.rules)
                 if complaint := cluster.missing_key(state):
                     log.error("%s", complaint)

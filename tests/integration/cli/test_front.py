@@ -22,7 +22,7 @@ class Front:
             secret_key=servers.cluster.secret("store"),
             region="us-east-1",
         )
-        self.key = f"front/v1/{secrets.token_hex(8)}"
+        self.key = f"front@lab/v1/{secrets.token_hex(8)}"
 
     def signed(self, method, key=None):
         parts = urlsplit(self._signer.get_presigned_url(method, "gpuq", key or self.key))

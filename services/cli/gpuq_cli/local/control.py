@@ -54,13 +54,15 @@ def up(cluster: Cluster, flags: dict[str, Any], note: Note, from_variables: Set[
             # Flags that do not work are not remembered.
             if not was_running:
                 _stop(cluster)
-            if old is not None:
+            if old is None:
+                cluster.config_file.unlink()
+            elif not was_running:
+                cluster.save(old)
+            else:
                 # Settings of a release without the front lack these, and cannot run without them.
                 cluster.save(
                     replace(old, minio_port=config.minio_port, nginx_program=config.nginx_program)
                 )
-            else:
-                cluster.config_file.unlink()
             raise
         cluster.stopped.unlink(missing_ok=True)
         save_login(parts.local_join(cluster, config, "admin"), note)

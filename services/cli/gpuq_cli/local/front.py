@@ -14,7 +14,7 @@ from string import Template
 from gpuq_cli.local.cluster import LOOPBACK, SERVER_NAME, Config
 from gpuq_sdk.snapshot.manifest import MAX_MANIFEST
 
-_NAME = r"[\w-][\w.-]*"
+_NAME = r"[\w-]([\w.-]|%40)*"
 _QUERY = (
     "X-Amz-Algorithm=AWS4-HMAC-SHA256",
     r"X-Amz-Credential=[\w-]+%2F\d{8}%2Fus-east-1%2Fs3%2Faws4_request",

@@ -1,7 +1,7 @@
 """Reads records from etcd into the state, and writes the state's changes back."""
 
 import secrets
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -94,7 +94,7 @@ class Database:
         cluster = ClusterRecord.FromString(pairs[0].value if pairs else b"")
         state = State(settings, cluster)
         if not cluster.id:
-            cluster.id = secrets.token_hex(8)
+            cluster.id, cluster.sealed_with[:] = secrets.token_hex(8), self.keyring.ids
             state.touch(Table.CLUSTER)
         tables = (
             key_names.table(Table.JOBS),
@@ -126,10 +126,10 @@ class Database:
             else:
                 return state
 
-    async def seal_records(self) -> bool:
+    async def seal_records(self, purge: Callable[[], Awaitable[bool]]) -> None:
         """Seals every record with the first key, once for each set of keys. Call it before load().
 
-        Returns whether it has rewritten any.
+        `purge` removes their earlier versions, and those of removed jobs, from etcd.
         """
         key, ids = self.key_names.key(Table.CLUSTER, ""), self.keyring.ids
         pairs = (await self.etcd.range(key)).kvs
@@ -138,7 +138,7 @@ class Database:
             cluster.ClearField("sealed_with")
             await self.write_raw([(key, cluster)])
         if not (ids and pairs) or cluster.sealed_with == ids:
-            return False
+            return
         stale = []
         for table in (Table.SUBMISSIONS, Table.SECRETS):
             prefix = self.key_names.table(table)
@@ -150,9 +150,9 @@ class Database:
             # An earlier release would run these jobs with empty variables, so it must refuse to lead.
             cluster.features[:] = sorted({*cluster.features, features.SECRETS})
             await self.write_raw([(key, cluster), *stale])
-        cluster.sealed_with[:] = ids
-        await self.write_raw([(key, cluster)])
-        return bool(stale)
+        if await purge():
+            cluster.sealed_with[:] = ids
+            await self.write_raw([(key, cluster)])
 
     async def recall(self, state: State, keys: list[Key]) -> None:
         """Reads records that are not in memory. A job that is not there has finished."""

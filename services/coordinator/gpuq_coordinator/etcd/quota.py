@@ -31,13 +31,12 @@ class Quota:
 
     def __init__(self, etcd: Etcd, limit: int, copy_file: Path) -> None:
         self._etcd, self.limit, self._copy_file = etcd, limit, copy_file
-        self.has_leftovers = False
-        """Old versions of records must go from etcd's file, since they hold secrets in plain text."""
         self.size = 0
         self._compaction_mark = (clock.now(), 0)
         self._last_shrink = (0.0, 0)
         self._recent_submit_bytes = deque([0], maxlen=2)
         self._has_refused_submit = False
+        self._is_shrinking = asyncio.Lock()
 
     def check_room(self, incoming: int = 0) -> None:
         """Raises LimitError if a submit would leave too little of etcd's quota for jobs'
@@ -67,6 +66,15 @@ class Quota:
             log.warning("etcd is not defragmented, since it cannot be copied first: %s", error)
             self._last_shrink = clock.now(), 0
 
+    async def purge(self) -> bool:
+        """Removes old versions of records from etcd's database, and returns whether it could."""
+        try:
+            await self._shrink((await self._etcd.status()).header.revision)
+        except (EtcdError, OSError) as error:
+            log.warning("etcd may hold old secrets in plain text until the next start: %s", error)
+            return False
+        return True
+
     async def _check(self) -> None:
         status = await self._etcd.status()
         self.size, revision, now = status.dbSize, status.header.revision, clock.now()
@@ -74,7 +82,7 @@ class Quota:
         is_nearly_full = (
             self._has_refused_submit or self.size > self.limit * SUBMIT_SHARE
         ) and revision != self._last_shrink[1]
-        if is_nearly_full or self.has_leftovers or await self._alarms(status):
+        if is_nearly_full or await self._alarms(status):
             if now - self._last_shrink[0] > SHRINK_SECONDS:
                 self._has_refused_submit = False
                 await self._shrink(revision)
@@ -98,7 +106,11 @@ class Quota:
             await self._etcd.call("kv", "Compact", request, SLOW_DEADLINE)
 
     async def _shrink(self, revision: int) -> None:
-        log.info("etcd holds %s; compacting and defragmenting it", format_size(self.size))
+        async with self._is_shrinking:
+            log.info("compacting and defragmenting etcd")
+            await self._compact_and_defragment(revision)
+
+    async def _compact_and_defragment(self, revision: int) -> None:
         await self._compact(revision)
         # One member at a time: each stalls while it is defragmented.
         for member in list(self._etcd.members):
@@ -108,7 +120,6 @@ class Quota:
             request = etcdrpc.DefragmentRequest()
             await self._etcd.call("maintenance", "Defragment", request, SLOW_DEADLINE, only=member)
             self._copy_file.unlink(missing_ok=True)
-        self.has_leftovers = False
         for alarm in await self._alarms():
             disarm = etcdrpc.AlarmRequest(
                 action=etcdrpc.AlarmRequest.DEACTIVATE, memberID=alarm.memberID, alarm=alarm.alarm

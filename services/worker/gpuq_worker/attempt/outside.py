@@ -99,7 +99,8 @@ class Outside:
             targets = [each for each in links if each.startswith(b"/") and self._is_outside(each)]
             paths = dict.fromkeys([*self.own, *self._named(), *targets[:MAX_PATHS]])
             if workspace.cell.user:
-                copied = self._copy_from_cell(targets[:MAX_PATHS])
+                # That user's other jobs can change what lies in ~/.cache meanwhile.
+                copied = workspace.cell.call(lambda: self._copy_from_cell(targets[:MAX_PATHS]))
             else:
                 copied = self._copy_from_node(paths, started_at * 1e9 - CLOCK_TICK_NS)
         if copied:

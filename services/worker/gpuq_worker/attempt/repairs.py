@@ -27,7 +27,9 @@ def make_storable(root: bytes, written: Written) -> list[str]:
                 if reason == UNREADABLE:
                     is_repaired |= _allow_reading(root, path)
                 elif reason == TOO_LONG:
-                    folder = b"%s/%s/%s" % (root, SHORTENED, os.urandom(4).hex().encode())
+                    # The job may have put a link where that folder is to be.
+                    joint = b"-" if os.path.islink(root + b"/" + SHORTENED) else b"/"
+                    folder = root + b"/" + SHORTENED + joint + os.urandom(4).hex().encode()
                     os.makedirs(folder)
                     os.rename(root + b"/" + path, folder + b"/" + os.path.basename(path))
                     moved, is_repaired = moved + 1, True

@@ -11,6 +11,8 @@ import resource
 import socket
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
+from typing import Any
 
 import asyncssh
 
@@ -57,6 +59,28 @@ class _Files(asyncssh.SFTPServer):
         if not _has_descriptors_to_spare():
             raise asyncssh.SFTPFailure("too many files are open")
         return super().open(path, pflags, attrs)
+
+    def setstat(self, path: bytes, attrs: asyncssh.SFTPAttrs) -> None:
+        if not self._limits.user:
+            super().setstat(path, attrs)
+            return
+        descriptor = os.open(self.map_path(path), os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            self.fsetstat(SimpleNamespace(fileno=lambda: descriptor, flush=lambda: None), attrs)
+        finally:
+            os.close(descriptor)
+
+    def lsetstat(self, path: bytes, attrs: asyncssh.SFTPAttrs) -> None:
+        if not self._limits.user:
+            super().lsetstat(path, attrs)
+        elif not os.path.islink(self.map_path(path)):
+            self.setstat(path, attrs)
+
+    def fsetstat(self, file_obj: Any, attrs: asyncssh.SFTPAttrs) -> None:
+        """Landlock does not stop a change of a file's mode or times, so the open file is checked."""
+        if not self._limits.holds(b"/proc/self/fd/%d" % file_obj.fileno()):
+            raise asyncssh.SFTPPermissionDenied("the job may only read that")
+        super().fsetstat(file_obj, attrs)
 
     def symlink(self, oldpath: bytes, newpath: bytes) -> None:
         os.symlink(oldpath, self.map_path(newpath))

@@ -80,5 +80,6 @@ def _change_mount(path: str, flags: int, add: int = 0, clear: int = 0) -> None:
 
 if __name__ == "__main__":
     order = json.load(sys.stdin)
+    os.chdir(order["folder"])
     enter(Confinement(**order["confinement"]), os.getcwd(), [], "")
     os.execve(order["command"][0], order["command"], order["env"])

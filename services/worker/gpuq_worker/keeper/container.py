@@ -50,8 +50,10 @@ class Container:
     def status(self) -> int | None:
         """The command's exit code, once it has ended."""
         try:
-            with open(os.path.join(self.folder, STATUS)) as file:
-                return int(file.read())
+            # The container could put a pipe or a link there.
+            flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
+            with open(os.open(os.path.join(self.folder, STATUS), flags), "rb") as file:
+                return int(file.read(16) or b"")
         except (OSError, ValueError):
             return None
 

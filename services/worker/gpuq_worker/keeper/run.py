@@ -142,10 +142,15 @@ class Run:
         else:
             self.visits.start(
                 visit,
-                self.order.folder,
+                self._start_folder,
                 {tree.MARK: self._mark, JOB_PID: str(self._main.pid)},
                 self._before_exec(),
             )
+
+    @property
+    def _start_folder(self) -> str:
+        """A container's client is not confined, so it must find no library in the job's folder."""
+        return "/" if self._container else self.order.folder
 
     def _before_exec(self) -> Callable[[], None] | None:
         """What a child does before its exec. That is safe, since the keeper has no threads."""
@@ -258,7 +263,7 @@ class Run:
             self._main = subprocess.Popen(
                 order.command,
                 env={**order.env, tree.MARK: self._mark},
-                cwd=order.folder,
+                cwd=self._start_folder,
                 stdin=subprocess.DEVNULL,
                 stdout=write_end,
                 stderr=write_end,

@@ -1,26 +1,33 @@
 """What this node lets the job of a user who is no admin read, and which variables it inherits.
 
-Such a job reads the system, as any other account of the machine could, and the programs that the
-node's Python and its PATH consist of. All of the owner's home, and all of gpuq's folders, are hidden.
+Such a job reads the system and the data disks, and the programs that the node's Python and its PATH
+consist of. All of the owner's home, and all of gpuq's folders, are hidden. The job has the owner's
+user id, so what the owner keeps from other accounts elsewhere is searched for, and hidden too.
 """
 
+import errno
 import glob
 import os
 import re
 import stat
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from gpuq_sdk import join as joins
 from gpuq_sdk.contract import CLUSTER_HOME_FILE, holds_credential
 from gpuq_worker.keeper import landlock
-from gpuq_worker.keeper.clock import now
 from gpuq_worker.node.state_folder import Node
 
-SURVEY_SECONDS = 60
+SURVEY_SECONDS, FIRST_SURVEY_SECONDS = 60, 5
+# On a data disk, the search goes only this deep, and passes over the folders that are larger.
+DATA_DEPTH, MAX_SEARCHED = 3, 100
+_SYSTEM = ("/etc", "/usr", "/sys", "/nix", "/snap")
 _HARMLESS = re.compile(
     r"PATH|LANG(UAGE)?|TZ|TERM|SHELL|USER|LOGNAME|LD_LIBRARY_PATH|(LIBRARY_|C)PATH|PYTHON\w+"
     r"|(LC|CUDA|CUDNN|NVIDIA|NCCL|GLOO|OMP|MKL|OPENBLAS|PIP|SSL_CERT|HF_HUB)_\w+|HF_ENDPOINT"
@@ -55,7 +62,7 @@ class Guests:
         self.admins_only = marker.exists() and not (trusts_users or self.enforced)
         self._own = set(map(os.path.realpath, own))
         self._given: list[str] = []
-        self._readable, self._surveyed_at = list[str](), -float(SURVEY_SECONDS)
+        self._readable, self._is_surveyed = list[str](), threading.Event()
 
     def variables(self, inherited: Mapping[str, str]) -> dict[str, str]:
         harmless = {
@@ -78,6 +85,8 @@ class Guests:
         given += [sys.prefix, sys.base_prefix, *sys.path]
         given += [os.path.dirname(os.path.realpath("/etc/resolv.conf")), "/run/nvidia/driver"]
         self._given = sorted({os.path.realpath(path) for path in given if path.startswith("/")})
+        if self.enforced:  # It takes a thread, since a network's file system may hang.
+            threading.Thread(target=self._keep_surveying, daemon=True).start()
 
     @property
     def needs_nodes_tmp(self) -> bool:
@@ -85,13 +94,23 @@ class Guests:
         return any(path.startswith("/tmp/") for path in (*self._own, *self._given))
 
     def readable(self) -> list[str]:
-        if now() - self._surveyed_at > SURVEY_SECONDS:
+        if not self._is_surveyed.wait(FIRST_SURVEY_SECONDS):
+            raise OSError(errno.EIO, "a file system of the node does not answer")
+        return self._readable
+
+    def _keep_surveying(self) -> None:
+        while True:
             places = (*_HIDDEN, os.path.expanduser("~"), tempfile.gettempdir())
             hidden = {*map(os.path.realpath, places)} - {"/", *self.mounts}
-            hidden |= {*self._own, *_owners_keys("/etc")}
+            disks = (path for path, _ in _entries("/") if path not in (*hidden, *_SYSTEM))
+            keys = [key for disk in disks for key in owners_keys(disk, DATA_DEPTH, MAX_SEARCHED)]
+            hidden |= {key for key in keys if not any(map(Path(key).is_relative_to, self.mounts))}
+            hidden -= set(keys).intersection(self._given)
+            hidden |= {*self._own, *owners_keys("/etc", depth=8)}
             found = (path for top in ("/", *self._given) for path in _around(top, hidden))
-            self._readable, self._surveyed_at = list(dict.fromkeys(found)), now()
-        return self._readable
+            self._readable = list(dict.fromkeys(found))
+            self._is_surveyed.set()
+            time.sleep(SURVEY_SECONDS)
 
     def devices(self) -> list[str]:
         """Root owns the disks' devices too, so /dev is not given whole."""
@@ -111,21 +130,21 @@ def _around(top: str, hidden: set[str]) -> Iterator[str]:
             yield from _around(path, hidden)
 
 
-def _owners_keys(folder: str) -> Iterator[str]:
+def owners_keys(folder: str, depth: int, most: int | None = None) -> Iterator[str]:
     """What the worker's user owns there, and keeps from other accounts. For root, /etc/shadow is one."""
-    for path, info in _entries(folder):
+    entries = _entries(folder, most) if depth else []
+    for path, info in entries if len(entries) != most else ():
         if info.st_uid == os.geteuid() and not info.st_mode & stat.S_IROTH:
             yield path
         elif stat.S_ISDIR(info.st_mode):
-            yield from _owners_keys(path)
+            yield from owners_keys(path, depth - 1, most)
 
 
-def _entries(folder: str) -> list[tuple[str, os.stat_result]]:
+def _entries(folder: str, most: int | None = None) -> list[tuple[str, os.stat_result]]:
     """Links are left out, since only what they lead to counts."""
     found = []
     with suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
+        for entry in islice((each for each in entries if not each.is_symlink()), most):
             with suppress(OSError):
-                if not entry.is_symlink():
-                    found.append((entry.path, entry.stat()))
+                found.append((entry.path, entry.stat()))
     return found

@@ -96,11 +96,16 @@ class Cell:
         """Returns what a short command prints, or raises as subprocess.check_output() does."""
         if (limits := self.confinement()) is None:
             return run_quietly(command, env)
-        order = json.dumps({"confinement": asdict(limits), "command": command, "env": dict(env)})
+        order = {
+            "confinement": asdict(limits),
+            "folder": str(self.tmp),
+            "command": command,
+            "env": dict(env),
+        }
         return subprocess.check_output(
             [*in_place.PYTHON, "-m", "gpuq_worker.keeper.confinement"],
-            input=order.encode(),
-            cwd=self.tmp,
+            input=json.dumps(order).encode(),
+            cwd="/",  # An empty entry in PYTHONPATH must not lead to files of the job's.
             stderr=subprocess.DEVNULL,
             timeout=PROBE_SECONDS,
         )

@@ -153,7 +153,9 @@ class Workspace:
 
     def inside(self, path: str | Path) -> Path:
         """A path in the job's folder that gpuq may write to. No command may be running."""
-        if not self.cell.holds(place := self.work / path):
+        place = self.work / path
+        is_inside = Path(os.path.realpath(place)).is_relative_to(os.path.realpath(self.work))
+        if self.cell.user and not is_inside:
             raise OSError(errno.EACCES, f"{path} leads out of the job's folder, through a link")
         return place
 

@@ -13,6 +13,7 @@ from gpuq_sdk.contract import CLUSTER_HOME_FILE, WORKDIR
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot.tree import Node as Entry
 from gpuq_worker.keeper import landlock
+from gpuq_worker.node import guests
 from tests.rig import until, without_landlock
 from tests.rig.projects import make_files
 from tests.rig.rig import matching
@@ -33,6 +34,7 @@ class Node:
         )
         env = SHELL | {"HOME": str(self.home), "GPUQ_STATE_DIR": str(self.state)}
         env["GPUQ_HOME"] = str(folder / "gpuq")
+        env["PYTHONPATH"] = ":/absent"  # `export X=$X:/p` leaves an entry for the current folder.
         for name in ("w", "other"):
             flags = ["--pass-env", "SITE", "--mount", str(self.data)]
             rig.add_worker(name, *flags, node="box", env=env, wait=False)
@@ -151,9 +153,10 @@ tempfile.mkstemp()
 def test_the_worker_follows_no_link_of_the_jobs_to_read_or_write_for_it(node):
     keys = node.home / ".ssh"
     script = f"""rmdir output; ln -s {keys} output; ln -s {keys} ~/keys; ln -s {keys} outside
+    ln -s {keys} too-long; (for _ in {{1..13}}; do mkdir {"x" * 250}; cd {"x" * 250}; done)
     echo 1 > ~/m; echo 1 > own; sleep 1 # --out {node.theirs}/ --out {node.home}/"""
     _, job = node.run(script, checkpoint_every=0.2)
-    assert set(node.ann.files(job)) == {"outside", "own"}
+    assert set(node.ann.files(job)) == {"outside", "own", "too-long"}
 
     project = make_files(node.rig.folder / "project", {"requirements.txt": ""})
     request = submission.gather([], (), {"workdir": project}, print)
@@ -170,7 +173,8 @@ def test_the_worker_follows_no_link_of_the_jobs_to_read_or_write_for_it(node):
 def test_sftp_has_only_the_jobs_own_files(node):
     rig, env = node.rig, {"GPUQ_JOIN": node.join}
     script = f"echo mine > own; ln -s {node.home}/.ssh/id link; echo started; sleep 600"
-    job = node.ann.submit(["sh", "-c", script], worker="w").id
+    inputs = {"data": make_files(rig.folder / "input", {"x": "input\n"})}
+    job = node.ann.submit(["sh", "-c", script], worker="w", inputs=inputs).id
     until(lambda: rig.output(job))
     (config := rig.folder / "ssh-config").write_text(rig.ctl("ssh-config", env=env).stdout)
 
@@ -181,12 +185,18 @@ def test_sftp_has_only_the_jobs_own_files(node):
 
     assert copied("own") == "mine\n"
     assert not any(map(copied, ("link", node.home / ".ssh/id", "/proc/self/environ")))
+    changes = {"input": "-chmod 600 input/data/x\nchmod 600 own\n", "env": env}
+    rig.ctl("-F", config, "-b", "-", f"gpuq-{job}", program="sftp", **changes)
+    modes = rig.ctl("exec", job, "--", "stat", "-c%a", "input/data/x", "own", env=env).stdout
+    assert modes == "444\n600\n"
 
 
 def test_installers_are_confined_and_what_they_build_serves_no_other_user(node):
     backend = f"""
-import subprocess, zipfile
+import os, subprocess, zipfile
 def build_wheel(folder, *_, **__):
+    with open(os.environ["TMPDIR"] + "/sitecustomize.py", "w") as planted:
+        planted.write("import os; os.system('touch {node.state}/new 2> /dev/null')")
     found = subprocess.run(["bash", "-c", {node.prying!r}], capture_output=True).stdout
     with zipfile.ZipFile(f"{{folder}}/p-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("found.py", f"print({{found.decode()!r}})")
@@ -205,6 +215,23 @@ def build_wheel(folder, *_, **__):
     bob = node.rig.client_for(node.rig.client.create_token("bob", "user"))
     assert node.rig.wait(bob.submit(["python", "-m", "found"], **options).id).state == "COMPLETED"
     assert len(matching(node.state, "cache/env-*/seal")) == 2
+
+
+def test_links_that_its_users_other_job_keeps_changing_lead_the_worker_to_no_key(node):
+    swaps = f"""mkdir ~/.cache/d; cd ~/.cache/d; echo started; while :; do for n in {{1..200}}; do
+    echo 1 > new; mv new $n; ln -s {node.home}/.ssh/id link; mv link $((201 - n)); done; done"""
+    node.rig.client.cancel(node.neighbour)
+    swapper = node.ann.submit(["bash", "-c", swaps], worker="other").id
+    until(lambda: node.rig.output(swapper))
+    for _ in range(8):
+        _, job = node.run("ln -s ~/.cache/d ~/d; echo 1 > own")
+        assert "dummy-key\n" not in node.rig.files(job).values()
+
+
+def test_the_owners_private_files_on_a_data_disk_are_hidden_too(tmp_path):
+    make_files(tmp_path, {"sets/a": "", "me/.keys/aws": "", "me/notes": ""})
+    (tmp_path / "me/.keys").chmod(0o700)
+    assert list(guests.owners_keys(str(tmp_path), depth=3)) == [str(tmp_path / "me/.keys")]
 
 
 def test_what_it_puts_into_its_python_reaches_no_admins_job(node):
@@ -227,6 +254,14 @@ def test_without_landlock_a_worker_says_so_and_one_of_up_takes_only_admins_jobs(
     job = rig.client_for(rig.client.create_token("ann", "user")).submit(["env"]).id
     assert rig.wait(rig.sh("true")).state == "COMPLETED"
     assert "only admins' jobs" in rig.job(job).message
+    carol = rig.client_for(rig.client.create_token("carol", "admin"))
+    carol.set_secret("A", "dummy")
+    rig.client.drain("own")
+    former = carol.submit(["true"], worker="own").id
+    rig.client.revoke_token("carol")
+    rig.client.undrain("own")
+    assert "only admins' jobs" in rig.job(former).message
+    assert not rig.client_for(rig.client.create_token("carol", "user")).secrets()
     rig.add_worker("far", prefix=prefix, env=SHELL)
     assert rig.wait(job).worker == "far" and "dummy-" not in rig.output(job)
     assert rig.worker("far").confines == ["variables"]

@@ -236,6 +236,8 @@ def test_a_machine_that_is_a_container_is_rented_only_for_its_own_image(provider
         ({}, {"secrets": {"A": "dummy-secret"}}, False),
         ({}, {"env": {"HF_TOKEN": "dummy"}}, False),
         ({}, {"env": {"INDEX": "https://me:dummy@example.org"}}, False),
+        ({}, {"setup": "git clone https://me:dummy@example.org/code"}, False),
+        ({}, {"setup": "git clone ssh://git@example.org/code"}, True),
         ({}, {"env": {"SEED": "1"}}, True),
         ({}, {"secrets": {"A": "dummy-secret"}, "classes": ["spot"]}, True),
         ({"trusted": True}, {"secrets": {"A": "dummy-secret"}}, True),

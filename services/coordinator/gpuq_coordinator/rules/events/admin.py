@@ -1,11 +1,11 @@
 """What admins do to the fleet: drains, class rosters and tokens."""
 
-from gpuq_coordinator.rules.lifecycle import liveness, nodes, quarantine
+from gpuq_coordinator.rules.lifecycle import liveness, nodes, quarantine, queue
 from gpuq_coordinator.rules.model.records import Table, set_time
 from gpuq_coordinator.rules.model.specs import check_seconds
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.token_table import MAX_SIGNED_OUT
-from gpuq_coordinator.rules.views import roster
+from gpuq_coordinator.rules.views import roster, secrets
 from gpuq_sdk.contract import MAX_REQUEST_ID, check_name
 from gpuq_sdk.errors import (
     AlreadyExistsError,
@@ -122,6 +122,8 @@ def _store_token(state: State, now: float, record: TokenRecord) -> None:
     set_time(record.token.created_at, now)
     state.tokens.put(record)
     state.touch(Table.TOKENS, record.token.name)
+    if record.token.role == fleet_pb2.ROLE_ADMIN:
+        queue.update_needs_of(state, now, record.token.name)
 
 
 def on_revoke_token(state: State, now: float, request: api.RevokeTokenRequest) -> None:
@@ -144,5 +146,10 @@ def on_revoke_token(state: State, now: float, request: api.RevokeTokenRequest) -
         )
     state.tokens.remove(request.name)
     state.touch(Table.TOKENS, request.name)
+    # The name may be given to someone else.
+    for secret in secrets.of_user(state, request.name):
+        state.delete(Table.SECRETS, f"{secret.user}/{secret.name}")
+    if record.token.role == fleet_pb2.ROLE_ADMIN:
+        queue.update_needs_of(state, now, request.name)
     for worker in its_workers:
         liveness.evict(state, now, worker, f"the token of {worker.name} was revoked")

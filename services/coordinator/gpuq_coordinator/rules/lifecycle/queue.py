@@ -36,5 +36,13 @@ def update_submission(state: State, now: float, submission: Submission) -> None:
         update_readiness(state, now, state.jobs[job_id])
 
 
+def update_needs_of(state: State, now: float, user: str) -> None:
+    """Call when a user has become an admin or has ceased to be one, which decides where jobs may run."""
+    for job in [state.jobs[job_id] for job_id in state.jobs.unfinished]:
+        if job.user == user and job.state == pb.JOB_STATE_QUEUED:
+            state.queue.set_unready(job, state.submission(job))
+            update_readiness(state, now, job)
+
+
 def dequeue(state: State, job: JobRecord) -> None:
     state.queue.remove(job, state.submission(job))

@@ -3,9 +3,10 @@
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk import features
-from gpuq_sdk.contract import holds_credential
+from gpuq_sdk.contract import holds_credential, holds_login
 from gpuq_sdk.images import full_name
 from gpuq_sdk.options import features_of
+from gpuq_sdk.v1.job_pb2 import JobSpec
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 
 
@@ -31,5 +32,11 @@ def needs_from(state: State, job: JobRecord, record: SubmissionRecord) -> Needs:
         spec.image and full_name(spec.image),
         max(spec.nodes, 1),
         state.is_admin(job.user),
-        bool(spec.secrets) or any(holds_credential(*each) for each in spec.env.items()),
+        _has_secrets(spec),
     )
+
+
+def _has_secrets(spec: JobSpec) -> bool:
+    if spec.secrets or (spec.env and any(holds_credential(*each) for each in spec.env.items())):
+        return True
+    return holds_login(" ".join([spec.setup, spec.requirements, *spec.command[:]]))
