@@ -28,7 +28,7 @@ BAD_INPUT = [
         "the limit is 256 KiB",
     ),
     (["submit", "--name", "n" * 129, "--", "true"], 1, "the limit is 128"),
-    (["submit", "--secret", "NOT_SET", "--", "true"], 2, "export it first"),
+    (["submit", "--secret", "NOT_SET", "--", "true"], 2, "gpuqctl secret set NOT_SET"),
     (["submit", "--param", "seed", "--", "true"], 2, "write it like seed=0..4"),
     (["submit", "--input", "data=absent", "--", "true"], 2, "no file or folder absent"),
     (["submit", "--after", 99999, "--", "true"], 1, "there is no job 99999"),

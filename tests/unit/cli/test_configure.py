@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
+from gpuq_cli.local import programs
 from gpuq_cli.local.cluster import Cluster, Config
 from gpuq_cli.local.configure import configure
+from tests.rig.projects import make_files
 
 STORE = "https://store.example"
 
@@ -37,3 +39,25 @@ def test_the_stores_keys_change_only_when_the_user_means_it(cluster, typed, vari
 def test_settings_that_the_first_release_lacks_are_stored_only_when_set(cluster):
     stored = json.loads(cluster.config_file.read_text())
     assert "store_session_token" in stored and "store_profile" not in stored
+
+
+@pytest.mark.parametrize(
+    ("present", "on_path", "moves"),
+    [
+        ("3.4.16", "3.4.23", True),
+        ("3.4.16", "3.5.16", True),
+        ("3.4.16", "3.6.1", False),
+        ("3.4.23", "3.5.16", False),
+        ("3.4.16", "3.5.2", False),
+    ],
+)
+def test_up_moves_to_an_etcd_without_known_faults_that_can_read_the_data(
+    tmp_path, monkeypatch, present, on_path, moves
+):
+    files = {"old/etcd": present, "new/etcd": on_path}
+    make_files(tmp_path, {n: f"#!/bin/sh\necho etcd Version: {v}" for n, v in files.items()})
+    for name in files:
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "new"))
+    chosen = programs.better_etcd(str(tmp_path / "old/etcd"))
+    assert chosen == str(tmp_path / ("new" if moves else "old") / "etcd")

@@ -35,11 +35,13 @@ def submit_private_jobs(rig, ann):
     ids = [
         ann.submit(["canary-program"], worker="w", **options).id,
         ann.submit(["sh", "-c", f"{writes}; exit 3"], worker="w", **options).id,
-        ann.submit(["sh", "-c", f"{writes}; sleep 600"], worker="w", **options).id,
+        ann.submit(
+            ["sh", "-c", f"{writes}; sleep 2; sleep 600 > canary.pt"], worker="w", **options
+        ).id,
         ann.submit(["sh", "-c", writes], worker="lent", **options).id,
         ann.submit(["sh", "-c", writes], worker="absent", **options).id,
     ]
-    until(lambda: ann.get(ids[2]).checkpoint and ann.get(ids[2]).notes)
+    until(lambda: ann.get(ids[2]).checkpoint and PRIVATE in str(ann.diagnose()))
     return ids
 
 

@@ -1,14 +1,19 @@
 """What gpuq has acknowledged is on etcd's disk, with every release of etcd that it accepts."""
 
+import asyncio
 import os
 import shutil
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
+import grpc
 import pytest
 
+from gpuq_coordinator.etcd.client import Etcd
+from gpuq_coordinator.etcd.quota import Quota
 from gpuq_sdk import etcd_releases
+from gpuq_sdk.units import GIB
 from tests.rig import background, until
 
 
@@ -79,3 +84,34 @@ def test_the_faults_of_each_release(version, writes_late, is_unsafe):
     release = etcd_releases.parse(f"etcd Version: {version}")
     assert etcd_releases.answers_before_writing(release) == writes_late
     assert etcd_releases.has_unsafe_defragmentation(release) == is_unsafe
+
+
+@pytest.mark.parametrize("can_copy", [True, False])
+def test_an_old_etcd_is_defragmented_only_while_there_is_a_copy(make_rig, tmp_path, can_copy):
+    servers, copy = make_rig(own_servers=True).servers, tmp_path / "copies" / "etcd.db"
+    database = servers.folder / "etcd/member/snap/db"
+    copies, before = [], database.stat().st_ino
+    if not can_copy:
+        copy.parent.touch()
+
+    class OldEtcd(Etcd):
+        async def call(self, service, method, *arguments, **options):
+            if method == "Defragment":
+                copies.append(copy.read_bytes())
+            answer = await super().call(service, method, *arguments, **options)
+            if method == "Status":
+                answer.version = "3.4.16"
+            return answer
+
+    async def purge():
+        files = (servers.cluster.ca, servers.cluster.key, servers.cluster.certificate)
+        credentials = grpc.ssl_channel_credentials(*(file.read_bytes() for file in files))
+        etcd = OldEtcd([f"127.0.0.1:{servers.config.etcd_port}"], credentials)
+        try:
+            return await Quota(etcd, GIB, copy).purge()
+        finally:
+            await etcd.close()
+
+    assert asyncio.run(purge()) == can_copy == (database.stat().st_ino != before)
+    assert [b"/v1/tokens/admin" in each for each in copies] == [True] * can_copy
+    assert not copy.exists()

@@ -9,6 +9,7 @@ import pytest
 
 from gpuq_coordinator.api import bridge
 from gpuq_host.program import REFUSED
+from gpuq_sdk import join as joins
 from gpuq_sdk.errors import LimitError
 from tests.rig import background, until
 from tests.rig.rig import matching
@@ -78,6 +79,8 @@ def test_a_crash_does_not_exit_as_a_refusal_does():
 
 def restart_with(rig, good, variables):
     env = {k: v for k, v in good.env.items() if not k.endswith(("ACCESS_KEY", "SECRET_KEY"))}
+    # MinIO stands for another store here, since the front passes no URL with a session token.
+    env["GPUQ_STORE_PUBLIC_URL"] = ""
     restart_coordinator(rig, replace(good, env=env | variables))
 
 
@@ -97,7 +100,9 @@ def test_temporary_keys_work(rig, source):
         restart_with(rig, good, {"AWS_PROFILE": "lab", "AWS_SHARED_CREDENTIALS_FILE": str(file)})
     rig.add_worker("w")
     job = rig.wait(rig.sh("echo 1 > output/a")).id
-    assert (rig.fetch(job) / "a").read_text() == "1\n"
+    rig.join.store_address = ""
+    fetched = rig.client_for(joins.encode(rig.join)).fetch(job, rig.folder / "fetched")
+    assert (fetched / "a").read_text() == "1\n"
 
 
 def faults_of(rig):

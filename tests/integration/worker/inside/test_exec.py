@@ -19,9 +19,9 @@ from tests.rig.terminal import Terminal
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def running(rig, script="sleep 600", client=None, **options):
+def running(rig, script="sleep 600", **options):
     flag = rig.flag(os.urandom(4).hex())
-    job = (client or rig.client).submit(["bash", "-c", f"touch {flag}; {script}"], **options).id
+    job = rig.client.submit(["bash", "-c", f"touch {flag}; {script}"], **options).id
     until(flag.exists)
     return job
 
@@ -104,7 +104,8 @@ def test_a_command_is_hung_up_when_its_user_leaves_and_a_daemon_stays(cluster):
 def test_only_the_jobs_user_or_an_admin_gets_in_until_the_token_is_revoked(rig):
     rig.add_worker("w")
     ann, bob = (rig.client.create_token(name, "user") for name in ("ann", "bob"))
-    job = running(rig, client=rig.client_for(ann))
+    job = rig.client_for(ann).submit(["sh", "-c", "echo started; sleep 600"]).id
+    until(lambda: rig.output(job))
     for words in (
         ["exec", job, "--", "true"],
         ["forward", job, "0:80"],

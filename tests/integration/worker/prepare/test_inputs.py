@@ -135,7 +135,7 @@ def test_uploads_that_are_abandoned_slow_or_overtaken_by_a_cancel(make_rig):
 def test_progress_on_a_slow_link_is_not_hidden_by_the_kernels_buffer(rig):
     link, unsent = rig.link(4e6), []
     url = rig.servers.minio.presigned_put_object("gpuq", f"{rig.config.prefix}/large")
-    with closing(Http(link.to(rig.config.store_port))) as http:
+    with closing(Http(link.to(rig.config.minio_port))) as http:
         ca = rig.servers.cluster.ca.read_text()
         http.put(url, ca, bytes(8 * MIB), lambda: unsent.append(len(unsent) * STEP - link.sent))
     assert max(unsent) < 3 * STEP
