@@ -53,7 +53,7 @@ def examine(client: Examined, connection: Connection) -> Iterator[Finding]:
         workers = client.workers()
         yield from _workers(workers, can_rent=bool(client.pools()))
         yield from _versions(workers, cluster)
-        yield from _confinement(workers)
+        yield from _confinement(workers, cluster)
 
 
 def _releases(cluster: Cluster) -> Finding:
@@ -91,7 +91,7 @@ def _versions(workers: list[Worker], cluster: Cluster) -> Iterator[Finding]:
         yield Finding("workers' releases", f"{detail}; `gpuqctl upgrade` brings them up to date")
 
 
-def _confinement(workers: list[Worker]) -> Iterator[Finding]:
+def _confinement(workers: list[Worker], cluster: Cluster) -> Iterator[Finding]:
     """What a node's owner has chosen, or its kernel lacks, is told but is no fault."""
     nodes: dict[str, dict[str, None]] = {}
     for worker in workers:
@@ -100,7 +100,8 @@ def _confinement(workers: list[Worker]) -> Iterator[Finding]:
         elif "files" in worker.confines:
             detail = f"users' jobs are confined ({', '.join(worker.confines)})"
         else:
-            why = "the kernel has no Landlock" if worker.confines else "it trusts them, or is old"
+            why = "it has --trust-users" if worker.version == cluster.version else "it is outdated"
+            why = "the kernel has no Landlock" if worker.confines else why
             detail = f"users' jobs can read the worker's files, since {why}"
         if worker.state is not WorkerState.LOST:
             nodes.setdefault(detail, {})[worker.node] = None

@@ -163,3 +163,18 @@ def test_the_demo_runs(home):
     done = home.ctl(ROOT / "examples" / "demo.py", program=sys.executable)
     assert "resumed from step" in done.stdout and "The weights are identical." in done.stdout
     assert not home.marked()
+
+
+def test_up_passes_a_variable_as_it_is_now_and_checks_such_flags_before_it_stops_a_worker(home):
+    first = home.ctl("up", "--port", free_port(), "--workers", 1)
+    assert "keep a copy of" in first.stderr
+    assert (home.folder / "home/cluster/secrets/key").read_text().endswith("\n")
+    ann = {"GPUQ_JOIN": home.ctl("token", "create", "--role", "user", "--name", "ann", "-q").stdout}
+    for flags, env in [(["--pass-env", "SITE"], {"SITE": "lab"}), ([], {"SITE": "new"}), ([], {})]:
+        assert "SITE" in home.ctl("up", *flags, env=env).stdout
+        seen = home.ctl("submit", "--follow", "--", "printenv", "SITE", env=ann).stdout
+        assert seen == env.get("SITE", "new") + "\n"
+    (worker,) = home.json("workers")
+    for flags in (["--pass-env", "A=b"], ["--pass-env", "UNSET"], ["--mount", "/absent"]):
+        assert flags[0] in home.ctl("up", *flags, expect=2).stderr
+    assert home.json("workers")[0]["pid"] == worker["pid"]

@@ -208,7 +208,7 @@ def _checked(secret: str, file: Path) -> str:
     if len(secret) < MIN_TOKEN or not (secret.isascii() and secret.isprintable()):
         raise InvalidArgumentError(
             f"{file} must hold a secret of at least {MIN_TOKEN} characters; "
-            "make one with `openssl rand -hex 24`"
+            "restore your copy of it, or make one with `openssl rand -hex 24`"
         )
     return secret
 

@@ -46,9 +46,17 @@ option = click.option
     help="Run every user's jobs here as an admin's, without confinement.",
 )
 @option(
-    "--pass-env", multiple=True, metavar="NAME", help="A variable that every job here inherits."
+    "--pass-env",
+    multiple=True,
+    metavar="NAME",
+    help="A variable that every job here inherits; '' for none.",
 )
-@option("--mount", multiple=True, metavar="PATH", help="A folder that every job here may read.")
+@option(
+    "--mount",
+    multiple=True,
+    metavar="PATH",
+    help="A folder that every job here may read; '' for none.",
+)
 @option("--store", metavar="URL", help="Use this S3 store, and start no MinIO.")
 @option("--bucket", metavar="B", help="The bucket in that store (gpuq).")
 @option("--prefix", metavar="P", help="The start of every key in the bucket (gpuq).")
@@ -109,6 +117,10 @@ def up(format: Format, foreground: bool, **flags: Any) -> None:
             f"gpuq is up at {summary['coordinator']} ({reach}), with {config.worker_count} {kind} worker(s)."
         )
         say(f"HTTP is at {summary['web']}. Data and logs are in {cluster.root}.")
+        if config.trust_users:
+            say("Every user's jobs run here without confinement.")
+        if config.mount or config.pass_env:
+            say(f"Every job here gets {', '.join([*config.mount, *config.pass_env])}.")
         say("Next: `gpuqctl submit train.sh`, and `gpuqctl dashboard` for the web page.")
 
     format.show(summary, [summary["coordinator"]], tell)

@@ -48,7 +48,14 @@ def list_secrets(format: Format) -> None:
         )
         for e in found
     ]
-    format.show(found, [e.name for e in found], lambda: output.table(("NAME", "SET", "NOTE"), rows))
+
+    def tell() -> None:
+        if rows:
+            output.table(("NAME", "SET", "NOTE"), rows)
+        else:
+            say("You have no stored secret; `gpuqctl secret set NAME` stores one.")
+
+    format.show(found, [each.name for each in found], tell)
 
 
 @secret.command()

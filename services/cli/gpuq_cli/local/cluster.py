@@ -131,7 +131,7 @@ class Cluster:
         """Returns the file that holds this secret, and creates it on first use."""
         file = self.root / "secrets" / name
         if not file.exists():
-            write_private(file, secrets.token_hex(24))
+            write_private(file, secrets.token_hex(24) + "\n")
         return file
 
     def secret(self, name: str) -> str:
@@ -152,6 +152,16 @@ class Cluster:
                 name: value for name, value in (self.provider_variables() | given).items() if value
             }
             write_private(self.root / "secrets" / "providers", json.dumps(kept, sort_keys=True))
+
+    def passed_variables(self) -> dict[str, str]:
+        file = self.root / "secrets" / "passed"
+        return dict(json.loads(file.read_text())) if file.exists() else {}
+
+    def remember_passed_variables(self, names: list[str], env: Mapping[str, str]) -> None:
+        """Keeps the values for --pass-env, since a later `up` may come from a shell without."""
+        known = self.passed_variables()
+        if (values := {name: env.get(name, known.get(name, "")) for name in names}) != known:
+            write_private(self.root / "secrets" / "passed", json.dumps(values))
 
     def log(self, part: str) -> Path:
         return self.logs / f"{part}.log"

@@ -13,7 +13,7 @@ from typing import Any
 from gpuq_cli.local import parts, programs
 from gpuq_cli.local.cluster import LOOPBACK, Cluster, Config
 from gpuq_host import supervision
-from gpuq_sdk.contract import MIN_WORKER_TTL, check_name
+from gpuq_sdk.contract import MIN_WORKER_TTL, VARIABLE_NAME, check_name
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.join import default_node_name, split_address
 
@@ -35,11 +35,7 @@ def configure(
         raise InvalidArgumentError(f"--python {config.python} is not a program; give its path")
     if config.python and found:
         config = replace(config, python=os.path.abspath(found))
-    for folder in flags.get("mount", ()):
-        if not os.path.isdir(folder) or os.pathsep in folder:
-            raise InvalidArgumentError(
-                f"--mount {folder} is no folder, or has a colon; check the path"
-            )
+    _check_what_jobs_get(cluster, config)
 
     running = supervision.recorded(cluster.processes)
     config = _with_ports(config, old, port, set(running))
@@ -106,6 +102,21 @@ def _check(config: Config, old: Config | None, flags: dict[str, Any]) -> None:
             "this cluster's jobs have their data in another store, bucket or prefix; for a new "
             "cluster beside it, set GPUQ_HOME to another folder"
         )
+
+
+def _check_what_jobs_get(cluster: Cluster, config: Config) -> None:
+    for folder in config.mount:
+        if not os.path.isdir(folder) or os.pathsep in folder:
+            raise InvalidArgumentError(
+                f"--mount {folder} is no folder, or has a colon; give the folders again, or --mount ''"
+            )
+    for name in config.pass_env:
+        is_set = name in os.environ or name in cluster.passed_variables()
+        if not (is_set and VARIABLE_NAME.fullmatch(name)) or name.startswith("GPUQ_"):
+            raise InvalidArgumentError(
+                "--pass-env takes the name of a variable that is set here, and none of gpuq's own; "
+                f"export {name.partition('=')[0][:40]} first"
+            )
 
 
 def _with_ports(config: Config, old: Config | None, port: int | None, running: set[str]) -> Config:

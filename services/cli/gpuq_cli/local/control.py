@@ -44,7 +44,11 @@ def up(cluster: Cluster, flags: dict[str, Any], note: Note, from_variables: Set[
         certificates.ensure(cluster, config.host)
         _remember_provider_variables(cluster, note)
         write_private(cluster.node / CLUSTER_HOME_FILE, os.fsencode(cluster.root.parent))
+        cluster.remember_passed_variables(config.pass_env, os.environ)
+        if not (key := cluster.root / "secrets" / "key").exists():
+            note(f"secrets are encrypted under a new key; keep a copy of {key} apart from backups")
         wanted = parts.servers(cluster, config) + parts.workers(cluster, config)
+        _tell_of_restarts(cluster, wanted, note)
         _end_outdated_supervisor(cluster)
         cluster.save(config)
         try:
@@ -138,6 +142,17 @@ def _remember_provider_variables(cluster: Cluster, note: Note) -> None:
             f"{', '.join(changed)} changed while machines are rented; if the new keys are another "
             "account's, gpuq cannot destroy those machines, so check them at the provider"
         )
+
+
+def _tell_of_restarts(cluster: Cluster, wanted: list[Part], note: Note) -> None:
+    running = supervision.recorded(cluster.processes)
+    for part in wanted:
+        is_outdated = part.name in running and running[part.name].fingerprint != part.fingerprint
+        status = in_place.status(cluster.node / "workers" / part.name)
+        if is_outdated and status and not status.get("idle_since"):
+            note(
+                f"{part.name} restarts with its new settings; its job is checkpointed, and resumes"
+            )
 
 
 def _tell_of_missing_key(cluster: Cluster, config: Config, note: Note) -> None:

@@ -139,6 +139,9 @@ def workers(cluster: Cluster, config: Config) -> list[Part]:
     }
     # A variable that an earlier release did not set would restart a worker that runs a job.
     env |= {name: value for name, value in later.items() if value}
+    env |= {
+        name: value for name, value in cluster.passed_variables().items() if name in config.pass_env
+    }
     if config.gpus:
         kinds = {f"gpu{i}": ["--gpu", str(i)] for i in config.gpus[: config.worker_count]}
     else:

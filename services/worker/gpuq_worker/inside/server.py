@@ -48,7 +48,8 @@ class _Files(asyncssh.SFTPServer):
         self._limits = host.place.limits
 
     def map_path(self, path: bytes) -> bytes:
-        if not self._limits.holds(mapped := self._root + self.realpath(path), to_read=True):
+        mapped = self._root + self._limits.on_node(self.realpath(path))
+        if not self._limits.holds(mapped, to_read=True):
             raise asyncssh.SFTPPermissionDenied("that is not among the job's own files")
         return mapped
 

@@ -5,6 +5,7 @@ consist of. All of the owner's home, and all of gpuq's folders, are hidden. The 
 user id, so what the owner keeps from other accounts elsewhere is searched for, and hidden too.
 """
 
+import configparser
 import errno
 import glob
 import os
@@ -20,7 +21,7 @@ from itertools import islice
 from pathlib import Path
 
 from gpuq_sdk import join as joins
-from gpuq_sdk.contract import CLUSTER_HOME_FILE, holds_credential
+from gpuq_sdk.contract import CLUSTER_HOME_FILE, looks_secret
 from gpuq_worker.keeper import landlock
 from gpuq_worker.node.state_folder import Node
 
@@ -36,7 +37,17 @@ _HARMLESS = re.compile(
 )
 # Such a variable names a folder of the owner's that the job could not write to.
 _OWNERS_CACHE = re.compile(r"CACHE")
+_LOGIN = re.compile(r"://[^/\s]*@")
 _NAMES_FILES = re.compile(r"PATH$|CERT|_CA|FIND_LINKS|CONSTRAINT|_(HOME|PREFIX|ROOT)$")
+_PIP_SOURCES = (
+    "INDEX_URL",
+    "EXTRA_INDEX_URL",
+    "NO_INDEX",
+    "FIND_LINKS",
+    "TRUSTED_HOST",
+    "CERT",
+    "PROXY",
+)
 _HIDDEN = ("/tmp", "/var", "/run", "/dev", "/proc")
 _DEVICES = (
     *("/dev/null", "/dev/zero", "/dev/full", "/dev/*random", "/dev/tty", "/dev/ptmx", "/dev/pts"),
@@ -61,15 +72,18 @@ class Guests:
         own += [Path(os.fsdecode(marker.read_bytes()))] if marker.exists() else []
         self.admins_only = marker.exists() and not (trusts_users or self.enforced)
         self._own = set(map(os.path.realpath, own))
+        self._pip_settings = _owners_pip_settings()
         self._given: list[str] = []
         self._readable, self._is_surveyed = list[str](), threading.Event()
 
     def variables(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        # A private index stays named without its login. So an install fails, and does not take a public
+        # package of the same name.
+        given = self._pip_settings | {name: value for name, value in inherited.items() if value}
         harmless = {
-            name: value
-            for name, value in inherited.items()
-            if _HARMLESS.fullmatch(name)
-            and not (_OWNERS_CACHE.search(name) or holds_credential(name, value))
+            name: _LOGIN.sub("://", value)
+            for name, value in given.items()
+            if _HARMLESS.fullmatch(name) and not (_OWNERS_CACHE.search(name) or looks_secret(name))
         }
         if os.geteuid() == 0:  # tar would take the job for root, and fail to give files away.
             harmless["TAR_OPTIONS"] = "--no-same-owner"
@@ -115,6 +129,20 @@ class Guests:
     def devices(self) -> list[str]:
         """Root owns the disks' devices too, so /dev is not given whole."""
         return [path for pattern in _DEVICES for path in glob.glob(pattern)]
+
+
+def _owners_pip_settings() -> dict[str, str]:
+    """Where the owner's own pip.conf has packages come from, as variables. A job cannot read that file."""
+    folders = ("~/.pip", (os.environ.get("XDG_CONFIG_HOME") or "~/.config") + "/pip")
+    files = [os.path.expanduser(f"{folder}/pip.conf") for folder in folders]
+    parser = configparser.RawConfigParser()
+    with suppress(configparser.Error, ValueError):
+        parser.read([*files, os.environ.get("PIP_CONFIG_FILE", "")])
+    sections = filter(parser.has_section, ("global", "install"))
+    found = {
+        name.replace("-", "_").upper(): v for each in sections for name, v in parser.items(each)
+    }
+    return {f"PIP_{name}": value for name, value in found.items() if name in _PIP_SOURCES}
 
 
 def _around(top: str, hidden: set[str]) -> Iterator[str]:

@@ -110,6 +110,12 @@ class Cell:
             timeout=PROBE_SECONDS,
         )
 
+    def on_node(self, path: bytes) -> bytes:
+        """Where the node has what the job sees at this path."""
+        if self.has_own_tmp and (path + b"/").startswith(b"/tmp/"):
+            return os.fsencode(self.tmp) + path.removeprefix(b"/tmp")
+        return path
+
     def holds(self, path: bytes | str | Path, *, to_read: bool = False) -> bool:
         """Whether the path, with all its links followed, leads to a file of the job's own."""
         if not self.user:

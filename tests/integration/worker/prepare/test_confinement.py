@@ -20,7 +20,7 @@ from tests.rig.rig import matching
 
 pytestmark = pytest.mark.skipif(not landlock.enforced(), reason="needs Landlock")
 SHELL = {"AWS_SECRET_ACCESS_KEY": "dummy-aws", "MY_LOGIN": "dummy-login", "NCCL_DEBUG": "INFO"}
-SHELL |= {"PIP_EXTRA_INDEX_URL": "http://me:dummy-password@127.0.0.1:1/", "SITE": "lab"}
+SHELL |= {"HF_ENDPOINT": "http://me:dummy-password@127.0.0.1:1/", "SITE": "lab"}
 
 
 class Node:
@@ -49,6 +49,8 @@ class Node:
         self.join = rig.client.create_token("ann", "user")
         self.ann = rig.client_for(self.join)
         self.confines = rig.worker("w").confines
+        is_in_tmp = any(Path(each).is_relative_to("/tmp") for each in (self.state, sys.prefix))
+        self.has_own_tmp = "mounts" in self.confines and not is_in_tmp
 
     def run(self, script, **options):
         job = self.ann.submit(["bash", "-c", script], worker="w", **options)
@@ -142,9 +144,7 @@ tempfile.mkstemp()
         ["sh", "-c", f"cat ~/.cache/count {node.state}/cache/*/data/* 2> /dev/null"]
     )
     assert node.rig.output(node.rig.wait(theirs.id).id) == ""
-    if "mounts" in node.confines and not any(
-        Path(each).is_relative_to("/tmp") for each in (node.state, sys.prefix)
-    ):
+    if node.has_own_tmp:
         output, job = node.run("ls -A /tmp /dev/shm; echo 1 > /tmp/model.pt")
         assert output.split() == ["/dev/shm:", "/tmp:"]
         assert node.rig.files(job) == {"outside/tmp/model.pt": "1\n"}
@@ -185,6 +185,9 @@ def test_sftp_has_only_the_jobs_own_files(node):
 
     assert copied("own") == "mine\n"
     assert not any(map(copied, ("link", node.home / ".ssh/id", "/proc/self/environ")))
+    if node.has_own_tmp:
+        rig.ctl("exec", job, "--", "sh", "-c", "echo temporary > /tmp/file", env=env)
+        assert copied("/tmp/file") == "temporary\n"
     changes = {"input": "-chmod 600 input/data/x\nchmod 600 own\n", "env": env}
     rig.ctl("-F", config, "-b", "-", f"gpuq-{job}", program="sftp", **changes)
     modes = rig.ctl("exec", job, "--", "stat", "-c%a", "input/data/x", "own", env=env).stdout
@@ -237,6 +240,17 @@ def test_the_owners_private_files_on_a_data_disk_are_hidden_too(tmp_path):
 def test_what_it_puts_into_its_python_reaches_no_admins_job(node):
     assert node.run("echo 'echo planted' >> $VIRTUAL_ENV/bash_env; bash -c true")[0] == "planted\n"
     assert node.rig.output(node.rig.wait(node.rig.sh("true", worker="w")).id) == ""
+
+
+def test_it_installs_from_the_owners_index_but_never_with_the_owners_login(rig):
+    settings = (
+        "[global]\nindex-url = https://me:dummy-password@index.example/simple\nno-index = true"
+    )
+    owner = make_files(rig.folder / "owner", {".config/pip/pip.conf": settings})
+    rig.add_worker("w", env={"HOME": str(owner), "XDG_CONFIG_HOME": "", "PIP_INDEX_URL": ""})
+    ann = rig.client_for(rig.client.create_token("ann", "user"))
+    job = ann.submit(["printenv", "PIP_INDEX_URL", "PIP_NO_INDEX"]).id
+    assert rig.output(rig.wait(job).id) == "https://index.example/simple\ntrue\n"
 
 
 def test_with_trust_users_a_users_job_runs_as_an_admins(rig):
