@@ -26,7 +26,8 @@ class Stamps:
 
     def __init__(self, folder: Path) -> None:
         self._file = folder / "stamps"
-        self.line = f"echo $EPOCHREALTIME >> {self._file}"
+        # Through /proc, since gpuq would otherwise keep the file as something that the job has written.
+        self.line = f"echo $EPOCHREALTIME >> /proc/self/root{self._file}"
         self.command = ["bash", "-c", self.line]
         self.reset()
 
@@ -36,7 +37,7 @@ class Stamps:
 
     def until_second_run(self) -> list[str]:
         """A command that stamps, and then stays until it has been started again."""
-        twice = f"[ $(wc -l < {self._file}) = 2 ]"
+        twice = f"[ $(wc -l < /proc/self/root{self._file}) = 2 ]"
         return [
             "bash",
             "-c",

@@ -73,6 +73,7 @@ class Guests:
         self.admins_only = marker.exists() and not (trusts_users or self.enforced)
         self._own = set(map(os.path.realpath, own))
         self._pip_settings = _owners_pip_settings()
+        self.devices: list[str] = []
         self._given: list[str] = []
         self._readable, self._is_surveyed = list[str](), threading.Event()
 
@@ -123,12 +124,10 @@ class Guests:
             hidden |= {*self._own, *owners_keys("/etc", depth=8)}
             found = (path for top in ("/", *self._given) for path in _around(top, hidden))
             self._readable = list(dict.fromkeys(found))
+            # Root owns the disks' devices too, so /dev is not given whole.
+            self.devices = [path for pattern in _DEVICES for path in glob.glob(pattern)]
             self._is_surveyed.set()
             time.sleep(SURVEY_SECONDS)
-
-    def devices(self) -> list[str]:
-        """Root owns the disks' devices too, so /dev is not given whole."""
-        return [path for pattern in _DEVICES for path in glob.glob(pattern)]
 
 
 def _owners_pip_settings() -> dict[str, str]:

@@ -12,7 +12,6 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from contextvars import copy_context
-from dataclasses import asdict
 from hashlib import sha256
 from pathlib import Path
 from typing import TypeVar
@@ -72,7 +71,7 @@ class Cell:
         return Confinement(
             readable=[*self._guests.readable(), *map(str, self.readable)],
             writable=[*map(str, (*self.writable, *also_writable))],
-            devices=self._guests.devices(),
+            devices=self._guests.devices,
             has_namespace=self._has_namespace,
             tmp=str(self.tmp) if self.has_own_tmp else "",
         )
@@ -97,7 +96,7 @@ class Cell:
         if (limits := self.confinement()) is None:
             return run_quietly(command, env)
         order = {
-            "confinement": asdict(limits),
+            "confinement": vars(limits),
             "folder": str(self.tmp),
             "command": command,
             "env": dict(env),

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuq_sdk.contract import AHEAD
@@ -142,7 +142,7 @@ class Workspace:
         """A container confines its commands itself."""
         order = self.runtime.make_order(command, base)
         if not order.container and (limits := self.cell.confinement(command.writable)):
-            order.confinement = asdict(limits)
+            order.confinement = vars(limits)
         return order
 
     def place(
