@@ -13,7 +13,7 @@ from gpuq_sdk.retry import Backoff, in_client
 from gpuq_sdk.snapshot.codec import LinkMeter
 from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.snapshot.reader import Reader
-from gpuq_sdk.snapshot.writer import Stored, Writer
+from gpuq_sdk.snapshot.writer import THREADS, Stored, Writer
 from gpuq_sdk.v1 import snapshot_service_pb2 as api
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.manifest_pb2 import Manifest
@@ -159,7 +159,10 @@ class Upload:
         self._sent = 0
 
     def writer(
-        self, advance: Callable[[int], None] = lambda count: None, of_job: Manifest | None = None
+        self,
+        advance: Callable[[int], None] = lambda count: None,
+        of_job: Manifest | None = None,
+        threads: int = THREADS,
     ) -> Writer:
         begun = self._begun
         return Writer(
@@ -170,6 +173,7 @@ class Upload:
             self._remote.link,
             advance,
             of_job,
+            threads,
         )
 
     def put(self, name: str, data: bytes) -> None:

@@ -78,6 +78,7 @@ class Writer:
         link: codec.LinkMeter | None = None,
         advance: Callable[[int], None] = lambda count: None,
         of_job: Manifest | None = None,
+        threads: int = THREADS,
     ) -> None:
         """`of_job` marks a job's snapshot: paths are then relative to the job's folder, and the
         manifest starts with the fields of `of_job`.
@@ -104,7 +105,8 @@ class Writer:
         self._pack_index = self._pack_size = 0
         self._own: dict[bytes, int] = {}
         self._twins: list[tuple[int, int]] = []
-        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="upload")
+        self._threads = ThreadPoolExecutor(threads, thread_name_prefix="upload")
+        self._most_sending = threads
         self._sending: dict[Future[_Sent], int] = {}
         self._sent_bytes = 0
 
@@ -220,7 +222,7 @@ class Writer:
         if self._own.setdefault(digest, index) != index:
             self._twins.append((index, self._own[digest]))
             return
-        while len(self._sending) > THREADS:
+        while len(self._sending) > self._most_sending:
             self._collect()
         self._sending[self._threads.submit(self._store, data, digest, is_pack)] = index
 

@@ -11,7 +11,7 @@ from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.layout import home_of
 from gpuq_sdk.snapshot.remote import Remote, Upload
 from gpuq_sdk.snapshot.tree import IsAllowed, Tree, is_any
-from gpuq_sdk.snapshot.writer import Stored, Writer
+from gpuq_sdk.snapshot.writer import THREADS, Stored, Writer
 from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.manifest_pb2 import Entry, Manifest
 from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, VERDICT_RESULTS, Scope
@@ -21,6 +21,8 @@ from gpuq_worker.node.save_cache import SaveCache
 
 # An upload that finds the store full before it has sent this much is not what has filled it.
 FILLER_BYTES = 16 * MIB
+# Bulk keeps its chunks in memory while a checkpoint goes first, so it has fewer on their way.
+BULK_THREADS = 2
 FIRST_PAUSE_WHEN_FULL, MAX_PAUSE_WHEN_FULL = 15, 3600
 
 
@@ -131,7 +133,8 @@ class Uploader:
             upload = self._remote.upload(scope, self.parent, bulk=self.bulk)
         upload.on_progress, upload.on_full = check, on_full
         try:
-            with upload.writer(lambda count: between_pieces(), layout) as writer:
+            threads = BULK_THREADS if scope.bulk else THREADS
+            with upload.writer(lambda count: between_pieces(), layout, threads) as writer:
                 write(writer)
                 stored = writer.finish()
         except NoRoomError:
