@@ -151,12 +151,12 @@ class Leadership:
         while True:
             try:
                 answer = await self._etcd.txn([*fence, *compares], writes, look, deadline)
-                if self._etcd.answers_before_writing:
+                is_applied = answer.succeeded or ops.value_of(answer.responses[0]) == after
+                if is_applied and self._etcd.answers_before_writing:
                     # A linearizable read waits for the log. If etcd has been restarted meanwhile, the
                     # read also shows whether the write has been lost.
                     reads = await self._etcd.txn([], look, [], deadline)
-                    is_lost = ops.value_of(reads.responses[0]) == before
-                    if answer.succeeded and is_lost:
+                    if ops.value_of(reads.responses[0]) == before:
                         continue
                     answer = etcdrpc.TxnResponse(responses=reads.responses)
             except TooLargeError as error:
