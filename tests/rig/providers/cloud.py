@@ -158,9 +158,11 @@ class Cloud(Processes):
                         yield process
 
         while processes := list(running()):
-            for process in processes:
-                with suppress(psutil.Error):
-                    process.kill()
+            # All are stopped first, or the worker could live to report its job's death as a failure.
+            for end in (psutil.Process.suspend, psutil.Process.kill):
+                for process in processes:
+                    with suppress(psutil.Error):
+                        end(process)
         if machine.id in self.children:
             self.kill(machine.id)
 
