@@ -132,9 +132,9 @@ def run_sweep(rig, logs_to_tensorboard):
         }
     rig.client.submit_many(command, params={"lr": "0.01,0.5,0.05"}, checkpoint_every=1, **options)
     add_node(rig, "a")
-    until(
-        lambda: rig.job(2).checkpoint and any(s.steps[-1] > 50 for s in rig.client.metrics(2)), 300
-    )
+    until(lambda: any(series.steps[-1] > 50 for series in rig.client.metrics(2)), 300)
+    # The first checkpoints may hold the event file alone, and a job starts over from those.
+    until(lambda: rig.job(2).checkpoint and "last.pt" in rig.client.files(2))
     rig.kill("a")
     until(lambda: rig.job(2).state == "QUEUED")
     add_node(rig, "b")
