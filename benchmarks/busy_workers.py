@@ -17,9 +17,9 @@ import aiohttp
 import grpc
 
 from gpuq_sdk import join as joins
-from gpuq_sdk.connection import authorization, channel_arguments
-from gpuq_sdk.contract import LOG_BLOCK
+from gpuq_sdk.contract.limits import LOG_BLOCK
 from gpuq_sdk.snapshot.writer import Stored, Writer
+from gpuq_sdk.transport.connection import authorization, channel_arguments
 from gpuq_sdk.v1 import snapshot_service_pb2 as api
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Join

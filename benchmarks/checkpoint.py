@@ -13,11 +13,11 @@ import urllib3
 
 from benchmarks.bench import cluster, medians, show, timed
 from gpuq_sdk import join as joins
-from gpuq_sdk.connection import Connection
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.remote import Remote
-from gpuq_sdk.units import MIB
+from gpuq_sdk.transport.connection import Connection
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 from gpuq_worker.checkpoint.capture import formats
 from gpuq_worker.checkpoint.capture.staging import Stager

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from benchmarks.bench import Stamps, cluster, show
-from gpuq_sdk.units import MIB
+from gpuq_sdk.contract.units import MIB
 from tests.rig import Rig, until
 from tests.rig.gpus import A10
 

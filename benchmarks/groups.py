@@ -5,7 +5,7 @@ import signal
 import time
 
 from benchmarks.bench import cluster, medians, show
-from gpuq_sdk.units import MIB
+from gpuq_sdk.contract.units import MIB
 from tests.rig import Rig, until
 
 ROUNDS = 5

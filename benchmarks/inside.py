@@ -8,7 +8,7 @@ from itertools import pairwise
 import psutil
 
 from benchmarks.bench import cluster, medians, show, timed
-from gpuq_sdk.units import MIB
+from gpuq_sdk.contract.units import MIB
 from tests.rig import Rig, until
 from tests.rig.containers import IMAGE, Engine, build_image
 from tests.rig.rig import BIN

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from gpuq_sdk.options import TABLE
+from gpuq_sdk.contract.options import TABLE
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference" / "options.md"
 INTRODUCTION = """<!-- Generated from sdk/gpuq_sdk/options.py by `make generate`. Do not edit. -->

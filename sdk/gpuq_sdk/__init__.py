@@ -12,10 +12,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gpuq_sdk.client import Client
+    from gpuq_sdk.client.jobs import Client
+    from gpuq_sdk.contract.selection import Jobs
     from gpuq_sdk.errors import GpuqError
-    from gpuq_sdk.models import Attempt, Job, JobState, LogPart, Outcome, Worker, WorkerState
-    from gpuq_sdk.selection import Jobs
+    from gpuq_sdk.models.jobs import Attempt, Job, JobState, LogPart, Outcome, Worker, WorkerState
 
 __all__ = [
     "Attempt",
@@ -35,5 +35,6 @@ def __getattr__(name: str) -> object:
     # Import on first use, so that importing one small module of this package does not load gRPC.
     if name not in __all__:
         raise AttributeError(f"module 'gpuq_sdk' has no attribute {name!r}")
-    module = {"Client": "client", "GpuqError": "errors", "Jobs": "selection"}.get(name, "models")
+    modules = {"Client": "client.jobs", "GpuqError": "errors", "Jobs": "contract.selection"}
+    module = modules.get(name, "models.jobs")
     return getattr(import_module(f"gpuq_sdk.{module}"), name)

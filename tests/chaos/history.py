@@ -7,7 +7,7 @@ from itertools import combinations, pairwise
 
 from gpuq_coordinator.etcd.election import LEADER_TTL
 from gpuq_coordinator.rules.model.records import FINAL, OPEN, seconds_of
-from gpuq_sdk.members import workers_of
+from gpuq_sdk.contract.members import workers_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
 

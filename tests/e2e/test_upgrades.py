@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpuq_sdk.contract import version
+from gpuq_sdk.contract.limits import version
 from tests.rig import until
 from tests.rig.releases import FIRST, build, variables_for, why_first_cannot_run
 from tests.rig.rig import BIN, free_port

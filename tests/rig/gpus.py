@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuq_sdk.units import MIB
+from gpuq_sdk.contract.units import MIB
 
 H100 = {"model": "NVIDIA H100 80GB HBM3", "total": 81559 * MIB}
 A10 = {"model": "NVIDIA A10", "total": 23028 * MIB}

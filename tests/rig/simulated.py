@@ -3,11 +3,11 @@
 import asyncio
 import sys
 
-from gpuq_sdk import features
 from gpuq_sdk import join as joins
-from gpuq_sdk.connection import Route
-from gpuq_sdk.contract import WORKER_PROTOCOLS
-from gpuq_sdk.units import GIB
+from gpuq_sdk.contract import features
+from gpuq_sdk.contract.limits import WORKER_PROTOCOLS
+from gpuq_sdk.contract.units import GIB
+from gpuq_sdk.transport.connection import Route
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Join, Readings
 from gpuq_worker.agent.stream import Stream

@@ -11,8 +11,11 @@ from gpuq_cli.main import gpuqctl
 from gpuq_coordinator.api import fleet, jobs
 from gpuq_coordinator.main import command as coordinator
 from gpuq_coordinator.web import routes, submits
-from gpuq_sdk import Client, models, pool_models, result_models
-from gpuq_sdk.options import SweepOptions
+from gpuq_sdk import Client
+from gpuq_sdk.contract.options import SweepOptions
+from gpuq_sdk.models import jobs as models
+from gpuq_sdk.models import pools as pool_models
+from gpuq_sdk.models import results as result_models
 from gpuq_sdk.v1.job_pb2 import Reason
 from gpuq_worker.main import command as worker
 

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks.bench import cluster
-from gpuq_sdk.units import GIB
+from gpuq_sdk.contract.units import GIB
 from tests.rig import until
 from tests.rig.gpus import A10, H100
 from tests.web.browser import chromium

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect
 
-from gpuq_sdk.units import GIB
+from gpuq_sdk.contract.units import GIB
 from tests.rig import until
 from tests.rig.gpus import H100
 from tests.rig.providers import Vast

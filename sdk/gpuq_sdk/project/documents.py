@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpuq_sdk.contract.units import MIB, format_size
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
-from gpuq_sdk.units import MIB, format_size
 
 if TYPE_CHECKING:
     from yaml import Node

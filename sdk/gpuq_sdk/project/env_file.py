@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dotenv.parser import parse_stream
 from dotenv.variables import parse_variables
 
-from gpuq_sdk.contract import VARIABLE_NAME
+from gpuq_sdk.contract.limits import VARIABLE_NAME
 from gpuq_sdk.project.documents import error_at
 
 

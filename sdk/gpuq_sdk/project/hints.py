@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from gpuq_sdk.contract.units import GIB, MIB, format_size
 from gpuq_sdk.project import documents
 from gpuq_sdk.project.workdir import Workdir
 from gpuq_sdk.tool_folders import is_tool_folder
-from gpuq_sdk.units import GIB, MIB, format_size
 
 LARGE_WORKDIR = GIB
 LARGE_IGNORED = MIB

@@ -8,13 +8,13 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpuq_sdk import values
-from gpuq_sdk.contract import VARIABLE_NAME
+from gpuq_sdk.contract import values
+from gpuq_sdk.contract.limits import VARIABLE_NAME
+from gpuq_sdk.contract.options import TABLE, PathLike
+from gpuq_sdk.contract.values import Shape
 from gpuq_sdk.errors import GpuqError, InvalidArgumentError
-from gpuq_sdk.options import TABLE, PathLike
 from gpuq_sdk.project import documents
 from gpuq_sdk.project.documents import error_at, scalar
-from gpuq_sdk.values import Shape
 
 if TYPE_CHECKING:
     from yaml import Node

@@ -11,12 +11,12 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from typing import IO, cast
 
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import InvalidArgumentError, NotFoundError
 from gpuq_sdk.snapshot import cuts
 from gpuq_sdk.snapshot.manifest import MAX_CHUNK, ancestors, is_safe_path
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.writer import Writer
-from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.manifest_pb2 import (
     ENTRY_KIND_FILE,
     ENTRY_KIND_FOLDER,

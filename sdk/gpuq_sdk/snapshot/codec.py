@@ -11,8 +11,8 @@ from contextlib import contextmanager
 import zstandard
 from blake3 import blake3
 
+from gpuq_sdk.contract.units import KIB, MIB
 from gpuq_sdk.errors import DamagedError
-from gpuq_sdk.units import KIB, MIB
 from gpuq_sdk.v1.manifest_pb2 import (
     CODEC_PLANES_2,
     CODEC_PLANES_4,

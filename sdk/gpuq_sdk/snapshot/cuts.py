@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import IO, Any
 
+from gpuq_sdk.contract.units import KIB, MIB
 from gpuq_sdk.snapshot.manifest import MAX_CHUNK
-from gpuq_sdk.units import KIB, MIB
 
 SMALL_FILE = MIB
 MIN_TENSOR = 16 * KIB

@@ -14,10 +14,10 @@ from urllib.parse import unquote, urlsplit
 
 import urllib3
 
-from gpuq_sdk import proxies
+from gpuq_sdk.contract.units import KIB
 from gpuq_sdk.errors import StoreFullError, UnavailableError
 from gpuq_sdk.join import split_address
-from gpuq_sdk.units import KIB
+from gpuq_sdk.transport import proxies
 
 STEP = 512 * KIB
 CONNECTIONS = 8

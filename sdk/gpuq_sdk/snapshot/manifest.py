@@ -9,8 +9,8 @@ import zstandard
 from blake3 import blake3
 from google.protobuf.message import DecodeError
 
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import DamagedError, LimitError, StateError
-from gpuq_sdk.units import MIB
 from gpuq_sdk.v1 import manifest_pb2 as pb
 from gpuq_sdk.v1.job_pb2 import Snapshot
 

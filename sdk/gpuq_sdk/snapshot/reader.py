@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Protocol, TypeVar
 
-from gpuq_sdk.contract import MANIFEST
+from gpuq_sdk.contract.limits import MANIFEST
 from gpuq_sdk.errors import DamagedError
 from gpuq_sdk.snapshot import codec
 from gpuq_sdk.snapshot import manifest as manifests

@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
-from gpuq_sdk.connection import Connection, Stubs
 from gpuq_sdk.errors import DamagedError, GpuqError, StoreFullError
-from gpuq_sdk.retry import Backoff, in_client
 from gpuq_sdk.snapshot.codec import LinkMeter
 from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.writer import THREADS, Stored, Writer
+from gpuq_sdk.transport.connection import Connection, Stubs
+from gpuq_sdk.transport.retry import Backoff, in_client
 from gpuq_sdk.v1 import snapshot_service_pb2 as api
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.manifest_pb2 import Manifest

@@ -8,10 +8,10 @@ from typing import IO, Protocol, Self
 
 from blake3 import blake3
 
-from gpuq_sdk.contract import MANIFEST
+from gpuq_sdk.contract.limits import MANIFEST
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.snapshot import codec, layout
 from gpuq_sdk.snapshot import manifest as manifests
-from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.manifest_pb2 import CODEC_RAW, Chunk, Codec, Entry, Manifest, Piece
 from gpuq_sdk.v1.snapshot_service_pb2 import Leftover

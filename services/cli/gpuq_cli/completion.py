@@ -7,10 +7,10 @@ import click
 from click.shell_completion import CompletionItem
 
 from gpuq_host.program import printable
-from gpuq_sdk.client import Client
+from gpuq_sdk.client.jobs import Client
+from gpuq_sdk.contract.selection import Jobs
 from gpuq_sdk.errors import GpuqError, NotFoundError
-from gpuq_sdk.models import Job, JobState
-from gpuq_sdk.selection import Jobs
+from gpuq_sdk.models.jobs import Job, JobState
 
 MAX_JOBS = 200
 _UNFINISHED = [state for state in JobState if not state.final]

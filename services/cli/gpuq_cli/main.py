@@ -6,7 +6,7 @@ from importlib import import_module
 import click
 
 from gpuq_host import program
-from gpuq_sdk.contract import DISTRIBUTION
+from gpuq_sdk.contract.limits import DISTRIBUTION
 
 _MODULES = {
     "cluster": ("up", "down", "login"),

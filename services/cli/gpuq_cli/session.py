@@ -9,13 +9,14 @@ from typing import Any
 
 import click
 
-from gpuq_cli import completion, output
+from gpuq_cli import completion
+from gpuq_cli.views import output
 from gpuq_host.program import printable
 from gpuq_sdk import join as joins
-from gpuq_sdk.client import Client, Progress
+from gpuq_sdk.client.jobs import Client, Progress
+from gpuq_sdk.contract.selection import Jobs, id_ranges
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import UnavailableError
-from gpuq_sdk.selection import Jobs, id_ranges
-from gpuq_sdk.units import MIB
 
 
 @contextmanager

@@ -14,13 +14,13 @@ from urllib.parse import urlsplit
 
 from gpuq_cli.local import tunnels
 from gpuq_cli.local.cluster import LOOPBACK, Cluster
-from gpuq_cli.output import note
+from gpuq_cli.views.output import note
 from gpuq_sdk import join as joins
-from gpuq_sdk.client import Client
-from gpuq_sdk.contract import check_name
+from gpuq_sdk.client.jobs import Client
+from gpuq_sdk.contract.limits import check_name
 from gpuq_sdk.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, StateError
 from gpuq_sdk.files import write_private
-from gpuq_sdk.models import Worker, WorkerState
+from gpuq_sdk.models.jobs import Worker, WorkerState
 
 SSH_FAILED = 255
 

@@ -9,9 +9,9 @@ import click
 
 from gpuq_cli import completion
 from gpuq_host.program import Parsed
-from gpuq_sdk import values
-from gpuq_sdk.options import TABLE, Option
-from gpuq_sdk.values import Shape
+from gpuq_sdk.contract import values
+from gpuq_sdk.contract.options import TABLE, Option
+from gpuq_sdk.contract.values import Shape
 
 _COMPLETIONS = {
     "classes": completion.classes,

@@ -20,7 +20,7 @@ from gpuq_coordinator.store.bucket import StoreSettings, region_in
 from gpuq_host import program
 from gpuq_host.logs import start_logging
 from gpuq_host.program import DURATION, SIZE, setting
-from gpuq_sdk.contract import (
+from gpuq_sdk.contract.limits import (
     DEFAULT_PORT,
     DISTRIBUTION,
     MIN_WORKER_TTL,

@@ -27,8 +27,8 @@ from gpuq_coordinator.settings import Config
 from gpuq_coordinator.store.bucket import Store
 from gpuq_coordinator.web import app as web
 from gpuq_coordinator.web.metrics import Metrics
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import StateError, UnavailableError
-from gpuq_sdk.units import MIB
 from gpuq_sdk.v1 import fleet_service_pb2, job_service_pb2, snapshot_service_pb2, worker_service_pb2
 
 log = logging.getLogger(__name__)

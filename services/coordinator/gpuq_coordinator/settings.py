@@ -12,7 +12,7 @@ import grpc
 from gpuq_coordinator.etcd.sealing import Keyring
 from gpuq_coordinator.rules.model.records import Settings
 from gpuq_coordinator.store.bucket import StoreSettings
-from gpuq_sdk.contract import DEFAULT_PORT
+from gpuq_sdk.contract.limits import DEFAULT_PORT
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.join import is_loopback, split_address
 from gpuq_sdk.v1.fleet_pb2 import Join, Role

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuq_host.supervision import Process
-from gpuq_sdk.contract import version
+from gpuq_sdk.contract.limits import version
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.files import write_private
 

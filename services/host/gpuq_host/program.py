@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 import click
 
+from gpuq_sdk.contract.units import parse_dollars, parse_duration, parse_size
 from gpuq_sdk.errors import GpuqError, InvalidArgumentError, UnavailableError
-from gpuq_sdk.units import parse_dollars, parse_duration, parse_size
 
 REFUSED, BAD_USAGE, UNREACHABLE, INTERRUPTED, BROKEN_PIPE = 1, 2, 3, 130, 141
 DISMISSED = 4

@@ -18,8 +18,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.files import write_private
-from gpuq_sdk.units import MIB
 
 log = logging.getLogger(__name__)
 

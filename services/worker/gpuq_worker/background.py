@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuq_host import in_place, supervision
 from gpuq_host.supervision import Part, Process
-from gpuq_sdk.contract import version
+from gpuq_sdk.contract.limits import version
 from gpuq_sdk.errors import StateError
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.node.state_folder import Node

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpuq_sdk.contract import version
+from gpuq_sdk.contract.limits import version
 from gpuq_sdk.files import write_private
 from gpuq_sdk.v1.handover_pb2 import Handover
 

@@ -15,10 +15,10 @@ from gpuq_host.logs import add_fields, start_logging
 from gpuq_host.program import DOLLARS, DURATION, SIZE, Parsed, setting
 from gpuq_host.supervision import Part, Process
 from gpuq_sdk import join as joins
-from gpuq_sdk.contract import DEFAULT_PORT, DISTRIBUTION, VARIABLE_NAME, check_name, version
+from gpuq_sdk.contract.images import parse_image
+from gpuq_sdk.contract.limits import DEFAULT_PORT, DISTRIBUTION, VARIABLE_NAME, check_name, version
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.files import try_lock
-from gpuq_sdk.images import parse_image
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Join
 from gpuq_sdk.v1.handover_pb2 import Handover
 from gpuq_worker import background, handover, supervisor
@@ -192,7 +192,7 @@ def _watch_for_notice(flags: dict[str, Any]) -> None:
 
 def _try(join: Join) -> None:
     """Shows a worker that is about to move to this release that the release works on this node."""
-    from gpuq_sdk.client import Client
+    from gpuq_sdk.client.jobs import Client
 
     import_module("gpuq_worker.agent.agent")
     with Client(joins.encode(join)) as client:

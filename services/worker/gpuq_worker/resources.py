@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from gpuq_sdk import retry
-from gpuq_sdk.connection import Connection
 from gpuq_sdk.snapshot.codec import LinkMeter
 from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.snapshot.remote import Remote
+from gpuq_sdk.transport import retry
+from gpuq_sdk.transport.connection import Connection
 from gpuq_worker.node.cache import Cache
 from gpuq_worker.node.downloads import Downloads
 from gpuq_worker.node.folders import Folders

@@ -6,8 +6,8 @@ import pytest
 
 from gpuq_sdk import Client
 from gpuq_sdk import join as joins
-from gpuq_sdk.connection import Connection
 from gpuq_sdk.errors import StateError
+from gpuq_sdk.transport.connection import Connection
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.fleet_pb2 import Join

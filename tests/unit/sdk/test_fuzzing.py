@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuq_sdk import join as joins
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import DamagedError, InvalidArgumentError, StateError
 from gpuq_sdk.snapshot import cuts, layout
 from gpuq_sdk.snapshot import manifest as manifests
-from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.fleet_pb2 import Join
 from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FILE, ENTRY_KIND_FOLDER, Manifest
 from tests.unit.worker.checkpoint.test_wholeness import as_safetensors, as_zip

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuq_sdk import proxies
+from gpuq_sdk.transport import proxies
 
 PROXY, COORDINATOR, STORE = "http://proxy.example:3128", "a.example:7440", "a.example:7441"
 

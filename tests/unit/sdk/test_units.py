@@ -2,10 +2,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuq_sdk.contract.gpu_models import model_class
+from gpuq_sdk.contract.units import (
+    GIB,
+    MIB,
+    format_duration,
+    format_ids,
+    parse_duration,
+    parse_size,
+)
+from gpuq_sdk.contract.values import param_values
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.gpu_models import model_class
-from gpuq_sdk.units import GIB, MIB, format_duration, format_ids, parse_duration, parse_size
-from gpuq_sdk.values import param_values
 
 
 def test_durations_and_sizes_read_as_documented():

@@ -2,13 +2,14 @@
 
 import click
 
-from gpuq_cli import completion, job_views
-from gpuq_cli.output import Format, formatted, say
+from gpuq_cli import completion
 from gpuq_cli.session import CHECKPOINT, connect, require_some, selects_jobs
+from gpuq_cli.views import jobs as job_views
+from gpuq_cli.views.output import Format, formatted, say
 from gpuq_host.program import DURATION
-from gpuq_sdk.models import Job
-from gpuq_sdk.selection import Jobs
-from gpuq_sdk.units import format_ids
+from gpuq_sdk.contract.selection import Jobs
+from gpuq_sdk.contract.units import format_ids
+from gpuq_sdk.models.jobs import Job
 
 
 @click.command()

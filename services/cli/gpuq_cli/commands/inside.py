@@ -12,13 +12,13 @@ from contextlib import ExitStack, suppress
 
 import click
 
-from gpuq_cli.output import note, say
 from gpuq_cli.session import JOB, RANK, connect
+from gpuq_cli.views.output import note, say
 from gpuq_host import program
-from gpuq_sdk.client import Client
+from gpuq_sdk.client.jobs import Client
+from gpuq_sdk.contract.selection import utf8
 from gpuq_sdk.errors import GpuqError, InvalidArgumentError, NotFoundError, StateError
-from gpuq_sdk.selection import utf8
-from gpuq_sdk.tunnels import BLOCK, Tunnel
+from gpuq_sdk.transport.tunnels import BLOCK, Tunnel
 
 HOST_PREFIX = "gpuq-"
 _SSH_CONFIG = """\

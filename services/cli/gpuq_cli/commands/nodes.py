@@ -5,17 +5,18 @@ from itertools import takewhile
 
 import click
 
-from gpuq_cli import completion, output, ssh_nodes
-from gpuq_cli.output import Format, age, formatted, note, say
+from gpuq_cli import completion, ssh_nodes
 from gpuq_cli.session import connect
+from gpuq_cli.views import output
+from gpuq_cli.views.output import Format, age, formatted, note, say
 from gpuq_host.program import REFUSED, complain
-from gpuq_sdk import contract
-from gpuq_sdk.client import Client
+from gpuq_sdk.client.jobs import Client
+from gpuq_sdk.contract import limits as contract
+from gpuq_sdk.contract.selection import Jobs
+from gpuq_sdk.contract.units import format_dollars, format_ids, plural
+from gpuq_sdk.contract.values import split_arguments
 from gpuq_sdk.errors import GpuqError, NotFoundError
-from gpuq_sdk.models import Worker, WorkerState
-from gpuq_sdk.selection import Jobs
-from gpuq_sdk.units import format_dollars, format_ids, plural
-from gpuq_sdk.values import split_arguments
+from gpuq_sdk.models.jobs import Worker, WorkerState
 
 POLL_SECONDS = 0.25
 

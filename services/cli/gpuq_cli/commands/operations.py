@@ -6,12 +6,12 @@ import click
 
 from gpuq_cli.local import tunnels
 from gpuq_cli.local.cluster import Cluster
-from gpuq_cli.output import Format, formatted, note, say
 from gpuq_cli.session import connect
+from gpuq_cli.views.output import Format, formatted, note, say
 from gpuq_host.program import REFUSED, UNREACHABLE
 from gpuq_sdk import join as joins
-from gpuq_sdk.models import Finding
-from gpuq_sdk.units import plural
+from gpuq_sdk.contract.units import plural
+from gpuq_sdk.models.jobs import Finding
 
 
 @click.command()

@@ -5,11 +5,13 @@ from typing import Any
 
 import click
 
-from gpuq_cli import completion, output, pool_views
-from gpuq_cli.output import Format, formatted, note, say
+from gpuq_cli import completion
 from gpuq_cli.session import connect
+from gpuq_cli.views import output
+from gpuq_cli.views import pools as pool_views
+from gpuq_cli.views.output import Format, formatted, note, say
 from gpuq_host.program import DOLLARS, DURATION, SIZE
-from gpuq_sdk.units import format_dollars, format_size, plural
+from gpuq_sdk.contract.units import format_dollars, format_size, plural
 
 POLL_SECONDS = 0.25
 OFFERS_SHOWN = 20

@@ -4,13 +4,13 @@ import sys
 
 import click
 
-from gpuq_cli import result_views
-from gpuq_cli.output import Format, formatted, say
 from gpuq_cli.session import connect, require_some, selects_jobs
+from gpuq_cli.views import results as result_views
+from gpuq_cli.views.output import Format, formatted, say
 from gpuq_host.program import DURATION
+from gpuq_sdk.contract.selection import Jobs
 from gpuq_sdk.errors import NotFoundError
-from gpuq_sdk.result_models import GROUPINGS, csv_header, csv_rows
-from gpuq_sdk.selection import Jobs
+from gpuq_sdk.models.results import GROUPINGS, csv_header, csv_rows
 
 
 @click.command()

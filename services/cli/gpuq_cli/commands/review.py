@@ -2,9 +2,9 @@
 
 import click
 
-from gpuq_cli import job_views
-from gpuq_cli.output import Format, formatted, say
 from gpuq_cli.session import JOB, connect
+from gpuq_cli.views import jobs as job_views
+from gpuq_cli.views.output import Format, formatted, say
 
 ATTEMPT = click.option(
     "--attempt",

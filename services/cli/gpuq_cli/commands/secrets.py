@@ -4,12 +4,12 @@ import sys
 
 import click
 
-from gpuq_cli import output
-from gpuq_cli.output import Format, formatted, say
 from gpuq_cli.session import connect
-from gpuq_sdk.contract import MAX_SECRET
+from gpuq_cli.views import output
+from gpuq_cli.views.output import Format, formatted, say
+from gpuq_sdk.contract.limits import MAX_SECRET
+from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import LimitError
-from gpuq_sdk.units import format_size
 
 
 @click.group()

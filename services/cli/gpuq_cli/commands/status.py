@@ -7,14 +7,16 @@ from collections import Counter
 
 import click
 
-from gpuq_cli import job_views, pool_views, result_views
-from gpuq_cli.output import Format, formatted, say
 from gpuq_cli.session import connect, only_id, selects_jobs
-from gpuq_sdk.client import Client
+from gpuq_cli.views import jobs as job_views
+from gpuq_cli.views import pools as pool_views
+from gpuq_cli.views import results as result_views
+from gpuq_cli.views.output import Format, formatted, say
+from gpuq_sdk.client.jobs import Client
+from gpuq_sdk.contract.selection import Jobs
+from gpuq_sdk.contract.units import plural
 from gpuq_sdk.errors import PermissionDeniedError
-from gpuq_sdk.models import Cluster, Job, JobState, Worker
-from gpuq_sdk.selection import Jobs
-from gpuq_sdk.units import plural
+from gpuq_sdk.models.jobs import Cluster, Job, JobState, Worker
 
 QUEUED_SHOWN = 200
 WATCH_SECONDS = 1

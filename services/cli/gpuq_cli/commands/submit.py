@@ -7,17 +7,18 @@ from typing import Any
 
 import click
 
-from gpuq_cli import job_views, output
 from gpuq_cli.commands import follow
-from gpuq_cli.output import Format, formatted, note
 from gpuq_cli.session import JOB, connect
 from gpuq_cli.submit_flags import SplitAtDashes, given_options, submit_flags
-from gpuq_sdk.client import Client
-from gpuq_sdk.models import Job
+from gpuq_cli.views import jobs as job_views
+from gpuq_cli.views import output
+from gpuq_cli.views.output import Format, formatted, note
+from gpuq_sdk.client.jobs import Client
+from gpuq_sdk.contract.units import format_ids, plural
+from gpuq_sdk.models.jobs import Job
 from gpuq_sdk.project import git
 from gpuq_sdk.project.job_file import JobFile
 from gpuq_sdk.project.job_file import read as read_job_file
-from gpuq_sdk.units import format_ids, plural
 
 PATH = click.Path(readable=False, path_type=Path)
 WAIT = click.option("--wait", is_flag=True, help="Then wait, and exit as `gpuqctl wait` does.")

@@ -7,13 +7,14 @@ from importlib import metadata
 
 import click
 
-from gpuq_cli import completion, output
-from gpuq_cli.output import Format, formatted, note, say
+from gpuq_cli import completion
 from gpuq_cli.session import connect
+from gpuq_cli.views import output
+from gpuq_cli.views.output import Format, formatted, note, say
 from gpuq_host.program import DURATION
 from gpuq_sdk import join as joins
-from gpuq_sdk.admin import ROLES
-from gpuq_sdk.contract import DISTRIBUTION, version
+from gpuq_sdk.client.fleet import ROLES
+from gpuq_sdk.contract.limits import DISTRIBUTION, version
 from gpuq_sdk.errors import StateError
 
 VENV = "~/.gpuq-venv"

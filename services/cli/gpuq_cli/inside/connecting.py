@@ -3,7 +3,7 @@
 import asyncssh
 
 from gpuq_sdk.errors import GpuqError, UnavailableError
-from gpuq_sdk.tunnels import Tunnel
+from gpuq_sdk.transport.tunnels import Tunnel
 
 
 async def start_ssh(tunnel: Tunnel) -> asyncssh.SSHClientConnection:

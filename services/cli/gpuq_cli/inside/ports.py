@@ -10,9 +10,9 @@ from typing import Any
 import asyncssh
 
 from gpuq_cli.inside.connecting import start_ssh
-from gpuq_cli.output import note
+from gpuq_cli.views.output import note
 from gpuq_sdk.errors import AuthenticationError, GpuqError, PermissionDeniedError
-from gpuq_sdk.tunnels import BLOCK, Tunnel
+from gpuq_sdk.transport.tunnels import BLOCK, Tunnel
 
 RETRY_SECONDS = 1
 CONNECT_SECONDS = 30

@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext, suppress
 import asyncssh
 
 from gpuq_cli.inside.connecting import start_ssh, why_closed
-from gpuq_sdk.tunnels import BLOCK, Tunnel
+from gpuq_sdk.transport.tunnels import BLOCK, Tunnel
 
 Process = asyncssh.SSHClientProcess[bytes]
 

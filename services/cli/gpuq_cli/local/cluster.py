@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from glob import glob
 from pathlib import Path
 
-from gpuq_sdk.contract import DEFAULT_PORT, PROVIDER_PATH, is_provider_variable
+from gpuq_sdk.contract.limits import DEFAULT_PORT, PROVIDER_PATH, is_provider_variable
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.files import write_private
 from gpuq_sdk.join import is_loopback, split_address

@@ -13,7 +13,7 @@ from typing import Any
 from gpuq_cli.local import parts, programs
 from gpuq_cli.local.cluster import LOOPBACK, Cluster, Config
 from gpuq_host import supervision
-from gpuq_sdk.contract import MIN_WORKER_TTL, VARIABLE_NAME, check_name
+from gpuq_sdk.contract.limits import MIN_WORKER_TTL, VARIABLE_NAME, check_name
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.join import default_node_name, split_address
 

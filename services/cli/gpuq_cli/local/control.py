@@ -17,8 +17,8 @@ from gpuq_cli.local.configure import configure
 from gpuq_host import in_place, supervision
 from gpuq_host.supervision import Part, Process, Supervisor
 from gpuq_sdk import join as joins
-from gpuq_sdk.client import Client
-from gpuq_sdk.contract import (
+from gpuq_sdk.client.jobs import Client
+from gpuq_sdk.contract.limits import (
     CLUSTER_HOME_FILE,
     PROVIDER_PATH,
     SECRET_KEY_FINDING,

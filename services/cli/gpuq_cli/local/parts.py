@@ -10,7 +10,7 @@ from gpuq_cli.local import programs
 from gpuq_cli.local.cluster import LOOPBACK, SERVER_NAME, Cluster, Config
 from gpuq_host.supervision import Part
 from gpuq_sdk import join as joins
-from gpuq_sdk.contract import version
+from gpuq_sdk.contract.limits import version
 from gpuq_sdk.files import write_private
 from gpuq_sdk.v1.fleet_pb2 import Join
 

@@ -13,12 +13,12 @@ from gpuq_coordinator.api.bridge import Bridge
 from gpuq_coordinator.api.gate import Call
 from gpuq_coordinator.rules.events import downloads, uploads
 from gpuq_coordinator.store.bucket import Store
-from gpuq_sdk.contract import WORKDIR
+from gpuq_sdk.contract.limits import WORKDIR
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.snapshot import archive, code
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.writer import Writer
-from gpuq_sdk.units import MIB
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadRequest, Scope

@@ -14,9 +14,9 @@ from gpuq_coordinator.etcd.keys import FORMATS, RECORDS, check_features, format_
 from gpuq_coordinator.rules.events import garbage
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.views.cluster import check_empty, describe_missing_key
-from gpuq_sdk import features
+from gpuq_sdk.contract import features
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import InvalidArgumentError, LimitError, StateError
-from gpuq_sdk.units import MIB
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 from gpuq_sdk.v1.records_pb2 import ClusterRecord, JobRecord, SubmissionRecord
 

@@ -10,9 +10,9 @@ from gpuq_coordinator.etcd.client import EtcdError
 from gpuq_coordinator.rules.views import cluster, pools, retention
 from gpuq_coordinator.store.bucket import PROBE
 from gpuq_host import clock
-from gpuq_sdk import etcd_releases
+from gpuq_sdk.contract import etcd_releases
+from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import LimitError, UnavailableError
-from gpuq_sdk.units import format_size
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 
 CERTIFICATE_WARNING_DAYS = 21

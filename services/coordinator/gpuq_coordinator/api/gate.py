@@ -23,7 +23,7 @@ from gpuq_coordinator.rules.model.records import Caller
 from gpuq_coordinator.rules.model.token_table import hash_secret
 from gpuq_coordinator.rules.views import access
 from gpuq_host import clock
-from gpuq_sdk.contract import CLUSTER_METADATA, LEADER_METADATA
+from gpuq_sdk.contract.limits import CLUSTER_METADATA, LEADER_METADATA
 from gpuq_sdk.errors import GpuqError, PermissionDeniedError, UnavailableError
 from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, ROLE_USER, ROLE_WORKER, Role, Token
 

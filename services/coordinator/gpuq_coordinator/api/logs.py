@@ -8,9 +8,9 @@ from gpuq_coordinator.api.gate import Call
 from gpuq_coordinator.rules.model.records import FINAL
 from gpuq_coordinator.rules.views import describe
 from gpuq_coordinator.store.logs import LogId, Logs
-from gpuq_sdk.contract import LOG_BLOCK
+from gpuq_sdk.contract.limits import LOG_BLOCK
+from gpuq_sdk.contract.units import plural
 from gpuq_sdk.errors import NotFoundError
-from gpuq_sdk.units import plural
 from gpuq_sdk.v1.job_service_pb2 import ReadLogRequest, ReadLogResponse
 from gpuq_sdk.v1.records_pb2 import JobRecord
 

@@ -16,9 +16,9 @@ from gpuq_coordinator.rules.model.market import Wish
 from gpuq_coordinator.rules.views import pools
 from gpuq_coordinator.settings import Config
 from gpuq_sdk import join as joins
+from gpuq_sdk.contract.gpu_models import model_class
+from gpuq_sdk.contract.units import format_dollars
 from gpuq_sdk.errors import InvalidArgumentError, StateError
-from gpuq_sdk.gpu_models import model_class
-from gpuq_sdk.units import format_dollars
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 from gpuq_sdk.v1.pool_pb2 import Offer
 

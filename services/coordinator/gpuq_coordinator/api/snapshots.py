@@ -8,7 +8,7 @@ from gpuq_coordinator.api.gate import ANYONE, Call, Routes
 from gpuq_coordinator.rules.events import downloads, uploads
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.store.bucket import PROBE, Store
-from gpuq_sdk.contract import MANIFEST, MAX_SIGNED
+from gpuq_sdk.contract.limits import MANIFEST, MAX_SIGNED
 from gpuq_sdk.errors import (
     DamagedError,
     InvalidArgumentError,

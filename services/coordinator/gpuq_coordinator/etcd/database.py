@@ -17,8 +17,8 @@ from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.records import FINAL, Key, NotInMemory, Settings, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_host import clock
-from gpuq_sdk import features
-from gpuq_sdk.units import MIB
+from gpuq_sdk.contract import features
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.v1.fleet_pb2 import Node
 from gpuq_sdk.v1.records_pb2 import ClusterRecord, JobRecord
 

@@ -3,7 +3,7 @@
 from google.protobuf.message import Message
 
 from gpuq_coordinator.rules.model.records import Table
-from gpuq_sdk import features
+from gpuq_sdk.contract import features
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.v1 import records_pb2 as records
 from gpuq_sdk.v1.fleet_pb2 import Node

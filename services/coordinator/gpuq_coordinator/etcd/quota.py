@@ -13,9 +13,9 @@ from pyetcd import etcdrpc
 
 from gpuq_coordinator.etcd.client import CompactedError, Etcd, EtcdError
 from gpuq_host import clock
-from gpuq_sdk import etcd_releases
+from gpuq_sdk.contract import etcd_releases
+from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import LimitError
-from gpuq_sdk.units import format_size
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from gpuq_coordinator.rules.views.retention import Owner
 from gpuq_coordinator.store.bucket import Store
 from gpuq_coordinator.store.logs import Logs
 from gpuq_host import clock
-from gpuq_sdk.contract import MANIFEST
+from gpuq_sdk.contract.limits import MANIFEST
 from gpuq_sdk.errors import DamagedError, NotFoundError, StateError, UnavailableError
 from gpuq_sdk.snapshot import manifest as manifests
 

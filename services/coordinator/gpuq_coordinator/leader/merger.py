@@ -10,7 +10,7 @@ from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.snapshots import upload_mark
 from gpuq_coordinator.store.bucket import Store
-from gpuq_sdk.contract import MANIFEST
+from gpuq_sdk.contract.limits import MANIFEST
 from gpuq_sdk.errors import GpuqError, UnavailableError
 from gpuq_sdk.snapshot import manifest as manifests
 from gpuq_sdk.snapshot import union

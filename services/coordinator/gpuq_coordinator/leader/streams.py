@@ -19,8 +19,8 @@ from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import dispatch
 from gpuq_host import clock
 from gpuq_host.logs import add_fields
-from gpuq_sdk import features
-from gpuq_sdk.contract import BEATS_PER_TTL, check_name
+from gpuq_sdk.contract import features
+from gpuq_sdk.contract.limits import BEATS_PER_TTL, check_name
 from gpuq_sdk.errors import AlreadyExistsError, GpuqError, InvalidArgumentError, UnavailableError
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 

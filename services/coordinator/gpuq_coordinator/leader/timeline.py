@@ -8,7 +8,7 @@ from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.leader.engine import Engine
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.records import Table, held_until, seconds_of
-from gpuq_sdk.members import members_of
+from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.v1.job_pb2 import OUTCOME_REJECTED, Outcome
 from gpuq_sdk.v1.records_pb2 import JobRecord
 

@@ -10,10 +10,10 @@ from collections.abc import Awaitable, Sequence
 from typing import ClassVar, TypeVar
 
 from gpuq_coordinator.rules.model.market import Failure, Listed, Wish
-from gpuq_sdk.contract import is_provider_variable
+from gpuq_sdk.contract.limits import is_provider_variable
+from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.join import PREFIX
-from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1.pool_pb2 import Offer, PoolSpec
 
 log = logging.getLogger(__name__)

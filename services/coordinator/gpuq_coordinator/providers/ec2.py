@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 from gpuq_coordinator.providers.base import Provider, ProviderError, usable
 from gpuq_coordinator.rules.model.market import Failure, Listed, Wish
+from gpuq_sdk.contract.units import GIB, KIB, MIB, parse_dollars
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.join import is_loopback
-from gpuq_sdk.units import GIB, KIB, MIB, parse_dollars
 from gpuq_sdk.v1.pool_pb2 import Offer, PoolSpec
 
 IMAGE = "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04)*"

@@ -14,9 +14,9 @@ import aiohttp
 from gpuq_coordinator.providers.base import Provider, ProviderError, usable
 from gpuq_coordinator.rules.model import pool_specs
 from gpuq_coordinator.rules.model.market import Failure, Listed, Wish
-from gpuq_sdk.gpu_models import model_class
+from gpuq_sdk.contract.gpu_models import model_class
+from gpuq_sdk.contract.units import GIB, MIB
 from gpuq_sdk.join import is_loopback
-from gpuq_sdk.units import GIB, MIB
 from gpuq_sdk.v1.pool_pb2 import Offer, PoolSpec
 
 URL = "https://console.vast.ai"

@@ -17,7 +17,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from gpuq_sdk.contract import DISTRIBUTION
+from gpuq_sdk.contract.limits import DISTRIBUTION
 from gpuq_sdk.files import remove_tree
 
 PYTHON = "3.12"

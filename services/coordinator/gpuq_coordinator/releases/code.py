@@ -6,7 +6,7 @@ from importlib import metadata, util
 from pathlib import Path
 
 from gpuq_coordinator.releases import base
-from gpuq_sdk.contract import DISTRIBUTION
+from gpuq_sdk.contract.limits import DISTRIBUTION
 
 _PACKAGES = ("gpuq_sdk", "gpuq_host", "gpuq_worker", "gpuq_cli")
 _PROGRAMS = {"gpuq-worker": "gpuq_worker", "gpuqctl": "gpuq_cli"}

@@ -21,7 +21,7 @@ from minio.credentials.providers import Provider
 from minio.deleteobjects import DeleteObject
 from minio.error import MinioException, S3Error
 
-from gpuq_sdk.contract import URL_SECONDS
+from gpuq_sdk.contract.limits import URL_SECONDS
 from gpuq_sdk.errors import InvalidArgumentError, UnavailableError
 from gpuq_sdk.v1.snapshot_service_pb2 import StoreAccess
 

@@ -15,9 +15,9 @@ import zstandard
 from gpuq_coordinator.store import terminal
 from gpuq_coordinator.store.bucket import Store
 from gpuq_host import clock
-from gpuq_sdk.contract import LOG_BLOCK
+from gpuq_sdk.contract.limits import LOG_BLOCK
+from gpuq_sdk.contract.units import GIB, MIB
 from gpuq_sdk.errors import LimitError, UnavailableError
-from gpuq_sdk.units import GIB, MIB
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import asyncio
 
 from gpuq_coordinator.store.bucket import PROBE, Store
 from gpuq_host import clock
+from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.errors import UnavailableError
-from gpuq_sdk.units import format_duration
 
 PAUSE_SECONDS = 0.5
 LATE_SECONDS = 2

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import pyte
 
-from gpuq_sdk.units import KIB
+from gpuq_sdk.contract.units import KIB
 
 MAX_COLUMNS = 4000
 ROWS = 100

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeVar
 from aiohttp import BodyPartReader, web
 
 from gpuq_coordinator.api.gate import Call, Roles
+from gpuq_sdk.contract.selection import Jobs, one_id, selector, utf8
+from gpuq_sdk.contract.units import KIB
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.selection import Jobs, one_id, selector, utf8
-from gpuq_sdk.units import KIB
 from gpuq_sdk.v1.job_service_pb2 import Selector
 
 T = TypeVar("T")

@@ -18,11 +18,11 @@ from gpuq_coordinator.rules.views.selection import RETRIABLE
 from gpuq_coordinator.web import results
 from gpuq_coordinator.web.exchange import FILTERS, Route, flag, job_id, number, selector_of
 from gpuq_host import clock
-from gpuq_sdk import losses
+from gpuq_sdk.contract.units import format_ids, id_runs
 from gpuq_sdk.errors import StateError, UnavailableError
-from gpuq_sdk.models import Job, Token, to_json
-from gpuq_sdk.pool_models import Pool
-from gpuq_sdk.units import format_ids, id_runs
+from gpuq_sdk.models import losses
+from gpuq_sdk.models.jobs import Job, Token, to_json
+from gpuq_sdk.models.pools import Pool
 from gpuq_sdk.v1.job_pb2 import JobState, Outcome
 from gpuq_sdk.v1.job_service_pb2 import CancelJobsRequest, GetJobRequest, RetryJobsRequest
 

@@ -10,9 +10,9 @@ from gpuq_coordinator.api import archives, fleet, jobs, listing, logs
 from gpuq_coordinator.api.gate import Call, Roles
 from gpuq_coordinator.web import exchange, results, submits
 from gpuq_coordinator.web.exchange import FILTERS, Route, Stream, flag, job_id, number
+from gpuq_sdk.contract.selection import selector, utf8
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.models import Job, LogLines, LogPart, Worker, to_json
-from gpuq_sdk.selection import selector, utf8
+from gpuq_sdk.models.jobs import Job, LogLines, LogPart, Worker, to_json
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.fleet_service_pb2 import ListWorkersRequest

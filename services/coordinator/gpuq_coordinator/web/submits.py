@@ -11,13 +11,13 @@ import msgspec
 from aiohttp import web
 
 from gpuq_coordinator.web import exchange
-from gpuq_sdk import request as requests
-from gpuq_sdk import values
+from gpuq_sdk.contract import request as requests
+from gpuq_sdk.contract import values
+from gpuq_sdk.contract.options import TABLE
+from gpuq_sdk.contract.selection import utf8
+from gpuq_sdk.contract.units import MIB, format_size
 from gpuq_sdk.errors import GpuqError, InvalidArgumentError, LimitError
-from gpuq_sdk.options import TABLE
 from gpuq_sdk.project import documents, env_file
-from gpuq_sdk.selection import utf8
-from gpuq_sdk.units import MIB, format_size
 from gpuq_sdk.v1.job_pb2 import Script
 from gpuq_sdk.v1.job_service_pb2 import RerunJobRequest, SubmitJobRequest
 

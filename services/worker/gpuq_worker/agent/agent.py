@@ -16,12 +16,12 @@ from io import BufferedIOBase
 from pathlib import Path
 
 from gpuq_host.program import DISMISSED, REFUSED, complain
-from gpuq_sdk.connection import Connection, Route
-from gpuq_sdk.contract import WORKER_PROTOCOLS
+from gpuq_sdk.contract.images import full_name
+from gpuq_sdk.contract.limits import WORKER_PROTOCOLS
 from gpuq_sdk.errors import GpuqError, StateError
 from gpuq_sdk.files import remove_tree, write_private
-from gpuq_sdk.images import full_name
 from gpuq_sdk.snapshot.http import Http
+from gpuq_sdk.transport.connection import Connection, Route
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Readings
 from gpuq_sdk.v1.handover_pb2 import ContainerEngine, Handover

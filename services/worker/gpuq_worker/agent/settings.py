@@ -5,8 +5,8 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuq_sdk import features
-from gpuq_sdk.gpu_models import model_class
+from gpuq_sdk.contract import features
+from gpuq_sdk.contract.gpu_models import model_class
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Join, WorkerInfo
 from gpuq_worker.node.guests import Guests
 from gpuq_worker.node.state_folder import ram_bytes

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 import grpc
 
-from gpuq_sdk import proxies, retry
-from gpuq_sdk.connection import Route, Way, authorization, channel_arguments, translate
-from gpuq_sdk.contract import BEATS_PER_TTL, CLUSTER_METADATA
+from gpuq_sdk.contract.limits import BEATS_PER_TTL, CLUSTER_METADATA
 from gpuq_sdk.errors import UnavailableError
+from gpuq_sdk.transport import proxies, retry
+from gpuq_sdk.transport.connection import Route, Way, authorization, channel_arguments, translate
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Join, Readings
 from gpuq_sdk.v1.worker_service_pb2_grpc import WorkerServiceStub

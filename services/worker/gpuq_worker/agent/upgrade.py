@@ -12,8 +12,8 @@ from typing import Protocol
 
 from gpuq_host import in_place
 from gpuq_host.commands import run_command
-from gpuq_sdk.connection import Connection
 from gpuq_sdk.errors import GpuqError, StateError
+from gpuq_sdk.transport.connection import Connection
 from gpuq_sdk.v1.fleet_pb2 import Upgrade
 from gpuq_sdk.v1.handover_pb2 import Handover
 from gpuq_worker import handover

@@ -4,8 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Collection, Mapping
 
+from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.snapshot.tree import Node
-from gpuq_sdk.units import format_size
 from gpuq_worker.checkpoint import saves
 from gpuq_worker.checkpoint.capture.bulk import MIN_BYTES
 from gpuq_worker.checkpoint.written import Written

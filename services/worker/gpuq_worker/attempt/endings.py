@@ -5,8 +5,8 @@ import os
 import re
 import signal
 
+from gpuq_sdk.contract.units import format_duration, format_size
 from gpuq_sdk.errors import GpuqError
-from gpuq_sdk.units import format_duration, format_size
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 from gpuq_worker.keeper.container import DID_NOT_START

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gpuq_sdk.contract import LOG_BLOCK
+from gpuq_sdk.contract.limits import LOG_BLOCK
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.v1.worker_service_pb2 import AppendLogRequest, Fence
 from gpuq_worker.keeper.clock import now

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from gpuq_sdk import features, retry
+from gpuq_sdk.contract import features
+from gpuq_sdk.contract.patterns import compile_pattern
+from gpuq_sdk.contract.series import MAX_SERIES
 from gpuq_sdk.errors import GpuqError
-from gpuq_sdk.patterns import compile_pattern
-from gpuq_sdk.series import MAX_SERIES
+from gpuq_sdk.transport import retry
 from gpuq_sdk.v1.worker_service_pb2 import PutMetricsRequest
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.metrics.curves import MAX_IN_SECTION, Curves

@@ -16,11 +16,11 @@ from hashlib import sha256
 from itertools import islice
 from pathlib import Path
 
+from gpuq_sdk.contract.units import plural
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.files import try_lock
 from gpuq_sdk.snapshot.tree import CLOCK_TICK_NS, Tree
 from gpuq_sdk.tool_folders import is_environment_or_cache
-from gpuq_sdk.units import plural
 from gpuq_worker.prepare import launch
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.runtime.container import ContainerRuntime

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 
+from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import FencedError, GpuqError
 from gpuq_sdk.snapshot.remote import Remote, StoppedError
-from gpuq_sdk.units import format_size
 from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 from gpuq_worker.attempt import endings

@@ -10,9 +10,9 @@ from collections.abc import Callable, Container
 from functools import partial
 
 from gpuq_host.logs import add_fields
-from gpuq_sdk.contract import AHEAD, WORKDIR
+from gpuq_sdk.contract.limits import AHEAD, WORKDIR
+from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import GpuqError
-from gpuq_sdk.units import format_size
 from gpuq_sdk.v1.worker_service_pb2 import Fence, Launch, NextJob
 from gpuq_worker.attempt.preparation import NotStarted, in_lanes, installer_of
 from gpuq_worker.attempt.runner import Runner, Task

@@ -13,12 +13,12 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.errors import FencedError, GpuqError, StateError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot.layout import home_of
 from gpuq_sdk.snapshot.tree import Tree
 from gpuq_sdk.snapshot.writer import Stored, wasteful_files
-from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1.handover_pb2 import RunningAttempt
 from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS
 from gpuq_worker.checkpoint import file_states, kinds, saves, verdict

@@ -3,8 +3,8 @@
 import re
 from enum import Enum, auto
 
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.snapshot.tree import Node, Tree
-from gpuq_sdk.units import MIB
 
 _CHECKPOINT = re.compile(
     rb"\.(pt|pth|ckpt|safetensors|bin|npz|npy|pkl|pickle|joblib|h5|hdf5|keras|msgpack|distcp|onnx"

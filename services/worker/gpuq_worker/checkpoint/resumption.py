@@ -7,8 +7,8 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.snapshot.tree import Tree, look_up, open_file
-from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1.manifest_pb2 import Entry
 from gpuq_sdk.v1.worker_service_pb2 import StartingPoint
 from gpuq_worker.checkpoint import reads

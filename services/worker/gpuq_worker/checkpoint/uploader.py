@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import GpuqError, LimitError
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.layout import home_of
 from gpuq_sdk.snapshot.remote import Remote, Upload
 from gpuq_sdk.snapshot.tree import IsAllowed, Tree, is_any
 from gpuq_sdk.snapshot.writer import THREADS, Stored, Writer
-from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.manifest_pb2 import Entry, Manifest
 from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, VERDICT_RESULTS, Scope
 from gpuq_worker.checkpoint.capture.staging import Staged

@@ -13,9 +13,9 @@ from io import BufferedIOBase
 from pathlib import Path
 from socket import socket
 
-from gpuq_sdk.connection import Connection
 from gpuq_sdk.errors import GpuqError, StateError
-from gpuq_sdk.tunnels import Tunnel
+from gpuq_sdk.transport.connection import Connection
+from gpuq_sdk.transport.tunnels import Tunnel
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_worker.attempt import endings
 from gpuq_worker.attempt.runner import Task

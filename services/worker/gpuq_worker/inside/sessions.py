@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import asyncssh
 
-from gpuq_sdk.units import KIB
+from gpuq_sdk.contract.units import KIB
 from gpuq_worker.keeper.visits import Visit
 from gpuq_worker.prepare.launch import BASH_OR_SH
 from gpuq_worker.runtime.place import Place

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 
-from gpuq_sdk.series import MAX_NAME, MAX_POINTS, MAX_SERIES, Point, pack
+from gpuq_sdk.contract.series import MAX_NAME, MAX_POINTS, MAX_SERIES, Point, pack
 from gpuq_sdk.v1.series_pb2 import AttemptSeries
 
 MAX_STEP = 2**53

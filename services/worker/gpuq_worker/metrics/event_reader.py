@@ -13,8 +13,8 @@ from collections.abc import Container
 
 from google.protobuf.message import DecodeError
 
+from gpuq_sdk.contract.units import KIB, MIB
 from gpuq_sdk.snapshot.tree import open_file
-from gpuq_sdk.units import KIB, MIB
 from gpuq_sdk.v1.event_file_pb2 import BoardEvent, BoardValue
 from gpuq_worker.metrics.curves import Curve, Curves
 

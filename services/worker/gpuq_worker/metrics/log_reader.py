@@ -7,8 +7,8 @@ import time
 from bisect import bisect_right
 from pathlib import Path
 
-from gpuq_sdk.patterns import Pattern
-from gpuq_sdk.units import KIB
+from gpuq_sdk.contract.patterns import Pattern
+from gpuq_sdk.contract.units import KIB
 from gpuq_worker.keeper.spool import TIME_MARK
 from gpuq_worker.metrics.curves import Curve
 

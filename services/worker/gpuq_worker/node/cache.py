@@ -21,9 +21,9 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from gpuq_sdk.contract.units import GIB, format_size
 from gpuq_sdk.files import try_lock, write_private
 from gpuq_sdk.snapshot import tree as trees
-from gpuq_sdk.units import GIB, format_size
 from gpuq_worker.node.state_folder import DISK_RESERVE, Node
 
 INPUT = "input-"

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import pynvml
 
-from gpuq_sdk.contract import MIG_PREFIX
+from gpuq_sdk.contract.limits import MIG_PREFIX
+from gpuq_sdk.contract.units import GIB, format_size
 from gpuq_sdk.errors import StateError
-from gpuq_sdk.units import GIB, format_size
 from gpuq_sdk.v1.fleet_pb2 import Gpu
 from gpuq_worker.node.state_folder import ram_bytes
 

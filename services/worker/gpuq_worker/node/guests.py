@@ -21,7 +21,7 @@ from itertools import islice
 from pathlib import Path
 
 from gpuq_sdk import join as joins
-from gpuq_sdk.contract import CLUSTER_HOME_FILE, looks_secret
+from gpuq_sdk.contract.limits import CLUSTER_HOME_FILE, looks_secret
 from gpuq_worker.keeper import landlock
 from gpuq_worker.node.state_folder import Node
 

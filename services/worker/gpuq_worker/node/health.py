@@ -8,11 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 
-from gpuq_sdk.connection import Connection
+from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import GpuqError, UnavailableError
-from gpuq_sdk.retry import Backoff
 from gpuq_sdk.snapshot.http import Http
-from gpuq_sdk.units import format_size
+from gpuq_sdk.transport.connection import Connection
+from gpuq_sdk.transport.retry import Backoff
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Readings
 from gpuq_sdk.v1.snapshot_service_pb2 import SignProbeRequest
 from gpuq_worker.keeper.clock import now

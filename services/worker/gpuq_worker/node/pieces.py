@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from gpuq_sdk.contract.units import KIB, MIB
 from gpuq_sdk.files import clone
 from gpuq_sdk.snapshot.local import LocalPieces, Source, with_offsets
 from gpuq_sdk.snapshot.manifest import is_safe_path
 from gpuq_sdk.snapshot.restore import Restore
 from gpuq_sdk.snapshot.tree import Node, open_file
-from gpuq_sdk.units import KIB, MIB
 from gpuq_sdk.v1.manifest_pb2 import Entry
 from gpuq_sdk.v1.records_pb2 import PieceIndex
 

@@ -10,8 +10,8 @@ from itertools import chain
 from pathlib import Path
 
 from gpuq_sdk import join as joins
-from gpuq_sdk.connection import Connection
 from gpuq_sdk.errors import StateError
+from gpuq_sdk.transport.connection import Connection
 from gpuq_sdk.v1.worker_service_pb2 import ReadReleaseRequest, ReadReleaseResponse
 
 

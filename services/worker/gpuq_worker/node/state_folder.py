@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.files import remove_tree, try_lock, write_private
-from gpuq_sdk.units import MIB
 
 FORMAT = "1"
 DISK_RESERVE = 16 * MIB

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from gpuq_sdk.contract.images import full_name
 from gpuq_sdk.errors import GpuqError
-from gpuq_sdk.images import full_name
 from gpuq_sdk.v1.fleet_pb2 import Gpu
 from gpuq_worker.keeper.spool import Spool
 from gpuq_worker.node.python.layer import own_pip

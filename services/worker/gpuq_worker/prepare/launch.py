@@ -6,7 +6,7 @@ import re
 import shlex
 from contextlib import suppress
 
-from gpuq_sdk.contract import CHECKPOINT_PLACEHOLDER
+from gpuq_sdk.contract.limits import CHECKPOINT_PLACEHOLDER
 from gpuq_sdk.v1.fleet_pb2 import Gpu
 from gpuq_sdk.v1.job_pb2 import Script
 from gpuq_worker.node.gpu import cuda_name

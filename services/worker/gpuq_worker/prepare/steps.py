@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from gpuq_sdk.contract import WORKDIR
+from gpuq_sdk.contract.limits import WORKDIR
 from gpuq_sdk.errors import DamagedError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.project.formats import Format, format_of

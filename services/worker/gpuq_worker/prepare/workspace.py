@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpuq_sdk.contract import AHEAD
-from gpuq_sdk.images import full_name
+from gpuq_sdk.contract.images import full_name
+from gpuq_sdk.contract.limits import AHEAD
 from gpuq_sdk.project.requirements.model import Requirements
 from gpuq_sdk.snapshot.remote import Remote, StoppedError
 from gpuq_sdk.snapshot.restore import Restore

@@ -16,7 +16,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Self
 
-from gpuq_sdk.contract import VARIABLE_NAME
+from gpuq_sdk.contract.limits import VARIABLE_NAME
 from gpuq_sdk.files import write_private
 from gpuq_sdk.v1.fleet_pb2 import Gpu
 from gpuq_worker.keeper import visits

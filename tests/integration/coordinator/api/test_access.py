@@ -16,8 +16,8 @@ from pyetcd import etcdrpc
 from gpuq_coordinator.server import SERVICES
 from gpuq_sdk import Jobs
 from gpuq_sdk import join as joins
-from gpuq_sdk.connection import channel_arguments
 from gpuq_sdk.errors import AuthenticationError, FencedError, GpuqError, PermissionDeniedError
+from gpuq_sdk.transport.connection import channel_arguments
 from gpuq_sdk.v1 import snapshot_service_pb2 as snapshots
 from gpuq_sdk.v1.worker_service_pb2 import AppendLogRequest
 from tests.rig import background, is_alive, until

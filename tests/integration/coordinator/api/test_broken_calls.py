@@ -11,7 +11,7 @@ import time
 
 import grpc
 
-from gpuq_sdk.connection import Stubs, authorization, channel_arguments
+from gpuq_sdk.transport.connection import Stubs, authorization, channel_arguments
 from gpuq_sdk.v1 import job_service_pb2 as api
 from tests.rig import until
 

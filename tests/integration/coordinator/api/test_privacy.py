@@ -11,7 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 from gpuq_coordinator.server import SERVICES
 from gpuq_coordinator.web import page, page_log, routes
 from gpuq_sdk import join as joins
-from gpuq_sdk.connection import channel_arguments
+from gpuq_sdk.transport.connection import channel_arguments
 from tests.rig import until
 from tests.rig.projects import make_files
 

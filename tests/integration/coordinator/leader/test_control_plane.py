@@ -11,8 +11,8 @@ import grpc
 import pytest
 from pyetcd import etcdrpc
 
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import LimitError
-from gpuq_sdk.units import MIB
 from tests.rig import Link, Rig, Servers, background, until
 
 

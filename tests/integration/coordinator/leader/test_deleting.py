@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 from minio.versioningconfig import VersioningConfig
 
-from gpuq_sdk import outputs
+from gpuq_sdk.client import fetch as outputs
 from tests.rig import Link, Rig, until
 
 SECOND_LOOK = 4

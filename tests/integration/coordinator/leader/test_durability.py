@@ -12,8 +12,8 @@ import pytest
 
 from gpuq_coordinator.etcd.client import Etcd
 from gpuq_coordinator.etcd.quota import Quota
-from gpuq_sdk import etcd_releases
-from gpuq_sdk.units import GIB
+from gpuq_sdk.contract import etcd_releases
+from gpuq_sdk.contract.units import GIB
 from tests.rig import background, until
 
 

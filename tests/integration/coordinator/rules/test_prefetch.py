@@ -4,9 +4,9 @@ from contextlib import ExitStack
 import pytest
 
 from gpuq_sdk import join as joins
-from gpuq_sdk.connection import Connection
 from gpuq_sdk.errors import FencedError
 from gpuq_sdk.snapshot.remote import StoppedError
+from gpuq_sdk.transport.connection import Connection
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope, SignDownloadRequest
 from gpuq_sdk.v1.worker_service_pb2 import Fence
 from gpuq_worker.node.cache import Cache

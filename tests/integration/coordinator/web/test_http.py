@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from gpuq_sdk.units import MIB
+from gpuq_sdk.contract.units import MIB
 from tests.rig import background, until
 
 

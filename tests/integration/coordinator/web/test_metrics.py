@@ -3,7 +3,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpuq_sdk.units import GIB
+from gpuq_sdk.contract.units import GIB
 from tests.rig import until
 from tests.rig.gpus import A10
 

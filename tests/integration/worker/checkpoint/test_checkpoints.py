@@ -5,8 +5,8 @@ import tarfile
 
 import pytest
 
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import AlreadyExistsError, NotFoundError, StateError
-from gpuq_sdk.units import MIB
 from tests.rig import until
 
 THREE_FILES = """

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from gpuq_sdk.units import MIB
+from gpuq_sdk.contract.units import MIB
 from tests.rig import until
 
 START = """

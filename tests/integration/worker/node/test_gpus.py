@@ -5,7 +5,7 @@ import pytest
 
 from gpuq_cli.local import parts
 from gpuq_host.supervision import Part
-from gpuq_sdk.units import GIB
+from gpuq_sdk.contract.units import GIB
 from gpuq_worker.node import gpu
 from tests.rig import until
 from tests.rig.gpus import A10, GPU_IS_LOST, H100, NO_PERMISSION, NOT_SUPPORTED, Gpus

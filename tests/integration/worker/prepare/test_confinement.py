@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from gpuq_host.supervision import Part
-from gpuq_sdk import submission
-from gpuq_sdk.contract import CLUSTER_HOME_FILE, WORKDIR
+from gpuq_sdk.client import submission
+from gpuq_sdk.contract.limits import CLUSTER_HOME_FILE, WORKDIR
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot.tree import Node as Entry
 from gpuq_worker.keeper import landlock

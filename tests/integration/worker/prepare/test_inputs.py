@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from gpuq_sdk.connection import authorization
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import FencedError
 from gpuq_sdk.snapshot.http import STEP, Http
-from gpuq_sdk.units import MIB
+from gpuq_sdk.transport.connection import authorization
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_worker.node.cache import Cache
 from gpuq_worker.node.state_folder import Node

@@ -12,7 +12,7 @@ from gpuq_coordinator.rules.model import pool_specs
 from gpuq_coordinator.rules.model.market import Listed
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.views import pools as views
-from gpuq_sdk.units import GIB
+from gpuq_sdk.contract.units import GIB
 from gpuq_sdk.v1.fleet_service_pb2 import SetDrainRequest
 from gpuq_sdk.v1.job_pb2 import OUTCOME_FAILED, OUTCOME_INTERRUPTED
 from gpuq_sdk.v1.pool_pb2 import Offer, PoolSpec

@@ -16,9 +16,9 @@ from gpuq_coordinator.rules.lifecycle import queue
 from gpuq_coordinator.rules.model import requirements, specs
 from gpuq_coordinator.rules.model.records import FINAL, OPEN, Caller, Table, seconds_of
 from gpuq_coordinator.rules.views import dispatch, retention
+from gpuq_sdk.contract.members import members_of
+from gpuq_sdk.contract.selection import selector
 from gpuq_sdk.errors import FencedError, GpuqError, NotFoundError, StateError, UnavailableError
-from gpuq_sdk.members import members_of
-from gpuq_sdk.selection import selector
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1 import worker_service_pb2 as wire

@@ -5,8 +5,8 @@ import pytest
 from gpuq_coordinator.rules.events import admin, downloads, uploads
 from gpuq_coordinator.rules.model.records import Caller
 from gpuq_coordinator.rules.views import dispatch, roster
+from gpuq_sdk.contract.units import GIB
 from gpuq_sdk.errors import FencedError
-from gpuq_sdk.units import GIB
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import snapshot_service_pb2 as api
 from gpuq_sdk.v1.fleet_pb2 import Readings

@@ -8,8 +8,8 @@ from pytest import approx
 from gpuq_coordinator.rules.events import commands, metrics, uploads, workers
 from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.views import pools, series, usage
-from gpuq_sdk import losses
 from gpuq_sdk.errors import FencedError
+from gpuq_sdk.models import losses
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1 import snapshot_service_pb2 as snapshots

@@ -17,12 +17,13 @@ from gpuq_coordinator.rules.model.records import FINAL, Caller, NotInMemory, Set
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.scheduler.assign import schedule
 from gpuq_coordinator.rules.views import describe
-from gpuq_sdk import features, submission
+from gpuq_sdk.client import submission
+from gpuq_sdk.contract import features
+from gpuq_sdk.contract.members import members_of
+from gpuq_sdk.contract.selection import id_list, selector
+from gpuq_sdk.contract.units import GIB
 from gpuq_sdk.errors import GpuqError
-from gpuq_sdk.members import members_of
-from gpuq_sdk.models import Job
-from gpuq_sdk.selection import id_list, selector
-from gpuq_sdk.units import GIB
+from gpuq_sdk.models.jobs import Job
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1 import snapshot_service_pb2 as snapshots

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from gpuq_coordinator.store.logs import LogId, Logs
-from gpuq_sdk.contract import LOG_BLOCK
+from gpuq_sdk.contract.limits import LOG_BLOCK
 from tests.unit.coordinator.store.test_logs import Bucket
 
 NESTED = b"".join(

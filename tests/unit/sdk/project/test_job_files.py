@@ -2,9 +2,9 @@
 
 import pytest
 
-from gpuq_sdk import submission
+from gpuq_sdk.client import submission
+from gpuq_sdk.contract.options import TABLE, set_in
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.options import TABLE, set_in
 from gpuq_sdk.project import job_file
 from gpuq_sdk.v1.job_pb2 import JobSpec
 from tests.rig.projects import make_files

@@ -2,9 +2,9 @@
 
 import pytest
 
-from gpuq_sdk import submission
+from gpuq_sdk.client import submission
+from gpuq_sdk.contract.options import features_of
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.options import features_of
 from gpuq_sdk.project import requirements
 from tests.rig.projects import make_files, src_project, wheel
 

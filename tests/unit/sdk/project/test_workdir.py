@@ -8,10 +8,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from gpuq_sdk import inputs, submission
+from gpuq_sdk.client import submission
+from gpuq_sdk.client import upload as inputs
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.project.workdir import Workdir
-from gpuq_sdk.units import MIB
 from tests.rig.projects import git, make_files
 
 FILES = [

@@ -13,12 +13,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import DamagedError, InvalidArgumentError, StateError
 from gpuq_sdk.snapshot import archive, codec, cuts
 from gpuq_sdk.snapshot import manifest as manifests
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.reader import Reader
-from gpuq_sdk.units import MIB
 from gpuq_sdk.v1 import manifest_pb2 as pb
 from tests.unit.sdk.snapshot.snapshots import Bucket, describe, restore, safetensors, torch_zip
 

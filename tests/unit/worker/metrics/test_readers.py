@@ -4,9 +4,9 @@ import time
 
 import pytest
 
+from gpuq_sdk.contract.patterns import compile_pattern
+from gpuq_sdk.contract.series import MAX_POINTS, MAX_SERIES
 from gpuq_sdk.errors import GpuqError
-from gpuq_sdk.patterns import compile_pattern
-from gpuq_sdk.series import MAX_POINTS, MAX_SERIES
 from gpuq_sdk.v1.event_file_pb2 import BoardEvent
 from gpuq_worker.keeper import spool
 from gpuq_worker.metrics.curves import Curves

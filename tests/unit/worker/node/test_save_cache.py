@@ -6,11 +6,11 @@ from contextlib import ExitStack
 
 import pytest
 
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.snapshot import local
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.remote import StoppedError
 from gpuq_sdk.snapshot.restore import Restore
-from gpuq_sdk.units import MIB
 from gpuq_worker.node import pieces
 from gpuq_worker.node.cache import MAX_SAVED_ENTRIES, Cache
 from gpuq_worker.node.downloads import Downloads

@@ -6,14 +6,14 @@ from gpuq_coordinator.rules.model.specs import check_seconds
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.token_table import MAX_SIGNED_OUT
 from gpuq_coordinator.rules.views import roster, secrets
-from gpuq_sdk.contract import MAX_REQUEST_ID, check_name
+from gpuq_sdk.contract.limits import MAX_REQUEST_ID, check_name
+from gpuq_sdk.contract.units import format_ids
 from gpuq_sdk.errors import (
     AlreadyExistsError,
     InvalidArgumentError,
     NotFoundError,
     StateError,
 )
-from gpuq_sdk.units import format_ids
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 from gpuq_sdk.v1.records_pb2 import TargetRecord, TokenRecord

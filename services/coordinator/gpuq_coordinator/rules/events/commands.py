@@ -17,9 +17,9 @@ from gpuq_coordinator.rules.model import requirements, specs
 from gpuq_coordinator.rules.model.records import FINAL, Caller, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import describe, reasons, selection
-from gpuq_sdk import values
+from gpuq_sdk.contract import values
+from gpuq_sdk.contract.units import format_ids
 from gpuq_sdk.errors import InvalidArgumentError, StateError
-from gpuq_sdk.units import format_ids
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.records_pb2 import JobRecord, TrashRecord

@@ -14,8 +14,8 @@ from gpuq_coordinator.rules.model.snapshots import Located
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.scheduler import prefetch
 from gpuq_coordinator.rules.views import describe, privacy
-from gpuq_sdk.checkpoints import WHAT_IS_KEPT, find_checkpoint, private_to
-from gpuq_sdk.contract import AHEAD
+from gpuq_sdk.contract.checkpoints import WHAT_IS_KEPT, find_checkpoint, private_to
+from gpuq_sdk.contract.limits import AHEAD
 from gpuq_sdk.errors import LimitError, NotFoundError, PermissionDeniedError, StateError
 from gpuq_sdk.v1.job_pb2 import Job
 from gpuq_sdk.v1.job_service_pb2 import ReceiveOutputRequest

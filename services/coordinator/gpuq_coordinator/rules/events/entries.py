@@ -7,7 +7,7 @@ from gpuq_coordinator.rules.model.records import FINAL, Caller
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.views import describe, reasons
-from gpuq_sdk import features
+from gpuq_sdk.contract import features
 from gpuq_sdk.errors import PermissionDeniedError, StateError
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord

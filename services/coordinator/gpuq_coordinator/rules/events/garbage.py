@@ -3,7 +3,7 @@
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
-from gpuq_sdk import features
+from gpuq_sdk.contract import features
 
 
 def on_adopt_store(state: State, now: float) -> None:

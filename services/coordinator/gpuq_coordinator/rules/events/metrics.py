@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from gpuq_coordinator.rules.lifecycle import fencing
 from gpuq_coordinator.rules.model.state import State
+from gpuq_sdk.contract.series import MAX_NAME, MAX_POINTS, MAX_SERIES
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
-from gpuq_sdk.series import MAX_NAME, MAX_POINTS, MAX_SERIES
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import PutMetricsRequest
 

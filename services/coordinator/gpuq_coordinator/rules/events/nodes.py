@@ -3,7 +3,7 @@
 from gpuq_coordinator.rules.lifecycle import nodes, rentals
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import roster
-from gpuq_sdk.contract import MAX_REQUEST_ID
+from gpuq_sdk.contract.limits import MAX_REQUEST_ID
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import fleet_service_pb2 as api

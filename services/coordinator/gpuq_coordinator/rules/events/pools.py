@@ -6,7 +6,7 @@ from gpuq_coordinator.rules.model.market import Market
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import pools
-from gpuq_sdk import features
+from gpuq_sdk.contract import features
 from gpuq_sdk.v1 import pool_pb2
 from gpuq_sdk.v1.records_pb2 import PoolRecord
 

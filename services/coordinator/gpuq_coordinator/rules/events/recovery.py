@@ -7,7 +7,7 @@ from gpuq_coordinator.rules.model import specs
 from gpuq_coordinator.rules.model.market import Market
 from gpuq_coordinator.rules.model.records import FINAL, OPEN, Table
 from gpuq_coordinator.rules.model.state import State
-from gpuq_sdk.members import members_of, workers_of
+from gpuq_sdk.contract.members import members_of, workers_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.fleet_pb2 import WorkerInfo
 from gpuq_sdk.v1.records_pb2 import WorkerRecord

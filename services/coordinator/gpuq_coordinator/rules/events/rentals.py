@@ -9,7 +9,7 @@ from gpuq_coordinator.rules.model.market import Failure, Listed, Market, Step, W
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.scheduler import renting
-from gpuq_sdk import features
+from gpuq_sdk.contract import features
 from gpuq_sdk.v1.fleet_pb2 import ROLE_WORKER
 from gpuq_sdk.v1.fleet_service_pb2 import CreateTokenRequest
 from gpuq_sdk.v1.pool_pb2 import Offer, PoolSpec

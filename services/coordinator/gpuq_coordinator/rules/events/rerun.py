@@ -5,7 +5,7 @@ from gpuq_coordinator.rules.model import specs
 from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import selection
-from gpuq_sdk.contract import WORKDIR
+from gpuq_sdk.contract.limits import WORKDIR
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.v1.job_pb2 import JobSpec
 from gpuq_sdk.v1.job_service_pb2 import RerunJobRequest, SubmitJobRequest, SubmitJobResponse

@@ -14,10 +14,10 @@ from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import describe, privacy, selection
 from gpuq_coordinator.rules.views.selection import RETRIABLE
-from gpuq_sdk.checkpoints import find_checkpoint
-from gpuq_sdk.contract import MAX_REQUEST_ID
+from gpuq_sdk.contract.checkpoints import find_checkpoint
+from gpuq_sdk.contract.limits import MAX_REQUEST_ID
+from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.errors import InvalidArgumentError, StateError
-from gpuq_sdk.members import members_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.records_pb2 import JobRecord

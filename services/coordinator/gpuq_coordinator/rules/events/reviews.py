@@ -6,8 +6,8 @@ from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.run_table import Member
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import access, describe
+from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.errors import PermissionDeniedError, StateError
-from gpuq_sdk.members import members_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import Ending

@@ -4,10 +4,10 @@ from gpuq_coordinator.rules.model import specs
 from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import secrets
-from gpuq_sdk import features
-from gpuq_sdk.contract import MAX_NAME, MAX_SECRET
+from gpuq_sdk.contract import features
+from gpuq_sdk.contract.limits import MAX_NAME, MAX_SECRET
+from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import InvalidArgumentError, LimitError, NotFoundError
-from gpuq_sdk.units import format_size
 from gpuq_sdk.v1.job_service_pb2 import SetSecretRequest
 from gpuq_sdk.v1.records_pb2 import SecretRecord
 

@@ -13,12 +13,12 @@ from gpuq_coordinator.rules.model.job_table import Submission
 from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import describe, mistakes, privacy, reasons, secrets
-from gpuq_sdk import features
-from gpuq_sdk.checkpoints import find_checkpoint
-from gpuq_sdk.contract import MAX_SPEC, WORKDIR
+from gpuq_sdk.contract import features
+from gpuq_sdk.contract.checkpoints import find_checkpoint
+from gpuq_sdk.contract.limits import MAX_SPEC, WORKDIR
+from gpuq_sdk.contract.options import features_of
+from gpuq_sdk.contract.units import MIB, format_size
 from gpuq_sdk.errors import AlreadyExistsError, LimitError, NotFoundError, StateError
-from gpuq_sdk.options import features_of
-from gpuq_sdk.units import MIB, format_size
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.job_service_pb2 import RerunJobRequest, SubmitJobRequest, SubmitJobResponse
 from gpuq_sdk.v1.records_pb2 import JobRecord, RequestRecord, SubmissionRecord

@@ -14,7 +14,7 @@ from gpuq_coordinator.rules.model.records import seconds_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.scheduler import prefetch, successors
 from gpuq_coordinator.rules.views import access
-from gpuq_sdk.units import format_duration
+from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 

@@ -13,12 +13,12 @@ from gpuq_coordinator.rules.model.job_table import Submission
 from gpuq_coordinator.rules.model.records import Caller, Table, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import selection
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import (
     FencedError,
     InvalidArgumentError,
     StateError,
 )
-from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.records_pb2 import InputRecord, JobRecord, UploadRecord
 from gpuq_sdk.v1.snapshot_service_pb2 import (

@@ -21,15 +21,15 @@ from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.specs import check_seconds
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_sdk.contract import BEATS_PER_TTL, MAX_REQUEST_ID, WORKER_PROTOCOLS, check_name
+from gpuq_sdk.contract.limits import BEATS_PER_TTL, MAX_REQUEST_ID, WORKER_PROTOCOLS, check_name
+from gpuq_sdk.contract.members import worker_of
+from gpuq_sdk.contract.units import KIB
 from gpuq_sdk.errors import (
     AlreadyExistsError,
     InvalidArgumentError,
     LimitError,
     StateError,
 )
-from gpuq_sdk.members import worker_of
-from gpuq_sdk.units import KIB
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Readings, Upgrade

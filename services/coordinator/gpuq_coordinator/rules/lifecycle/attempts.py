@@ -16,7 +16,7 @@ from gpuq_coordinator.rules.model.records import Table, seconds_of, set_time
 from gpuq_coordinator.rules.model.run_table import Member, Run
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_sdk.members import members_of
+from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.records_pb2 import JobRecord, MemberRecord, RentalRecord

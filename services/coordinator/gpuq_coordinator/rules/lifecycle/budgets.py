@@ -6,8 +6,8 @@ or a rejection spends nothing.
 
 from typing import NamedTuple
 
-from gpuq_sdk.members import worker_of
-from gpuq_sdk.units import format_duration
+from gpuq_sdk.contract.members import worker_of
+from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import Ending

@@ -6,7 +6,7 @@ from gpuq_coordinator.rules.lifecycle import dependencies, jobs
 from gpuq_coordinator.rules.model import snapshots, verdicts
 from gpuq_coordinator.rules.model.run_table import Run
 from gpuq_coordinator.rules.model.state import State
-from gpuq_sdk.checkpoints import find_checkpoint
+from gpuq_sdk.contract.checkpoints import find_checkpoint
 from gpuq_sdk.v1.job_pb2 import JOB_STATE_COMPLETED, OUTCOME_FAILED, JobSpec, Snapshot
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import Ending, StartingPoint

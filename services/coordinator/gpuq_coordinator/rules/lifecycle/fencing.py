@@ -3,8 +3,8 @@
 from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.records import OPEN, Table
 from gpuq_coordinator.rules.model.state import State
+from gpuq_sdk.contract.members import worker_of
 from gpuq_sdk.errors import FencedError, UnavailableError
-from gpuq_sdk.members import worker_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.records_pb2 import JobRecord

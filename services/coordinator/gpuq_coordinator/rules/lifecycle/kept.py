@@ -3,8 +3,8 @@
 from gpuq_coordinator.rules.model.kept_table import Kept
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_sdk import features
-from gpuq_sdk.members import worker_of
+from gpuq_sdk.contract import features
+from gpuq_sdk.contract.members import worker_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import Report

@@ -4,8 +4,8 @@ from gpuq_coordinator.rules.lifecycle import attempts, jobs, queue
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_sdk.contract import BEATS_PER_TTL
-from gpuq_sdk.units import format_duration
+from gpuq_sdk.contract.limits import BEATS_PER_TTL
+from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.v1.worker_service_pb2 import STOP_CANCEL
 
 # After a short stall, the coordinator gets this long to read the beats waiting in its sockets.

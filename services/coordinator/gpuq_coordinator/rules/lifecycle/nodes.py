@@ -4,7 +4,7 @@ from gpuq_coordinator.rules.lifecycle import attempts, liveness, unstored
 from gpuq_coordinator.rules.model.records import Table, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_sdk.units import format_duration
+from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.v1.fleet_pb2 import Node, WorkerInfo
 from gpuq_sdk.v1.records_pb2 import TargetRecord
 from gpuq_sdk.v1.worker_service_pb2 import STOP_INTERRUPT

@@ -14,7 +14,7 @@ from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.market import Step, host_of
 from gpuq_coordinator.rules.model.records import Table, set_time
 from gpuq_coordinator.rules.model.state import State
-from gpuq_sdk.units import format_duration
+from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.v1 import pool_pb2
 from gpuq_sdk.v1.fleet_pb2 import Node
 from gpuq_sdk.v1.records_pb2 import PoolRecord, RentalRecord

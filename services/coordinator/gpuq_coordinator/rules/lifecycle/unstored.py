@@ -9,7 +9,7 @@ import math
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_sdk.members import members_of
+from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import Fence, KeptFolder, Report
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpuq_sdk.contract import URL_SECONDS
+from gpuq_sdk.contract.limits import URL_SECONDS
 from gpuq_sdk.errors import LimitError
 from gpuq_sdk.v1.job_pb2 import Snapshot
 

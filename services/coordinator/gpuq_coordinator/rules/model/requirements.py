@@ -2,10 +2,10 @@
 
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.state import State
-from gpuq_sdk import features
-from gpuq_sdk.contract import holds_credential, holds_login
-from gpuq_sdk.images import full_name
-from gpuq_sdk.options import features_of
+from gpuq_sdk.contract import features
+from gpuq_sdk.contract.images import full_name
+from gpuq_sdk.contract.limits import holds_credential, holds_login
+from gpuq_sdk.contract.options import features_of
 from gpuq_sdk.v1.job_pb2 import JobSpec
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 

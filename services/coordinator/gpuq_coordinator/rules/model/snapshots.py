@@ -5,7 +5,7 @@ import hashlib
 from gpuq_coordinator.rules.model.records import FINAL
 from gpuq_coordinator.rules.model.specs import PREVIOUS
 from gpuq_coordinator.rules.model.state import State
-from gpuq_sdk.contract import WORKDIR
+from gpuq_sdk.contract.limits import WORKDIR
 from gpuq_sdk.v1.job_pb2 import JOB_STATE_COMPLETED, JobSpec, Snapshot
 from gpuq_sdk.v1.records_pb2 import JobRecord, UploadRecord
 

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 
 from google.protobuf.message import Message
 
-from gpuq_sdk import values
-from gpuq_sdk.contract import (
+from gpuq_sdk.contract import values
+from gpuq_sdk.contract.images import parse_image
+from gpuq_sdk.contract.limits import (
     MAX_NAME,
     MAX_NODES,
     MAX_RETRIES,
@@ -18,12 +19,11 @@ from gpuq_sdk.contract import (
     VARIABLE_NAME,
     check_name,
 )
+from gpuq_sdk.contract.options import TABLE
+from gpuq_sdk.contract.patterns import MAX_PATTERNS
+from gpuq_sdk.contract.units import KIB, MIB, format_size
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
-from gpuq_sdk.images import parse_image
-from gpuq_sdk.options import TABLE
-from gpuq_sdk.patterns import MAX_PATTERNS
 from gpuq_sdk.project.formats import Format, format_of
-from gpuq_sdk.units import KIB, MIB, format_size
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.job_pb2 import JobSpec, Script
 from gpuq_sdk.v1.job_service_pb2 import SubmitJobRequest

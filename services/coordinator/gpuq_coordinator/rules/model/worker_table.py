@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 
 from gpuq_coordinator.rules.model.lanes import Lane, Lanes, WorkerShape
 from gpuq_coordinator.rules.model.worker import Hold, Worker
-from gpuq_sdk import features
-from gpuq_sdk.contract import MIG_PREFIX
-from gpuq_sdk.images import full_name
-from gpuq_sdk.units import MIB
+from gpuq_sdk.contract import features
+from gpuq_sdk.contract.images import full_name
+from gpuq_sdk.contract.limits import MIG_PREFIX
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.v1.fleet_pb2 import Readings
 from gpuq_sdk.v1.records_pb2 import TargetRecord, WorkerRecord
 

@@ -7,7 +7,7 @@ from gpuq_coordinator.rules.model.lanes import Lane
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.scheduler import placement
-from gpuq_sdk.members import members_of
+from gpuq_sdk.contract.members import members_of
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from gpuq_coordinator.rules.model.market import Step, Wish, host_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.scheduler.assign import rank
-from gpuq_sdk.units import format_dollars, format_duration, plural
+from gpuq_sdk.contract.units import format_dollars, format_duration, plural
 from gpuq_sdk.v1.pool_pb2 import Offer
 from gpuq_sdk.v1.records_pb2 import PoolRecord, RentalRecord
 

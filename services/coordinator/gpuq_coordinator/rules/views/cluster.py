@@ -6,10 +6,10 @@ from gpuq_coordinator.rules.model.records import Caller
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import describe, privacy
 from gpuq_coordinator.rules.views.secrets import KEY_REMEDY, NO_KEY
-from gpuq_sdk import features
-from gpuq_sdk.contract import SECRET_KEY_FINDING
+from gpuq_sdk.contract import features
+from gpuq_sdk.contract.limits import SECRET_KEY_FINDING
+from gpuq_sdk.contract.units import format_ids, plural
 from gpuq_sdk.errors import StateError
-from gpuq_sdk.units import format_ids, plural
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 from gpuq_sdk.v1.fleet_pb2 import ROLE_WORKER, Token
 

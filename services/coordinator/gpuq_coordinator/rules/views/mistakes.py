@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from gpuq_coordinator.rules.model.specs import PLACEHOLDER
-from gpuq_sdk.contract import CHECKPOINT_PLACEHOLDER
+from gpuq_sdk.contract.limits import CHECKPOINT_PLACEHOLDER
 from gpuq_sdk.v1.job_pb2 import JobSpec, Script
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 

@@ -10,8 +10,8 @@ from gpuq_coordinator.rules.model.market import Market, Step, Wish
 from gpuq_coordinator.rules.model.records import set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.scheduler import renting
+from gpuq_sdk.contract.units import format_dollars, plural
 from gpuq_sdk.errors import LimitError, NotFoundError, StateError
-from gpuq_sdk.units import format_dollars, plural
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 from gpuq_sdk.v1.pool_pb2 import Machine, Offer, Pool, PoolSpec
 from gpuq_sdk.v1.records_pb2 import PoolRecord, RentalRecord

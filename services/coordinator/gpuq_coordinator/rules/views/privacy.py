@@ -9,7 +9,7 @@ from collections.abc import Iterable, Set
 from google.protobuf.message import Message
 
 from gpuq_coordinator.rules.model.records import Caller
-from gpuq_sdk.checkpoints import private_to
+from gpuq_sdk.contract.checkpoints import private_to
 from gpuq_sdk.errors import PermissionDeniedError
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord

@@ -11,9 +11,9 @@ from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.scheduler import placement
 from gpuq_coordinator.rules.views import access, pools
 from gpuq_coordinator.rules.views.secrets import KEY_REMEDY
-from gpuq_sdk import features
-from gpuq_sdk.contract import WORKDIR
-from gpuq_sdk.units import format_duration, format_ids, format_size, plural
+from gpuq_sdk.contract import features
+from gpuq_sdk.contract.limits import WORKDIR
+from gpuq_sdk.contract.units import format_duration, format_ids, format_size, plural
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.records_pb2 import JobRecord

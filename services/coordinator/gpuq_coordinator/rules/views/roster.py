@@ -8,10 +8,10 @@ from gpuq_coordinator.rules.model.records import set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.views import reasons
+from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.errors import (
     NotFoundError,
 )
-from gpuq_sdk.units import format_duration
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 

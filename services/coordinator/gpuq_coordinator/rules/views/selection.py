@@ -8,8 +8,8 @@ from sortedcontainers import SortedList
 from gpuq_coordinator.rules.model.records import FINAL, OPEN, Caller, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import describe
+from gpuq_sdk.contract.members import workers_of
 from gpuq_sdk.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError, StateError
-from gpuq_sdk.members import workers_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.job_service_pb2 import Selector

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from gpuq_coordinator.rules.model.records import seconds_of
-from gpuq_sdk.series import Point, pack, points_of
+from gpuq_sdk.contract.series import Point, pack, points_of
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.series_pb2 import AttemptSeries, Series
 

@@ -8,7 +8,7 @@ from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.records import held_until, seconds_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import selection
-from gpuq_sdk.members import members_of
+from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.fleet_pb2 import Node

@@ -7,10 +7,10 @@ version of them that was stored before, or none. So only the order of the upload
 import os
 from collections.abc import Callable, Iterable, Mapping
 
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.snapshot.layout import OUTPUT
 from gpuq_sdk.snapshot.manifest import ancestors, with_ancestors
 from gpuq_sdk.snapshot.tree import Node, Tree
-from gpuq_sdk.units import MIB
 from gpuq_worker.checkpoint import saves
 
 MIN_BYTES = 256 * MIB

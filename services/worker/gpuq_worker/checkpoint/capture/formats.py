@@ -9,9 +9,9 @@ import os
 import re
 from typing import IO
 
+from gpuq_sdk.contract.units import KIB, MIB
 from gpuq_sdk.snapshot import cuts
 from gpuq_sdk.snapshot.tree import open_file
-from gpuq_sdk.units import KIB, MIB
 
 MAX_PARSED = 4 * MIB
 _NPY_MAGIC, _HDF5_MAGIC = b"\x93NUMPY", b"\x89HDF\r\n\x1a\n"

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.files import clone, data_spans, remove_tree, reserve, try_lock
 from gpuq_sdk.snapshot import cuts
 from gpuq_sdk.snapshot.layout import home_of
 from gpuq_sdk.snapshot.tree import IsAllowed, Node, Tree, check_source, is_any, open_file
 from gpuq_sdk.snapshot.writer import Writer
-from gpuq_sdk.units import MIB
 from gpuq_sdk.v1.manifest_pb2 import Entry, Manifest
 from gpuq_worker.checkpoint.capture.watch import Watch, differences
 from gpuq_worker.checkpoint.capture.writers import Writers

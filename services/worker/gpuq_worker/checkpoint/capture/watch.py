@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.tree import Node, Tree
-from gpuq_sdk.units import MIB
 from gpuq_worker.checkpoint import kinds, saves
 from gpuq_worker.checkpoint.capture import formats
 from gpuq_worker.checkpoint.capture.bulk import Bulk

@@ -12,8 +12,8 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from gpuq_host import in_place
+from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.errors import GpuqError
-from gpuq_sdk.units import format_duration
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.prepare import launch
 from gpuq_worker.prepare.workspace import RunCommand, Workspace

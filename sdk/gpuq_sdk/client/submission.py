@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpuq_sdk import request as requests
-from gpuq_sdk.contract import MAX_SPEC, SET_BY_GPUQ, WORKDIR, looks_secret
+from gpuq_sdk.contract import request as requests
+from gpuq_sdk.contract.limits import MAX_SPEC, SET_BY_GPUQ, WORKDIR, looks_secret
+from gpuq_sdk.contract.options import PathLike
+from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
-from gpuq_sdk.options import PathLike
 from gpuq_sdk.project import documents
 from gpuq_sdk.project.formats import Format
-from gpuq_sdk.units import format_size
 from gpuq_sdk.v1.job_pb2 import JobSpec, Script
 from gpuq_sdk.v1.job_service_pb2 import SubmitJobRequest
 
 if TYPE_CHECKING:
-    from gpuq_sdk.inputs import Input
+    from gpuq_sdk.client.upload import Input
 
 Note = Callable[[str], None]
 
@@ -84,7 +84,7 @@ def _variables(options: Mapping[str, Any], note: Note) -> tuple[Any, dict[str, s
 def _add_workdir(submission: Submission, options: Mapping[str, Any], note: Note) -> Path | None:
     if "workdir" not in options:
         return None
-    from gpuq_sdk import inputs
+    from gpuq_sdk.client import upload as inputs
     from gpuq_sdk.project import git, hints
     from gpuq_sdk.project.workdir import Workdir
 
@@ -120,7 +120,7 @@ def _add_inputs(submission: Submission, options: Mapping[str, Any], note: Note) 
         sources.append(("dataset", options["dataset"]))
     for name, source in sources:
         if requests.add_input(submission.request.spec, name, source):
-            from gpuq_sdk import inputs
+            from gpuq_sdk.client import upload as inputs
 
             submission.uploads[name] = inputs.scan(
                 name, _existing(f"the input {name}", source), note

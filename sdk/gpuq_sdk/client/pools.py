@@ -4,18 +4,18 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from gpuq_sdk import features, install
-from gpuq_sdk.connection import Connection
-from gpuq_sdk.contract import MAX_POOL_NODES
+from gpuq_sdk.contract import features, install
+from gpuq_sdk.contract.limits import MAX_POOL_NODES
+from gpuq_sdk.contract.selection import utf8
+from gpuq_sdk.contract.units import parse_duration, parse_size
 from gpuq_sdk.errors import InvalidArgumentError, StateError
-from gpuq_sdk.models import Worker
-from gpuq_sdk.selection import utf8
-from gpuq_sdk.units import parse_duration, parse_size
+from gpuq_sdk.models.jobs import Worker
+from gpuq_sdk.transport.connection import Connection
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 from gpuq_sdk.v1 import pool_pb2
 
 if TYPE_CHECKING:
-    from gpuq_sdk.pool_models import Node, Offer, Pool
+    from gpuq_sdk.models.pools import Node, Offer, Pool
 
 
 class PoolCalls:
@@ -44,7 +44,7 @@ class PoolCalls:
         self._connection.call(lambda to: to.fleet.UpgradeWorkers, request)
 
     def nodes(self, *, departed: bool = False) -> "list[Node]":
-        from gpuq_sdk.pool_models import Node
+        from gpuq_sdk.models.pools import Node
 
         self._with_pools()
         request, found = api.ListNodesRequest(departed=departed), []
@@ -116,7 +116,7 @@ class PoolCalls:
 
     def offers(self, pool: str) -> "list[Offer]":
         """What the pool would rent now, the cheapest GPU-hour first."""
-        from gpuq_sdk.pool_models import Offer
+        from gpuq_sdk.models.pools import Offer
 
         self._with_pools()
         request = api.ListOffersRequest(pool=utf8(pool))
@@ -151,6 +151,6 @@ class PoolCalls:
 def _pools(found: Sequence[pool_pb2.Pool]) -> "list[Pool]":
     if not found:  # Most clusters have none, and `status` then starts sooner.
         return []
-    from gpuq_sdk.pool_models import Pool
+    from gpuq_sdk.models.pools import Pool
 
     return [Pool.of(pool) for pool in found]

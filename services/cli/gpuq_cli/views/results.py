@@ -8,11 +8,12 @@ from contextlib import suppress
 from difflib import get_close_matches
 from itertools import pairwise
 
-from gpuq_cli import job_views, output
+from gpuq_cli.views import jobs as job_views
+from gpuq_cli.views import output
+from gpuq_sdk.contract.units import format_dollars, format_duration, format_number, format_size
 from gpuq_sdk.errors import NotFoundError
-from gpuq_sdk.models import Job
-from gpuq_sdk.result_models import Series, Usage
-from gpuq_sdk.units import format_dollars, format_duration, format_number, format_size
+from gpuq_sdk.models.jobs import Job
+from gpuq_sdk.models.results import Series, Usage
 
 BARS = "▁▂▃▄▅▆▇█"
 NOT_FINITE = "!"

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from gpuq_sdk.contract.series import MAX_NAME
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
-from gpuq_sdk.series import MAX_NAME
 
 MAX_PATTERNS = 16
 MAX_PATTERN = 1000

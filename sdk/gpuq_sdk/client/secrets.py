@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from gpuq_sdk import values
-from gpuq_sdk.connection import Connection
-from gpuq_sdk.selection import utf8
+from gpuq_sdk.contract import values
+from gpuq_sdk.contract.selection import utf8
+from gpuq_sdk.transport.connection import Connection
 from gpuq_sdk.v1 import job_service_pb2 as api
 
 

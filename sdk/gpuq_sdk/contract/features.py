@@ -9,7 +9,7 @@ Most features are named by the options that need them, in options.py.
 
 from collections.abc import Iterable
 
-from gpuq_sdk.options import TABLE
+from gpuq_sdk.contract.options import TABLE
 
 SAVED_PATHS = TABLE["save"].feature
 CHECKPOINT_NUMBERS = TABLE["keep_checkpoints"].feature

@@ -6,10 +6,10 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpuq_sdk import features, values
+from gpuq_sdk.contract import features, values
+from gpuq_sdk.contract.options import TABLE, Option, PathLike, features_of
+from gpuq_sdk.contract.selection import id_list, utf8
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.options import TABLE, Option, PathLike, features_of
-from gpuq_sdk.selection import id_list, utf8
 from gpuq_sdk.v1.job_pb2 import JobSpec
 from gpuq_sdk.v1.job_service_pb2 import RerunJobRequest, SubmitJobRequest
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from gpuq_sdk.connection import Connection
 from gpuq_sdk.errors import AlreadyExistsError, InvalidArgumentError
 from gpuq_sdk.files import write_private
+from gpuq_sdk.transport.connection import Connection
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 
 

@@ -14,8 +14,8 @@ from typing import Any
 import click
 
 from gpuq_host.program import printable
-from gpuq_sdk.models import Job, to_json
-from gpuq_sdk.units import format_duration
+from gpuq_sdk.contract.units import format_duration
+from gpuq_sdk.models.jobs import Job, to_json
 
 GAP = "  "
 NARROWEST = 14

@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any, Self
 
-from gpuq_sdk.contract import FIRST_RELEASE
-from gpuq_sdk.members import members_of
-from gpuq_sdk.options import set_in
-from gpuq_sdk.units import plural
+from gpuq_sdk.contract.limits import FIRST_RELEASE
+from gpuq_sdk.contract.members import members_of
+from gpuq_sdk.contract.options import set_in
+from gpuq_sdk.contract.units import plural
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.job_service_pb2 import ReadLogResponse

@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+from gpuq_sdk.contract.images import parse_image
+from gpuq_sdk.contract.patterns import compile_pattern
+from gpuq_sdk.contract.selection import id_list, utf8
+from gpuq_sdk.contract.units import parse_duration, parse_size
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
-from gpuq_sdk.images import parse_image
-from gpuq_sdk.patterns import compile_pattern
-from gpuq_sdk.selection import id_list, utf8
-from gpuq_sdk.units import parse_duration, parse_size
 
 MAX_VALUES = 100_000
 MAX_WILDCARDS = 8

@@ -4,14 +4,15 @@ import socket
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from gpuq_sdk import features, proxies
-from gpuq_sdk.connection import Connection
-from gpuq_sdk.contract import DEFAULT_PORT, version
+from gpuq_sdk.contract import features
+from gpuq_sdk.contract.limits import DEFAULT_PORT, version
+from gpuq_sdk.contract.units import GIB, format_size, plural
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.join import split_address
-from gpuq_sdk.models import Cluster, Finding, Worker, WorkerState
-from gpuq_sdk.retry import Backoff
-from gpuq_sdk.units import GIB, format_size, plural
+from gpuq_sdk.models.jobs import Cluster, Finding, Worker, WorkerState
+from gpuq_sdk.transport import proxies
+from gpuq_sdk.transport.connection import Connection
+from gpuq_sdk.transport.retry import Backoff
 from gpuq_sdk.v1.fleet_service_pb2 import DiagnoseRequest, GetClusterRequest
 
 DIAL_SECONDS = 5

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from gpuq_sdk.connection import Connection, Stubs
+from gpuq_sdk.contract.units import KIB
 from gpuq_sdk.errors import GpuqError, UnavailableError
-from gpuq_sdk.units import KIB
+from gpuq_sdk.transport.connection import Connection, Stubs
 
 BLOCK = 256 * KIB
 FINISH_SECONDS = 10

@@ -5,13 +5,13 @@ from datetime import UTC, datetime, timedelta
 
 import click
 
-from gpuq_cli import output
-from gpuq_cli.output import age, say
-from gpuq_sdk import losses
-from gpuq_sdk.checkpoints import WHAT_IS_KEPT
-from gpuq_sdk.models import Job, JobState, Snapshot
-from gpuq_sdk.options import set_in
-from gpuq_sdk.units import format_duration, format_number, format_size, plural
+from gpuq_cli.views import output
+from gpuq_cli.views.output import age, say
+from gpuq_sdk.contract.checkpoints import WHAT_IS_KEPT
+from gpuq_sdk.contract.options import set_in
+from gpuq_sdk.contract.units import format_duration, format_number, format_size, plural
+from gpuq_sdk.models import losses
+from gpuq_sdk.models.jobs import Job, JobState, Snapshot
 from gpuq_sdk.v1.job_pb2 import JobSpec
 
 NOTABLE_SILENCE = timedelta(minutes=10)

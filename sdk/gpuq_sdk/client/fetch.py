@@ -8,8 +8,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuq_sdk.checkpoints import WHAT_IS_KEPT, find_checkpoint, private_to
-from gpuq_sdk.connection import Connection
+from gpuq_sdk.client.fetch_record import FetchRecord, remove_old_records
+from gpuq_sdk.contract.checkpoints import WHAT_IS_KEPT, find_checkpoint, private_to
+from gpuq_sdk.contract.units import format_ids, plural
 from gpuq_sdk.errors import (
     AlreadyExistsError,
     DamagedError,
@@ -17,15 +18,14 @@ from gpuq_sdk.errors import (
     NotFoundError,
     PermissionDeniedError,
 )
-from gpuq_sdk.fetch_record import FetchRecord, remove_old_records
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot import archive, code, restore
 from gpuq_sdk.snapshot.direct import NodeSource
 from gpuq_sdk.snapshot.local import LocalPieces
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.remote import Remote
-from gpuq_sdk.tunnels import Tunnel
-from gpuq_sdk.units import format_ids, plural
+from gpuq_sdk.transport.connection import Connection
+from gpuq_sdk.transport.tunnels import Tunnel
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FOLDER, ENTRY_KIND_SYMLINK, Entry

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from gpuq_sdk.connection import Connection
-from gpuq_sdk.contract import WORKDIR
+from gpuq_sdk.contract.limits import WORKDIR
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.manifest import check_count
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.snapshot.tree import Tree
+from gpuq_sdk.transport.connection import Connection
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 
 STORE_RETRY_SECONDS = 120

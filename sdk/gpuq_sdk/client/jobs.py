@@ -9,24 +9,25 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
-from gpuq_sdk import features, submission, values
 from gpuq_sdk import join as joins
-from gpuq_sdk import request as requests
-from gpuq_sdk.admin import FleetCalls
-from gpuq_sdk.connection import PATIENCE, Connection
+from gpuq_sdk.client import submission
+from gpuq_sdk.client.fleet import FleetCalls
+from gpuq_sdk.client.secrets import SecretCalls
+from gpuq_sdk.contract import features, values
+from gpuq_sdk.contract import request as requests
+from gpuq_sdk.contract.options import Duration, Options, PathLike, SweepOptions
+from gpuq_sdk.contract.selection import Ids, Jobs, one_id, selector, utf8
+from gpuq_sdk.contract.units import format_duration, parse_duration
 from gpuq_sdk.errors import InvalidArgumentError, NotFoundError, StateError, WaitTimeoutError
-from gpuq_sdk.models import Job, LogPart
-from gpuq_sdk.options import Duration, Options, PathLike, SweepOptions
-from gpuq_sdk.selection import Ids, Jobs, one_id, selector, utf8
-from gpuq_sdk.stored_secrets import SecretCalls
-from gpuq_sdk.units import format_duration, parse_duration
+from gpuq_sdk.models.jobs import Job, LogPart
+from gpuq_sdk.transport.connection import PATIENCE, Connection
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 
 if TYPE_CHECKING:
-    from gpuq_sdk.outputs import Choice
-    from gpuq_sdk.result_models import Series, Usage
-    from gpuq_sdk.tunnels import Tunnel
+    from gpuq_sdk.client.fetch import Choice
+    from gpuq_sdk.models.results import Series, Usage
+    from gpuq_sdk.transport.tunnels import Tunnel
 
 log = logging.getLogger("gpuq_sdk")
 
@@ -207,7 +208,7 @@ class Client(SecretCalls, FleetCalls):
 
     def metrics(self, jobs: Jobs | Ids, names: Sequence[str] = ()) -> list["Series"]:
         """The jobs' series across their attempts: all of them, or those with these names."""
-        from gpuq_sdk.result_models import Series
+        from gpuq_sdk.models.results import Series
 
         self._require({features.METRICS})
         wanted, found = [names] if isinstance(names, str) else list(names), []
@@ -226,7 +227,7 @@ class Client(SecretCalls, FleetCalls):
         `since` is how far back to count. Without `jobs`, there are also rows for the time that pools
         paid for and no job used.
         """
-        from gpuq_sdk.result_models import Usage, grouping
+        from gpuq_sdk.models.results import Usage, grouping
 
         self._require({features.USAGE})
         request = api.GetUsageRequest(
@@ -349,7 +350,7 @@ class Client(SecretCalls, FleetCalls):
         code: bool = False,
     ) -> dict[str, int]:
         """The sizes of the files that `fetch` would bring, by path."""
-        from gpuq_sdk import outputs
+        from gpuq_sdk.client import fetch as outputs
 
         choice = self._choice(include, checkpoint, code)
         with ExitStack() as pins:
@@ -393,7 +394,7 @@ class Client(SecretCalls, FleetCalls):
 
     def _open_tunnel(self, job_id: int, rank: int | None = None) -> "Tunnel":
         """Connects to the SSH server inside a job."""
-        from gpuq_sdk.tunnels import Tunnel
+        from gpuq_sdk.transport.tunnels import Tunnel
 
         self._require({features.EXEC})
         first = api.OpenTunnelRequest(job_id=job_id, rank=rank)
@@ -420,7 +421,7 @@ class Client(SecretCalls, FleetCalls):
             self._note(warning)
         if not response.awaited_inputs:
             return _jobs(response.jobs)
-        from gpuq_sdk import inputs
+        from gpuq_sdk.client import upload as inputs
 
         first, last = response.jobs[0].id, response.jobs[-1].id
         for name in response.awaited_inputs:
@@ -428,7 +429,7 @@ class Client(SecretCalls, FleetCalls):
         return self.jobs(f"{first}-{last}")
 
     def _choice(self, include: Sequence[str], checkpoint: int | None, code: bool) -> "Choice":
-        from gpuq_sdk.outputs import Choice
+        from gpuq_sdk.client.fetch import Choice
 
         if code and checkpoint is not None:
             raise InvalidArgumentError("give --code or --checkpoint, not both")
@@ -439,7 +440,7 @@ class Client(SecretCalls, FleetCalls):
     def _fetch(
         self, jobs: dict[str, int], destination: PathLike, choice: "Choice", force: bool
     ) -> list[int]:
-        from gpuq_sdk import outputs
+        from gpuq_sdk.client import fetch as outputs
 
         fetch = outputs.Fetch(self._connection, choice, force, self._note, self._progress)
         with ExitStack() as pins:

@@ -7,11 +7,11 @@ from contextlib import closing
 from pathlib import Path
 
 from gpuq_sdk import join as joins
+from gpuq_sdk.client.pools import PoolCalls
+from gpuq_sdk.contract.selection import utf8
+from gpuq_sdk.contract.units import parse_duration
 from gpuq_sdk.errors import InvalidArgumentError, UnavailableError
-from gpuq_sdk.models import Cluster, Finding, Token, Worker
-from gpuq_sdk.pools import PoolCalls
-from gpuq_sdk.selection import utf8
-from gpuq_sdk.units import parse_duration
+from gpuq_sdk.models.jobs import Cluster, Finding, Token, Worker
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 from gpuq_sdk.v1.fleet_pb2 import Role
 
@@ -99,13 +99,13 @@ class FleetCalls(PoolCalls):
 
     def backup(self, file: str | os.PathLike[str], *, force: bool = False) -> None:
         """Saves the queue's state: jobs with their encrypted secrets, workers and tokens, but no outputs."""
-        from gpuq_sdk import backups
+        from gpuq_sdk.client import backups
 
         backups.save(self._connection, Path(file), force)
 
     def restore(self, file: str | os.PathLike[str]) -> int:
         """Fills a cluster that has never had a job. Returns how many jobs it has now."""
-        from gpuq_sdk import backups
+        from gpuq_sdk.client import backups
 
         return backups.load(self._connection, Path(file), self._note)
 
@@ -117,7 +117,7 @@ class FleetCalls(PoolCalls):
         """Checks the links from here, the coordinator's links to etcd and the store, and the
         workers.
         """
-        from gpuq_sdk import doctor
+        from gpuq_sdk.client import doctor
 
         return list(doctor.examine(self, self._connection))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.models import Job, to_json
+from gpuq_sdk.models.jobs import Job, to_json
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1 import series_pb2
 

@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime
 
-from gpuq_sdk.models import Attempt, Job, Outcome
-from gpuq_sdk.units import format_dollars, format_duration, plural
+from gpuq_sdk.contract.units import format_dollars, format_duration, plural
+from gpuq_sdk.models.jobs import Attempt, Job, Outcome
 from gpuq_sdk.v1.job_pb2 import Share
 
 # Saving more often is advised once the unsaved work is over both of these.

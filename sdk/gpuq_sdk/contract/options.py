@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict
 
-from gpuq_sdk import values
-from gpuq_sdk.contract import MAX_NODES, MAX_RETRIES
-from gpuq_sdk.selection import Ids
+from gpuq_sdk.contract import values
+from gpuq_sdk.contract.limits import MAX_NODES, MAX_RETRIES
+from gpuq_sdk.contract.selection import Ids
 from gpuq_sdk.v1.job_pb2 import JobSpec
 
 PathLike = str | os.PathLike[str]

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import grpc
 
-from gpuq_sdk import proxies, retry
-from gpuq_sdk.contract import LEADER_METADATA
+from gpuq_sdk.contract.limits import LEADER_METADATA
 from gpuq_sdk.errors import (
     CertificateError,
     GpuqError,
@@ -21,7 +20,8 @@ from gpuq_sdk.errors import (
     error_for,
 )
 from gpuq_sdk.join import ca_pem
-from gpuq_sdk.retry import Backoff
+from gpuq_sdk.transport import proxies, retry
+from gpuq_sdk.transport.retry import Backoff
 from gpuq_sdk.v1.fleet_pb2 import Join
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gpuq_cli import output
-from gpuq_cli.output import age, say
-from gpuq_sdk.units import format_dollars, plural
+from gpuq_cli.views import output
+from gpuq_cli.views.output import age, say
+from gpuq_sdk.contract.units import format_dollars, plural
 
 if TYPE_CHECKING:
-    from gpuq_sdk.pool_models import Machine, Pool
+    from gpuq_sdk.models.pools import Machine, Pool
 
 
 def summary(pool: "Pool") -> str:

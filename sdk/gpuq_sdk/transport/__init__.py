@@ -1,0 +1,1 @@
+"""How a call reaches a cluster: connections, retries, proxies and tunnels."""

@@ -1,0 +1,1 @@
+"""Shows what the client returns to people."""
