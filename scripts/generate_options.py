@@ -6,7 +6,7 @@ from pathlib import Path
 from gpuq_sdk.contract.options import TABLE
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference" / "options.md"
-INTRODUCTION = """<!-- Generated from sdk/gpuq_sdk/options.py by `make generate`. Do not edit. -->
+INTRODUCTION = """<!-- Generated from sdk/gpuq_sdk/contract/options.py by `make generate`. Do not edit. -->
 
 # Submit options
 
@@ -14,10 +14,8 @@ INTRODUCTION = """<!-- Generated from sdk/gpuq_sdk/options.py by `make generate`
 [job file](../how-to/experiments.md#a-job-in-a-file), the key is the flag without its dashes. The
 [SDK](api.md) and [HTTP](http.md) use the name in the second column.
 
-An option with a feature needs a cluster that has it; see [upgrading](../how-to/upgrading.md).
-
-| Flag | Name | Meaning | Value over HTTP | Feature |
-|---|---|---|---|---|
+| Flag | Name | Meaning | Value over HTTP |
+|---|---|---|---|
 """
 
 
@@ -25,7 +23,7 @@ def generate() -> str:
     rows = []
     for name, option in TABLE.items():
         flag = " or ".join(f"`{form}`" for form in option.usage.split("|") if form)
-        cells = [flag, f"`{name}`", option.help, option.type.description, option.feature]
+        cells = [flag, f"`{name}`", option.help, option.type.description]
         rows.append(f"| {' | '.join(cells)} |\n")
     return INTRODUCTION + "".join(rows)
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 
-from gpuq_sdk.errors import StateError
 from tests.rig import until
 from tests.rig.projects import make_files
 from tests.rig.releases import FIRST, LAST, build, variables_for, why_first_cannot_run
@@ -49,21 +48,6 @@ def test_the_first_releases_command_line_and_sdk_work_with_todays_cluster(rig, o
     arguments = [make_files(rig.folder / "project", {"code": "copied"}), rig.folder / "by-sdk"]
     done = gpuqctl("-c", SDK_PROGRAM, *arguments, program=sys.executable, env=rig.env | old)
     assert done.stdout == "COMPLETED copied\n3 2\n"
-
-
-def test_todays_client_and_worker_drop_no_option_on_the_first_releases_coordinator(make_rig, old):
-    rig = make_rig(coordinators={"coordinator": old})
-    rig.add_worker("new")
-    plain = rig.sh("echo kept > output/result")
-    assert rig.wait(plain).state == "COMPLETED" and (rig.fetch(plain) / "result").exists()
-    for refused in (
-        lambda: rig.sh("true", save="out"),
-        lambda: rig.client.rerun(plain),
-        lambda: rig.client.retry(plain, checkpoint=1),
-    ):
-        with pytest.raises(StateError, match=r"runs gpuqctl 0\.1\.0, which lacks .*; upgrade it"):
-            refused()
-    assert len(rig.client.jobs()) == 1
 
 
 @pytest.mark.parametrize(("release", "says"), [(FIRST, "format 2"), (LAST, "keep-all")])

@@ -4,7 +4,6 @@ import socket
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from gpuq_sdk.contract import features
 from gpuq_sdk.contract.limits import DEFAULT_PORT, version
 from gpuq_sdk.contract.units import GIB, format_size, plural
 from gpuq_sdk.errors import GpuqError
@@ -42,7 +41,7 @@ def examine(client: Examined, connection: Connection) -> Iterator[Finding]:
         return
     caller = cluster.caller
     yield Finding("the leader", f"{connection.route.address} knows {caller.name} as {caller.role}")
-    yield _releases(cluster)
+    yield Finding("releases", f"{cluster.version} there, {version()} here")
     try:
         client.check_store()
         yield Finding("the store, from here", "answers")
@@ -55,15 +54,6 @@ def examine(client: Examined, connection: Connection) -> Iterator[Finding]:
         yield from _workers(workers, can_rent=bool(client.pools()))
         yield from _versions(workers, cluster)
         yield from _confinement(workers, cluster)
-
-
-def _releases(cluster: Cluster) -> Finding:
-    """Different releases work together, so a difference is a fault only if a feature is missing."""
-    detail = f"{cluster.version} there, {version()} here"
-    if lacking := features.ALL - set(cluster.features):
-        remedy = f"upgrade the coordinator, which lacks {features.describe(lacking)}"
-        return Finding("releases", detail, remedy)
-    return Finding("releases", detail)
 
 
 def _failure(subject: str, error: GpuqError, otherwise: str) -> Finding:

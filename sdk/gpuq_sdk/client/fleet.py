@@ -25,7 +25,7 @@ class FleetCalls(PoolCalls):
         found = self._summary()
         caller, ttl = Token.of(found.caller), found.worker_ttl_seconds
         counts = (found.queued_jobs, found.jobs_in_review, found.running_jobs)
-        return Cluster(found.cluster_id, found.version, caller, *counts, ttl, list(found.features))
+        return Cluster(found.cluster_id, found.version, caller, *counts, ttl)
 
     def check_store(self) -> None:
         """Raises UnavailableError unless the store can be read from this machine."""

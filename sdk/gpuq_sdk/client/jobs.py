@@ -4,7 +4,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
@@ -13,8 +13,8 @@ from gpuq_sdk import join as joins
 from gpuq_sdk.client import submission
 from gpuq_sdk.client.fleet import FleetCalls
 from gpuq_sdk.client.secrets import SecretCalls
-from gpuq_sdk.contract import features, values
 from gpuq_sdk.contract import request as requests
+from gpuq_sdk.contract import values
 from gpuq_sdk.contract.options import Duration, Options, PathLike, SweepOptions
 from gpuq_sdk.contract.selection import Ids, Jobs, one_id, selector, utf8
 from gpuq_sdk.contract.units import format_duration, parse_duration
@@ -97,7 +97,6 @@ class Client(SecretCalls, FleetCalls):
             job = job_file.read(file).overridden(command, scripts, options)
             command, scripts, given = job.command, job.scripts, job.options
         gathered = submission.gather(command, scripts, given, self._note)
-        self._require(requests.features_needed(gathered.request))
         response = self._connection.call(lambda to: to.jobs.SubmitJob, gathered.request)
         return self._upload(gathered, response)
 
@@ -110,7 +109,6 @@ class Client(SecretCalls, FleetCalls):
         """
         gathered = submission.gather(arguments, (), options, self._note)
         changes = gathered.request
-        self._require({features.STORED_CODE, *requests.features_needed(changes)})
         job = self._get(job_id)
         if changes.spec.workdir and job.spec.HasField("script"):
             script = submission.script_in(options["workdir"], job.spec.script.name)
@@ -182,7 +180,6 @@ class Client(SecretCalls, FleetCalls):
         rank: int = 0,
     ) -> Iterator[LogPart]:
         """All attempts in order. With `follow` it ends with the job, and outlasts any outage."""
-        self._require({features.NODES} if rank else set())
         request = api.ReadLogRequest(
             job_id=self._get(job_id).id,
             attempt=attempt or 0,
@@ -210,7 +207,6 @@ class Client(SecretCalls, FleetCalls):
         """The jobs' series across their attempts: all of them, or those with these names."""
         from gpuq_sdk.models.results import Series
 
-        self._require({features.METRICS})
         wanted, found = [names] if isinstance(names, str) else list(names), []
         for job in self.jobs(jobs):
             if job.metrics:
@@ -229,7 +225,6 @@ class Client(SecretCalls, FleetCalls):
         """
         from gpuq_sdk.models.results import Usage, grouping
 
-        self._require({features.USAGE})
         request = api.GetUsageRequest(
             selector=selector(jobs), since_seconds=parse_duration(since), by=grouping(by)
         )
@@ -256,8 +251,6 @@ class Client(SecretCalls, FleetCalls):
         `checkpoint` picks another checkpoint by its number, and `fresh` starts from nothing. A job
         whose result could not be stored does not run again, but has that stored.
         """
-        if checkpoint is not None:
-            self._require({features.CHECKPOINT_NUMBERS})
         request = api.RetryJobsRequest(
             selector=selector(jobs),
             fresh=fresh,
@@ -309,8 +302,6 @@ class Client(SecretCalls, FleetCalls):
 
         With `older_than`, it takes only the jobs that ended at least so long ago.
         """
-        if checkpoints or older_than is not None:
-            self._require({features.KEEP_ALL})
         request = api.RemoveJobsRequest(
             selector=selector(jobs),
             older_than_seconds=None if older_than is None else parse_duration(older_than),
@@ -396,22 +387,11 @@ class Client(SecretCalls, FleetCalls):
         """Connects to the SSH server inside a job."""
         from gpuq_sdk.transport.tunnels import Tunnel
 
-        self._require({features.EXEC})
         first = api.OpenTunnelRequest(job_id=job_id, rank=rank)
         tunnel = Tunnel(self._connection, lambda to: to.jobs.OpenTunnel, first)
         tunnel.wait_for_answer()
         tunnel.start()
         return tunnel
-
-    def _require(self, needed: Set[str]) -> None:
-        """Raises unless the coordinator has these features. An old one would ignore their
-        options.
-        """
-        if needed and (lacking := needed - set((cluster := self.cluster()).features)):
-            raise StateError(
-                f"the coordinator runs gpuqctl {cluster.version}, which lacks "
-                f"{features.describe(lacking)}; upgrade it first"
-            )
 
     def _upload(
         self, gathered: submission.Submission, response: api.SubmitJobResponse
@@ -433,8 +413,6 @@ class Client(SecretCalls, FleetCalls):
 
         if code and checkpoint is not None:
             raise InvalidArgumentError("give --code or --checkpoint, not both")
-        if code or checkpoint is not None:
-            self._require({features.STORED_CODE if code else features.CHECKPOINT_NUMBERS})
         return Choice(include, checkpoint, code)
 
     def _fetch(

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from gpuq_sdk.contract import features, install
+from gpuq_sdk.contract import install
 from gpuq_sdk.contract.limits import MAX_POOL_NODES
 from gpuq_sdk.contract.selection import utf8
 from gpuq_sdk.contract.units import parse_duration, parse_size
@@ -29,7 +29,7 @@ class PoolCalls:
 
         `web_address` is the HOST:PORT at which that machine reaches the web port, as through a tunnel.
         """
-        cluster = self._with_pools()
+        cluster = self._summary()
         if not cluster.installer.urls:
             raise StateError("the coordinator serves no HTTP; start it without --web-listen off")
         if web_address:
@@ -39,14 +39,12 @@ class PoolCalls:
 
     def upgrade(self, target: str = "") -> None:
         """Asks workers to move to the coordinator's version. `workers` shows how each one fares."""
-        self._with_pools()
         request = api.UpgradeWorkersRequest(target=utf8(target), request_id=secrets.token_hex(8))
         self._connection.call(lambda to: to.fleet.UpgradeWorkers, request)
 
     def nodes(self, *, departed: bool = False) -> "list[Node]":
         from gpuq_sdk.models.pools import Node
 
-        self._with_pools()
         request, found = api.ListNodesRequest(departed=departed), []
         while True:
             page = self._connection.call(lambda to: to.fleet.ListNodes, request)
@@ -57,7 +55,6 @@ class PoolCalls:
 
     def remove_node(self, node: str, *, now: bool = False) -> list[Worker]:
         """Drains a node and stops its workers. Repeat it until it returns no worker."""
-        self._with_pools()
         request = api.RemoveNodeRequest(node=utf8(node), now=now)
         response = self._connection.call(lambda to: to.fleet.RemoveNode, request)
         return [Worker.of(worker) for worker in response.workers]
@@ -102,15 +99,12 @@ class PoolCalls:
             image=utf8(image),
             options={utf8(key): utf8(value) for key, value in (options or {}).items()},
         )
-        self._with_pools()
         response = self._connection.call(lambda to: to.fleet.AddPool, api.AddPoolRequest(spec=spec))
         for warning in response.warnings:
             self._note(warning)
         return _pools([response.pool])[0]
 
     def pools(self) -> "list[Pool]":
-        if features.POOLS not in self._summary().features:
-            return []
         request = api.ListPoolsRequest()
         return _pools(self._connection.call(lambda to: to.fleet.ListPools, request).pools)
 
@@ -118,34 +112,22 @@ class PoolCalls:
         """What the pool would rent now, the cheapest GPU-hour first."""
         from gpuq_sdk.models.pools import Offer
 
-        self._with_pools()
         request = api.ListOffersRequest(pool=utf8(pool))
         response = self._connection.call(lambda to: to.fleet.ListOffers, request)
         return [Offer.of(offer) for offer in response.offers]
 
     def remove_pool(self, name: str, *, now: bool = False) -> None:
         """Drains and releases its machines. The pool is listed until the provider has none."""
-        self._with_pools()
         request = api.RemovePoolRequest(pool=utf8(name), now=now)
         self._connection.call(lambda to: to.fleet.RemovePool, request)
 
     def release_machines(self) -> "list[Pool]":
         """Moves the jobs off all rented machines and releases those. Renting pauses for a minute."""
-        self._with_pools()
         request = api.ReleaseMachinesRequest()
         return _pools(self._connection.call(lambda to: to.fleet.ReleaseMachines, request).pools)
 
     def _summary(self) -> api.GetClusterResponse:
         return self._connection.call(lambda to: to.fleet.GetCluster, api.GetClusterRequest())
-
-    def _with_pools(self) -> api.GetClusterResponse:
-        cluster = self._summary()
-        if features.POOLS not in cluster.features:
-            raise StateError(
-                f"the coordinator runs gpuqctl {cluster.version}, which lacks "
-                f"{features.describe([features.POOLS])}; upgrade it"
-            )
-        return cluster
 
 
 def _pools(found: Sequence[pool_pb2.Pool]) -> "list[Pool]":

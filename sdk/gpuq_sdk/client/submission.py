@@ -166,8 +166,7 @@ def _add_requirements(spec: JobSpec, file: Path, workdir: "Input | None") -> Non
     base = root if root and relative else file.parent
     found = requirements.read(base, relative or file.name, spec.extras)
     if not found.needed:
-        # The file needs no others, so its text is sent. A plain list then suits any worker's
-        # release.
+        # The file needs no others, so its text is sent.
         spec.requirements = found.text.removesuffix("\n") + "\n"
         if found.format is not Format.LIST:
             spec.requirements_file = file.name

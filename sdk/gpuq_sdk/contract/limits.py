@@ -7,8 +7,6 @@ from gpuq_sdk.errors import InvalidArgumentError
 DISTRIBUTION = "gpuqctl"
 WORKER_PROTOCOLS = range(1, 2)
 """The versions of the worker's stream that this release speaks."""
-FIRST_RELEASE = "0.1.0"
-"""The version of any worker that does not say its own."""
 DEFAULT_PORT = 7440
 MIN_WORKER_TTL = 2
 MAX_REQUEST_ID = 32

@@ -6,8 +6,8 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpuq_sdk.contract import features, values
-from gpuq_sdk.contract.options import TABLE, Option, PathLike, features_of
+from gpuq_sdk.contract import values
+from gpuq_sdk.contract.options import TABLE, Option, PathLike
 from gpuq_sdk.contract.selection import id_list, utf8
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.v1.job_pb2 import JobSpec
@@ -48,10 +48,6 @@ def rerun(job_id: int, changes: SubmitJobRequest, options: Mapping[str, Any]) ->
     }
     cleared = fields - {""} - {field.name for field, _ in changes.spec.ListFields()}
     return RerunJobRequest(job_id=job_id, changes=changes, cleared=sorted(cleared))
-
-
-def features_needed(request: SubmitJobRequest) -> frozenset[str]:
-    return features_of(request.spec) | ({features.SECRETS} if request.stored_secrets else set())
 
 
 def add_input(spec: JobSpec, name: str, source: object) -> bool:

@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any, Self
 
-from gpuq_sdk.contract.limits import FIRST_RELEASE
 from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.contract.options import set_in
 from gpuq_sdk.contract.units import plural
@@ -345,7 +344,7 @@ class Worker:
     disk_free_bytes: int
     shm_free_bytes: int
     uptime_seconds: int
-    version: str = FIRST_RELEASE
+    version: str = ""
     price: float | None = None
     """Dollars for each GPU-hour."""
     upgrade: str | None = None
@@ -386,7 +385,7 @@ class Worker:
             disk_free_bytes=readings.disk_free_bytes,
             shm_free_bytes=readings.shm_free_bytes,
             uptime_seconds=readings.uptime_seconds,
-            version=info.version or FIRST_RELEASE,
+            version=info.version,
             price=info.price or None,
             upgrade=worker.upgrade.message or None,
             upgrade_failed=worker.upgrade.failed,
@@ -426,8 +425,6 @@ class Cluster:
     jobs_in_review: int
     running_jobs: int
     worker_ttl: float
-    features: list[str] = field(default_factory=list)
-    """What the coordinator can do beyond the first release."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """How `up` merges its flags into the settings that it remembers."""
 
-import json
 import sys
 
 import pytest
@@ -34,11 +33,6 @@ def cluster(tmp_path):
 def test_the_stores_keys_change_only_when_the_user_means_it(cluster, typed, variables, expected):
     config = configure(cluster, {"port": 0} | typed | variables, print, set(variables))
     assert (config.store_access_key, config.store_session_token, config.store_profile) == expected
-
-
-def test_settings_that_the_first_release_lacks_are_stored_only_when_set(cluster):
-    stored = json.loads(cluster.config_file.read_text())
-    assert "store_session_token" in stored and "store_profile" not in stored
 
 
 @pytest.mark.parametrize(

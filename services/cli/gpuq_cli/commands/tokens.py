@@ -38,7 +38,7 @@ def create(format: Format, role: str, name: str, expires: float) -> None:
         text = client.create_token(name, role, expires=expires)
         line = None
         if role == "worker":
-            with suppress(StateError):  # The coordinator is too old, or serves no HTTP.
+            with suppress(StateError):  # The coordinator serves no HTTP.
                 line = client.install_line(text)
     join = joins.decode(text)
     details = {

@@ -14,11 +14,6 @@ from gpuq_sdk.files import write_private
 from gpuq_sdk.join import is_loopback, split_address
 
 FORMAT = 1
-_LATER_SETTINGS = (
-    *("store_session_token", "store_profile", "minio_port", "nginx_program"),
-    *("trust_users", "pass_env", "mount"),
-)
-"""These settings are stored only when set, since older releases refuse a file that has them."""
 LOOPBACK = "127.0.0.1"
 SERVER_NAME = "coordinator.gpuq.internal"
 """A name that the certificate always has, so that a tunnel or a new host name breaks nothing."""
@@ -124,8 +119,7 @@ class Cluster:
             ) from None
 
     def save(self, config: Config) -> None:
-        stored = {k: v for k, v in asdict(config).items() if v or k not in _LATER_SETTINGS}
-        write_private(self.config_file, json.dumps({"format": FORMAT, **stored}, indent=2))
+        write_private(self.config_file, json.dumps({"format": FORMAT, **asdict(config)}, indent=2))
 
     def secret_file(self, name: str) -> Path:
         """Returns the file that holds this secret, and creates it on first use."""

@@ -243,9 +243,8 @@ def _when(moment: datetime | None) -> str:
 
 
 def _numbered(checkpoint: Snapshot) -> str:
-    # An older coordinator sends no number.
-    number = f"{checkpoint.number}: " if checkpoint.number else ""
-    return number + _snapshot(checkpoint) + (", never read, so kept" if checkpoint.unread else "")
+    unread = ", never read, so kept" if checkpoint.unread else ""
+    return f"{checkpoint.number}: {_snapshot(checkpoint)}{unread}"
 
 
 def _snapshot(each: Snapshot) -> str:

@@ -3,7 +3,6 @@
 import pytest
 
 from gpuq_sdk.client import submission
-from gpuq_sdk.contract.options import features_of
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.project import requirements
 from tests.rig.projects import make_files, src_project, wheel
@@ -24,10 +23,10 @@ def spec_for(folder, file, **options):
     return submission.gather(["true"], (), options, print).request.spec
 
 
-def test_a_list_that_names_no_local_file_travels_as_text_and_needs_no_newer_worker(tmp_path):
+def test_a_list_that_names_no_local_file_travels_as_text(tmp_path):
     (tmp_path / "r.txt").write_bytes(PLAIN.replace("\n", "\r\n").encode("utf-16"))
     spec = spec_for(tmp_path, "r.txt", workdir=None)
-    assert (spec.requirements, features_of(spec)) == (PLAIN, set())
+    assert (spec.requirements, spec.requirements_file) == (PLAIN, "")
 
 
 def test_an_environment_depends_on_the_files_that_name_dependencies_and_not_on_code(tmp_path):
