@@ -2,17 +2,20 @@
 
 import socket
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import Protocol
 
 from gpuq_sdk.contract.limits import DEFAULT_PORT, version
 from gpuq_sdk.contract.units import GIB, format_size, plural
-from gpuq_sdk.errors import GpuqError
+from gpuq_sdk.errors import GpuqError, UnavailableError
 from gpuq_sdk.join import split_address
-from gpuq_sdk.models.jobs import Cluster, Finding, Worker, WorkerState
+from gpuq_sdk.models.fleet import Cluster, Finding, Worker, WorkerState
+from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.transport import proxies
 from gpuq_sdk.transport.connection import Connection
 from gpuq_sdk.transport.retry import Backoff
 from gpuq_sdk.v1.fleet_service_pb2 import DiagnoseRequest, GetClusterRequest
+from gpuq_sdk.v1.snapshot_service_pb2 import SignProbeRequest
 
 DIAL_SECONDS = 5
 
@@ -21,7 +24,6 @@ class Examined(Protocol):
     """The calls of the client that the checks use."""
 
     def cluster(self) -> Cluster: ...
-    def check_store(self) -> None: ...
     def workers(self) -> list[Worker]: ...
     def pools(self) -> Sequence[object]: ...
 
@@ -35,15 +37,14 @@ def examine(client: Examined, connection: Connection) -> Iterator[Finding]:
         connection.call(lambda to: to.fleet.GetCluster, GetClusterRequest(), Backoff(DIAL_SECONDS))
         cluster = client.cluster()
     except GpuqError as error:
-        yield _failure(
-            "the leader", error, "see the coordinator's log; it needs most of etcd's members"
-        )
+        remedy = "see the coordinator's log; it needs most of etcd's members"
+        yield _failure("the leader", error, remedy)
         return
     caller = cluster.caller
     yield Finding("the leader", f"{connection.route.address} knows {caller.name} as {caller.role}")
     yield Finding("releases", f"{cluster.version} there, {version()} here")
     try:
-        client.check_store()
+        check_store(connection)
         yield Finding("the store, from here", "answers")
     except GpuqError as error:
         yield _failure("the store, from here", error, "open its port")
@@ -51,12 +52,20 @@ def examine(client: Examined, connection: Connection) -> Iterator[Finding]:
         for each in connection.call(lambda to: to.fleet.Diagnose, DiagnoseRequest()).findings:
             yield Finding(each.subject, each.detail, each.remedy or None)
         workers = client.workers()
-        yield from _workers(workers, can_rent=bool(client.pools()))
-        yield from _versions(workers, cluster)
-        yield from _confinement(workers, cluster)
+        live = [worker for worker in workers if worker.state is not WorkerState.LOST]
+        yield from _workers(workers, live, can_rent=bool(client.pools()))
+        yield from _versions(live, cluster)
+        yield from _confinement(live, cluster)
 
 
-def _failure(subject: str, error: GpuqError, otherwise: str) -> Finding:
+def check_store(connection: Connection) -> None:
+    signed = connection.call(lambda to: to.snapshots.SignProbe, SignProbeRequest())
+    with closing(Http(connection.join.store_address, timeout=DIAL_SECONDS)) as http:
+        if http.get(signed.url, signed.access.ca, 64) is None:
+            raise UnavailableError("the coordinator cannot write to the bucket; check its keys")
+
+
+def _failure(subject: str, error: GpuqError | str, otherwise: str) -> Finding:
     detail, _, remedy = str(error).partition("; ")
     return Finding(subject, detail, otherwise if not remedy or "try again" in remedy else remedy)
 
@@ -73,19 +82,16 @@ def _port(address: str) -> Finding:
     return Finding(f"coordinator at {address}", "accepts connections")
 
 
-def _versions(workers: list[Worker], cluster: Cluster) -> Iterator[Finding]:
-    others = [
-        w for w in workers if w.version != cluster.version and w.state is not WorkerState.LOST
-    ]
-    if others:
+def _versions(live: list[Worker], cluster: Cluster) -> Iterator[Finding]:
+    if others := [w for w in live if w.version != cluster.version]:
         detail = f"{plural(len(others), 'worker')}, such as {others[0].name}, with another version"
         yield Finding("workers' releases", f"{detail}; `gpuqctl upgrade` brings them up to date")
 
 
-def _confinement(workers: list[Worker], cluster: Cluster) -> Iterator[Finding]:
+def _confinement(live: list[Worker], cluster: Cluster) -> Iterator[Finding]:
     """What a node's owner has chosen, or its kernel lacks, is told but is no fault."""
-    nodes: dict[str, dict[str, None]] = {}
-    for worker in workers:
+    nodes: dict[str, set[str]] = {}
+    for worker in live:
         if worker.admins_only:
             detail = "only admins' jobs run, since the kernel has no Landlock"
         elif "files" in worker.confines:
@@ -94,15 +100,13 @@ def _confinement(workers: list[Worker], cluster: Cluster) -> Iterator[Finding]:
             why = "it has --trust-users" if worker.version == cluster.version else "it is outdated"
             why = "the kernel has no Landlock" if worker.confines else why
             detail = f"users' jobs can read the worker's files, since {why}"
-        if worker.state is not WorkerState.LOST:
-            nodes.setdefault(detail, {})[worker.node] = None
+        nodes.setdefault(detail, set()).add(worker.node)
     for detail, names in nodes.items():
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         yield Finding(f"confinement on {min(names)}{more}", detail)
 
 
-def _workers(workers: list[Worker], can_rent: bool) -> Iterator[Finding]:
-    live = [worker for worker in workers if worker.state is not WorkerState.LOST]
+def _workers(workers: list[Worker], live: list[Worker], can_rent: bool) -> Iterator[Finding]:
     remedy: str | None = None
     if not (live or can_rent):
         remedy = "add one; `gpuqctl token create --role worker --name N` prints how"
@@ -110,16 +114,13 @@ def _workers(workers: list[Worker], can_rent: bool) -> Iterator[Finding]:
     for worker in workers:
         if worker.state is WorkerState.UNHEALTHY:
             yield _failure(
-                worker.name,
-                GpuqError(worker.message),
-                "see its log; it returns by itself once mended",
+                worker.name, worker.message, "see its log; it returns by itself once mended"
             )
-        elif worker.state is WorkerState.LOST and worker.message != "shut down":
+        elif worker.state is WorkerState.LOST and not worker.has_left:
             remedy = f"start gpuq-worker there, or run `gpuqctl workers forget {worker.name}`"
             yield Finding(worker.name, worker.message, remedy)
     for node, worker in {each.node: each for each in live if each.gpu}.items():
         if 0 < worker.shm_free_bytes < GIB:
             detail = f"/dev/shm has {format_size(worker.shm_free_bytes)} free"
-            yield Finding(
-                node, detail, "data loaders need more; start the container with --shm-size"
-            )
+            remedy = "data loaders need more; start the container with --shm-size"
+            yield Finding(node, detail, remedy)

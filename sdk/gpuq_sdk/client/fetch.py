@@ -23,7 +23,7 @@ from gpuq_sdk.snapshot import archive, code, restore
 from gpuq_sdk.snapshot.direct import NodeSource
 from gpuq_sdk.snapshot.local import LocalPieces
 from gpuq_sdk.snapshot.reader import Reader
-from gpuq_sdk.snapshot.remote import Remote
+from gpuq_sdk.snapshot.remote import Remote, end_download
 from gpuq_sdk.transport.connection import Connection
 from gpuq_sdk.transport.tunnels import Tunnel
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -44,6 +44,10 @@ class Choice:
     checkpoint: int | None = None
     code: bool = False
 
+    def __post_init__(self) -> None:
+        if self.code and self.checkpoint is not None:
+            raise InvalidArgumentError("give --code or --checkpoint, not both")
+
     def candidates(self, job: pb.Job) -> list[pb.Snapshot]:
         """The snapshots that will do, best first."""
         if job.redacted and (self.code or not job.shared):
@@ -51,9 +55,8 @@ class Choice:
         if self.code:
             return [job.workdir]
         if self.checkpoint is not None:
-            return [
-                find_checkpoint(job.id, [*job.checkpoints, *job.spare_results], self.checkpoint)
-            ]
+            numbered = [*job.checkpoints, *job.spare_results]
+            return [find_checkpoint(job.id, numbered, self.checkpoint)]
         if job.HasField("finished_at") and job.HasField("result"):
             return [job.result]
         if job.state == pb.JOB_STATE_COMPLETED:
@@ -69,24 +72,9 @@ class Choice:
         return bool(self.candidates(job) or self.ranks_on_nodes(job))
 
 
-def sizes(connection: Connection, job: pb.Job, choice: Choice) -> dict[str, int]:
-    if not choice.has_any(job):
-        raise _nothing_saved([job])
-    with ExitStack() as transfers:
-        found = _open_all(connection, transfers, {"": job}, choice, lambda note: None)
-    return {
-        os.path.join(folder, os.fsdecode(entry.path)): entry.size
-        for folder, output in found.items()
-        for entry in output.reader.entries
-        if entry.kind != ENTRY_KIND_FOLDER
-    }
-
-
 @dataclass
 class Fetch:
-    """One fetch of one or several jobs. It changes no local file until it has found that none is in
-    the way.
-    """
+    """One fetch of one or several jobs. It changes no local file if any is in the way."""
 
     connection: Connection
     choice: Choice
@@ -94,8 +82,34 @@ class Fetch:
     note: Callable[[str], None]
     progress: Callable[[str, int, int], None]
 
-    def run(self, jobs: dict[str, pb.Job], destination: Path) -> list[int]:
-        """`jobs` are keyed by the subfolder that each goes to. Returns the ids of those brought."""
+    def sizes(self, job_id: int) -> dict[str, int]:
+        with ExitStack() as transfers:
+            job = self._pin(job_id, transfers)
+            if not self.choice.has_any(job):
+                raise _nothing_saved([job])
+            found = _open_all(self.connection, transfers, {"": job}, self.choice, lambda note: None)
+        return {
+            os.path.join(folder, os.fsdecode(entry.path)): entry.size
+            for folder, output in found.items()
+            for entry in output.reader.entries
+            if entry.kind != ENTRY_KIND_FOLDER
+        }
+
+    def run(self, job_ids: dict[str, int], destination: Path) -> list[int]:
+        """The ids are keyed by the subfolder that each job goes to. Returns those brought."""
+        with ExitStack() as pins:
+            jobs = {folder: self._pin(job_id, pins) for folder, job_id in job_ids.items()}
+            return self._run(jobs, destination.expanduser())
+
+    def _pin(self, job_id: int, pins: ExitStack) -> pb.Job:
+        """Returns the job. If it is unfinished, its checkpoints stay until `pins` is closed."""
+        request = api.GetJobRequest(job_id=job_id, download_id=os.urandom(8).hex())
+        job = self.connection.call(lambda to: to.jobs.GetJob, request).job
+        if job.checkpoints and not job.HasField("finished_at"):
+            pins.callback(end_download, self.connection, request.download_id)
+        return job
+
+    def _run(self, jobs: dict[str, pb.Job], destination: Path) -> list[int]:
         if str(destination) == "-" or destination.name.endswith(OTHER_ARCHIVES):
             raise InvalidArgumentError(
                 f"cannot write {destination}; give a folder, or a .tar.gz or .tar file"
@@ -168,7 +182,9 @@ class Fetch:
             raise AlreadyExistsError(
                 f"{folder} is a file; give a folder, or a name like out.tar.gz"
             )
-        root, plan, differing, replaced = os.fsencode(folder), [], [], set()
+        plan = []
+        differing = []
+        replaced = set()
         record = FetchRecord(output.job, self.choice.code, folder)
         earlier = record.entries
         if self._of_another_save(output, record, folder) and not self.force:
@@ -178,7 +194,7 @@ class Fetch:
                 "another -o, or add --force to replace that. Nothing was changed"
             )
         for entry in output.reader.entries:
-            path = os.path.join(root, entry.path)
+            path = os.path.join(os.fsencode(folder), entry.path)
             if os.path.dirname(entry.path) in replaced or not os.path.lexists(path):
                 replaced.add(entry.path)
             elif not _same(entry, path):
@@ -189,7 +205,7 @@ class Fetch:
                 continue
             plan.append(entry)
         if differing and not self.force:
-            more = f" (as do {plural(len(differing) - 1, 'other')})" if differing[1:] else ""
+            more = f" (as do {plural(len(differing) - 1, 'other')})" if len(differing) > 1 else ""
             raise AlreadyExistsError(
                 f"{differing[0]} exists and differs{more}; add --force to overwrite, or choose "
                 "another -o. Nothing was changed"
@@ -218,9 +234,8 @@ class Fetch:
             restore.Restore(output.reader, Path(partial), plan, advance, local).run()
             moved = set()
             for entry in plan:
-                source, target = (
-                    os.path.join(os.fsencode(p), entry.path) for p in (partial, folder)
-                )
+                source = os.path.join(os.fsencode(partial), entry.path)
+                target = os.path.join(os.fsencode(folder), entry.path)
                 if os.path.dirname(entry.path) in moved:
                     moved.add(entry.path)
                 elif not (entry.kind == ENTRY_KIND_FOLDER and _same(entry, target)):
@@ -241,16 +256,17 @@ class Fetch:
         partial = file.with_name(f".{file.name}.{os.getpid()}")
         entries = [entry for reader in readers.values() for entry in reader.entries]
         parts = [(folder.encode(), reader) for folder, reader in readers.items()]
-        with ExitStack() as cleanup:
-            cleanup.callback(partial.unlink, missing_ok=True)
+        advance = self._meter(file.name, entries)
+        try:
             with partial.open("wb") as stream:
-                archive.write_tar(
-                    parts, stream, file.suffix != ".tar", self._meter(file.name, entries)
-                )
+                archive.write_tar(parts, stream, file.suffix != ".tar", advance)
             partial.replace(file)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def _meter(self, label: str, entries: list[Entry]) -> Callable[[int], None]:
-        done, total = 0, sum(entry.size for entry in entries)
+        done = 0
+        total = sum(entry.size for entry in entries)
 
         def advance(count: int) -> None:
             nonlocal done
@@ -299,13 +315,15 @@ class _Output:
         node: NodeSource | None = None,
     ) -> None:
         """With `node`, it reads what that has instead."""
-        self.job, self._remote, self._note = job, remote, note
-        self._choice, self._untried = choice, [] if node else choice.candidates(job)
-        self._include = [choice.include] if isinstance(choice.include, str) else choice.include
+        self.job = job
+        self._remote = remote
+        self._note = note
+        self._choice = choice
+        self._untried = [] if node else choice.candidates(job)
         if node is None:
             self._open_next()
         else:
-            self.reader = Reader(node.manifest, node, self._include)
+            self.reader = Reader(node.manifest, node, self._choice.include)
 
     def fall_back(self, damage: DamagedError) -> None:
         if not self._untried:
@@ -318,9 +336,9 @@ class _Output:
         source = self._remote.download(Scope(job_id=self.job.id), snapshot.id)
         try:
             if self._choice.code:
-                self.reader = code.reader_of(self.job, source, self._include)
+                self.reader = code.reader_of(self.job, source, self._choice.include)
             else:
-                self.reader = Reader(snapshot, source, self._include)
+                self.reader = Reader(snapshot, source, self._choice.include)
         except DamagedError as damage:
             self.fall_back(damage)
 

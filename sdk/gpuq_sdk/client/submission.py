@@ -16,8 +16,8 @@ from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
 from gpuq_sdk.project import documents
 from gpuq_sdk.project.formats import Format
-from gpuq_sdk.v1.job_pb2 import JobSpec, Script
-from gpuq_sdk.v1.job_service_pb2 import SubmitJobRequest
+from gpuq_sdk.v1.job_pb2 import Job, JobSpec
+from gpuq_sdk.v1.job_service_pb2 import RerunJobRequest, SubmitJobRequest
 
 if TYPE_CHECKING:
     from gpuq_sdk.client.upload import Input
@@ -49,6 +49,22 @@ def gather(
     if "requirements" in options:
         _add_requirements(spec, Path(options["requirements"]), submission.uploads.get(WORKDIR))
     return submission
+
+
+def rerun(
+    job: Job, changes: SubmitJobRequest, options: Mapping[str, Any], note: Note
+) -> RerunJobRequest:
+    """A new workdir brings its own copy of the job's script, but not of its requirements."""
+    if changes.spec.workdir and job.spec.HasField("script"):
+        path = Path(options["workdir"]).expanduser() / job.spec.script.name
+        if path.is_file():
+            changes.scripts.add(name=job.spec.script.name, content=_read_script(path))
+    if changes.spec.workdir and job.spec.requirements and not options.get("requirements"):
+        note(
+            f"it keeps job {job.id}'s requirements as they were; to read them again, add "
+            "--requirements FILE"
+        )
+    return requests.rerun(job.id, changes, options)
 
 
 def _variables(options: Mapping[str, Any], note: Note) -> tuple[Any, dict[str, str | None]]:
@@ -84,11 +100,12 @@ def _variables(options: Mapping[str, Any], note: Note) -> tuple[Any, dict[str, s
 def _add_workdir(submission: Submission, options: Mapping[str, Any], note: Note) -> Path | None:
     if "workdir" not in options:
         return None
-    from gpuq_sdk.client import upload as inputs
+    from gpuq_sdk.client import upload
     from gpuq_sdk.project import git, hints
     from gpuq_sdk.project.workdir import Workdir
 
-    root, spec = _existing("the workdir", options["workdir"]), submission.request.spec
+    root = _existing("the workdir", options["workdir"])
+    spec = submission.request.spec
     if not root.is_dir():
         raise InvalidArgumentError(f"--workdir {options['workdir']} is a file; give its folder")
     workdir = Workdir(root, note)
@@ -102,7 +119,7 @@ def _add_workdir(submission: Submission, options: Mapping[str, Any], note: Note)
     # The env file holds the secrets in the clear, and the job gets its variables anyway.
     if inside and options["secrets"] and workdir.tree.nodes.pop(os.fsencode(inside), None):
         note(f"{inside} is left out of the workdir, since it may hold the secrets")
-    submission.uploads[WORKDIR] = inputs.of_workdir(root, workdir.tree, note)
+    submission.uploads[WORKDIR] = upload.of_workdir(root, workdir.tree, note)
     for hint in hints.about_workdir(root, workdir):
         note(hint)
     for hint in hints.about_arguments(spec.command, root, workdir):
@@ -120,11 +137,10 @@ def _add_inputs(submission: Submission, options: Mapping[str, Any], note: Note) 
         sources.append(("dataset", options["dataset"]))
     for name, source in sources:
         if requests.add_input(submission.request.spec, name, source):
-            from gpuq_sdk.client import upload as inputs
+            from gpuq_sdk.client import upload
 
-            submission.uploads[name] = inputs.scan(
-                name, _existing(f"the input {name}", source), note
-            )
+            path = _existing(f"the input {name}", source)
+            submission.uploads[name] = upload.scan(name, path, note)
 
 
 def _add_scripts(
@@ -149,12 +165,6 @@ def _add_scripts(
     if names != [Path(script).name for script in scripts]:
         more = ", ..." if len(names) > 9 else ""
         note(f"scripts go in file-name order: {', '.join(names[:9])}{more}")
-
-
-def script_in(workdir: PathLike, name: str) -> Script | None:
-    """The file of a stored script's name in a new workdir, if there is one."""
-    path = Path(workdir).expanduser() / name
-    return Script(name=name, content=_read_script(path)) if path.is_file() else None
 
 
 def _add_requirements(spec: JobSpec, file: Path, workdir: "Input | None") -> None:

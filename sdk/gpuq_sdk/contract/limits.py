@@ -13,6 +13,7 @@ MAX_REQUEST_ID = 32
 CLUSTER_METADATA = "gpuq-cluster"
 LEADER_METADATA = "gpuq-leader"
 BEATS_PER_TTL = 5
+ROLES = ("admin", "user", "worker")
 MAX_NAME = 128
 MAX_SECRET = 64 << 10
 CLUSTER_HOME_FILE = "cluster-home"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from gpuq_sdk.models.wire import name_of, time_of
 from gpuq_sdk.v1 import fleet_pb2, pool_pb2
 
 
@@ -36,12 +37,11 @@ class Machine:
 
     @classmethod
     def of(cls, machine: pool_pb2.Machine) -> "Machine":
-        known = pool_pb2.RentalState.DESCRIPTOR.values_by_number.get(machine.state)
         return cls(
             node=machine.node,
             id=machine.id or None,
             label=machine.label,
-            state=known.name.removeprefix("RENTAL_STATE_") if known else str(machine.state),
+            state=name_of(pool_pb2.RentalState, machine.state, "RENTAL_STATE_") or "UNSPECIFIED",
             message=machine.message,
             offer=Offer.of(machine.offer),
             created_at=machine.created_at.ToDatetime(UTC),
@@ -106,6 +106,6 @@ class Node:
             gpu_models=[info.gpu.model for info in node.workers if info.HasField("gpu")],
             pool=node.pool or None,
             cost=node.cost if node.pool else None,
-            departed_at=node.departed_at.ToDatetime(UTC) if node.HasField("departed_at") else None,
+            departed_at=time_of(node, "departed_at"),
             message=node.message,
         )

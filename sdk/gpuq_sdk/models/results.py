@@ -1,4 +1,4 @@
-"""What the client returns about results and cost. `to_json` gives each as `gpuqctl --json` prints it."""
+"""What the client returns about results and cost."""
 
 import csv
 import io
@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.models.jobs import Job, to_json
+from gpuq_sdk.models.jobs import Job
+from gpuq_sdk.models.wire import to_json
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1 import series_pb2
 
@@ -32,8 +33,8 @@ class Series:
     @classmethod
     def of(cls, job_id: int, series: series_pb2.Series) -> "Series":
         times = [datetime.fromtimestamp(each, UTC) for each in series.times]
-        steps, values, attempts = list(series.steps), list(series.values), list(series.attempts)
-        return cls(job_id, series.name, steps, values, times, attempts, series.is_thinned)
+        points = (list(series.steps), list(series.values), times, list(series.attempts))
+        return cls(job_id, series.name, *points, series.is_thinned)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Protocol, TypeVar
 
@@ -13,7 +12,7 @@ from gpuq_sdk.errors import DamagedError
 from gpuq_sdk.snapshot import codec
 from gpuq_sdk.snapshot import manifest as manifests
 from gpuq_sdk.v1.job_pb2 import Snapshot
-from gpuq_sdk.v1.manifest_pb2 import Entry, Manifest
+from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FOLDER, Entry, Manifest
 
 T = TypeVar("T")
 THREADS = 4
@@ -86,17 +85,19 @@ class Reader:
 
 
 def _matching(entries: Sequence[Entry], include: Sequence[str]) -> list[Entry]:
-    """A pattern names a path, a file or folder at any depth, or everything under such a folder."""
+    """The patterns are in gitignore's syntax."""
     if not include:
         return list(entries)
-    patterns = [os.fsencode(pattern).removeprefix(b"./").rstrip(b"/") for pattern in include]
-    named: set[bytes] = set()
-    above: set[bytes] = set()
+    from pathspec import GitIgnoreSpec
+
+    patterns = GitIgnoreSpec.from_lines(include)
+    wanted: set[bytes] = set()
     for entry in entries:
-        folder, _, name = entry.path.rpartition(b"/")
-        if folder in named or any(fnmatchcase(t, p) for p in patterns for t in (entry.path, name)):
-            named.add(entry.path)
-            while folder and folder not in above:
-                above.add(folder)
-                folder = folder.rpartition(b"/")[0]
-    return [entry for entry in entries if entry.path in named or entry.path in above]
+        path = entry.path
+        if patterns.match_file(
+            os.fsdecode(path) + ("/" if entry.kind == ENTRY_KIND_FOLDER else "")
+        ):
+            while path and path not in wanted:
+                wanted.add(path)
+                path = path.rpartition(b"/")[0]
+    return [entry for entry in entries if entry.path in wanted]

@@ -7,7 +7,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from gpuq_host.program import printable
-from gpuq_sdk.client.jobs import Client
+from gpuq_sdk import Client
 from gpuq_sdk.contract.selection import Jobs
 from gpuq_sdk.errors import GpuqError, NotFoundError
 from gpuq_sdk.models.jobs import Job, JobState

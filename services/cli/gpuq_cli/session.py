@@ -12,8 +12,9 @@ import click
 from gpuq_cli import completion
 from gpuq_cli.views import output
 from gpuq_host.program import printable
+from gpuq_sdk import Client
 from gpuq_sdk import join as joins
-from gpuq_sdk.client.jobs import Client, Progress
+from gpuq_sdk.client.client import Progress
 from gpuq_sdk.contract.selection import Jobs, id_ranges
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import UnavailableError

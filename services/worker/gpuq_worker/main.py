@@ -192,7 +192,7 @@ def _watch_for_notice(flags: dict[str, Any]) -> None:
 
 def _try(join: Join) -> None:
     """Shows a worker that is about to move to this release that the release works on this node."""
-    from gpuq_sdk.client.jobs import Client
+    from gpuq_sdk import Client
 
     import_module("gpuq_worker.agent.agent")
     with Client(joins.encode(join)) as client:

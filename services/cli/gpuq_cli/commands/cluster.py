@@ -11,10 +11,10 @@ from gpuq_cli.local import control
 from gpuq_cli.local.cluster import Cluster
 from gpuq_cli.views.output import Format, formatted, note, say
 from gpuq_host.program import DURATION, setting
+from gpuq_sdk import Client
 from gpuq_sdk import join as joins
-from gpuq_sdk.client.jobs import Client
 from gpuq_sdk.contract.limits import DEFAULT_PORT
-from gpuq_sdk.models.jobs import to_json
+from gpuq_sdk.models.wire import to_json
 from gpuq_sdk.project import documents
 from gpuq_sdk.v1.fleet_pb2 import Join
 

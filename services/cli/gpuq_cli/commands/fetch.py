@@ -9,7 +9,7 @@ from gpuq_cli.session import CHECKPOINT, connect, require_some, selects_jobs
 from gpuq_cli.views import output
 from gpuq_cli.views.output import Format, formatted, note, say
 from gpuq_host.program import printable
-from gpuq_sdk.client.jobs import Client
+from gpuq_sdk import Client
 from gpuq_sdk.contract.selection import Jobs, id_ranges
 from gpuq_sdk.contract.units import format_ids, format_size
 from gpuq_sdk.errors import NotFoundError

@@ -10,11 +10,11 @@ from gpuq_cli.session import connect
 from gpuq_cli.views import jobs as job_views
 from gpuq_cli.views import output
 from gpuq_cli.views.output import Format, age, formatted, note, say
-from gpuq_sdk.client.jobs import Client
+from gpuq_sdk import Client
 from gpuq_sdk.contract.selection import Jobs
 from gpuq_sdk.contract.units import format_duration, format_ids, format_size, plural
 from gpuq_sdk.errors import StateError
-from gpuq_sdk.models.jobs import Worker, WorkerState
+from gpuq_sdk.models.fleet import Worker, WorkerState
 
 POLL_SECONDS = 0.25
 

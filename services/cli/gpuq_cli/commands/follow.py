@@ -11,11 +11,12 @@ from gpuq_cli.views import jobs as job_views
 from gpuq_cli.views.output import Format, formatted, note, say
 from gpuq_host import program
 from gpuq_host.program import DURATION
-from gpuq_sdk.client.jobs import Client
+from gpuq_sdk import Client
 from gpuq_sdk.contract.selection import Ids, Jobs, id_ranges
 from gpuq_sdk.contract.units import format_ids
 from gpuq_sdk.errors import GpuqError, InvalidArgumentError, NotFoundError, WaitTimeoutError
-from gpuq_sdk.models.jobs import Job, JobState, LogLines, LogPart
+from gpuq_sdk.models.jobs import Job, JobState
+from gpuq_sdk.models.logs import LogLines, LogPart
 
 TIMED_OUT = 124
 MAX_NAMED = 10

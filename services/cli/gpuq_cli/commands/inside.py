@@ -15,7 +15,7 @@ import click
 from gpuq_cli.session import JOB, RANK, connect
 from gpuq_cli.views.output import note, say
 from gpuq_host import program
-from gpuq_sdk.client.jobs import Client
+from gpuq_sdk import Client
 from gpuq_sdk.contract.selection import utf8
 from gpuq_sdk.errors import GpuqError, InvalidArgumentError, NotFoundError, StateError
 from gpuq_sdk.transport.tunnels import BLOCK, Tunnel

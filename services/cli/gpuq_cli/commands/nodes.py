@@ -1,24 +1,20 @@
 """gpuqctl node and upgrade."""
 
-import time
 from itertools import takewhile
 
 import click
 
-from gpuq_cli import completion, ssh_nodes
+from gpuq_cli import completion
+from gpuq_cli.nodes import ssh, waiting
 from gpuq_cli.session import connect
 from gpuq_cli.views import output
 from gpuq_cli.views.output import Format, age, formatted, note, say
 from gpuq_host.program import REFUSED, complain
-from gpuq_sdk.client.jobs import Client
 from gpuq_sdk.contract import limits as contract
-from gpuq_sdk.contract.selection import Jobs
-from gpuq_sdk.contract.units import format_dollars, format_ids, plural
+from gpuq_sdk.contract.units import format_dollars, plural
 from gpuq_sdk.contract.values import split_arguments
 from gpuq_sdk.errors import GpuqError, NotFoundError
-from gpuq_sdk.models.jobs import Worker, WorkerState
-
-POLL_SECONDS = 0.25
+from gpuq_sdk.models.fleet import Worker, WorkerState
 
 
 @click.group()
@@ -29,20 +25,27 @@ def node() -> None:
 @node.command(context_settings={"ignore_unknown_options": True})
 @click.argument("words", nargs=-1, required=True, metavar="[USER@]HOST... [-- WORKER FLAGS]")
 @click.option("--tunnel", is_flag=True, help="Carry the node's connections through ssh too.")
-@click.option("--ssh", default="ssh", metavar="COMMAND", help="Use this, such as 'ssh -p 2222'.")
+@click.option(
+    "--ssh",
+    "ssh_command",
+    default="ssh",
+    metavar="COMMAND",
+    help="Use this, such as 'ssh -p 2222'.",
+)
 @formatted
-def add(format: Format, words: tuple[str, ...], tunnel: bool, ssh: str) -> int:
+def add(format: Format, words: tuple[str, ...], tunnel: bool, ssh_command: str) -> int:
     """Installs gpuq on machines through your own ssh, and starts their workers.
 
     Safe to repeat, which also upgrades them. Each node is named after its HOST.
     """
     hosts = list(takewhile(lambda word: not word.startswith("-"), words))
-    flags, command = list(words[len(hosts) :]), split_arguments(ssh)
+    flags = list(words[len(hosts) :])
+    command = split_arguments(ssh_command)
     if not command:
         raise click.UsageError("give --ssh a command, such as 'ssh -p 2222'")
     if not (hosts and all(hosts)):
         raise click.UsageError("name a host, as in `gpuqctl node add me@gpubox -- --class fast`")
-    names = [ssh_nodes.name_of(host, flags) for host in hosts]
+    names = [ssh.name_of(host, flags) for host in hosts]
     if len(set(names)) < len(names):
         raise click.UsageError(
             "two hosts would get one name; add each by itself, with `-- --node N`"
@@ -52,7 +55,7 @@ def add(format: Format, words: tuple[str, ...], tunnel: bool, ssh: str) -> int:
     with connect() as client:
         for host, name in zip(hosts, names, strict=True):
             try:
-                joined += ssh_nodes.add(client, name, ssh_nodes.Login(command, host), flags, tunnel)
+                joined += ssh.add(client, name, ssh.Login(command, host), flags, tunnel)
             except GpuqError as error:
                 complain(f"{host}: {error}")
                 failures += 1
@@ -93,12 +96,12 @@ def rm(format: Format, name: str, now: bool) -> None:
     """Drains a node, waits for its jobs, and stops its workers. A rented one is destroyed."""
     with connect() as client:
         try:
-            _remove(client, name, now)
+            waiting.remove(client, name, now)
         except NotFoundError:
             # A node that has been lost for long has left the lists, but its tunnel is still tried.
-            if not ssh_nodes.is_known(name):
+            if not ssh.is_known(name):
                 raise
-        ssh_nodes.forget(client, name)
+        ssh.forget(client, name)
     format.show({"name": name}, [name], lambda: say(f"Removed {name}"))
 
 
@@ -118,8 +121,7 @@ def upgrade(format: Format, target: str) -> int:
             )
         live = [each for each in client.workers(target) if each.state is not WorkerState.LOST]
         outdated = {each.name for each in live if each.version != version}
-        client.upgrade(target)
-        failures = _follow(client, target, outdated, version)
+        failures = waiting.upgrade(client, target, outdated, version)
         found = client.workers(target)
     for name, why in sorted(failures.items()):
         complain(f"{name} was not upgraded: {why}")
@@ -128,47 +130,3 @@ def upgrade(format: Format, target: str) -> int:
     message = done if outdated else f"Every live worker runs {version}"
     format.show(found, upgraded, lambda: say(message))
     return REFUSED if failures else 0
-
-
-def _remove(client: Client, name: str, now: bool) -> None:
-    if pinned := [job.id for job in client.jobs(Jobs(on=name, states=["QUEUED"]))]:
-        note(
-            f"{format_ids(pinned)} will wait for {name}; `gpuqctl update --worker` frees pinned jobs"
-        )
-    if any(
-        each.state is WorkerState.LOST and each.message != "shut down"
-        for each in client.workers(name)
-    ):
-        note(f"{name} does not answer; if gpuq-worker still runs there, stop it by hand")
-    left = client.remove_node(name, now=now)
-    if any(worker.job for worker in left) and not now:
-        note(f"waiting for the jobs on {name} to finish; --now would move them")
-    while left:
-        time.sleep(POLL_SECONDS)
-        try:
-            left = client.remove_node(name, now=now)
-        except NotFoundError:
-            return
-
-
-def _follow(client: Client, target: str, names: set[str], version: str) -> dict[str, str]:
-    """Waits for these workers' upgrades, and returns why each one that failed did."""
-    waiting, told, failures = set(names), set[str](), {}
-    while waiting:
-        found = {worker.name: worker for worker in client.workers(target)}
-        for name in sorted(waiting):
-            worker = found.get(name)
-            if worker is None or worker.state is WorkerState.LOST:
-                failures[name] = "it has been lost"
-            elif worker.version == version:
-                waiting.remove(name)
-            elif worker.upgrade_failed:
-                failures[name] = worker.upgrade or ""
-            elif not worker.upgrade:
-                client.upgrade(name)  # A new leader does not know of the request.
-            elif worker.upgrade not in told:
-                told.add(worker.upgrade)
-                note(f"{name} is {worker.upgrade}")
-        waiting -= failures.keys()
-        time.sleep(POLL_SECONDS if waiting else 0)
-    return failures

@@ -11,7 +11,7 @@ from gpuq_cli.views.output import Format, formatted, note, say
 from gpuq_host.program import REFUSED, UNREACHABLE
 from gpuq_sdk import join as joins
 from gpuq_sdk.contract.units import plural
-from gpuq_sdk.models.jobs import Finding
+from gpuq_sdk.models.fleet import Finding
 
 
 @click.command()

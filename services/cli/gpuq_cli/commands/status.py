@@ -12,11 +12,12 @@ from gpuq_cli.views import jobs as job_views
 from gpuq_cli.views import pools as pool_views
 from gpuq_cli.views import results as result_views
 from gpuq_cli.views.output import Format, formatted, say
-from gpuq_sdk.client.jobs import Client
+from gpuq_sdk import Client
 from gpuq_sdk.contract.selection import Jobs
 from gpuq_sdk.contract.units import plural
 from gpuq_sdk.errors import PermissionDeniedError
-from gpuq_sdk.models.jobs import Cluster, Job, JobState, Worker
+from gpuq_sdk.models.fleet import Cluster, Worker
+from gpuq_sdk.models.jobs import Job, JobState
 
 QUEUED_SHOWN = 200
 WATCH_SECONDS = 1

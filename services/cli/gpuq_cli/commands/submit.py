@@ -13,7 +13,7 @@ from gpuq_cli.submit_flags import SplitAtDashes, given_options, submit_flags
 from gpuq_cli.views import jobs as job_views
 from gpuq_cli.views import output
 from gpuq_cli.views.output import Format, formatted, note
-from gpuq_sdk.client.jobs import Client
+from gpuq_sdk import Client
 from gpuq_sdk.contract.units import format_ids, plural
 from gpuq_sdk.models.jobs import Job
 from gpuq_sdk.project import git

@@ -13,8 +13,7 @@ from gpuq_cli.views import output
 from gpuq_cli.views.output import Format, formatted, note, say
 from gpuq_host.program import DURATION
 from gpuq_sdk import join as joins
-from gpuq_sdk.client.fleet import ROLES
-from gpuq_sdk.contract.limits import DISTRIBUTION, version
+from gpuq_sdk.contract.limits import DISTRIBUTION, ROLES, version
 from gpuq_sdk.errors import StateError
 
 VENV = "~/.gpuq-venv"

@@ -16,8 +16,8 @@ from gpuq_cli.local.cluster import LOOPBACK, Cluster, Config
 from gpuq_cli.local.configure import configure
 from gpuq_host import in_place, supervision
 from gpuq_host.supervision import Part, Process, Supervisor
+from gpuq_sdk import Client
 from gpuq_sdk import join as joins
-from gpuq_sdk.client.jobs import Client
 from gpuq_sdk.contract.limits import (
     CLUSTER_HOME_FILE,
     PROVIDER_PATH,

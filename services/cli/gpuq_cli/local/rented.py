@@ -9,8 +9,8 @@ from threading import Event
 from gpuq_cli.local import parts
 from gpuq_cli.local.cluster import Cluster, Config
 from gpuq_cli.views import pools as pool_views
+from gpuq_sdk import Client
 from gpuq_sdk import join as joins
-from gpuq_sdk.client.jobs import Client
 from gpuq_sdk.contract.units import format_dollars, plural
 from gpuq_sdk.errors import GpuqError, StateError, UnavailableError
 

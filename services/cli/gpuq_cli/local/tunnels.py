@@ -21,7 +21,7 @@ from gpuq_host.supervision import Part, Process
 from gpuq_sdk import join as joins
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.files import write_private
-from gpuq_sdk.models.jobs import Finding
+from gpuq_sdk.models.fleet import Finding
 
 OPEN_SECONDS = 45
 

@@ -15,7 +15,8 @@ import click
 
 from gpuq_host.program import printable
 from gpuq_sdk.contract.units import format_duration
-from gpuq_sdk.models.jobs import Job, to_json
+from gpuq_sdk.models.jobs import Job
+from gpuq_sdk.models.wire import to_json
 
 GAP = "  "
 NARROWEST = 14

@@ -21,8 +21,10 @@ from gpuq_host import clock
 from gpuq_sdk.contract.units import format_ids, id_runs
 from gpuq_sdk.errors import StateError, UnavailableError
 from gpuq_sdk.models import losses
-from gpuq_sdk.models.jobs import Job, Token, to_json
+from gpuq_sdk.models.fleet import Token
+from gpuq_sdk.models.jobs import Job
 from gpuq_sdk.models.pools import Pool
+from gpuq_sdk.models.wire import to_json
 from gpuq_sdk.v1.job_pb2 import JobState, Outcome
 from gpuq_sdk.v1.job_service_pb2 import CancelJobsRequest, GetJobRequest, RetryJobsRequest
 

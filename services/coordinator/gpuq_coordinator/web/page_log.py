@@ -12,7 +12,7 @@ from gpuq_coordinator.store.logs import LogId
 from gpuq_coordinator.web.exchange import Route, Stream, job_id, number
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.models.jobs import LogPart
+from gpuq_sdk.models.logs import LogPart
 from gpuq_sdk.v1.job_service_pb2 import ReadLogRequest, ReadLogResponse
 
 LINES = 2000

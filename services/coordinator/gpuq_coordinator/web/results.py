@@ -13,8 +13,9 @@ from gpuq_coordinator.web.exchange import Stream, flag, selector_of
 from gpuq_sdk.contract.selection import utf8
 from gpuq_sdk.contract.units import parse_duration
 from gpuq_sdk.errors import InvalidArgumentError, LimitError, NotFoundError
-from gpuq_sdk.models.jobs import Job, to_json
+from gpuq_sdk.models.jobs import Job
 from gpuq_sdk.models.results import Series, Usage, csv_header, csv_rows, grouping
+from gpuq_sdk.models.wire import to_json
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1 import series_pb2

@@ -12,7 +12,10 @@ from gpuq_coordinator.web import exchange, results, submits
 from gpuq_coordinator.web.exchange import FILTERS, Route, Stream, flag, job_id, number
 from gpuq_sdk.contract.selection import selector, utf8
 from gpuq_sdk.errors import InvalidArgumentError
-from gpuq_sdk.models.jobs import Job, LogLines, LogPart, Worker, to_json
+from gpuq_sdk.models.fleet import Worker
+from gpuq_sdk.models.jobs import Job
+from gpuq_sdk.models.logs import LogLines, LogPart
+from gpuq_sdk.models.wire import to_json
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.fleet_service_pb2 import ListWorkersRequest

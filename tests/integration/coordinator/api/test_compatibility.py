@@ -13,7 +13,7 @@ from pyetcd import etcdrpc
 
 from gpuq_cli.local.cluster import Cluster
 from gpuq_sdk import join as joins
-from gpuq_sdk.models.jobs import to_json
+from gpuq_sdk.models.wire import to_json
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.v1.fleet_service_pb2 import BackupPart
 from gpuq_sdk.v1.job_pb2 import Snapshot

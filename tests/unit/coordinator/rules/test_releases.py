@@ -5,7 +5,8 @@ import pytest
 from gpuq_coordinator.rules.events import submit, workers
 from gpuq_sdk.contract import features
 from gpuq_sdk.errors import InvalidArgumentError, StateError
-from gpuq_sdk.models.jobs import Job, to_json
+from gpuq_sdk.models.jobs import Job
+from gpuq_sdk.models.wire import to_json
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.job_service_pb2 import SubmitJobRequest

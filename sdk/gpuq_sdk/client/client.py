@@ -1,31 +1,37 @@
-"""The client's calls about jobs. admin.py has those about the fleet."""
+"""The client. Its methods make the requests; what takes more than that is in the modules beside it.
+
+Those, and the models that few commands need, are imported on first use, to keep the start quick.
+"""
 
 import logging
 import math
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from gpuq_sdk import join as joins
-from gpuq_sdk.client import submission
-from gpuq_sdk.client.fleet import FleetCalls
-from gpuq_sdk.client.secrets import SecretCalls
-from gpuq_sdk.contract import request as requests
-from gpuq_sdk.contract import values
+from gpuq_sdk.client import logs, submission
+from gpuq_sdk.contract import install, values
+from gpuq_sdk.contract.limits import MAX_POOL_NODES, ROLES
 from gpuq_sdk.contract.options import Duration, Options, PathLike, SweepOptions
 from gpuq_sdk.contract.selection import Ids, Jobs, one_id, selector, utf8
-from gpuq_sdk.contract.units import format_duration, parse_duration
+from gpuq_sdk.contract.units import format_duration, parse_duration, parse_size
 from gpuq_sdk.errors import InvalidArgumentError, NotFoundError, StateError, WaitTimeoutError
-from gpuq_sdk.models.jobs import Job, LogPart
-from gpuq_sdk.transport.connection import PATIENCE, Connection
+from gpuq_sdk.models.fleet import Cluster, Finding, Secret, Token, Worker
+from gpuq_sdk.models.jobs import Job
+from gpuq_sdk.models.logs import LogPart
+from gpuq_sdk.transport.connection import PATIENCE, Connection, Stubs
+from gpuq_sdk.v1 import fleet_pb2, pool_pb2
+from gpuq_sdk.v1 import fleet_service_pb2 as fleet
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
 
 if TYPE_CHECKING:
-    from gpuq_sdk.client.fetch import Choice
+    from gpuq_sdk.client.fetch import Fetch
+    from gpuq_sdk.models.pools import Node, Offer, Pool
     from gpuq_sdk.models.results import Series, Usage
     from gpuq_sdk.transport.tunnels import Tunnel
 
@@ -36,11 +42,12 @@ Progress = Callable[[str, int, int], None]
 """Takes what is being transferred, the bytes done, and the bytes in all."""
 
 
-class Client(SecretCalls, FleetCalls):
+class Client:
     """A connection to a cluster. Safe to share between threads.
 
     `join` defaults to GPUQ_JOIN, then to the saved login. A call waits `patience` seconds for a
     coordinator that is away. Warnings go to `on_note`, or else to the logger `gpuq_sdk`.
+    A `target` is a worker's or a node's name, and money is in dollars.
     """
 
     def __init__(
@@ -74,9 +81,8 @@ class Client(SecretCalls, FleetCalls):
     ) -> Job:
         """Queues a command, a script with `command` as its arguments, or the job in a job file."""
         scripts = [] if script is None else [script]
-        return self.submit_many(command, scripts=scripts, file=file, **cast(SweepOptions, options))[
-            0
-        ]
+        jobs = self.submit_many(command, scripts=scripts, file=file, **cast(SweepOptions, options))
+        return jobs[0]
 
     def submit_many(
         self,
@@ -90,13 +96,13 @@ class Client(SecretCalls, FleetCalls):
 
         What is given here overrides the job file.
         """
-        given: Mapping[str, Any] = options
         if file is not None:
             from gpuq_sdk.project import job_file
 
             job = job_file.read(file).overridden(command, scripts, options)
-            command, scripts, given = job.command, job.scripts, job.options
-        gathered = submission.gather(command, scripts, given, self._note)
+            gathered = submission.gather(job.command, job.scripts, job.options, self._note)
+        else:
+            gathered = submission.gather(command, scripts, options, self._note)
         response = self._connection.call(lambda to: to.jobs.SubmitJob, gathered.request)
         return self._upload(gathered, response)
 
@@ -108,17 +114,7 @@ class Client(SecretCalls, FleetCalls):
         `options` override the job's own, and `arguments` are added to its command.
         """
         gathered = submission.gather(arguments, (), options, self._note)
-        changes = gathered.request
-        job = self._get(job_id)
-        if changes.spec.workdir and job.spec.HasField("script"):
-            script = submission.script_in(options["workdir"], job.spec.script.name)
-            changes.scripts.extend([script] if script else [])
-        if changes.spec.workdir and job.spec.requirements and not options.get("requirements"):
-            self._note(
-                f"it keeps job {job.id}'s requirements as they were; to read them again, add "
-                "--requirements FILE"
-            )
-        request = requests.rerun(job.id, changes, options)
+        request = submission.rerun(self._get(job_id), gathered.request, options, self._note)
         response = self._connection.call(lambda to: to.jobs.RerunJob, request)
         return self._upload(gathered, response.submitted)
 
@@ -130,20 +126,13 @@ class Client(SecretCalls, FleetCalls):
         self, jobs: Jobs | Ids = EVERY_JOB, *, limit: int | None = None, with_specs: bool = False
     ) -> list[Job]:
         """Jobs in the order of their ids; with no argument, all of them."""
-        request, found = (
-            api.ListJobsRequest(
-                selector=selector(jobs), page_size=limit or 0, with_specs=with_specs
-            ),
-            [],
+        request = api.ListJobsRequest(
+            selector=selector(jobs), page_size=limit or 0, with_specs=with_specs
         )
-        if not (request.selector.ids or isinstance(jobs, Jobs)):
+        if _names_no_job(jobs, request.selector):
             return []
-        while True:
-            page = self._connection.call(lambda to: to.jobs.ListJobs, request)
-            found += _jobs(page.jobs)
-            if not page.next_page_token or (limit and len(found) >= limit):
-                return found[:limit]
-            request.page_token = page.next_page_token
+        listed = self._pages(lambda to: to.jobs.ListJobs, request, "jobs")
+        return _jobs(islice(listed, limit))
 
     def recently_finished(self, *, with_specs: bool = False) -> list[Job]:
         """The 20 jobs that ended last."""
@@ -160,7 +149,8 @@ class Client(SecretCalls, FleetCalls):
 
     def wait_all(self, jobs: Jobs | Ids, *, timeout: Duration | None = None) -> list[Job]:
         """Waits for the jobs that match now."""
-        until, found = _deadline(timeout), self.jobs(jobs)
+        until = _deadline(timeout)
+        found = self.jobs(jobs)
         for index, job in enumerate(found):
             try:
                 if not job.state.final:
@@ -188,26 +178,14 @@ class Client(SecretCalls, FleetCalls):
             tail_lines=tail,
             rank=rank,
         )
-        began = 0
-        for part in self._connection.stream(
-            lambda to: to.jobs.ReadLog, lambda: request, persist=follow
-        ):
-            # The request now says where to go on if the stream breaks.
-            request.attempt, request.offset = part.attempt, part.next_offset
-            request.ClearField("tail_lines")
-            if part.HasField("ended"):
-                request.attempt, request.offset = part.attempt + 1, 0
-            if not part.HasField("began") or part.attempt > began:
-                began = part.attempt
-                yield LogPart.of(part)
-            if attempt and part.HasField("ended"):
-                return
+        yield from logs.read(self._connection, request)
 
     def metrics(self, jobs: Jobs | Ids, names: Sequence[str] = ()) -> list["Series"]:
         """The jobs' series across their attempts: all of them, or those with these names."""
         from gpuq_sdk.models.results import Series
 
-        wanted, found = [names] if isinstance(names, str) else list(names), []
+        wanted = [names] if isinstance(names, str) else names
+        found = []
         for job in self.jobs(jobs):
             if job.metrics:
                 request = api.GetSeriesRequest(job_id=job.id, names=map(utf8, wanted))
@@ -228,7 +206,7 @@ class Client(SecretCalls, FleetCalls):
         request = api.GetUsageRequest(
             selector=selector(jobs), since_seconds=parse_duration(since), by=grouping(by)
         )
-        if not (request.selector.ids or isinstance(jobs, Jobs)):
+        if _names_no_job(jobs, request.selector):
             return []
         rows = self._connection.call(lambda to: to.jobs.GetUsage, request).rows
         return [Usage.of(row) for row in rows]
@@ -308,7 +286,7 @@ class Client(SecretCalls, FleetCalls):
             checkpoints=checkpoints,
             dry_run=dry_run,
         )
-        if older_than is not None and not (request.selector.ids or isinstance(jobs, Jobs)):
+        if older_than is not None and _names_no_job(jobs, request.selector):
             return []
 
         def mark() -> None:
@@ -341,11 +319,7 @@ class Client(SecretCalls, FleetCalls):
         code: bool = False,
     ) -> dict[str, int]:
         """The sizes of the files that `fetch` would bring, by path."""
-        from gpuq_sdk.client import fetch as outputs
-
-        choice = self._choice(include, checkpoint, code)
-        with ExitStack() as pins:
-            return outputs.sizes(self._connection, self._get_to_read(job_id, pins), choice)
+        return self._fetch(include, checkpoint, code).sizes(one_id(job_id))
 
     def fetch(
         self,
@@ -362,9 +336,7 @@ class Client(SecretCalls, FleetCalls):
         `checkpoint` picks one by its number, and `code` brings the workdir and script instead.
         A differing local file is an error, unless `force` lets it be overwritten.
         """
-        self._fetch(
-            {"": one_id(job_id)}, destination, self._choice(include, checkpoint, code), force
-        )
+        self._fetch(include, checkpoint, code, force).run({"": one_id(job_id)}, Path(destination))
         return Path(destination)
 
     def fetch_all(
@@ -381,7 +353,202 @@ class Client(SecretCalls, FleetCalls):
         chosen = {str(job.id): job.id for job in self.jobs(jobs)}
         if not chosen:
             raise NotFoundError("no job matches; `gpuqctl status --all` lists the jobs")
-        return self._fetch(chosen, destination, self._choice(include, checkpoint, code), force)
+        return self._fetch(include, checkpoint, code, force).run(chosen, Path(destination))
+
+    def set_secret(self, name: str, value: str) -> None:
+        """A submit takes a stored secret if its `secrets` name one that has no value here."""
+        values.SECRETS.parse({name: value})
+        request = api.SetSecretRequest(name=utf8(name), value=value)
+        self._connection.call(lambda to: to.jobs.SetSecret, request)
+
+    def secrets(self) -> list[Secret]:
+        found = self._connection.call(lambda to: to.jobs.ListSecrets, api.ListSecretsRequest())
+        return [Secret.of(secret) for secret in found.secrets]
+
+    def remove_secret(self, name: str) -> None:
+        """Jobs that were submitted with it keep their copy."""
+        request = api.RemoveSecretRequest(name=utf8(name))
+        self._connection.call(lambda to: to.jobs.RemoveSecret, request)
+
+    def cluster(self) -> Cluster:
+        found = self._summary()
+        counts = (found.queued_jobs, found.jobs_in_review, found.running_jobs)
+        caller = Token.of(found.caller)
+        return Cluster(found.cluster_id, found.version, caller, *counts, found.worker_ttl_seconds)
+
+    def check_store(self) -> None:
+        """Raises UnavailableError unless the store can be read from this machine."""
+        from gpuq_sdk.client import doctor
+
+        doctor.check_store(self._connection)
+
+    def workers(self, target: str = "") -> list[Worker]:
+        request = fleet.ListWorkersRequest(target=utf8(target))
+        return _workers(self._pages(lambda to: to.fleet.ListWorkers, request, "workers"))
+
+    def drain(self, target: str, *, now: bool = False) -> list[Worker]:
+        """Gives the target no new jobs. With `now`, checkpoints and moves the running ones."""
+        return self._set_drain(fleet.SetDrainRequest(target=utf8(target), drained=True, now=now))
+
+    def undrain(self, target: str) -> list[Worker]:
+        return self._set_drain(fleet.SetDrainRequest(target=utf8(target)))
+
+    def forget(self, target: str) -> list[Worker]:
+        """Drops the target's lost workers, with their drains and rosters."""
+        request = fleet.ForgetWorkersRequest(target=utf8(target))
+        return _workers(self._connection.call(lambda to: to.fleet.ForgetWorkers, request).workers)
+
+    def edit_class(
+        self, name: str, targets: Sequence[str], *, remove: bool = False
+    ) -> list[Worker]:
+        request = fleet.EditClassRequest(name=utf8(name), targets=map(utf8, targets), remove=remove)
+        return _workers(self._connection.call(lambda to: to.fleet.EditClass, request).workers)
+
+    def create_token(self, name: str, role: str, *, expires: str | float = 0) -> str:
+        """Creates a token and returns its join string, which cannot be retrieved later."""
+        if role not in ROLES:
+            raise InvalidArgumentError(f"{role!r} is not a role; use one of {', '.join(ROLES)}")
+        request = fleet.CreateTokenRequest(
+            name=utf8(name),
+            role=fleet_pb2.Role.Value(f"ROLE_{role.upper()}"),
+            expires_in_seconds=parse_duration(expires),
+            request_id=secrets.token_hex(8),
+        )
+        return joins.encode(self._connection.call(lambda to: to.fleet.CreateToken, request).join)
+
+    def tokens(self) -> list[Token]:
+        listed = self._pages(lambda to: to.fleet.ListTokens, fleet.ListTokensRequest(), "tokens")
+        return [Token.of(token) for token in listed]
+
+    def revoke_token(self, name: str, *, force: bool = False) -> None:
+        request = fleet.RevokeTokenRequest(name=utf8(name), force=force)
+        self._connection.call(lambda to: to.fleet.RevokeToken, request)
+
+    def dashboard(self) -> str:
+        """A link that signs one browser in to the web page, within ten minutes."""
+        self.cluster()  # This finds the leader, whose address the link must have.
+        request = fleet.CreateSignInRequest(address=self._connection.route.address)
+        return self._connection.call(lambda to: to.fleet.CreateSignIn, request).url
+
+    def backup(self, file: PathLike, *, force: bool = False) -> None:
+        """Saves the queue's state: jobs with their encrypted secrets, workers and tokens, but no outputs."""
+        from gpuq_sdk.client import backups
+
+        backups.save(self._connection, Path(file), force)
+
+    def restore(self, file: PathLike) -> int:
+        """Fills a cluster that has never had a job. Returns how many jobs it has now."""
+        from gpuq_sdk.client import backups
+
+        return backups.load(self._connection, Path(file), self._note)
+
+    def adopt_store(self) -> None:
+        """Lets a restored cluster delete what its backup does not know, such as later results."""
+        self._connection.call(lambda to: to.fleet.AdoptStore, fleet.AdoptStoreRequest())
+
+    def diagnose(self) -> list[Finding]:
+        """Checks the links from here, those of the coordinator, and the workers."""
+        from gpuq_sdk.client import doctor
+
+        return list(doctor.examine(self, self._connection))
+
+    def install_line(self, join: str, flags: Sequence[str] = (), *, web_address: str = "") -> str:
+        """The line of sh that joins a bare Linux machine with this worker's join string.
+
+        `web_address` is the HOST:PORT at which that machine reaches the web port, as through a tunnel.
+        """
+        cluster = self._summary()
+        if not cluster.installer.urls:
+            raise StateError("the coordinator serves no HTTP; start it without --web-listen off")
+        if web_address:
+            scheme = "https" if cluster.installer.pin else "http"
+            cluster.installer.urls[:] = [f"{scheme}://{web_address}/join"]
+        return install.line(cluster.installer, join, flags)
+
+    def upgrade(self, target: str = "") -> None:
+        """Asks workers to move to the coordinator's version. `workers` shows how each one fares."""
+        request = fleet.UpgradeWorkersRequest(target=utf8(target), request_id=secrets.token_hex(8))
+        self._connection.call(lambda to: to.fleet.UpgradeWorkers, request)
+
+    def nodes(self, *, departed: bool = False) -> "list[Node]":
+        from gpuq_sdk.models.pools import Node
+
+        request = fleet.ListNodesRequest(departed=departed)
+        return list(map(Node.of, self._pages(lambda to: to.fleet.ListNodes, request, "nodes")))
+
+    def remove_node(self, node: str, *, now: bool = False) -> list[Worker]:
+        """Drains a node and stops its workers. Repeat it until it returns no worker."""
+        request = fleet.RemoveNodeRequest(node=utf8(node), now=now)
+        return _workers(self._connection.call(lambda to: to.fleet.RemoveNode, request).workers)
+
+    def add_pool(
+        self,
+        name: str,
+        *,
+        provider: str,
+        max_nodes: int,
+        max_price: float,
+        gpu: Sequence[str] = (),
+        on_demand: bool = False,
+        shared_network: bool = False,
+        trusted: bool | None = None,
+        idle: str | float = "5m",
+        join_timeout: str | float = "10m",
+        budget: float | None = None,
+        disk: str | int = 0,
+        image: str = "",
+        options: Mapping[str, str] | None = None,
+    ) -> "Pool":
+        """Makes a pool, or replaces the limits and filters of the one with this name."""
+        if not 1 <= max_nodes <= MAX_POOL_NODES:
+            raise InvalidArgumentError(f"--max-nodes must be from 1 to {MAX_POOL_NODES:,}")
+        # On the wire, 0 stands for the default, and for no budget.
+        if budget == 0 or not (parse_duration(idle) and parse_duration(join_timeout)):
+            raise InvalidArgumentError("--budget, --idle and --join-timeout must be more than 0")
+        spec = pool_pb2.PoolSpec(
+            name=utf8(name),
+            provider=utf8(provider),
+            max_nodes=max_nodes,
+            max_price=max_price,
+            gpu_models=map(utf8, [gpu] if isinstance(gpu, str) else gpu),
+            on_demand=on_demand,
+            shared_network=shared_network,
+            trusted=trusted,
+            idle_seconds=parse_duration(idle),
+            join_timeout_seconds=parse_duration(join_timeout),
+            budget=budget or 0,
+            disk_bytes=parse_size(disk),
+            image=utf8(image),
+            options={utf8(key): utf8(value) for key, value in (options or {}).items()},
+        )
+        response = self._connection.call(
+            lambda to: to.fleet.AddPool, fleet.AddPoolRequest(spec=spec)
+        )
+        for warning in response.warnings:
+            self._note(warning)
+        return _pools([response.pool])[0]
+
+    def pools(self) -> "list[Pool]":
+        request = fleet.ListPoolsRequest()
+        return _pools(self._connection.call(lambda to: to.fleet.ListPools, request).pools)
+
+    def offers(self, pool: str) -> "list[Offer]":
+        """What the pool would rent now, the cheapest GPU-hour first."""
+        from gpuq_sdk.models.pools import Offer
+
+        request = fleet.ListOffersRequest(pool=utf8(pool))
+        response = self._connection.call(lambda to: to.fleet.ListOffers, request)
+        return [Offer.of(offer) for offer in response.offers]
+
+    def remove_pool(self, name: str, *, now: bool = False) -> None:
+        """Drains and releases its machines. The pool is listed until the provider has none."""
+        request = fleet.RemovePoolRequest(pool=utf8(name), now=now)
+        self._connection.call(lambda to: to.fleet.RemovePool, request)
+
+    def release_machines(self) -> "list[Pool]":
+        """Moves the jobs off all rented machines and releases those. Renting pauses for a minute."""
+        request = fleet.ReleaseMachinesRequest()
+        return _pools(self._connection.call(lambda to: to.fleet.ReleaseMachines, request).pools)
 
     def _open_tunnel(self, job_id: int, rank: int | None = None) -> "Tunnel":
         """Connects to the SSH server inside a job."""
@@ -401,41 +568,29 @@ class Client(SecretCalls, FleetCalls):
             self._note(warning)
         if not response.awaited_inputs:
             return _jobs(response.jobs)
-        from gpuq_sdk.client import upload as inputs
+        from gpuq_sdk.client import upload
 
-        first, last = response.jobs[0].id, response.jobs[-1].id
+        first = response.jobs[0].id
         for name in response.awaited_inputs:
-            inputs.send(self._connection, first, gathered.uploads[name], self._note, self._progress)
-        return self.jobs(f"{first}-{last}")
-
-    def _choice(self, include: Sequence[str], checkpoint: int | None, code: bool) -> "Choice":
-        from gpuq_sdk.client.fetch import Choice
-
-        if code and checkpoint is not None:
-            raise InvalidArgumentError("give --code or --checkpoint, not both")
-        return Choice(include, checkpoint, code)
+            upload.send(self._connection, first, gathered.uploads[name], self._note, self._progress)
+        return self.jobs(f"{first}-{response.jobs[-1].id}")
 
     def _fetch(
-        self, jobs: dict[str, int], destination: PathLike, choice: "Choice", force: bool
-    ) -> list[int]:
-        from gpuq_sdk.client import fetch as outputs
+        self, include: Sequence[str], checkpoint: int | None, code: bool, force: bool = False
+    ) -> "Fetch":
+        from gpuq_sdk.client.fetch import Choice, Fetch
 
-        fetch = outputs.Fetch(self._connection, choice, force, self._note, self._progress)
-        with ExitStack() as pins:
-            found = {name: self._get_to_read(job_id, pins) for name, job_id in jobs.items()}
-            return fetch.run(found, Path(destination).expanduser())
+        choice = Choice(values.EXCLUDED.parse(include or ()), checkpoint, code)
+        return Fetch(self._connection, choice, force, self._note, self._progress)
 
-    def _get_to_read(self, job_id: int | Job, pins: ExitStack) -> pb.Job:
-        """Returns the job. If it is unfinished, its checkpoints stay pinned until `pins`
-        is closed.
-        """
-        from gpuq_sdk.snapshot.remote import end_download
-
-        request = api.GetJobRequest(job_id=one_id(job_id), download_id=secrets.token_hex(8))
-        job = self._connection.call(lambda to: to.jobs.GetJob, request).job
-        if job.checkpoints and not job.HasField("finished_at"):
-            pins.callback(end_download, self._connection, request.download_id)
-        return job
+    def _pages(self, method: Callable[[Stubs], Any], request: Any, field: str) -> Iterator[Any]:
+        """Yields what a listing has in this field of its pages, and asks for each only when it is due."""
+        while True:
+            page = self._connection.call(method, request)
+            yield from getattr(page, field)
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
 
     def _get(self, job_id: int | Job) -> pb.Job:
         request = api.GetJobRequest(job_id=one_id(job_id))
@@ -459,10 +614,33 @@ class Client(SecretCalls, FleetCalls):
         request = api.ReviewJobRequest(job_id=job_id, approve=approve, attempt=attempt)
         return Job.of(self._connection.call(lambda to: to.jobs.ReviewJob, request).job)
 
+    def _set_drain(self, request: fleet.SetDrainRequest) -> list[Worker]:
+        return _workers(self._connection.call(lambda to: to.fleet.SetDrain, request).workers)
+
+    def _summary(self) -> fleet.GetClusterResponse:
+        return self._connection.call(lambda to: to.fleet.GetCluster, fleet.GetClusterRequest())
+
 
 def _jobs(jobs: Iterable[pb.Job]) -> list[Job]:
     return [Job.of(job) for job in jobs]
 
 
+def _workers(workers: Iterable[fleet_pb2.Worker]) -> list[Worker]:
+    return [Worker.of(worker) for worker in workers]
+
+
+def _names_no_job(jobs: Jobs | Ids, selected: api.Selector) -> bool:
+    """Whether it is an empty list of ids, which as a selector would match every job."""
+    return not selected.ids and not isinstance(jobs, Jobs)
+
+
 def _deadline(timeout: Duration | None) -> float:
     return math.inf if timeout is None else time.monotonic() + parse_duration(timeout)
+
+
+def _pools(found: Sequence[pool_pb2.Pool]) -> "list[Pool]":
+    if not found:  # Most clusters have none, and `status` then starts sooner.
+        return []
+    from gpuq_sdk.models.pools import Pool
+
+    return [Pool.of(pool) for pool in found]

@@ -15,12 +15,12 @@ from urllib.parse import urlsplit
 from gpuq_cli.local import tunnels
 from gpuq_cli.local.cluster import LOOPBACK, Cluster
 from gpuq_cli.views.output import note
+from gpuq_sdk import Client
 from gpuq_sdk import join as joins
-from gpuq_sdk.client.jobs import Client
 from gpuq_sdk.contract.limits import check_name
 from gpuq_sdk.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, StateError
 from gpuq_sdk.files import write_private
-from gpuq_sdk.models.jobs import Worker, WorkerState
+from gpuq_sdk.models.fleet import Worker, WorkerState
 
 SSH_FAILED = 255
 
@@ -49,7 +49,9 @@ def name_of(host: str, flags: list[str]) -> str:
 def add(client: Client, name: str, login: Login, flags: list[str], tunnel: bool) -> list[Worker]:
     """If it fails, the node's token and tunnel are left as they were before."""
     with ExitStack() as undo:
-        join, flags, through = _join_string(client, name, undo), ["--node", name, *flags], ""
+        join = _join_string(client, name, undo)
+        flags = ["--node", name, *flags]
+        through = ""
         if tunnel:
             cluster = Cluster(joins.home() / "cluster")
             undo.callback(tunnels.undoer(cluster, name))

@@ -1,0 +1,1 @@
+"""Adds, upgrades and removes nodes, from the machine of an admin."""
