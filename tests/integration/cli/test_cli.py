@@ -136,12 +136,20 @@ def test_users_text_stays_text_and_tables_fit_the_terminal(cluster):
 
 def test_ctrl_c_detaches_and_says_how_to_cancel(cluster):
     command = [BIN / "gpuqctl", "submit", "--follow", "--", "sh", "-c", "echo up; sleep 600"]
+    # A shell starts `make test &` with SIGINT ignored, and every child would inherit that.
     with subprocess.Popen(
-        command, env=cluster.env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        ["env", "--default-signal=INT", *command],
+        env=cluster.env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
     ) as process:
-        assert process.stdout.readline() == "up\n"
-        process.send_signal(signal.SIGINT)
-        _, errors = process.communicate(timeout=30)
+        try:
+            assert process.stdout.readline() == "up\n"
+            process.send_signal(signal.SIGINT)
+            _, errors = process.communicate(timeout=30)
+        finally:
+            process.kill()
     job = cluster.client.jobs()[-1]
     assert (process.returncode, job.state) == (130, "RUNNING")
     assert f"`gpuqctl cancel {job.id}`" in errors
