@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from gpuq_sdk.contract.options import TABLE
+from gpuq_sdk.contract.options import TABLE, Group
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference" / "options.md"
 INTRODUCTION = """<!-- Generated from sdk/gpuq_sdk/contract/options.py by `make generate`. Do not edit. -->
@@ -13,19 +13,17 @@ INTRODUCTION = """<!-- Generated from sdk/gpuq_sdk/contract/options.py by `make 
 `gpuqctl submit` and `gpuqctl rerun` take these as flags. In a
 [job file](../how-to/experiments.md#a-job-in-a-file), the key is the flag without its dashes. The
 [SDK](api.md) and [HTTP](http.md) use the name in the second column.
-
-| Flag | Name | Meaning | Value over HTTP |
-|---|---|---|---|
 """
+HEADER = "| Flag | Name | Meaning | Value over HTTP |\n|---|---|---|---|\n"
 
 
 def generate() -> str:
-    rows = []
+    sections = {group: f"\n## {group.value}\n\n{HEADER}" for group in Group}
     for name, option in TABLE.items():
         flag = " or ".join(f"`{form}`" for form in option.usage.split("|") if form)
         cells = [flag, f"`{name}`", option.help, option.type.description]
-        rows.append(f"| {' | '.join(cells)} |\n")
-    return INTRODUCTION + "".join(rows)
+        sections[option.group] += f"| {' | '.join(cells)} |\n"
+    return INTRODUCTION + "".join(sections.values())
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """Every submit option, once.
 
 The SDK's keywords, the flags of `submit` and `rerun`, the keys of a job file, the body of an HTTP
-submit, a job's JSON, the features that a job needs and the manual's reference all come from this
-table. To add an option, add its field to JobSpec and an entry here, and run `make generate`.
+submit, a job's JSON and the manual's reference all come from this table. To add an option, add its
+field to JobSpec and an entry here, and run `make generate`.
 """
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Annotated, Any, TypedDict
 
 from gpuq_sdk.contract import values
@@ -20,6 +21,18 @@ Duration = str | float
 Size = str | int
 
 
+class Group(Enum):
+    """The headings under which --help and the manual list the options, in their order."""
+
+    COMMON = "Common options"
+    PROJECT = "Environment and data"
+    SAVING = "Saving and resuming"
+    PLACEMENT = "Where and when it runs"
+    SWEEPS = "Several jobs"
+    FAILURES = "Failures and limits"
+    OTHER = "Other options"
+
+
 @dataclass(frozen=True)
 class Option:
     """One entry of the table."""
@@ -29,6 +42,7 @@ class Option:
     type: values.ValueType
     field: str
     """Where a SubmitJobRequest carries it. Empty if it only adds to another option."""
+    group: Group
     help: str
     feature: str = ""
     """The feature that a cluster needs when this option is set. Every new option needs one."""
@@ -46,159 +60,158 @@ class Option:
 class Options(TypedDict, total=False):
     """The options of one job. Durations are seconds or text, and sizes are bytes or text."""
 
-    name: Annotated[str, Option(
-        "--name N", values.TEXT, "spec.name",
-        "Default: the script's or the program's name.")]
-    env: Annotated[Mapping[str, str], Option(
-        "--env K[=V]", values.VARIABLES, "spec.env",
-        "A variable; without =V, its value here.")]
-    env_file: Annotated[PathLike, Option(
-        "--env-file FILE", values.FILE, "",
-        "Variables, as dotenv reads them.")]
-    secrets: Annotated[Mapping[str, str] | Sequence[str], Option(
-        "--secret K", values.SECRETS, "spec.secrets",
-        "A variable from the env file, from here, or stored by `gpuqctl secret set`. It is masked in logs.")]
-
     workdir: Annotated[PathLike, Option(
-        "--workdir DIR", values.UPLOAD, "spec.workdir",
+        "--workdir DIR", values.UPLOAD, "spec.workdir", Group.COMMON,
         "Upload this folder, less what git ignores and what .gpuqignore names.")]
-    image: Annotated[str, Option(
-        "--image IMAGE", values.IMAGE, "spec.image",
-        "Run in this container image.",
-        feature="images")]
     requirements: Annotated[PathLike, Option(
-        "--requirements FILE", values.FILE, "spec.requirements_file",
+        "--requirements FILE", values.FILE, "spec.requirements_file", Group.COMMON,
         "Run in an environment built from a list, pyproject.toml, uv.lock or environment.yml.",
         feature="environments")]
+    gpus: Annotated[int, Option(
+        "--gpus N", values.COUNT, "spec.gpus", Group.COMMON,
+        "GPUs, on each of the job's nodes.")]
+    on_resume: Annotated[str | Sequence[str], Option(
+        "--on-resume ARGS", values.ARGUMENTS, "spec.on_resume", Group.COMMON,
+        "Added to the command when it resumes; {checkpoint} is the save to load.",
+        feature="saved-paths")]
+    inputs: Annotated[Mapping[str, PathLike | int], Option(
+        "--input NAME=PATH|job:ID", values.INPUTS, "spec.inputs", Group.COMMON,
+        "Appears at input/NAME.")]
+    env: Annotated[Mapping[str, str], Option(
+        "--env K[=V]", values.VARIABLES, "spec.env", Group.COMMON,
+        "A variable; without =V, its value here.")]
+    secrets: Annotated[Mapping[str, str] | Sequence[str], Option(
+        "--secret K", values.SECRETS, "spec.secrets", Group.COMMON,
+        "A variable from the env file, from here, or stored by `gpuqctl secret set`. It is masked in logs.")]
+    name: Annotated[str, Option(
+        "--name N", values.TEXT, "spec.name", Group.COMMON,
+        "Default: the script's or the program's name.")]
+
+    env_file: Annotated[PathLike, Option(
+        "--env-file FILE", values.FILE, "", Group.PROJECT,
+        "Variables, as dotenv reads them.")]
+    image: Annotated[str, Option(
+        "--image IMAGE", values.IMAGE, "spec.image", Group.PROJECT,
+        "Run in this container image.",
+        feature="images")]
     extras: Annotated[Sequence[str], Option(
-        "--extra NAME", values.NAMES, "spec.extras",
+        "--extra NAME", values.NAMES, "spec.extras", Group.PROJECT,
         "Also install this extra or dependency group.",
         feature="environments")]
     setup: Annotated[str, Option(
-        "--setup COMMAND", values.TEXT, "spec.setup",
+        "--setup COMMAND", values.TEXT, "spec.setup", Group.PROJECT,
         "Run by bash in the job's folder and environment, before each attempt.",
         feature="setup")]
-    inputs: Annotated[Mapping[str, PathLike | int], Option(
-        "--input NAME=PATH|job:ID", values.INPUTS, "spec.inputs",
-        "Appears at input/NAME.")]
     dataset: Annotated[PathLike, Option(
-        "--dataset PATH", values.UPLOAD, "",
+        "--dataset PATH", values.UPLOAD, "", Group.PROJECT,
         "The same as --input dataset=PATH.")]
     dataset_ref: Annotated[str, Option(
-        "--dataset-ref TEXT", values.TEXT, "spec.dataset_ref",
+        "--dataset-ref TEXT", values.TEXT, "spec.dataset_ref", Group.PROJECT,
         "A name that the job loads itself: GPUQ_DATASET_REF.")]
 
     save: Annotated[Sequence[PathLike], Option(
-        "--save PATH", values.SAVED_PATHS, "spec.save",
+        "--save PATH", values.SAVED_PATHS, "spec.save", Group.SAVING,
         "Checkpoints hold only this folder, file or glob, and output/. Default: all that it writes.",
         feature="saved-paths")]
     exclude: Annotated[Sequence[str], Option(
-        "--exclude GLOB", values.EXCLUDED, "spec.exclude",
+        "--exclude GLOB", values.EXCLUDED, "spec.exclude", Group.SAVING,
         "Neither store nor restore what this names, in gitignore's syntax.",
         feature="keep-all")]
     start_over: Annotated[bool, Option(
-        "--start-over", values.SWITCH, "spec.start_over",
+        "--start-over", values.SWITCH, "spec.start_over", Group.SAVING,
         "Begin every attempt in a clean folder.",
         feature="keep-all")]
-    share: Annotated[bool, Option(
-        "--share", values.SWITCH, "spec.share",
-        "Let every user read its files and log, and take it as an input.",
-        feature="keep-all")]
-    on_resume: Annotated[str | Sequence[str], Option(
-        "--on-resume ARGS", values.ARGUMENTS, "spec.on_resume",
-        "Added to the command when it resumes; {checkpoint} is the save to load.",
-        feature="saved-paths")]
     checkpoint_every: Annotated[Duration, Option(
-        "--checkpoint-every D", values.INTERVAL, "spec.checkpoint_every_seconds",
+        "--checkpoint-every D", values.INTERVAL, "spec.checkpoint_every_seconds", Group.SAVING,
         "Least time between checkpoints (60s), or off.")]
     keep_checkpoints: Annotated[int, Option(
-        "--keep-checkpoints N", values.whole_number(1, 100), "spec.keep_checkpoints",
+        "--keep-checkpoints N", values.whole_number(1, 100), "spec.keep_checkpoints", Group.SAVING,
         "How many checkpoints to keep (3).",
         feature="checkpoint-numbers")]
     resume_from: Annotated[int, Option(
-        "--resume-from JOB", values.JOB, "spec.resume_from",
+        "--resume-from JOB", values.JOB, "spec.resume_from", Group.SAVING,
         "Start from that job's newest good checkpoint.")]
     resume_checkpoint: Annotated[int, Option(
-        "--resume-checkpoint N", values.COUNT, "spec.resume_checkpoint",
+        "--resume-checkpoint N", values.COUNT, "spec.resume_checkpoint", Group.SAVING,
         "With --resume-from, start from the checkpoint of this number.",
         feature="checkpoint-numbers")]
 
-    metrics: Annotated[Mapping[str, str], Option(
-        "--metric NAME=REGEX", values.PATTERNS, "spec.metrics",
-        "The first group of each match in the log is a value of the metric NAME.",
-        feature="metrics")]
-
-    gpus: Annotated[int, Option(
-        "--gpus N", values.COUNT, "spec.gpus",
-        "GPUs, on each of the job's nodes.")]
     nodes: Annotated[int, Option(
-        "--nodes N", values.whole_number(1, MAX_NODES), "spec.nodes",
+        "--nodes N", values.whole_number(1, MAX_NODES), "spec.nodes", Group.PLACEMENT,
         "Run on N nodes of one network at once, with torchrun's variables set.",
         feature="nodes")]
     vram: Annotated[Size, Option(
-        "--vram S", values.SIZE, "spec.vram_bytes",
+        "--vram S", values.SIZE, "spec.vram_bytes", Group.PLACEMENT,
         "Least memory of each GPU, such as 80G.")]
     ram: Annotated[Size, Option(
-        "--ram S", values.SIZE, "spec.ram_bytes",
+        "--ram S", values.SIZE, "spec.ram_bytes", Group.PLACEMENT,
         "Least memory of the node.")]
     disk: Annotated[Size, Option(
-        "--disk S", values.SIZE, "spec.disk_bytes",
+        "--disk S", values.SIZE, "spec.disk_bytes", Group.PLACEMENT,
         "Least free disk space of the node.")]
     classes: Annotated[Sequence[str], Option(
-        "--class C", values.NAMES, "spec.classes",
+        "--class C", values.NAMES, "spec.classes", Group.PLACEMENT,
         "Run on the next idle member of C.")]
     worker: Annotated[str, Option(
-        "--worker TARGET", values.TEXT, "spec.target",
+        "--worker TARGET", values.TEXT, "spec.target", Group.PLACEMENT,
         "Pin to a worker, where jobs run in order, or to a node.")]
     after: Annotated[Ids, Option(
-        "--after JOBS", values.JOBS, "spec.after",
+        "--after JOBS", values.JOBS, "spec.after", Group.PLACEMENT,
         "Start once these have completed.")]
     after_any: Annotated[Ids, Option(
-        "--after-any JOBS", values.JOBS, "spec.after_any",
+        "--after-any JOBS", values.JOBS, "spec.after_any", Group.PLACEMENT,
         "Start once these have ended in any way.")]
     priority: Annotated[int, Option(
-        "--priority N", values.whole_number(-(2**31), 2**31 - 1), "spec.priority",
+        "--priority N", values.whole_number(-(2**31), 2**31 - 1), "spec.priority", Group.PLACEMENT,
         "Higher runs first.")]
     preemptible: Annotated[bool, Option(
-        "--preemptible", values.SWITCH, "spec.preemptible",
+        "--preemptible", values.SWITCH, "spec.preemptible", Group.PLACEMENT,
         "May be checkpointed and requeued for a higher priority.")]
 
     retries: Annotated[int, Option(
-        "--retries N", values.whole_number(0, MAX_RETRIES), "spec.retries",
+        "--retries N", values.whole_number(0, MAX_RETRIES), "spec.retries", Group.FAILURES,
         "Further attempts after a failure. Default: none.")]
     time_limit: Annotated[Duration, Option(
-        "--time-limit D", values.DURATION, "spec.time_limit_seconds",
+        "--time-limit D", values.DURATION, "spec.time_limit_seconds", Group.FAILURES,
         "Run time allowed to each attempt; 0: no limit.")]
     silence_limit: Annotated[Duration, Option(
-        "--silence-limit D", values.DURATION, "spec.silence_limit_seconds",
+        "--silence-limit D", values.DURATION, "spec.silence_limit_seconds", Group.FAILURES,
         "End an attempt that neither prints nor saves for this long; 0: no limit.",
         feature="silence-limit")]
     keep_failed: Annotated[Duration, Option(
-        "--keep-failed D", values.DURATION, "spec.keep_failed_seconds",
+        "--keep-failed D", values.DURATION, "spec.keep_failed_seconds", Group.FAILURES,
         "How long its folder stays open to exec after a failure (1h).",
         feature="keep-failed")]
     stop_signal: Annotated[str, Option(
-        "--stop-signal SIG", values.SIGNAL, "spec.stop_signal",
+        "--stop-signal SIG", values.SIGNAL, "spec.stop_signal", Group.FAILURES,
         "Sent in place of SIGTERM, such as USR1 or INT.",
         feature="stop-signal")]
     grace: Annotated[Duration, Option(
-        "--grace D", values.DURATION, "spec.grace_seconds",
+        "--grace D", values.DURATION, "spec.grace_seconds", Group.FAILURES,
         "Time from the stop signal to SIGKILL (30s).")]
     lost_after: Annotated[Duration, Option(
-        "--lost-after D", values.DURATION, "spec.lost_after_seconds",
+        "--lost-after D", values.DURATION, "spec.lost_after_seconds", Group.FAILURES,
         "How long its worker may be silent.")]
     no_requeue: Annotated[bool, Option(
-        "--no-requeue", values.SWITCH, "spec.no_requeue",
+        "--no-requeue", values.SWITCH, "spec.no_requeue", Group.FAILURES,
         "Fail rather than run again after a loss or interruption.")]
     no_overlap: Annotated[bool, Option(
-        "--no-overlap", values.SWITCH, "spec.no_overlap",
+        "--no-overlap", values.SWITCH, "spec.no_overlap", Group.FAILURES,
         "A cut-off worker kills it before it starts elsewhere.")]
 
+    metrics: Annotated[Mapping[str, str], Option(
+        "--metric NAME=REGEX", values.PATTERNS, "spec.metrics", Group.OTHER,
+        "The first group of each match in the log is a value of the metric NAME.",
+        feature="metrics")]
+    share: Annotated[bool, Option(
+        "--share", values.SWITCH, "spec.share", Group.OTHER,
+        "Let every user read its files and log, and take it as an input.",
+        feature="keep-all")]
     request_id: Annotated[str, Option(
-        "--request-id ID", values.TEXT, "request_id",
+        "--request-id ID", values.TEXT, "request_id", Group.OTHER,
         "The same id never makes a second job.")]
     git_commit: Annotated[str, Option(
-        "", values.TEXT, "spec.git_commit",
+        "", values.TEXT, "spec.git_commit", Group.OTHER,
         "The commit, for the record. Default: that of the workdir's checkout.")]
 
 
@@ -206,19 +219,19 @@ class SweepOptions(Options, total=False):
     """The options of one job, and those that make several."""
 
     params: Annotated[Mapping[str, str | Iterable[object]], Option(
-        "--param K=a,b,c|K=0..9", values.PARAMS, "params",
+        "--param K=a,b,c|K=0..9", values.PARAMS, "params", Group.COMMON,
         "Sweep; {K} is replaced in arguments.")]
     each: Annotated[Ids, Option(
-        "--each JOBS", values.JOBS, "each",
+        "--each JOBS", values.JOBS, "each", Group.SWEEPS,
         "One job after each, with its parameters and output.")]
     chain: Annotated[bool, Option(
-        "--chain", values.SWITCH, "chain",
+        "--chain", values.SWITCH, "chain", Group.SWEEPS,
         "Each script after the one before, with its output at input/previous.")]
     max_parallel: Annotated[int, Option(
-        "--max-parallel N", values.COUNT, "max_parallel",
+        "--max-parallel N", values.COUNT, "max_parallel", Group.SWEEPS,
         "Run at most N at once.")]
     dry_run: Annotated[bool, Option(
-        "--dry-run", values.SWITCH, "dry_run",
+        "--dry-run", values.SWITCH, "dry_run", Group.SWEEPS,
         "Only list the jobs that this would make.")]
 # fmt: on
 

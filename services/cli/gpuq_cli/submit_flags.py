@@ -10,7 +10,7 @@ import click
 from gpuq_cli import completion
 from gpuq_host.program import Parsed
 from gpuq_sdk.contract import values
-from gpuq_sdk.contract.options import TABLE, Option
+from gpuq_sdk.contract.options import TABLE, Group, Option
 from gpuq_sdk.contract.values import Shape
 
 _COMPLETIONS = {
@@ -18,6 +18,7 @@ _COMPLETIONS = {
     "worker": completion.targets,
     **dict.fromkeys(("resume_from", "after", "after_any", "each"), completion.job_ids),
 }
+_OWN_FLAGS = dict.fromkeys(("file", "wait", "follow_log"), Group.COMMON)
 _EXAMPLES = {
     "metrics": "'loss=loss ([0-9.e+-]+)'",
     "params": "seed=0..4 or lr=0.1,0.01",
@@ -25,7 +26,7 @@ _EXAMPLES = {
 }
 
 
-class SplitAtDashes(click.Command):
+class SubmitCommand(click.Command):
     """Before `--` stand gpuq's own arguments. Those after it are the job's, in meta["command"]."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -39,14 +40,22 @@ class SplitAtDashes(click.Command):
                 f"{error.format_message()} If it is the job's: {hint}", ctx
             ) from None
 
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups = _OWN_FLAGS | {name: option.group for name, option in TABLE.items()}
+        for group in Group:
+            flags = (
+                p for p in self.get_params(ctx) if groups.get(p.name or "", Group.OTHER) is group
+            )
+            with formatter.section(group.value):
+                formatter.write_dl([row for flag in flags if (row := flag.get_help_record(ctx))])
+
 
 def submit_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds a flag for each option. `given_options` turns their values into the SDK's."""
     for name, option in reversed(TABLE.items()):
         if option.flag:
-            command = click.option(option.flag, name, help=option.help, **_form(name, option))(
-                command
-            )
+            add_flag = click.option(option.flag, name, help=option.help, **_form(name, option))
+            command = add_flag(command)
     return command
 
 

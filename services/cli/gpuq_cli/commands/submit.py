@@ -9,7 +9,7 @@ import click
 
 from gpuq_cli.commands import follow
 from gpuq_cli.session import JOB, connect
-from gpuq_cli.submit_flags import SplitAtDashes, given_options, submit_flags
+from gpuq_cli.submit_flags import SubmitCommand, given_options, submit_flags
 from gpuq_cli.views import jobs as job_views
 from gpuq_cli.views import output
 from gpuq_cli.views.output import Format, formatted, note
@@ -25,10 +25,10 @@ WAIT = click.option("--wait", is_flag=True, help="Then wait, and exit as `gpuqct
 FOLLOW = click.option("--follow", "follow_log", is_flag=True, help="Then show the log, and wait.")
 
 
-@click.command(cls=SplitAtDashes)
+@click.command(cls=SubmitCommand)
 @click.argument("scripts", nargs=-1, metavar="[SCRIPT]... [-- COMMAND_OR_ARGS...]", type=PATH)
-@click.option("--file", type=PATH, metavar="FILE", help="A job file in YAML, which flags override.")
 @submit_flags
+@click.option("--file", type=PATH, metavar="FILE", help="A job file in YAML, which flags override.")
 @WAIT
 @FOLLOW
 @formatted
@@ -42,8 +42,8 @@ def submit(
 ) -> int:
     """Queues each SCRIPT as a job, or the COMMAND after --, which runs with no shell.
 
-    What the job saves is checkpointed while it runs, restored if it has to move, and kept as its
-    result: output/, and the paths given to --save, or else the model files that it writes.
+    All that the job writes in its folder is checkpointed while it runs, restored if it has to move,
+    and kept as its result.
     """
     command = click.get_current_context().meta["command"]
     stored = read_job_file(file) if file else JobFile()
@@ -60,7 +60,7 @@ def submit(
         return _report(client, format, jobs, dry_run, wait or job.wait, follow_log or job.follow)
 
 
-@click.command(cls=SplitAtDashes, options_metavar="[OPTIONS] [-- ARGS...]")
+@click.command(cls=SubmitCommand, options_metavar="[OPTIONS] [-- ARGS...]")
 @JOB
 @submit_flags
 @WAIT

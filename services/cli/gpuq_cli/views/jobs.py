@@ -1,62 +1,39 @@
 """Shows jobs to people: many as a table, and one in full."""
 
 import shlex
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 import click
 
 from gpuq_cli.views import output
 from gpuq_cli.views.output import age, say
 from gpuq_sdk.contract.checkpoints import WHAT_IS_KEPT
-from gpuq_sdk.contract.options import set_in
+from gpuq_sdk.contract.options import TABLE, set_in
 from gpuq_sdk.contract.units import format_duration, format_number, format_size, plural
+from gpuq_sdk.contract.values import DURATION
 from gpuq_sdk.models import losses
 from gpuq_sdk.models.jobs import Job, JobState, Snapshot
 from gpuq_sdk.v1.job_pb2 import JobSpec
 
 NOTABLE_SILENCE = timedelta(minutes=10)
-# show_job() has its own wording for these options, or omits them. It prints any other as name and value.
-_NOT_LISTED_BY_NAME = {
+_NOT_LISTED = {
     "name",
-    "env",
-    "secrets",
-    "workdir",
-    "requirements",
-    "extras",
-    "setup",
-    "inputs",
-    "dataset_ref",
-    "save",
-    "exclude",
-    "start_over",
     "share",
-    "on_resume",
-    "checkpoint_every",
-    "keep_checkpoints",
-    "resume_from",
-    "resume_checkpoint",
-    "gpus",
-    "nodes",
-    "vram",
-    "ram",
-    "disk",
-    "classes",
-    "worker",
+    "dataset_ref",
     "after",
     "after_any",
-    "priority",
-    "preemptible",
-    "retries",
-    "time_limit",
-    "silence_limit",
-    "stop_signal",
+    "checkpoint_every",
     "grace",
     "lost_after",
-    "no_requeue",
-    "no_overlap",
-    "image",
-    "keep_failed",
-    "metrics",
+}
+_PHRASES = {
+    "retries": "{} retries",
+    "keep_checkpoints": "keeps {} checkpoints",
+    "start_over": "starts over",
+    "resume_from": "resumes from job {}",
+    "resume_checkpoint": "its checkpoint {}",
 }
 
 
@@ -105,7 +82,7 @@ def saved(job: Job) -> str:
         return format_size(job.result.bytes)
     if job.checkpoint and job.state is not JobState.COMPLETED:
         return f"{age(job.checkpoint.created_at)} ago"
-    return "nothing saved" if job.attempts else ""
+    return "nothing saved" if job.attempts and job.state is not JobState.PENDING_REVIEW else ""
 
 
 def has_saved_nothing(job: Job) -> bool:
@@ -176,9 +153,7 @@ def show_job(job: Job) -> None:
 
 
 def show_code(spec: JobSpec) -> None:
-    """Prints the job's script and requirements, so that a node's owner can read them before
-    approving.
-    """
+    """Prints the job's script and requirements, which a node's owner reads before approving."""
     texts = {"requirements": spec.requirements}
     texts[f"script {spec.script.name}"] = spec.script.content.decode(errors="backslashreplace")
     for title, text in texts.items():
@@ -190,52 +165,51 @@ def show_code(spec: JobSpec) -> None:
 
 
 def _spec_lines(spec: JobSpec) -> list[tuple[str, str]]:
-    sizes = (("GPU memory", spec.vram_bytes), ("RAM", spec.ram_bytes), ("disk", spec.disk_bytes))
-    needs = [plural(spec.nodes, "node")] if spec.nodes else []
-    needs += (
-        [plural(spec.gpus, "GPU") + (" on each" if spec.nodes > 1 else "")] if spec.gpus else []
-    )
-    needs += [f"{format_size(size)} {what}" for what, size in sizes if size]
-    needs += [f"class {name}" for name in spec.classes]
-    if spec.target:
-        needs.append(f"on {spec.target}")
-    flags = {
-        f"priority {spec.priority}": spec.priority,
-        f"{spec.retries} retries": spec.retries,
-        f"time limit {format_duration(spec.time_limit_seconds)}": spec.time_limit_seconds,
-        f"silence limit {format_duration(spec.silence_limit_seconds)}": spec.silence_limit_seconds,
-        f"stop signal {spec.stop_signal}": spec.stop_signal,
-        f"keeps {spec.keep_checkpoints} checkpoints": spec.keep_checkpoints,
-        f"keep failed {format_duration(spec.keep_failed_seconds)}": spec.keep_failed_seconds,
-        "starts over": spec.start_over,
-        "preemptible": spec.preemptible,
-        "no requeue": spec.no_requeue,
-        "no overlap": spec.no_overlap,
-        f"resumes from job {spec.resume_from}": spec.resume_from,
-        f"its checkpoint {spec.resume_checkpoint}": spec.resume_checkpoint,
+    """Each line takes out the options that it words. The last has the rest, so it shows a new one too."""
+    options = {
+        name: value for name, value in set_in(spec).items() if value and name not in _NOT_LISTED
     }
-    flags |= {
-        f"{name} {value}": True
-        for name, value in set_in(spec).items()
-        if name not in _NOT_LISTED_BY_NAME
-    }
-    inputs = ["a workdir"] if spec.workdir else []
-    inputs += [f"{e.name} (job {e.job_id})" if e.job_id else e.name for e in spec.inputs]
-    variables = [f"{name}={shlex.quote(value)}" for name, value in sorted(spec.env.items())]
+    take = options.pop
+    installs = [spec.requirements_file] if take("requirements", None) else []
+    patterns = (f"{name}={text}" for name, text in take("metrics", {}).items())
+    variables = [f"{name}={shlex.quote(value)}" for name, value in take("env", {}).items()]
+    variables += [f"{name}=(secret)" for name in take("secrets", ())]
+    inputs = ["a workdir"] if take("workdir", None) else []
+    for name, source in take("inputs", {}).items():
+        inputs.append(name if source is True else f"{name} ({source.replace(':', ' ')})")
     return [
-        ("on resume", shlex.join(spec.on_resume)),
-        ("image", spec.image),
-        ("setup", spec.setup),
-        ("installs", " + ".join(filter(None, [spec.requirements_file, *spec.extras]))),
-        ("saves", shlex.join(spec.save)),
-        ("excludes", shlex.join(spec.exclude)),
-        ("patterns", shlex.join(f"{name}={text}" for name, text in sorted(spec.metrics.items()))),
-        ("env", " ".join([*variables, *(f"{name}=(secret)" for name in sorted(spec.secrets))])),
+        ("on resume", shlex.join(take("on_resume", ()))),
+        ("image", take("image", "")),
+        ("setup", take("setup", "")),
+        ("installs", " + ".join(filter(None, [*installs, *take("extras", ())]))),
+        ("saves", shlex.join(take("save", ()))),
+        ("excludes", shlex.join(take("exclude", ()))),
+        ("patterns", shlex.join(patterns)),
+        ("env", " ".join(variables)),
         ("inputs", ", ".join(inputs)),
         ("git commit", spec.git_commit),
-        ("needs", ", ".join(needs)),
-        ("options", ", ".join(text for text, is_set in flags.items() if is_set)),
+        ("needs", ", ".join(_take_needs(options))),
+        ("options", ", ".join(_phrase(name, value) for name, value in options.items())),
     ]
+
+
+def _take_needs(options: dict[str, Any]) -> Iterator[str]:
+    if nodes := options.pop("nodes", 0):
+        yield plural(nodes, "node")
+    if gpus := options.pop("gpus", 0):
+        yield plural(gpus, "GPU") + (" on each" if nodes > 1 else "")
+    for name, what in (("vram", "GPU memory"), ("ram", "RAM"), ("disk", "disk")):
+        if name in options:
+            yield f"{format_size(options.pop(name))} {what}"
+    yield from (f"class {name}" for name in options.pop("classes", ()))
+    if "worker" in options:
+        yield f"on {options.pop('worker')}"
+
+
+def _phrase(name: str, value: Any) -> str:
+    default = name.replace("_", " ") + ("" if value is True else " {}")
+    shown = format_duration(value) if TABLE[name].type is DURATION else value
+    return _PHRASES.get(name, default).format(shown)
 
 
 def _when(moment: datetime | None) -> str:

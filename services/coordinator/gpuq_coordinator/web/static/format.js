@@ -1,4 +1,4 @@
-// Times, sizes and states, as the command line words them.
+// Times, sizes and states, as the command line words them. tests/web/test_wording.py holds the two together.
 
 import { h } from "./dom.js";
 
@@ -14,7 +14,7 @@ export function now() {
 }
 
 export function duration(seconds) {
-  if (seconds < 1) return `${Math.max(seconds, 0).toFixed(1)}s`;
+  if (seconds < 10) return `${+Math.max(seconds, 0).toFixed(1)}s`;
   let left = Math.round(seconds);
   const parts = [];
   for (const [unit, length] of [["d", 86400], ["h", 3600], ["m", 60], ["s", 1]]) {
@@ -65,6 +65,7 @@ export function params(job) {
 }
 
 export function saved(job) {
+  if (job.redacted && !job.shared) return "";
   if (job.finished_at && job.result) return size(job.result.bytes);
   if (job.checkpoint && job.state !== "COMPLETED") return `${age(job.checkpoint.created_at)} ago`;
   return job.attempts.length && job.state !== "PENDING_REVIEW" ? "nothing saved" : "";
@@ -90,7 +91,9 @@ export function dollars(amount) {
 // A metric's value. JSON has null in place of NaN and infinity.
 export function number(value) {
   if (value === null) return "not finite";
-  return Number.isInteger(value) && Math.abs(value) < 1e12 ? `${value}` : `${+value.toPrecision(5)}`;
+  if (Number.isInteger(value) && Math.abs(value) < 1e12) return `${value}`;
+  const [digits, power] = value.toExponential(4).split("e");
+  return power < -4 || power > 4 ? `${+digits}e${power.replace(/\b\d$/, "0$&")}` : `${+value.toPrecision(5)}`;
 }
 
 // A worker that has shut down in good order is LOST to the scheduler, but not to its owner.
