@@ -4,8 +4,7 @@ import asyncio
 import sys
 
 from gpuq_sdk import join as joins
-from gpuq_sdk.contract import features
-from gpuq_sdk.contract.limits import WORKER_PROTOCOLS
+from gpuq_sdk.contract.limits import WORKER_PROTOCOLS, version
 from gpuq_sdk.contract.units import GIB
 from gpuq_sdk.transport.connection import Route
 from gpuq_sdk.v1 import worker_service_pb2 as wire
@@ -30,7 +29,7 @@ class SimulatedWorker:
             cluster_id=self._cluster,
             process_id=f"{node}-{gpu}",
             node_id=node,
-            info={**info, "features": sorted(features.OF_WORKERS)},
+            info={**info, "version": version()},
             report=self.report(),
         )
 

@@ -158,7 +158,7 @@ class WorkerInfo(google.protobuf.message.Message):
     pid: builtins.int
     """Its process id on the node."""
     version: builtins.str
-    """Its release. A worker of the first release sends none, and cannot be upgraded in place."""
+    """Its release. It gets a job only if that is the coordinator's."""
     price: builtins.float
     """Dollars for each GPU-hour; 0 if it has no price."""
     refuses_exec: builtins.bool
@@ -189,7 +189,7 @@ class WorkerInfo(google.protobuf.message.Message):
 
     @property
     def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What it can do beyond the first release. It gets only jobs whose options it can honour."""
+        """No longer used."""
 
     @property
     def confines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:

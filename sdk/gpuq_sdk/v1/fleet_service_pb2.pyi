@@ -59,9 +59,7 @@ class GetClusterResponse(google.protobuf.message.Message):
 
     @property
     def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What the coordinator can do beyond the first release, which drops unknown fields in silence.
-        A client checks these before it sends an option that needs one.
-        """
+        """No longer used."""
 
     @property
     def installer(self) -> global___Installer:

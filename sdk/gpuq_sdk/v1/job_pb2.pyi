@@ -686,7 +686,7 @@ class Attempt(google.protobuf.message.Message):
 
     @property
     def shares(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Share]:
-        """What it held, by rank. Empty if it was rejected, or assigned by the first release."""
+        """What it held, by rank. Empty if it was rejected."""
 
     def __init__(
         self,

@@ -67,7 +67,7 @@ class ClusterRecord(google.protobuf.message.Message):
 
     @property
     def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The features that stored records have used. A coordinator that lacks one refuses to lead."""
+        """No longer used."""
 
     @property
     def sealed_with(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
@@ -403,7 +403,7 @@ class JobRecord(google.protobuf.message.Message):
     starts_clean: builtins.bool
     """As Launch.is_clean, for its open or its next attempt."""
     stored_bytes: builtins.int
-    """As in Job. Absent in a record of an earlier release."""
+    """As in Job. Absent until it has stored something."""
     result_is_unstored: builtins.bool
     """The result of its last attempt could not be stored, so a retry only stores that."""
     @property

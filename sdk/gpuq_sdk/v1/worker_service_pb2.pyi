@@ -609,7 +609,7 @@ class Welcome(google.protobuf.message.Message):
     """The newest version of this exchange that both sides speak; 0 means 1."""
     @property
     def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """As in GetClusterResponse."""
+        """Only workers of 0.1.125 read these."""
 
     def __init__(
         self,

@@ -10,11 +10,11 @@ from google.protobuf.message import DecodeError
 from gpuq_coordinator.api.gate import Call
 from gpuq_coordinator.etcd import sealing
 from gpuq_coordinator.etcd.client import end_of
-from gpuq_coordinator.etcd.keys import FORMATS, RECORDS, check_features, format_of
+from gpuq_coordinator.etcd.keys import RECORDS
+from gpuq_coordinator.etcd.migrate import FORMAT, READABLE_FORMATS
 from gpuq_coordinator.rules.events import garbage
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.views.cluster import check_empty, describe_missing_key
-from gpuq_sdk.contract import features
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import InvalidArgumentError, LimitError, StateError
 from gpuq_sdk.v1 import fleet_service_pb2 as api
@@ -26,11 +26,11 @@ _TABLES = {table.value: table for table in Table} | {"finished": Table.JOBS}
 async def backup(
     call: Call, request: api.BackupRequest, send: Callable[[api.BackupResponse], Awaitable[None]]
 ) -> None:
-    database, root = call.term.database, call.term.database.key_names.root
-    part, size = api.BackupPart(prefix=call.term.config.store.prefix), 0
+    database = call.term.database
+    root = database.key_names.root
+    part = api.BackupPart(format=FORMAT, prefix=call.term.config.store.prefix)
+    size = 0
     async for pair in database.etcd.scan(root, end_of(root)):
-        # The format is read after the scan has begun, so that it covers every scanned record.
-        part.format = format_of(call.term.engine.state.cluster)
         part.records[pair.key[len(root) :].decode()] = pair.value
         if (size := size + len(pair.key) + len(pair.value)) > MIB:
             await send(api.BackupResponse(part=part))
@@ -45,11 +45,8 @@ async def restore(call: Call, requests: AsyncIterator[api.RestoreRequest]) -> ap
     await term.engine.apply(check_empty)
     records = await _read_backup(call, requests)
     cluster = records.pop(key_names.key(Table.CLUSTER, ""))
-    check_features(cluster, "the backup")
     # Job ids and generations go back in time. With a new cluster id, workers drop what they hold.
     cluster.id, cluster.restored_last_job_id = secrets.token_hex(8), cluster.last_job_id
-    # An older coordinator would delete what the backup does not know, so it must refuse to lead.
-    cluster.features[:] = sorted({*cluster.features, features.SAFE_RESTORE})
     warning = _open_secrets(call, cluster, records)
     jobs = sum(key.startswith((key_names.table(Table.JOBS), key_names.finished)) for key in records)
     # The cluster's record goes last. Until it is there, a start discards the jobs as never submitted.
@@ -68,8 +65,7 @@ def _open_secrets(call: Call, cluster: ClusterRecord, records: dict[bytes, Any])
     """Opens the records, which are sealed again as they are written. Says which stay closed."""
     keyring = call.term.database.keyring
     for record in records.values():
-        if sealing.has_plain_values(keyring.open(record)) and keyring.ids:
-            cluster.features[:] = sorted({*cluster.features, features.SECRETS})
+        keyring.open(record)
     cluster.sealed_with[:] = keyring.ids
     locked = list(filter(sealing.is_sealed, records.values()))
     submissions = {each.id for each in locked if isinstance(each, SubmissionRecord)}
@@ -90,9 +86,9 @@ async def _read_backup(call: Call, requests: AsyncIterator[api.RestoreRequest]) 
     part, size = api.BackupPart(), 0
     async for request in requests:
         part = request.part
-        if part.format not in FORMATS:
+        if part.format not in READABLE_FORMATS:
             raise InvalidArgumentError(
-                f"the backup has format {part.format}, and this release reads formats up to {FORMATS[-1]}"
+                f"the backup has format {part.format}, and this release reads formats up to {FORMAT}"
             )
         if part.prefix != prefix:
             raise StateError(

@@ -14,6 +14,7 @@ from typing import Any, NoReturn, TypeVar
 import grpc
 from google.protobuf import any_pb2
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
@@ -24,7 +25,7 @@ from gpuq_coordinator.rules.model.token_table import hash_secret
 from gpuq_coordinator.rules.views import access
 from gpuq_host import clock
 from gpuq_sdk.contract.limits import CLUSTER_METADATA, LEADER_METADATA
-from gpuq_sdk.errors import GpuqError, PermissionDeniedError, UnavailableError
+from gpuq_sdk.errors import GpuqError, InvalidArgumentError, PermissionDeniedError, UnavailableError
 from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, ROLE_USER, ROLE_WORKER, Role, Token
 
 log = logging.getLogger(__name__)
@@ -127,10 +128,16 @@ class Gate:
             send = [partial(_write, context)] if method.server_streaming else []
             if method.client_streaming and not method.server_streaming:
                 request = _whole(request, context)
+
+            async def work(call: Call) -> Any:
+                # A worker of a later release must still be able to finish its job.
+                if call.token.role == ROLE_WORKER:
+                    return await handler(call, request, *send)
+                check = _with_known_start if method.client_streaming else _known
+                return await handler(call, check(request), *send)
+
             try:
-                return await self.run(
-                    secret_hash, roles, lambda call: handler(call, request, *send)
-                )
+                return await self.run(secret_hash, roles, work)
             except GpuqError as error:
                 await self._abort(context, error)
             except Exception:
@@ -161,6 +168,26 @@ class Gate:
             # knew.
             metadata.append((CLUSTER_METADATA, self.term.engine.state.cluster.id))
         await context.abort(code, status.message, tuple(metadata))
+
+
+def _known(request: Message) -> Message:
+    """Refuses a request with an unknown field, so a newer client's option is not silently lost."""
+    size = request.ByteSize()
+    request.DiscardUnknownFields()
+    if request.ByteSize() != size:
+        raise InvalidArgumentError(
+            "the request has an option that this coordinator does not know; upgrade the "
+            "coordinator, or leave the option out"
+        )
+    return request
+
+
+async def _with_known_start(requests: AsyncIterator[Message]) -> AsyncIterator[Message]:
+    """A stream's options are in its first request. The rest bring only bytes."""
+    is_first = True
+    async for request in requests:
+        yield _known(request) if is_first else request
+        is_first = False
 
 
 async def _write(context: Context, response: Any) -> None:

@@ -41,7 +41,7 @@ async def get_usage(call: Call, request: api.GetUsageRequest) -> api.GetUsageRes
     database = call.term.database
     present = await call.term.engine.apply(usage.present, request.selector)
     since = present.now - request.since_seconds if request.since_seconds else 0
-    tally = usage.Tally(request.by, since, present.now, present.nodes, request.selector.target)
+    tally = usage.Tally(request.by, since, present.now, request.selector.target)
     # Jobs are read in the order in which they move, so one that moves meanwhile is seen twice, not missed.
     seen = {job.id for job in present.unfinished}
     for job in present.unfinished:

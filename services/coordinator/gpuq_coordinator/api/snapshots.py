@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Sequence
 
 from gpuq_coordinator.api.gate import ANYONE, Call, Routes
+from gpuq_coordinator.etcd import migrate
 from gpuq_coordinator.rules.events import downloads, uploads
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.store.bucket import PROBE, Store
@@ -73,6 +74,7 @@ async def sign_upload(call: Call, request: api.SignUploadRequest) -> api.SignUpl
 
 async def commit_upload(call: Call, request: api.CommitUploadRequest) -> api.CommitUploadResponse:
     _check_scope(call, request.scope)
+    migrate.commit(request)
     await call.term.engine.apply(uploads.on_commit_upload, call.caller, request)
     return api.CommitUploadResponse()
 

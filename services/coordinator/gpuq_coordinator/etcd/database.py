@@ -6,18 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuq_coordinator.etcd import client as ops
+from gpuq_coordinator.etcd import migrate
 from gpuq_coordinator.etcd.client import Etcd, end_of
 from gpuq_coordinator.etcd.election import Leadership
-from gpuq_coordinator.etcd.keys import RECORDS, Keys, format_of
+from gpuq_coordinator.etcd.keys import RECORDS, Keys
 from gpuq_coordinator.etcd.requests import RequestFilter
 from gpuq_coordinator.etcd.sealing import Keyring, has_plain_values
 from gpuq_coordinator.rules.events import recovery
-from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.records import FINAL, Key, NotInMemory, Settings, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_host import clock
-from gpuq_sdk.contract import features
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.v1.fleet_pb2 import Node
 from gpuq_sdk.v1.records_pb2 import ClusterRecord, JobRecord
@@ -67,12 +66,6 @@ def _packed(steps: Iterable[_Transaction]) -> Iterator[_Transaction]:
         yield current
 
 
-def _read_job(value: bytes) -> JobRecord:
-    job = JobRecord.FromString(value)
-    snapshots.number_old(job)
-    return job
-
-
 class Database:
     """Loads and commits the state. Each write of a job is conditional on the revision that was last
     seen.
@@ -84,7 +77,8 @@ class Database:
         self.keyring = keyring
         self.etcd, self.key_names, self.leadership = etcd, key_names, leadership
         self.requests = RequestFilter(etcd, key_names.table(Table.REQUESTS))
-        self._marked_features = 0
+        self._nodes: dict[str, str] = {}
+        """Each worker's node when the term began, for the records that name only the worker."""
         self._stored: dict[int, tuple[int, bool]] = {}
         """For each job in memory: its revision in etcd, and whether it is among the finished."""
 
@@ -103,10 +97,12 @@ class Database:
         )
         first_unused = b"%012d" % (cluster.last_job_id + 1)
         unacknowledged = [ops.delete(table + first_unused, end_of(table)) for table in tables]
-        await self.leadership.commit([], [*unacknowledged, self._mark_format(cluster)])
+        await self.leadership.commit([], [*unacknowledged, self._mark_format()])
+        workers = [each async for each in self._all(Table.WORKERS)]
+        self._nodes = {each.info.name: each.info.node for each in workers}
 
         async for pair in self.etcd.scan(tables[0], end_of(tables[0])):
-            job = _read_job(pair.value)
+            job = self._decode(Table.JOBS, pair.value)
             state.jobs[job.id] = job
             self._stored[job.id] = pair.mod_revision, False
         state.inputs.load([each async for each in self._all(Table.INPUTS)])
@@ -117,7 +113,6 @@ class Database:
         state.secrets.update({f"{e.user}/{e.name}": e async for e in self._all(Table.SECRETS)})
         async for token in self._all(Table.TOKENS):
             state.tokens.put(token)
-        workers = [each async for each in self._all(Table.WORKERS)]
         while True:
             try:
                 recovery.on_new_term(state, clock.now(), workers)
@@ -146,10 +141,7 @@ class Database:
                 record: Any = RECORDS[table].FromString(pair.value)
                 if record.sealed.key_id != ids[0] and has_plain_values(self.keyring.open(record)):
                     stale.append((pair.key, record))
-        if stale:
-            # An earlier release would run these jobs with empty variables, so it must refuse to lead.
-            cluster.features[:] = sorted({*cluster.features, features.SECRETS})
-            await self.write_raw([(key, cluster), *stale])
+        await self.write_raw(stale)
         if await purge():
             cluster.sealed_with[:] = ids
             await self.write_raw([(key, cluster)])
@@ -159,8 +151,7 @@ class Database:
         wanted = {self._recalled_at(*key): key for key in keys}
         async for pair in self._read(sorted(k for k in wanted if not self.requests.rules_out(k))):
             if key := wanted.pop(pair.key, None):
-                read = _read_job if key[0] is Table.JOBS else RECORDS[key[0]].FromString
-                state.remember(key, self.keyring.open(read(pair.value)))
+                state.remember(key, self._decode(key[0], pair.value))
                 if key[0] is Table.JOBS:
                     self._stored[int(key[1])] = pair.mod_revision, True
         for key in wanted.values():
@@ -169,13 +160,13 @@ class Database:
     async def finished_jobs(self, span: range) -> AsyncIterator[JobRecord]:
         start, end = self.key_names.job(span.start, True), self.key_names.job(span.stop, True)
         async for pair in self.etcd.scan(start, end):
-            yield _read_job(pair.value)
+            yield self._decode(Table.JOBS, pair.value)
 
     async def removed_jobs(self, span: range) -> AsyncIterator[JobRecord]:
         """What the ledger keeps of these jobs."""
         start, end = (self.key_names.key(Table.LEDGER, each) for each in (span.start, span.stop))
         async for pair in self.etcd.scan(start, end):
-            yield JobRecord.FromString(pair.value)
+            yield self._decode(Table.LEDGER, pair.value)
 
     async def departed_nodes(self, after: str, most: int) -> dict[str, Node]:
         """The nodes that departed after the one with this key, by their keys."""
@@ -204,9 +195,7 @@ class Database:
         steps = [_Transaction() for _ in records]
         for step, (key, record) in zip(steps, records, strict=True):
             step.write(key, self.keyring.seal(record))
-            if isinstance(record, ClusterRecord):
-                step.writes.append(self._mark_format(record))
-        for transaction in _packed(steps):
+        for transaction in _packed([_Transaction(writes=[self._mark_format()]), *steps]):
             await self.leadership.commit([], transaction.writes)
 
     def evict(self, state: State) -> None:
@@ -214,8 +203,14 @@ class Database:
             if table is Table.JOBS:
                 self._stored.pop(int(name), None)
 
-    def _mark_format(self, cluster: ClusterRecord) -> Any:
-        return ops.put(self.key_names.format, b"%d" % format_of(cluster))
+    def _mark_format(self) -> Any:
+        return ops.put(self.key_names.format, b"%d" % migrate.FORMAT)
+
+    def _decode(self, table: Table, value: bytes) -> Any:
+        record = RECORDS[table].FromString(value)
+        if isinstance(record, JobRecord):
+            return migrate.job(record, self._nodes)
+        return self.keyring.open(record)
 
     def _recalled_at(self, table: Table, name: int | str) -> bytes:
         return (
@@ -227,7 +222,7 @@ class Database:
     async def _all(self, table: Table) -> AsyncIterator[Any]:
         prefix = self.key_names.table(table)
         async for pair in self.etcd.scan(prefix, end_of(prefix)):
-            yield self.keyring.open(RECORDS[table].FromString(pair.value))
+            yield self._decode(table, pair.value)
 
     async def _read(self, keys: list[bytes]) -> AsyncIterator[Any]:
         """The pairs at these sorted keys, perhaps with others that lie between them."""
@@ -275,9 +270,6 @@ class Database:
                 step.write(self.key_names.key(table, name), state.record(table, name))
                 if step is not last:
                     yield step
-        if names[Table.CLUSTER] and len(state.cluster.features) != self._marked_features:
-            last.writes.append(self._mark_format(state.cluster))
-            self._marked_features = len(state.cluster.features)
         yield last
 
     def _write_job(self, step: _Transaction, job_id: int, job: JobRecord | None) -> None:

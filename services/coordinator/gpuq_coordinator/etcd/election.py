@@ -16,11 +16,10 @@ from pyetcd import etcdrpc
 
 from gpuq_coordinator.etcd import client as ops
 from gpuq_coordinator.etcd.client import Etcd, EtcdError, FullError, TooLargeError
-from gpuq_coordinator.etcd.keys import FORMATS, Keys, check_features
-from gpuq_coordinator.rules.model.records import Table
+from gpuq_coordinator.etcd.keys import Keys
+from gpuq_coordinator.etcd.migrate import FORMAT, READABLE_FORMATS
 from gpuq_host import clock
 from gpuq_sdk.errors import StateError, UnavailableError
-from gpuq_sdk.v1.records_pb2 import ClusterRecord
 
 log = logging.getLogger(__name__)
 
@@ -199,10 +198,8 @@ class Leadership:
 
     async def _check_format(self) -> None:
         pairs = (await self._etcd.range(self._key_names.format)).kvs
-        if pairs and pairs[0].value not in (b"%d" % each for each in FORMATS):
+        if pairs and pairs[0].value not in (b"%d" % each for each in READABLE_FORMATS):
             raise StateError(
                 f"etcd holds gpuq's state in format {pairs[0].value.decode(errors='replace')}, "
-                f"and this release reads formats up to {FORMATS[-1]}; upgrade gpuqctl"
+                f"and this release reads formats up to {FORMAT}; upgrade gpuqctl"
             )
-        for pair in (await self._etcd.range(self._key_names.key(Table.CLUSTER, ""))).kvs:
-            check_features(ClusterRecord.FromString(pair.value), "etcd")

@@ -3,15 +3,8 @@
 from google.protobuf.message import Message
 
 from gpuq_coordinator.rules.model.records import Table
-from gpuq_sdk.contract import features
-from gpuq_sdk.errors import StateError
 from gpuq_sdk.v1 import records_pb2 as records
 from gpuq_sdk.v1.fleet_pb2 import Node
-
-FORMATS = (1, 2)
-"""Both formats have the same keys and records. Format 2 marks that some record depends on a feature
-that the cluster's record lists, so a release that reads only format 1 refuses to start.
-"""
 
 RECORDS: dict[Table, type[Message]] = {
     Table.JOBS: records.JobRecord,
@@ -29,18 +22,6 @@ RECORDS: dict[Table, type[Message]] = {
     Table.LEDGER: records.JobRecord,
     Table.CLUSTER: records.ClusterRecord,
 }
-
-
-def format_of(cluster: records.ClusterRecord) -> int:
-    return 2 if cluster.features else 1
-
-
-def check_features(cluster: records.ClusterRecord, holder: str) -> None:
-    if unknown := set(cluster.features) - features.ALL:
-        raise StateError(
-            f"{holder} has records that need {features.describe(unknown)}, which this release lacks; "
-            "upgrade gpuqctl"
-        )
 
 
 class Keys:

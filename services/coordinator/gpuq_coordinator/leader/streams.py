@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from gpuq_coordinator.etcd import client as ops
+from gpuq_coordinator.etcd import migrate
 from gpuq_coordinator.etcd.client import EtcdError
 from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.leader.engine import Engine
@@ -19,7 +20,6 @@ from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import dispatch
 from gpuq_host import clock
 from gpuq_host.logs import add_fields
-from gpuq_sdk.contract import features
 from gpuq_sdk.contract.limits import BEATS_PER_TTL, check_name
 from gpuq_sdk.errors import AlreadyExistsError, GpuqError, InvalidArgumentError, UnavailableError
 from gpuq_sdk.v1 import worker_service_pb2 as wire
@@ -91,7 +91,7 @@ class Streams:
                 cluster_id=self._engine.state.cluster.id,
                 ttl_seconds=self._ttl,
                 protocol=workers.agreed_protocol(hello),
-                features=sorted(features.ALL),
+                features=migrate.WELCOME_FEATURES,
             )
             await send(wire.ConnectResponse(welcome=welcome))
             async with asyncio.TaskGroup() as group:

@@ -23,7 +23,7 @@ class Bar:
 
     worker: str
     node: str
-    """Empty for an attempt of an earlier release."""
+    """Empty for an attempt that was rejected."""
     job: int
     name: str
     attempt: int

@@ -6,7 +6,6 @@ from contextlib import nullcontext
 import grpc
 import pytest
 import urllib3
-from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
@@ -52,16 +51,15 @@ ALLOWED = {
 }
 
 
-def status_of(channel, method, token):
+def status_of(channel, method, token, request=b""):
     kind = "_".join(
         "stream" if s else "unary" for s in (method.client_streaming, method.server_streaming)
     )
     call = getattr(channel, kind)(f"/{method.containing_service.full_name}/{method.name}")
-    empty = GetMessageClass(method.input_type)().SerializeToString()
     metadata = [("authorization", f"Bearer {token}")] if token else []
     try:
         answer = call(
-            iter([empty]) if method.client_streaming else empty, timeout=30, metadata=metadata
+            iter([request]) if method.client_streaming else request, timeout=30, metadata=metadata
         )
         list(answer)
     except grpc.RpcError as error:
@@ -95,6 +93,16 @@ def test_every_rpc_admits_exactly_its_roles(rig):
     )
     with grpc.secure_channel(rig.join.addresses[0], with_token, options) as channel:
         assert "gpuq.v1.JobService" in ProtoReflectionDescriptorDatabase(channel).get_services()
+
+
+def test_an_unknown_field_is_refused_in_every_request_but_a_workers(rig):
+    field_127 = b"\xf8\x07\x01"
+    tokens = {"admin": rig.join.token, "worker": joins.decode(rig.worker_join).token}
+    with grpc.secure_channel(rig.join.addresses[0], *channel_arguments(rig.join, 10)) as channel:
+        for method in (method for service, _ in SERVICES for method in service.methods):
+            for role in ALLOWED[method.name] & tokens.keys():
+                _, details = status_of(channel, method, tokens[role], field_127)
+                assert ("upgrade the coordinator" in details) == (role == "admin"), method.name
 
 
 def test_a_worker_gets_no_url_for_a_job_it_does_not_hold(rig):

@@ -12,6 +12,8 @@ import pytest
 from pyetcd import etcdrpc
 
 from gpuq_cli.local.cluster import Cluster
+from gpuq_coordinator.etcd.keys import Keys
+from gpuq_coordinator.etcd.migrate import FORMAT
 from gpuq_sdk import join as joins
 from gpuq_sdk.models.wire import to_json
 from gpuq_sdk.snapshot.reader import Reader
@@ -96,6 +98,27 @@ def test_a_stored_cluster_shows_its_jobs_and_goes_on(release, expected, tmp_path
             rig.add_worker("new", join=rig.client.create_token("new", "worker"))
             assert rig.wait(6).state == "COMPLETED"
             assert rig.output(5, attempt=2) == "saved\ndata\nresult\n7\n"
+
+
+def test_a_later_format_is_refused_in_etcd_and_in_a_backup(make_rig):
+    rig = make_rig(own_servers=True)
+    rig.client.backup(rig.folder / "backup")
+    stream = gzip.decompress((rig.folder / "backup").read_bytes())
+    part = BackupPart.FromString(stream[4:])
+    assert part.format == FORMAT
+    part.format += 1
+    (rig.folder / "later").write_bytes(gzip.compress(stream[:4] + part.SerializeToString()))
+    assert f"format {part.format}" in rig.ctl("restore", "later", expect=None).stderr
+
+    rig.kill("coordinator")
+    key = Keys(rig.config.prefix).format
+    with rig.servers.etcd_channel() as channel:
+        etcd = etcdrpc.KVStub(channel)
+        assert etcd.Range(etcdrpc.RangeRequest(key=key), timeout=60).kvs[0].value == b"%d" % FORMAT
+        etcd.Put(etcdrpc.PutRequest(key=key, value=b"%d" % part.format), timeout=60)
+    rig.start(rig.parts["coordinator"])
+    assert rig.exit_code("coordinator") == 1
+    assert f"format {part.format}" in rig.log("coordinator")
 
 
 def test_a_stored_snapshot_restores_whole(release, expected, tmp_path):

@@ -11,6 +11,7 @@ from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_service_pb2 import SetDrainRequest
 from gpuq_sdk.v1.records_pb2 import JobRecord, PartRecord
+from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_SAVED
 from tests.unit.coordinator.rules.test_pools import Renting
 from tests.unit.coordinator.rules.world import TTL, World, info
 
@@ -39,7 +40,7 @@ def test_it_takes_nodes_of_one_network_or_none_and_says_what_is_missing():
     world.node("a", 2, network="lab")
     world.node("x", 2, network="cloud")
     world.node("small", 1, network="lab")
-    world.join("old", network="lab", features=[])
+    world.join("old", network="lab", version="other")
     assert world.job(job).message == "needs 2 nodes of one network; the most that fit in any is 1"
     assert not world.running()
     world.node("y", 2, network="cloud")
@@ -243,7 +244,9 @@ def test_the_last_rank_keeps_its_attempt_if_it_returns_after_the_others_have_com
 @pytest.mark.parametrize(("signal", "is_resumable"), [(15, False), (0, True)])
 def test_a_first_save_on_a_stop_is_no_checkpoint_if_the_signal_killed_a_rank(signal, is_resumable):
     job = JobRecord(stop=wire.STOP_INTERRUPT)
-    saved = PartRecord(snapshot=pb.Snapshot(id="a", files=1), is_resumable=True)
+    saved = PartRecord(
+        snapshot=pb.Snapshot(id="a", files=1), is_resumable=True, verdict=VERDICT_SAVED
+    )
     job.members.add(result=saved, ending=wire.Ending(outcome=pb.OUTCOME_INTERRUPTED))
     job.members.add(ending=wire.Ending(outcome=pb.OUTCOME_INTERRUPTED, signal=signal))
     assert parts.is_result_resumable(job) == is_resumable

@@ -24,7 +24,12 @@ from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_service_pb2 import EditClassRequest, SetDrainRequest
 from gpuq_sdk.v1.records_pb2 import JobRecord
-from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadRequest, Scope
+from gpuq_sdk.v1.snapshot_service_pb2 import (
+    VERDICT_SAVED,
+    BeginUploadRequest,
+    CommitUploadRequest,
+    Scope,
+)
 from gpuq_worker.attempt import states
 from tests.unit.coordinator.rules.world import ADMIN, READINGS, TTL, World, info
 
@@ -400,7 +405,11 @@ class Promises(RuleBasedStateMachine):
         scope, upload_id = self.open_uploads.pop(pick % len(self.open_uploads))
         snapshot = pb.Snapshot(id=upload_id, manifest_hash=bytes(32), digest=bytes(32))
         commit = CommitUploadRequest(
-            scope=scope, upload_id=upload_id, snapshot=snapshot, checkpoint=True
+            scope=scope,
+            upload_id=upload_id,
+            snapshot=snapshot,
+            checkpoint=True,
+            verdict=VERDICT_SAVED,
         )
         with suppress(StateError):  # A later upload has replaced it.
             if self.write_as(scope.fence, uploads.on_commit_upload, commit):

@@ -2,31 +2,48 @@
 
 import pytest
 
-from gpuq_coordinator.rules.events import submit, workers
-from gpuq_sdk.contract import features
-from gpuq_sdk.errors import InvalidArgumentError, StateError
+from gpuq_coordinator.rules.events import workers
+from gpuq_sdk.errors import StateError
 from gpuq_sdk.models.jobs import Job
 from gpuq_sdk.models.wire import to_json
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
-from gpuq_sdk.v1.job_service_pb2 import SubmitJobRequest
-from tests.unit.coordinator.rules.world import ADMIN, World
+from tests.unit.coordinator.rules.world import World
 
 
-def test_a_worker_of_an_earlier_release_gets_no_job():
+def test_a_worker_of_another_release_gets_no_job():
     world = World()
-    world.join("old", features=features.OF_WORKERS - {features.KEEP_ALL})
+    world.join("old", version="other")
     job = world.submit()
-    assert world.job(job).reason == "NEEDS_NEWER_WORKER" and "upgrade" in world.job(job).message
+    assert world.job(job).reason == "NEEDS_NEWER_WORKER"
+    assert "`gpuqctl upgrade old`" in world.job(job).message
     world.join("new")
     assert world.running() == {job: "new"}
 
 
-def test_a_field_that_the_coordinator_does_not_know_is_refused():
-    later = pb.JobSpec(command=["true"]).SerializeToString() + b"\xf8\x07\x01"
-    request = SubmitJobRequest(spec=pb.JobSpec.FromString(later))
-    with pytest.raises(InvalidArgumentError, match="upgrade the coordinator"):
-        World().apply(submit.on_submit, ADMIN, request, b"entropy")
+def test_it_finishes_its_job_and_takes_the_next_once_it_is_upgraded():
+    world = World()
+    world.join("w")
+    running = world.submit()
+    waiting = world.submit()
+    world.version = "next"
+    world.restart()
+    world.join("w")
+    world.save(running)
+    world.end(running)
+    assert world.job(running).state == "COMPLETED"
+    assert world.job(waiting).reason == "NEEDS_NEWER_WORKER"
+    world.join("w", version="next")
+    assert world.running() == {waiting: "w"}
+
+
+def test_an_upgrade_is_the_remedy_only_if_the_job_could_then_run():
+    world = World()
+    world.join("old", version="other", network="lab")
+    job = world.submit(nodes=2)
+    assert world.job(job).reason == "NO_MATCHING_WORKER"
+    world.join("new", network="lab")
+    assert world.job(job).reason == "NEEDS_NEWER_WORKER"
 
 
 def test_a_worker_is_admitted_if_the_two_share_a_protocol():

@@ -12,7 +12,12 @@ from gpuq_coordinator.rules.model.records import Caller
 from gpuq_coordinator.rules.views import dispatch, retention
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
-from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadRequest, Scope
+from gpuq_sdk.v1.snapshot_service_pb2 import (
+    VERDICT_SAVED,
+    BeginUploadRequest,
+    CommitUploadRequest,
+    Scope,
+)
 from tests.unit.coordinator.rules.world import World
 
 RANKS = (0, 1)
@@ -78,7 +83,12 @@ class Training(World):
             id=upload_id, manifest_hash=bytes(32), digest=bytes(32), files=1, bytes=step
         )
         commit = CommitUploadRequest(
-            scope=scope, upload_id=upload_id, snapshot=part, checkpoint=True, round=number
+            scope=scope,
+            upload_id=upload_id,
+            snapshot=part,
+            checkpoint=True,
+            round=number,
+            verdict=VERDICT_SAVED,
         )
         self.apply(uploads.on_commit_upload, NODES, commit)
 

@@ -26,7 +26,7 @@ def save(world, job, size=GIB, uploaded=None):
     snapshot = pb.Snapshot(id=name, manifest_hash=bytes(32), digest=name.encode() * 2, bytes=size)
     snapshot.uploaded_bytes = size if uploaded is None else uploaded
     request = api.CommitUploadRequest(
-        scope=scope, upload_id=name, snapshot=snapshot, checkpoint=True
+        scope=scope, upload_id=name, snapshot=snapshot, checkpoint=True, verdict=api.VERDICT_SAVED
     )
     world.apply(uploads.on_commit_upload, NODES, request)
     return snapshot

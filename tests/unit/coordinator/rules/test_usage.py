@@ -50,7 +50,11 @@ class Training(World):
             id=upload, manifest_hash=bytes(32), digest=os.urandom(32), run_seconds=point.run_seconds
         )
         commit = snapshots.CommitUploadRequest(
-            scope=scope, upload_id=upload, snapshot=stored, checkpoint=True
+            scope=scope,
+            upload_id=upload,
+            snapshot=stored,
+            checkpoint=True,
+            verdict=snapshots.VERDICT_SAVED,
         )
         self.apply(uploads.on_commit_upload, NODES, commit)
         return point
@@ -68,7 +72,7 @@ class Training(World):
 
 def rows(world, by=api.GROUPING_USER, since=0, on=""):
     present = world.apply(usage.present, api.Selector())
-    tally = usage.Tally(by, since and world.now - since, world.now, present.nodes, on)
+    tally = usage.Tally(by, since and world.now - since, world.now, on)
     stored = (r for (table, _), r in world.stored.items() if table in (Table.JOBS, Table.LEDGER))
     for job in (*present.unfinished, *(job for job in stored if job.finished_at)):
         tally.add_job(job)

@@ -11,7 +11,12 @@ from gpuq_coordinator.rules.views import retention
 from gpuq_sdk.errors import FencedError
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.job_service_pb2 import ReceiveOutputRequest
-from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadRequest, Scope
+from gpuq_sdk.v1.snapshot_service_pb2 import (
+    VERDICT_SAVED,
+    BeginUploadRequest,
+    CommitUploadRequest,
+    Scope,
+)
 from tests.unit.coordinator.rules.world import ADMIN, World
 
 NODES = Caller("nodes")
@@ -38,7 +43,11 @@ def save(world, job, attempt=1):
     upload = begin(world, job, attempt)
     snapshot = pb.Snapshot(id=upload, manifest_hash=bytes(32), digest=upload.encode() * 2)
     request = CommitUploadRequest(
-        scope=scope_of(job, attempt), upload_id=upload, snapshot=snapshot, checkpoint=True
+        scope=scope_of(job, attempt),
+        upload_id=upload,
+        snapshot=snapshot,
+        checkpoint=True,
+        verdict=VERDICT_SAVED,
     )
     world.apply(uploads.on_commit_upload, NODES, request)
     return upload

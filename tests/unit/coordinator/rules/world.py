@@ -18,7 +18,6 @@ from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.scheduler.assign import schedule
 from gpuq_coordinator.rules.views import describe
 from gpuq_sdk.client import submission
-from gpuq_sdk.contract import features
 from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.contract.selection import id_list, selector
 from gpuq_sdk.contract.units import GIB
@@ -43,7 +42,6 @@ def copy(record):
 def info(name, node=None, vram=24, classes=(), **fields):
     """`vram` is in GiB; with 0 the worker has no GPU."""
     gpu = Gpu(uuid=name, memory_bytes=int(vram * GIB)) if vram else None
-    fields.setdefault("features", features.OF_WORKERS)
     return WorkerInfo(
         name=name, node=node or name, gpu=gpu, classes=classes, ram_bytes=64 * GIB, **fields
     )
@@ -52,6 +50,7 @@ def info(name, node=None, vram=24, classes=(), **fields):
 class World:
     is_checked = True
     """A test or benchmark that counts work turns off the check of the indexes after each step."""
+    version = ""
 
     def __init__(self):
         self.now = 1000.0
@@ -63,7 +62,9 @@ class World:
 
     def restart(self):
         """As a new leader does: all that it knows comes from what was stored."""
-        self.state = state = State(Settings(TTL, 600), copy(self.stored[Table.CLUSTER, ""]))
+        self.state = state = State(
+            Settings(TTL, 600, self.version), copy(self.stored[Table.CLUSTER, ""])
+        )
         joined = []
         for (table, key), record in sorted(self.stored.items(), key=lambda item: str(item[0])):
             if table is Table.WORKERS:

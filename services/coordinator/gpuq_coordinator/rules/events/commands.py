@@ -58,7 +58,6 @@ def on_update(
     finished_ids: Sequence[int] = (),
 ) -> api.UpdateJobsResponse:
     """`finished_ids` are those that the selector matched in etcd, if is_for_any_job()."""
-    specs.refuse_unknown_fields(request)
     moves = request.HasField("target") or bool(request.classes)
     if {field.name for field, _ in request.ListFields()} <= {"selector", "dry_run"}:
         raise InvalidArgumentError(
@@ -93,8 +92,12 @@ def on_update(
         )
     for job in chosen:
         _change(state, now, job, request, moves)
-    if moves and chosen:
-        warnings += filter(None, [reasons.unmet(state, requirements.needs_of(state, chosen[0]))])
+    if (
+        moves
+        and chosen
+        and (unmet := reasons.unmet(state, requirements.needs_of(state, chosen[0])))
+    ):
+        warnings.append(unmet[1])
     return api.UpdateJobsResponse(jobs=replies.after_change(state, now, chosen), warnings=warnings)
 
 
@@ -133,7 +136,6 @@ def on_remove(
     state: State, now: float, caller: Caller, request: api.RemoveJobsRequest, ids: list[int]
 ) -> list[pb.Job]:
     """`ids` are the finished jobs that the selector matched when etcd was searched."""
-    specs.refuse_unknown_fields(request)
     specs.check_seconds("--older-than", request.older_than_seconds)
     selection.check_states(state, request.selector, FINAL, "a finished job")
     chosen = selection.finished_among(state, ids, FINAL)

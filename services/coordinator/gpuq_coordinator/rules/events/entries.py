@@ -7,7 +7,6 @@ from gpuq_coordinator.rules.model.records import FINAL, Caller
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.views import describe, reasons
-from gpuq_sdk.contract import features
 from gpuq_sdk.errors import PermissionDeniedError, StateError
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
@@ -32,11 +31,6 @@ def on_enter(state: State, now: float, caller: Caller, job_id: int, rank: int | 
     job = state.job(job_id)
     _check_own(caller, job)
     worker = _worker_to_enter(state, now, job, rank)
-    if features.EXEC in worker.shape.lacks:
-        raise StateError(
-            f"job {job.id} runs on {worker.name}, whose release has no exec; run "
-            f"`gpuqctl upgrade {worker.node}`"
-        )
     if worker.record.info.refuses_exec:
         raise PermissionDeniedError(
             f"the owner of {worker.node} lets nobody inside its jobs; read `gpuqctl logs {job.id}`, "

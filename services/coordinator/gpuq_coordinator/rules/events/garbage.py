@@ -3,13 +3,11 @@
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
-from gpuq_sdk.contract import features
 
 
 def on_adopt_store(state: State, now: float) -> None:
     """Lets a restored cluster delete the stored data that its backup does not list."""
     state.cluster.ClearField("restored_last_job_id")
-    state.cluster.features[:] = sorted(set(state.cluster.features) - {features.SAFE_RESTORE})
     state.touch(Table.CLUSTER)
 
 

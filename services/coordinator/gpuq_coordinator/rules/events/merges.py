@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from gpuq_coordinator.rules.events import uploads
 from gpuq_coordinator.rules.lifecycle import jobs, members, parts
-from gpuq_coordinator.rules.model import snapshots, verdicts
+from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.records import set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.snapshot.union import Clash
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord, PartRecord, UploadRecord
-from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, CommitUploadRequest
+from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, VERDICT_SAVED, CommitUploadRequest
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 
 _ALL_ARE_KEPT = "gpuq keeps every version, and gives each rank its own back"
@@ -63,7 +63,7 @@ def on_merged(
     kind = CommitUploadRequest(
         result=merge.is_result,
         checkpoint=bool(is_new) and (not merge.is_result or parts.is_result_resumable(job)),
-        verdict=max(map(verdicts.of, stored), default=VERDICT_LOGS),
+        verdict=max((part.verdict for part in stored), default=VERDICT_LOGS),
         completed=all(map(parts.has_completed, job.members)),
         start=merge.parts[0].start,
     )
@@ -88,7 +88,13 @@ def on_merge_failed(state: State, now: float, merge: Merge, why: str) -> None:
         return
     if merge.is_result:
         rank, kept = next((i, p.snapshot) for i, p in enumerate(merge.parts) if p.snapshot.id)
-        uploads.commit_output(state, now, job, kept, CommitUploadRequest(result=True))
+        uploads.commit_output(
+            state,
+            now,
+            job,
+            kept,
+            CommitUploadRequest(result=True, verdict=VERDICT_SAVED, completed=True),
+        )
         message = f"its nodes' outputs could not be merged, so only rank {rank}'s is kept: {why}"
         failure = Ending(outcome=pb.OUTCOME_FAILED, reason=pb.REASON_OUTPUT_FAILED, message=message)
         state.runs[job.id].members[0].ending = failure

@@ -15,7 +15,7 @@ def on_upgrade(state: State, now: float, request: api.UpgradeWorkersRequest) -> 
         raise InvalidArgumentError("give the request a random id")
     target = request.target
     for worker in roster.known_workers(state, target) if target else state.workers.values():
-        if not worker.lost and worker.record.info.version != state.settings.version:
+        if not worker.lost and worker.shape.is_outdated:
             worker.upgrade_request = request.request_id[:MAX_REQUEST_ID]
             state.dispatch(worker.name)
 
@@ -42,11 +42,6 @@ def on_remove(state: State, now: float, request: api.RemoveNodeRequest) -> list[
         nodes.move_jobs(state, now, state.workers.nodes[name], f"{name} was removed")
     # One dismissed worker stops its whole node, so none is dismissed while another has a job.
     if nodes.is_empty(state, name):
-        if any(not (worker.lost or worker.record.info.version) for worker in members):
-            raise StateError(
-                f"{name} is drained, but its release cannot be stopped from here; stop gpuq-worker "
-                "there with SIGTERM, and run this again"
-            )
         for worker in state.workers.nodes[name]:
             worker.dismissed = True
             state.dispatch(worker.name)

@@ -6,7 +6,6 @@ from gpuq_coordinator.rules.model.market import Market
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import pools
-from gpuq_sdk.contract import features
 from gpuq_sdk.v1 import pool_pb2
 from gpuq_sdk.v1.records_pb2 import PoolRecord
 
@@ -16,7 +15,6 @@ PAUSE_AFTER_RELEASE_SECONDS = 60
 def on_add(state: State, now: float, spec: pool_pb2.PoolSpec) -> pool_pb2.Pool:
     """`spec` must have been checked. Machines that its limits no longer allow are released."""
     pools.check_change(state, now, spec)
-    state.use_features({features.POOLS})
     prefix = f"gpuq-{state.cluster.id}-"
     pool = state.pools.setdefault(spec.name, PoolRecord(label_prefix=prefix))
     if not pool_specs.is_same_account(pool.spec, spec):

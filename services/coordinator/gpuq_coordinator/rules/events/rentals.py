@@ -9,7 +9,6 @@ from gpuq_coordinator.rules.model.market import Failure, Listed, Market, Step, W
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.scheduler import renting
-from gpuq_sdk.contract import features
 from gpuq_sdk.v1.fleet_pb2 import ROLE_WORKER
 from gpuq_sdk.v1.fleet_service_pb2 import CreateTokenRequest
 from gpuq_sdk.v1.pool_pb2 import Offer, PoolSpec
@@ -119,9 +118,6 @@ def on_listed(state: State, now: float, name: str, asked_at: float, machines: li
     if pool.removing and not (own or market.strays):
         del state.pools[name], state.markets[name]
         state.touch(Table.POOLS, name)
-        if not state.pools:  # An older release can lead this cluster again.
-            state.cluster.features[:] = sorted(set(state.cluster.features) - {features.POOLS})
-            state.touch(Table.CLUSTER)
 
 
 def on_destroyed(state: State, now: float, pool: str, machine_id: str, error: str) -> None:

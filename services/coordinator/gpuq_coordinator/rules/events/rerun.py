@@ -29,7 +29,6 @@ _DECIDE_VERSIONS = {"workdir", "requirements", "requirements_file", "extras"}
 def on_rerun(
     state: State, now: float, caller: Caller, request: RerunJobRequest, entropy: bytes
 ) -> SubmitJobResponse:
-    specs.refuse_unknown_fields(request)
     job = state.job(request.job_id)
     # The new job gets the old one's secrets and inputs, so it must be the same user's.
     selection.check_owner(caller, [job])

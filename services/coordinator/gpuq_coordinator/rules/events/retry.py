@@ -27,7 +27,6 @@ def on_retry(
     state: State, now: float, caller: Caller, request: api.RetryJobsRequest, ids: list[int]
 ) -> list[pb.Job]:
     """`ids` are the finished jobs that the selector matched when etcd was searched."""
-    specs.refuse_unknown_fields(request)
     if retried := _retried_by(state, request, ids):
         return replies.after_change(state, now, retried)
     selection.check_states(state, request.selector, RETRIABLE, "a failed or cancelled job")

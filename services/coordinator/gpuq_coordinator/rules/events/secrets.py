@@ -4,7 +4,6 @@ from gpuq_coordinator.rules.model import specs
 from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import secrets
-from gpuq_sdk.contract import features
 from gpuq_sdk.contract.limits import MAX_NAME, MAX_SECRET
 from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import InvalidArgumentError, LimitError, NotFoundError
@@ -29,7 +28,6 @@ def on_set(state: State, now: float, caller: Caller, request: SetSecretRequest) 
         raise LimitError(
             f"a user can store {MAX_SECRETS} secrets; first run `gpuqctl secret rm NAME`"
         )
-    state.use_features({features.SECRETS})
     state.secrets[key] = SecretRecord(user=caller.name, name=name, value=value, set_at=now)
     state.touch(Table.SECRETS, key)
 

@@ -13,10 +13,8 @@ from gpuq_coordinator.rules.model.job_table import Submission
 from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import describe, mistakes, privacy, reasons, secrets
-from gpuq_sdk.contract import features
 from gpuq_sdk.contract.checkpoints import find_checkpoint
 from gpuq_sdk.contract.limits import MAX_SPEC, WORKDIR
-from gpuq_sdk.contract.options import features_of
 from gpuq_sdk.contract.units import MIB, format_size
 from gpuq_sdk.errors import AlreadyExistsError, LimitError, NotFoundError, StateError
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -64,7 +62,7 @@ def on_submit(
     warnings += _order_warnings(request) + list(mistakes.find(record, made[0]))
     if unmet := reasons.unmet(state, requirements.needs_from(state, made[0], record)):
         rented = ", or a pool rents one" if state.pools else ""
-        warnings.append(f"{unmet}; it waits until a worker that fits joins{rented}")
+        warnings.append(f"{unmet[1]}; it waits until a worker that fits joins{rented}")
     if request.dry_run:
         previews = [describe.preview(job, record) for job in made]
         return SubmitJobResponse(jobs=previews, warnings=warnings)
@@ -75,8 +73,6 @@ def on_submit(
         if record.id not in state.inputs[snapshot.id].submission_ids:
             state.inputs[snapshot.id].submission_ids.append(record.id)
             state.touch(Table.INPUTS, snapshot.id)
-    # An earlier release would show the job to every user, and give it to workers that drop files.
-    state.use_features(features_of(record.spec) | {features.KEEP_ALL, features.SECRETS})
     state.cluster.last_job_id = made[-1].id
     state.touch(Table.CLUSTER)
     if request.request_id:

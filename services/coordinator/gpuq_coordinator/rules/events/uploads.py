@@ -136,12 +136,12 @@ def commit_output(
 ) -> None:
     """Records a checkpoint or a result of the whole job. `request` says which of the two it is."""
     before = {each.id for each in snapshots.snapshots_of(job)}
-    verdict = verdicts.of(request)
+    verdict = request.verdict
     job.ClearField("upload")
     checkpoints.note_start(state, job, request.start)
     if snapshot.id not in before:
         state.measure(Measure.UPLOADED_BYTES, snapshot.uploaded_bytes)
-        job.stored_bytes = snapshots.stored_bytes(job) + snapshot.uploaded_bytes
+        job.stored_bytes += snapshot.uploaded_bytes
     outdoes_earlier = job.result_is_earlier and _outdoes(snapshot, verdict, job.result)
     if request.checkpoint and snapshot.id not in before:
         state.measure(Measure.CHECKPOINT)
@@ -153,9 +153,7 @@ def commit_output(
             accounting.note_save(state.runs[job.id], job, snapshot)
             if outdoes_earlier:
                 snapshots.drop_result(state, job)
-    # A job that began under an earlier release says only whether it has anything to show.
-    has_completed = request.completed or not (request.verdict or request.no_progress)
-    if request.result and (has_completed or outdoes_earlier or not job.result_is_earlier):
+    if request.result and (request.completed or outdoes_earlier or not job.result_is_earlier):
         job.result.CopyFrom(snapshot)
         job.result_is_earlier = False
     elif request.result and verdict != VERDICT_LOGS:

@@ -71,7 +71,7 @@ def on_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
     state.workers.set_record(worker, record)
     state.workers.set_connected(worker, True)
     worker.lease_alive, worker.sequence = True, -1
-    if record.info.version == state.settings.version:
+    if not worker.shape.is_outdated:
         worker.upgrade_request = ""
     if has_restarted:
         worker.dismissed = False

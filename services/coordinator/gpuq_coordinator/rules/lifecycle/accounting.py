@@ -155,7 +155,7 @@ def _working_since(attempt: pb.Attempt) -> float:
 
 
 def _saved_at(attempt: pb.Attempt, snapshot: pb.Snapshot) -> float:
-    """When the job wrote the save. An older worker does not tell, so the time of its commit stands in."""
+    """When the job wrote the save. If its worker does not tell, the commit's time stands in."""
     committed_at = seconds_of(snapshot.created_at)
     if not (snapshot.HasField("run_seconds") and attempt.HasField("program_started_at")):
         return committed_at

@@ -179,7 +179,7 @@ def close(
 ) -> None:
     """Closes the open attempt, and finishes or requeues its job. `first` is the member that caused that."""
     if ending.outcome not in _OUTCOME_NAMES:
-        # An unknown outcome is recorded as LOST, since older clients raise an error on it.
+        # A worker of a later release may know more outcomes.
         ending = wire.Ending(
             outcome=pb.OUTCOME_LOST, message=ending.message, started=ending.started
         )

@@ -3,7 +3,6 @@
 from gpuq_coordinator.rules.model.kept_table import Kept
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_sdk.contract import features
 from gpuq_sdk.contract.members import worker_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
@@ -22,8 +21,7 @@ def begin(state: State, now: float, job: JobRecord, worker: Worker) -> None:
     spec = state.spec(job)
     is_asked_for = spec.HasField("keep_failed_seconds")
     seconds = spec.keep_failed_seconds if is_asked_for else DEFAULT_SECONDS
-    can_be_entered = not (features.EXEC in worker.shape.lacks or worker.record.info.refuses_exec)
-    if seconds and can_be_entered:
+    if seconds and not worker.record.info.refuses_exec:
         job.kept_until, job.keeps_node = now + seconds, is_asked_for
         _list(state, job, worker)
 

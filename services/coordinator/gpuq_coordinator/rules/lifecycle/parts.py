@@ -19,9 +19,9 @@ class Due(NamedTuple):
 def record(job: JobRecord, rank: int, snapshot: pb.Snapshot, request: CommitUploadRequest) -> None:
     member = job.members[rank]
     last = member.checkpoint
-    verdict = verdicts.of(request)
+    verdict = request.verdict
     if last.snapshot.id and not last.is_merged:
-        verdict = max(verdict, verdicts.of(last))
+        verdict = max(verdict, last.verdict)
     part = PartRecord(
         snapshot=snapshot,
         round=request.round,
@@ -63,7 +63,7 @@ def _belong_to_one_save(job: JobRecord, parts: list[PartRecord]) -> bool:
 
 def saving_ranks(parts: list[PartRecord]) -> list[int]:
     """The ranks that have saved something since the last checkpoint."""
-    has_saved = (p.snapshot.files and verdicts.of(p) in verdicts.NEW_SAVE for p in parts)
+    has_saved = (p.snapshot.files and p.verdict in verdicts.NEW_SAVE for p in parts)
     return [rank for rank, saved in enumerate(has_saved) if saved]
 
 

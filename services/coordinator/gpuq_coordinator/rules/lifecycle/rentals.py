@@ -180,7 +180,9 @@ def _review_use(state: State, now: float, pool: PoolRecord, rental: RentalRecord
     elif idle_for >= spec.idle_seconds:
         if rental.state == STARTING:
             release(state, now, rental, "no job waits for it any more")
-        elif _awaiting(state, pool, rental) and not any(worker.drained for worker in workers):
+        elif _awaiting(state, pool, rental) and not any(
+            each.drained or each.shape.is_outdated for each in workers
+        ):
             if idle_for < READY_SECONDS:
                 return
             market.avoided[host_of(rental.offer)] = now + AVOID_SECONDS

@@ -18,13 +18,11 @@ class WorkerShape(NamedTuple):
     """What a worker offers.
 
     The fields are in the order of preference, so the best shape sorts first: one with a GPU, with
-    no review, of the newest release, and then the smallest.
+    no review, and then the smallest.
     """
 
     cpu_only: bool
     reviewed: bool
-    lacks: tuple[str, ...]
-    """The features that its release does not have."""
     vram: int
     ram: int
     classes: tuple[str, ...]
@@ -38,6 +36,8 @@ class WorkerShape(NamedTuple):
     admins_only: bool = False
     untrusted_pool: str = ""
     """The pool that has rented it from a stranger, if any."""
+    is_outdated: bool = False
+    """It runs another release than the coordinator. It finishes its job, and takes no other."""
 
 
 class Needs(NamedTuple):
@@ -52,7 +52,6 @@ class Needs(NamedTuple):
     user: str
     priority: int
     rejected_by: tuple[str, ...]
-    features: frozenset[str] = frozenset()
     image: str = ""
     nodes: int = 1
     is_admins: bool = True
@@ -70,7 +69,7 @@ class Needs(NamedTuple):
             and shape.vram >= self.vram * MEMORY_SLACK
             and shape.ram >= self.ram * MEMORY_SLACK
             and (not self.classes or all(name in shape.classes for name in self.classes))
-            and self.features.isdisjoint(shape.lacks)
+            and not shape.is_outdated
             and (self.nodes == 1 or bool(shape.network))
             and (shape.runs_containers or self.image in ("", shape.image))
             and (not shape.allowed_users or self.user in shape.allowed_users)

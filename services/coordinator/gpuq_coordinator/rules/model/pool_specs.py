@@ -100,7 +100,6 @@ def fits(spec: PoolSpec, offer: Offer, needs: Needs) -> bool:
     shape = WorkerShape(
         cpu_only=not offer.gpus,
         reviewed=False,
-        lacks=(),
         vram=offer.vram_bytes,
         ram=offer.ram_bytes or _UNLIMITED,
         classes=(*classes_of(spec, offer), ARCHITECTURE),

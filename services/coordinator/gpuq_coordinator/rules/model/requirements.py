@@ -2,10 +2,8 @@
 
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.state import State
-from gpuq_sdk.contract import features
 from gpuq_sdk.contract.images import full_name
 from gpuq_sdk.contract.limits import holds_credential, holds_login
-from gpuq_sdk.contract.options import features_of
 from gpuq_sdk.v1.job_pb2 import JobSpec
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 
@@ -16,8 +14,6 @@ def needs_of(state: State, job: JobRecord) -> Needs:
 
 def needs_from(state: State, job: JobRecord, record: SubmissionRecord) -> Needs:
     spec = record.spec
-    # A worker of an earlier release would drop files, so it gets no job at all.
-    needed = (features_of(spec) | {features.KEEP_ALL}) & features.OF_WORKERS
     return Needs(
         max(spec.gpus, 1) if spec.vram_bytes else spec.gpus,
         spec.vram_bytes,
@@ -28,7 +24,6 @@ def needs_from(state: State, job: JobRecord, record: SubmissionRecord) -> Needs:
         job.user,
         job.priority,
         tuple(job.rejected_by[:]),
-        needed,
         spec.image and full_name(spec.image),
         max(spec.nodes, 1),
         state.is_admin(job.user),

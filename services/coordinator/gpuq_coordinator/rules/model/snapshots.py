@@ -38,13 +38,6 @@ def open_uploads(job: JobRecord) -> list[UploadRecord]:
     return [upload for upload in (job.upload, *of_nodes) if upload.id]
 
 
-def stored_bytes(job: JobRecord) -> int:
-    if job.HasField("stored_bytes"):
-        return job.stored_bytes
-    # An earlier release did not count, so this is an estimate.
-    return max((each.bytes for each in snapshots_of(job)), default=0)
-
-
 def drop_uploads(state: State, job: JobRecord) -> None:
     """Lets go of what the last attempt has stored without making it a checkpoint or a result."""
     if job.HasField("upload") or job.members or job.bulk:
@@ -145,13 +138,3 @@ def open_inputs(state: State, user: str) -> list[UploadRecord]:
 def copy_of(snapshot: Snapshot) -> Snapshot:
     """A copy that stays valid when the record that held the snapshot changes."""
     return Snapshot.FromString(snapshot.SerializeToString())
-
-
-def number_old(job: JobRecord) -> None:
-    """Numbers the checkpoints in a record of the first release, which gave them none.
-
-    Call it on each record that is read. It gives the same numbers every time, so they need not be stored.
-    """
-    for checkpoint in reversed(job.checkpoints):
-        if not checkpoint.number:
-            checkpoint.number = job.last_checkpoint = job.last_checkpoint + 1

@@ -6,8 +6,6 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from google.protobuf.message import Message
-
 from gpuq_sdk.contract import values
 from gpuq_sdk.contract.images import parse_image
 from gpuq_sdk.contract.limits import (
@@ -43,22 +41,9 @@ PREVIOUS = "previous"
 PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][A-Za-z0-9_]*)\}")
 
 
-def refuse_unknown_fields(request: Message) -> None:
-    """Refuses a request with an unknown field, so a newer client's option is not silently lost."""
-    known = type(request)()
-    known.CopyFrom(request)
-    known.DiscardUnknownFields()
-    if known.ByteSize() != request.ByteSize():
-        raise InvalidArgumentError(
-            "the request has an option that this coordinator does not know; upgrade the "
-            "coordinator, or leave the option out"
-        )
-
-
 def check_request(request: SubmitJobRequest) -> None:
     spec = request.spec
     scripts = scripts_of(request)
-    refuse_unknown_fields(request)
     _check_sizes(request)
     _check_contradictions(request)
     if not scripts and not (spec.command and spec.command[0]):

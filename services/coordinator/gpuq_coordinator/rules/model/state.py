@@ -1,6 +1,6 @@
 """All that the leader knows, and the bookkeeping between its memory and etcd."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from typing import Any
 
 from gpuq_coordinator.rules.model.changes import Changes, Measure
@@ -66,7 +66,7 @@ class State:
         """What the jobs that were removed since the last commit have used. Rules never read it."""
         self.lanes = Lanes()
         self.workers = WorkerTable(
-            settings.worker_ttl, self.targets, self.lanes, self.dispatch, self._untrusted_pool
+            settings, self.targets, self.lanes, self.dispatch, self._untrusted_pool
         )
 
         # These exist only in memory, as the lanes do.
@@ -128,12 +128,6 @@ class State:
 
     def measure(self, what: Measure, amount: float = 1, label: str = "") -> None:
         self.changes.measured.append((what, amount, label))
-
-    def use_features(self, names: Set[str]) -> None:
-        """Notes that a record now depends on these, so that a release without them refuses to lead."""
-        if added := names - set(self.cluster.features):
-            self.cluster.features.extend(sorted(added))
-            self.touch(Table.CLUSTER)
 
     def take_changes(self) -> Changes:
         changes, self.changes = self.changes, Changes()

@@ -88,11 +88,6 @@ class Worker:
     @property
     def why_not_upgradable(self) -> str:
         info = self.record.info
-        if not info.version:
-            return (
-                "its release cannot be upgraded in place; on the node, stop gpuq-worker with "
-                "SIGTERM, which checkpoints its jobs, and run the line from `gpuqctl token create`"
-            )
         if info.approval_timeout_seconds or info.allowed_users:
             return "only the node's owner can upgrade it, by running its install line again"
         return ""

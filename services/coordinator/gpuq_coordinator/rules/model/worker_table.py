@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
 from gpuq_coordinator.rules.model.lanes import Lane, Lanes, WorkerShape
+from gpuq_coordinator.rules.model.records import Settings
 from gpuq_coordinator.rules.model.worker import Hold, Worker
-from gpuq_sdk.contract import features
 from gpuq_sdk.contract.images import full_name
 from gpuq_sdk.contract.limits import MIG_PREFIX
 from gpuq_sdk.contract.units import MIB
@@ -24,7 +24,7 @@ class WorkerTable(dict[str, Worker]):
 
     def __init__(
         self,
-        ttl: float,
+        settings: Settings,
         targets: Mapping[str, TargetRecord],
         lanes: Lanes,
         dispatch: Callable[[str], None],
@@ -35,7 +35,11 @@ class WorkerTable(dict[str, Worker]):
         `untrusted_pool` is given the name of a worker's token.
         """
         self._untrusted_pool = untrusted_pool
-        self._ttl, self._targets, self._lanes, self._dispatch = ttl, targets, lanes, dispatch
+        self._ttl = settings.worker_ttl
+        self._version = settings.version
+        self._targets = targets
+        self._lanes = lanes
+        self._dispatch = dispatch
         self.nodes: dict[str, list[Worker]] = {}
         self.shape_counts: Counter[WorkerShape] = Counter()
         self.present: dict[Worker, None] = {}
@@ -75,7 +79,6 @@ class WorkerTable(dict[str, Worker]):
         return WorkerShape(
             cpu_only=not info.HasField("gpu"),
             reviewed=info.approval_timeout_seconds > 0,
-            lacks=tuple(sorted(features.OF_WORKERS.difference(info.features))),
             vram=info.gpu.memory_bytes,
             ram=info.ram_bytes // RAM_STEP * RAM_STEP,
             classes=tuple(sorted(name for name in is_member if is_member[name])),
@@ -86,6 +89,7 @@ class WorkerTable(dict[str, Worker]):
             network=info.network,
             admins_only=info.admins_only,
             untrusted_pool=self._untrusted_pool(record.token),
+            is_outdated=info.version != self._version,
         )
 
     def add(self, record: WorkerRecord) -> Worker:

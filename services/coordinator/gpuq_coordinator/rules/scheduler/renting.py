@@ -87,7 +87,8 @@ def _spares(state: State, now: float) -> Iterator[_Spare]:
 def _is_taken(worker: Worker, rental: RentalRecord) -> bool:
     # A machine that runs other jobs is kept with its faulty GPU, so another is needed in its place.
     is_faulty = rental.used and (worker.unhealthy or worker.occupied or worker.quarantined_until)
-    return bool(worker.on_gpu or worker.lost or worker.drained or worker.leaving or is_faulty)
+    is_retired = worker.lost or worker.drained or worker.leaving or worker.shape.is_outdated
+    return bool(worker.on_gpu or is_retired or is_faulty)
 
 
 def has_given_up(state: State, pool: PoolRecord, needs: Needs) -> bool:

@@ -6,7 +6,6 @@ from gpuq_coordinator.rules.model.records import Caller
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import describe, privacy
 from gpuq_coordinator.rules.views.secrets import KEY_REMEDY, NO_KEY
-from gpuq_sdk.contract import features
 from gpuq_sdk.contract.limits import SECRET_KEY_FINDING
 from gpuq_sdk.contract.units import format_ids, plural
 from gpuq_sdk.errors import StateError
@@ -66,7 +65,6 @@ def summary(state: State, now: float, caller: Token) -> api.GetClusterResponse:
     response = api.GetClusterResponse(
         cluster_id=state.cluster.id,
         version=state.settings.version,
-        features=sorted(features.ALL),
         caller=caller,
         worker_ttl_seconds=state.settings.worker_ttl,
     )

@@ -25,7 +25,7 @@ def as_stored(job: JobRecord) -> pb.Job:
         view.checkpoints.extend(job.checkpoints)
         view.spare_results.extend(job.spare_results)
         view.notes.extend(job.notes)
-        view.stored_bytes = snapshots.stored_bytes(job)
+        view.stored_bytes = job.stored_bytes
         view.metrics.MergeFrom(job.metrics)
         # While a later attempt is under way, its checkpoints are what a fetch should bring.
         if job.HasField("result") and (job.finished_at or not job.result_is_earlier):

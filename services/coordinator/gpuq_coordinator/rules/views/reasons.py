@@ -11,7 +11,6 @@ from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.scheduler import placement
 from gpuq_coordinator.rules.views import access, pools
 from gpuq_coordinator.rules.views.secrets import KEY_REMEDY
-from gpuq_sdk.contract import features
 from gpuq_sdk.contract.limits import WORKDIR
 from gpuq_sdk.contract.units import format_duration, format_ids, format_size, plural
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -53,20 +52,20 @@ def explain(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation
     return memo[key]
 
 
-def unmet(state: State, needs: Needs) -> str:
-    """What no present worker offers, or "" if some could run the job."""
+def unmet(state: State, needs: Needs) -> Explanation | None:
+    """What no present worker offers, or None if some could run the job."""
     plain = needs.gpus <= 1 and needs.nodes == 1 and not (needs.target or needs.disk)
     # Usually some worker fits, and then the search ends at the first that does.
     if plain and any(not w.lost and needs.met_by(w.shape) for w in state.workers.present):
-        return ""
+        return None
     pool = [worker for worker in state.workers.present if not worker.lost]
     if needs.target:
         known = state.workers.of_target(needs.target)
         if not known:
             hint = nearest(needs.target, [*state.workers, *state.workers.nodes])
-            return f"no worker or node is named {needs.target}{hint}"
+            return pb.REASON_NO_MATCHING_WORKER, f"no worker or node is named {needs.target}{hint}"
         if all(worker.lost for worker in known):
-            return (
+            return pb.REASON_WORKER_LOST, (
                 f"pinned to {needs.target}, which is lost; to move its jobs, run "
                 f"`gpuqctl update --on {needs.target} --worker OTHER`"
             )
@@ -77,6 +76,24 @@ def unmet(state: State, needs: Needs) -> str:
         ]
         if needs.gpus > 1 and len(known) == 1 and (alone := unmet(state, needs._replace(gpus=1))):
             return alone
+    if lacking := _lacking(pool, needs):
+        return pb.REASON_NO_MATCHING_WORKER, lacking
+    if _lacking([worker for worker in pool if not worker.shape.is_outdated], needs):
+        outdated = next(worker for worker in _passing(pool, needs) if worker.shape.is_outdated)
+        return pb.REASON_NEEDS_NEWER_WORKER, (
+            f"needs a newer worker, since {outdated.name} runs another release than the "
+            f"coordinator; run `gpuqctl upgrade {outdated.node}`"
+        )
+    return None
+
+
+def _passing(pool: list[Worker], needs: Needs) -> list[Worker]:
+    tests = [passes for passes, _ in _tests(needs)]
+    return [worker for worker in pool if all(passes(worker) for passes in tests)]
+
+
+def _lacking(pool: list[Worker], needs: Needs) -> str:
+    """What these workers lack for the job, whatever their release, or else ""."""
     if not pool:
         return "no worker is connected"
     for passes, complaint in _tests(needs):
@@ -151,26 +168,18 @@ def _tests(needs: Needs) -> Iterable[_Test]:
         ),
     )
     yield (
-        lambda worker: needs._replace(features=frozenset(), image="", nodes=1).met_by(worker.shape),
+        lambda worker: not worker.shape.allowed_users or needs.user in worker.shape.allowed_users,
         lambda pool: f"user {needs.user} is allowed on none of {plural(len(pool), 'worker')}",
     )
     yield (
-        lambda worker: needs._replace(image="", nodes=1).met_by(worker.shape),
-        lambda pool: (
-            "needs a newer worker, for "
-            f"{features.describe(needs.features.intersection(pool[0].shape.lacks))}; run "
-            f"`gpuqctl upgrade {pool[0].node}`"
-        ),
-    )
-    yield (
-        lambda worker: needs._replace(image="").met_by(worker.shape),
+        lambda worker: needs.nodes == 1 or bool(worker.shape.network),
         lambda pool: (
             f"needs {needs.nodes} nodes of one network, and none of {plural(len(pool), 'worker')} is "
             "in any; start gpuq-worker with --network NAME on nodes that reach each other"
         ),
     )
     yield (
-        lambda worker: needs.met_by(worker.shape),
+        lambda worker: worker.shape.runs_containers or needs.image in ("", worker.shape.image),
         lambda pool: (
             f"needs podman or docker for its --image, and none of {plural(len(pool), 'worker')} "
             "can use either; install one on a node, and restart its gpuq-worker"
@@ -239,13 +248,9 @@ def _explain_hold(state: State, now: float, job: JobRecord, memo: Memo) -> Expla
 
 def _explain_ready(state: State, needs: Needs, running_at_limit: int) -> Explanation:
     """`running_at_limit` counts the running jobs of a sweep that is at its --max-parallel."""
-    pinned = state.workers.of_target(needs.target)
     if missing := unmet(state, needs):
-        plain = needs._replace(features=frozenset(), image="")
-        if needs.features and unmet(state, needs._replace(image="")) and not unmet(state, plain):
-            return pb.REASON_NEEDS_NEWER_WORKER, missing
-        lost = pinned and all(worker.lost for worker in pinned)
-        return pb.REASON_WORKER_LOST if lost else pb.REASON_NO_MATCHING_WORKER, missing
+        return missing
+    pinned = state.workers.of_target(needs.target)
     if running_at_limit:
         running = plural(running_at_limit, "job")
         return pb.REASON_MAX_PARALLEL, f"its sweep runs {running}, which is its --max-parallel"

@@ -4,7 +4,6 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from gpuq_coordinator.rules.lifecycle import rentals
-from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.records import held_until, seconds_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import selection
@@ -24,8 +23,6 @@ class Present(NamedTuple):
     unfinished: list[JobRecord]
     """Only those that have had an attempt."""
     rented: list[Node]
-    nodes: dict[str, str]
-    """Each worker's node."""
 
 
 def present(state: State, now: float, selector: api.Selector) -> Present:
@@ -43,20 +40,18 @@ def present(state: State, now: float, selector: api.Selector) -> Present:
             if member.released_at:
                 share.seconds = member.released_at - seconds_of(job.attempts[-1].started_at)
     rented = [rentals.as_node(rental, now) for rental in state.rentals.values()]
-    return Present(
-        now, spans, matches, copies, rented, {w.name: w.node for w in state.workers.values()}
-    )
+    return Present(now, spans, matches, copies, rented)
 
 
 class Tally:
     """The rows of one request. Only the time from `since` until `now` counts."""
 
-    def __init__(
-        self, by: int, since: float, now: float, nodes: dict[str, str], target: str = ""
-    ) -> None:
+    def __init__(self, by: int, since: float, now: float, target: str = "") -> None:
         """With `target`, only the time on that worker or node counts."""
         self._target = target
-        self._by, self._since, self._now, self._nodes = by, since, now, nodes
+        self._by = by
+        self._since = since
+        self._now = now
         self._rows: dict[int | str, api.UsageRow] = {}
         self._unused: dict[tuple[str, str], api.UsageRow] = {}
         self._by_node: dict[str, api.UsageRow] = defaultdict(api.UsageRow)
@@ -68,8 +63,8 @@ class Tally:
             if attempt.outcome != pb.OUTCOME_REJECTED:
                 self._add_attempt(job, attempt, is_restart)
                 is_restart = attempt.HasField("unsaved_since")
-        if self._by != api.GROUPING_NODE and not self._target and snapshots.stored_bytes(job):
-            self._row(job, "").stored_bytes += snapshots.stored_bytes(job)
+        if self._by != api.GROUPING_NODE and not self._target and job.stored_bytes:
+            self._row(job, "").stored_bytes += job.stored_bytes
 
     def add_machine(self, node: Node) -> None:
         """Adds the time of a pool's machine that no job used. Add all jobs first."""
@@ -96,7 +91,7 @@ class Tally:
         start, end = seconds_of(attempt.started_at), seconds_of(attempt.finished_at) or self._now
         unsaved_since = seconds_of(attempt.unsaved_since)
         prepared_at = seconds_of(attempt.program_started_at) if is_restart else 0
-        for rank, share in enumerate(attempt.shares or self._shares_of_old(attempt)):
+        for rank, share in enumerate(attempt.shares):
             if self._target and self._target not in (share.node, *_workers_at(attempt, rank)):
                 continue
             until = start + share.seconds if share.seconds else end
@@ -118,13 +113,6 @@ class Tally:
                 row.lost_cost += lost * share.price / 3600
                 row.restarts += is_to_blame and end > self._since
                 row.waiting_seconds += waited
-
-    def _shares_of_old(self, attempt: pb.Attempt) -> list[pb.Share]:
-        """An earlier release recorded neither nodes nor prices."""
-        return [
-            pb.Share(node=self._nodes.get(each.worker, each.worker), gpus=1 + len(each.partners))
-            for each in members_of(attempt)
-        ]
 
     def _row(self, job: JobRecord, node: str) -> api.UsageRow:
         key: int | str
