@@ -12,7 +12,7 @@ COMPILE := -m compileall -q sdk services
 FAULTS ?= 200
 RENTALS ?= 500
 
-.PHONY: help demo demo-pool chaos-pools bench-nodes test test-faults test-web screenshots test-slow test-checker test-frameworks test-newest chaos bench bench-goodput bench-scale \
+.PHONY: help demo demo-pool chaos-pools bench-nodes test test-faults test-web screenshots test-slow test-checker test-frameworks test-newest simulate chaos bench bench-goodput bench-scale \
 	bench-recovery bench-links bench-overhead bench-checkpoint bench-scheduler bench-projects \
 	bench-inside bench-groups bench-results bench-privacy \
 	check proto generate docs fmt
@@ -53,6 +53,9 @@ test-newest: $(NEWEST_ENV) ## Run part of the tests on the newest Python that gp
 	.venv-newest/bin/pytest -n $(TEST_JOBS) --dist worksteal \
 		tests/unit tests/integration/cli tests/integration/coordinator/web tests/e2e/test_clients.py \
 		$(addprefix tests/integration/worker/,attempt/test_running.py inside keeper prepare/test_environments.py)
+
+simulate: $(ENV) ## Cause faults in a simulated cluster, and check every promise (FAULTS=200, SEED=N)
+	$(BIN)/python -m tests.sim --faults $(FAULTS) $(if $(SEED),--seed $(SEED)) $(if $(WITHOUT),--without $(WITHOUT))
 
 chaos: $(ENV) ## Break real processes at random, and check every promise (FAULTS=200, SEED=N)
 	$(BIN)/python -m tests.chaos --faults $(FAULTS) $(if $(SEED),--seed $(SEED))

@@ -12,14 +12,15 @@ from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
 TTL = 6
+MAX_LOSSES = 10
 TABLE_BYTES = 2_000_000
 RESTART_SECONDS = 5
 KILLS = ("kill", "kill keeper", "kill both", "stop")
 
 
 class History:
-    def __init__(self, folder, seed):
-        self.folder, self._lock = folder, threading.Lock()
+    def __init__(self, folder, seed, table_bytes=TABLE_BYTES):
+        self.folder, self._table_bytes, self._lock = folder, table_bytes, threading.Lock()
         folder.mkdir(parents=True)
         (folder / "seed").write_text(f"{seed}\n")
 
@@ -69,11 +70,11 @@ class History:
         yield from self._losses(versions)
         yield from self._failures(versions, sightings)
         yield from self._resumes(versions, sightings)
-        yield from (
-            f"promise 6: job {j} started beside the last"
-            for _, j, _, e, _ in sightings
-            if e == "overlap"
-        )
+        for _, job_id, _, event, _ in sightings:
+            if event == "overlap":
+                yield f"promise 6: job {job_id} started beside the last"
+            elif event == "doubled":
+                yield f"job {job_id} has --no-overlap, and ran twice at one time"
         for damage in self.read("damage"):
             yield f"promise 8: a snapshot of job {damage['id']} is gone: {damage['error']}"
         (end,) = self.read("end")
@@ -92,7 +93,7 @@ class History:
                 yield f"promise 1: {submit} did not make exactly one job"
             elif job.state not in FINAL:
                 yield f"job {job.id} is stuck"
-            elif job.state == pb.JOB_STATE_FAILED and job.reason != pb.REASON_TOO_MANY_LOSSES:
+            elif job.state == pb.JOB_STATE_FAILED and not _has_had_too_many_losses(job):
                 yield f"promise 4: job {job.id} failed: {job.message}"
             elif job.state == pb.JOB_STATE_COMPLETED and results.get(job.id, "").split()[:2] != [
                 str(submit["steps"]),
@@ -121,7 +122,7 @@ class History:
                         if added.attempt != len(old.attempts) or old.attempts[-1].outcome:
                             yield f"promise 2: a closed attempt of job {job_id} committed"
                         continue
-                    writer = (added.bytes - TABLE_BYTES) / 2 - 100
+                    writer = (added.bytes - self._table_bytes) / 2 - 100
                     # A result whose files were restored, and never rewritten, bears an earlier length.
                     stale = writer != added.attempt and added.digest not in {
                         c.digest for c in old.checkpoints
@@ -186,10 +187,17 @@ class History:
             elif event == "altered":
                 yield f"promise 5: attempt {attempt} of job {job_id} resumed from altered bytes"
             elif event == "resumed":
-                size = assigned.checkpoints[0].bytes - TABLE_BYTES
+                size = assigned.checkpoints[0].bytes - self._table_bytes
                 whole = len(words) == 7 and words[:3] == words[3:6] and int(words[1]) == job_id
                 if not whole or not int(words[6]) == size == 2 * (100 + int(words[2])):
                     yield f"promise 5: attempt {attempt} of job {job_id} resumed from {words}"
+
+
+def _has_had_too_many_losses(job):
+    """_losses() checks that each of them had a fault of its own."""
+    since = job.attempts[max((each.attempt for each in job.checkpoints), default=1) - 1 :]
+    losses = sum(attempt.outcome == pb.OUTCOME_LOST for attempt in since)
+    return job.reason == pb.REASON_TOO_MANY_LOSSES and losses >= MAX_LOSSES
 
 
 def _role(target):

@@ -48,7 +48,7 @@ def run(folder, seed, rentals):
         rig = closed(Rig(folder, servers, dict.fromkeys("ab", variables), worker_ttl=5)).ready()
         for name, cloud in clouds.items():
             rig.client.add_pool(name, **LIMITS, **cloud.pool)
-            cloud.usual_fault = _fault_source(f"{seed} {name}")
+            cloud.usual_fault = fault_source(f"{seed} {name}")
             cloud.page_size, cloud.hang_seconds = 3, 12
 
         # A run that has stopped renting must end too, and is then reported.
@@ -67,13 +67,13 @@ def run(folder, seed, rentals):
         violations = [f"job {job.id} is {job.state}" for job in jobs if job.state != "COMPLETED"]
         violations += [f"only {rented} rentals were made"] if rented < rentals else []
         for name, cloud in clouds.items():
-            violations += (f"{name}: {each}" for each in _judge(cloud, counted[name]))
+            violations += (f"{name}: {each}" for each in judge(cloud, counted[name], LIMITS))
         violations += [f"the worker {each.name} is still listed" for each in rig.client.workers()]
         figures = {name: _figures(cloud, counted[name]) for name, cloud in clouds.items()}
     return violations, {"jobs": len(jobs), "events": dict(events), **figures}
 
 
-def _fault_source(seed):
+def fault_source(seed):
     dice = {operation: random.Random(f"{seed} {operation}") for operation in FAULTS}
 
     def draw(operation):
@@ -103,12 +103,12 @@ def _disturb(rig, cloud, dice):
     return event
 
 
-def _judge(cloud, counted):
+def judge(cloud, counted, limits):
     yield from (f"machine {each.id} was left behind" for each in cloud.billed)
     yield from (f"the stranger's machine {each.id} was touched" for each in cloud.touched_strangers)
-    if cloud.peak > LIMITS["max_nodes"]:
+    if cloud.peak > limits["max_nodes"]:
         yield f"it had {cloud.peak} machines at one time"
-    if (dearest := max((each.price for each in cloud.rentals), default=0)) > LIMITS["max_price"]:
+    if (dearest := max((each.price for each in cloud.rentals), default=0)) > limits["max_price"]:
         yield f"a machine cost {dearest} an hour"
     if (billed := sum(each.cost for each in cloud.rentals)) > counted:
         yield f"the bill is {billed}, and the budget was charged only {counted}"

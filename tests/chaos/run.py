@@ -334,11 +334,14 @@ class Chaos:
         self.history.note("cache", **self._cache_counts())
 
     def _cache_counts(self):
-        logs = "".join(map(self.rig.log, WORKERS))
-        return {
-            "warmings": len(re.findall(r"prepared job \d+ ahead", logs)),
-            "resumes with no download": logs.count("and 0 B was downloaded"),
-        }
+        return cache_counts("".join(map(self.rig.log, WORKERS)))
+
+
+def cache_counts(logs):
+    return {
+        "warmings": len(re.findall(r"prepared job \d+ ahead", logs)),
+        "resumes with no download": logs.count("and 0 B was downloaded"),
+    }
 
 
 def run(folder, seed, seconds=0, faults=0, without=None):

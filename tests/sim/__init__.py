@@ -1,0 +1,1 @@
+"""The real coordinator, worker and keeper, on virtual time, in one process. fakes/ has the rest."""
