@@ -161,7 +161,8 @@ class Fetch:
     def _note_clashes(self, reader: Reader) -> None:
         renamed = next((e for e in reader.entries if e.home and e.home != e.path), None)
         if renamed is not None:
-            home, path = os.fsdecode(renamed.home), os.fsdecode(renamed.path)
+            home = os.fsdecode(renamed.home)
+            path = os.fsdecode(renamed.path)
             self.note(f"output/ has a {home} too, so the job's own {home} is fetched as {path}")
 
     def _bring(self, output: "_Output", plan: list[Entry], folder: Path) -> None:

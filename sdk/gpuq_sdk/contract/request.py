@@ -31,7 +31,8 @@ def build(command: Sequence[str], options: Mapping[str, Any]) -> SubmitJobReques
         except (TypeError, ValueError, OverflowError, AttributeError) as error:
             raise InvalidArgumentError(f"{name} has the wrong type or size ({error})") from None
     if not request.request_id:
-        request.request_id, request.request_id_is_random = os.urandom(16).hex(), True
+        request.request_id = os.urandom(16).hex()
+        request.request_id_is_random = True
     return request
 
 
@@ -40,24 +41,23 @@ def rerun(job_id: int, changes: SubmitJobRequest, options: Mapping[str, Any]) ->
 
     protobuf cannot show that a field was set to 0 or "", so such fields are listed in `cleared`.
     """
+    merged = (*values.LOCAL, values.VARIABLES, values.SECRETS, values.PATTERNS)
     given = (TABLE[name] for name in TABLE if options.get(name) is not None)
-    fields = {
-        o.spec_field
-        for o in given
-        if o.type not in (*values.LOCAL, values.VARIABLES, values.SECRETS, values.PATTERNS)
-    }
-    cleared = fields - {""} - {field.name for field, _ in changes.spec.ListFields()}
+    replaced = {each.spec_field for each in given if each.spec_field and each.type not in merged}
+    cleared = replaced - {field.name for field, _ in changes.spec.ListFields()}
     return RerunJobRequest(job_id=job_id, changes=changes, cleared=sorted(cleared))
 
 
 def add_input(spec: JobSpec, name: str, source: object) -> bool:
     """Adds an input, and says whether it is an upload rather than another job's output."""
-    names_job = type(source) is int or str(source).startswith("job:")
-    ids = id_list(str(source).removeprefix("job:")) if names_job else [0]
-    if len(ids) != 1 or (names_job and not ids[0]):
+    if type(source) is not int and not str(source).startswith("job:"):
+        spec.inputs.add(name=utf8(name))
+        return True
+    ids = id_list(str(source).removeprefix("job:"))
+    if len(ids) != 1 or ids[0] < 1:
         raise InvalidArgumentError(f"the input {name[:40]} must name one job, like job:7")
     spec.inputs.add(name=utf8(name), job_id=ids[0])
-    return not names_job
+    return False
 
 
 def natural_order(path: PathLike) -> tuple[list[object], str]:
@@ -67,16 +67,13 @@ def natural_order(path: PathLike) -> tuple[list[object], str]:
 
 
 def _assign(request: SubmitJobRequest, option: Option, value: Any) -> None:
-    message, field = (
-        (request.spec, option.spec_field) if option.spec_field else (request, option.field)
-    )
+    message = request.spec if option.spec_field else request
+    field = option.spec_field or option.field
     if option.type is values.PARAMS:
         for name, listed in value.items():
             request.params.add(name=name, values=listed)
     elif option.type is values.SECRETS:
-        request.spec.secrets.update(
-            {n: secret for n, secret in value.items() if secret is not None}
-        )
+        request.spec.secrets.update({k: v for k, v in value.items() if v is not None})
         request.stored_secrets.extend(sorted(value.keys() - request.spec.secrets.keys()))
     elif isinstance(getattr(message, field), MutableMapping):
         getattr(message, field).update(value)

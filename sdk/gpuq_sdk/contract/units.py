@@ -1,6 +1,7 @@
 """Durations and sizes, as people type and read them."""
 
 import re
+from contextlib import suppress
 
 from gpuq_sdk.errors import InvalidArgumentError
 
@@ -96,10 +97,7 @@ def format_dollars(amount: float) -> str:
 
 def parse_dollars(value: str | float) -> float:
     """Reads an amount such as 1.50 or $1.50."""
-    try:
-        amount = float(str(value).strip().removeprefix("$"))
-    except ValueError:
-        amount = -1
-    if not 0 <= amount < 1e12:
-        raise InvalidArgumentError(f"{str(value)[:40]!r} is not an amount; write it like 1.50")
-    return amount
+    with suppress(ValueError):
+        if 0 <= (amount := float(str(value).strip().removeprefix("$"))) < 1e12:
+            return amount
+    raise InvalidArgumentError(f"{str(value)[:40]!r} is not an amount; write it like 1.50")

@@ -11,6 +11,7 @@ import posixpath
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -56,13 +57,11 @@ def whole_number(least: int, most: int) -> ValueType:
     description = f"a whole number from {least:,} to {most:,}"
 
     def parse(value: Any) -> int:
-        try:
+        with suppress(TypeError, ValueError):
             number = int(value) if isinstance(value, str) else operator.index(value)
-        except (TypeError, ValueError):
-            number = None
-        if number is None or not least <= number <= most:
-            raise InvalidArgumentError(f"{str(value)[:40]!r} is not {description}")
-        return number
+            if least <= number <= most:
+                return number
+        raise InvalidArgumentError(f"{str(value)[:40]!r} is not {description}")
 
     return ValueType(parse, int, description)
 
@@ -104,10 +103,18 @@ def parse_saved_path(value: str | os.PathLike[str]) -> str:
     return path
 
 
-def parse_excluded(value: str | os.PathLike[str]) -> str:
-    """One line of a gitignore file, whose folder is the job's."""
+def is_ignore_pattern(line: str) -> bool:
+    """Whether a line of a gitignore file names files. Git skips a malformed one, but pathspec raises."""
     from pathspec import GitIgnoreSpec
 
+    try:
+        return any(each.include is not None for each in GitIgnoreSpec.from_lines([line]).patterns)
+    except (ValueError, re.error):
+        return False
+
+
+def parse_excluded(value: str | os.PathLike[str]) -> str:
+    """One line of a gitignore file, whose folder is the job's."""
     text = utf8(os.fspath(value))
     # gitignore has no ./ and would match nothing, though a shell's completion writes one.
     pattern = re.sub(r"^(!?)(\./+)+", r"\1/", text)
@@ -119,13 +126,7 @@ def parse_excluded(value: str | os.PathLike[str]) -> str:
         raise InvalidArgumentError(
             f"{text[:200]} is not inside the job's folder; give a pattern such as data/ or '*.tmp'"
         )
-    try:
-        is_pattern = text.isprintable() and any(
-            each.include is not None for each in GitIgnoreSpec.from_lines([pattern]).patterns
-        )
-    except (ValueError, re.error):
-        is_pattern = False
-    if not is_pattern or pattern.strip("!/") in ("", "."):
+    if not (text.isprintable() and is_ignore_pattern(pattern)) or pattern.strip("!/") in ("", "."):
         raise InvalidArgumentError(
             f"{text[:200]!r} names no file in gitignore's syntax; give a pattern such as data/ or '*.tmp'"
         )
@@ -134,7 +135,9 @@ def parse_excluded(value: str | os.PathLike[str]) -> str:
 
 def _split_values(text: str) -> list[str]:
     """Splits at the commas outside brackets and quotes. One that is never closed is plain text."""
-    items, start, depth = [], 0, 0
+    items = []
+    start = 0
+    depth = 0
     for mark in _PARAM_MARK.finditer(text):
         if mark[0] in "([{":
             depth += 1
@@ -156,7 +159,8 @@ def param_values(name: str, text: str) -> list[str]:
             dots and item != ".." and re.fullmatch(r"[-\d.e]*,[-\w.]*", f"{start},{end}")
         )
         if span and int(span[1]) <= int(span[2]):
-            first, last = int(span[1]), int(span[2])
+            first = int(span[1])
+            last = int(span[2])
             if len(values) + last - first >= MAX_VALUES:
                 raise LimitError(
                     f"--param {name} has {last - first + 1:,} values, and the limit is "
@@ -226,7 +230,8 @@ def _patterns(value: Any) -> dict[str, str]:
 
 
 def _params(value: Any) -> dict[str, list[str]]:
-    grid, jobs = {}, 1
+    grid = {}
+    jobs = 1
     for name, given in _mapping(value).items():
         listed = param_values(name, given) if isinstance(given, str) else map(str, given)
         grid[utf8(name)] = [utf8(each) for each in listed]

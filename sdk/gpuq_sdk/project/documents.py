@@ -1,5 +1,6 @@
 """Reads users' text and YAML files, and makes errors that name the file and the line."""
 
+import io
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,14 +14,17 @@ if TYPE_CHECKING:
 MAX_SIZE = 32 * MIB
 
 
-def error_at(file: object, line: int, problem: object) -> InvalidArgumentError:
-    return InvalidArgumentError(f"{file}, line {line}: {problem}")
+class LineError(InvalidArgumentError):
+    """A fault in a user's file. Its message already names the file and the line."""
+
+
+def error_at(file: object, line: int, problem: object) -> LineError:
+    return LineError(f"{file}, line {line}: {problem}")
 
 
 def decode(content: bytes) -> str:
     """Text in UTF-8 or UTF-16, with or without a byte order mark, and with plain line ends."""
-    text = content.decode(json.detect_encoding(content), "replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "replace").read()
 
 
 def read_text(path: Path, what: str) -> str:

@@ -65,7 +65,8 @@ class JobFile:
 
 
 def read(file: PathLike) -> JobFile:
-    path, job = Path(file).expanduser(), JobFile()
+    path = Path(file).expanduser()
+    job = JobFile()
     entries = documents.yaml_mapping(documents.read_text(path, "job file"), path)
     lines: dict[str, int] = {}
     for typed, (line, node) in entries.items():
@@ -81,9 +82,8 @@ def read(file: PathLike) -> JobFile:
         problem = "give either `command`, or `script` with `args`, but not both"
         raise error_at(path, lines["command"], problem)
     if "args" in lines and "script" not in lines:
-        raise error_at(
-            path, lines["args"], "`args` belong to a `script`; add one, or use `command`"
-        )
+        problem = "`args` belong to a `script`; add one, or use `command`"
+        raise error_at(path, lines["args"], problem)
     return job
 
 
@@ -97,9 +97,9 @@ def _read_entry(job: JobFile, key: str, node: "Node", file: Path) -> None:
             setattr(job, key, values.SWITCH.parse(scalar(node, file)))
         else:
             job.options[_OPTIONS[key]] = _option(TABLE[_OPTIONS[key]].type, node, file)
+    except documents.LineError:
+        raise
     except GpuqError as error:
-        if str(error).startswith(f"{file}, line "):
-            raise
         raise error_at(file, documents.line_of(node), f"{key}: {error}") from None
 
 

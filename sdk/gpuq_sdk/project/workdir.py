@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from gpuq_sdk.contract.values import is_ignore_pattern
 from gpuq_sdk.project import documents, git
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.tree import Tree
@@ -26,7 +27,8 @@ class _Patterns:
     """The ignore files of one name throughout a workdir. The nearest that has a match decides."""
 
     def __init__(self, root: bytes, name: bytes) -> None:
-        self._root, self._name = root, name
+        self._root = root
+        self._name = name
         self._by_folder: dict[bytes, GitIgnoreSpec | None] = {}
 
     def ignores(self, path: bytes, is_folder: bool) -> bool | None:
@@ -44,7 +46,8 @@ class _Patterns:
 
     def _above(self, path: bytes) -> list[tuple[GitIgnoreSpec, bytes]]:
         """The files that apply to a path, nearest first, each with the path as seen from it."""
-        parts, found = path.split(b"/"), []
+        parts = path.split(b"/")
+        found = []
         for depth in reversed(range(len(parts))):
             folder = b"/".join(parts[:depth])
             if folder not in self._by_folder:
@@ -58,14 +61,15 @@ class _Patterns:
         if not file.is_file():
             return None
         lines = documents.read_text(file, "ignore file").split("\n")
-        return GitIgnoreSpec.from_lines(filter(_is_pattern, lines))
+        return GitIgnoreSpec.from_lines(filter(is_ignore_pattern, lines))
 
 
 class Workdir:
     """A workdir as it was when this was made."""
 
     def __init__(self, path: Path, note: Callable[[str], None]) -> None:
-        self._root, self._note = os.fsencode(path), note
+        self._root = os.fsencode(path)
+        self._note = note
         self._own = _Patterns(self._root, b".gpuqignore")
         self._gitignore: _Patterns | None = None
         self._ignored: set[bytes] = set()
@@ -92,7 +96,8 @@ class Workdir:
         if os.path.basename(path) == b".git":
             return False
         whole = os.path.join(self._root, path)
-        by_git, by_own = self._git_ignores(path, is_folder), self._own.ignores(path, is_folder)
+        by_git = self._git_ignores(path, is_folder)
+        by_own = self._own.ignores(path, is_folder)
         ignored = by_git if by_own is None else by_own
         if path in RESERVED:
             if not ignored:
@@ -134,12 +139,3 @@ class Workdir:
             else:
                 occupied.add(os.path.dirname(path))
         return tree
-
-
-def _is_pattern(line: str) -> bool:
-    """Whether the line is a valid pattern. Git skips a malformed line, but pathspec would raise."""
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except (ValueError, re.error):
-        return False
-    return True

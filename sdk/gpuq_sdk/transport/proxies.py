@@ -10,19 +10,22 @@ import os
 from gpuq_sdk.join import is_loopback, split_address
 
 _through_proxy: dict[str, bool] = {}
-"""Whether each address goes through the proxy. The key "" holds the last way that worked."""
+"""Whether each address goes through the proxy."""
+_last_success_was_proxied = False
+"""That way is the first choice for a new address."""
 _worked_last_time: set[str] = set()
 
 
 def for_address(address: str) -> str:
     """The proxy's URL for the next connection to HOST:PORT, or "" to dial it directly."""
-    if not _through_proxy.get(address, _through_proxy.get("")):
+    if not _through_proxy.get(address, _last_success_was_proxied):
         return ""
     return configured_for(address)
 
 
 def note_success(address: str, proxy: str) -> None:
-    _through_proxy[address] = _through_proxy[""] = bool(proxy)
+    global _last_success_was_proxied
+    _through_proxy[address] = _last_success_was_proxied = bool(proxy)
     _worked_last_time.add(address)
 
 

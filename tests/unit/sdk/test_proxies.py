@@ -12,6 +12,7 @@ def machine_with_a_proxy(monkeypatch):
     monkeypatch.setenv("https_proxy", PROXY)
     monkeypatch.setenv("no_proxy", "none")
     monkeypatch.setattr(proxies, "_through_proxy", {})
+    monkeypatch.setattr(proxies, "_last_success_was_proxied", False)
     monkeypatch.setattr(proxies, "_worked_last_time", set())
 
 

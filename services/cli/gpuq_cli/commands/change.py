@@ -1,5 +1,7 @@
 """gpuqctl cancel, retry, update and rm."""
 
+from typing import Any
+
 import click
 
 from gpuq_cli import completion
@@ -19,7 +21,10 @@ def cancel(format: Format, jobs: Jobs, dry_run: bool) -> None:
     """Stops jobs: their stop signal, then SIGKILL after their grace period. Their output is kept."""
     require_some(jobs)
     with connect() as client:
-        _report(format, client.cancel(jobs, dry_run=dry_run), dry_run, "Cancelled", "unfinished")
+        changed = client.cancel(jobs, dry_run=dry_run)
+    stopping = [job.id for job in changed if job.reason in ("STOPPING", "UPLOADING")]
+    later = f"; {format_ids(stopping)} will end once the output is stored" if stopping else ""
+    _report(format, changed, dry_run, "Cancelled", "unfinished", later)
 
 
 @click.command()
@@ -65,33 +70,14 @@ def retry(format: Format, jobs: Jobs, dry_run: bool, fresh: bool, checkpoint: in
     "--share/--no-share", default=None, help="Let every user read their files and logs, or not."
 )
 @formatted
-def update(
-    format: Format,
-    jobs: Jobs,
-    dry_run: bool,
-    priority: int | None,
-    time_limit: float | None,
-    classes: tuple[str, ...],
-    worker: str | None,
-    exclude: tuple[str, ...],
-    share: bool | None,
-) -> None:
+def update(format: Format, jobs: Jobs, dry_run: bool, **changes: Any) -> None:
     """Changes unfinished jobs. `update --on node2 --worker node3-gpu0` rescues a dead node's queue.
 
     --share and --no-share also change finished jobs.
     """
     require_some(jobs)
     with connect() as client:
-        changed = client.update(
-            jobs,
-            priority=priority,
-            time_limit=time_limit,
-            classes=classes,
-            worker=worker,
-            exclude=exclude,
-            share=share,
-            dry_run=dry_run,
-        )
+        changed = client.update(jobs, dry_run=dry_run, **changes)
     _report(format, changed, dry_run, "Updated", "unfinished")
 
 
@@ -116,17 +102,15 @@ def rm(
     _report(format, changed, dry_run, done, "finished" if older_than is None else "so old")
 
 
-def _report(format: Format, jobs: list[Job], dry_run: bool, done: str, kind: str) -> None:
+def _report(
+    format: Format, jobs: list[Job], dry_run: bool, done: str, kind: str, more: str = ""
+) -> None:
     def tell() -> None:
         if not jobs:
             say(f"Nothing changed: no job that matches is {kind}.")
         elif dry_run:
             job_views.job_table(jobs)
         else:
-            stopping = [job.id for job in jobs if job.reason in ("STOPPING", "UPLOADING")]
-            text = f"{done} {format_ids([job.id for job in jobs])}"
-            if stopping and done == "Cancelled":
-                text += f"; {format_ids(stopping)} will end once the output is stored"
-            say(text)
+            say(f"{done} {format_ids([job.id for job in jobs])}{more}")
 
     format.jobs(jobs, tell)

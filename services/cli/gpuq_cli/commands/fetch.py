@@ -49,7 +49,8 @@ def fetch(
             _list(client, format, jobs, choice, single)
             return
         if single:
-            job, destination = client.get(ranges[0][0]), destination or Path(f"job-{ranges[0][0]}")
+            job = client.get(ranges[0][0])
+            destination = destination or Path(f"job-{ranges[0][0]}")
             client.fetch(job.id, destination, force=force, **choice)
             places = {job.id: destination}
         else:

@@ -93,11 +93,8 @@ def list_classes(format: Format) -> None:
             for name in worker.classes:
                 members.setdefault(name, []).append(worker.name)
     rows = [(name, len(members[name]), " ".join(members[name])) for name in sorted(members)]
-    format.show(
-        [{"name": name, "workers": members[name]} for name in sorted(members)],
-        sorted(members),
-        lambda: output.table(("CLASS", "COUNT", "WORKERS"), rows) if rows else say("No workers."),
-    )
+    found = [{"name": name, "workers": members[name]} for name in sorted(members)]
+    format.listing(found, ("CLASS", "COUNT", "WORKERS"), rows, "No workers.")
 
 
 @classes.command()
@@ -143,7 +140,8 @@ def _tables(found: list[Worker]) -> None:
 
 
 def _worker_row(worker: Worker) -> tuple[object, ...]:
-    gpu, card = worker.gpu, ["none", "", "", ""]
+    gpu = worker.gpu
+    card = ["none", "", "", ""]
     if gpu is not None:
         used = "" if gpu.memory_used_bytes is None else f"{format_size(gpu.memory_used_bytes)} / "
         card = [

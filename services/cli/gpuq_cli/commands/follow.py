@@ -164,7 +164,8 @@ def _print_log(
     parts: Iterable[LogPart], quiet: bool, to_stderr: bool = False, rank: int = 0
 ) -> bool:
     """Returns whether the output ends in the middle of a line."""
-    stream, mid_line = (sys.stderr if to_stderr else sys.stdout).buffer, False
+    stream = (sys.stderr if to_stderr else sys.stdout).buffer
+    mid_line = False
     for part in parts:
         if part.data:
             stream.write(part.data)

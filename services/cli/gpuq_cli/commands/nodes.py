@@ -7,7 +7,6 @@ import click
 from gpuq_cli import completion
 from gpuq_cli.nodes import ssh, waiting
 from gpuq_cli.session import connect
-from gpuq_cli.views import output
 from gpuq_cli.views.output import Format, age, formatted, note, say
 from gpuq_host.program import REFUSED, complain
 from gpuq_sdk.contract import limits as contract
@@ -84,8 +83,7 @@ def list_nodes(format: Format, departed: bool) -> None:
         for each in found
     ]
     header = ("NODE", "WORKERS", "GPU", "POOL", "COST", "LEFT", "DETAIL")
-    names = (each.name for each in found)
-    format.show(found, names, lambda: output.table(header, rows) if rows else say("No nodes."))
+    format.listing(found, header, rows, "No nodes.")
 
 
 @node.command()

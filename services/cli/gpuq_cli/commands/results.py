@@ -30,10 +30,8 @@ def metrics(format: Format, jobs: Jobs, names: tuple[str, ...], wants_csv: bool)
             raise result_views.no_such_metric(min(unknown), known)
         found = client.metrics(chosen, names)
     if wants_csv:
-        by_id, params = (
-            {job.id: job for job in chosen},
-            sorted({k for job in chosen for k in job.params}),
-        )
+        by_id = {job.id: job for job in chosen}
+        params = sorted({name for job in chosen for name in job.params})
         sys.stdout.write(csv_header(params))
         sys.stdout.writelines(csv_rows(by_id[each.job], each, params) for each in found)
         return

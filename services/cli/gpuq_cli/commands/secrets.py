@@ -41,21 +41,10 @@ def list_secrets(format: Format) -> None:
     with connect() as client:
         found = client.secrets()
     rows = [
-        (
-            e.name,
-            f"{e.set_at.astimezone():%Y-%m-%d %H:%M}",
-            "its key is missing" if e.locked else "",
-        )
-        for e in found
+        (e.name, output.date(e.set_at), "its key is missing" if e.locked else "") for e in found
     ]
-
-    def tell() -> None:
-        if rows:
-            output.table(("NAME", "SET", "NOTE"), rows)
-        else:
-            say("You have no stored secret; `gpuqctl secret set NAME` stores one.")
-
-    format.show(found, [each.name for each in found], tell)
+    nothing = "You have no stored secret; `gpuqctl secret set NAME` stores one."
+    format.listing(found, ("NAME", "SET", "NOTE"), rows, nothing)
 
 
 @secret.command()

@@ -36,16 +36,15 @@ CLEAR = "\033[H\033[J"
 @formatted
 def status(format: Format, jobs: Jobs, everything: bool, watch: bool, sort: str | None) -> None:
     """Shows running, queued and recently finished jobs; or the whole story of one."""
+    redraws = watch and sys.stdout.isatty()
     with connect() as client:
         while True:
             if sort is not None:
                 _show_sorted(client, format, jobs, sort, watch)
-            elif (
-                watch and sys.stdout.isatty() and not (format.json or format.quiet or only_id(jobs))
-            ):
+            elif redraws and not (format.json or format.quiet or only_id(jobs)):
                 _screenful(client, jobs, everything)
             else:
-                if watch and sys.stdout.isatty():
+                if redraws:
                     click.echo(CLEAR, nl=False)
                 _show(client, format, jobs, everything)
             if not watch:
@@ -73,10 +72,9 @@ def _screenful(client: Client, jobs: Jobs, everything: bool) -> None:
 def _current(client: Client, most_queued: int | None, with_specs: bool = False) -> list[Job]:
     queued = client.jobs(Jobs(states=["QUEUED"]), limit=most_queued, with_specs=with_specs)
     running = client.jobs(Jobs(states=["RUNNING", "PENDING_REVIEW"]), with_specs=with_specs)
+    finished = client.recently_finished(with_specs=with_specs)
     # Later reads win, so a job that moved on between them is shown once.
-    latest = {
-        job.id: job for job in (*queued, *running, *client.recently_finished(with_specs=with_specs))
-    }
+    latest = {job.id: job for job in (*queued, *running, *finished)}
     return [latest[job_id] for job_id in sorted(latest)]
 
 
@@ -92,7 +90,8 @@ def _show(client: Client, format: Format, jobs: Jobs, everything: bool) -> None:
 
 
 def _show_sorted(client: Client, format: Format, jobs: Jobs, sort: str, watch: bool) -> None:
-    found, name = client.jobs(jobs, with_specs=format.json), sort.removeprefix("-")
+    found = client.jobs(jobs, with_specs=format.json)
+    name = sort.removeprefix("-")
     having = [job for job in found if name in job.metrics or name in job.params]
     known = {each for job in found for each in job.metrics}
     # A job that has not ended may yet log the metric, unless the name looks like a slip.
@@ -140,9 +139,7 @@ def _overview(client: Client, jobs: list[Job]) -> None:
 
 
 def _summary(cluster: Cluster, workers: list[Worker]) -> str:
-    states = Counter(
-        sorted("left" if worker.has_left else worker.state.lower() for worker in workers)
-    )
+    states = Counter(sorted("left" if w.has_left else w.state.lower() for w in workers))
     tally = ", ".join(f"{count} {state}" for state, count in states.most_common())
     nodes = plural(len({worker.node for worker in workers}), "node")
     fleet = f"{plural(len(workers), 'worker')} on {nodes}: {tally}" if workers else "no workers"

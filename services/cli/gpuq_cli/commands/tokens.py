@@ -3,6 +3,7 @@
 import json
 import shlex
 from contextlib import suppress
+from datetime import datetime
 from importlib import metadata
 
 import click
@@ -74,18 +75,9 @@ def list_tokens(format: Format) -> None:
     with connect() as client:
         tokens = client.tokens()
     rows = [
-        (
-            t.name,
-            t.role,
-            *(
-                f"{at.astimezone():%Y-%m-%d %H:%M}" if at else "never"
-                for at in (t.created_at, t.expires_at)
-            ),
-        )
-        for t in tokens
+        (each.name, each.role, _date(each.created_at), _date(each.expires_at)) for each in tokens
     ]
-    names = [each.name for each in tokens]
-    format.show(tokens, names, lambda: output.table(("NAME", "ROLE", "CREATED", "EXPIRES"), rows))
+    format.listing(tokens, ("NAME", "ROLE", "CREATED", "EXPIRES"), rows, "No tokens.")
 
 
 @token.command()
@@ -99,8 +91,12 @@ def revoke(format: Format, name: str, force: bool) -> None:
     format.show({"name": name}, [name], lambda: say(f"Revoked {name}"))
 
 
+def _date(moment: datetime | None) -> str:
+    return output.date(moment) if moment else "never"
+
+
 def _tell_pip_lines(role: str, join: str) -> None:
-    requirement, remark = _requirement()
+    requirement = _requirement()
     note("paste these two lines on the other machine; they are safe to run twice")
     # gpuq gets its own virtual environment, so that it changes no training library's version.
     say(f"python3 -m venv {VENV} && {VENV}/bin/pip install --quiet {shlex.quote(requirement)}")
@@ -108,20 +104,16 @@ def _tell_pip_lines(role: str, join: str) -> None:
         say(f"GPUQ_JOIN={join} {VENV}/bin/gpuq-worker --detach")
     else:
         say(f"echo {join} | {VENV}/bin/gpuqctl login")
-    if remark:
-        note(remark)
+    if requirement.removeprefix("git+").startswith("file:"):
+        note(
+            "gpuqctl was installed from a local path; copy that over first, or put its git URL in the line"
+        )
 
 
-def _requirement() -> tuple[str, str]:
-    """Returns the pip requirement for this installation, and a remark if it is a local path."""
+def _requirement() -> str:
+    """The pip requirement for this installation."""
     origin = json.loads(metadata.distribution(DISTRIBUTION).read_text("direct_url.json") or "{}")
     if not origin:
-        return f"{DISTRIBUTION}=={version()}", ""
-    url, git = origin["url"], origin.get("vcs_info")
-    requirement = f"git+{url}@{git['commit_id']}" if git else url
-    if url.startswith("file:"):
-        return (
-            requirement,
-            "gpuqctl was installed from a local path; copy that over first, or put its git URL in the line",
-        )
-    return requirement, ""
+        return f"{DISTRIBUTION}=={version()}"
+    git = origin.get("vcs_info")
+    return f"git+{origin['url']}@{git['commit_id']}" if git else str(origin["url"])

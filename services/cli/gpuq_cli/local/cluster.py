@@ -91,16 +91,23 @@ class Cluster:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.config_file, self.tls = root / "config.json", root / "tls"
-        self.processes, self.logs = root / "processes", root / "logs"
-        self.supervisor_record, self.status_file = root / "supervisor", root / "status.json"
-        self.stopped, self.node = root / "stopped", root / "node"
+        self.config_file = root / "config.json"
+        self.tls = root / "tls"
+        self.processes = root / "processes"
+        self.logs = root / "logs"
+        self.supervisor_record = root / "supervisor"
+        self.status_file = root / "status.json"
+        self.stopped = root / "stopped"
+        self.node = root / "node"
         self.rented = root / "rented"
         """The coordinator keeps this file for as long as a pool has machines."""
-        self.tunnels, self.tunnel_processes = root / "tunnels", root / "tunnel-processes"
+        self.tunnels = root / "tunnels"
+        self.tunnel_processes = root / "tunnel-processes"
         # MinIO looks for these two names.
-        self.certificate, self.key = self.tls / "public.crt", self.tls / "private.key"
-        self.ca, self.ca_key = self.tls / "ca.crt", self.tls / "ca.key"
+        self.certificate = self.tls / "public.crt"
+        self.key = self.tls / "private.key"
+        self.ca = self.tls / "ca.crt"
+        self.ca_key = self.tls / "ca.key"
 
     def load(self) -> Config | None:
         try:

@@ -149,15 +149,11 @@ def _with_ports(config: Config, old: Config | None, port: int | None, running: s
         first = free_ports(2)
         config = replace(config, etcd_port=first, etcd_peer_port=first + 1)
     usable = config.minio_port and ("store" in running or is_free(config.minio_port))
-    taken_ports = {
-        config.port,
-        config.store_port,
-        config.web_port,
-        config.etcd_port,
-        config.etcd_peer_port,
-    }
+    taken_ports = {config.port, config.store_port, config.web_port}
+    taken_ports |= {config.etcd_port, config.etcd_peer_port}
     while not config.store and (not usable or config.minio_port in taken_ports):
-        config, usable = replace(config, minio_port=free_ports(1)), True
+        config = replace(config, minio_port=free_ports(1))
+        usable = True
     return config
 
 

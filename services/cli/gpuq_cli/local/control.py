@@ -39,7 +39,8 @@ def up(cluster: Cluster, flags: dict[str, Any], note: Note, from_variables: Set[
     if sys.platform != "linux":
         raise StateError("a cluster runs on Linux only; join one with `gpuqctl login JOIN`")
     with _alone(cluster):
-        old, was_running = cluster.load(), bool(supervision.recorded(cluster.processes))
+        old = cluster.load()
+        was_running = bool(supervision.recorded(cluster.processes))
         config = configure(cluster, flags, note, from_variables)
         certificates.ensure(cluster, config.host)
         _remember_provider_variables(cluster, note)
@@ -81,7 +82,8 @@ def down(cluster: Cluster, note: Note, keep_rented: bool = False) -> bool:
     if not cluster.root.exists():
         return False
     with _alone(cluster), ExitStack() as stack:
-        running, config = supervision.recorded(cluster.processes), cluster.load()
+        running = supervision.recorded(cluster.processes)
+        config = cluster.load()
         if running and config is not None:
             stack.enter_context(rented.released(cluster, config, keep_rented, note))
         if any((cluster.node / "jobs").glob("*")):
@@ -217,7 +219,8 @@ def _stop(cluster: Cluster) -> None:
 
 
 def _await_ready(cluster: Cluster, config: Config, wanted: list[Part]) -> None:
-    began, store_deadline = time.monotonic(), None
+    began = time.monotonic()
+    store_deadline = None
     with Client(joins.encode(parts.local_join(cluster, config, "admin")), patience=0) as client:
         while True:
             try:

@@ -58,7 +58,8 @@ def released(
 
 
 def _release(client: Client, note: Callable[[str], None]) -> None:
-    told, worked_at = "", time.monotonic()
+    told = ""
+    worked_at = time.monotonic()
     while left := [pool for pool in client.release_machines() if pool.machines]:
         if told != (told := pool_views.awaited(left)):
             note(told)

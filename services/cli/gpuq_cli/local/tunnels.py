@@ -37,14 +37,16 @@ def open_to(cluster: Cluster, name: str, ssh: list[str], host: str) -> int:
     """Returns, once the tunnel stands, the first of its three ports on the node's loopback."""
     if not Process.read(cluster.supervisor_record) or joins.find().ca != joins.read_ca(cluster.ca):
         raise StateError("--tunnel needs the cluster that `gpuqctl up` runs on this machine")
-    file, port = _settings(cluster, name), random.randrange(20_000, 32_000)
+    file = _settings(cluster, name)
+    port = random.randrange(20_000, 32_000)
     if file.exists():
         port = json.loads(file.read_text())["port"]
     # The supervisor was started from another shell, and ssh may name its files by relative paths.
     shell = {key: os.environ[key] for key in ("SSH_AUTH_SOCK", "PATH") if key in os.environ}
     settings = {"ssh": ssh, "host": host, "port": port, "env": shell, "folder": os.getcwd()}
     write_private(file, json.dumps(settings))
-    config, deadline = cluster.load(), time.monotonic() + OPEN_SECONDS
+    config = cluster.load()
+    deadline = time.monotonic() + OPEN_SECONDS
     assert config is not None
     wanted = _part(cluster, config, file).fingerprint
     while time.monotonic() < deadline:
@@ -91,7 +93,8 @@ def parts(cluster: Cluster, config: Config) -> list[Part]:
 
 
 def _part(cluster: Cluster, config: Config, file: Path) -> Part:
-    name, settings = file.stem, json.loads(file.read_text())
+    name = file.stem
+    settings = json.loads(file.read_text())
     ends = (config.port, None if config.store else config.store_port, config.web_port)
     forwards = [
         f"-R{LOOPBACK}:{settings['port'] + index}:{LOOPBACK}:{end}"

@@ -39,24 +39,13 @@ _PHRASES = {
 
 def job_table(jobs: list[Job]) -> None:
     several_users = len({job.user for job in jobs}) > 1
-    output.table(
-        ("ID", "NAME", "PARAMS", "USER", "STATE", "WORKER", "TRY", "TIME", "SAVED", "DETAIL"),
-        (
-            (
-                job.id,
-                job.name,
-                params(job),
-                job.user if several_users else "",
-                job.state,
-                _where(job),
-                job.attempt,
-                time_taken(job),
-                saved(job),
-                _detail(job),
-            )
-            for job in jobs
-        ),
-    )
+    rows = []
+    for job in jobs:
+        whose = (job.id, job.name, params(job), job.user if several_users else "")
+        progress = (job.state, _where(job), job.attempt, time_taken(job), saved(job))
+        rows.append((*whose, *progress, _detail(job)))
+    header = ("ID", "NAME", "PARAMS", "USER", "STATE", "WORKER", "TRY", "TIME", "SAVED", "DETAIL")
+    output.table(header, rows)
 
 
 def time_taken(job: Job) -> str:
@@ -144,7 +133,7 @@ def show_job(job: Job) -> None:
     elif job.redacted:
         lines.append(("private", f"its command, files and log are for {job.user} and admins"))
     if job.kept_until:
-        until = f"{job.kept_until.astimezone():%Y-%m-%d %H:%M}"
+        until = output.date(job.kept_until)
         lines.append(("folder", f"kept until {until}; `gpuqctl exec {job.id}` opens a shell there"))
     lines += [("note", note) for note in job.notes]
     for label, text in lines:

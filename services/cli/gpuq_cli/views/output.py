@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import sys
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -22,17 +21,8 @@ GAP = "  "
 NARROWEST = 14
 _WHOLE = ("ID", "STATE")
 _DISPENSABLE = (
-    "TEMP",
-    "CLASSES",
-    "BEAT",
-    "SAVED",
-    "USER",
-    "TRY",
-    "PARAMS",
-    "MEMORY",
-    "GPU",
-    "TIME",
-    "WORKER",
+    *("TEMP", "CLASSES", "BEAT", "SAVED", "USER", "TRY"),
+    *("PARAMS", "MEMORY", "GPU", "TIME", "WORKER"),
 )
 _COLOURS = {
     **dict.fromkeys(("COMPLETED", "IDLE", "ok"), "green"),
@@ -57,6 +47,14 @@ class Format:
         else:
             for_people()
 
+    def listing(
+        self, value: Any, header: Sequence[str], rows: Sequence[Sequence[object]], nothing: str
+    ) -> None:
+        """A table whose first column has the bare names."""
+        self.show(
+            value, (row[0] for row in rows), lambda: table(header, rows) if rows else say(nothing)
+        )
+
     def jobs(self, jobs: list[Job], for_people: Callable[[], None]) -> None:
         self.show(jobs, (job.id for job in jobs), for_people)
 
@@ -69,8 +67,8 @@ def formatted(command: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(command)
     def wrapper(as_json: bool, quiet: bool, **arguments: Any) -> Any:
         early = click.get_current_context().find_root().params
-        as_json, quiet = as_json or early.get("as_json", False), quiet or early.get("quiet", False)
-        return command(Format(as_json, quiet), **arguments)
+        wanted = Format(as_json or early.get("as_json", False), quiet or early.get("quiet", False))
+        return command(wanted, **arguments)
 
     return wrapper
 
@@ -82,6 +80,10 @@ def say(text: str) -> None:
 def note(text: str) -> None:
     """gpuq's own remarks go to stderr, so that stdout can be piped."""
     click.echo(f"gpuq: {printable(text)}", err=True)
+
+
+def date(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
 def age(moment: datetime | None, until: datetime | None = None) -> str:
@@ -97,10 +99,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], spare: int = 
     """
     cells = [[printable("" if each is None else str(each)) for each in row] for row in rows]
     shown = [i for i in range(len(header)) if any(row[i] for row in cells)]
-    cells, terminal = [list(map(printable, header)), *cells], sys.stdout.isatty()
+    cells = [list(map(printable, header)), *cells]
+    terminal = sys.stdout.isatty()
     full = {i: max(_width(row[i]) for row in cells) for i in shown}
     fitted = _fit(header, full, shutil.get_terminal_size().columns, spare) if terminal else full
-    cells, widths = [[row[i] for i in fitted] for row in cells], list(fitted.values())
+    cells = [[row[i] for i in fitted] for row in cells]
+    widths = list(fitted.values())
     colour = terminal and not os.environ.get("NO_COLOR")
     lines = []
     for row in cells:
@@ -131,8 +135,9 @@ def _fit(header: Sequence[str], widths: dict[int, int], room: int, spare: int) -
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
-    wide = sum(unicodedata.east_asian_width(each) in "WF" for each in text)
-    return len(text) + wide - sum(map(bool, map(unicodedata.combining, text)))
+    from rich.cells import cell_len  # Few tables need it, and it is slow to import.
+
+    return cell_len(text)
 
 
 def _cell(text: str, width: int, colour: bool) -> str:

@@ -73,7 +73,8 @@ def sweep_table(jobs: list[Job], first: str) -> None:
 
 def plots(jobs: list[Job], found: list[Series]) -> None:
     """A table for each metric, with a line for each job. Its plots share their scales."""
-    by_id, by_name = {job.id: job for job in jobs}, defaultdict(list)
+    by_id = {job.id: job for job in jobs}
+    by_name = defaultdict(list)
     for series in found:
         by_name[series.name].append(series)
     width = min(max(shutil.get_terminal_size().columns - 56, 16), 60)
@@ -90,7 +91,8 @@ def plots(jobs: list[Job], found: list[Series]) -> None:
         output.say(f"{name}, steps {steps[0]:,} to {steps[1]:,}" + ", on a log scale" * is_log)
         rows = []
         for series, means in zip(group, columns, strict=True):
-            job, finite = by_id[series.job], [*filter(math.isfinite, series.values)] or [math.nan]
+            job = by_id[series.job]
+            finite = [*filter(math.isfinite, series.values)] or [math.nan]
             numbers = map(format_number, (series.values[-1], min(finite), max(finite)))
             plot = "".join(_bar(mean, min(drawn), max(drawn)) for mean in means)
             rows.append((job.id, job_views.params(job) or job.name, *numbers, plot))
@@ -119,50 +121,32 @@ def _bar(value: float | None, low: float, high: float) -> str:
 
 
 def usage_table(rows: list[Usage], by: str) -> None:
-    def cells(
-        label: object, of: list[Usage], name: str | None = "", user: str | None = ""
-    ) -> list[object]:
-        held, lost = sum(each.gpu_seconds for each in of), sum(each.lost_seconds for each in of)
-        cost, lost_cost = sum(each.cost for each in of), sum(each.lost_cost for each in of)
-        waited, restarts = (
-            sum(each.waiting_seconds for each in of),
-            sum(each.restarts for each in of),
-        )
-        stored = sum(each.stored_bytes for each in of)
-        return [
-            *(label, name, user, _hours(held), cost and format_dollars(cost)),
-            restarts,
-            lost and f"{_hours(lost)} ({lost / held:.0%})",
-            lost_cost and format_dollars(lost_cost),
-            waited and format_duration(waited),
-            stored and format_size(stored),
-        ]
-
     lines = []
     for row in rows:
-        if row.pool:
-            lines.append(cells(f"pool {row.pool}, {row.unused}", [row]))
-        else:
-            lines.append(
-                cells(row.job, [row], row.name, row.user)
-                if row.job
-                else cells(row.user or row.node, [row])
-            )
-    if rows[1:]:
-        lines.append(cells("total", rows))
-    header = (
-        by.upper(),
-        "NAME",
-        "USER",
-        "GPU TIME",
-        "COST",
-        "RESTARTS",
-        "LOST",
-        "LOST COST",
-        "WAITED",
-        "STORED",
-    )
-    output.table(header, ([cell or "" for cell in line] for line in lines))
+        label = f"pool {row.pool}, {row.unused}" if row.pool else row.job or row.user or row.node
+        lines.append([label, row.name, row.job and row.user, *_sums([row])])
+    if len(rows) > 1:
+        lines.append(["total", "", "", *_sums(rows)])
+    sums = ("GPU TIME", "COST", "RESTARTS", "LOST", "LOST COST", "WAITED", "STORED")
+    output.table((by.upper(), "NAME", "USER", *sums), ([c or "" for c in line] for line in lines))
+
+
+def _sums(rows: list[Usage]) -> list[object]:
+    held = sum(row.gpu_seconds for row in rows)
+    cost = sum(row.cost for row in rows)
+    lost = sum(row.lost_seconds for row in rows)
+    lost_cost = sum(row.lost_cost for row in rows)
+    waited = sum(row.waiting_seconds for row in rows)
+    stored = sum(row.stored_bytes for row in rows)
+    return [
+        _hours(held),
+        cost and format_dollars(cost),
+        sum(row.restarts for row in rows),
+        lost and f"{_hours(lost)} ({lost / held:.0%})",
+        lost_cost and format_dollars(lost_cost),
+        waited and format_duration(waited),
+        stored and format_size(stored),
+    ]
 
 
 def _hours(seconds: float) -> str:
