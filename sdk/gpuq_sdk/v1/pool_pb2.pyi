@@ -88,6 +88,7 @@ class PoolSpec(google.protobuf.message.Message):
     OPTIONS_FIELD_NUMBER: builtins.int
     SHARED_NETWORK_FIELD_NUMBER: builtins.int
     TRUSTED_FIELD_NUMBER: builtins.int
+    CONTAINER_IMAGE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """In lower case. The pool's workers have this class."""
     provider: builtins.str
@@ -112,6 +113,8 @@ class PoolSpec(google.protobuf.message.Message):
     """The pool's machines can reach each other, so it rents for jobs on several nodes."""
     trusted: builtins.bool
     """Its machines may get jobs that have secrets. Default: only if the provider is ec2."""
+    container_image: builtins.str
+    """Set by the coordinator, if the machines are containers of this image and can start no other."""
     @property
     def gpu_models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """If any, only these GPU models are rented."""
@@ -137,9 +140,10 @@ class PoolSpec(google.protobuf.message.Message):
         options: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         shared_network: builtins.bool = ...,
         trusted: builtins.bool | None = ...,
+        container_image: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_trusted", b"_trusted", "trusted", b"trusted"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_trusted", b"_trusted", "budget", b"budget", "disk_bytes", b"disk_bytes", "gpu_models", b"gpu_models", "idle_seconds", b"idle_seconds", "image", b"image", "join_timeout_seconds", b"join_timeout_seconds", "max_nodes", b"max_nodes", "max_price", b"max_price", "name", b"name", "on_demand", b"on_demand", "options", b"options", "provider", b"provider", "shared_network", b"shared_network", "trusted", b"trusted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_trusted", b"_trusted", "budget", b"budget", "container_image", b"container_image", "disk_bytes", b"disk_bytes", "gpu_models", b"gpu_models", "idle_seconds", b"idle_seconds", "image", b"image", "join_timeout_seconds", b"join_timeout_seconds", "max_nodes", b"max_nodes", "max_price", b"max_price", "name", b"name", "on_demand", b"on_demand", "options", b"options", "provider", b"provider", "shared_network", b"shared_network", "trusted", b"trusted"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_trusted", b"_trusted"]) -> typing.Literal["trusted"] | None: ...
 
 global___PoolSpec = PoolSpec

@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from gpuq_coordinator.etcd.election import Deposed, Leadership
 from gpuq_coordinator.etcd.keys import Keys
 from gpuq_coordinator.etcd.quota import Quota
 from gpuq_coordinator.leader.term import Term
+from gpuq_coordinator.pools.renter import Renter
+from gpuq_coordinator.pools.rules.supplier import state_with_pools
 from gpuq_coordinator.releases.archives import Archives
 from gpuq_coordinator.rules.views import cluster
 from gpuq_coordinator.settings import Config
@@ -154,12 +157,14 @@ class Server:
                 group.create_task(quota.run())
                 database = Database(self._etcd, self._key_names, leadership, self._config.keyring)
                 await database.seal_records(quota.purge)
-                state = await database.load(self._config.rules)
+                state = await database.load(partial(state_with_pools, self._config.rules))
                 if complaint := cluster.missing_key(state):
                     log.error("%s", complaint)
                 term = Term(self._config, state, database, self._store, quota, self._archives)
                 term.engine.listeners.append(self._metrics.record)
                 term.start(group)
+                renter = Renter(term.engine, leadership, self._config, self._archives)
+                group.create_task(renter.run())
                 await term.engine.apply(lambda state, now: None)  # Waits for the first commit.
                 self._gate.term = term
                 await self._set_serving(True)

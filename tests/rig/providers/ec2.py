@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlencode
 import boto3
 import urllib3
 
-from gpuq_coordinator.providers.ec2 import IMAGE, TAG
+from gpuq_coordinator.pools.providers.ec2 import IMAGE, TAG
 from gpuq_host.supervision import Part
 from tests.rig.providers.cloud import STRANGERS, Cloud, Machine
 from tests.rig.rig import Processes, free_port, is_listening, until

@@ -6,9 +6,9 @@ import signal
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
-from gpuq_coordinator import providers
-from gpuq_coordinator.providers.base import Provider, ProviderError
-from gpuq_coordinator.rules.model.market import Failure, Listed
+from gpuq_coordinator.pools import providers
+from gpuq_coordinator.pools.providers.base import Provider, ProviderError
+from gpuq_coordinator.pools.rules.market import Failure, Listed
 from gpuq_sdk.v1.pool_pb2 import Offer
 from tests.rig.providers.cloud import LOST_ANSWERS, REFUSALS, STRANGERS, UNLISTED_SECONDS
 from tests.sim import journal

@@ -7,7 +7,8 @@ from typing import Any
 
 from gpuq_coordinator.api.gate import Call
 from gpuq_coordinator.etcd.client import EtcdError
-from gpuq_coordinator.rules.views import cluster, pools, retention
+from gpuq_coordinator.pools.rules import views as pools
+from gpuq_coordinator.rules.views import cluster, retention
 from gpuq_coordinator.store.bucket import PROBE
 from gpuq_host import clock
 from gpuq_sdk.contract import etcd_releases

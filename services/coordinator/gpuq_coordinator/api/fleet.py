@@ -5,7 +5,7 @@ import secrets
 from gpuq_coordinator.api import backups, diagnosis, nodes, pools
 from gpuq_coordinator.api.gate import ADMINS, ANYONE, USERS, Call, Routes
 from gpuq_coordinator.rules.events import admin
-from gpuq_coordinator.rules.model.token_table import hash_secret
+from gpuq_coordinator.rules.model.tables.tokens import hash_secret
 from gpuq_coordinator.rules.views import cluster, roster
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.v1 import fleet_service_pb2 as api

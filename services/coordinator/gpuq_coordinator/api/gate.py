@@ -20,8 +20,9 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 from gpuq_coordinator.leader.term import Term
+from gpuq_coordinator.pools.rules.market import PoolState
 from gpuq_coordinator.rules.model.records import Caller
-from gpuq_coordinator.rules.model.token_table import hash_secret
+from gpuq_coordinator.rules.model.tables.tokens import hash_secret
 from gpuq_coordinator.rules.views import access
 from gpuq_host import clock
 from gpuq_sdk.contract.limits import CLUSTER_METADATA, LEADER_METADATA
@@ -50,7 +51,7 @@ _scope: ContextVar[asyncio.Timeout] = ContextVar("scope")
 class Call:
     """A call that has been admitted, with its token and the term that it runs in."""
 
-    term: Term
+    term: Term[PoolState]
     token: Token
     secret_hash: bytes
 
@@ -67,12 +68,12 @@ class Gate:
     """Admits calls while this coordinator leads, and ends them when their token or the term ends."""
 
     def __init__(self) -> None:
-        self.term: Term | None = None
+        self.term: Term[PoolState] | None = None
         self.leader = ""
         """The leader's address while another coordinator leads, or else ""."""
         self.stopping = False
 
-    def leading_term(self) -> Term:
+    def leading_term(self) -> Term[PoolState]:
         if self.stopping:
             raise UnavailableError("the coordinator is stopping; try again once one runs")
         if self.term is None:

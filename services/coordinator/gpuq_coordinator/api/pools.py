@@ -7,13 +7,11 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 from gpuq_coordinator.api.gate import Call
-from gpuq_coordinator.providers import provider_of
-from gpuq_coordinator.providers.base import CHECK_ADDRESS, Provider, ProviderError, ask
-from gpuq_coordinator.providers.start_script import start_script
-from gpuq_coordinator.rules.events import pools as events
-from gpuq_coordinator.rules.model import pool_specs
-from gpuq_coordinator.rules.model.market import Wish
-from gpuq_coordinator.rules.views import pools
+from gpuq_coordinator.pools.providers import completed, provider_of
+from gpuq_coordinator.pools.providers.base import CHECK_ADDRESS, Provider, ProviderError, ask
+from gpuq_coordinator.pools.providers.start_script import start_script
+from gpuq_coordinator.pools.rules import events, pool_specs, views
+from gpuq_coordinator.pools.rules.market import Wish
 from gpuq_coordinator.settings import Config
 from gpuq_sdk import join as joins
 from gpuq_sdk.contract.gpu_models import model_class
@@ -30,12 +28,12 @@ _OPEN_IT = "run `gpuqctl up --advertise HOST` on a host that they can dial"
 
 
 async def add_pool(call: Call, request: api.AddPoolRequest) -> api.AddPoolResponse:
-    term, spec = call.term, pool_specs.checked(request.spec)
-    await term.engine.apply(pools.check_change, spec)
+    term = call.term
+    spec = completed(request.spec)
+    await term.engine.apply(views.check_change, spec)
     provider = provider_of(spec)
-    spec.disk_bytes = spec.disk_bytes or provider.DISK_BYTES
     # A provider's outage must not keep an admin from lowering a limit.
-    if await term.engine.apply(pools.changes_only_limits, spec):
+    if await term.engine.apply(views.changes_only_limits, spec):
         return api.AddPoolResponse(pool=await term.engine.apply(events.on_add, spec))
     _check_script(provider, term.config)
     await _answer(provider, provider.check())
@@ -48,18 +46,18 @@ async def add_pool(call: Call, request: api.AddPoolRequest) -> api.AddPoolRespon
 
 
 async def list_pools(call: Call, request: api.ListPoolsRequest) -> api.ListPoolsResponse:
-    found = await call.term.engine.apply(pools.list_pools, with_options=call.caller.admin)
+    found = await call.term.engine.apply(views.list_pools, with_options=call.caller.admin)
     return api.ListPoolsResponse(pools=found)
 
 
 async def list_offers(call: Call, request: api.ListOffersRequest) -> api.ListOffersResponse:
-    spec = (await call.term.engine.apply(pools.known, request.pool)).spec
+    spec = (await call.term.engine.apply(views.known, request.pool)).spec
     offers = await _offers(provider_of(spec))
     return api.ListOffersResponse(offers=[o for o in offers if pool_specs.is_affordable(spec, o)])
 
 
 async def remove_pool(call: Call, request: api.RemovePoolRequest) -> api.RemovePoolResponse:
-    await call.term.engine.apply(events.on_remove, request.pool, request.now)
+    await call.term.engine.apply(events.on_remove, request.pool, move_jobs=request.now)
     return api.RemovePoolResponse()
 
 

@@ -3,12 +3,14 @@
 import asyncio
 
 from gpuq_coordinator.api.gate import Call
-from gpuq_coordinator.rules.events import metrics
+from gpuq_coordinator.pools.rules import views as pools
+from gpuq_coordinator.rules.events import workers
 from gpuq_coordinator.rules.model.specs import check_seconds
 from gpuq_coordinator.rules.views import describe, selection, series, usage
 from gpuq_coordinator.store import series as stored_series
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1 import worker_service_pb2 as wire
+from gpuq_sdk.v1.fleet_pb2 import Node
 
 # With more running jobs than this rate covers, each sends its points less often.
 PUTS_A_SECOND = 20
@@ -17,7 +19,7 @@ NODES_A_READ = 1000
 
 async def put_metrics(call: Call, request: wire.PutMetricsRequest) -> wire.PutMetricsResponse:
     term, attempt = call.term, request.fence.generation
-    job, is_recorded = await term.engine.apply(metrics.on_metrics, call.token.name, request)
+    job, is_recorded = await term.engine.apply(workers.on_metrics, call.token.name, request)
     if request.HasField("points"):
         key = stored_series.key_of(job, attempt, request.sequence)
         await term.store.run(term.store.put, key, request.points.SerializeToString())
@@ -52,16 +54,17 @@ async def get_usage(call: Call, request: api.GetUsageRequest) -> api.GetUsageRes
                 if job.finished_at > since and job.id not in seen and present.matches(job):
                     seen.add(job.id)
                     tally.add_job(job)
+    rows = tally.rows()
     if selection.is_empty(request.selector):
-        rented, after = (
-            {node.name: node for node in present.rented},
-            f"{max(int(since * 1000), 0):015d}",
-        )
-        for node in rented.values():
-            tally.add_machine(node)
-        while page := await database.departed_nodes(after, NODES_A_READ):
-            after = max(page)
-            for node in page.values():
-                if node.HasField("rented_at") and node.name not in rented:
-                    tally.add_machine(node)
-    return api.GetUsageResponse(rows=tally.rows())
+        rows += pools.unused_rows(tally, await _machines_since(call, since))
+    return api.GetUsageResponse(rows=rows)
+
+
+async def _machines_since(call: Call, since: float) -> list[Node]:
+    rented = await call.term.engine.apply(pools.rented_nodes)
+    machines = list(rented.values())
+    after = f"{max(int(since * 1000), 0):015d}"
+    while page := await call.term.database.departed_nodes(after, NODES_A_READ):
+        after = max(page)
+        machines += (n for n in page.values() if n.HasField("rented_at") and n.name not in rented)
+    return machines

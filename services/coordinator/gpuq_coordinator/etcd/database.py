@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from gpuq_coordinator.etcd import client as ops
 from gpuq_coordinator.etcd import migrate
@@ -14,13 +14,14 @@ from gpuq_coordinator.etcd.requests import RequestFilter
 from gpuq_coordinator.etcd.sealing import Keyring, has_plain_values
 from gpuq_coordinator.rules.events import recovery
 from gpuq_coordinator.rules.model.changes import Changes
-from gpuq_coordinator.rules.model.records import FINAL, Key, NotInMemory, Settings, Table
+from gpuq_coordinator.rules.model.records import FINAL, Key, NotInMemory, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_host import clock
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.v1.fleet_pb2 import Node
-from gpuq_sdk.v1.records_pb2 import ClusterRecord, JobRecord
+from gpuq_sdk.v1.records_pb2 import ClusterRecord, JobRecord, PoolRecord
 
+S = TypeVar("S", bound=State)
 # etcd takes 128 operations and 1.5 MiB in a transaction; the fence needs two of the operations.
 MAX_OPS = 126
 MAX_BYTES = MIB
@@ -82,11 +83,11 @@ class Database:
         self._stored: dict[int, tuple[int, bool]] = {}
         """For each job in memory: its revision in etcd, and whether it is among the finished."""
 
-    async def load(self, settings: Settings) -> State:
+    async def load(self, new_state: Callable[[ClusterRecord], S]) -> S:
         key_names = self.key_names
         pairs = (await self.etcd.range(key_names.key(Table.CLUSTER, ""))).kvs
         cluster = ClusterRecord.FromString(pairs[0].value if pairs else b"")
-        state = State(settings, cluster)
+        state = new_state(cluster)
         if not cluster.id:
             cluster.id, cluster.sealed_with[:] = secrets.token_hex(8), self.keyring.ids
             state.touch(Table.CLUSTER)
@@ -98,20 +99,18 @@ class Database:
         first_unused = b"%012d" % (cluster.last_job_id + 1)
         unacknowledged = [ops.delete(table + first_unused, end_of(table)) for table in tables]
         await self.leadership.commit([], [*unacknowledged, self._mark_format()])
-        workers = [each async for each in self._all(Table.WORKERS)]
+        workers = list((await self._all(Table.WORKERS)).values())
         self._nodes = {each.info.name: each.info.node for each in workers}
 
         async for pair in self.etcd.scan(tables[0], end_of(tables[0])):
             job = self._decode(Table.JOBS, pair.value)
             state.jobs[job.id] = job
             self._stored[job.id] = pair.mod_revision, False
-        state.inputs.load([each async for each in self._all(Table.INPUTS)])
-        state.trash.update({each.job_id: each async for each in self._all(Table.TRASH)})
-        state.targets.update({each.name: each async for each in self._all(Table.TARGETS)})
-        state.pools.update({each.spec.name: each async for each in self._all(Table.POOLS)})
-        state.rentals.update({each.node: each async for each in self._all(Table.RENTALS)})
-        state.secrets.update({f"{e.user}/{e.name}": e async for e in self._all(Table.SECRETS)})
-        async for token in self._all(Table.TOKENS):
+        state.inputs.load((await self._all(Table.INPUTS)).values())
+        state.trash.update((each.job_id, each) for each in (await self._all(Table.TRASH)).values())
+        for table in state.PLAIN_TABLES:
+            state.table(table).update(await self._all(table))
+        for token in (await self._all(Table.TOKENS)).values():
             state.tokens.put(token)
         while True:
             try:
@@ -210,6 +209,8 @@ class Database:
         record = RECORDS[table].FromString(value)
         if isinstance(record, JobRecord):
             return migrate.job(record, self._nodes)
+        if isinstance(record, PoolRecord):
+            return migrate.pool(record)
         return self.keyring.open(record)
 
     def _recalled_at(self, table: Table, name: int | str) -> bytes:
@@ -219,10 +220,12 @@ class Database:
             else self.key_names.key(table, name)
         )
 
-    async def _all(self, table: Table) -> AsyncIterator[Any]:
+    async def _all(self, table: Table) -> dict[str, Any]:
         prefix = self.key_names.table(table)
-        async for pair in self.etcd.scan(prefix, end_of(prefix)):
-            yield self._decode(table, pair.value)
+        return {
+            pair.key[len(prefix) :].decode(): self._decode(table, pair.value)
+            async for pair in self.etcd.scan(prefix, end_of(prefix))
+        }
 
     async def _read(self, keys: list[bytes]) -> AsyncIterator[Any]:
         """The pairs at these sorted keys, perhaps with others that lie between them."""

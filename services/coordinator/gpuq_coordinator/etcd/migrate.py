@@ -10,7 +10,7 @@ from gpuq_coordinator.rules.model.records import seconds_of
 from gpuq_coordinator.rules.model.snapshots import snapshots_of
 from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.v1.job_pb2 import OUTCOME_REJECTED, Attempt
-from gpuq_sdk.v1.records_pb2 import JobRecord, PartRecord
+from gpuq_sdk.v1.records_pb2 import JobRecord, PartRecord, PoolRecord
 from gpuq_sdk.v1.snapshot_service_pb2 import (
     VERDICT_LOGS,
     VERDICT_SAVED,
@@ -43,6 +43,16 @@ def job(record: JobRecord, nodes: Mapping[str, str]) -> JobRecord:
         for part in (member.checkpoint, member.result):
             if part.snapshot.id and not part.verdict:
                 part.verdict = _verdict_from_flags(part)
+    return record
+
+
+def pool(record: PoolRecord) -> PoolRecord:
+    """Before format 3, what follows from a pool's provider was not stored."""
+    spec = record.spec
+    if not spec.HasField("trusted"):
+        spec.trusted = spec.provider == "ec2"
+    if spec.provider == "vast" and not spec.container_image:
+        spec.container_image = spec.image or "nvidia/cuda:12.8.1-base-ubuntu24.04"
     return record
 
 

@@ -11,6 +11,7 @@ from gpuq_coordinator.leader.deleter import Deleter, all_of
 from gpuq_coordinator.leader.engine import Engine
 from gpuq_coordinator.rules.events import commands, garbage
 from gpuq_coordinator.rules.model.changes import Changes
+from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import retention
 from gpuq_coordinator.rules.views.retention import Owner
 from gpuq_coordinator.store.bucket import Store
@@ -42,7 +43,12 @@ class Collector:
     """
 
     def __init__(
-        self, engine: Engine, database: Database, store: Store, logs: Logs, second_look: float
+        self,
+        engine: Engine[State],
+        database: Database,
+        store: Store,
+        logs: Logs,
+        second_look: float,
     ) -> None:
         """`second_look` is how many seconds a signed PUT may still take to arrive."""
         self._engine, self._database, self._store, self._logs = engine, database, store, logs

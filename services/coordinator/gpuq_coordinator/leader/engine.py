@@ -5,7 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from gpuq_coordinator.etcd.client import EtcdError
 from gpuq_coordinator.etcd.database import Database
@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Rule = Callable[Concatenate[State, float, P], T]
+S = TypeVar("S", bound=State, covariant=True)
+Rule = Callable[Concatenate[S, float, P], T]
 
 # Each event may add a request id, and those must all fit in the commit's last transaction.
 MAX_BATCH = 100
@@ -32,18 +33,18 @@ MAX_WAITING = 20_000
 class _Event:
     """A rule that waits for its turn, and then for the commit."""
 
-    run: Callable[[State, float], Any]
+    run: Callable[[Any, float], Any]
     reply: asyncio.Future[Any] | None
     result: Any = None
     error: Exception | None = None
 
 
-class Engine:
+class Engine(Generic[S]):
     """Runs the rules one at a time, so none sees another half done. No reply goes out before its
     commit.
     """
 
-    def __init__(self, state: State, database: Database) -> None:
+    def __init__(self, state: S, database: Database) -> None:
         self.state = state
         """The state may be ahead of etcd, so answers about jobs must come through apply()."""
         self.listeners: list[Callable[[Changes], None]] = []
@@ -57,7 +58,7 @@ class Engine:
         self._stopped = False
         self._successor: Callable[[], Awaitable[None]] | None = None
 
-    async def apply(self, rule: Rule[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    async def apply(self, rule: Rule[S, P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs a rule, and returns its result once everything it saw or changed is in etcd."""
         if self._stopped or len(self._waiting) >= MAX_WAITING:
             raise UnavailableError("the coordinator is overloaded or stepping down; try again")
@@ -66,17 +67,19 @@ class Engine:
         self._wakeup.set()
         return await reply
 
-    def post(self, rule: Rule[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
+    def post(self, rule: Rule[S, P, None], *args: P.args, **kwargs: P.kwargs) -> None:
         """Like apply, for a rule that cannot refuse and whose caller need not wait."""
         self._waiting.append(_Event(lambda state, now: rule(state, now, *args, **kwargs), None))
         self._wakeup.set()
 
-    async def hand_over(self, check: Rule[[], None], work: Callable[[], Awaitable[None]]) -> None:
+    async def hand_over(
+        self, check: Rule[S, [], None], work: Callable[[], Awaitable[None]]
+    ) -> None:
         """If `check` passes, stops the rules and runs `work`. The term then ends, and the next one
         reloads.
         """
 
-        def take_over(state: State, now: float) -> None:
+        def take_over(state: Any, now: float) -> None:
             check(state, now)
             self._successor, self._stopped = work, True
 

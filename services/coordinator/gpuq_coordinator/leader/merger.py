@@ -9,6 +9,7 @@ from gpuq_coordinator.rules.events import merges
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.snapshots import upload_mark
+from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.store.bucket import Store
 from gpuq_sdk.contract.limits import MANIFEST
 from gpuq_sdk.errors import GpuqError, UnavailableError
@@ -25,7 +26,7 @@ RETRY_SECONDS = 1
 class Merger:
     """Has at most one merge under way for each job. It waits for the store however long that is away."""
 
-    def __init__(self, engine: Engine, store: Store) -> None:
+    def __init__(self, engine: Engine[State], store: Store) -> None:
         self._engine, self._store = engine, store
         self._due = {i for i in engine.state.runs if merges.is_due(engine.state, i)}
         self._wakeup = asyncio.Event()

@@ -9,7 +9,7 @@ import secrets
 from typing import NamedTuple
 
 from gpuq_coordinator.rules.model.state import State
-from gpuq_coordinator.rules.model.token_table import has_signed_out
+from gpuq_coordinator.rules.model.tables.tokens import has_signed_out
 from gpuq_host import clock
 from gpuq_sdk.errors import AuthenticationError
 

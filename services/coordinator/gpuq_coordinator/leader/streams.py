@@ -63,7 +63,7 @@ class Streams:
     committed.
     """
 
-    def __init__(self, engine: Engine, database: Database, tunnels: Tunnels) -> None:
+    def __init__(self, engine: Engine[State], database: Database, tunnels: Tunnels) -> None:
         self._engine, self._etcd, self._tunnels = engine, database.etcd, tunnels
         self._leadership, self._alive = database.leadership, database.key_names.alive
         self._ttl = engine.state.settings.worker_ttl

@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Generic
 
 from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.etcd.quota import Quota
 from gpuq_coordinator.leader.collector import Collector
-from gpuq_coordinator.leader.engine import Engine
+from gpuq_coordinator.leader.engine import Engine, S
 from gpuq_coordinator.leader.merger import Merger
-from gpuq_coordinator.leader.renter import Renter
 from gpuq_coordinator.leader.sign_ins import SignIns
 from gpuq_coordinator.leader.streams import Streams
 from gpuq_coordinator.leader.timeline import Timeline
@@ -18,8 +18,7 @@ from gpuq_coordinator.releases.archives import Archives
 from gpuq_coordinator.rules.events import admin, timers
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.records import Table
-from gpuq_coordinator.rules.model.state import State
-from gpuq_coordinator.rules.model.token_table import hash_secret
+from gpuq_coordinator.rules.model.tables.tokens import hash_secret
 from gpuq_coordinator.rules.views import access
 from gpuq_coordinator.settings import Config
 from gpuq_coordinator.store.bucket import Store
@@ -29,13 +28,13 @@ from gpuq_host import clock
 from gpuq_sdk.errors import AuthenticationError, UnavailableError
 
 
-class Term:
+class Term(Generic[S]):
     """The state and the background tasks of one period of leading. None of it outlives the lead."""
 
     def __init__(
         self,
         config: Config,
-        state: State,
+        state: S,
         database: Database,
         store: Store,
         quota: Quota,
@@ -70,8 +69,6 @@ class Term:
         group.create_task(self.merger.run())
         group.create_task(self.collector.run())
         group.create_task(self.collector.sweep_after_last_leader())
-        renter = Renter(self.engine, self.database.leadership, self.config, self.archives)
-        group.create_task(renter.run())
         if self.config.keep:
             group.create_task(self.collector.expire(self.config.keep))
 

@@ -8,6 +8,7 @@ from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.leader.engine import Engine
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.records import Table, held_until, seconds_of
+from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.v1.job_pb2 import OUTCOME_REJECTED, Outcome
 from gpuq_sdk.v1.records_pb2 import JobRecord
@@ -42,7 +43,7 @@ class Bar:
 class Timeline:
     """Follows the commits, and keeps the bars of the jobs that changed last."""
 
-    def __init__(self, engine: Engine, database: Database) -> None:
+    def __init__(self, engine: Engine[State], database: Database) -> None:
         self._state, self._database = engine.state, database
         self._bars: OrderedDict[int, list[Bar]] = OrderedDict()
         """Each job's bars. The job that changed last is at the end."""

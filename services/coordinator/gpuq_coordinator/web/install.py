@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from gpuq_coordinator.api.gate import WORKERS, Call, Gate
-from gpuq_coordinator.rules.model.token_table import hash_secret
+from gpuq_coordinator.rules.model.tables.tokens import hash_secret
 from gpuq_coordinator.web.exchange import Stream
 from gpuq_sdk import join as joins
 

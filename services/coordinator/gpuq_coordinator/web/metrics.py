@@ -10,9 +10,11 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from gpuq_coordinator.api.gate import Gate
+from gpuq_coordinator.pools.rules import views as pools
+from gpuq_coordinator.pools.rules.market import PoolState
 from gpuq_coordinator.rules.model.changes import Changes, Measure
 from gpuq_coordinator.rules.model.state import State
-from gpuq_coordinator.rules.views import describe, pools, roster
+from gpuq_coordinator.rules.views import describe, roster
 from gpuq_host import clock
 from gpuq_sdk.v1.fleet_pb2 import WorkerState
 from gpuq_sdk.v1.pool_pb2 import RentalState
@@ -123,7 +125,7 @@ def _workers(state: State, now: float) -> Iterator[GaugeMetricFamily]:
     yield from (workers, load, used, size)
 
 
-def _pools(state: State, now: float) -> Iterator[GaugeMetricFamily]:
+def _pools(state: PoolState, now: float) -> Iterator[GaugeMetricFamily]:
     def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
         return GaugeMetricFamily(f"gpuq_pool_{name}", text, labels=["pool", *labels])
 

@@ -11,9 +11,9 @@ from google.protobuf.json_format import MessageToDict
 from gpuq_coordinator.api import jobs
 from gpuq_coordinator.api.gate import USERS, Call
 from gpuq_coordinator.leader.timeline import Bar
+from gpuq_coordinator.pools.rules.views import list_pools
 from gpuq_coordinator.rules.model.records import FINAL, seconds_of
 from gpuq_coordinator.rules.views import describe
-from gpuq_coordinator.rules.views.pools import list_pools
 from gpuq_coordinator.rules.views.selection import RETRIABLE
 from gpuq_coordinator.web import results
 from gpuq_coordinator.web.exchange import FILTERS, Route, flag, job_id, number, selector_of

@@ -6,16 +6,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuq_coordinator.rules.events import admin, pools, rentals, workers
+from gpuq_coordinator.pools.providers import completed
+from gpuq_coordinator.pools.rules import events, pool_specs, views
+from gpuq_coordinator.pools.rules.market import Listed
+from gpuq_coordinator.pools.rules.supplier import state_with_pools
+from gpuq_coordinator.rules.events import admin, workers
 from gpuq_coordinator.rules.lifecycle.nodes import DEPART_AFTER_SECONDS
-from gpuq_coordinator.rules.model import pool_specs
-from gpuq_coordinator.rules.model.market import Listed
 from gpuq_coordinator.rules.model.records import Table
-from gpuq_coordinator.rules.views import pools as views
 from gpuq_sdk.contract.units import GIB
 from gpuq_sdk.v1.fleet_service_pb2 import SetDrainRequest
 from gpuq_sdk.v1.job_pb2 import OUTCOME_FAILED, OUTCOME_INTERRUPTED
-from gpuq_sdk.v1.pool_pb2 import Offer, PoolSpec
+from gpuq_sdk.v1.pool_pb2 import RENTAL_STATE_RELEASING, Offer, PoolSpec
 from tests.unit.coordinator.rules.world import World, info
 
 OFFERS = [
@@ -25,26 +26,38 @@ OFFERS = [
 ]
 
 
+def settings_of(**given):
+    spec = PoolSpec(**{"name": "spot", "provider": "p", "max_nodes": 9, "max_price": 2, **given})
+    return completed(spec)
+
+
 class Renting(World):
+    new_state = staticmethod(state_with_pools)
+
     def __init__(self, **limits):
         super().__init__()
         self.machines, self.rented, self.bill, self._suffixes = {}, [], 0, itertools.count()
-        given = PoolSpec(
-            **{"name": "spot", "provider": "p", "max_nodes": 9, "max_price": 2, **limits}
-        )
-        self.apply(pools.on_add, pool_specs.checked(given))
+        self.apply(events.on_add, settings_of(**limits))
+
+    def committed(self, changes):
+        state = self.state
+        assert state.markets.keys() == state.pools.keys()
+        for node, rental in state.rentals.items():
+            assert rental.pool in state.pools
+            if rental.state == RENTAL_STATE_RELEASING:
+                assert node not in state.tokens and node not in state.workers.nodes
 
     def step(self, seconds=2, join=True):
         """Does what the renter would, lets the new machines join, and stops the jobs that must move."""
         for machine_id in views.to_destroy(self.state, "spot"):
             self.machines.pop(machine_id, None)
-            self.apply(rentals.on_destroyed, "spot", machine_id, "")
+            self.apply(events.on_destroyed, "spot", machine_id)
         listed = [Listed(node, rental.label, False) for node, rental in self.machines.items()]
-        self.apply(rentals.on_listed, "spot", self.now, listed)
+        self.apply(events.on_listed, "spot", self.now, listed)
         while chosen := self._rent():
             rental = self.machines[chosen[1].node] = chosen[1]
             self.rented.append(rental.offer.id)
-            self.apply(rentals.on_created, rental.node, rental.node)
+            self.apply(events.on_created, rental.node, rental.node)
             for index in range(rental.offer.gpus * join):
                 name, classes = (
                     f"{rental.node}-gpu{index}",
@@ -66,9 +79,9 @@ class Renting(World):
 
     def _rent(self):
         for spec, wishes in self.apply(views.searches_due) or ():
-            self.apply(rentals.on_offers, spec, wishes, OFFERS)
+            self.apply(events.on_offers, spec, wishes, OFFERS)
         suffix = f"{next(self._suffixes):08x}"
-        return self.apply(rentals.on_rent, suffix, suffix.encode())
+        return self.apply(events.on_rent, suffix, suffix.encode())
 
 
 @pytest.mark.parametrize(
@@ -265,6 +278,5 @@ def test_it_takes_no_idle_machine_of_such_a_pool_either_until_that_is_trusted():
     world.step()
     assert not world.running() and world.job(job).message.count("--class spot") == 1
     assert not world.state.workers[name].next_job
-    spec = PoolSpec(name="spot", provider="p", max_nodes=9, max_price=2, trusted=True)
-    world.apply(pools.on_add, pool_specs.checked(spec))
+    world.apply(events.on_add, settings_of(trusted=True))
     assert job in world.running()

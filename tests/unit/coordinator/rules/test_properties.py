@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from gpuq_coordinator.rules.events import admin, commands, retry, reviews, timers, uploads, workers
-from gpuq_coordinator.rules.lifecycle import queue
+from gpuq_coordinator.rules.lifecycle import jobs
 from gpuq_coordinator.rules.model import requirements, specs
 from gpuq_coordinator.rules.model.records import FINAL, OPEN, Caller, Table, seconds_of
 from gpuq_coordinator.rules.views import dispatch, retention
@@ -490,7 +490,7 @@ class Promises(RuleBasedStateMachine):
             w for w in state.workers.values() if w.usable and not w.holding and not w.discarding
         ]
         for job in (state.jobs[i] for i in state.jobs.unfinished):
-            if job.state != pb.JOB_STATE_QUEUED or queue.hold(state, self.world.now - 0.5, job):
+            if job.state != pb.JOB_STATE_QUEUED or jobs.hold(state, self.world.now - 0.5, job):
                 continue
             described = self.world.job(job.id)
             assert described.reason and described.message

@@ -5,9 +5,10 @@ import os
 import pytest
 from pytest import approx
 
-from gpuq_coordinator.rules.events import commands, metrics, uploads, workers
+from gpuq_coordinator.pools.rules import views as pools
+from gpuq_coordinator.rules.events import commands, uploads, workers
 from gpuq_coordinator.rules.model.records import Caller, Table
-from gpuq_coordinator.rules.views import pools, series, usage
+from gpuq_coordinator.rules.views import series, usage
 from gpuq_sdk.errors import FencedError
 from gpuq_sdk.models import losses
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -76,12 +77,10 @@ def rows(world, by=api.GROUPING_USER, since=0, on=""):
     stored = (r for (table, _), r in world.stored.items() if table in (Table.JOBS, Table.LEDGER))
     for job in (*present.unfinished, *(job for job in stored if job.finished_at)):
         tally.add_job(job)
-    for node in (
-        *present.rented,
-        *(r for (table, _), r in world.stored.items() if table is Table.NODES),
-    ):
-        tally.add_machine(node)
-    return {row.unused or row.node or row.job_id or row.user: row for row in tally.rows()}
+    rented = world.apply(pools.rented_nodes).values() if isinstance(world, Renting) else ()
+    departed = (r for (table, _), r in world.stored.items() if table is Table.NODES)
+    found = [*tally.rows(), *pools.unused_rows(tally, [*rented, *departed])]
+    return {row.unused or row.node or row.job_id or row.user: row for row in found}
 
 
 @pytest.fixture
@@ -214,7 +213,7 @@ def test_the_total_agrees_with_a_pools_spend_while_it_rents_and_afterwards():
         world.step(30)
     assert world.running()
     for _ in range(40):
-        (pool,) = world.apply(pools.list_pools, False)
+        (pool,) = world.apply(pools.list_pools, with_options=False)
         assert sum(row.cost for row in rows(world).values()) == approx(pool.spent, rel=1e-3)
         for job in list(world.running())[:1]:
             world.end(job)
@@ -225,7 +224,7 @@ def test_the_total_agrees_with_a_pools_spend_while_it_rents_and_afterwards():
 def test_last_values_show_at_once_and_reach_etcd_once_a_minute_and_at_the_end(world):
     def put(value, **fields):
         request = wire.PutMetricsRequest(fence=fence, latest={"loss": value}, **fields)
-        world.apply(metrics.on_metrics, "nodes", request)
+        world.apply(workers.on_metrics, "nodes", request)
 
     fence, before = world.fence(1), world.revision
     for value in range(100):

@@ -12,7 +12,6 @@ from gpuq_coordinator.rules.events import (
     workers,
 )
 from gpuq_coordinator.rules.model.changes import Changes
-from gpuq_coordinator.rules.model.check import check
 from gpuq_coordinator.rules.model.records import FINAL, Caller, NotInMemory, Settings, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.scheduler.assign import schedule
@@ -29,6 +28,7 @@ from gpuq_sdk.v1 import snapshot_service_pb2 as snapshots
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Readings, WorkerInfo
 from gpuq_sdk.v1.records_pb2 import ClusterRecord
+from tests.unit.coordinator.rules.check import check
 
 TTL = 15
 ADMIN = Caller("admin", admin=True)
@@ -51,6 +51,7 @@ class World:
     is_checked = True
     """A test or benchmark that counts work turns off the check of the indexes after each step."""
     version = ""
+    new_state = State
 
     def __init__(self):
         self.now = 1000.0
@@ -62,7 +63,7 @@ class World:
 
     def restart(self):
         """As a new leader does: all that it knows comes from what was stored."""
-        self.state = state = State(
+        self.state = state = self.new_state(
             Settings(TTL, 600, self.version), copy(self.stored[Table.CLUSTER, ""])
         )
         joined = []
@@ -78,10 +79,10 @@ class World:
         state.inputs.load(copy(r) for (table, _), r in self.stored.items() if table is Table.INPUTS)
         self.apply(recovery.on_new_term, joined)
 
-    def apply(self, rule, *args):
+    def apply(self, rule, *args, **kwargs):
         while True:
             try:
-                result = rule(self.state, self.now, *args)
+                result = rule(self.state, self.now, *args, **kwargs)
             except NotInMemory as missing:
                 assert not self.state.changes.records, (
                     "a rule changed something, then asked for more"
@@ -92,7 +93,7 @@ class World:
                 self._commit()
                 raise
             else:
-                is_view = ".views." in rule.__module__
+                is_view = ".views" in rule.__module__
                 assert not is_view or self.state.changes == Changes(), "a view changed the state"
                 self._commit()
                 return result

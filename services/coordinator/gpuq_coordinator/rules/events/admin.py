@@ -1,10 +1,10 @@
-"""What admins do to the fleet: drains, class rosters and tokens."""
+"""What admins do to the fleet: drains, class rosters, tokens, upgrades and removals."""
 
-from gpuq_coordinator.rules.lifecycle import liveness, nodes, quarantine, queue
+from gpuq_coordinator.rules.lifecycle import jobs, liveness, nodes, quarantine
 from gpuq_coordinator.rules.model.records import Table, set_time
 from gpuq_coordinator.rules.model.specs import check_seconds
 from gpuq_coordinator.rules.model.state import State
-from gpuq_coordinator.rules.model.token_table import MAX_SIGNED_OUT
+from gpuq_coordinator.rules.model.tables.tokens import MAX_SIGNED_OUT
 from gpuq_coordinator.rules.views import roster, secrets
 from gpuq_sdk.contract.limits import MAX_REQUEST_ID, check_name
 from gpuq_sdk.contract.units import format_ids
@@ -17,6 +17,8 @@ from gpuq_sdk.errors import (
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 from gpuq_sdk.v1.records_pb2 import TargetRecord, TokenRecord
+
+REMOVED = "an admin removed it"
 
 
 def on_set_drain(state: State, now: float, request: api.SetDrainRequest) -> list[fleet_pb2.Worker]:
@@ -48,7 +50,7 @@ def on_forget(state: State, now: float, target: str) -> list[fleet_pb2.Worker]:
     described = [roster.describe_worker(state, now, worker) for worker in gone]
     node, why = gone[0].node, "an admin had it forgotten"
     infos = nodes.remove_workers(state, now, gone, f"{target} was forgotten")
-    if node not in state.workers.nodes and node not in state.rentals:
+    if node not in state.workers.nodes and not state.supplier.owns(node):
         nodes.record_departure(state, now, fleet_pb2.Node(name=node, workers=infos, message=why))
     return described
 
@@ -123,7 +125,7 @@ def _store_token(state: State, now: float, record: TokenRecord) -> None:
     state.tokens.put(record)
     state.touch(Table.TOKENS, record.token.name)
     if record.token.role == fleet_pb2.ROLE_ADMIN:
-        queue.update_needs_of(state, now, record.token.name)
+        jobs.update_needs_of(state, now, record.token.name)
 
 
 def on_revoke_token(state: State, now: float, request: api.RevokeTokenRequest) -> None:
@@ -150,6 +152,46 @@ def on_revoke_token(state: State, now: float, request: api.RevokeTokenRequest) -
     for secret in secrets.of_user(state, request.name):
         state.delete(Table.SECRETS, f"{secret.user}/{secret.name}")
     if record.token.role == fleet_pb2.ROLE_ADMIN:
-        queue.update_needs_of(state, now, request.name)
+        jobs.update_needs_of(state, now, request.name)
     for worker in its_workers:
         liveness.evict(state, now, worker, f"the token of {worker.name} was revoked")
+
+
+def on_upgrade(state: State, now: float, request: api.UpgradeWorkersRequest) -> None:
+    """The request is not stored. After a fail-over, the client asks again."""
+    if not request.request_id:
+        raise InvalidArgumentError("give the request a random id")
+    target = request.target
+    for worker in roster.known_workers(state, target) if target else state.workers.values():
+        if not worker.lost and worker.shape.is_outdated:
+            worker.upgrade_request = request.request_id[:MAX_REQUEST_ID]
+            state.dispatch(worker.name)
+
+
+def on_remove_node(
+    state: State, now: float, request: api.RemoveNodeRequest
+) -> list[fleet_pb2.Worker]:
+    """Takes the next step in removing a node, and returns the workers that it still has."""
+    name = request.node
+    members = roster.known_workers(state, name)
+    if name not in state.workers.nodes:
+        raise InvalidArgumentError(f"{name} is a worker; name its node, {members[0].node}")
+    members = state.workers.nodes[name]
+    tokens = [state.tokens.get(worker.record.token) for worker in members if not worker.lost]
+    if any(token is not None and token.configured for token in tokens):
+        raise StateError(f"{name} is the cluster's own machine; run `gpuqctl up --workers 0` there")
+    if all(worker.lost for worker in members):
+        infos = nodes.remove_workers(state, now, members, f"{name} was removed")
+        nodes.record_departure(
+            state, now, fleet_pb2.Node(name=name, workers=infos, message=REMOVED)
+        )
+        return []
+    nodes.drain(state, name)
+    if request.now:
+        nodes.move_jobs(state, now, state.workers.nodes[name], f"{name} was removed")
+    # One dismissed worker stops its whole node, so none is dismissed while another has a job.
+    if nodes.is_empty(state, name):
+        for worker in state.workers.nodes[name]:
+            worker.dismissed = True
+            state.dispatch(worker.name)
+    return roster.describe_node(state, now, name)

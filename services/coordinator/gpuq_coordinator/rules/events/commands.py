@@ -1,8 +1,7 @@
 """What users do to jobs: cancel, update and remove."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from gpuq_coordinator.rules.events import replies
 from gpuq_coordinator.rules.lifecycle import (
     accounting,
     attempts,
@@ -10,12 +9,12 @@ from gpuq_coordinator.rules.lifecycle import (
     dependencies,
     jobs,
     kept,
-    queue,
     unstored,
 )
 from gpuq_coordinator.rules.model import requirements, specs
 from gpuq_coordinator.rules.model.records import FINAL, Caller, Table
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.scheduler.assign import schedule
 from gpuq_coordinator.rules.views import describe, reasons, selection
 from gpuq_sdk.contract import values
 from gpuq_sdk.contract.units import format_ids
@@ -42,7 +41,7 @@ def on_cancel(
             jobs.finish(state, now, job, pb.JOB_STATE_CANCELLED, message=why)
         elif job.state not in FINAL:
             attempts.request_stop(state, now, job, STOP_CANCEL, why)
-    return replies.after_change(state, now, chosen)
+    return after_change(state, now, chosen)
 
 
 def is_for_any_job(request: api.UpdateJobsRequest) -> bool:
@@ -98,7 +97,7 @@ def on_update(
         and (unmet := reasons.unmet(state, requirements.needs_of(state, chosen[0])))
     ):
         warnings.append(unmet[1])
-    return api.UpdateJobsResponse(jobs=replies.after_change(state, now, chosen), warnings=warnings)
+    return api.UpdateJobsResponse(jobs=after_change(state, now, chosen), warnings=warnings)
 
 
 def _change(
@@ -115,7 +114,7 @@ def _change(
         *(each for each in job.exclude if each not in request.exclude),
         *request.exclude,
     ]
-    queue.dequeue(state, job)
+    jobs.dequeue(state, job)
     state.queue.wake_pinned(job.target)
     if request.HasField("priority"):
         job.priority = request.priority
@@ -180,3 +179,9 @@ def _discard(state: State, job: JobRecord) -> None:
     state.trash[job.id] = TrashRecord(job_id=job.id, submission_id=job.submission_id, area=area)
     state.delete(Table.JOBS, job.id)
     state.touch(Table.TRASH, job.id)
+
+
+def after_change(state: State, now: float, records: Iterable[JobRecord]) -> list[pb.Job]:
+    """Describes jobs that a rule has just changed, once those that can start have started."""
+    schedule(state, now)
+    return describe.with_reasons(state, now, records)

@@ -8,10 +8,10 @@ from contextlib import suppress
 from gpuq_coordinator.rules.events import uploads
 from gpuq_coordinator.rules.lifecycle import fencing, unstored
 from gpuq_coordinator.rules.model import snapshots
-from gpuq_coordinator.rules.model.download_table import Download
 from gpuq_coordinator.rules.model.records import FINAL, Caller, Table
 from gpuq_coordinator.rules.model.snapshots import Located
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.tables.downloads import Download
 from gpuq_coordinator.rules.scheduler import prefetch
 from gpuq_coordinator.rules.views import describe, privacy
 from gpuq_sdk.contract.checkpoints import WHAT_IS_KEPT, find_checkpoint, private_to

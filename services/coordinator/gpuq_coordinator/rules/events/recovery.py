@@ -4,7 +4,6 @@ lead.
 
 from gpuq_coordinator.rules.lifecycle import attempts, jobs, liveness
 from gpuq_coordinator.rules.model import specs
-from gpuq_coordinator.rules.model.market import Market
 from gpuq_coordinator.rules.model.records import FINAL, OPEN, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.contract.members import members_of, workers_of
@@ -21,7 +20,7 @@ def on_new_term(state: State, now: float, workers: list[WorkerRecord]) -> None:
     named = [i for s in submissions for i in specs.named_jobs(state.submissions[s].record.spec)]
     state.recall(Table.JOBS, [*named, *(job.previous for job in unfinished if job.previous)])
 
-    state.markets = {name: Market(known_since=now) for name in state.pools}
+    state.supplier.begin_term(now)
     for record in workers:
         state.workers.add(record).heard_at = record.lost_at or now
     for job in unfinished:

@@ -1,6 +1,6 @@
 """Queues failed or cancelled jobs again, together with the jobs that failed because of them."""
 
-from gpuq_coordinator.rules.events import replies
+from gpuq_coordinator.rules.events import commands
 from gpuq_coordinator.rules.lifecycle import (
     attempts,
     checkpoints,
@@ -28,7 +28,7 @@ def on_retry(
 ) -> list[pb.Job]:
     """`ids` are the finished jobs that the selector matched when etcd was searched."""
     if retried := _retried_by(state, request, ids):
-        return replies.after_change(state, now, retried)
+        return commands.after_change(state, now, retried)
     selection.check_states(state, request.selector, RETRIABLE, "a failed or cancelled job")
     named = selection.finished_among(state, ids, RETRIABLE)
     selection.check_owner(caller, named)
@@ -65,7 +65,7 @@ def on_retry(
                 attempts.reopen_to_store(state, job)
             elif job.state == pb.JOB_STATE_QUEUED:
                 jobs.enqueue(state, now, job)
-    return replies.after_change(state, now, revived)
+    return commands.after_change(state, now, revived)
 
 
 def _is_to_be_stored(state: State, job: JobRecord, request: api.RetryJobsRequest) -> bool:

@@ -1,10 +1,10 @@
 """What a node's owner decides about the jobs that are offered to it."""
 
-from gpuq_coordinator.rules.events import replies
+from gpuq_coordinator.rules.events import commands
 from gpuq_coordinator.rules.lifecycle import attempts
 from gpuq_coordinator.rules.model.records import Caller, Table
-from gpuq_coordinator.rules.model.run_table import Member
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.tables.runs import Member
 from gpuq_coordinator.rules.views import access, describe
 from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.errors import PermissionDeniedError, StateError
@@ -51,7 +51,7 @@ def on_review(
     else:
         why = f"rejected by {caller.name}"
         attempts.close(state, now, job, Ending(outcome=pb.OUTCOME_REJECTED, message=why), mine[0])
-    return replies.after_change(state, now, [job])[0]
+    return commands.after_change(state, now, [job])[0]
 
 
 def _approve(state: State, now: float, job: JobRecord, members: list[Member]) -> None:

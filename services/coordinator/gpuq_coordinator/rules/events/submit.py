@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from gpuq_coordinator.rules.events import replies
+from gpuq_coordinator.rules.events import commands
 from gpuq_coordinator.rules.lifecycle import jobs
 from gpuq_coordinator.rules.model import requirements, snapshots, specs
-from gpuq_coordinator.rules.model.job_table import Submission
 from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.tables.jobs import Submission
 from gpuq_coordinator.rules.views import describe, mistakes, privacy, reasons, secrets
 from gpuq_sdk.contract.checkpoints import find_checkpoint
 from gpuq_sdk.contract.limits import MAX_SPEC, WORKDIR
@@ -61,8 +61,9 @@ def on_submit(
     record.count = len(made)
     warnings += _order_warnings(request) + list(mistakes.find(record, made[0]))
     if unmet := reasons.unmet(state, requirements.needs_from(state, made[0], record)):
-        rented = ", or a pool rents one" if state.pools else ""
-        warnings.append(f"{unmet[1]}; it waits until a worker that fits joins{rented}")
+        warnings.append(
+            f"{unmet[1]}; it waits until a worker that fits joins{state.supplier.outlook()}"
+        )
     if request.dry_run:
         previews = [describe.preview(job, record) for job in made]
         return SubmitJobResponse(jobs=previews, warnings=warnings)
@@ -101,7 +102,7 @@ def _response(
 ) -> SubmitJobResponse:
     awaited = sorted(record.awaited) if record.id in state.jobs.awaiting_upload else []
     return SubmitJobResponse(
-        jobs=replies.after_change(state, now, made), warnings=warnings, awaited_inputs=awaited
+        jobs=commands.after_change(state, now, made), warnings=warnings, awaited_inputs=awaited
     )
 
 

@@ -1,14 +1,6 @@
 """What happens because time has passed: losses, the grace after an outage, and time-outs."""
 
-from gpuq_coordinator.rules.lifecycle import (
-    attempts,
-    jobs,
-    liveness,
-    nodes,
-    quarantine,
-    queue,
-    rentals,
-)
+from gpuq_coordinator.rules.lifecycle import attempts, jobs, liveness, nodes, quarantine
 from gpuq_coordinator.rules.lifecycle.liveness import STALL_SECONDS
 from gpuq_coordinator.rules.model.records import seconds_of
 from gpuq_coordinator.rules.model.state import State
@@ -40,7 +32,7 @@ def on_tick(state: State, now: float) -> None:
             liveness.judge_silence(state, now, worker)
     for job_id in state.queue.take_due_backoffs(now):
         if job := state.jobs.get(job_id):
-            queue.update_readiness(state, now, job)
+            jobs.update_readiness(state, now, job)
     _expire_reviews(state, now)
     _expire_uploads(state, now)
     successors.plan(state, now)
@@ -50,8 +42,7 @@ def on_tick(state: State, now: float) -> None:
         prefetch.plan(state)
         for node in [node for node, until in state.workers.doubted_nodes.items() if until <= now]:
             del state.workers.doubted_nodes[node]
-        for pool in state.pools.values():
-            rentals.review(state, now, pool)
+        state.supplier.review(now)
     if now // 60 != (now - gap) // 60:
         nodes.depart_long_lost(state, now)
 

@@ -6,12 +6,12 @@ those until the upload is closed. So a delete never races with a reuse.
 
 from dataclasses import dataclass
 
-from gpuq_coordinator.rules.lifecycle import accounting, checkpoints, fencing, parts, queue
+from gpuq_coordinator.rules.lifecycle import accounting, checkpoints, fencing, jobs, parts
 from gpuq_coordinator.rules.model import snapshots, verdicts
 from gpuq_coordinator.rules.model.changes import Measure
-from gpuq_coordinator.rules.model.job_table import Submission
 from gpuq_coordinator.rules.model.records import Caller, Table, set_time
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.tables.jobs import Submission
 from gpuq_coordinator.rules.views import selection
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import (
@@ -186,7 +186,7 @@ def _commit_input(
     state.touch(Table.SUBMISSIONS, record.id)
     if not record.awaited:
         state.jobs.mark_uploaded(submission)
-        queue.update_submission(state, now, submission)
+        jobs.update_submission(state, now, submission)
 
 
 def _accept(

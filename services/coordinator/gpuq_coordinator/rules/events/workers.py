@@ -1,6 +1,7 @@
-"""What a worker's stream brings: its hello, its beats, its reports, and its end."""
+"""What a worker sends: its hello, its beats and its reports, and its jobs' logs and metrics."""
 
 import math
+from typing import NamedTuple
 
 from gpuq_coordinator.rules.lifecycle import (
     accounting,
@@ -11,11 +12,9 @@ from gpuq_coordinator.rules.lifecycle import (
     kept,
     liveness,
     members,
-    rentals,
     rounds,
     unstored,
 )
-from gpuq_coordinator.rules.model import pool_specs
 from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.specs import check_seconds
@@ -23,6 +22,7 @@ from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_sdk.contract.limits import BEATS_PER_TTL, MAX_REQUEST_ID, WORKER_PROTOCOLS, check_name
 from gpuq_sdk.contract.members import worker_of
+from gpuq_sdk.contract.series import MAX_NAME, MAX_POINTS, MAX_SERIES
 from gpuq_sdk.contract.units import KIB
 from gpuq_sdk.errors import (
     AlreadyExistsError,
@@ -33,8 +33,9 @@ from gpuq_sdk.errors import (
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Readings, Upgrade
-from gpuq_sdk.v1.records_pb2 import JobRecord, RentalRecord, WorkerRecord
+from gpuq_sdk.v1.records_pb2 import JobRecord, WorkerRecord
 
+METRICS_RECORD_SECONDS = 60
 MAX_CACHED = 64
 MAX_NOTE = 500
 MAX_VERSIONS = 64 * KIB
@@ -59,8 +60,7 @@ def on_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
     record = WorkerRecord(
         info=message.info, token=token, process_id=message.process_id, node_id=message.node_id
     )
-    if rental := state.rentals.get(token):
-        _note_joining(state, now, rental, record)
+    state.supplier.note_hello(now, record)
     worker = state.workers.get(record.info.name)
     if worker is None:
         worker = state.workers.add(WorkerRecord(info=record.info))
@@ -90,14 +90,6 @@ def on_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
     for job_id in state.runs.moved & worker.holding.keys():
         state.queue.wake_pinned(state.jobs[job_id].target)
     on_report(state, now, worker.name, message.process_id, message.report)
-
-
-def _note_joining(state: State, now: float, rental: RentalRecord, record: WorkerRecord) -> None:
-    record.info.price = pool_specs.unit_price(rental.offer)
-    if rental.state == rentals.STARTING:
-        rental.state, rental.joined_at = rentals.RUNNING, now
-        state.markets[rental.pool].needed_at[rental.node] = now
-        state.touch(Table.RENTALS, rental.node)
 
 
 def on_beat(state: State, now: float, name: str, readings: Readings) -> None:
@@ -197,8 +189,7 @@ def _check_hello(state: State, now: float, token: str, message: wire.Hello) -> N
         raise LimitError("the worker's description is over 16 KiB; give it fewer classes or users")
     if not 0 <= info.price < math.inf:
         raise InvalidArgumentError("--price must be 0 or more")
-    if token != info.node and (token in state.rentals or info.node in state.rentals):
-        raise AlreadyExistsError("a rented machine's name and token serve only that machine")
+    state.supplier.check_hello(token, info.node)
     other = state.workers.get(info.name)
     if other is not None and other.record.token != token and other.record.token in state.tokens:
         raise AlreadyExistsError(
@@ -303,3 +294,46 @@ def _mark_damaged(state: State, job: JobRecord, snapshot_id: str) -> None:
         if checkpoint.id == snapshot_id:
             checkpoint.damaged = True
     state.save(job)
+
+
+class AcceptedMetrics(NamedTuple):
+    """The job whose metrics were accepted, and whether etcd has them now."""
+
+    job: JobRecord
+    is_recorded: bool
+
+
+def on_metrics(
+    state: State, now: float, token: str, request: wire.PutMetricsRequest
+) -> AcceptedMetrics:
+    """Keeps the last values in memory. They reach etcd about once a minute."""
+    job = fencing.check_fence(state, now, token, request.fence)
+    _check_metrics(request)
+    run = state.runs[job.id]
+    # Earlier attempts may have logged other names, and the bound is on all of a job's.
+    names = {*job.metrics, *run.metrics}
+    for name in sorted(request.latest):
+        if name in names or len(names) < MAX_SERIES:
+            names.add(name)
+            run.metrics[name] = request.latest[name]
+    state.changes.observed.add(job.id)
+    if is_due := request.is_last or now - run.metrics_recorded_at >= METRICS_RECORD_SECONDS:
+        job.metrics.update(run.metrics)
+        run.metrics_recorded_at = now
+        state.save(job)
+    return AcceptedMetrics(job, is_due)
+
+
+def _check_metrics(request: wire.PutMetricsRequest) -> None:
+    series = request.points.series
+    if request.fence.rank:
+        raise InvalidArgumentError("only rank 0 tells a job's metrics")
+    if (
+        max(len(series), len(request.latest)) > MAX_SERIES
+        or any(len(name) > MAX_NAME for name in (*request.latest, *(each.name for each in series)))
+        or any(not 0 < len(each.steps) <= MAX_POINTS for each in series)
+    ):
+        raise LimitError(
+            f"an attempt can have {MAX_SERIES} series of {MAX_POINTS:,} points, with names of "
+            f"{MAX_NAME} characters"
+        )

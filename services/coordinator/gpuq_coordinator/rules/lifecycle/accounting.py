@@ -6,8 +6,8 @@ The time that the next attempt takes to prepare is charged to it as well.
 
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.records import Table, held_until, seconds_of, set_time
-from gpuq_coordinator.rules.model.run_table import Run
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.tables.runs import Run
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord

@@ -7,19 +7,18 @@ from gpuq_coordinator.rules.lifecycle import (
     jobs,
     kept,
     quarantine,
-    queue,
     unstored,
 )
-from gpuq_coordinator.rules.model import requirements, snapshots
+from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.changes import Measure
-from gpuq_coordinator.rules.model.records import Table, seconds_of, set_time
-from gpuq_coordinator.rules.model.run_table import Member, Run
+from gpuq_coordinator.rules.model.records import seconds_of, set_time
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.tables.runs import Member, Run
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
-from gpuq_sdk.v1.records_pb2 import JobRecord, MemberRecord, RentalRecord
+from gpuq_sdk.v1.records_pb2 import JobRecord, MemberRecord
 
 # Older attempts lose their messages and saves, which keeps a job's record within the size that etcd takes.
 ATTEMPTS_WITH_MESSAGES = 50
@@ -31,7 +30,7 @@ _OUTCOME_NAMES = {number: name.removeprefix("OUTCOME_") for name, number in pb.O
 
 def open_attempt(state: State, now: float, job: JobRecord, teams: list[list[Worker]]) -> None:
     """Assigns a queued job, which raises its generation. `teams` are each rank's workers."""
-    queue.dequeue(state, job)
+    jobs.dequeue(state, job)
     accounting.end_wait(now, job)
     unstored.give_up(state, job)
     (first, *partners), *peers = teams
@@ -59,8 +58,7 @@ def open_attempt(state: State, now: float, job: JobRecord, teams: list[list[Work
         run.sent_at = now
     checkpoints.borrow(state, job)
     for lead in leads:
-        if rental := state.rentals.get(lead.node):
-            _note_use(state, now, rental, job)
+        state.supplier.note_start(now, job, lead.node)
     if attempt.number == 1:
         state.measure(Measure.WAIT, now - job.submitted_at)
     # Give the workers a grace: they beat faster for a short --lost-after only once they have heard
@@ -68,16 +66,6 @@ def open_attempt(state: State, now: float, job: JobRecord, teams: list[list[Work
     for worker in run.workers:
         if worker.lost_after < state.settings.worker_ttl:
             worker.grace_until = max(worker.grace_until, now + worker.lost_after)
-
-
-def _note_use(state: State, now: float, rental: RentalRecord, job: JobRecord) -> None:
-    market = state.markets[rental.pool]
-    market.needed_at[rental.node] = now
-    market.unserved.pop(requirements.needs_of(state, job), None)
-    if not rental.used:
-        rental.used, state.pools[rental.pool].failures = True, 0
-        state.touch(Table.RENTALS, rental.node)
-        state.touch(Table.POOLS, rental.pool)
 
 
 def _put_aside_earlier_output(state: State, job: JobRecord) -> None:
@@ -256,7 +244,7 @@ def reopen(state: State, job: JobRecord, returning: Worker) -> bool:
     submission = state.submission(job)
     if 0 < submission.record.max_parallel <= submission.running:
         return False
-    queue.dequeue(state, job)
+    jobs.dequeue(state, job)
     attempt.outcome, attempt.message = pb.OUTCOME_UNSPECIFIED, ""
     attempt.ClearField("finished_at")
     attempt.ClearField("first_rank")

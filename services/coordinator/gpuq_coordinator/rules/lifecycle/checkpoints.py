@@ -4,8 +4,8 @@ import re
 
 from gpuq_coordinator.rules.lifecycle import dependencies, jobs
 from gpuq_coordinator.rules.model import snapshots, verdicts
-from gpuq_coordinator.rules.model.run_table import Run
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.tables.runs import Run
 from gpuq_sdk.contract.checkpoints import find_checkpoint
 from gpuq_sdk.v1.job_pb2 import JOB_STATE_COMPLETED, OUTCOME_FAILED, JobSpec, Snapshot
 from gpuq_sdk.v1.records_pb2 import JobRecord

@@ -1,9 +1,9 @@
 """Which jobs a job waits for, through --after, --after-any, --chain, --each and its inputs."""
 
 from gpuq_coordinator.rules.model import specs
-from gpuq_coordinator.rules.model.job_table import Submission
 from gpuq_coordinator.rules.model.records import FINAL
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.tables.jobs import Submission
 from gpuq_sdk.v1.job_pb2 import JOB_STATE_CANCELLED, JOB_STATE_FAILED
 from gpuq_sdk.v1.records_pb2 import JobRecord
 

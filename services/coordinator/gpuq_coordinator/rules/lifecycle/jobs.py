@@ -1,13 +1,13 @@
-"""A job outside its attempts: it enters the queue, and in the end it finishes."""
+"""A job outside its attempts: it enters the queue, becomes ready, and in the end it finishes."""
 
 from collections import deque
 
-from gpuq_coordinator.rules.lifecycle import accounting, dependencies, queue
-from gpuq_coordinator.rules.model import snapshots
+from gpuq_coordinator.rules.lifecycle import accounting, dependencies
+from gpuq_coordinator.rules.model import requirements, snapshots
 from gpuq_coordinator.rules.model.changes import Measure
-from gpuq_coordinator.rules.model.job_table import Submission
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.tables.jobs import Submission
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
@@ -32,7 +32,7 @@ def enqueue(state: State, now: float, job: JobRecord) -> None:
         _tell_dependants(state, now, job)
         return
     state.queue.add(job, now)
-    queue.update_readiness(state, now, job)
+    update_readiness(state, now, job)
 
 
 def finish(
@@ -54,7 +54,7 @@ def make_dependants_wait(state: State, now: float, retried: list[JobRecord]) -> 
     naming = (each for job in retried for each in dependencies.submissions_naming(state, job.id))
     for submission in dict.fromkeys(naming):
         dependencies.recompute(state, submission)
-        queue.update_submission(state, now, submission)
+        update_submission(state, now, submission)
 
 
 def add_note(job: JobRecord, note: str) -> None:
@@ -71,7 +71,7 @@ def _end(
     reason: pb.Reason.ValueType,
     message: str,
 ) -> None:
-    queue.dequeue(state, job)
+    dequeue(state, job)
     job.state, job.reason, job.message, job.finished_at = final, reason, message, now
     job.reopenable = False
     accounting.end_wait(now, job)
@@ -122,4 +122,44 @@ def _tell_dependants(state: State, now: float, first: JobRecord) -> None:
                 _fail_because_of(state, now, dependant, cause_id)
                 ended.append(dependant)
             else:
-                queue.update_readiness(state, now, dependant)
+                update_readiness(state, now, dependant)
+
+
+def hold(state: State, now: float, job: JobRecord) -> pb.Reason.ValueType:
+    """What keeps a queued job from being ready, or REASON_UNSPECIFIED if nothing does."""
+    if state.submission(job).record.awaited:
+        return pb.REASON_AWAITING_UPLOAD
+    if state.submission(job).record.HasField("sealed"):
+        return pb.REASON_KEY_MISSING
+    if dependencies.is_waiting(state, job):
+        return pb.REASON_DEPENDENCY
+    if job.not_before > now:
+        return pb.REASON_BACKOFF
+    return pb.REASON_UNSPECIFIED
+
+
+def update_readiness(state: State, now: float, job: JobRecord) -> None:
+    if job.state != pb.JOB_STATE_QUEUED:
+        return
+    submission = state.submission(job)
+    if hold(state, now, job):
+        state.queue.set_unready(job, submission)
+    elif state.queue.ready_needs(job, submission) is None:
+        state.queue.set_ready(job, submission, requirements.needs_of(state, job))
+
+
+def update_submission(state: State, now: float, submission: Submission) -> None:
+    for job_id in submission.unfinished:
+        update_readiness(state, now, state.jobs[job_id])
+
+
+def update_needs_of(state: State, now: float, user: str) -> None:
+    """Call when a user has become an admin or has ceased to be one, which decides where jobs may run."""
+    for job in [state.jobs[job_id] for job_id in state.jobs.unfinished]:
+        if job.user == user and job.state == pb.JOB_STATE_QUEUED:
+            state.queue.set_unready(job, state.submission(job))
+            update_readiness(state, now, job)
+
+
+def dequeue(state: State, job: JobRecord) -> None:
+    state.queue.remove(job, state.submission(job))

@@ -1,7 +1,7 @@
 """Decides whether a failed job's folder stays on its node, and for how long."""
 
-from gpuq_coordinator.rules.model.kept_table import Kept
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.tables.kept import Kept
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_sdk.contract.members import worker_of
 from gpuq_sdk.v1 import job_pb2 as pb

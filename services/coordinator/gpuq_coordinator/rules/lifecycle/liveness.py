@@ -1,6 +1,6 @@
 """Decides when a silent worker is lost, and when the silence is more likely the coordinator's fault."""
 
-from gpuq_coordinator.rules.lifecycle import attempts, jobs, queue
+from gpuq_coordinator.rules.lifecycle import attempts, jobs
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
@@ -90,7 +90,7 @@ def end_blackout(state: State, now: float, first: Worker) -> None:
         for job_id in worker.reopenable_jobs:
             job = state.jobs.get(job_id)
             if job is not None and job.reopenable:
-                queue.dequeue(state, job)
+                jobs.dequeue(state, job)
                 job.not_before = max(job.not_before, until)
                 state.save(job)
                 jobs.enqueue(state, now, job)

@@ -5,8 +5,8 @@ nothing. The other members are stopped, and the attempt is judged once each has 
 """
 
 from gpuq_coordinator.rules.lifecycle import accounting, attempts, parts, unstored
-from gpuq_coordinator.rules.model.run_table import Member, Run
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.tables.runs import Member, Run
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.records_pb2 import JobRecord

@@ -1,6 +1,6 @@
 """Drains nodes, and takes those that have departed out of memory. Their history stays in etcd."""
 
-from gpuq_coordinator.rules.lifecycle import attempts, liveness, unstored
+from gpuq_coordinator.rules.lifecycle import attempts, kept, liveness, unstored
 from gpuq_coordinator.rules.model.records import Table, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
@@ -29,6 +29,10 @@ def is_empty(state: State, node: str) -> bool:
     """No job runs there, and all that has run there is stored."""
     workers = state.workers.nodes.get(node, ())
     return not any(worker.holding or unstored.holds(worker) for worker in workers)
+
+
+def is_in_use(state: State, now: float, node: str) -> bool:
+    return not is_empty(state, node) or kept.keeps_node(state, now, node)
 
 
 def remove_workers(state: State, now: float, workers: list[Worker], why: str) -> list[WorkerInfo]:
@@ -66,7 +70,7 @@ def depart_long_lost(state: State, now: float) -> None:
         names = {node, *(worker.name for worker in workers)}
         targets = {name: state.targets[name] for name in names if name in state.targets}
         is_wanted = names & state.queue.pinned.keys() or any(t.classes for t in targets.values())
-        if is_wanted or node in state.rentals or not is_empty(state, node):
+        if is_wanted or state.supplier.owns(node) or not is_empty(state, node):
             continue
         silence = f"it was silent for {format_duration(DEPART_AFTER_SECONDS)}"
         why = "it was shut down" if all(w.record.left for w in workers) else silence

@@ -8,8 +8,8 @@ takes no part, since its files no longer change.
 None of this is stored. A new leader learns it from the reports, and an open round is given up.
 """
 
-from gpuq_coordinator.rules.model.run_table import Member, Run
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.tables.runs import Member, Run
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED
 

@@ -1,1 +1,1 @@
-"""The records in memory, and the indexes over them. Each table keeps its own indexes true."""
+"""The records in memory, and the state that holds them."""

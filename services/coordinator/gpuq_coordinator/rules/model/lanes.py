@@ -34,8 +34,8 @@ class WorkerShape(NamedTuple):
     """The full name of the image that the node itself runs in."""
     network: str = ""
     admins_only: bool = False
-    untrusted_pool: str = ""
-    """The pool that has rented it from a stranger, if any."""
+    untrusted_class: str = ""
+    """If its host is a stranger, the class that a job with secrets must ask for to run on it."""
     is_outdated: bool = False
     """It runs another release than the coordinator. It finishes its job, and takes no other."""
 
@@ -74,11 +74,11 @@ class Needs(NamedTuple):
             and (shape.runs_containers or self.image in ("", shape.image))
             and (not shape.allowed_users or self.user in shape.allowed_users)
             and (self.is_admins or not shape.admins_only)
-            and self.may_go_to(shape.untrusted_pool)
+            and self.may_go_to(shape.untrusted_class)
         )
 
-    def may_go_to(self, untrusted_pool: str) -> bool:
-        return not (self.has_secrets and untrusted_pool) or untrusted_pool in self.classes
+    def may_go_to(self, untrusted_class: str) -> bool:
+        return not (self.has_secrets and untrusted_class) or untrusted_class in self.classes
 
 
 @dataclass(eq=False, slots=True)

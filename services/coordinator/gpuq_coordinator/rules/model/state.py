@@ -1,30 +1,27 @@
 """All that the leader knows, and the bookkeeping between its memory and etcd."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from gpuq_coordinator.rules.model.changes import Changes, Measure
-from gpuq_coordinator.rules.model.download_table import DownloadTable
-from gpuq_coordinator.rules.model.input_table import InputTable
-from gpuq_coordinator.rules.model.job_table import JobTable, Submission
-from gpuq_coordinator.rules.model.kept_table import KeptTable
 from gpuq_coordinator.rules.model.lanes import Lanes
-from gpuq_coordinator.rules.model.market import Market
-from gpuq_coordinator.rules.model.pool_specs import is_trusted
-from gpuq_coordinator.rules.model.queue_table import QueueTable
 from gpuq_coordinator.rules.model.records import FINAL, Key, NotInMemory, Settings, Table
-from gpuq_coordinator.rules.model.run_table import RunTable
-from gpuq_coordinator.rules.model.token_table import TokenTable
+from gpuq_coordinator.rules.model.supplier import Supplier
+from gpuq_coordinator.rules.model.tables.downloads import DownloadTable
+from gpuq_coordinator.rules.model.tables.inputs import InputTable
+from gpuq_coordinator.rules.model.tables.jobs import JobTable, Submission
+from gpuq_coordinator.rules.model.tables.kept import KeptTable
+from gpuq_coordinator.rules.model.tables.queue import QueueTable
+from gpuq_coordinator.rules.model.tables.runs import RunTable
+from gpuq_coordinator.rules.model.tables.tokens import TokenTable
+from gpuq_coordinator.rules.model.tables.workers import WorkerTable
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_coordinator.rules.model.worker_table import WorkerTable
 from gpuq_sdk.errors import NotFoundError
 from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, Node
 from gpuq_sdk.v1.job_pb2 import JobSpec
 from gpuq_sdk.v1.records_pb2 import (
     ClusterRecord,
     JobRecord,
-    PoolRecord,
-    RentalRecord,
     RequestRecord,
     SecretRecord,
     TargetRecord,
@@ -33,14 +30,18 @@ from gpuq_sdk.v1.records_pb2 import (
 
 
 class State:
-    """The tables of one term. check.py lists what holds for them between two events.
+    """The tables of one term.
 
     Finished jobs, their submissions and request ids are read from etcd when a rule asks for them,
     and leave memory after the next commit. All other records stay.
     """
 
+    PLAIN_TABLES: ClassVar[tuple[Table, ...]] = (Table.TARGETS, Table.SECRETS)
+    """The tables that are always in memory, by their names in etcd and with no index."""
+
     def __init__(self, settings: Settings, cluster: ClusterRecord) -> None:
         self.settings = settings
+        self.supplier = Supplier()
         self.changes = Changes()
         self.evictable: set[Key] = set()
         """The records that may leave memory after the next commit."""
@@ -58,15 +59,13 @@ class State:
         self.tokens = TokenTable()
         self.secrets: dict[str, SecretRecord] = {}
         """By the user, a slash and the name."""
-        self.pools: dict[str, PoolRecord] = {}
-        self.rentals: dict[str, RentalRecord] = {}
         self.nodes: dict[str, Node] = {}
         """The nodes that have departed since the last commit. Rules never read them."""
         self.ledger: dict[int, JobRecord] = {}
         """What the jobs that were removed since the last commit have used. Rules never read it."""
         self.lanes = Lanes()
         self.workers = WorkerTable(
-            settings, self.targets, self.lanes, self.dispatch, self._untrusted_pool
+            settings, self.targets, self.lanes, self.dispatch, self._untrusted_class
         )
 
         # These exist only in memory, as the lanes do.
@@ -74,7 +73,6 @@ class State:
         self.runs = RunTable(self.lanes, self.workers, self.queue)
         self.kept = KeptTable(self.dispatch)
         self.downloads = DownloadTable()
-        self.markets: dict[str, Market] = {}
         self.ticked_at = 0.0
         self.blackout = False
         """Most remote nodes have fallen silent together, and none has returned yet."""
@@ -87,10 +85,8 @@ class State:
     def is_admin(self, user: str) -> bool:
         return user in self.tokens and self.tokens[user].token.role == ROLE_ADMIN
 
-    def _untrusted_pool(self, token: str) -> str:
-        """The pool that has rented the machine with this token, unless that may be given secrets."""
-        rental = self.rentals.get(token)
-        return rental.pool if rental and not is_trusted(self.pools[rental.pool].spec) else ""
+    def _untrusted_class(self, token: str) -> str:
+        return self.supplier.untrusted_class(token)
 
     def job(self, job_id: int) -> JobRecord:
         """Any job that exists, finished or not."""
@@ -118,7 +114,7 @@ class State:
         self.touch(Table.JOBS, job.id)
 
     def delete(self, table: Table, key: int | str) -> None:
-        self._table(table).pop(key, None)
+        self.table(table).pop(key, None)
         self._absent.add((table, key))
         self.touch(table, key)
 
@@ -137,12 +133,12 @@ class State:
         """The record as etcd should have it, or None if etcd should have none."""
         if table is Table.CLUSTER:
             return self.cluster
-        found = self._table(table).get(key)
+        found = self.table(table).get(key)
         return found.record if isinstance(found, Submission | Worker) else found
 
     def recall(self, table: Table, keys: Iterable[int | str]) -> None:
         """Raises NotInMemory unless each of these records is in memory, or is known not to exist."""
-        present = self._table(table)
+        present = self.table(table)
         missing = [(table, k) for k in keys if k not in present and (table, k) not in self._absent]
         if missing:
             raise NotInMemory(list(dict.fromkeys(missing)))
@@ -156,13 +152,13 @@ class State:
         elif table is Table.SUBMISSIONS:
             self.submissions[int(name)] = Submission(record)
         else:
-            self._table(table)[name] = record
+            self.table(table)[name] = record
 
     def evict(self) -> list[Key]:
         """Drops from memory what only etcd needs to keep. Call it only after a commit."""
         gone = [key for key in self.evictable if not self._is_wanted(*key)]
         for table, name in gone:
-            self._table(table).pop(name, None)
+            self.table(table).pop(name, None)
         self.evictable.clear()
         self._absent.clear()
         return gone
@@ -174,6 +170,6 @@ class State:
             return bool(self.submissions[key].unfinished)
         return False
 
-    def _table(self, table: Table) -> dict[Any, Any]:
+    def table(self, table: Table) -> dict[Any, Any]:
         found: dict[Any, Any] = getattr(self, table.value)
         return found

@@ -10,8 +10,8 @@ from sortedcontainers import SortedList
 
 from gpuq_coordinator.rules.model import requirements, snapshots
 from gpuq_coordinator.rules.model.lanes import Lane
-from gpuq_coordinator.rules.model.run_table import Run
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.tables.runs import Run
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.scheduler import placement
 from gpuq_sdk.v1.job_pb2 import JOB_STATE_RUNNING

@@ -1,8 +1,8 @@
 """Tells whose a token is, and what it owns."""
 
 from gpuq_coordinator.rules.model.records import Caller, seconds_of
-from gpuq_coordinator.rules.model.run_table import Member
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.tables.runs import Member
 from gpuq_sdk.errors import (
     AuthenticationError,
 )

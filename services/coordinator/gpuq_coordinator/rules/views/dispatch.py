@@ -1,9 +1,8 @@
 """What a worker is told: the attempts that it should hold, and how to start them."""
 
-import math
 from collections.abc import Container
 
-from gpuq_coordinator.rules.lifecycle import rentals, unstored
+from gpuq_coordinator.rules.lifecycle import unstored
 from gpuq_coordinator.rules.model import snapshots, specs
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
@@ -16,13 +15,10 @@ def assignments(
     state: State, now: float, worker: Worker, followed: Container[int]
 ) -> wire.Assignments:
     """The attempts that the worker should hold."""
-    message = wire.Assignments(dismissed=worker.dismissed)
+    seconds_left = state.supplier.seconds_left(now, worker.node)
+    message = wire.Assignments(dismissed=worker.dismissed, paid_seconds=seconds_left)
     if worker.upgrade_request and not worker.why_not_upgradable:
         message.upgrade_request_id = worker.upgrade_request
-    if rental := state.rentals.get(worker.node):
-        paid = rentals.paid_seconds(state, now, state.pools[rental.pool])
-        if paid < math.inf:
-            message.paid_seconds = paid - rentals.PAID_TO_KEEP
     for job_id in sorted(worker.holding):
         job, run = state.jobs[job_id], state.runs[job_id]
         member = run.member_on(worker)

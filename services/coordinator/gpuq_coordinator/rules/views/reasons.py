@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 
-from gpuq_coordinator.rules.lifecycle import queue
+from gpuq_coordinator.rules.lifecycle import jobs
 from gpuq_coordinator.rules.model.lanes import MEMORY_SLACK, Needs
 from gpuq_coordinator.rules.model.records import FINAL, seconds_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.scheduler import placement
-from gpuq_coordinator.rules.views import access, pools
+from gpuq_coordinator.rules.views import access
 from gpuq_coordinator.rules.views.secrets import KEY_REMEDY
 from gpuq_sdk.contract.limits import WORKDIR
 from gpuq_sdk.contract.units import format_duration, format_ids, format_size, plural
@@ -39,9 +39,8 @@ def explain(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation
     key = needs, submission.running if is_throttled else 0
     if key not in memo:
         reason, message = _explain_ready(state, *key)
-        if state.pools and not is_throttled and (renting := pools.explain(state, now, needs)):
-            message = renting if message in renting else f"{renting}; {message}"
-        memo[key] = reason, message
+        supplying = [] if is_throttled else state.supplier.explain(now, needs)
+        memo[key] = reason, "; ".join(dict.fromkeys([*supplying, message]))
     worker = state.workers.get(job.target)
     if worker is not None and memo[key][0] == pb.REASON_WORKERS_BUSY:
         if worker not in memo.first_in_line:
@@ -157,8 +156,8 @@ def _tests(needs: Needs) -> Iterable[_Test]:
     yield at_least(needs.ram, "RAM", lambda w: w.shape.ram, MEMORY_SLACK)
     yield at_least(needs.disk, "free disk", lambda w: w.disk_for_jobs, 1)
     yield (
-        lambda worker: needs.may_go_to(worker.shape.untrusted_pool),
-        lambda pool: pools.withheld_from(pool[0].shape.untrusted_pool),
+        lambda worker: needs.may_go_to(worker.shape.untrusted_class),
+        lambda pool: withheld_from(pool[0].shape.untrusted_class),
     )
     yield (
         lambda worker: needs.is_admins or not worker.shape.admins_only,
@@ -184,6 +183,13 @@ def _tests(needs: Needs) -> Iterable[_Test]:
             f"needs podman or docker for its --image, and none of {plural(len(pool), 'worker')} "
             "can use either; install one on a node, and restart its gpuq-worker"
         ),
+    )
+
+
+def withheld_from(name: str) -> str:
+    return (
+        f"it has secrets, which the hosts of pool {name} could read; to allow that, give the job "
+        f"--class {name}, or the pool --trusted"
     )
 
 
@@ -225,7 +231,7 @@ def _explain_open(state: State, now: float, job: JobRecord) -> Explanation:
 
 
 def _explain_hold(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation:
-    reason, submission = queue.hold(state, now, job), state.submission(job)
+    reason, submission = jobs.hold(state, now, job), state.submission(job)
     if reason == pb.REASON_AWAITING_UPLOAD:
         names = [n if n != WORKDIR else "the workdir" for n in sorted(submission.record.awaited)]
         return reason, f"waits for {plural(len(names), 'upload')}: {', '.join(names)}"

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from gpuq_coordinator.rules.lifecycle import rentals
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.records import set_time
 from gpuq_coordinator.rules.model.state import State
@@ -37,6 +36,10 @@ def describe_worker(state: State, now: float, worker: Worker) -> fleet_pb2.Worke
     if upgrade := _upgrade_of(worker):
         view.upgrade.CopyFrom(upgrade)
     return view
+
+
+def describe_node(state: State, now: float, node: str) -> list[fleet_pb2.Worker]:
+    return [describe_worker(state, now, each) for each in state.workers.nodes.get(node, ())]
 
 
 def _upgrade_of(worker: Worker) -> fleet_pb2.Upgrade | None:
@@ -108,9 +111,7 @@ def list_nodes(state: State, now: float, after: str) -> api.ListNodesResponse:
     response = api.ListNodesResponse(next_page_token=token)
     for name in names:
         workers = sorted(state.workers.nodes[name], key=lambda worker: worker.name)
-        node = response.nodes.add(name=name, workers=[worker.record.info for worker in workers])
-        if rental := state.rentals.get(name):
-            node.pool, node.cost = rental.pool, rentals.cost(rental, now)
+        response.nodes.add(name=name, workers=[worker.record.info for worker in workers])
     return response
 
 

@@ -1,16 +1,14 @@
-"""Adds up what attempts and rented machines have used."""
+"""Adds up what attempts have used."""
 
 from collections import defaultdict
 from typing import NamedTuple
 
-from gpuq_coordinator.rules.lifecycle import rentals
 from gpuq_coordinator.rules.model.records import held_until, seconds_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import selection
 from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
-from gpuq_sdk.v1.fleet_pb2 import Node
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
 
@@ -22,7 +20,6 @@ class Present(NamedTuple):
     matches: selection.Match
     unfinished: list[JobRecord]
     """Only those that have had an attempt."""
-    rented: list[Node]
 
 
 def present(state: State, now: float, selector: api.Selector) -> Present:
@@ -39,8 +36,7 @@ def present(state: State, now: float, selector: api.Selector) -> Present:
         for share, member in zip(job.attempts[-1].shares, members, strict=False):
             if member.released_at:
                 share.seconds = member.released_at - seconds_of(job.attempts[-1].started_at)
-    rented = [rentals.as_node(rental, now) for rental in state.rentals.values()]
-    return Present(now, spans, matches, copies, rented)
+    return Present(now, spans, matches, copies)
 
 
 class Tally:
@@ -53,9 +49,8 @@ class Tally:
         self._since = since
         self._now = now
         self._rows: dict[int | str, api.UsageRow] = {}
-        self._unused: dict[tuple[str, str], api.UsageRow] = {}
-        self._by_node: dict[str, api.UsageRow] = defaultdict(api.UsageRow)
-        """What jobs have used of each node, to be taken off what its machine cost."""
+        self.by_node: dict[str, api.UsageRow] = defaultdict(api.UsageRow)
+        """What the jobs have used of each node."""
 
     def add_job(self, job: JobRecord) -> None:
         is_restart = False
@@ -66,26 +61,8 @@ class Tally:
         if self._by != api.GROUPING_NODE and not self._target and job.stored_bytes:
             self._row(job, "").stored_bytes += job.stored_bytes
 
-    def add_machine(self, node: Node) -> None:
-        """Adds the time of a pool's machine that no job used. Add all jobs first."""
-        start, end = seconds_of(node.rented_at), seconds_of(node.departed_at)
-        joined = seconds_of(node.joined_at) or end
-        if end <= self._since or end <= start:
-            return
-        used = self._by_node.pop(node.name, api.UsageRow())
-        for kind, span in (("start-up", (start, joined)), ("idle", (joined, end))):
-            row = self._unused.setdefault(
-                (node.pool, kind), api.UsageRow(pool=node.pool, unused=kind)
-            )
-            row.gpu_seconds += self._counted(*span) * node.rented_gpus
-            row.cost += node.cost * self._counted(*span) / (end - start)
-        # A job may end a moment after the next has got its GPU, and both then count that moment.
-        row.gpu_seconds = max(row.gpu_seconds - used.gpu_seconds, 0)
-        row.cost = max(row.cost - used.cost, 0)
-
     def rows(self) -> list[api.UsageRow]:
-        unused = (row for _, row in sorted(self._unused.items()) if row.gpu_seconds or row.cost)
-        return [*(row for _, row in sorted(self._rows.items())), *unused]
+        return [row for _, row in sorted(self._rows.items())]
 
     def _add_attempt(self, job: JobRecord, attempt: pb.Attempt, is_restart: bool) -> None:
         start, end = seconds_of(attempt.started_at), seconds_of(attempt.finished_at) or self._now
@@ -95,18 +72,18 @@ class Tally:
             if self._target and self._target not in (share.node, *_workers_at(attempt, rank)):
                 continue
             until = start + share.seconds if share.seconds else end
-            held, waited = self._counted(start, until), 0.0
-            lost = self._counted(start, prepared_at) + self._counted(unsaved_since or until, until)
+            held, waited = self.counted(start, until), 0.0
+            lost = self.counted(start, prepared_at) + self.counted(unsaved_since or until, until)
             is_to_blame = bool(unsaved_since) and rank == attempt.first_rank
             if is_to_blame:
                 since = held_until(attempt)
                 is_over = attempt.HasField("waited_seconds")
-                waited = self._counted(
+                waited = self.counted(
                     since, since + attempt.waited_seconds if is_over else self._now
                 )
             if not (held or waited):
                 continue
-            for row in (self._row(job, share.node), self._by_node[share.node]):
+            for row in (self._row(job, share.node), self.by_node[share.node]):
                 row.gpu_seconds += held * share.gpus
                 row.lost_seconds += lost * share.gpus
                 row.cost += held * share.price / 3600
@@ -124,7 +101,7 @@ class Tally:
             key, row = job.user, api.UsageRow(user=job.user)
         return self._rows.setdefault(key, row)
 
-    def _counted(self, start: float, end: float) -> float:
+    def counted(self, start: float, end: float) -> float:
         return max(min(end, self._now) - max(start, self._since), 0)
 
 

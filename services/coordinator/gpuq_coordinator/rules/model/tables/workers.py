@@ -28,13 +28,13 @@ class WorkerTable(dict[str, Worker]):
         targets: Mapping[str, TargetRecord],
         lanes: Lanes,
         dispatch: Callable[[str], None],
-        untrusted_pool: Callable[[str], str],
+        untrusted_class: Callable[[str], str],
     ) -> None:
         """`dispatch` is given the name of a worker that must be sent its assignments again.
 
-        `untrusted_pool` is given the name of a worker's token.
+        `untrusted_class` is given the name of a worker's token.
         """
-        self._untrusted_pool = untrusted_pool
+        self._untrusted_class = untrusted_class
         self._ttl = settings.worker_ttl
         self._version = settings.version
         self._targets = targets
@@ -88,7 +88,7 @@ class WorkerTable(dict[str, Worker]):
             image=full_name(info.image),
             network=info.network,
             admins_only=info.admins_only,
-            untrusted_pool=self._untrusted_pool(record.token),
+            untrusted_class=self._untrusted_class(record.token),
             is_outdated=info.version != self._version,
         )
 

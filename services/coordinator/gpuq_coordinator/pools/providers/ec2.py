@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
-from gpuq_coordinator.providers.base import Provider, ProviderError, usable
-from gpuq_coordinator.rules.model.market import Failure, Listed, Wish
+from gpuq_coordinator.pools.providers.base import Provider, ProviderError, usable
+from gpuq_coordinator.pools.rules.market import Failure, Listed, Wish
 from gpuq_sdk.contract.units import GIB, KIB, MIB, parse_dollars
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.join import is_loopback
@@ -35,6 +35,7 @@ class Ec2(Provider):
     OPTIONS = ("region", "types", "prices", "subnet", "security_group", "key_name", "traffic")
     MAX_SCRIPT = 16 * KIB
     DISK_BYTES = 100 * GIB
+    IS_TRUSTED = True
 
     def __init__(self, spec: PoolSpec) -> None:
         super().__init__(spec)

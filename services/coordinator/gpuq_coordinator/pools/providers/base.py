@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Sequence
 from typing import ClassVar, TypeVar
 
-from gpuq_coordinator.rules.model.market import Failure, Listed, Wish
+from gpuq_coordinator.pools.rules.market import Failure, Listed, Wish
 from gpuq_sdk.contract.limits import is_provider_variable
 from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.errors import InvalidArgumentError
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 CALL_SECONDS = 45
 MAX_MESSAGE = 300
+MIN_SECRET = 8
 CHECK_ADDRESS = "check_address"
 """An option of every pool. With the value "no", `pool add` does not try the cluster's address."""
 
@@ -30,7 +31,11 @@ class ProviderError(Exception):
 
     def __init__(self, message: str, failure: Failure = Failure.UNCLEAR) -> None:
         for name, value in os.environ.items():
-            if is_provider_variable(name) and re.search("KEY|TOKEN|SECRET", name) and value[7:]:
+            if (
+                is_provider_variable(name)
+                and re.search("KEY|TOKEN|SECRET", name)
+                and len(value) >= MIN_SECRET
+            ):
                 message = message.replace(value, "...")
         message = re.sub(rf"{PREFIX}[\w-]+", f"{PREFIX}...", " ".join(message.split()))
         super().__init__(message.encode(errors="replace").decode()[:MAX_MESSAGE])
@@ -45,6 +50,10 @@ class Provider(ABC):
     MAX_SCRIPT: ClassVar[float] = math.inf
     DISK_BYTES: ClassVar[int] = 0
     """The size of a machine's disk unless the pool gives one, or 0 if that is not known."""
+    IS_TRUSTED: ClassVar[bool] = False
+    """Whether its machines get jobs with secrets by default. On a market, any stranger may be the host."""
+    CONTAINER_IMAGE: ClassVar[str] = ""
+    """If its machines are containers, their image unless the pool gives one."""
 
     def __init__(self, spec: PoolSpec) -> None:
         self.spec = spec
@@ -56,6 +65,18 @@ class Provider(ABC):
         if known is not None and (unknown := set(spec.options) - {*known, CHECK_ADDRESS}):
             raise InvalidArgumentError(
                 f"{spec.provider} has no option {min(unknown)[:40]!r}; it has {', '.join(known)}"
+            )
+
+    @classmethod
+    def fill_defaults(cls, spec: PoolSpec) -> None:
+        """Puts into the pool's settings all that the rules need to know of this provider."""
+        spec.disk_bytes = spec.disk_bytes or cls.DISK_BYTES
+        spec.container_image = cls.CONTAINER_IMAGE and (spec.image or cls.CONTAINER_IMAGE)
+        if not spec.HasField("trusted"):
+            spec.trusted = cls.IS_TRUSTED
+        if spec.shared_network and spec.container_image:
+            raise InvalidArgumentError(
+                f"{spec.provider}'s machines cannot reach each other; leave out --shared-network"
             )
 
     @abstractmethod

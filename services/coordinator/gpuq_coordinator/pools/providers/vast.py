@@ -11,9 +11,8 @@ from urllib.parse import quote, urlsplit
 
 import aiohttp
 
-from gpuq_coordinator.providers.base import Provider, ProviderError, usable
-from gpuq_coordinator.rules.model import pool_specs
-from gpuq_coordinator.rules.model.market import Failure, Listed, Wish
+from gpuq_coordinator.pools.providers.base import Provider, ProviderError, usable
+from gpuq_coordinator.pools.rules.market import Failure, Listed, Wish
 from gpuq_sdk.contract.gpu_models import model_class
 from gpuq_sdk.contract.units import GIB, MIB
 from gpuq_sdk.join import is_loopback
@@ -36,14 +35,13 @@ class Vast(Provider):
     OPTIONS = ("reliability", "traffic")
     MAX_SCRIPT = 4048
     DISK_BYTES = 50 * GIB
+    CONTAINER_IMAGE = "nvidia/cuda:12.8.1-base-ubuntu24.04"
 
     def __init__(self, spec: PoolSpec) -> None:
         super().__init__(spec)
         self._url = (os.environ.get("VAST_URL") or URL).rstrip("/")
-        self._reliability, self._traffic = (
-            self.number("reliability", 0.95),
-            self.number("traffic", 1),
-        )
+        self._reliability = self.number("reliability", 0.95)
+        self._traffic = self.number("traffic", 1)
         self._disk = (spec.disk_bytes or self.DISK_BYTES) / GIB
         # Each container has a key that can manage only that container.
         self.self_release = (
@@ -71,7 +69,7 @@ class Vast(Provider):
     async def create(self, offer: Offer, label: str, script: str) -> str:
         request: dict[str, Any] = {
             "client_id": "me",
-            "image": pool_specs.own_image(self.spec),
+            "image": self.spec.container_image,
             "env": {},
             "price": None if self.spec.on_demand else offer.bid,
             "disk": self._disk,

@@ -10,17 +10,16 @@ from typing import Any
 from gpuq_coordinator.rules.model import requirements, specs
 from gpuq_coordinator.rules.model.records import FINAL, OPEN
 from gpuq_coordinator.rules.model.state import State
-from gpuq_coordinator.rules.model.worker_table import MAX_HELD
+from gpuq_coordinator.rules.model.tables.workers import MAX_HELD
 from gpuq_sdk.v1.job_pb2 import JOB_STATE_PENDING_REVIEW, JOB_STATE_QUEUED
-from gpuq_sdk.v1.pool_pb2 import RENTAL_STATE_RELEASING
 
 Comparison = tuple[str, object, object]
 """An index's name, its content, and what the records say that it should hold."""
 
 
 def check(state: State) -> None:
-    """Raises AssertionError if an index is wrong. It reads every record, so only tests call it."""
-    for part in (_jobs, _runs, _workers, _queue, _inputs_and_tokens, _pools):
+    """Raises AssertionError if an index is wrong."""
+    for part in (_jobs, _runs, _workers, _queue, _inputs_and_tokens):
         for name, actual, expected in part(state):
             assert actual == expected, f"{name} is {actual}, and should be {expected}"
 
@@ -129,15 +128,6 @@ def _inputs_and_tokens(state: State) -> Iterator[Comparison]:
     hints = [((each.user, hint), i) for i, each in state.inputs.items() for hint in each.hints]
     yield "inputs.by_hint", _as_sets(state.inputs.by_hint), _grouped(hints)
     yield "tokens.by_hash", state.tokens.by_hash, {t.hash: t for t in state.tokens.values()}
-
-
-def _pools(state: State) -> Iterator[Comparison]:
-    yield "markets", set(state.markets), set(state.pools)
-    for node, rental in state.rentals.items():
-        yield "a rental's pool exists", rental.pool in state.pools, True
-        if rental.state == RENTAL_STATE_RELEASING:
-            is_attached = node in state.tokens or node in state.workers.nodes
-            yield "a released machine has a token or workers", is_attached, False
 
 
 def _grouped(pairs: Iterable[tuple[Hashable, Hashable]]) -> dict[Any, set[Any]]:

@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from gpuq_coordinator.rules.model.job_table import Submission
 from gpuq_coordinator.rules.model.lanes import Lanes
-from gpuq_coordinator.rules.model.queue_table import QueueTable
+from gpuq_coordinator.rules.model.tables.jobs import Submission
+from gpuq_coordinator.rules.model.tables.queue import QueueTable
+from gpuq_coordinator.rules.model.tables.workers import WorkerTable
 from gpuq_coordinator.rules.model.worker import Hold, Worker
-from gpuq_coordinator.rules.model.worker_table import WorkerTable
 from gpuq_sdk.v1.job_pb2 import JOB_STATE_PENDING_REVIEW, Snapshot
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import PHASE_UNSPECIFIED, Ending, Group, MemberReport, Phase

@@ -11,15 +11,14 @@ from contextlib import suppress
 
 from gpuq_coordinator.etcd.election import Leadership
 from gpuq_coordinator.leader.engine import Engine
-from gpuq_coordinator.providers import provider_of
-from gpuq_coordinator.providers.base import ProviderError, ask
-from gpuq_coordinator.providers.start_script import start_script
+from gpuq_coordinator.pools.providers import provider_of
+from gpuq_coordinator.pools.providers.base import ProviderError, ask
+from gpuq_coordinator.pools.providers.start_script import start_script
+from gpuq_coordinator.pools.rules import events, views
+from gpuq_coordinator.pools.rules.market import Failure, PoolState, Wish
+from gpuq_coordinator.pools.rules.pool_specs import ARCHITECTURE
 from gpuq_coordinator.releases.archives import Archives
-from gpuq_coordinator.rules.events import rentals
-from gpuq_coordinator.rules.model.market import Failure, Wish
-from gpuq_coordinator.rules.model.pool_specs import ARCHITECTURE
-from gpuq_coordinator.rules.model.token_table import hash_secret
-from gpuq_coordinator.rules.views import pools
+from gpuq_coordinator.rules.model.tables.tokens import hash_secret
 from gpuq_coordinator.settings import Config
 from gpuq_host import clock
 from gpuq_sdk import join as joins
@@ -41,7 +40,7 @@ class Renter:
     """One loop rents for all pools. Each pool has another that lists, and one that destroys."""
 
     def __init__(
-        self, engine: Engine, leadership: Leadership, config: Config, archives: Archives
+        self, engine: Engine[PoolState], leadership: Leadership, config: Config, archives: Archives
     ) -> None:
         self._engine, self._state, self._leadership = engine, engine.state, leadership
         self._config, self._archives = config, archives
@@ -77,13 +76,11 @@ class Renter:
             await asyncio.sleep(POLL_SECONDS)
 
     async def _rent_one(self) -> bool:
-        if (searches := await self._engine.apply(pools.searches_due)) is None:
+        if (searches := await self._engine.apply(views.searches_due)) is None:
             return False
         await asyncio.gather(*(self._search(*each) for each in searches))
         secret = secrets.token_hex(24)
-        chosen = await self._engine.apply(
-            rentals.on_rent, secrets.token_hex(4), hash_secret(secret)
-        )
+        chosen = await self._engine.apply(events.on_rent, secrets.token_hex(4), hash_secret(secret))
         if chosen is not None:
             creating = self._group.create_task(self._create(*chosen, secret))
             await asyncio.wait([creating], timeout=CREATE_TURN_SECONDS)
@@ -96,13 +93,13 @@ class Renter:
             await self._archives.prepare(ARCHITECTURE)
             offers = await ask(provider_of(spec).offers(wishes))
         except (ProviderError, StateError) as error:
-            self._engine.post(rentals.on_no_offers, spec.name, wishes, str(error))
+            self._engine.post(events.on_no_offers, spec.name, wishes, str(error))
         else:
-            self._engine.post(rentals.on_offers, spec, wishes, offers)
+            self._engine.post(events.on_offers, spec, wishes, offers)
 
     async def _create(self, spec: PoolSpec, rental: RentalRecord, secret: str) -> None:
         provider, node, offer = provider_of(spec), rental.node, rental.offer
-        log.info("renting %s as %s", pools.describe_offer(offer), node)
+        log.info("renting %s as %s", views.describe_offer(offer), node)
         try:
             join, installer = self._config.join(secret), self._config.required_installer()
             script = start_script(provider, installer, joins.encode(join), node, offer)
@@ -112,18 +109,18 @@ class Renter:
         except (ProviderError, StateError) as error:
             log.warning("the create for %s has failed: %s", node, error)
             failure = error.failure if isinstance(error, ProviderError) else Failure.REFUSED
-            self._engine.post(rentals.on_create_failed, node, failure, str(error))
+            self._engine.post(events.on_create_failed, node, failure, str(error))
         else:
-            self._engine.post(rentals.on_created, node, machine_id)
+            self._engine.post(events.on_created, node, machine_id)
 
     async def _tend(self, name: str) -> None:
         async with asyncio.TaskGroup() as group:
             destroying = group.create_task(self._keep_destroying(name))
             ended_at = 0.0
             while name in self._state.pools:
-                if clock.now() > ended_at + pools.seconds_between_lists(self._state, name):
+                if clock.now() > ended_at + views.seconds_between_lists(self._state, name):
                     with suppress(UnavailableError):
-                        await self._list(pools.spec_of(self._state, name))
+                        await self._list(views.spec_of(self._state, name))
                     ended_at = clock.now()
                 await asyncio.sleep(POLL_SECONDS)
             destroying.cancel()
@@ -134,10 +131,10 @@ class Renter:
             machines = await ask(provider_of(spec).machines())
         except ProviderError as error:
             log.debug("the pool %s could not list its machines: %s", spec.name, error)
-            self._engine.post(rentals.on_list_failed, spec.name, str(error))
+            self._engine.post(events.on_list_failed, spec.name, str(error))
             return
         await self._leadership.prove()
-        await self._engine.apply(rentals.on_listed, spec.name, asked_at, machines)
+        await self._engine.apply(events.on_listed, spec.name, asked_at, machines)
 
     async def _keep_destroying(self, name: str) -> None:
         turns, tasks = asyncio.Semaphore(DESTROYS_AT_ONCE), dict[str, asyncio.Task[None]]()
@@ -145,7 +142,7 @@ class Renter:
             while True:
                 await asyncio.sleep(POLL_SECONDS)
                 tasks = {machine_id: task for machine_id, task in tasks.items() if not task.done()}
-                for machine_id in pools.to_destroy(self._state, name) - tasks.keys():
+                for machine_id in views.to_destroy(self._state, name) - tasks.keys():
                     tasks[machine_id] = group.create_task(self._destroy(name, machine_id, turns))
 
     async def _destroy(self, name: str, machine_id: str, turns: asyncio.Semaphore) -> None:
@@ -153,7 +150,7 @@ class Renter:
         pause = 1
         with suppress(UnavailableError):
             # Asking through the engine makes sure that the decision has been committed.
-            while spec := await self._engine.apply(pools.destroyer_of, name, machine_id):
+            while spec := await self._engine.apply(views.destroyer_of, name, machine_id):
                 try:
                     async with turns:
                         await ask(provider_of(spec).destroy(machine_id))
@@ -161,10 +158,10 @@ class Renter:
                     log.error(
                         "machine %s of the pool %s is not destroyed: %s", machine_id, name, error
                     )
-                    await self._engine.apply(rentals.on_destroyed, name, machine_id, str(error))
+                    await self._engine.apply(events.on_destroyed, name, machine_id, str(error))
                     await asyncio.sleep(pause)
                     pause = min(2 * pause, MAX_DESTROY_PAUSE)
                 else:
                     log.info("destroyed machine %s of the pool %s", machine_id, name)
-                    await self._engine.apply(rentals.on_destroyed, name, machine_id, "")
+                    await self._engine.apply(events.on_destroyed, name, machine_id)
                     return

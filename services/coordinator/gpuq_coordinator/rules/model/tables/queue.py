@@ -8,9 +8,9 @@ from heapq import heappop, heappush
 
 from sortedcontainers import SortedList
 
-from gpuq_coordinator.rules.model.job_table import Submission
 from gpuq_coordinator.rules.model.lanes import Lanes, Needs
-from gpuq_coordinator.rules.model.worker_table import WorkerTable
+from gpuq_coordinator.rules.model.tables.jobs import Submission
+from gpuq_coordinator.rules.model.tables.workers import WorkerTable
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
 

@@ -1,18 +1,19 @@
 """Pools as callers see them, and what the renter has to do for them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from gpuq_coordinator.rules.lifecycle import rentals
-from gpuq_coordinator.rules.model import pool_specs
+from gpuq_coordinator.pools.rules import pool_specs, rentals, renting
+from gpuq_coordinator.pools.rules.market import Market, PoolState, Step, Wish
 from gpuq_coordinator.rules.model.lanes import Needs
-from gpuq_coordinator.rules.model.market import Market, Step, Wish
-from gpuq_coordinator.rules.model.records import set_time
-from gpuq_coordinator.rules.model.state import State
-from gpuq_coordinator.rules.scheduler import renting
+from gpuq_coordinator.rules.model.records import seconds_of, set_time
+from gpuq_coordinator.rules.views import reasons, roster
+from gpuq_coordinator.rules.views.usage import Tally
 from gpuq_sdk.contract.units import format_dollars, plural
 from gpuq_sdk.errors import LimitError, NotFoundError, StateError
 from gpuq_sdk.v1 import fleet_service_pb2 as api
+from gpuq_sdk.v1.fleet_pb2 import Node
+from gpuq_sdk.v1.job_service_pb2 import UsageRow
 from gpuq_sdk.v1.pool_pb2 import Machine, Offer, Pool, PoolSpec
 from gpuq_sdk.v1.records_pb2 import PoolRecord, RentalRecord
 
@@ -25,13 +26,13 @@ _ON_HOLD = (
 )
 
 
-def known(state: State, now: float, name: str) -> PoolRecord:
+def known(state: PoolState, now: float, name: str) -> PoolRecord:
     if name.lower() not in state.pools:
         raise NotFoundError(f"no pool is named {name[:40]}; `gpuqctl pool list` lists them")
     return state.pools[name.lower()]
 
 
-def check_change(state: State, now: float, spec: PoolSpec) -> None:
+def check_change(state: PoolState, now: float, spec: PoolSpec) -> None:
     """Raises unless a pool may be made with these settings, or changed to them."""
     if (pool := state.pools.get(spec.name)) is None:
         if len(state.pools) >= MAX_POOLS:
@@ -49,7 +50,7 @@ def check_change(state: State, now: float, spec: PoolSpec) -> None:
         )
 
 
-def changes_only_limits(state: State, now: float, spec: PoolSpec) -> bool:
+def changes_only_limits(state: PoolState, now: float, spec: PoolSpec) -> bool:
     if (pool := state.pools.get(spec.name)) is None:
         return False
     wanted = ("gpu_models", "on_demand", "disk_bytes", "image")
@@ -57,19 +58,19 @@ def changes_only_limits(state: State, now: float, spec: PoolSpec) -> bool:
     return is_same and pool_specs.is_same_account(pool.spec, spec)
 
 
-def spec_of(state: State, name: str) -> PoolSpec:
+def spec_of(state: PoolState, name: str) -> PoolSpec:
     """A copy, which stays as it is while a call to the provider is under way."""
     return PoolSpec.FromString(state.pools[name].spec.SerializeToString())
 
 
-def list_pools(state: State, now: float, with_options: bool) -> list[Pool]:
+def list_pools(state: PoolState, now: float, *, with_options: bool) -> list[Pool]:
     found = [describe(state, now, pool) for _, pool in sorted(state.pools.items())]
     for pool in () if with_options else found:
         pool.spec.options.clear()
     return found
 
 
-def describe(state: State, now: float, pool: PoolRecord) -> Pool:
+def describe(state: PoolState, now: float, pool: PoolRecord) -> Pool:
     market = state.markets[pool.spec.name]
     view = Pool(
         spec=pool.spec,
@@ -78,7 +79,6 @@ def describe(state: State, now: float, pool: PoolRecord) -> Pool:
         error=error_of(state, now, pool.spec.name),
         removing=pool.removing,
     )
-    view.spec.trusted = pool_specs.is_trusted(pool.spec)
     for rental in sorted(rentals.of_pool(state, pool.spec.name), key=lambda each: each.created_at):
         machine = view.machines.add(
             node=rental.node,
@@ -96,7 +96,40 @@ def describe(state: State, now: float, pool: PoolRecord) -> Pool:
     return view
 
 
-def error_of(state: State, now: float, name: str) -> str:
+def list_nodes(state: PoolState, now: float, after: str) -> api.ListNodesResponse:
+    response = roster.list_nodes(state, now, after)
+    for node in response.nodes:
+        if rental := state.rentals.get(node.name):
+            node.pool = rental.pool
+            node.cost = rentals.cost(rental, now)
+    return response
+
+
+def rented_nodes(state: PoolState, now: float) -> dict[str, Node]:
+    return {name: rentals.as_node(rental, now) for name, rental in state.rentals.items()}
+
+
+def unused_rows(tally: Tally, machines: Iterable[Node]) -> list[UsageRow]:
+    """The time of the pools' machines that none of the tally's jobs has used."""
+    rows: dict[tuple[str, str], UsageRow] = {}
+    for node in machines:
+        start = seconds_of(node.rented_at)
+        end = seconds_of(node.departed_at)
+        joined = seconds_of(node.joined_at) or end
+        if not tally.counted(start, end):
+            continue
+        for kind, span in (("start-up", (start, joined)), ("idle", (joined, end))):
+            row = rows.setdefault((node.pool, kind), UsageRow(pool=node.pool, unused=kind))
+            row.gpu_seconds += tally.counted(*span) * node.rented_gpus
+            row.cost += node.cost * tally.counted(*span) / (end - start)
+        # A job may end a moment after the next has got its GPU, and both then count that moment.
+        used = tally.by_node.pop(node.name, UsageRow())
+        row.gpu_seconds = max(row.gpu_seconds - used.gpu_seconds, 0)
+        row.cost = max(row.cost - used.cost, 0)
+    return [row for _, row in sorted(rows.items()) if row.gpu_seconds or row.cost]
+
+
+def error_of(state: PoolState, now: float, name: str) -> str:
     """The most serious of the pool's recent failures."""
     market = state.markets[name]
     if state.is_restored:
@@ -111,7 +144,7 @@ def error_of(state: State, now: float, name: str) -> str:
     return ""
 
 
-def findings(state: State, now: float) -> Iterator[api.Finding]:
+def findings(state: PoolState, now: float) -> Iterator[api.Finding]:
     for pool in list_pools(state, now, with_options=False):
         finding = api.Finding(subject=f"the pool {pool.spec.name}", detail=pool.error)
         if pool.error:
@@ -122,16 +155,16 @@ def findings(state: State, now: float) -> Iterator[api.Finding]:
         yield finding
 
 
-def explain(state: State, now: float, needs: Needs) -> str:
-    """What the pools are doing for a waiting job, or "" if none concerns it."""
+def explain(state: PoolState, now: float, needs: Needs) -> list[str]:
+    """What the pools that concern a waiting job are doing for it."""
     pools = [pool for _, pool in sorted(state.pools.items())] if not needs.target else []
     pools = [pool for pool in pools if renting.wishes(state, pool, [(needs, 1)])]
     texts = list(filter(None, (_starting(state, now, pool, needs) for pool in pools)))
     texts = texts or [_not_renting(state, now, pool, needs) for pool in pools]
-    return "; ".join(texts[:POOLS_EXPLAINED])
+    return texts[:POOLS_EXPLAINED]
 
 
-def _starting(state: State, now: float, pool: PoolRecord, needs: Needs) -> str:
+def _starting(state: PoolState, now: float, pool: PoolRecord, needs: Needs) -> str:
     offers = [
         rental.offer
         for rental in rentals.of_pool(state, pool.spec.name)
@@ -145,23 +178,16 @@ def _starting(state: State, now: float, pool: PoolRecord, needs: Needs) -> str:
     return f"pool {pool.spec.name} is renting {describe_offer(offers[0])}{more}"
 
 
-def withheld_from(pool: str) -> str:
-    return (
-        f"it has secrets, which the hosts of pool {pool} could read; to allow that, give the job "
-        f"--class {pool}, or the pool --trusted"
-    )
-
-
 def describe_offer(offer: Offer) -> str:
     what = f"{offer.gpus} x {offer.gpu_model}" if offer.gpus else "a machine without a GPU"
     return f"{what} at {format_dollars(offer.price)}/h"
 
 
-def _not_renting(state: State, now: float, pool: PoolRecord, needs: Needs) -> str:
+def _not_renting(state: PoolState, now: float, pool: PoolRecord, needs: Needs) -> str:
     spec, market = pool.spec, state.markets[pool.spec.name]
     error, obstacle = error_of(state, now, spec.name), renting.obstacle(state, now, pool)
-    if not (pool_specs.is_trusted(spec) or needs.may_go_to(spec.name)):
-        return withheld_from(spec.name)
+    if not (spec.trusted or needs.may_go_to(spec.name)):
+        return reasons.withheld_from(spec.name)
     if renting.has_given_up(state, pool, needs):
         return (
             f"pool {spec.name} has stopped renting for it, since {renting.MAX_UNSERVED} machines could "
@@ -188,7 +214,7 @@ def _not_renting(state: State, now: float, pool: PoolRecord, needs: Needs) -> st
     )
 
 
-def searches_due(state: State, now: float) -> list[tuple[PoolSpec, tuple[Wish, ...]]] | None:
+def searches_due(state: PoolState, now: float) -> list[tuple[PoolSpec, tuple[Wish, ...]]] | None:
     """The pools whose offers must be fetched before one is chosen. None if nothing is to be rented."""
     able = [pool for pool in state.pools.values() if not renting.obstacle(state, now, pool)]
     if not (able and (wanted := renting.demand(state, now))):
@@ -201,7 +227,7 @@ def searches_due(state: State, now: float) -> list[tuple[PoolSpec, tuple[Wish, .
     return searches
 
 
-def seconds_between_lists(state: State, name: str) -> float:
+def seconds_between_lists(state: PoolState, name: str) -> float:
     """Lists are frequent only while one could end a rental or a wait."""
     market = state.markets[name]
     if state.is_restored:
@@ -219,7 +245,7 @@ def seconds_between_lists(state: State, name: str) -> float:
     return URGENT_LIST_SECONDS if is_urgent else LIST_SECONDS
 
 
-def to_destroy(state: State, name: str) -> set[str]:
+def to_destroy(state: PoolState, name: str) -> set[str]:
     if name not in state.pools or state.is_restored:
         return set()
     market, own = state.markets[name], rentals.of_pool(state, name)
@@ -237,6 +263,6 @@ def _awaits_list(market: Market, rental: RentalRecord) -> bool:
     return is_new and not (rental.listed or rental.joined_at or Step.LIST in market.errors)
 
 
-def destroyer_of(state: State, now: float, name: str, machine_id: str) -> PoolSpec | None:
+def destroyer_of(state: PoolState, now: float, name: str, machine_id: str) -> PoolSpec | None:
     """The settings with which to destroy this machine, or None if it is not to be destroyed."""
     return spec_of(state, name) if machine_id in to_destroy(state, name) else None

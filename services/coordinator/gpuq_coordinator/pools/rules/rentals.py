@@ -8,12 +8,11 @@ destroys a RELEASING machine, does no harm.
 
 import math
 
-from gpuq_coordinator.rules.lifecycle import kept, nodes
-from gpuq_coordinator.rules.model import pool_specs
+from gpuq_coordinator.pools.rules import pool_specs
+from gpuq_coordinator.pools.rules.market import PoolState, Step, host_of
+from gpuq_coordinator.rules.lifecycle import nodes
 from gpuq_coordinator.rules.model.lanes import Needs
-from gpuq_coordinator.rules.model.market import Step, host_of
 from gpuq_coordinator.rules.model.records import Table, set_time
-from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.v1 import pool_pb2
 from gpuq_sdk.v1.fleet_pb2 import Node
@@ -34,7 +33,7 @@ FAILURES_WITHOUT_PAUSE = 2
 FIRST_PAUSE, MAX_PAUSE = 2, 900
 
 
-def of_pool(state: State, name: str) -> list[RentalRecord]:
+def of_pool(state: PoolState, name: str) -> list[RentalRecord]:
     return [rental for rental in state.rentals.values() if rental.pool == name]
 
 
@@ -53,36 +52,36 @@ def as_node(rental: RentalRecord, now: float) -> Node:
     return node
 
 
-def spent(state: State, now: float, pool: PoolRecord) -> float:
+def spent(state: PoolState, now: float, pool: PoolRecord) -> float:
     return pool.spent + sum(cost(rental, now) for rental in of_pool(state, pool.spec.name))
 
 
-def rate(state: State, pool: PoolRecord) -> float:
+def rate(state: PoolState, pool: PoolRecord) -> float:
     return sum(rental.offer.price for rental in of_pool(state, pool.spec.name))
 
 
-def paid_seconds(state: State, now: float, pool: PoolRecord) -> float:
+def paid_seconds(state: PoolState, now: float, pool: PoolRecord) -> float:
     """How long the rest of the budget pays for the pool's machines."""
     if not (pool.spec.budget and (per_hour := rate(state, pool))):
         return math.inf
     return (pool.spec.budget - spent(state, now, pool)) / per_hour * 3600
 
 
-def highest_new_price(state: State, now: float, pool: PoolRecord) -> float:
+def highest_new_price(state: PoolState, now: float, pool: PoolRecord) -> float:
     """The most that the budget allows one more machine to cost an hour."""
     if not pool.spec.budget:
         return math.inf
     return (pool.spec.budget - spent(state, now, pool)) * 3600 / PAID_TO_RENT - rate(state, pool)
 
 
-def announce_budget(state: State, pool: PoolRecord) -> None:
+def announce_budget(state: PoolState, pool: PoolRecord) -> None:
     """Tells the pool's workers again how long they are paid for."""
     for rental in of_pool(state, pool.spec.name):
         for worker in state.workers.nodes.get(rental.node, ()):
             state.dispatch(worker.name)
 
 
-def drain(state: State, now: float, rental: RentalRecord, why: str, move_jobs: bool) -> None:
+def drain(state: PoolState, now: float, rental: RentalRecord, why: str, *, move_jobs: bool) -> None:
     """Releases the machine once its jobs have gone."""
     if nodes.is_empty(state, rental.node):
         release(state, now, rental, why)
@@ -96,7 +95,7 @@ def drain(state: State, now: float, rental: RentalRecord, why: str, move_jobs: b
         nodes.move_jobs(state, now, state.workers.nodes[rental.node], why)
 
 
-def release(state: State, now: float, rental: RentalRecord, why: str) -> None:
+def release(state: PoolState, now: float, rental: RentalRecord, why: str) -> None:
     """Cuts the machine off from the cluster, and marks it to be destroyed."""
     if rental.state != RELEASING:
         rental.state, rental.message = RELEASING, why
@@ -108,7 +107,7 @@ def release(state: State, now: float, rental: RentalRecord, why: str) -> None:
         state.touch(Table.TOKENS, rental.node)
 
 
-def note_failure(state: State, now: float, rental: RentalRecord) -> None:
+def note_failure(state: PoolState, now: float, rental: RentalRecord) -> None:
     """Avoids the rental's host, and pauses the pool for longer with each failure in a row."""
     pool, market = state.pools[rental.pool], state.markets[rental.pool]
     market.avoided[host_of(rental.offer)] = now + AVOID_SECONDS
@@ -119,7 +118,7 @@ def note_failure(state: State, now: float, rental: RentalRecord) -> None:
         market.paused_until = max(market.paused_until, now + pause)
 
 
-def fail(state: State, now: float, rental: RentalRecord, why: str) -> None:
+def fail(state: PoolState, now: float, rental: RentalRecord, why: str) -> None:
     if rental.state != RELEASING and not rental.used:
         note_failure(state, now, rental)
         if rental.machine_id:  # Otherwise the create's own failure says more.
@@ -127,7 +126,7 @@ def fail(state: State, now: float, rental: RentalRecord, why: str) -> None:
     release(state, now, rental, why)
 
 
-def end(state: State, now: float, rental: RentalRecord) -> None:
+def end(state: PoolState, now: float, rental: RentalRecord) -> None:
     """Deletes a rental whose machine is gone, or never was."""
     release(state, now, rental, rental.message)
     pool, market = state.pools[rental.pool], state.markets[rental.pool]
@@ -144,7 +143,7 @@ def end(state: State, now: float, rental: RentalRecord) -> None:
         announce_budget(state, pool)
 
 
-def review(state: State, now: float, pool: PoolRecord) -> None:
+def review(state: PoolState, now: float, pool: PoolRecord) -> None:
     """Releases the pool's machines that are late, idle, drained, or no longer paid for."""
     paid, unserved = paid_seconds(state, now, pool), state.markets[pool.spec.name].unserved
     for needs in unserved.keys() - state.lanes.by_needs.keys():
@@ -162,7 +161,7 @@ def review(state: State, now: float, pool: PoolRecord) -> None:
             _review_use(state, now, pool, rental)
 
 
-def _review_use(state: State, now: float, pool: PoolRecord, rental: RentalRecord) -> None:
+def _review_use(state: PoolState, now: float, pool: PoolRecord, rental: RentalRecord) -> None:
     spec, market = pool.spec, state.markets[rental.pool]
     workers = state.workers.nodes.get(rental.node, [])
     if _is_awaited(state, pool, rental):
@@ -170,7 +169,7 @@ def _review_use(state: State, now: float, pool: PoolRecord, rental: RentalRecord
     # After a fail-over, a machine is not blamed for the time in which no coordinator answered.
     awaited_since = max(rental.created_at, market.known_since)
     idle_for = now - market.needed_at.get(rental.node, awaited_since)
-    if not nodes.is_empty(state, rental.node) or kept.keeps_node(state, now, rental.node):
+    if nodes.is_in_use(state, now, rental.node):
         market.needed_at[rental.node] = now
     elif rental.state == STARTING and now - awaited_since >= spec.join_timeout_seconds:
         limit = format_duration(spec.join_timeout_seconds)
@@ -192,7 +191,7 @@ def _review_use(state: State, now: float, pool: PoolRecord, rental: RentalRecord
             release(state, now, rental, f"it was idle for {format_duration(spec.idle_seconds)}")
 
 
-def _is_awaited(state: State, pool: PoolRecord, rental: RentalRecord) -> bool:
+def _is_awaited(state: PoolState, pool: PoolRecord, rental: RentalRecord) -> bool:
     """Whether a job waits for this machine to start, or for the others that it is to run with."""
     if rental.state == STARTING:
         return bool(_awaiting(state, pool, rental))
@@ -202,6 +201,6 @@ def _is_awaited(state: State, pool: PoolRecord, rental: RentalRecord) -> bool:
     return is_growing and any(needs.nodes > 1 for needs in _awaiting(state, pool, rental))
 
 
-def _awaiting(state: State, pool: PoolRecord, rental: RentalRecord) -> list[Needs]:
+def _awaiting(state: PoolState, pool: PoolRecord, rental: RentalRecord) -> list[Needs]:
     """The lanes whose waiting jobs the machine was expected to fit."""
     return [each for each in state.lanes.by_needs if pool_specs.fits(pool.spec, rental.offer, each)]

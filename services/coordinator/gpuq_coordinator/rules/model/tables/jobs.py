@@ -6,7 +6,7 @@ from sortedcontainers import SortedList
 
 from gpuq_coordinator.rules.model import specs
 from gpuq_coordinator.rules.model.records import Key, Table
-from gpuq_coordinator.rules.model.throttle import Throttle
+from gpuq_coordinator.rules.model.tables.throttle import Throttle
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 
 

@@ -13,8 +13,8 @@ from gpuq_sdk.errors import InvalidArgumentError, LimitError
 from gpuq_sdk.v1.pool_pb2 import Offer, PoolSpec
 
 ARCHITECTURE = "x86_64"
-DEFAULT_IDLE, DEFAULT_JOIN_TIMEOUT = 300, 600
-VAST_IMAGE = "nvidia/cuda:12.8.1-base-ubuntu24.04"
+DEFAULT_IDLE = 300
+DEFAULT_JOIN_TIMEOUT = 600
 # The name is part of each label, and EC2 takes 64 characters for that.
 _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,23}")
 # The system and the image take part of a machine's disk.
@@ -23,7 +23,7 @@ _UNLIMITED = 1 << 62
 
 
 def checked(given: PoolSpec) -> PoolSpec:
-    """Returns the settings with their defaults filled in."""
+    """Returns the settings with the defaults that all providers share."""
     spec = PoolSpec.FromString(given.SerializeToString())
     spec.name = spec.name.lower()
     for what, name in (("pool", spec.name), ("provider", spec.provider.lower())):
@@ -33,10 +33,6 @@ def checked(given: PoolSpec) -> PoolSpec:
             )
     if spec.name == ARCHITECTURE:
         raise InvalidArgumentError(f"{ARCHITECTURE} is already a class; give the pool another name")
-    if spec.shared_network and own_image(spec):
-        raise InvalidArgumentError(
-            "vast's machines cannot reach each other; leave out --shared-network"
-        )
     if 0 < spec.disk_bytes < GIB:
         raise InvalidArgumentError("--disk is under 1G; give it a unit, as in 100G")
     if not 1 <= spec.max_nodes <= MAX_POOL_NODES:
@@ -57,11 +53,6 @@ def checked(given: PoolSpec) -> PoolSpec:
 def is_same_account(one: PoolSpec, other: PoolSpec) -> bool:
     """With another provider or region, a list would no longer show the same machines."""
     return (one.provider, one.options) == (other.provider, other.options)
-
-
-def is_trusted(spec: PoolSpec) -> bool:
-    """Whether its machines may get jobs that have secrets. On a market, any stranger may be the host."""
-    return spec.trusted if spec.HasField("trusted") else spec.provider == "ec2"
 
 
 def slots(offer: Offer) -> int:
@@ -90,11 +81,6 @@ def network_of(spec: PoolSpec) -> str:
     return f"pool-{spec.name}" if spec.shared_network else ""
 
 
-def own_image(spec: PoolSpec) -> str:
-    """The image that the pool's machines are containers of, or "". Such a machine can start no other."""
-    return (spec.image or VAST_IMAGE) if spec.provider == "vast" else ""
-
-
 def fits(spec: PoolSpec, offer: Offer, needs: Needs) -> bool:
     """Whether the machine could run the job. What the provider does not tell is taken to be enough."""
     shape = WorkerShape(
@@ -104,10 +90,10 @@ def fits(spec: PoolSpec, offer: Offer, needs: Needs) -> bool:
         ram=offer.ram_bytes or _UNLIMITED,
         classes=(*classes_of(spec, offer), ARCHITECTURE),
         allowed_users=(),
-        runs_containers=not own_image(spec),
-        image=full_name(own_image(spec)),
+        runs_containers=not spec.container_image,
+        image=full_name(spec.container_image),
         network=network_of(spec),
-        untrusted_pool="" if is_trusted(spec) else spec.name,
+        untrusted_class="" if spec.trusted else spec.name,
     )
     has_room = (
         needs.nodes <= spec.max_nodes

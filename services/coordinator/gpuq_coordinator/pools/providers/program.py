@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gpuq_coordinator.providers.base import Provider, ProviderError, usable
-from gpuq_coordinator.rules.model.market import Failure, Listed, Wish
+from gpuq_coordinator.pools.providers.base import Provider, ProviderError, usable
+from gpuq_coordinator.pools.rules.market import Failure, Listed, Wish
 from gpuq_host.commands import run_command
 from gpuq_sdk.contract.limits import PROVIDER_PATH, is_provider_variable
 from gpuq_sdk.v1.pool_pb2 import Offer, PoolSpec

@@ -1,17 +1,14 @@
 """Decides which machine to rent next: the cheapest for the first waiting job that nothing will serve."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 
-from gpuq_coordinator.rules.lifecycle import rentals
-from gpuq_coordinator.rules.model import pool_specs
+from gpuq_coordinator.pools.rules import pool_specs, rentals
+from gpuq_coordinator.pools.rules.market import PoolState, Step, Wish, host_of
 from gpuq_coordinator.rules.model.lanes import Needs
-from gpuq_coordinator.rules.model.market import Step, Wish, host_of
-from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_coordinator.rules.scheduler.assign import rank
+from gpuq_coordinator.rules.scheduler.demand import Demand, Spare, unserved
 from gpuq_sdk.contract.units import format_dollars, format_duration, plural
 from gpuq_sdk.v1.pool_pb2 import Offer
 from gpuq_sdk.v1.records_pb2 import PoolRecord, RentalRecord
@@ -21,54 +18,12 @@ MAX_UNSERVED = 3
 # After a create without a clear answer, another machine may be rented once this has passed.
 UNCLEAR_SECONDS = 20
 
-Demand = list[tuple[Needs, int]]
-"""How many jobs of each lane would have no worker, in the order in which the lanes are served."""
+
+def demand(state: PoolState, now: float) -> Demand:
+    return unserved(state, _spares(state, now))
 
 
-@dataclass
-class _Spare:
-    """Workers of one node that have no job, and are expected to be ready soon."""
-
-    fits: Callable[[Needs], bool]
-    count: int
-    network: str
-
-
-def demand(state: State, now: float) -> Demand:
-    lanes = [lane for needs, lane in state.lanes.by_needs.items() if not needs.target]
-    spares = [spare for spare in _spares(state, now) if spare.count > 0] if lanes else []
-    found = []
-    for lane in sorted(lanes, key=partial(rank, state)):
-        needs = lane.needs
-        jobs = len(lane.jobs) - len(lane.vacating) // (needs.team_size * needs.nodes)
-        serve = _serve_groups if needs.nodes > 1 else _serve
-        if (unserved := serve(needs, jobs, spares)) > 0:
-            found.append((needs, unserved))
-    return found
-
-
-def _serve(needs: Needs, jobs: int, spares: list[_Spare]) -> int:
-    """Takes spare workers for as many of the jobs as it can, and returns how many are left."""
-    for spare in spares:
-        if jobs > 0 and spare.count >= needs.team_size and spare.fits(needs):
-            served = min(jobs, spare.count // needs.team_size)
-            jobs, spare.count = jobs - served, spare.count - served * needs.team_size
-    return jobs
-
-
-def _serve_groups(needs: Needs, jobs: int, spares: list[_Spare]) -> int:
-    for network in dict.fromkeys(spare.network for spare in spares):
-        able = [spare for spare in spares if spare.network == network and spare.fits(needs)]
-        while (
-            jobs > 0 and len(able := [s for s in able if s.count >= needs.team_size]) >= needs.nodes
-        ):
-            for spare in able[: needs.nodes]:
-                spare.count -= needs.team_size
-            jobs -= 1
-    return jobs
-
-
-def _spares(state: State, now: float) -> Iterator[_Spare]:
+def _spares(state: PoolState, now: float) -> Iterator[Spare]:
     # A rented machine counts even if it takes no job, or a pool would rent ever more of its kind.
     for rental in state.rentals.values():
         if is_expected(state, now, rental):
@@ -76,12 +31,7 @@ def _spares(state: State, now: float) -> Iterator[_Spare]:
             taken = sum(_is_taken(worker, rental) for worker in workers)
             spec = state.pools[rental.pool].spec
             fits = partial(pool_specs.fits, spec, rental.offer)
-            yield _Spare(fits, pool_specs.slots(rental.offer) - taken, pool_specs.network_of(spec))
-    # After a fail-over or an upgrade, the cluster's own workers take a moment to connect again.
-    for node, workers in state.workers.nodes.items():
-        away = [w for w in workers if not (w.connected or w.lost or w.on_gpu or w.drained)]
-        if away and node not in state.rentals:
-            yield _Spare(away[0].suits, len(away), away[0].shape.network)
+            yield Spare(fits, pool_specs.slots(rental.offer) - taken, pool_specs.network_of(spec))
 
 
 def _is_taken(worker: Worker, rental: RentalRecord) -> bool:
@@ -91,12 +41,12 @@ def _is_taken(worker: Worker, rental: RentalRecord) -> bool:
     return bool(worker.on_gpu or is_retired or is_faulty)
 
 
-def has_given_up(state: State, pool: PoolRecord, needs: Needs) -> bool:
+def has_given_up(state: PoolState, pool: PoolRecord, needs: Needs) -> bool:
     """Whether the pool's machines keep turning out not to fit these jobs, whatever the offers say."""
     return state.markets[pool.spec.name].unserved[needs] >= MAX_UNSERVED
 
 
-def is_expected(state: State, now: float, rental: RentalRecord) -> bool:
+def is_expected(state: PoolState, now: float, rental: RentalRecord) -> bool:
     """Whether the machine is there to take jobs, or is likely to be."""
     if rental.state != rentals.STARTING:
         return rental.state == rentals.RUNNING
@@ -104,7 +54,7 @@ def is_expected(state: State, now: float, rental: RentalRecord) -> bool:
     return bool(rental.machine_id) or now < asked_until + UNCLEAR_SECONDS
 
 
-def obstacle(state: State, now: float, pool: PoolRecord) -> str:
+def obstacle(state: PoolState, now: float, pool: PoolRecord) -> str:
     """Why the pool can rent nothing now, whatever is on offer, or else ""."""
     spec, market = pool.spec, state.markets[pool.spec.name]
     if state.is_restored:
@@ -123,7 +73,7 @@ def obstacle(state: State, now: float, pool: PoolRecord) -> str:
     return ""
 
 
-def wishes(state: State, pool: PoolRecord, wanted: Demand) -> tuple[Wish, ...]:
+def wishes(state: PoolState, pool: PoolRecord, wanted: Demand) -> tuple[Wish, ...]:
     """What to search the pool's offers by. It is empty if no waiting job could run in this pool."""
     found: dict[Wish, None] = {}
     for needs, _ in wanted:
@@ -137,7 +87,7 @@ def wishes(state: State, pool: PoolRecord, wanted: Demand) -> tuple[Wish, ...]:
     return (*list(found)[:MAX_WISHES], *rest)
 
 
-def choose(state: State, now: float) -> tuple[PoolRecord, Offer] | None:
+def choose(state: PoolState, now: float) -> tuple[PoolRecord, Offer] | None:
     options = []
     for name, pool in sorted(state.pools.items()):
         if now < state.markets[name].offers_due_at and not obstacle(state, now, pool):
@@ -155,7 +105,7 @@ def choose(state: State, now: float) -> tuple[PoolRecord, Offer] | None:
 
 
 def _that_complete_a_group(
-    state: State, now: float, needs: Needs, options: list[tuple[PoolRecord, Offer]]
+    state: PoolState, now: float, needs: Needs, options: list[tuple[PoolRecord, Offer]]
 ) -> list[tuple[PoolRecord, Offer]]:
     """The offers of the pool that lacks the fewest machines, among those that may rent all they lack."""
     spares = (
@@ -172,7 +122,7 @@ def _that_complete_a_group(
 
 
 def _preference(
-    state: State, now: float, needs: Needs, jobs: int, option: tuple[PoolRecord, Offer]
+    state: PoolState, now: float, needs: Needs, jobs: int, option: tuple[PoolRecord, Offer]
 ) -> tuple[bool, float, float]:
     """Hosts that have not failed come first, and then the lowest price for each job that would run."""
     pool, offer = option

@@ -2,8 +2,8 @@
 
 import math
 
-from gpuq_coordinator.providers.base import Provider
-from gpuq_coordinator.rules.model import pool_specs
+from gpuq_coordinator.pools.providers.base import Provider
+from gpuq_coordinator.pools.rules import pool_specs
 from gpuq_sdk.contract import install
 from gpuq_sdk.contract.images import is_image
 from gpuq_sdk.v1.fleet_service_pb2 import Installer
@@ -40,8 +40,8 @@ def start_script(
         flags.append("--cpu")
     if network := pool_specs.network_of(spec):
         flags.append(f"--network={network}")
-    if is_image(image := pool_specs.own_image(spec)):  # vast also has tags of its own, with an @.
-        flags.append(f"--image={image}")
+    if is_image(spec.container_image):  # vast also has tags of its own, with an @.
+        flags.append(f"--image={spec.container_image}")
     if provider.self_release:
         flags.append(f"--on-exit={provider.self_release}")
     if provider.spot_notice:

@@ -1,4 +1,4 @@
-"""What the leader has learned from a pool's provider. None of it is stored, so each term asks anew."""
+"""The pools' part of the state: their records, and what this term has learned from their providers."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,7 +6,10 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from gpuq_coordinator.rules.model.lanes import Needs
+from gpuq_coordinator.rules.model.records import Settings, Table
+from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.v1.pool_pb2 import Offer
+from gpuq_sdk.v1.records_pb2 import ClusterRecord, PoolRecord, RentalRecord
 
 
 class Wish(NamedTuple):
@@ -74,6 +77,19 @@ class Market:
     errors: dict[Step, tuple[str, float]] = field(default_factory=dict)
     """The last failure of each step with its time, until that step has worked again."""
     paused_until: float = 0
+
+
+class PoolState(State):
+    """The core's state, with the pools' tables beside it."""
+
+    PLAIN_TABLES = (*State.PLAIN_TABLES, Table.POOLS, Table.RENTALS)
+
+    def __init__(self, settings: Settings, cluster: ClusterRecord) -> None:
+        super().__init__(settings, cluster)
+        self.pools: dict[str, PoolRecord] = {}
+        self.rentals: dict[str, RentalRecord] = {}
+        self.markets: dict[str, Market] = {}
+        """None of this is stored, so each term asks anew."""
 
 
 def host_of(offer: Offer) -> str:

@@ -1,0 +1,1 @@
+"""Rents machines while jobs wait. It builds on the core, which knows it only as a `Supplier`."""
