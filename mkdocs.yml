@@ -33,7 +33,9 @@ nav:
       - reference/options.md
       - reference/jobs.md
       - reference/scheduling.md
+      - reference/limits.md
       - reference/settings.md
+      - reference/providers.md
       - reference/api.md
       - reference/http.md
       - reference/formats.md
