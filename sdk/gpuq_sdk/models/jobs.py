@@ -76,8 +76,8 @@ class Attempt:
     gpu_seconds: float = 0
     cost: float = 0
     """In dollars. This and `gpu_seconds` are 0 until the attempt has ended."""
-    shares: list[pb.Share] = field(default_factory=list, repr=False, metadata={"json": False})
-    """What it held on each node."""
+    stored: pb.Attempt = field(default_factory=pb.Attempt, repr=False, metadata={"json": False})
+    """The message that it was made from."""
 
     @property
     def ending(self) -> str:
@@ -119,7 +119,7 @@ class Attempt:
             lost_seconds=round(attempt.lost_seconds, 3),
             unsaved_since=time_of(attempt, "unsaved_since"),
             waited_seconds=round(attempt.waited_seconds, 3),
-            shares=list(attempt.shares),
+            stored=attempt,
             gpu_seconds=round(sum(each.gpus * each.seconds for each in attempt.shares), 3),
             cost=sum(each.price * each.seconds for each in attempt.shares) / 3600,
         )

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.leader.engine import Engine
 from gpuq_coordinator.rules.model.changes import Changes
-from gpuq_coordinator.rules.model.records import Table, held_until, seconds_of
+from gpuq_coordinator.rules.model.records import Table, seconds_of
 from gpuq_coordinator.rules.model.state import State
+from gpuq_host import clock
+from gpuq_sdk.contract.holdings import holdings
 from gpuq_sdk.contract.members import members_of
-from gpuq_sdk.v1.job_pb2 import OUTCOME_REJECTED, Outcome
+from gpuq_sdk.v1.job_pb2 import Outcome
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
 MAX_JOBS = 5000
@@ -105,24 +107,16 @@ class Timeline:
 
 
 def _bars_of(job: JobRecord) -> list[Bar]:
-    bars, is_restart = [], False
-    for each in job.attempts[-MAX_ATTEMPTS:]:
-        start, end = seconds_of(each.started_at), seconds_of(each.finished_at)
-        lost = []
-        if is_restart and each.HasField("program_started_at"):
-            lost.append((start, seconds_of(each.program_started_at)))
-        if each.outcome != OUTCOME_REJECTED and (is_restart := each.HasField("unsaved_since")):
-            lost.append((seconds_of(each.unsaved_since), held_until(each)))
-        story = (
-            each.outcome,
-            start,
-            end,
-            each.lost_seconds,
-            lost,
-            [start + at for at in each.saves],
-        )
+    attempts = job.attempts[-MAX_ATTEMPTS:]
+    lost = {(h.attempt.number, h.rank): h.lost for h in holdings(attempts, clock.now())}
+    bars = []
+    for each in attempts:
+        start = seconds_of(each.started_at)
+        saves = [start + at for at in each.saves]
+        course = (each.number, each.outcome, start, seconds_of(each.finished_at), each.lost_seconds)
         for rank, member in enumerate(members_of(each)):
             node = each.shares[rank].node if each.shares else ""
+            spans = lost.get((each.number, rank), [])
             for worker in (member.worker, *member.partners):
-                bars.append(Bar(worker, node, job.id, job.name, each.number, *story))
+                bars.append(Bar(worker, node, job.id, job.name, *course, spans, saves))
     return bars

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gpuq_coordinator.rules.model.records import held_until, seconds_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import selection
+from gpuq_sdk.contract.holdings import Holding, holdings
 from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import job_service_pb2 as api
@@ -53,43 +54,37 @@ class Tally:
         """What the jobs have used of each node."""
 
     def add_job(self, job: JobRecord) -> None:
-        is_restart = False
-        for attempt in job.attempts:
-            if attempt.outcome != pb.OUTCOME_REJECTED:
-                self._add_attempt(job, attempt, is_restart)
-                is_restart = attempt.HasField("unsaved_since")
+        for holding in holdings(job.attempts, self._now):
+            self._add_holding(job, holding)
         if self._by != api.GROUPING_NODE and not self._target and job.stored_bytes:
             self._row(job, "").stored_bytes += job.stored_bytes
 
     def rows(self) -> list[api.UsageRow]:
         return [row for _, row in sorted(self._rows.items())]
 
-    def _add_attempt(self, job: JobRecord, attempt: pb.Attempt, is_restart: bool) -> None:
-        start, end = seconds_of(attempt.started_at), seconds_of(attempt.finished_at) or self._now
-        unsaved_since = seconds_of(attempt.unsaved_since)
-        prepared_at = seconds_of(attempt.program_started_at) if is_restart else 0
-        for rank, share in enumerate(attempt.shares):
-            if self._target and self._target not in (share.node, *_workers_at(attempt, rank)):
-                continue
-            until = start + share.seconds if share.seconds else end
-            held, waited = self.counted(start, until), 0.0
-            lost = self.counted(start, prepared_at) + self.counted(unsaved_since or until, until)
-            is_to_blame = bool(unsaved_since) and rank == attempt.first_rank
-            if is_to_blame:
-                since = held_until(attempt)
-                is_over = attempt.HasField("waited_seconds")
-                waited = self.counted(
-                    since, since + attempt.waited_seconds if is_over else self._now
-                )
-            if not (held or waited):
-                continue
-            for row in (self._row(job, share.node), self.by_node[share.node]):
-                row.gpu_seconds += held * share.gpus
-                row.lost_seconds += lost * share.gpus
-                row.cost += held * share.price / 3600
-                row.lost_cost += lost * share.price / 3600
-                row.restarts += is_to_blame and end > self._since
-                row.waiting_seconds += waited
+    def _add_holding(self, job: JobRecord, holding: Holding) -> None:
+        attempt = holding.attempt
+        share = holding.share
+        if self._target and self._target not in (share.node, *_workers_at(attempt, holding.rank)):
+            return
+        held = self.counted(holding.start, holding.end)
+        lost = sum(self.counted(*span) for span in holding.lost)
+        waited = 0.0
+        is_to_blame = attempt.HasField("unsaved_since") and holding.rank == attempt.first_rank
+        if is_to_blame:
+            since = held_until(attempt)
+            is_over = attempt.HasField("waited_seconds")
+            waited = self.counted(since, since + attempt.waited_seconds if is_over else self._now)
+        if not (held or waited):
+            return
+        ended_at = seconds_of(attempt.finished_at) or self._now
+        for row in (self._row(job, share.node), self.by_node[share.node]):
+            row.gpu_seconds += held * share.gpus
+            row.lost_seconds += lost * share.gpus
+            row.cost += held * share.price / 3600
+            row.lost_cost += lost * share.price / 3600
+            row.restarts += is_to_blame and ended_at > self._since
+            row.waiting_seconds += waited
 
     def _row(self, job: JobRecord, node: str) -> api.UsageRow:
         key: int | str
