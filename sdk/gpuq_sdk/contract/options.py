@@ -44,8 +44,6 @@ class Option:
     """Where a SubmitJobRequest carries it. Empty if it only adds to another option."""
     group: Group
     help: str
-    feature: str = ""
-    """The feature that a cluster needs when this option is set. Every new option needs one."""
 
     @property
     def flag(self) -> str:
@@ -65,15 +63,13 @@ class Options(TypedDict, total=False):
         "Upload this folder, less what git ignores and what .gpuqignore names.")]
     requirements: Annotated[PathLike, Option(
         "--requirements FILE", values.FILE, "spec.requirements_file", Group.COMMON,
-        "Run in an environment built from a list, pyproject.toml, uv.lock or environment.yml.",
-        feature="environments")]
+        "Run in an environment built from a list, pyproject.toml, uv.lock or environment.yml.")]
     gpus: Annotated[int, Option(
         "--gpus N", values.COUNT, "spec.gpus", Group.COMMON,
         "GPUs, on each of the job's nodes.")]
     on_resume: Annotated[str | Sequence[str], Option(
         "--on-resume ARGS", values.ARGUMENTS, "spec.on_resume", Group.COMMON,
-        "Added to the command when it resumes; {checkpoint} is the save to load.",
-        feature="saved-paths")]
+        "Added to the command when it resumes; {checkpoint} is the save to load.")]
     inputs: Annotated[Mapping[str, PathLike | int], Option(
         "--input NAME=PATH|job:ID", values.INPUTS, "spec.inputs", Group.COMMON,
         "Appears at input/NAME.")]
@@ -92,16 +88,13 @@ class Options(TypedDict, total=False):
         "Variables, as dotenv reads them.")]
     image: Annotated[str, Option(
         "--image IMAGE", values.IMAGE, "spec.image", Group.PROJECT,
-        "Run in this container image.",
-        feature="images")]
+        "Run in this container image.")]
     extras: Annotated[Sequence[str], Option(
         "--extra NAME", values.NAMES, "spec.extras", Group.PROJECT,
-        "Also install this extra or dependency group.",
-        feature="environments")]
+        "Also install this extra or dependency group.")]
     setup: Annotated[str, Option(
         "--setup COMMAND", values.TEXT, "spec.setup", Group.PROJECT,
-        "Run by bash in the job's folder and environment, before each attempt.",
-        feature="setup")]
+        "Run by bash in the job's folder and environment, before each attempt.")]
     dataset: Annotated[PathLike, Option(
         "--dataset PATH", values.UPLOAD, "", Group.PROJECT,
         "The same as --input dataset=PATH.")]
@@ -111,35 +104,29 @@ class Options(TypedDict, total=False):
 
     save: Annotated[Sequence[PathLike], Option(
         "--save PATH", values.SAVED_PATHS, "spec.save", Group.SAVING,
-        "Checkpoints hold only this folder, file or glob, and output/. Default: all that it writes.",
-        feature="saved-paths")]
+        "Checkpoints hold only this folder, file or glob, and output/. Default: all that it writes.")]
     exclude: Annotated[Sequence[str], Option(
         "--exclude GLOB", values.EXCLUDED, "spec.exclude", Group.SAVING,
-        "Neither store nor restore what this names, in gitignore's syntax.",
-        feature="keep-all")]
+        "Neither store nor restore what this names, in gitignore's syntax.")]
     start_over: Annotated[bool, Option(
         "--start-over", values.SWITCH, "spec.start_over", Group.SAVING,
-        "Begin every attempt in a clean folder.",
-        feature="keep-all")]
+        "Begin every attempt in a clean folder.")]
     checkpoint_every: Annotated[Duration, Option(
         "--checkpoint-every D", values.INTERVAL, "spec.checkpoint_every_seconds", Group.SAVING,
         "Least time between checkpoints (60s), or off.")]
     keep_checkpoints: Annotated[int, Option(
         "--keep-checkpoints N", values.whole_number(1, 100), "spec.keep_checkpoints", Group.SAVING,
-        "How many checkpoints to keep (3).",
-        feature="checkpoint-numbers")]
+        "How many checkpoints to keep (3).")]
     resume_from: Annotated[int, Option(
         "--resume-from JOB", values.JOB, "spec.resume_from", Group.SAVING,
         "Start from that job's newest good checkpoint.")]
     resume_checkpoint: Annotated[int, Option(
         "--resume-checkpoint N", values.COUNT, "spec.resume_checkpoint", Group.SAVING,
-        "With --resume-from, start from the checkpoint of this number.",
-        feature="checkpoint-numbers")]
+        "With --resume-from, start from the checkpoint of this number.")]
 
     nodes: Annotated[int, Option(
         "--nodes N", values.whole_number(1, MAX_NODES), "spec.nodes", Group.PLACEMENT,
-        "Run on N nodes of one network at once, with torchrun's variables set.",
-        feature="nodes")]
+        "Run on N nodes of one network at once, with torchrun's variables set.")]
     vram: Annotated[Size, Option(
         "--vram S", values.SIZE, "spec.vram_bytes", Group.PLACEMENT,
         "Least memory of each GPU, such as 80G.")]
@@ -176,16 +163,13 @@ class Options(TypedDict, total=False):
         "Run time allowed to each attempt; 0: no limit.")]
     silence_limit: Annotated[Duration, Option(
         "--silence-limit D", values.DURATION, "spec.silence_limit_seconds", Group.FAILURES,
-        "End an attempt that neither prints nor saves for this long; 0: no limit.",
-        feature="silence-limit")]
+        "End an attempt that neither prints nor saves for this long; 0: no limit.")]
     keep_failed: Annotated[Duration, Option(
         "--keep-failed D", values.DURATION, "spec.keep_failed_seconds", Group.FAILURES,
-        "How long its folder stays open to exec after a failure (1h).",
-        feature="keep-failed")]
+        "How long its folder stays open to exec after a failure (1h).")]
     stop_signal: Annotated[str, Option(
         "--stop-signal SIG", values.SIGNAL, "spec.stop_signal", Group.FAILURES,
-        "Sent in place of SIGTERM, such as USR1 or INT.",
-        feature="stop-signal")]
+        "Sent in place of SIGTERM, such as USR1 or INT.")]
     grace: Annotated[Duration, Option(
         "--grace D", values.DURATION, "spec.grace_seconds", Group.FAILURES,
         "Time from the stop signal to SIGKILL (30s).")]
@@ -201,12 +185,10 @@ class Options(TypedDict, total=False):
 
     metrics: Annotated[Mapping[str, str], Option(
         "--metric NAME=REGEX", values.PATTERNS, "spec.metrics", Group.OTHER,
-        "The first group of each match in the log is a value of the metric NAME.",
-        feature="metrics")]
+        "The first group of each match in the log is a value of the metric NAME.")]
     share: Annotated[bool, Option(
         "--share", values.SWITCH, "spec.share", Group.OTHER,
-        "Let every user read its files and log, and take it as an input.",
-        feature="keep-all")]
+        "Let every user read its files and log, and take it as an input.")]
     request_id: Annotated[str, Option(
         "--request-id ID", values.TEXT, "request_id", Group.OTHER,
         "The same id never makes a second job.")]
@@ -240,13 +222,7 @@ TABLE: dict[str, Option] = {
     name: hint.__metadata__[0] for name, hint in SweepOptions.__annotations__.items()
 }
 """The options by their names in the SDK and over HTTP."""
-_FEATURES = {option.spec_field: option.feature for option in TABLE.values() if option.feature}
 _NAMES = {option.spec_field: name for name, option in TABLE.items() if option.spec_field}
-
-
-def features_of(spec: JobSpec) -> frozenset[str]:
-    """The features that a cluster must have to honour this spec."""
-    return frozenset(_FEATURES[f.name] for f, _ in spec.ListFields() if f.name in _FEATURES)
 
 
 def set_in(spec: JobSpec) -> dict[str, Any]:
