@@ -338,6 +338,7 @@ class JobRecord(google.protobuf.message.Message):
     STORED_BYTES_FIELD_NUMBER: builtins.int
     RESULT_IS_UNSTORED_FIELD_NUMBER: builtins.int
     SPARE_RESULTS_FIELD_NUMBER: builtins.int
+    HAS_NOTED_CLASH_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id."""
     submission_id: builtins.int
@@ -406,6 +407,8 @@ class JobRecord(google.protobuf.message.Message):
     """As in Job. Absent until it has stored something."""
     result_is_unstored: builtins.bool
     """The result of its last attempt could not be stored, so a retry only stores that."""
+    has_noted_clash: builtins.bool
+    """A note has said that two of its ranks wrote the same file."""
     @property
     def params(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """As in Job."""
@@ -428,7 +431,7 @@ class JobRecord(google.protobuf.message.Message):
 
     @property
     def upload(self) -> global___UploadRecord:
-        """The open upload of its output."""
+        """The open upload of the union of its members' parts."""
 
     @property
     def rejected_by(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -444,7 +447,7 @@ class JobRecord(google.protobuf.message.Message):
 
     @property
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MemberRecord]:
-        """By rank, what each node of its last attempt has done, if that has several."""
+        """By rank, what each node of its last attempt has done."""
 
     @property
     def saving_ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -518,9 +521,10 @@ class JobRecord(google.protobuf.message.Message):
         stored_bytes: builtins.int | None = ...,
         result_is_unstored: builtins.bool = ...,
         spare_results: collections.abc.Iterable[gpuq_sdk.v1.job_pb2.Snapshot] | None = ...,
+        has_noted_clash: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "result", b"result", "stored_bytes", b"stored_bytes", "upload", b"upload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "area", b"area", "attempts", b"attempts", "bulk", b"bulk", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "exclude", b"exclude", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "id", b"id", "is_shared", b"is_shared", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "result_is_unstored", b"result_is_unstored", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "spare_results", b"spare_results", "starts_clean", b"starts_clean", "state", b"state", "stop", b"stop", "stored_bytes", b"stored_bytes", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "area", b"area", "attempts", b"attempts", "bulk", b"bulk", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "exclude", b"exclude", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "has_noted_clash", b"has_noted_clash", "id", b"id", "is_shared", b"is_shared", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "result_is_unstored", b"result_is_unstored", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "spare_results", b"spare_results", "starts_clean", b"starts_clean", "state", b"state", "stop", b"stop", "stored_bytes", b"stored_bytes", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stored_bytes", b"_stored_bytes"]) -> typing.Literal["stored_bytes"] | None: ...
 
 global___JobRecord = JobRecord
@@ -554,7 +558,7 @@ global___BulkRecord = BulkRecord
 
 @typing.final
 class MemberRecord(google.protobuf.message.Message):
-    """One node of an attempt on several."""
+    """One node of an attempt."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -613,6 +617,7 @@ class PartRecord(google.protobuf.message.Message):
     START_FIELD_NUMBER: builtins.int
     IS_MERGED_FIELD_NUMBER: builtins.int
     VERDICT_FIELD_NUMBER: builtins.int
+    IS_COMPLETED_FIELD_NUMBER: builtins.int
     round: builtins.int
     """As in CommitUploadRequest."""
     is_resumable: builtins.bool
@@ -625,6 +630,8 @@ class PartRecord(google.protobuf.message.Message):
     """It has been merged with the other nodes' parts."""
     verdict: gpuq_sdk.v1.snapshot_service_pb2.Verdict.ValueType
     """How it differs from its node's last part that was merged."""
+    is_completed: builtins.bool
+    """As CommitUploadRequest.completed."""
     @property
     def snapshot(self) -> gpuq_sdk.v1.job_pb2.Snapshot:
         """Its pointer."""
@@ -644,9 +651,10 @@ class PartRecord(google.protobuf.message.Message):
         start: gpuq_sdk.v1.worker_service_pb2.StartingPoint | None = ...,
         is_merged: builtins.bool = ...,
         verdict: gpuq_sdk.v1.snapshot_service_pb2.Verdict.ValueType = ...,
+        is_completed: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["snapshot", b"snapshot", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["is_merged", b"is_merged", "is_resumable", b"is_resumable", "logs_only", b"logs_only", "no_progress", b"no_progress", "round", b"round", "snapshot", b"snapshot", "start", b"start", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_completed", b"is_completed", "is_merged", b"is_merged", "is_resumable", b"is_resumable", "logs_only", b"logs_only", "no_progress", b"no_progress", "round", b"round", "snapshot", b"snapshot", "start", b"start", "verdict", b"verdict"]) -> None: ...
 
 global___PartRecord = PartRecord
 

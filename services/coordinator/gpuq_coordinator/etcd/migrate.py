@@ -6,10 +6,10 @@ conversion must leave a record of today's as it is, and give the same result eve
 
 from collections.abc import Mapping
 
-from gpuq_coordinator.rules.model.records import seconds_of
+from gpuq_coordinator.rules.model.records import OPEN, seconds_of
 from gpuq_coordinator.rules.model.snapshots import snapshots_of
 from gpuq_sdk.contract.members import members_of
-from gpuq_sdk.v1.job_pb2 import OUTCOME_REJECTED, Attempt
+from gpuq_sdk.v1.job_pb2 import JOB_STATE_PENDING_REVIEW, OUTCOME_REJECTED, Attempt
 from gpuq_sdk.v1.records_pb2 import JobRecord, PartRecord, PoolRecord
 from gpuq_sdk.v1.snapshot_service_pb2 import (
     VERDICT_LOGS,
@@ -39,6 +39,9 @@ def job(record: JobRecord, nodes: Mapping[str, str]) -> JobRecord:
     for attempt in record.attempts:
         if not attempt.shares and attempt.outcome != OUTCOME_REJECTED:
             _add_shares(attempt, nodes)
+    may_go_on = record.state in OPEN or record.reopenable or record.result_is_unstored
+    if may_go_on and not record.members:
+        _add_lone_member(record)
     for member in record.members:
         for part in (member.checkpoint, member.result):
             if part.snapshot.id and not part.verdict:
@@ -65,6 +68,14 @@ def commit(request: CommitUploadRequest) -> None:
 
 def _verdict_from_flags(message: CommitUploadRequest | PartRecord) -> Verdict.ValueType:
     return VERDICT_LOGS if message.logs_only or message.no_progress else VERDICT_SAVED
+
+
+def _add_lone_member(record: JobRecord) -> None:
+    """Before format 3, an attempt on one node had no member, and used the job's own upload."""
+    member = record.members.add(is_approved=record.state != JOB_STATE_PENDING_REVIEW)
+    if record.HasField("upload"):
+        member.upload.CopyFrom(record.upload)
+        record.ClearField("upload")
 
 
 def _add_shares(attempt: Attempt, nodes: Mapping[str, str]) -> None:

@@ -79,7 +79,9 @@ class Merger:
             stored = self._store.get(f"{merge.area}/{part.id}/{MANIFEST}")
             return manifests.decode(stored, part.manifest_hash)
 
-        parts = [read(each.snapshot) if each.snapshot.id else Manifest() for each in merge.parts]
+        parts = [
+            read(each.snapshot) if each.snapshot.id else Manifest() for each in merge.due.parts
+        ]
         merged, clashes = union.merge(parts)
         data, snapshot = manifests.encode(merged, merge.upload_id)
         self._store.put(f"{merge.area}/{merge.upload_id}/{MANIFEST}", data)

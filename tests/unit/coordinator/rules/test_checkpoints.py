@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuq_coordinator.rules.events import merges
 from gpuq_coordinator.rules.lifecycle.checkpoints import DEFAULT_KEPT, MAX_UNREAD
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import snapshot_service_pb2 as api
@@ -100,3 +101,16 @@ def test_a_checkpoint_is_left_as_it_is_while_the_job_may_still_ignore_it():
     for _ in range(3):
         world.save(job, api.VERDICT_LOGS, start=StartingPoint(number=1))
     assert [(each.number, each.attempt) for each in world.job(job).checkpoints] == [(2, 2), (1, 1)]
+
+
+def test_a_lone_members_checkpoint_needs_no_merge_and_leaves_nothing_to_collect():
+    world = World()
+    world.join("w")
+    job = world.submit()
+    collected = set()
+    world.committed = lambda changes: collected.update(changes.jobs_to_collect)
+    world.save(job)
+    assert world.job(job).checkpoint.number == 1
+    assert not merges.is_due(world.state, job)
+    world.end(job)
+    assert not collected

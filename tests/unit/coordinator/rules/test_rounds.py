@@ -98,10 +98,10 @@ class Training(World):
             return
         merge, self.merging = self.merging, None
         live = self.apply(retention.live_in, self.job_id)
-        assert all(part.snapshot.id in live.snapshots for part in merge.parts), (
+        assert all(part.snapshot.id in live.snapshots for part in merge.due.parts), (
             "a part was collected"
         )
-        steps = {part.snapshot.bytes for part in merge.parts}
+        steps = {part.snapshot.bytes for part in merge.due.parts}
         union = pb.Snapshot(id=merge.upload_id, digest=merge.upload_id.encode(), files=2)
         self.apply(merges.on_merged, merge, union, [])
         assert self.state.jobs[self.job_id].checkpoints[0].id == merge.upload_id

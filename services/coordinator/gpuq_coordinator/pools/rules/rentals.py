@@ -198,7 +198,7 @@ def _is_awaited(state: PoolState, pool: PoolRecord, rental: RentalRecord) -> boo
     if not pool.spec.shared_network:
         return False
     is_growing = any(each.state == STARTING for each in of_pool(state, pool.spec.name))
-    return is_growing and any(needs.nodes > 1 for needs in _awaiting(state, pool, rental))
+    return is_growing and any(needs.is_group for needs in _awaiting(state, pool, rental))
 
 
 def _awaiting(state: PoolState, pool: PoolRecord, rental: RentalRecord) -> list[Needs]:

@@ -97,7 +97,7 @@ def choose(state: PoolState, now: float) -> tuple[PoolRecord, Offer] | None:
     for needs, jobs in demand(state, now) if options else ():
         hopeful = (each for each in options if not has_given_up(state, each[0], needs))
         fitting = [each for each in hopeful if pool_specs.fits(each[0].spec, each[1], needs)]
-        if needs.nodes > 1:
+        if needs.is_group:
             fitting = _that_complete_a_group(state, now, needs, fitting)
         if fitting:
             return min(fitting, key=partial(_preference, state, now, needs, jobs))

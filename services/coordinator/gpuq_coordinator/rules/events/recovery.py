@@ -6,7 +6,7 @@ from gpuq_coordinator.rules.lifecycle import attempts, jobs, liveness
 from gpuq_coordinator.rules.model import specs
 from gpuq_coordinator.rules.model.records import FINAL, OPEN, Table
 from gpuq_coordinator.rules.model.state import State
-from gpuq_sdk.contract.members import members_of, workers_of
+from gpuq_sdk.contract.members import members_of, teams_of, workers_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.fleet_pb2 import WorkerInfo
 from gpuq_sdk.v1.records_pb2 import WorkerRecord
@@ -31,7 +31,7 @@ def on_new_term(state: State, now: float, workers: list[WorkerRecord]) -> None:
             for name in set(workers_of(job.attempts[-1])) - state.workers.keys():
                 stranger = WorkerRecord(info=WorkerInfo(name=name, node=name))
                 state.workers.add(stranger).heard_at = now
-            teams = ((each.worker, *each.partners) for each in members_of(job.attempts[-1]))
+            teams = teams_of(job.attempts[-1])
             attempts.occupy(state, job, [[state.workers[name] for name in team] for team in teams])
         elif job.state == pb.JOB_STATE_QUEUED:
             jobs.enqueue(state, now, job)

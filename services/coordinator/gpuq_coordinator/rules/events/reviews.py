@@ -57,7 +57,7 @@ def on_review(
 def _approve(state: State, now: float, job: JobRecord, members: list[Member]) -> None:
     """The job starts once the owner of each of its nodes has approved it."""
     is_last = len(members) == len(access.undecided(state, job))
-    for member in members if job.members else ():
+    for member in members:
         job.members[member.rank].is_approved = True
     state.save(job)
     if is_last:

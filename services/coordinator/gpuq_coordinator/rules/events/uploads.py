@@ -6,14 +6,14 @@ those until the upload is closed. So a delete never races with a reuse.
 
 from dataclasses import dataclass
 
-from gpuq_coordinator.rules.lifecycle import accounting, checkpoints, fencing, jobs, parts
-from gpuq_coordinator.rules.model import snapshots, verdicts
+from gpuq_coordinator.rules.events import merges
+from gpuq_coordinator.rules.lifecycle import fencing, jobs
+from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.records import Caller, Table, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.jobs import Submission
 from gpuq_coordinator.rules.views import selection
-from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import (
     FencedError,
     InvalidArgumentError,
@@ -22,7 +22,6 @@ from gpuq_sdk.errors import (
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.records_pb2 import InputRecord, JobRecord, UploadRecord
 from gpuq_sdk.v1.snapshot_service_pb2 import (
-    VERDICT_LOGS,
     BeginUploadRequest,
     CommitUploadRequest,
     Scope,
@@ -97,10 +96,8 @@ def on_commit_upload(
     """Committing the same snapshot again is no error, since the first answer may have been lost."""
     if request.scope.HasField("fence"):
         job = fencing.check_fence(state, now, caller.name, request.scope.fence)
-        stored, upload = (
-            (*snapshots.snapshots_of(job), *snapshots.parts_of(job)),
-            _upload_of(job, request.scope),
-        )
+        stored = (*snapshots.snapshots_of(job), *snapshots.parts_of(job))
+        upload = _upload_of(job, request.scope)
         if upload.id != request.upload_id and any(s.id == request.snapshot.id for s in stored):
             return
         snapshot = _accept(now, upload, request, attempt=len(job.attempts))
@@ -111,12 +108,8 @@ def on_commit_upload(
             state.measure(Measure.UPLOADED_BYTES, snapshot.uploaded_bytes)
             state.changes.jobs_to_collect.add(job.id)
             state.save(job)
-        elif job.members:
-            parts.record(job, request.scope.fence.rank, snapshot, request)
-            state.changes.jobs_to_collect.add(job.id)
-            state.save(job)
         else:
-            commit_output(state, now, job, snapshot, request)
+            merges.add_part(state, now, job, snapshot, request)
         return
     record = state.submission(state.job(request.scope.job_id)).record
     name = request.scope.input
@@ -125,49 +118,7 @@ def on_commit_upload(
 
 
 def _upload_of(job: JobRecord, scope: Scope) -> UploadRecord:
-    """Each node of several uploads its own part. The job's upload is then that of the merge."""
-    if scope.bulk:
-        return job.bulk[scope.fence.rank].upload
-    return job.members[scope.fence.rank].upload if job.members else job.upload
-
-
-def commit_output(
-    state: State, now: float, job: JobRecord, snapshot: Snapshot, request: CommitUploadRequest
-) -> None:
-    """Records a checkpoint or a result of the whole job. `request` says which of the two it is."""
-    before = {each.id for each in snapshots.snapshots_of(job)}
-    verdict = request.verdict
-    job.ClearField("upload")
-    checkpoints.note_start(state, job, request.start)
-    if snapshot.id not in before:
-        state.measure(Measure.UPLOADED_BYTES, snapshot.uploaded_bytes)
-        job.stored_bytes += snapshot.uploaded_bytes
-    outdoes_earlier = job.result_is_earlier and _outdoes(snapshot, verdict, job.result)
-    if request.checkpoint and snapshot.id not in before:
-        state.measure(Measure.CHECKPOINT)
-        checkpoints.add(state, job, snapshot, verdict, request.start)
-        if verdict in verdicts.PROGRESS:
-            job.saved_at, job.losses = now, 0
-        if verdict in verdicts.NEW_SAVE:
-            job.saved_at, job.failed_resumes, state.runs[job.id].has_saved = now, 0, True
-            accounting.note_save(state.runs[job.id], job, snapshot)
-            if outdoes_earlier:
-                snapshots.drop_result(state, job)
-    if request.result and (request.completed or outdoes_earlier or not job.result_is_earlier):
-        job.result.CopyFrom(snapshot)
-        job.result_is_earlier = False
-    elif request.result and verdict != VERDICT_LOGS:
-        checkpoints.keep_as_spare(job, snapshot)
-    if job.bulk or before - {each.id for each in snapshots.snapshots_of(job)}:
-        state.changes.jobs_to_collect.add(job.id)
-    state.save(job)
-
-
-def _outdoes(snapshot: Snapshot, verdict: verdicts.Verdict, earlier: Snapshot) -> bool:
-    """Whether an earlier attempt's result may go. A much larger one may hold the only model."""
-    if verdict == VERDICT_LOGS:
-        return snapshot.bytes >= max(earlier.bytes, MIB)
-    return 2 * snapshot.bytes >= earlier.bytes
+    return (job.bulk[scope.fence.rank] if scope.bulk else job.members[scope.fence.rank]).upload
 
 
 def _commit_input(

@@ -15,10 +15,10 @@ from gpuq_coordinator.rules.model.records import seconds_of, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.runs import Member, Run
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_sdk.contract.members import members_of
+from gpuq_sdk.contract.members import is_group, members_of, teams_of, workers_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
-from gpuq_sdk.v1.records_pb2 import JobRecord, MemberRecord
+from gpuq_sdk.v1.records_pb2 import JobRecord
 
 # Older attempts lose their messages and saves, which keeps a job's record within the size that etcd takes.
 ATTEMPTS_WITH_MESSAGES = 50
@@ -33,6 +33,7 @@ def open_attempt(state: State, now: float, job: JobRecord, teams: list[list[Work
     jobs.dequeue(state, job)
     accounting.end_wait(now, job)
     unstored.give_up(state, job)
+    _put_aside_earlier_output(state, job)
     (first, *partners), *peers = teams
     attempt = job.attempts.add(number=len(job.attempts) + 1, worker=first.name)
     if partners:
@@ -48,9 +49,8 @@ def open_attempt(state: State, now: float, job: JobRecord, teams: list[list[Work
     needs_review = any(lead.shape.reviewed for lead in leads)
     job.state = pb.JOB_STATE_PENDING_REVIEW if needs_review else pb.JOB_STATE_RUNNING
     job.saved_at, job.reopenable, job.message = now, False, ""
-    _put_aside_earlier_output(state, job)
-    if peers:
-        job.members.extend(MemberRecord(is_approved=not lead.shape.reviewed) for lead in leads)
+    for lead in leads:
+        job.members.add(is_approved=not lead.shape.reviewed)
     state.save(job)
 
     run = occupy(state, job, teams)
@@ -82,7 +82,7 @@ def _put_aside_earlier_output(state: State, job: JobRecord) -> None:
 def occupy(state: State, job: JobRecord, teams: list[list[Worker]]) -> Run:
     """Gives the workers an attempt that has been opened, reopened or loaded."""
     run = state.runs.open(job, state.submission(job), teams)
-    for member, record in zip(run.members, job.members if teams[1:] else (), strict=False):
+    for member, record in zip(run.members, job.members, strict=True):
         if record.HasField("ending"):
             member.ending, member.ended_at = wire.Ending(), record.ended_at
             member.ending.CopyFrom(record.ending)
@@ -175,7 +175,7 @@ def close(
     run = state.runs[job.id]
     worker = (first or run.members[0]).lead
     _record_ending(now, job.attempts[-1], run, ending, job.stop)
-    if first is not None and run.members[1:]:
+    if first is not None and is_group(job.attempts[-1]):
         job.attempts[-1].first_rank = first.rank
     accounting.end(now, run, job.attempts[-1])
     job.metrics.update(run.metrics)
@@ -229,15 +229,15 @@ def _record_ending(
 def reopen(state: State, job: JobRecord, returning: Worker) -> bool:
     """Gives a lost attempt back to its workers. Returns False if that is no longer possible."""
     attempt = job.attempts[-1]
-    names = [[each.worker, *each.partners] for each in members_of(attempt)]
-    if any(name not in state.workers for team in names for name in team):
+    names = workers_of(attempt)
+    if any(name not in state.workers for name in names):
         return False
-    teams = [[state.workers[name] for name in team] for team in names]
+    teams = [[state.workers[name] for name in team] for team in teams_of(attempt)]
     # Several workers must all be idle. A single worker may be busy, since it may be taking back both
     # a running job and one that was uploading.
     done = {i for i, each in enumerate(job.members) if each.ending.outcome == pb.OUTCOME_COMPLETED}
     needed = [team for rank, team in enumerate(teams) if rank not in done]
-    if (teams[1:] or teams[0][1:]) and any(worker.on_gpu for team in needed for worker in team):
+    if len(names) > 1 and any(worker.on_gpu for team in needed for worker in team):
         return False
     if any(team[0].connected and team[0] is not returning for team in needed):
         return False  # That member has been told to kill the attempt.

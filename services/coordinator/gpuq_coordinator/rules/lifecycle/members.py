@@ -7,6 +7,7 @@ nothing. The other members are stopped, and the attempt is judged once each has 
 from gpuq_coordinator.rules.lifecycle import accounting, attempts, parts, unstored
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.runs import Member, Run
+from gpuq_sdk.contract.members import is_group
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.records_pb2 import JobRecord
@@ -31,7 +32,7 @@ def observe(
     if not member.ended_at and (is_done or held.member.HasField("exit")):
         member.ended_at = now - held.member.exit_age_seconds
     outcome = held.ending.outcome if is_done else held.member.exit.outcome
-    if run.members[1:] and not job.stop and not job.result_is_unstored:
+    if is_group(job.attempts[-1]) and not job.stop and not job.result_is_unstored:
         _stop_the_rest(state, now, job, member, outcome)
     if is_done or held.phase == wire.PHASE_UPLOADING:
         member.released_at = member.released_at or accounting.released_at(now, job, held)
@@ -46,10 +47,11 @@ def observe(
             unstored.begin(state, job, member.lead)
         else:
             unstored.note_stored(state, job, member.lead)
-        if job.members:
-            job.members[member.rank].ending.CopyFrom(held.ending)
-            job.members[member.rank].ended_at = member.ended_at
-            state.save(job)
+        record = job.members[member.rank]
+        record.ending.CopyFrom(held.ending)
+        record.ending.message = held.ending.message[: attempts.MAX_MESSAGE]
+        record.ended_at = member.ended_at
+        state.save(job)
         attempts.set_aside(state, job, member)
         conclude(state, now, job)
 

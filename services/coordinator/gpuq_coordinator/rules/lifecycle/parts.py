@@ -1,50 +1,76 @@
-"""The parts that the nodes of an attempt on several store, and when those are ready to be merged."""
+"""The parts that the members of an attempt store, and when those are ready to be merged."""
 
 from typing import NamedTuple
 
 from gpuq_coordinator.rules.model import verdicts
+from gpuq_coordinator.rules.model.state import State
+from gpuq_sdk.contract.members import is_group
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord, MemberRecord, PartRecord
-from gpuq_sdk.v1.snapshot_service_pb2 import CommitUploadRequest
+from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, CommitUploadRequest
 from gpuq_sdk.v1.worker_service_pb2 import STOP_PEER_FAILED
 
 
 class Due(NamedTuple):
-    """Parts to merge, by rank. A member that has saved nothing has an empty one."""
+    """The parts of one checkpoint or result, by rank. A member that has saved nothing has an empty one."""
 
     parts: list[PartRecord]
     is_result: bool
+    is_resumable: bool
+    is_completed: bool = False
+
+    @property
+    def verdict(self) -> verdicts.Verdict:
+        return max((part.verdict for part in self.parts if part.snapshot.id), default=VERDICT_LOGS)
 
 
-def record(job: JobRecord, rank: int, snapshot: pb.Snapshot, request: CommitUploadRequest) -> None:
-    member = job.members[rank]
+def record(
+    state: State, job: JobRecord, snapshot: pb.Snapshot, request: CommitUploadRequest
+) -> None:
+    member = job.members[request.scope.fence.rank]
     last = member.checkpoint
-    verdict = request.verdict
-    if last.snapshot.id and not last.is_merged:
-        verdict = max(verdict, last.verdict)
+    unmerged = last.verdict if last.snapshot.id and not last.is_merged else VERDICT_LOGS
     part = PartRecord(
         snapshot=snapshot,
         round=request.round,
         is_resumable=request.checkpoint,
-        verdict=verdict,
+        is_completed=request.completed,
+        verdict=max(request.verdict, unmerged),
         start=request.start,
     )
-    (member.result if request.result else last).CopyFrom(part)
+    place = member.result if request.result else member.checkpoint
+    if place.snapshot.id:
+        state.changes.jobs_to_collect.add(job.id)
+    place.CopyFrom(part)
     member.ClearField("upload")
+    state.save(job)
 
 
 def due(job: JobRecord) -> Due | None:
-    """A checkpoint is due when all parts of a round are stored, and the result when all have ended."""
+    """A checkpoint is due when all parts of a round are stored, and the result when all have ended.
+
+    A lone member waits for nobody, and its own word says what its part is.
+    """
+    if not is_group(job.attempts[-1]):
+        (member,) = job.members
+        is_result = bool(member.result.snapshot.id)
+        part = member.result if is_result else member.checkpoint
+        return (
+            Due([part], is_result, part.is_resumable, part.is_completed)
+            if part.snapshot.id
+            else None
+        )
     running = [each.checkpoint for each in job.members if not has_completed(each)]
     rounds = {part.round for part in running}
     if len(rounds) == 1 and rounds != {0} and not running[0].is_merged:
         parts = [each.result if has_completed(each) else each.checkpoint for each in job.members]
         if _belong_to_one_save(job, parts):
-            return Due(parts, is_result=False)
+            return Due(parts, is_result=False, is_resumable=True)
     results = [member.result for member in job.members]
     has_ended = all(member.HasField("ending") for member in job.members)
     if has_ended and any(part.snapshot.id and not part.is_merged for part in results):
-        return Due(results, is_result=True)
+        is_resumable = is_result_resumable(job)
+        return Due(results, is_result=True, is_resumable=is_resumable, is_completed=not running)
     return None
 
 

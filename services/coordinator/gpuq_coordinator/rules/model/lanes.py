@@ -58,6 +58,14 @@ class Needs(NamedTuple):
     has_secrets: bool = False
 
     @property
+    def is_group(self) -> bool:
+        return self.nodes > 1
+
+    @property
+    def is_one_worker(self) -> bool:
+        return self.gpus <= 1 and not self.is_group
+
+    @property
     def team_size(self) -> int:
         """How many workers the job takes on each of its nodes."""
         return max(self.gpus, 1)
@@ -70,7 +78,7 @@ class Needs(NamedTuple):
             and shape.ram >= self.ram * MEMORY_SLACK
             and (not self.classes or all(name in shape.classes for name in self.classes))
             and not shape.is_outdated
-            and (self.nodes == 1 or bool(shape.network))
+            and (bool(shape.network) or not self.is_group)
             and (shape.runs_containers or self.image in ("", shape.image))
             and (not shape.allowed_users or self.user in shape.allowed_users)
             and (self.is_admins or not shape.admins_only)

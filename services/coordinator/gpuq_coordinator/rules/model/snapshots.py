@@ -40,14 +40,17 @@ def open_uploads(job: JobRecord) -> list[UploadRecord]:
 
 def drop_uploads(state: State, job: JobRecord) -> None:
     """Lets go of what the last attempt has stored without making it a checkpoint or a result."""
-    if job.HasField("upload") or job.members or job.bulk:
-        job.ClearField("upload")
-        job.bulk.clear()
+    if not job.attempts:
+        return
+    if open_uploads(job) or parts_of(job):
+        state.changes.jobs_to_collect.add(job.id)
+    job.ClearField("upload")
+    job.bulk.clear()
+    if job.result_is_unstored:  # The parts wait for the one that is missing.
         for member in job.members:
             member.ClearField("upload")
-        if not job.result_is_unstored:  # Otherwise the parts wait for the one that is missing.
-            del job.members[:]
-        state.changes.jobs_to_collect.add(job.id)
+    else:
+        del job.members[:]
 
 
 def drop_result(state: State, job: JobRecord) -> None:

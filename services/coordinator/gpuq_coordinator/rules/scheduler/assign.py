@@ -5,8 +5,7 @@ from heapq import heapify, heappop, heappush
 from gpuq_coordinator.rules.lifecycle import attempts
 from gpuq_coordinator.rules.model.lanes import Lane
 from gpuq_coordinator.rules.model.state import State
-from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_coordinator.rules.scheduler import groups, placement, preemption
+from gpuq_coordinator.rules.scheduler import placement, preemption
 
 
 def schedule(state: State, now: float) -> None:
@@ -67,32 +66,41 @@ def _serve(state: State, now: float, lane: Lane) -> bool:
     if not startable:
         state.workers.unreserve(lane)
         return False
-    if state.workers.idle and (teams := _pick(state, lane)):
+    if state.workers.idle and (teams := placement.pick(state, lane)):
         attempts.open_attempt(state, now, state.jobs[lane.first], teams)
         return True
     if not all(placement.candidates(state, lane, node) for node in lane.reserved_nodes):
         state.workers.unreserve(lane)
     has_reserved = preemption.make_room(state, now, lane, startable)
-    if lane.needs.nodes > 1:
+    if lane.needs.is_group:
         # Only one of the two may choose the nodes, or each would undo the other's choice for ever.
         if not (has_reserved or (lane.vacating and lane.reserved_nodes)):
-            groups.reserve(state, lane)
+            _reserve_nodes(state, lane)
     elif lane.needs.gpus > 1 and not lane.reserved_nodes:
         _reserve_best_node(state, lane)
     return False
 
 
-def _pick(state: State, lane: Lane) -> list[list[Worker]]:
-    if lane.needs.nodes > 1:
-        return groups.pick(state, lane)
-    team = placement.pick(state, lane)
-    return [team] if team else []
+def _reserve_nodes(state: State, lane: Lane) -> None:
+    """Reserves all the nodes that a group needs, or none. It prefers those with the most idle workers.
+
+    A lane takes nodes only from lanes that it outranks, so the first lane in line always gets its own.
+    """
+    options = []
+    for node in state.workers.nodes:
+        holder = state.workers.reservations.get(node)
+        may_take = holder is None or holder is lane or placement.outranks(lane, holder)
+        if may_take and (able := placement.candidates(state, lane, node)):
+            lacking = max(lane.needs.team_size - sum(map(state.workers.is_idle, able)), 0)
+            options.append((lacking, holder is not lane, node, able[0]))
+    ordered = ((worker, node) for *_, node, worker in sorted(options, key=lambda each: each[:3]))
+    state.workers.reserve(lane, placement.first_of_one_network(ordered, lane.needs.nodes))
 
 
 def _reserve_best_node(state: State, lane: Lane) -> None:
     """Reserves the node with the most idle GPUs, so that small jobs cannot starve this lane."""
     best, most_idle = "", 0
-    for node in placement.idle_nodes(state, lane):
+    for node in placement.nodes_with_idle_workers(state, lane):
         holder = state.workers.reservations.get(node)
         if holder is None or placement.outranks(lane, holder):
             idle = sum(

@@ -2,32 +2,47 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from gpuq_coordinator.rules.model import requirements, snapshots
 from gpuq_coordinator.rules.model.lanes import Lane, Needs
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
+from gpuq_sdk.contract.members import members_of
 
+T = TypeVar("T")
+Team = list[Worker]
+"""The workers that a job gets on one node. The first of them runs it."""
 Skip = Callable[[Worker], bool]
 
 
-def pick(state: State, lane: Lane, skip: Skip = lambda worker: False) -> list[Worker]:
-    """Returns the idle workers of one node for the lane's first job. The first of them is to run it."""
-    needs = lane.needs
-    if needs.gpus > 1:
-        return _pick_team(state, lane, skip)
-    if needs.target:
-        pinned = state.workers.of_target(needs.target)
-        idle = [w for w in pinned if _is_free_for(state, lane, w) and not skip(w)]
-        held = _bytes_held(state, lane) if idle[1:] else {}
-        return [min(idle, key=lambda w: (-held.get(w, 0), w.shape))] if idle else []
-    fallback: list[Worker] = []
-    for worker in _by_preference(state, lane):
-        if _is_free_for(state, lane, worker) and not skip(worker):
-            if not _is_last_resort(state, lane, worker):
-                return [worker]
-            fallback = fallback or [worker]
-    return fallback
+def pick(state: State, lane: Lane) -> list[Team]:
+    """Returns a team for each rank of the lane's first job, or none if too few workers are idle."""
+    options = ((team[0], team) for team in idle_teams(state, lane))
+    chosen = first_of_one_network(options, lane.needs.nodes)
+    # A node keeps its rank, and a new one takes a rank that has become free.
+    ranks = _last_ranks(state, lane)
+    staying = {ranks[team[0].node]: team for team in chosen if team[0].node in ranks}
+    new = (team for team in chosen if team[0].node not in ranks)
+    return [staying.get(rank) or next(new) for rank in range(len(chosen))]
+
+
+def idle_teams(state: State, lane: Lane, skip: Skip = lambda worker: False) -> Iterator[Team]:
+    """The teams that the lane's first job could get now, the best first."""
+    # One worker is found without a look at every node, which keeps most placements cheap.
+    search = _idle_workers if lane.needs.is_one_worker else _idle_nodes
+    return search(state, lane, skip)
+
+
+def first_of_one_network(options: Iterable[tuple[Worker, T]], count: int) -> list[T]:
+    """Takes the options, each with a worker of its node, until one network has `count`. Returns those."""
+    by_network: dict[str, list[T]] = {}
+    for worker, option in options:
+        found = by_network.setdefault(worker.shape.network, [])
+        found.append(option)
+        if len(found) == count:
+            return found
+    return []
 
 
 def startable_count(state: State, lane: Lane) -> int:
@@ -81,7 +96,7 @@ def may_use(state: State, lane: Lane, worker: Worker) -> bool:
     holder = state.workers.reservations.get(worker.node)
     if holder is None or holder is lane or not worker.fits(holder.needs):
         return True
-    if holder.needs.nodes > 1:
+    if holder.needs.is_group:
         # A job on several nodes may wait with more idle workers here than it needs.
         own = (w for w in state.workers.nodes[worker.node] if w.fits(holder.needs))
         if sum(map(state.workers.is_idle, own)) >= holder.needs.team_size + lane.needs.team_size:
@@ -92,10 +107,6 @@ def may_use(state: State, lane: Lane, worker: Worker) -> bool:
 def outranks(lane: Lane, other: Lane) -> bool:
     # Fair share is left out: it changes with every start, and a reservation must hold.
     return (-lane.needs.priority, lane.first) < (-other.needs.priority, other.first)
-
-
-def _is_free_for(state: State, lane: Lane, worker: Worker) -> bool:
-    return state.workers.is_idle(worker) and may_use(state, lane, worker)
 
 
 def _is_last_resort(state: State, lane: Lane, worker: Worker) -> bool:
@@ -134,6 +145,11 @@ def _bytes_held(state: State, lane: Lane) -> dict[Worker, int]:
 
 
 def _by_preference(state: State, lane: Lane) -> Iterator[Worker]:
+    if lane.needs.target:
+        idle = list(filter(state.workers.is_idle, state.workers.of_target(lane.needs.target)))
+        held = _bytes_held(state, lane) if len(idle) > 1 else {}
+        yield from sorted(idle, key=lambda worker: (-held.get(worker, 0), worker.shape))
+        return
     shapes = [shape for shape in lane.shapes if shape in state.workers.idle]
     if not shapes:
         return
@@ -155,41 +171,57 @@ def _by_preference(state: State, lane: Lane) -> Iterator[Worker]:
         yield from state.workers.idle[shape]
 
 
-def idle_nodes(state: State, lane: Lane) -> Iterable[str]:
-    """The nodes on which some worker that fits is idle."""
+def nodes_with_idle_workers(state: State, lane: Lane) -> Iterable[str]:
     if lane.needs.target:
         return nodes_for(state, lane.needs)
     return dict.fromkeys(w.node for shape in lane.shapes for w in state.workers.idle.get(shape, ()))
 
 
-def _pick_team(state: State, lane: Lane, skip: Skip) -> list[Worker]:
-    return next(iter(idle_teams(state, lane, skip)), [])
+def _idle_workers(state: State, lane: Lane, skip: Skip) -> Iterator[Team]:
+    last_resorts = []
+    for worker in _by_preference(state, lane):
+        if not state.workers.is_idle(worker) or not may_use(state, lane, worker) or skip(worker):
+            continue
+        if not lane.needs.target and _is_last_resort(state, lane, worker):
+            last_resorts.append([worker])
+        else:
+            yield [worker]
+    yield from last_resorts
 
 
-def idle_teams(state: State, lane: Lane, skip: Skip = lambda worker: False) -> list[list[Worker]]:
-    """For each node with enough idle workers, those that the first job would get. The best come first."""
-    needs, held = lane.needs, _bytes_held(state, lane)
+def _idle_nodes(state: State, lane: Lane, skip: Skip) -> Iterator[Team]:
+    needs = lane.needs
+    held = _bytes_held(state, lane)
+    # The nodes of a group's last attempt have most of its checkpoint, though no report can say so.
+    familiar = _last_ranks(state, lane).keys() - {state.jobs[lane.first].faulty_node}
     options = []
-    for node in idle_nodes(state, lane):
-        idle = [
-            w for w in candidates(state, lane, node) if state.workers.is_idle(w) and not skip(w)
-        ]
+    for node in nodes_with_idle_workers(state, lane):
+        able = candidates(state, lane, node)
+        idle = [worker for worker in able if state.workers.is_idle(worker) and not skip(worker)]
         idle.sort(key=lambda w: (w.name != needs.target, w.shape, w.record.info.gpu.index))
-        if len(idle) < needs.team_size or (
-            needs.target in state.workers and idle[0].name != needs.target
-        ):
+        if len(idle) < needs.team_size:
+            continue
+        if needs.target in state.workers and idle[0].name != needs.target:
             continue
         team = idle[: needs.team_size]
-        # Among equals, fill the fullest node, which keeps whole nodes free for larger jobs.
-        shape, most_held = team[-1].shape, max(held.get(worker, 0) for worker in idle)
-        rank = (
+        preference = (
+            needs.is_group and node not in familiar,
             _is_last_resort(state, lane, team[0]),
-            shape.reviewed,
-            -most_held,
-            shape,
-            len(idle),
+            team[-1].shape.reviewed,
+            -max(held.get(worker, 0) for worker in idle),
+            team[-1].shape,
+            len(idle),  # Filling the fullest node keeps whole nodes free for larger jobs.
             node,
         )
         # Only the first worker's owner reviews the job, so a worker that requires approval goes first.
-        options.append((rank, sorted(team, key=lambda worker: not worker.shape.reviewed)))
-    return [team for _, team in sorted(options, key=lambda option: option[0])]
+        options.append((preference, sorted(team, key=lambda worker: not worker.shape.reviewed)))
+    return (team for _, team in sorted(options, key=lambda option: option[0]))
+
+
+def _last_ranks(state: State, lane: Lane) -> dict[str, int]:
+    """The rank that each node had in the last attempt of the lane's first job."""
+    attempts = state.jobs[lane.first].attempts
+    leads = (
+        [state.workers.get(each.worker) for each in members_of(attempts[-1])] if attempts else []
+    )
+    return {lead.node: rank for rank, lead in enumerate(leads) if lead is not None}

@@ -4,7 +4,7 @@ from gpuq_coordinator.rules.lifecycle import attempts
 from gpuq_coordinator.rules.model.lanes import Lane
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_coordinator.rules.scheduler import groups, placement
+from gpuq_coordinator.rules.scheduler import placement
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import STOP_INTERRUPT
 
@@ -22,7 +22,7 @@ def make_room(state: State, now: float, lane: Lane, startable: int) -> bool:
         leads = (member.lead for member in state.runs[job_id].unfinished)
         if state.jobs[job_id].stop and any(w.grace_until > now and not w.connected for w in leads):
             return False
-    if lane.needs.gpus > 1 or lane.needs.nodes > 1:
+    if not lane.needs.is_one_worker:
         return _vacate_nodes(state, now, lane)
     if len(lane.vacating) < startable:
         _vacate_workers(state, now, lane, startable)
@@ -52,7 +52,7 @@ def _vacate_nodes(state: State, now: float, lane: Lane) -> bool:
             plans.append((sum(not job.stop for job, _ in plan), node, plan, able[0]))
     plans.sort(key=lambda option: option[:2])
     cheapest_first = ((worker, (node, plan)) for _, node, plan, worker in plans)
-    if chosen := groups.first_of_one_network(cheapest_first, lane.needs.nodes):
+    if chosen := placement.first_of_one_network(cheapest_first, lane.needs.nodes):
         state.workers.reserve(lane, (node for node, _ in chosen))
         for job, workers in (victim for _, plan in chosen for victim in plan):
             for worker in workers:

@@ -80,14 +80,12 @@ def _choose(state: State, job: JobRecord) -> Worker | None:
 
     def skip(worker: Worker) -> bool:
         """A job on several nodes needs one more node of its network."""
-        is_no_use = needs.nodes > 1 and (
-            worker.node in own_nodes or worker.shape.network != network
-        )
+        is_no_use = needs.is_group and (worker.node in own_nodes or worker.shape.network != network)
         return bool(worker.next_job) or is_no_use
 
     shapes = sorted(shape for shape in state.workers.idle if needs.met_by(shape))
     lane = Lane(needs, SortedList([job.id]), job.id, [] if needs.target else shapes)
-    team = placement.pick(state, lane, skip)
+    team = next(placement.idle_teams(state, lane, skip), [])
     if not team or team[0].shape.reviewed or team[0].node in state.workers.doubted_nodes:
         return None
     return team[0]

@@ -29,7 +29,7 @@ def owns(state: State, caller: Caller, worker_name: str) -> bool:
 def undecided(state: State, job: JobRecord) -> list[Member]:
     """The members of a job in PENDING_REVIEW whose owners have yet to approve it."""
     members = state.runs[job.id].members
-    return [each for each in members if not (job.members and job.members[each.rank].is_approved)]
+    return [each for each in members if not job.members[each.rank].is_approved]
 
 
 def to_decide(state: State, caller: Caller, job: JobRecord) -> list[Member]:

@@ -12,6 +12,7 @@ from gpuq_coordinator.rules.scheduler import placement
 from gpuq_coordinator.rules.views import access
 from gpuq_coordinator.rules.views.secrets import KEY_REMEDY
 from gpuq_sdk.contract.limits import WORKDIR
+from gpuq_sdk.contract.members import is_group
 from gpuq_sdk.contract.units import format_duration, format_ids, format_size, plural
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
@@ -53,7 +54,7 @@ def explain(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation
 
 def unmet(state: State, needs: Needs) -> Explanation | None:
     """What no present worker offers, or None if some could run the job."""
-    plain = needs.gpus <= 1 and needs.nodes == 1 and not (needs.target or needs.disk)
+    plain = needs.is_one_worker and not (needs.target or needs.disk)
     # Usually some worker fits, and then the search ends at the first that does.
     if plain and any(not w.lost and needs.met_by(w.shape) for w in state.workers.present):
         return None
@@ -171,7 +172,7 @@ def _tests(needs: Needs) -> Iterable[_Test]:
         lambda pool: f"user {needs.user} is allowed on none of {plural(len(pool), 'worker')}",
     )
     yield (
-        lambda worker: needs.nodes == 1 or bool(worker.shape.network),
+        lambda worker: bool(worker.shape.network) or not needs.is_group,
         lambda pool: (
             f"needs {needs.nodes} nodes of one network, and none of {plural(len(pool), 'worker')} is "
             "in any; start gpuq-worker with --network NAME on nodes that reach each other"
@@ -224,7 +225,7 @@ def _explain_open(state: State, now: float, job: JobRecord) -> Explanation:
         return pb.REASON_STOPPING, job.attempts[-1].message or "its processes are being stopped"
     if wire.PHASE_PREPARING in phases:
         late = [str(member.rank) for member in run.members if not member.said.is_ready]
-        where = f", on rank {', '.join(late)}" if late and run.members[1:] else ""
+        where = f", on rank {', '.join(late)}" if late and is_group(job.attempts[-1]) else ""
         doing = "fetching its checkpoint and inputs, and setting up its environment"
         return pb.REASON_PREPARING, doing + where
     return pb.REASON_UNSPECIFIED, ""
@@ -278,7 +279,7 @@ def _explain_ready(state: State, needs: Needs, running_at_limit: int) -> Explana
     groups = [group for group in _by_node(usable).values() if len(group) >= needs.gpus]
     if not groups or (len(pinned) == 1 and not pinned[0].usable):
         return _explain_unusable(fitting)
-    if needs.nodes > 1:
+    if needs.is_group:
         return _explain_waiting_group(state, needs, fitting)
     if needs.gpus > 1:
         group = max(groups, key=lambda group: sum(map(state.workers.is_idle, group)))
