@@ -38,7 +38,7 @@ export function notify(text) {
 function draw() {
   const isSilent = askedAt !== null && performance.now() - askedAt > SILENCE_MS;
   const outage = (isSilent && "the coordinator does not answer") || troubles.coordinator || troubles.view;
-  const age = drawnAt === null ? "" : ` What you see is ${duration(Math.max(performance.now() - drawnAt, 1000) / 1000)} old.`;
+  const age = drawnAt === null ? "" : ` What you see is ${duration(Math.ceil((performance.now() - drawnAt) / 1000))} old.`;
   const text = [
     troubles.notice,
     outage && `Not up to date: ${outage}.${age} Trying again.`,
