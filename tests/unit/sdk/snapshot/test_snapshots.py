@@ -241,3 +241,24 @@ def test_a_later_format_is_refused_with_the_remedy():
     stored, snapshot = manifests.encode(pb.Manifest(version=2), "up")
     with pytest.raises(StateError, match="upgrade"):
         manifests.decode(stored, snapshot.manifest_hash)
+
+
+@pytest.mark.parametrize(
+    ("include", "paths"),
+    [
+        (["*.pt"], "a.pt runs runs/1 runs/1/c.pt runs/b.pt"),
+        (["runs/*.pt"], "runs runs/b.pt"),
+        (["1"], "runs runs/1 runs/1/c.pt runs/1/log"),
+        (["empty/", "/a.pt"], "a.pt empty"),
+    ],
+)
+def test_a_reader_takes_what_gitignore_patterns_name_with_the_folders_above(
+    tmp_path, include, paths
+):
+    for folder in ("empty", "runs/1"):
+        (tmp_path / folder).mkdir(parents=True)
+    for file in ("a.pt", "runs/b.pt", "runs/1/c.pt", "runs/1/log"):
+        (tmp_path / file).write_text(file)
+    bucket = Bucket()
+    reader = Reader(bucket.store(tmp_path).snapshot, bucket, include)
+    assert sorted(entry.path.decode() for entry in reader.entries) == paths.split()
