@@ -26,6 +26,7 @@ from gpuq_coordinator.pools.renter import Renter
 from gpuq_coordinator.pools.rules.supplier import state_with_pools
 from gpuq_coordinator.releases.archives import Archives
 from gpuq_coordinator.rules.views import cluster
+from gpuq_coordinator.rules.views.secrets import KEY_REMEDY
 from gpuq_coordinator.settings import Config
 from gpuq_coordinator.store.bucket import Store
 from gpuq_coordinator.web import app as web
@@ -159,7 +160,7 @@ class Server:
                 await database.seal_records(quota.purge)
                 state = await database.load(partial(state_with_pools, self._config.rules))
                 if complaint := cluster.missing_key(state):
-                    log.error("%s", complaint)
+                    log.error("%s; %s", complaint, KEY_REMEDY)
                 term = Term(self._config, state, database, self._store, quota, self._archives)
                 term.engine.listeners.append(self._metrics.record)
                 term.start(group)

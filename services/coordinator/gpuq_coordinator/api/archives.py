@@ -43,7 +43,7 @@ async def store_input(
 ) -> Snapshot:
     if scope.input == WORKDIR and not is_archive:
         raise InvalidArgumentError("a workdir is a folder; send it as a tar archive")
-    engine = call.term.engine
+    engine = call.engine
     opened = await snapshots.open_upload(call, BeginUploadRequest(scope=scope))
     upload_id = opened.upload.id
 
@@ -86,7 +86,7 @@ async def stream_output(
     send: Callable[[bytes], Awaitable[None]],
     gzip: bool = False,
 ) -> None:
-    engine, download_id = call.term.engine, secrets.token_hex(8)
+    engine, download_id = call.engine, secrets.token_hex(8)
     if request.code and request.checkpoint:
         raise InvalidArgumentError("ask for the code or for a checkpoint, not both")
 

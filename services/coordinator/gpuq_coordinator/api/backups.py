@@ -15,6 +15,7 @@ from gpuq_coordinator.etcd.migrate import FORMAT, READABLE_FORMATS
 from gpuq_coordinator.rules.events import garbage
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.views.cluster import check_empty, describe_missing_key
+from gpuq_coordinator.rules.views.secrets import KEY_REMEDY
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import InvalidArgumentError, LimitError, StateError
 from gpuq_sdk.v1 import fleet_service_pb2 as api
@@ -42,12 +43,12 @@ async def backup(
 
 async def restore(call: Call, requests: AsyncIterator[api.RestoreRequest]) -> api.RestoreResponse:
     term, key_names = call.term, call.term.database.key_names
-    await term.engine.apply(check_empty)
+    await term.engine.ask(check_empty)
     records = await _read_backup(call, requests)
     cluster = records.pop(key_names.key(Table.CLUSTER, ""))
     # Job ids and generations go back in time. With a new cluster id, workers drop what they hold.
     cluster.id, cluster.restored_last_job_id = secrets.token_hex(8), cluster.last_job_id
-    warning = _open_secrets(call, cluster, records)
+    locked = _open_secrets(call, cluster, records)
     jobs = sum(key.startswith((key_names.table(Table.JOBS), key_names.finished)) for key in records)
     # The cluster's record goes last. Until it is there, a start discards the jobs as never submitted.
     writes = [*records.items(), (key_names.key(Table.CLUSTER, ""), cluster)]
@@ -58,7 +59,7 @@ async def restore(call: Call, requests: AsyncIterator[api.RestoreRequest]) -> ap
     )
     call.outlive_term()
     await term.engine.hand_over(check_empty, lambda: term.database.write_raw(writes))
-    return api.RestoreResponse(jobs=jobs, warning=warning)
+    return api.RestoreResponse(jobs=jobs, warning=locked and f"{locked}; {KEY_REMEDY}")
 
 
 def _open_secrets(call: Call, cluster: ClusterRecord, records: dict[bytes, Any]) -> str:
@@ -75,7 +76,7 @@ def _open_secrets(call: Call, cluster: ClusterRecord, records: dict[bytes, Any])
 
 
 async def adopt_store(call: Call, request: api.AdoptStoreRequest) -> api.AdoptStoreResponse:
-    await call.term.engine.apply(garbage.on_adopt_store)
+    await call.engine.apply(garbage.on_adopt_store)
     await call.term.collector.sweep(math.inf)
     return api.AdoptStoreResponse()
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from gpuq_coordinator.api.gate import Call
 from gpuq_coordinator.etcd.client import EtcdError
+from gpuq_coordinator.etcd.quota import REMEDY as QUOTA_REMEDY
 from gpuq_coordinator.pools.rules import views as pools
-from gpuq_coordinator.rules.views import cluster, retention
+from gpuq_coordinator.rules.views import cluster
 from gpuq_coordinator.store.bucket import PROBE
 from gpuq_host import clock
 from gpuq_sdk.contract import etcd_releases
@@ -20,7 +21,7 @@ CERTIFICATE_WARNING_DAYS = 21
 
 
 async def diagnose(call: Call, request: api.DiagnoseRequest) -> api.DiagnoseResponse:
-    state = call.term.engine.state
+    state = call.engine.state
     members = sorted(call.term.database.etcd.members, key=lambda member: member.address)
     findings = await asyncio.gather(
         *(_check_member(call, each) for each in members), _check_store(call)
@@ -35,7 +36,7 @@ def _check_deleting(call: Call) -> Iterator[api.Finding]:
     if trouble := call.term.collector.deleter.trouble:
         remedy = "let the coordinator's keys delete objects and their versions"
         yield api.Finding(subject="freeing space in the store", detail=trouble, remedy=remedy)
-    if retention.is_inherited(call.term.engine.state):
+    if call.engine.state.is_restored:
         detail = "its data from before the restore is kept until you run `gpuqctl adopt-store`"
         yield api.Finding(subject="this restored cluster", detail=detail)
 
@@ -80,8 +81,8 @@ def _check_quota(call: Call) -> api.Finding:
     )
     try:
         quota.check_room()
-    except LimitError as error:
-        finding.remedy = str(error).partition("; ")[2]
+    except LimitError:
+        finding.remedy = QUOTA_REMEDY
     return finding
 
 

@@ -12,44 +12,44 @@ from gpuq_sdk.v1 import fleet_service_pb2 as api
 
 
 async def get_cluster(call: Call, request: api.GetClusterRequest) -> api.GetClusterResponse:
-    response = await call.term.engine.apply(cluster.summary, call.token)
+    response = await call.engine.ask(cluster.summary, call.token)
     if installer := call.term.config.installer():
         response.installer.CopyFrom(installer)
     return response
 
 
 async def list_workers(call: Call, request: api.ListWorkersRequest) -> api.ListWorkersResponse:
-    return await call.term.engine.apply(roster.list_workers, request)
+    return await call.engine.ask(roster.list_workers, request)
 
 
 async def set_drain(call: Call, request: api.SetDrainRequest) -> api.SetDrainResponse:
-    return api.SetDrainResponse(workers=await call.term.engine.apply(admin.on_set_drain, request))
+    return api.SetDrainResponse(workers=await call.engine.apply(admin.on_set_drain, request))
 
 
 async def forget_workers(
     call: Call, request: api.ForgetWorkersRequest
 ) -> api.ForgetWorkersResponse:
-    workers = await call.term.engine.apply(admin.on_forget, request.target)
+    workers = await call.engine.apply(admin.on_forget, request.target)
     return api.ForgetWorkersResponse(workers=workers)
 
 
 async def edit_class(call: Call, request: api.EditClassRequest) -> api.EditClassResponse:
-    return api.EditClassResponse(workers=await call.term.engine.apply(admin.on_edit_class, request))
+    return api.EditClassResponse(workers=await call.engine.apply(admin.on_edit_class, request))
 
 
 async def create_token(call: Call, request: api.CreateTokenRequest) -> api.CreateTokenResponse:
     secret = secrets.token_hex(24)
-    token = await call.term.engine.apply(admin.on_create_token, request, hash_secret(secret))
+    token = await call.engine.apply(admin.on_create_token, request, hash_secret(secret))
     return api.CreateTokenResponse(token=token, join=call.term.config.join(secret))
 
 
 async def list_tokens(call: Call, request: api.ListTokensRequest) -> api.ListTokensResponse:
-    return await call.term.engine.apply(roster.list_tokens, request)
+    return await call.engine.ask(roster.list_tokens, request)
 
 
 async def revoke_token(call: Call, request: api.RevokeTokenRequest) -> api.RevokeTokenResponse:
     call.outlive_term()  # Otherwise a caller who revokes their own token would get no answer.
-    await call.term.engine.apply(admin.on_revoke_token, request)
+    await call.engine.apply(admin.on_revoke_token, request)
     return api.RevokeTokenResponse()
 
 

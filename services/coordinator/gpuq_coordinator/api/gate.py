@@ -19,6 +19,7 @@ from google.protobuf.message_factory import GetMessageClass
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
+from gpuq_coordinator.leader.engine import Engine
 from gpuq_coordinator.leader.term import Term
 from gpuq_coordinator.pools.rules.market import PoolState
 from gpuq_coordinator.rules.model.records import Caller
@@ -54,6 +55,10 @@ class Call:
     term: Term[PoolState]
     token: Token
     secret_hash: bytes
+
+    @property
+    def engine(self) -> Engine[PoolState]:
+        return self.term.engine
 
     @property
     def caller(self) -> Caller:

@@ -23,16 +23,12 @@ REFRESH_SECONDS = 2
 
 async def submit_job(call: Call, request: api.SubmitJobRequest) -> api.SubmitJobResponse:
     _check_room(call, request)
-    return await call.term.engine.apply(
-        submit.on_submit, call.caller, request, secrets.token_bytes(32)
-    )
+    return await call.engine.apply(submit.on_submit, call.caller, request, secrets.token_bytes(32))
 
 
 async def rerun_job(call: Call, request: api.RerunJobRequest) -> api.RerunJobResponse:
     _check_room(call, request.changes)
-    made = await call.term.engine.apply(
-        rerun.on_rerun, call.caller, request, secrets.token_bytes(32)
-    )
+    made = await call.engine.apply(rerun.on_rerun, call.caller, request, secrets.token_bytes(32))
     return api.RerunJobResponse(submitted=made)
 
 
@@ -42,14 +38,14 @@ def _check_room(call: Call, request: api.SubmitJobRequest) -> None:
 
 
 async def get_job(call: Call, request: api.GetJobRequest) -> api.GetJobResponse:
-    engine = call.term.engine
+    engine = call.engine
     if request.download_id:
         download_id = snapshots.download_id_of(call, request.download_id)
         job = await engine.apply(
             downloads.on_get_job_to_read, call.caller, request.job_id, download_id
         )
     else:
-        job = await engine.apply(describe.job_by_id, request.job_id, with_spec=True)
+        job = await engine.ask(describe.job_by_id, request.job_id, with_spec=True)
     privacy.redact(call.caller, [job])
     return api.GetJobResponse(job=job)
 
@@ -63,7 +59,7 @@ async def watch_job(
     with call.term.watching(request.job_id) as changed:
         while True:
             changed.clear()
-            job = await call.term.engine.apply(describe.job_by_id, request.job_id)
+            job = await call.engine.ask(describe.job_by_id, request.job_id)
             privacy.redact(call.caller, [job])
             # The bytes are compared, since a metric that is NaN does not equal itself.
             if (seen := job.SerializeToString(deterministic=True)) != last:
@@ -79,13 +75,13 @@ async def watch_job(
 async def cancel_job(call: Call, request: api.CancelJobRequest) -> api.CancelJobResponse:
     selector = api.Selector(ids=[api.IdRange(first=request.job_id)])
     await cancel_jobs(call, api.CancelJobsRequest(selector=selector))
-    job = await call.term.engine.apply(describe.job_by_id, request.job_id)
+    job = await call.engine.ask(describe.job_by_id, request.job_id)
     privacy.redact(call.caller, [job])
     return api.CancelJobResponse(job=job)
 
 
 async def cancel_jobs(call: Call, request: api.CancelJobsRequest) -> api.CancelJobsResponse:
-    jobs = await call.term.engine.apply(commands.on_cancel, call.caller, request)
+    jobs = await call.engine.apply(commands.on_cancel, call.caller, request)
     return api.CancelJobsResponse(jobs=jobs)
 
 
@@ -95,12 +91,12 @@ async def update_jobs(call: Call, request: api.UpdateJobsRequest) -> api.UpdateJ
         if commands.is_for_any_job(request)
         else []
     )
-    return await call.term.engine.apply(commands.on_update, call.caller, request, ids)
+    return await call.engine.apply(commands.on_update, call.caller, request, ids)
 
 
 async def retry_jobs(call: Call, request: api.RetryJobsRequest) -> api.RetryJobsResponse:
     ids = await listing.finished_ids(call, request.selector)
-    jobs = await call.term.engine.apply(retry.on_retry, call.caller, request, ids)
+    jobs = await call.engine.apply(retry.on_retry, call.caller, request, ids)
     privacy.redact(call.caller, jobs)
     return api.RetryJobsResponse(jobs=jobs)
 
@@ -111,22 +107,22 @@ async def remove_jobs(call: Call, request: api.RemoveJobsRequest) -> api.RemoveJ
     if (
         request.repeated
         and not request.checkpoints
-        and (gone := await call.term.engine.apply(selection.removed_already, request.selector))
+        and (gone := await call.engine.ask(selection.removed_already, request.selector))
     ):
         return api.RemoveJobsResponse(jobs=[Job(id=job_id) for job_id in gone])
     ids = await listing.finished_ids(call, request.selector)
-    jobs = await call.term.engine.apply(commands.on_remove, call.caller, request, ids)
+    jobs = await call.engine.apply(commands.on_remove, call.caller, request, ids)
     return api.RemoveJobsResponse(jobs=jobs)
 
 
 async def list_reviews(call: Call, request: api.ListReviewsRequest) -> api.ListReviewsResponse:
     return api.ListReviewsResponse(
-        jobs=await call.term.engine.apply(describe.awaiting_review, call.caller)
+        jobs=await call.engine.ask(describe.awaiting_review, call.caller)
     )
 
 
 async def review_job(call: Call, request: api.ReviewJobRequest) -> api.ReviewJobResponse:
-    job = await call.term.engine.apply(
+    job = await call.engine.apply(
         reviews.on_review, call.caller, request.job_id, request.approve, request.attempt
     )
     return api.ReviewJobResponse(job=job)
@@ -134,16 +130,16 @@ async def review_job(call: Call, request: api.ReviewJobRequest) -> api.ReviewJob
 
 async def set_secret(call: Call, request: api.SetSecretRequest) -> api.SetSecretResponse:
     call.term.quota.check_room(request.ByteSize())
-    await call.term.engine.apply(secret_events.on_set, call.caller, request)
+    await call.engine.apply(secret_events.on_set, call.caller, request)
     return api.SetSecretResponse()
 
 
 async def get_secrets(call: Call, request: api.ListSecretsRequest) -> api.ListSecretsResponse:
-    return await call.term.engine.apply(list_secrets, call.caller)
+    return await call.engine.ask(list_secrets, call.caller)
 
 
 async def remove_secret(call: Call, request: api.RemoveSecretRequest) -> api.RemoveSecretResponse:
-    await call.term.engine.apply(secret_events.on_remove, call.caller, request.name)
+    await call.engine.apply(secret_events.on_remove, call.caller, request.name)
     return api.RemoveSecretResponse()
 
 

@@ -17,7 +17,7 @@ MAX_SPEC_BYTES = 8 << 20
 async def list_jobs(call: Call, request: api.ListJobsRequest) -> api.ListJobsResponse:
     page = await _page(call, request)
     if request.with_specs:
-        jobs = await call.term.engine.apply(describe.add_specs, list(page.jobs), MAX_SPEC_BYTES)
+        jobs = await call.engine.ask(describe.add_specs, list(page.jobs), MAX_SPEC_BYTES)
         token = page.next_page_token if len(jobs) == len(page.jobs) else str(jobs[-1].id)
         page = api.ListJobsResponse(jobs=jobs, next_page_token=token)
     privacy.redact(call.caller, page.jobs)
@@ -25,17 +25,17 @@ async def list_jobs(call: Call, request: api.ListJobsRequest) -> api.ListJobsRes
 
 
 async def _page(call: Call, request: api.ListJobsRequest) -> api.ListJobsResponse:
-    engine, selector = call.term.engine, request.selector
+    engine, selector = call.engine, request.selector
     if request.recently_finished:
-        return api.ListJobsResponse(jobs=await engine.apply(pages.recently_finished, selector))
+        return api.ListJobsResponse(jobs=await engine.ask(pages.recently_finished, selector))
     token = request.page_token or "0"
     if not (token.isascii() and token.isdigit() and len(token) < 20):
         raise InvalidArgumentError("page_token must come from the page before")
     size, page = min(request.page_size or MAX_PAGE, MAX_PAGE), list[Job]()
-    spans, matches = await engine.apply(pages.resolve, selector)
+    spans, matches = await engine.ask(pages.resolve, selector)
     for window in _windows(spans, int(token), size, request.newest_first):
         room = size - len(page)
-        unfinished = await engine.apply(
+        unfinished = await engine.ask(
             pages.unfinished_in, matches, window, room, request.newest_first
         )
         found = {job.id: job for job in unfinished}
@@ -51,7 +51,7 @@ async def _page(call: Call, request: api.ListJobsRequest) -> api.ListJobsRespons
 async def finished_ids(call: Call, selector: api.Selector) -> list[int]:
     """The finished jobs that a change would apply to. Filters match only the caller's own jobs."""
     narrowed = selection.for_change(call.caller, selector)
-    spans, matches = await call.term.engine.apply(pages.resolve, narrowed)
+    spans, matches = await call.engine.ask(pages.resolve, narrowed)
     return [job.id for span in spans async for job in _finished(call, matches, span)]
 
 

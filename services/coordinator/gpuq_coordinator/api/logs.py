@@ -36,7 +36,7 @@ async def read_log(
     term = call.term
     following = term.streams.following(request.job_id) if request.follow else nullcontext()
     with term.watching(request.job_id) as changed, following:
-        job = await term.engine.apply(describe.log_of, call.caller, request.job_id, request.rank)
+        job = await term.engine.ask(describe.log_of, call.caller, request.job_id, request.rank)
         place = _Place(max(request.attempt, 1), request.offset, request.rank)
         last = place.attempt if request.single_attempt else None
         if last and last > len(job.attempts) and (job.state in FINAL or not request.follow):
@@ -52,7 +52,7 @@ async def read_log(
                 return
             await changed.wait()
             changed.clear()
-            job = await term.engine.apply(describe.log_of, call.caller, request.job_id)
+            job = await term.engine.ask(describe.log_of, call.caller, request.job_id)
 
 
 async def _announce(job: JobRecord, place: _Place, send: Send, is_cut: bool = False) -> None:

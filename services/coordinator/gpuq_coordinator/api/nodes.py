@@ -12,22 +12,20 @@ from gpuq_sdk.v1.worker_service_pb2 import ReadReleaseRequest, ReadReleaseRespon
 
 async def list_nodes(call: Call, request: api.ListNodesRequest) -> api.ListNodesResponse:
     if not request.departed:
-        return await call.term.engine.apply(views.list_nodes, request.page_token)
+        return await call.engine.ask(views.list_nodes, request.page_token)
     found = await call.term.database.departed_nodes(request.page_token[:256], roster.MAX_PAGE)
     token = max(found) if len(found) == roster.MAX_PAGE else ""
     return api.ListNodesResponse(nodes=found.values(), next_page_token=token)
 
 
 async def remove_node(call: Call, request: api.RemoveNodeRequest) -> api.RemoveNodeResponse:
-    return api.RemoveNodeResponse(
-        workers=await call.term.engine.apply(events.on_remove_node, request)
-    )
+    return api.RemoveNodeResponse(workers=await call.engine.apply(events.on_remove_node, request))
 
 
 async def upgrade_workers(
     call: Call, request: api.UpgradeWorkersRequest
 ) -> api.UpgradeWorkersResponse:
-    await call.term.engine.apply(admin.on_upgrade, request)
+    await call.engine.apply(admin.on_upgrade, request)
     return api.UpgradeWorkersResponse()
 
 

@@ -30,10 +30,10 @@ _OPEN_IT = "run `gpuqctl up --advertise HOST` on a host that they can dial"
 async def add_pool(call: Call, request: api.AddPoolRequest) -> api.AddPoolResponse:
     term = call.term
     spec = completed(request.spec)
-    await term.engine.apply(views.check_change, spec)
+    await term.engine.ask(views.check_change, spec)
     provider = provider_of(spec)
     # A provider's outage must not keep an admin from lowering a limit.
-    if await term.engine.apply(views.changes_only_limits, spec):
+    if await term.engine.ask(views.changes_only_limits, spec):
         return api.AddPoolResponse(pool=await term.engine.apply(events.on_add, spec))
     _check_script(provider, term.config)
     await _answer(provider, provider.check())
@@ -46,25 +46,25 @@ async def add_pool(call: Call, request: api.AddPoolRequest) -> api.AddPoolRespon
 
 
 async def list_pools(call: Call, request: api.ListPoolsRequest) -> api.ListPoolsResponse:
-    found = await call.term.engine.apply(views.list_pools, with_options=call.caller.admin)
+    found = await call.engine.ask(views.list_pools, with_options=call.caller.admin)
     return api.ListPoolsResponse(pools=found)
 
 
 async def list_offers(call: Call, request: api.ListOffersRequest) -> api.ListOffersResponse:
-    spec = (await call.term.engine.apply(views.known, request.pool)).spec
+    spec = (await call.engine.ask(views.known, request.pool)).spec
     offers = await _offers(provider_of(spec))
     return api.ListOffersResponse(offers=[o for o in offers if pool_specs.is_affordable(spec, o)])
 
 
 async def remove_pool(call: Call, request: api.RemovePoolRequest) -> api.RemovePoolResponse:
-    await call.term.engine.apply(events.on_remove, request.pool, move_jobs=request.now)
+    await call.engine.apply(events.on_remove, request.pool, move_jobs=request.now)
     return api.RemovePoolResponse()
 
 
 async def release_machines(
     call: Call, request: api.ReleaseMachinesRequest
 ) -> api.ReleaseMachinesResponse:
-    return api.ReleaseMachinesResponse(pools=await call.term.engine.apply(events.on_release_all))
+    return api.ReleaseMachinesResponse(pools=await call.engine.apply(events.on_release_all))
 
 
 async def _answer(provider: Provider, question: Awaitable[T]) -> T:

@@ -31,7 +31,7 @@ async def put_metrics(call: Call, request: wire.PutMetricsRequest) -> wire.PutMe
 
 async def get_series(call: Call, request: api.GetSeriesRequest) -> api.GetSeriesResponse:
     store = call.term.store
-    job = await call.term.engine.apply(describe.attempts_of, request.job_id)
+    job = await call.engine.ask(describe.attempts_of, request.job_id)
     stored = await store.run(stored_series.read, store, job)
     return api.GetSeriesResponse(
         series=await asyncio.to_thread(series.join, job, stored, request.names)
@@ -41,7 +41,7 @@ async def get_series(call: Call, request: api.GetSeriesRequest) -> api.GetSeries
 async def get_usage(call: Call, request: api.GetUsageRequest) -> api.GetUsageResponse:
     check_seconds("--since", request.since_seconds)
     database = call.term.database
-    present = await call.term.engine.apply(usage.present, request.selector)
+    present = await call.engine.ask(usage.present, request.selector)
     since = present.now - request.since_seconds if request.since_seconds else 0
     tally = usage.Tally(request.by, since, present.now, request.selector.target)
     # Jobs are read in the order in which they move, so one that moves meanwhile is seen twice, not missed.
@@ -61,7 +61,7 @@ async def get_usage(call: Call, request: api.GetUsageRequest) -> api.GetUsageRes
 
 
 async def _machines_since(call: Call, since: float) -> list[Node]:
-    rented = await call.term.engine.apply(pools.rented_nodes)
+    rented = await call.engine.ask(pools.rented_nodes)
     machines = list(rented.values())
     after = f"{max(int(since * 1000), 0):015d}"
     while page := await call.term.database.departed_nodes(after, NODES_A_READ):

@@ -41,7 +41,7 @@ async def begin_upload(call: Call, request: api.BeginUploadRequest) -> api.Begin
 
 
 async def open_upload(call: Call, request: api.BeginUploadRequest) -> uploads.Opened:
-    engine = call.term.engine
+    engine = call.engine
     entropy = (snapshots.upload_mark(engine.state) + secrets.token_hex(24))[:48]
     return await engine.apply(uploads.on_begin_upload, call.caller, request, entropy)
 
@@ -65,7 +65,7 @@ async def sign_upload(call: Call, request: api.SignUploadRequest) -> api.SignUpl
     _check_scope(call, request.scope)
     _check_names(request.names, _NAME)
     store, upload_id = call.term.store, request.upload_id
-    area = await call.term.engine.apply(
+    area = await call.engine.apply(
         uploads.on_upload_progress, call.caller, request.scope, upload_id
     )
     urls = [store.sign("PUT", f"{area}/{upload_id}/{name}") for name in request.names]
@@ -75,7 +75,7 @@ async def sign_upload(call: Call, request: api.SignUploadRequest) -> api.SignUpl
 async def commit_upload(call: Call, request: api.CommitUploadRequest) -> api.CommitUploadResponse:
     _check_scope(call, request.scope)
     migrate.commit(request)
-    await call.term.engine.apply(uploads.on_commit_upload, call.caller, request)
+    await call.engine.apply(uploads.on_commit_upload, call.caller, request)
     return api.CommitUploadResponse()
 
 
@@ -89,7 +89,7 @@ async def sign_download(call: Call, request: api.SignDownloadRequest) -> api.Sig
     ):
         raise PermissionDeniedError("a download can read only its own snapshot's manifest")
     store, download_id = call.term.store, download_id_of(call, request.download_id)
-    area = await call.term.engine.apply(
+    area = await call.engine.apply(
         downloads.on_sign_download, call.caller, request.scope, request.snapshot_id, download_id
     )
     urls = [store.sign("GET", f"{area}/{key}") for key in request.keys]
@@ -97,7 +97,7 @@ async def sign_download(call: Call, request: api.SignDownloadRequest) -> api.Sig
 
 
 async def end_download(call: Call, request: api.EndDownloadRequest) -> api.EndDownloadResponse:
-    call.term.engine.post(downloads.on_download_end, download_id_of(call, request.download_id))
+    call.engine.post(downloads.on_download_end, download_id_of(call, request.download_id))
     return api.EndDownloadResponse()
 
 

@@ -65,7 +65,7 @@ async def _watch(call: Call, tunnel: Tunnel) -> None:
     with call.term.watching(tunnel.entry.job_id) as changed:
         while True:
             changed.clear()
-            await call.term.engine.apply(entries.check_still_open, tunnel.entry)
+            await call.engine.ask(entries.check_still_open, tunnel.entry)
             with suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), RECHECK_SECONDS)
 

@@ -24,6 +24,7 @@ COMPACT_SECONDS = 60.0
 SHRINK_SECONDS = 15.0
 SUBMIT_SHARE = 0.8
 SLOW_DEADLINE = 60.0
+REMEDY = "delete finished jobs with `gpuqctl rm`, or raise the quota and --etcd-quota"
 
 
 class Quota:
@@ -47,8 +48,7 @@ class Quota:
         if self.size + 2 * (sum(self._recent_submit_bytes) + incoming) > self.limit * SUBMIT_SHARE:
             self._has_refused_submit = True
             raise LimitError(
-                f"etcd holds {format_size(self.size)} of its {format_size(self.limit)} quota; "
-                "delete finished jobs with `gpuqctl rm`, or raise the quota and --etcd-quota"
+                f"etcd holds {format_size(self.size)} of its {format_size(self.limit)} quota; {REMEDY}"
             )
         self._recent_submit_bytes[-1] += incoming
 

@@ -139,7 +139,7 @@ class Collector:
 
     async def _collect(self, owner: Owner) -> None:
         async def choose(keys: Mapping[str, int]) -> list[str]:
-            live = await self._engine.apply(retention.live_in, owner)
+            live = await self._engine.ask(retention.live_in, owner)
             if live.has_passing_pins:
                 self._due[owner] = None
             unused, size = await self._store.run(self._unused, area, keys, live)
@@ -149,7 +149,7 @@ class Collector:
 
         del self._due[owner]
         try:
-            area = await self._engine.apply(retention.area_of, owner)
+            area = await self._engine.ask(retention.area_of, owner)
             await self.deleter.delete(area + "/", choose)
         except NotFoundError:
             log.debug("job %s was removed before it was collected", owner, extra={"job": owner})
@@ -185,7 +185,7 @@ class Collector:
     async def _empty_trash(self) -> None:
         while self._engine.state.trash:
             # Ask through the engine, so that only committed removals are acted on.
-            batch, spans = await self._engine.apply(retention.next_trash, BATCH)
+            batch, spans = await self._engine.ask(retention.next_trash, BATCH)
             if not batch:
                 return
             areas = [each.area for each in batch if each.area]

@@ -35,6 +35,7 @@ class _Event:
 
     run: Callable[[Any, float], Any]
     reply: asyncio.Future[Any] | None
+    is_view: bool = False
     result: Any = None
     error: Exception | None = None
 
@@ -46,7 +47,7 @@ class Engine(Generic[S]):
 
     def __init__(self, state: S, database: Database) -> None:
         self.state = state
-        """The state may be ahead of etcd, so answers about jobs must come through apply()."""
+        """The state may be ahead of etcd, so answers about jobs must come through ask()."""
         self.listeners: list[Callable[[Changes], None]] = []
         """The listeners are called after each commit, while the state is exactly what
         etcd holds.
@@ -60,10 +61,21 @@ class Engine(Generic[S]):
 
     async def apply(self, rule: Rule[S, P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs a rule, and returns its result once everything it saw or changed is in etcd."""
+        return await self._reply_to(
+            lambda state, now: rule(state, now, *args, **kwargs), is_view=False
+        )
+
+    async def ask(self, view: Rule[S, P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Like apply, for a rule that changes nothing. So a bug in it fails only this call."""
+        return await self._reply_to(
+            lambda state, now: view(state, now, *args, **kwargs), is_view=True
+        )
+
+    async def _reply_to(self, run: Callable[[S, float], T], *, is_view: bool) -> T:
         if self._stopped or len(self._waiting) >= MAX_WAITING:
             raise UnavailableError("the coordinator is overloaded or stepping down; try again")
         reply: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Event(lambda state, now: rule(state, now, *args, **kwargs), reply))
+        self._waiting.append(_Event(run, reply, is_view))
         self._wakeup.set()
         return await reply
 
@@ -142,10 +154,11 @@ class Engine(Generic[S]):
         except GpuqError as refusal:
             event.error = refusal
         except Exception as bug:
-            # The state may be half changed. Ending the term reloads it from etcd.
             event.error = bug
-            raise
-        schedule(self.state, now)
+            if not event.is_view:
+                raise  # The state may be half changed. Ending the term reloads it from etcd.
+        if not event.is_view:
+            schedule(self.state, now)
         return []
 
     async def _commit(self) -> None:

@@ -17,6 +17,7 @@ from gpuq_coordinator.leader.tunnels import Tunnels
 from gpuq_coordinator.rules.events import timers, workers
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.state import State
+from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.views import dispatch
 from gpuq_host import clock
 from gpuq_host.logs import add_fields
@@ -48,13 +49,15 @@ class _Stream:
     report: wire.Report | None = None
     renewing: bool = False
     renewed_at: float = field(default_factory=clock.now)
-    closed: str | None = None
-    """Why the stream was closed: "" if the worker may leave, and None while it is open."""
+    is_closed: bool = False
+    error: GpuqError | None = None
+    """Why the stream was closed, unless its worker has left."""
     wakeup: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def close(self, why: str) -> None:
-        if self.closed is None:
-            self.closed = why
+    def close(self, why: str | None) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self.error = None if why is None else UnavailableError(why)
         self.wakeup.set()
 
 
@@ -100,8 +103,8 @@ class Streams:
                 reader.cancel()
         finally:
             self._engine.post(self._detach, stream)
-        if stream.closed:
-            raise UnavailableError(stream.closed)
+        if stream.error is not None:
+            raise stream.error
 
     @contextmanager
     def following(self, job_id: int) -> Iterator[None]:
@@ -206,16 +209,24 @@ class Streams:
             if stream is None:
                 continue
             if worker is not None and (worker.record.left or not worker.lost):
-                stream.assignments = dispatch.assignments(
-                    state, clock.now(), worker, self._followed
-                )
-                stream.assignments.revision = self._leadership.revision
-                stream.assignments.tunnels.extend(self._tunnels.waiting_for(name))
-                stream.wakeup.set()
+                self._assign(stream, worker)
             if name in changes.hang_up:
                 left = worker is not None and worker.record.left
                 log.info("%s %s", name, "has left" if left else "is lost", extra={"worker": name})
-                stream.close("" if left else "this worker counts as lost; connect again")
+                stream.close(None if left else "this worker counts as lost; connect again")
+
+    def _assign(self, stream: _Stream, worker: Worker) -> None:
+        try:
+            message = dispatch.assignments(self._engine.state, clock.now(), worker, self._followed)
+        except Exception:
+            # This only reads the state, so a bug in it need not end the term for all other workers.
+            log.exception("the assignments of %s could not be worked out", worker.name)
+            stream.close("the coordinator failed; its log says how")
+            return
+        message.revision = self._leadership.revision
+        message.tunnels.extend(self._tunnels.waiting_for(worker.name))
+        stream.assignments = message
+        stream.wakeup.set()
 
     async def _read(self, stream: _Stream, requests: AsyncIterator[wire.ConnectRequest]) -> None:
         async with asyncio.TaskGroup() as renewals:
@@ -261,7 +272,7 @@ class Streams:
 
     @staticmethod
     async def _write(stream: _Stream, send: Send) -> None:
-        while not stream.closed:
+        while stream.error is None:
             stream.wakeup.clear()
             if (assignments := stream.assignments) is not None:
                 stream.assignments = None
@@ -269,7 +280,7 @@ class Streams:
             elif (beat := stream.beat) is not None:
                 stream.beat = None
                 await send(wire.ConnectResponse(beat_acknowledged=beat))
-            elif stream.closed is not None:
+            elif stream.is_closed:
                 return
             else:
                 await stream.wakeup.wait()

@@ -76,7 +76,7 @@ class Renter:
             await asyncio.sleep(POLL_SECONDS)
 
     async def _rent_one(self) -> bool:
-        if (searches := await self._engine.apply(views.searches_due)) is None:
+        if (searches := await self._engine.ask(views.searches_due)) is None:
             return False
         await asyncio.gather(*(self._search(*each) for each in searches))
         secret = secrets.token_hex(24)
@@ -150,7 +150,7 @@ class Renter:
         pause = 1
         with suppress(UnavailableError):
             # Asking through the engine makes sure that the decision has been committed.
-            while spec := await self._engine.apply(views.destroyer_of, name, machine_id):
+            while spec := await self._engine.ask(views.destroyer_of, name, machine_id):
                 try:
                     async with turns:
                         await ask(provider_of(spec).destroy(machine_id))

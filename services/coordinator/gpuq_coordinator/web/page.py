@@ -39,7 +39,7 @@ async def summary(call: Call, request: web.Request) -> web.Response:
     if call.term.database.leadership.silent_seconds < ETCD_SECONDS:
         with suppress(TimeoutError):
             async with asyncio.timeout(ETCD_SECONDS):
-                counts = await call.term.engine.apply(describe.job_counts)
+                counts = await call.engine.ask(describe.job_counts)
     if counts is None:
         raise UnavailableError("the coordinator is waiting for etcd")
     caller = to_json(Token.of(call.token))
@@ -66,7 +66,7 @@ async def job(call: Call, request: web.Request) -> web.Response:
         "saves": [
             [seconds_of(each.started_at) + at for at in each.saves] for each in found.attempts
         ],
-        "sweep": await call.term.engine.apply(describe.sweep_of, found.id),
+        "sweep": await call.engine.ask(describe.sweep_of, found.id),
     }
     return web.json_response(to_json(shown) | extras)
 
@@ -100,7 +100,7 @@ async def change(is_retry: bool, call: Call, request: web.Request) -> web.Respon
             call, CancelJobsRequest(selector=selector, dry_run=dry_run)
         )
         ids = [each.id for each in cancelled.jobs]
-        waiting = await call.term.engine.apply(describe.waiting_for, ids) if dry_run else []
+        waiting = await call.engine.ask(describe.waiting_for, ids) if dry_run else []
     if not ids:
         raise StateError(f"none of these jobs is yours to {'retry' if is_retry else 'cancel'} now")
     question = (
@@ -120,14 +120,14 @@ def _as_ranges(ids: list[int]) -> str:
 
 
 async def pools(call: Call, request: web.Request) -> web.Response:
-    found = await call.term.engine.apply(list_pools, with_options=False)
+    found = await call.engine.ask(list_pools, with_options=False)
     return web.json_response([to_json(Pool.of(pool)) for pool in found])
 
 
 async def timeline(call: Call, request: web.Request) -> web.Response:
     seconds = number(request, "seconds") or 3600
     rows = await call.term.timeline.rows(clock.now() - seconds, seconds / BARS_A_ROW)
-    in_review = call.term.engine.state.runs.in_review
+    in_review = call.engine.state.runs.in_review
 
     def describe(bar: Bar) -> dict[str, object]:
         state = "PENDING_REVIEW" if bar.job in in_review else "RUNNING"

@@ -54,7 +54,7 @@ async def follow(call: Call, request: web.Request) -> web.StreamResponse:
 
 
 async def _is_far_behind(call: Call, asked: ReadLogRequest) -> bool:
-    job = await call.term.engine.apply(describe.log_of, call.caller, asked.job_id, asked.rank)
+    job = await call.engine.ask(describe.log_of, call.caller, asked.job_id, asked.rank)
     behind = -asked.offset
     for attempt in range(asked.attempt, len(job.attempts) + 1):
         behind += await call.term.logs.size(LogId.of(job, attempt, asked.rank))

@@ -80,3 +80,19 @@ def test_a_rule_is_run_again_with_the_record_that_it_lacked():
         assert await engine.apply(lambda state, now: state.job(7).name) == "from etcd"
 
     run(scenario)
+
+
+def test_a_bug_in_a_view_fails_only_its_call_and_one_in_an_event_ends_the_term():
+    def bug(state, now):
+        raise KeyError
+
+    async def scenario(engine, database):
+        with pytest.raises(KeyError):
+            await engine.ask(bug)
+        assert await engine.ask(lambda state, now: state.cluster.last_job_id) == 7
+        with pytest.raises(KeyError):
+            await engine.apply(bug)
+        with pytest.raises(UnavailableError):
+            await engine.apply(count_up)
+
+    run(scenario)

@@ -29,7 +29,8 @@ CHECK_ADDRESS = "check_address"
 class ProviderError(Exception):
     """A call to a provider has failed. Users can read the message, so secrets are taken out of it."""
 
-    def __init__(self, message: str, failure: Failure = Failure.UNCLEAR) -> None:
+    def __init__(self, message: str, failure: Failure = Failure.UNCLEAR, code: str = "") -> None:
+        """`code` is the provider's own name for the error."""
         for name, value in os.environ.items():
             if (
                 is_provider_variable(name)
@@ -40,6 +41,7 @@ class ProviderError(Exception):
         message = re.sub(rf"{PREFIX}[\w-]+", f"{PREFIX}...", " ".join(message.split()))
         super().__init__(message.encode(errors="replace").decode()[:MAX_MESSAGE])
         self.failure = failure
+        self.code = code
 
 
 class Provider(ABC):

@@ -111,7 +111,7 @@ class Ec2(Provider):
         try:
             await self._call("terminate_instances", InstanceIds=[machine_id])
         except ProviderError as error:
-            if "InvalidInstanceID.NotFound" not in str(error):
+            if error.code != "InvalidInstanceID.NotFound":
                 raise
 
     def _offer(self, kind: dict[str, Any], zone: str, bid: float) -> Offer:
@@ -206,15 +206,13 @@ class Ec2(Provider):
         try:
             return await asyncio.to_thread(getattr(client, method), **request)
         except exceptions.ClientError as error:
-            code, status = (
-                error.response["Error"],
-                error.response["ResponseMetadata"]["HTTPStatusCode"],
-            )
-            is_refusal = status < 500 or code.get("Code") == "RequestLimitExceeded"
+            code = error.response["Error"].get("Code", "")
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            is_refusal = status < 500 or code == "RequestLimitExceeded"
             failure = Failure.REFUSED if is_refusal else Failure.UNCLEAR
-            failure = Failure.TAKEN if code.get("Code") in _NO_CAPACITY else failure
-            message = f"EC2 answered {code.get('Code')}: {code.get('Message')}"
-            raise ProviderError(message, failure) from None
+            failure = Failure.TAKEN if code in _NO_CAPACITY else failure
+            message = f"EC2 answered {code}: {error.response['Error'].get('Message')}"
+            raise ProviderError(message, failure, code) from None
         except exceptions.BotoCoreError as error:
             raise ProviderError(f"the call to EC2 failed: {error}") from None
 

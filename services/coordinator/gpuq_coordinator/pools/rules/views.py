@@ -174,7 +174,7 @@ def _starting(state: PoolState, now: float, pool: PoolRecord, needs: Needs) -> s
     ]
     if not offers:
         return ""
-    more = f", and {plural(len(offers) - 1, 'more machine')}" if offers[1:] else ""
+    more = f", and {plural(len(offers) - 1, 'more machine')}" if len(offers) > 1 else ""
     return f"pool {pool.spec.name} is renting {describe_offer(offers[0])}{more}"
 
 

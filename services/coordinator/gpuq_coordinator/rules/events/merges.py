@@ -73,7 +73,7 @@ def on_merged(
     _record(state, now, job, due, union)
     if clashes and not job.has_noted_clash:
         job.has_noted_clash = True
-        jobs.add_note(job, _describe(clashes))
+        jobs.add_note(state, job, _describe(clashes))
     members.conclude(state, now, job)
 
 
@@ -87,7 +87,7 @@ def on_merge_failed(state: State, now: float, merge: Merge, why: str) -> None:
         failure = Ending(outcome=pb.OUTCOME_FAILED, reason=pb.REASON_OUTPUT_FAILED, message=message)
         state.runs[job.id].members[0].ending = failure
     else:
-        jobs.add_note(job, f"the parts of a checkpoint could not be merged: {why}")
+        jobs.add_note(state, job, f"the parts of a checkpoint could not be merged: {why}")
     members.conclude(state, now, job)
 
 
@@ -134,7 +134,7 @@ def _record(state: State, now: float, job: JobRecord, due: Due, union: pb.Snapsh
         job.result.CopyFrom(union)
         job.result_is_earlier = False
     elif due.is_result and due.verdict != VERDICT_LOGS:
-        checkpoints.keep_as_spare(job, union)
+        checkpoints.keep_as_spare(state, job, union)
     if job.bulk or before - {each.id for each in snapshots.snapshots_of(job)}:
         state.changes.jobs_to_collect.add(job.id)
 

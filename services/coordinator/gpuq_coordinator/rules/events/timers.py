@@ -5,7 +5,7 @@ from gpuq_coordinator.rules.lifecycle.liveness import STALL_SECONDS
 from gpuq_coordinator.rules.model.records import seconds_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.scheduler import prefetch, successors
-from gpuq_coordinator.rules.views import access
+from gpuq_coordinator.rules.views import access, reasons
 from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.worker_service_pb2 import Ending
@@ -72,9 +72,7 @@ def _expire_uploads(state: State, now: float) -> None:
         submission = state.submissions[submission_id]
         if now - submission.upload_progress_at < limit:
             continue
-        names = ", ".join(
-            n if n != "." else "the workdir" for n in sorted(submission.record.awaited)
-        )
+        names = ", ".join(reasons.awaited_uploads(submission.record))
         why = f"the upload of {names} made no progress for {format_duration(limit)}; submit again"
         for job_id in sorted(submission.unfinished):
             # The job may have just failed along with a job that it depends on.

@@ -257,9 +257,7 @@ def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport)
     if all(each.phase > wire.PHASE_PREPARING for each in run.members):
         checkpoints.give_back(state, run)
     for note in _bounded(prefix, [held.note, *held.notes]):
-        if note not in job.notes:
-            jobs.add_note(job, note)
-            state.save(job)
+        jobs.add_note(state, job, note)
     if held.HasField("silent_seconds"):
         attempts.note_output(run, now, held.silent_seconds)
     checkpoints.note_start(state, job, held.start)
@@ -287,13 +285,11 @@ def _mark_damaged(state: State, job: JobRecord, snapshot_id: str) -> None:
             state.touch(Table.INPUTS, snapshot_id)
         return
     note = f"snapshot {snapshot_id[:40]} is damaged in the store, and was passed over"
-    if note in job.notes:
-        return
-    jobs.add_note(job, note)
+    jobs.add_note(state, job, note)
     for checkpoint in job.checkpoints:
-        if checkpoint.id == snapshot_id:
+        if checkpoint.id == snapshot_id and not checkpoint.damaged:
             checkpoint.damaged = True
-    state.save(job)
+            state.save(job)
 
 
 class AcceptedMetrics(NamedTuple):

@@ -4,11 +4,15 @@ An attempt that is lost or requeued loses its time from the save that the next a
 The time that the next attempt takes to prepare is charged to it as well.
 """
 
+from itertools import islice
+from statistics import fmean
+
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.records import Table, held_until, seconds_of, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.runs import Run
 from gpuq_coordinator.rules.model.worker import Worker
+from gpuq_sdk.contract.holdings import holdings
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import AttemptReport
@@ -131,18 +135,13 @@ def _settle_earlier(job: JobRecord) -> None:
 
 
 def _charge(job: JobRecord, attempt: pb.Attempt, since: float) -> None:
-    until = held_until(attempt)
-    since = _within(attempt, since, until)
-    set_time(attempt.unsaved_since, since)
-    attempt.lost_seconds = until - since
-    if (following := _next_after(job, attempt)) is not None:
-        attempt.lost_seconds += _working_since(following) - seconds_of(following.started_at)
-
-
-def _next_after(job: JobRecord, attempt: pb.Attempt) -> pb.Attempt | None:
-    """The next attempt that was not rejected."""
-    later = (job.attempts[index] for index in range(attempt.number, len(job.attempts)))
-    return next((each for each in later if each.outcome != pb.OUTCOME_REJECTED), None)
+    set_time(attempt.unsaved_since, _within(attempt, since, held_until(attempt)))
+    onwards = (job.attempts[index] for index in range(attempt.number - 1, len(job.attempts)))
+    held = holdings(onwards, now=held_until(attempt))
+    own = islice(held, len(attempt.shares))
+    attempt.lost_seconds = fmean(each.end - each.useful_until for each in own)
+    if (following := next(held, None)) is not None:
+        attempt.lost_seconds += following.useful_from - following.start
 
 
 def _record_start(attempt: pb.Attempt, run: Run) -> None:

@@ -71,13 +71,13 @@ def undo_false_start(state: State, job: JobRecord) -> None:
     if ignored is None:
         return
     if not job.result_is_earlier and 2 * job.result.bytes < ignored.bytes:
-        keep_as_spare(job, job.result)
+        keep_as_spare(state, job, job.result)
         snapshots.drop_result(state, job)
     if 2 * job.checkpoints[0].bytes < ignored.bytes:
         put_first(job, number)
 
 
-def keep_as_spare(job: JobRecord, result: Snapshot) -> None:
+def keep_as_spare(state: State, job: JobRecord, result: Snapshot) -> None:
     """Call for an attempt's result that gives way to a larger snapshot, since size is only a hint."""
     if not result.id or any(
         each.id == result.id for each in (*job.checkpoints, *job.spare_results)
@@ -88,6 +88,7 @@ def keep_as_spare(job: JobRecord, result: Snapshot) -> None:
     job.spare_results.insert(0, spare)
     del job.spare_results[MAX_SPARE:]
     jobs.add_note(
+        state,
         job,
         f"attempt {spare.attempt} left much less than an earlier one, whose files a fetch brings; "
         f"`gpuqctl fetch {job.id} --checkpoint {spare.number}` brings its own",
@@ -150,6 +151,7 @@ def judge_resume(state: State, job: JobRecord, ending: Ending) -> None:
         job.passed_over_checkpoint = max(job.passed_over_checkpoint, suspect)
         put_first(job, earlier)
         jobs.add_note(
+            state,
             job,
             f"two attempts read checkpoint {suspect} and failed without saving, so the next takes "
             f"checkpoint {earlier}; `gpuqctl retry {job.id} --checkpoint {suspect}` goes back",

@@ -57,10 +57,11 @@ def make_dependants_wait(state: State, now: float, retried: list[JobRecord]) -> 
         update_submission(state, now, submission)
 
 
-def add_note(job: JobRecord, note: str) -> None:
+def add_note(state: State, job: JobRecord, note: str) -> None:
     if note not in job.notes:
         job.notes.append(note)
         del job.notes[:-MAX_NOTES]
+        state.save(job)
 
 
 def _end(

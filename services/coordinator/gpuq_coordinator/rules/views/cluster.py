@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpuq_coordinator.rules.model.records import Caller
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import describe, privacy
-from gpuq_coordinator.rules.views.secrets import KEY_REMEDY, NO_KEY
+from gpuq_coordinator.rules.views.secrets import KEY_REMEDY, NO_KEY, NO_KEY_REMEDY
 from gpuq_sdk.contract.limits import SECRET_KEY_FINDING
 from gpuq_sdk.contract.units import format_ids, plural
 from gpuq_sdk.errors import StateError
@@ -24,11 +24,7 @@ def describe_missing_key(job_ids: list[int], stored_secrets: int) -> str:
     """Says what cannot be opened, or returns "" if that is nothing."""
     locked = [f"the variables and secrets of {format_ids(job_ids)}"] if job_ids else []
     locked += [plural(stored_secrets, "stored secret")] if stored_secrets else []
-    return (
-        f"the coordinator lacks the key to {', and to '.join(locked)}; {KEY_REMEDY}"
-        if locked
-        else ""
-    )
+    return f"the coordinator lacks the key to {', and to '.join(locked)}" if locked else ""
 
 
 def missing_key(state: State) -> str:
@@ -38,11 +34,10 @@ def missing_key(state: State) -> str:
 
 
 def secret_findings(state: State) -> Iterator[api.Finding]:
-    detail, _, remedy = (
-        missing_key(state) or ("" if state.settings.has_secret_key else NO_KEY)
-    ).partition("; ")
-    if detail:
-        yield api.Finding(subject=SECRET_KEY_FINDING, detail=detail, remedy=remedy)
+    if detail := missing_key(state):
+        yield api.Finding(subject=SECRET_KEY_FINDING, detail=detail, remedy=KEY_REMEDY)
+    elif not state.settings.has_secret_key:
+        yield api.Finding(subject=SECRET_KEY_FINDING, detail=NO_KEY, remedy=NO_KEY_REMEDY)
 
 
 def saving_findings(state: State, caller: Caller) -> Iterator[api.Finding]:

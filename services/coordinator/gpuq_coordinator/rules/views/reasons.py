@@ -16,7 +16,7 @@ from gpuq_sdk.contract.members import is_group
 from gpuq_sdk.contract.units import format_duration, format_ids, format_size, plural
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
-from gpuq_sdk.v1.records_pb2 import JobRecord
+from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 
 Explanation = tuple[pb.Reason.ValueType, str]
 
@@ -194,6 +194,10 @@ def withheld_from(name: str) -> str:
     )
 
 
+def awaited_uploads(record: SubmissionRecord) -> list[str]:
+    return ["the workdir" if name == WORKDIR else name for name in sorted(record.awaited)]
+
+
 def nearest(name: str, names: Iterable[str]) -> str:
     matches = get_close_matches(name, sorted(names), n=1, cutoff=0.5)
     return f" (did you mean {matches[0]}?)" if matches else ""
@@ -234,7 +238,7 @@ def _explain_open(state: State, now: float, job: JobRecord) -> Explanation:
 def _explain_hold(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation:
     reason, submission = jobs.hold(state, now, job), state.submission(job)
     if reason == pb.REASON_AWAITING_UPLOAD:
-        names = [n if n != WORKDIR else "the workdir" for n in sorted(submission.record.awaited)]
+        names = awaited_uploads(submission.record)
         return reason, f"waits for {plural(len(names), 'upload')}: {', '.join(names)}"
     if reason == pb.REASON_KEY_MISSING:
         return reason, f"the coordinator lacks the key to its variables and secrets; {KEY_REMEDY}"

@@ -35,9 +35,10 @@ class Live:
         self.snapshots.update((each.id, each.manifest_hash) for each in needed)
 
 
-def is_inherited(state: State, job_id: int = 0) -> bool:
-    """The job came from a backup, and `adopt-store` has not been run. Job 0 stands for the inputs."""
-    return state.is_restored and job_id <= state.cluster.restored_last_job_id
+def _is_inherited(state: State, owner: Owner) -> bool:
+    """The area came from a backup, and `adopt-store` has not been run."""
+    is_later = isinstance(owner, int) and owner > state.cluster.restored_last_job_id
+    return state.is_restored and not is_later
 
 
 def area_of(state: State, now: float, owner: Owner) -> str:
@@ -58,7 +59,7 @@ def live_in(state: State, now: float, owner: Owner) -> Live:
     else:
         stored = [each.snapshot for each in state.inputs.values() if each.user == owner]
         live.add(stored, snapshots.open_inputs(state, owner))
-    if is_inherited(state, owner if isinstance(owner, int) else 0):
+    if _is_inherited(state, owner):
         live.deletable_prefix = snapshots.upload_mark(state)
     pinned = state.downloads.pinned_in(area_of(state, now, owner))
     live.has_passing_pins = any(snapshot.id not in live.snapshots for snapshot in pinned)
@@ -69,7 +70,7 @@ def live_in(state: State, now: float, owner: Owner) -> Live:
 def next_trash(state: State, now: float, most: int) -> tuple[list[TrashRecord], list[range]]:
     """Removed jobs whose data may be deleted now, and the job ids of each of their submissions."""
     being_read = {download.area for download in state.downloads.values()}
-    own = (each for each in state.trash.values() if not is_inherited(state, each.job_id))
+    own = (each for each in state.trash.values() if not _is_inherited(state, each.job_id))
     unread = (each for each in own if snapshots.job_area(each.area) not in being_read)
     batch = list(islice(unread, most))
     ids = sorted({each.submission_id for each in batch})

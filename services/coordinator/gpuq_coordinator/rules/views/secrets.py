@@ -6,9 +6,10 @@ from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.v1.job_service_pb2 import ListSecretsResponse
 from gpuq_sdk.v1.records_pb2 import SecretRecord
 
-NO_KEY = (
-    "the coordinator has no key to encrypt secrets with; an admin can write one with "
-    "`openssl rand -hex 24 > FILE`, and restart it with --secret-key-file FILE"
+NO_KEY = "the coordinator has no key to encrypt secrets with"
+NO_KEY_REMEDY = (
+    "an admin can write one with `openssl rand -hex 24 > FILE`, and restart it with "
+    "--secret-key-file FILE"
 )
 KEY_REMEDY = (
     "add the old key as a line of its --secret-key-file (GPUQ_HOME/cluster/secrets/key for `gpuqctl "
@@ -41,4 +42,4 @@ def value_of(state: State, user: str, name: str) -> str:
 
 def check_key(state: State) -> None:
     if not state.settings.has_secret_key:
-        raise StateError(NO_KEY)
+        raise StateError(f"{NO_KEY}; {NO_KEY_REMEDY}")

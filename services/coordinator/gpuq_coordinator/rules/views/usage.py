@@ -7,8 +7,7 @@ from gpuq_coordinator.rules.model.records import held_until, seconds_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import selection
 from gpuq_sdk.contract.holdings import Holding, holdings
-from gpuq_sdk.contract.members import members_of
-from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.contract.members import teams_of
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
@@ -65,7 +64,7 @@ class Tally:
     def _add_holding(self, job: JobRecord, holding: Holding) -> None:
         attempt = holding.attempt
         share = holding.share
-        if self._target and self._target not in (share.node, *_workers_at(attempt, holding.rank)):
+        if self._target and self._target not in (share.node, *teams_of(attempt)[holding.rank]):
             return
         held = self.counted(holding.start, holding.end)
         lost = sum(self.counted(*span) for span in holding.lost)
@@ -98,8 +97,3 @@ class Tally:
 
     def counted(self, start: float, end: float) -> float:
         return max(min(end, self._now) - max(start, self._since), 0)
-
-
-def _workers_at(attempt: pb.Attempt, rank: int) -> list[str]:
-    member = members_of(attempt)[rank]
-    return [member.worker, *member.partners]
