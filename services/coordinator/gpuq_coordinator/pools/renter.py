@@ -119,8 +119,10 @@ class Renter:
             ended_at = 0.0
             while name in self._state.pools:
                 if clock.now() > ended_at + views.seconds_between_lists(self._state, name):
-                    with suppress(UnavailableError):
+                    try:
                         await self._list(views.spec_of(self._state, name))
+                    except UnavailableError as error:
+                        log.debug("a list of the pool %s is dropped: %s", name, error)
                     ended_at = clock.now()
                 await asyncio.sleep(POLL_SECONDS)
             destroying.cancel()

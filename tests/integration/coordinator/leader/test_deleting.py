@@ -4,17 +4,17 @@ import io
 import os
 import shutil
 import sys
-import time
 from contextlib import closing
 
 import pytest
 from minio.versioningconfig import VersioningConfig
 
 from gpuq_sdk.client import fetch as outputs
+from gpuq_sdk.v1.job_service_pb2 import GetJobRequest
 from tests.rig import Link, Rig, until
 
-SECOND_LOOK = 4
-QUICK = {"GPUQ_SECOND_LOOK": f"{SECOND_LOOK}s"}
+QUICK = {"GPUQ_SECOND_LOOK": "4s"}
+REFUSAL = "collection has to wait"
 # It goes on collecting as if etcd had confirmed its lead.
 WITHOUT_PROOF = """
 from gpuq_coordinator import main
@@ -34,9 +34,15 @@ def snapshot_keys(rig):
     return {key for key in rig.objects() if "/snapshots/" in key}
 
 
+def pin_checkpoints(rig, job):
+    request = GetJobRequest(job_id=job, download_id="unending")
+    rig.client._connection.call(lambda to: to.jobs.GetJob, request)
+
+
 def result_outlasts_a_cut_off_leader(folder, servers, launcher):
     with closing(Link()) as link:
-        variables = {"cut": QUICK | {"GPUQ_ETCD": link.to(servers.config.etcd_port)}, "other": {}}
+        behind_link = {"GPUQ_ETCD": link.to(servers.config.etcd_port), "GPUQ_LOG_DEBUG": "1"}
+        variables = {"cut": behind_link, "other": {}}
         with closing(Rig(folder, servers, variables, launcher)) as rig:
             if rig.ready().leader() == "other":
                 rig.terminate("other")
@@ -50,18 +56,23 @@ def result_outlasts_a_cut_off_leader(folder, servers, launcher):
                 keep_checkpoints=1,
             )
             until(lambda: rig.job(job).checkpoint)
-            rig.flag("again").touch()
-            # A checkpoint has been dropped, so this leader will look at the job a second time.
-            until(lambda: rig.job(job).checkpoint.number > 1)
-            # Frozen, it cannot take that look before the job has completed.
+            # While a dropped checkpoint is being read, this leader looks at the job in every round.
+            pin_checkpoints(rig, job)
+            replace_checkpoint(rig, job)
+            connections = rig.log("w").count("connected to")
             rig.freeze("cut")
             link.cut()
+            # It would stop at a commit, before any delete, if a request waited in its socket or if
+            # it found its own checkpoint gone.
+            until(lambda: rig.log("w").count("connected to") > connections)
+            pin_checkpoints(rig, job)
             rig.flag("go").touch()
             assert rig.wait(job).state == "COMPLETED"
             result = {key for key in snapshot_keys(rig) if stored(rig, job).result.id in key}
             assert result
+            refusals = rig.log("cut").count(REFUSAL)
             rig.thaw("cut")
-            time.sleep(SECOND_LOOK + 2)
+            until(lambda: rig.log("cut").count(REFUSAL) > refusals or result - snapshot_keys(rig))
             return result <= snapshot_keys(rig)
 
 
@@ -142,10 +153,14 @@ def test_a_retry_keeps_the_result_until_there_is_a_better_one(cluster):
 
 
 def replace_checkpoint(rig, job):
+    """Returns once the collector has been through the job's area, and has taken a bait there."""
     before = stored(rig, job).checkpoints[0].id
+    area = next(key for key in snapshot_keys(rig) if before in key).partition(before)[0]
+    bait = f"{area}{'f' * 16}/{'f' * 64}"  # It is the last key to be deleted.
+    rig.servers.minio.put_object("gpuq", bait, io.BytesIO(b"x"), 1)
     rig.flag("again").touch()
     until(lambda: stored(rig, job).checkpoints[0].id != before)
-    time.sleep(1.5)  # The collector has had several rounds.
+    until(lambda: bait not in rig.objects())
 
 
 def save_twice(rig):
@@ -157,9 +172,9 @@ def save_twice(rig):
 
 def test_a_fetch_gets_the_checkpoint_that_it_was_told_of(rig, monkeypatch):
     rig.add_worker("w")
-    job, run = save_twice(rig), outputs.Fetch.run
+    job, run = save_twice(rig), outputs.Fetch._run
     monkeypatch.setattr(
-        outputs.Fetch, "run", lambda *args: replace_checkpoint(rig, job) or run(*args)
+        outputs.Fetch, "_run", lambda *args: replace_checkpoint(rig, job) or run(*args)
     )
     assert (rig.fetch(job) / "a").read_text() == "1\n"
     until(lambda: all(stored(rig, job).checkpoints[0].id in key for key in snapshot_keys(rig)))

@@ -1,6 +1,5 @@
 """Each known way to leak a machine, on both providers. The fixture `rent` checks that none is left."""
 
-import time
 from contextlib import closing
 
 import pytest
@@ -142,7 +141,8 @@ def test_a_deposed_leader_does_not_destroy_what_its_successor_has_rented(
 ):
     links = {name: stack.enter_context(closing(Link())) for name in "ab"}
     etcd = {name: {"GPUQ_ETCD": link.to(servers.config.etcd_port)} for name, link in links.items()}
-    rig = rent(vast, coordinators=etcd, max_nodes=2)
+    verbose = {name: each | {"GPUQ_LOG_DEBUG": "1"} for name, each in etcd.items()}
+    rig = rent(vast, coordinators=verbose, max_nodes=2)
     old = rig.leader()
     vast.faults["list"].append("hang before")
     until(lambda: not vast.faults["list"])
@@ -151,6 +151,6 @@ def test_a_deposed_leader_does_not_destroy_what_its_successor_has_rented(
     job = rig.sh(rig.gate())
     until(lambda: rig.job(job).state == "RUNNING", 90)
     vast.go_on.set()  # The old leader's list now has a machine that it has never heard of.
-    time.sleep(3)
+    until(lambda: "is dropped" in rig.log(old) or vast.requests["destroy"])
     assert len(vast.billed) == 1 and not vast.requests["destroy"]
     rig.flag("go").touch()
