@@ -45,7 +45,7 @@ def run(seed, faults, without=None, keep_in=None):
     """Call it in a simulation. `without` names a guard to take out of the product."""
     if without:
         exec(GUARDS[without].patch, {})
-    simulation = _Run(seed, faults, without)
+    simulation = _Run(seed, faults)
     simulation.run()
     history = simulation.history
     violations = [*history.violations(), *simulation.judge_pool()]
@@ -59,8 +59,8 @@ def run(seed, faults, without=None, keep_in=None):
 
 
 class _Run:
-    def __init__(self, seed, faults, without):
-        self._seed, self._faults_left, self._without = seed, faults, without
+    def __init__(self, seed, faults):
+        self._seed, self._faults_left = seed, faults
         self._busy, self._strangers = set(), itertools.count()
         self.history = History(Path("history"), seed, TABLE_BYTES)
         self._cluster = Cluster(COORDINATORS, MEMBERS, worker_ttl=TTL, second_look=9)
@@ -78,7 +78,7 @@ class _Run:
         dice = random.Random(self._seed)
         # Some seeds have few faults at a time, since an outage excuses a late requeue.
         lanes = [self._break_worker] * dice.choice([2, 3, 4, 4])
-        lanes += [self._break_server] * dice.choice([0, 1, 1, 2])
+        lanes += [self._break_server] * dice.choice([0, 1, 2, 3])
         lanes += [self._break_rental, self._alter_cache]
         with ThreadPoolExecutor(len(lanes) + 1) as threads:
             tasks = [threads.submit(self._submit_and_cancel, dice)]
@@ -103,12 +103,12 @@ class _Run:
         kinds = ["kill", "freeze", "cut"]
         kinds += STORE_TROUBLES if target == "store" else []
         kinds += ["cut from etcd", "stop"] if target in COORDINATORS else []
-        self._fault(target, dice.choice(kinds), dice.choice([0.3, 1, 2, 7, 3 * TTL]))
-        time.sleep(dice.choice([0.5, 3, 4 * TTL]))
+        self._fault(target, dice.choice(kinds), dice.choice([0.05, 0.3, 0.3, 1, 1, 2, 7, 3 * TTL]))
+        time.sleep(dice.choice([0.1, 0.5, 0.5, 1, 1, 3, 3, 4 * TTL]))
 
     def _break_rental(self, dice):
         time.sleep(dice.uniform(1, 20))
-        if not self.cloud.billed:
+        if not self.cloud.billed or self._faults_left <= 0:
             return
         machine = dice.choice(self.cloud.billed)
         began, seconds = time.time(), dice.choice([0, 1, TTL + 3])
