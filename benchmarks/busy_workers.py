@@ -27,7 +27,7 @@ from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED
 from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FILE, Entry
 from gpuq_sdk.v1.snapshot_service_pb2_grpc import SnapshotServiceStub
 from gpuq_sdk.v1.worker_service_pb2_grpc import WorkerServiceStub
-from gpuq_worker.attempt.log_sender import SEND_SECONDS, STORE_SECONDS
+from gpuq_worker.attempt.hooks.log import SEND_SECONDS, STORE_SECONDS
 from tests.rig.simulated import SimulatedWorker
 
 CHECKPOINT_SECONDS, JOB_SECONDS = 600, 1800

@@ -28,10 +28,10 @@ dispatch.assignments = assignments
 fencing.is_open = lambda state, fence, worker: fence.job_id in state.runs
 """
 _EVERY_ENDING_IS_WHOLE = """
-from gpuq_worker.checkpoint.checkpointer import Checkpointer
+from gpuq_worker.checkpoint.capturer import Capturer
 async def is_resumable(self, exit):
     return True
-Checkpointer.is_resumable = is_resumable
+Capturer.is_resumable = is_resumable
 """
 _OLDER_CHECKPOINTS_ARE_GARBAGE = """
 from gpuq_coordinator.rules.views import retention
@@ -40,11 +40,11 @@ def add(self, snapshots, uploads, real=retention.Live.add):
 retention.Live.add = add
 """
 _NO_CONFIRMATION = """
-from gpuq_worker.checkpoint.member import MemberCheckpointer
-MemberCheckpointer._is_unchanged = lambda self, held: True
+from gpuq_worker.checkpoint.capturer import Capturer
+Capturer._is_unchanged = lambda self, held: True
 """
 _NO_PATIENCE = """
-from gpuq_sdk import retry
+from gpuq_sdk.transport import retry
 from gpuq_sdk.errors import UnavailableError
 """
 

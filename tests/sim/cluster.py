@@ -230,7 +230,7 @@ _WORKER = {
     "ignore_occupied": False,
     "price": 0,
     "no_exec": False,
-    "engine": None,
+    "container_tool": None,
     "has_namespaces": True,
     "image": "",
     "network": "lab",

@@ -40,7 +40,7 @@ def scan(name: str, path: Path, note: Note) -> Input:
     root = os.fsencode(path)
     if path.is_file():
         folder, file = os.path.split(root)
-        found = Input(name, folder, Tree({file: trees.Node.of(root)}), single_file=True)
+        found = Input(name, folder, Tree({file: trees.FileStat.of(root)}), single_file=True)
     else:
         found = Input(name, root, Tree(), single_file=False)
         if followed := _add_folder(found.tree, root, b"", [root]):
@@ -107,7 +107,7 @@ def _add_folder(tree: Tree, folder: bytes, prefix: bytes, above: list[bytes]) ->
             target = os.path.realpath(source)
             is_loop = any(os.path.commonpath([target, each]) == target for each in above)
             if os.path.isfile(target) or (os.path.isdir(target) and not is_loop):
-                source, node = target, trees.Node.of(target)
+                source, node = target, trees.FileStat.of(target)
                 followed.append(place)
         tree.nodes[place] = node
         if node.is_file and source != os.path.join(above[0], place):
@@ -118,7 +118,7 @@ def _add_folder(tree: Tree, folder: bytes, prefix: bytes, above: list[bytes]) ->
     return followed
 
 
-def _leads_outside(path: bytes, link: trees.Node) -> bool:
+def _leads_outside(path: bytes, link: trees.FileStat) -> bool:
     target = os.path.normpath(os.path.join(os.path.dirname(path), link.target))
     return (target + b"/").startswith((b"/", b"../"))
 

@@ -27,7 +27,7 @@ _KINDS = {
 }
 
 
-class Node(NamedTuple):
+class FileStat(NamedTuple):
     """What stat tells of a path. Two are equal if nothing has changed in between."""
 
     mode: int
@@ -38,7 +38,7 @@ class Node(NamedTuple):
     target: bytes = b""
 
     @classmethod
-    def of(cls, path: bytes | int, folder: int | None = None) -> "Node":
+    def of(cls, path: bytes | int, folder: int | None = None) -> "FileStat":
         if isinstance(path, int):
             found = os.fstat(path)
         else:
@@ -81,7 +81,7 @@ class Node(NamedTuple):
 class Tree:
     """The result of scanning a folder."""
 
-    nodes: dict[bytes, Node] = field(default_factory=dict)
+    nodes: dict[bytes, FileStat] = field(default_factory=dict)
     """Each entry by its relative path. An entry always comes after its folder."""
     skipped: list[bytes] = field(default_factory=list)
     """Sockets, FIFOs and devices."""
@@ -95,9 +95,9 @@ class Tree:
         return sum(node.size for node in self.nodes.values())
 
 
-def look_up(root: bytes, path: bytes) -> Node | None:
+def look_up(root: bytes, path: bytes) -> FileStat | None:
     try:
-        return Node.of(root + b"/" + path)
+        return FileStat.of(root + b"/" + path)
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -113,7 +113,7 @@ def scan(root: bytes, keep: Callable[[bytes, bool], bool] | None = None) -> Tree
             continue
         for relative in (folder + name for name in names):
             try:
-                node = Node.of(root + b"/" + relative)
+                node = FileStat.of(root + b"/" + relative)
             except (FileNotFoundError, NotADirectoryError):
                 continue
             is_folder = stat.S_ISDIR(node.mode)
@@ -170,9 +170,9 @@ def write(
                 changed.append(relative)
                 continue
             with file:
-                before = Node.of(file.fileno())
+                before = FileStat.of(file.fileno())
                 entry = before.entry(name, before.settled_stamp())
                 writer.add_file(entry, file, cuts.pieces(file, before.size))
-                if Node.of(file.fileno()) != before:
+                if FileStat.of(file.fileno()) != before:
                     changed.append(relative)
     return changed

@@ -28,25 +28,27 @@ from gpuq_sdk.v1 import manifest_pb2 as gpuq_dot_v1_dot_manifest__pb2
 from gpuq_sdk.v1 import worker_service_pb2 as gpuq_dot_v1_dot_worker__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16gpuq/v1/handover.proto\x12\x07gpuq.v1\x1a\x13gpuq/v1/fleet.proto\x1a\x11gpuq/v1/job.proto\x1a\x16gpuq/v1/manifest.proto\x1a\x1cgpuq/v1/worker_service.proto\"\x89\x03\n\x08Handover\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x12\n\nprocess_id\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x03\x12\x17\n\x0f\x61\x63knowledged_at\x18\x04 \x01(\x01\x12\x10\n\x08reserved\x18\x05 \x03(\x04\x12\x12\n\nkeeper_pid\x18\x06 \x01(\r\x12\x15\n\rkeeper_socket\x18\x07 \x01(\r\x12\r\n\x05locks\x18\x08 \x03(\r\x12\x0f\n\x07run_dir\x18\t \x01(\x0c\x12(\n\x07\x61ttempt\x18\n \x01(\x0b\x32\x17.gpuq.v1.RunningAttempt\x12\x10\n\x08\x66\x61llback\x18\x0b \x03(\t\x12!\n\x07upgrade\x18\x0c \x01(\x0b\x32\x10.gpuq.v1.Upgrade\x12\x19\n\x11installed_version\x18\r \x01(\t\x12\x0f\n\x07\x62usy_at\x18\x0e \x01(\x01\x12\x1b\n\x13keeper_hosts_visits\x18\x0f \x01(\x08\x12(\n\x06\x65ngine\x18\x10 \x01(\x0b\x32\x18.gpuq.v1.ContainerEngine\"E\n\x0f\x43ontainerEngine\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07program\x18\x02 \x01(\t\x12\x13\n\x0bis_rootless\x18\x03 \x01(\x08\"\xff\x04\n\x0eRunningAttempt\x12\'\n\nassignment\x18\x01 \x01(\x0b\x32\x13.gpuq.v1.Assignment\x12&\n\x06report\x18\x02 \x01(\x0b\x32\x16.gpuq.v1.AttemptReport\x12\x0f\n\x07program\x18\x03 \x01(\t\x12\x15\n\rlimited_since\x18\x04 \x01(\x01\x12\x13\n\x0b\x63\x61\x63he_locks\x18\x05 \x03(\r\x12\x0e\n\x06\x66older\x18\x06 \x01(\r\x12$\n\x08\x62\x61seline\x18\x07 \x03(\x0b\x32\x12.gpuq.v1.FileState\x12!\n\x05start\x18\x08 \x03(\x0b\x32\x12.gpuq.v1.FileState\x12$\n\x08\x63\x61ptured\x18\t \x03(\x0b\x32\x12.gpuq.v1.FileState\x12!\n\x06parent\x18\n \x01(\x0b\x32\x11.gpuq.v1.Snapshot\x12*\n\x0fparent_manifest\x18\x0b \x01(\x0b\x32\x11.gpuq.v1.Manifest\x12\x1e\n\x12keeps_found_models\x18\x0c \x01(\x08\x42\x02\x18\x01\x12\x17\n\x0fread_checkpoint\x18\r \x01(\x08\x12\x39\n\tvariables\x18\x0e \x03(\x0b\x32&.gpuq.v1.RunningAttempt.VariablesEntry\x12\x12\n\nstarted_at\x18\x0f \x01(\x01\x12\r\n\x05paths\x18\x10 \x03(\t\x12\x13\n\x0bown_outside\x18\x11 \x03(\x0c\x12\x17\n\x0f\x64isk_free_bytes\x18\x12 \x01(\x04\x12\x1a\n\x12has_restored_files\x18\x13 \x01(\x08\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"x\n\tFileState\x12\x0c\n\x04path\x18\x01 \x01(\x0c\x12\x0c\n\x04mode\x18\x02 \x01(\r\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x10\n\x08mtime_ns\x18\x04 \x01(\x03\x12\x10\n\x08\x63time_ns\x18\x05 \x01(\x03\x12\r\n\x05inode\x18\x06 \x01(\x04\x12\x0e\n\x06target\x18\x07 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16gpuq/v1/handover.proto\x12\x07gpuq.v1\x1a\x13gpuq/v1/fleet.proto\x1a\x11gpuq/v1/job.proto\x1a\x16gpuq/v1/manifest.proto\x1a\x1cgpuq/v1/worker_service.proto\"\x8d\x03\n\x08Handover\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x12\n\nprocess_id\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x03\x12\x17\n\x0f\x61\x63knowledged_at\x18\x04 \x01(\x01\x12\x10\n\x08reserved\x18\x05 \x03(\x04\x12\x12\n\nkeeper_pid\x18\x06 \x01(\r\x12\x15\n\rkeeper_socket\x18\x07 \x01(\r\x12\r\n\x05locks\x18\x08 \x03(\r\x12\x0f\n\x07run_dir\x18\t \x01(\x0c\x12(\n\x07\x61ttempt\x18\n \x01(\x0b\x32\x17.gpuq.v1.RunningAttempt\x12\x10\n\x08\x66\x61llback\x18\x0b \x03(\t\x12!\n\x07upgrade\x18\x0c \x01(\x0b\x32\x10.gpuq.v1.Upgrade\x12\x19\n\x11installed_version\x18\r \x01(\t\x12\x0f\n\x07\x62usy_at\x18\x0e \x01(\x01\x12\x1f\n\x13keeper_hosts_visits\x18\x0f \x01(\x08\x42\x02\x18\x01\x12(\n\x06\x65ngine\x18\x10 \x01(\x0b\x32\x18.gpuq.v1.ContainerEngine\"E\n\x0f\x43ontainerEngine\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07program\x18\x02 \x01(\t\x12\x13\n\x0bis_rootless\x18\x03 \x01(\x08\"\xff\x04\n\x0eRunningAttempt\x12\'\n\nassignment\x18\x01 \x01(\x0b\x32\x13.gpuq.v1.Assignment\x12&\n\x06report\x18\x02 \x01(\x0b\x32\x16.gpuq.v1.AttemptReport\x12\x0f\n\x07program\x18\x03 \x01(\t\x12\x15\n\rlimited_since\x18\x04 \x01(\x01\x12\x13\n\x0b\x63\x61\x63he_locks\x18\x05 \x03(\r\x12\x0e\n\x06\x66older\x18\x06 \x01(\r\x12$\n\x08\x62\x61seline\x18\x07 \x03(\x0b\x32\x12.gpuq.v1.FileState\x12!\n\x05start\x18\x08 \x03(\x0b\x32\x12.gpuq.v1.FileState\x12$\n\x08\x63\x61ptured\x18\t \x03(\x0b\x32\x12.gpuq.v1.FileState\x12!\n\x06parent\x18\n \x01(\x0b\x32\x11.gpuq.v1.Snapshot\x12*\n\x0fparent_manifest\x18\x0b \x01(\x0b\x32\x11.gpuq.v1.Manifest\x12\x1e\n\x12keeps_found_models\x18\x0c \x01(\x08\x42\x02\x18\x01\x12\x17\n\x0fread_checkpoint\x18\r \x01(\x08\x12\x39\n\tvariables\x18\x0e \x03(\x0b\x32&.gpuq.v1.RunningAttempt.VariablesEntry\x12\x12\n\nstarted_at\x18\x0f \x01(\x01\x12\r\n\x05paths\x18\x10 \x03(\t\x12\x13\n\x0bown_outside\x18\x11 \x03(\x0c\x12\x17\n\x0f\x64isk_free_bytes\x18\x12 \x01(\x04\x12\x1a\n\x12has_restored_files\x18\x13 \x01(\x08\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"x\n\tFileState\x12\x0c\n\x04path\x18\x01 \x01(\x0c\x12\x0c\n\x04mode\x18\x02 \x01(\r\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x10\n\x08mtime_ns\x18\x04 \x01(\x03\x12\x10\n\x08\x63time_ns\x18\x05 \x01(\x03\x12\r\n\x05inode\x18\x06 \x01(\x04\x12\x0e\n\x06target\x18\x07 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpuq_sdk.v1.handover_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_HANDOVER'].fields_by_name['keeper_hosts_visits']._loaded_options = None
+  _globals['_HANDOVER'].fields_by_name['keeper_hosts_visits']._serialized_options = b'\030\001'
   _globals['_RUNNINGATTEMPT_VARIABLESENTRY']._loaded_options = None
   _globals['_RUNNINGATTEMPT_VARIABLESENTRY']._serialized_options = b'8\001'
   _globals['_RUNNINGATTEMPT'].fields_by_name['keeps_found_models']._loaded_options = None
   _globals['_RUNNINGATTEMPT'].fields_by_name['keeps_found_models']._serialized_options = b'\030\001'
   _globals['_HANDOVER']._serialized_start=130
-  _globals['_HANDOVER']._serialized_end=523
-  _globals['_CONTAINERENGINE']._serialized_start=525
-  _globals['_CONTAINERENGINE']._serialized_end=594
-  _globals['_RUNNINGATTEMPT']._serialized_start=597
-  _globals['_RUNNINGATTEMPT']._serialized_end=1236
-  _globals['_RUNNINGATTEMPT_VARIABLESENTRY']._serialized_start=1188
-  _globals['_RUNNINGATTEMPT_VARIABLESENTRY']._serialized_end=1236
-  _globals['_FILESTATE']._serialized_start=1238
-  _globals['_FILESTATE']._serialized_end=1358
+  _globals['_HANDOVER']._serialized_end=527
+  _globals['_CONTAINERENGINE']._serialized_start=529
+  _globals['_CONTAINERENGINE']._serialized_end=598
+  _globals['_RUNNINGATTEMPT']._serialized_start=601
+  _globals['_RUNNINGATTEMPT']._serialized_end=1240
+  _globals['_RUNNINGATTEMPT_VARIABLESENTRY']._serialized_start=1192
+  _globals['_RUNNINGATTEMPT_VARIABLESENTRY']._serialized_end=1240
+  _globals['_FILESTATE']._serialized_start=1242
+  _globals['_FILESTATE']._serialized_end=1362
 # @@protoc_insertion_point(module_scope)

@@ -57,7 +57,7 @@ class Handover(google.protobuf.message.Message):
     busy_at: builtins.float
     """When it last had a job."""
     keeper_hosts_visits: builtins.bool
-    """Its keeper can start a user's commands beside the job."""
+    """Not used."""
     @property
     def reserved(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The jobs that have its GPU without running here."""

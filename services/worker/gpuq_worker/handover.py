@@ -21,9 +21,19 @@ from gpuq_sdk.v1.handover_pb2 import Handover
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+"""A release takes a running job over only from one with the same format."""
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _VARIABLE = "GPUQ_HANDOVER"
 _RECORD = "release"
+
+
+def describe_release() -> str:
+    """What a release prints when it is tried."""
+    return f"{version()} (handover format {FORMAT})"
+
+
+def takes_jobs(description: str) -> bool:
+    return description.endswith(f"(handover format {FORMAT})")
 
 
 def send(

@@ -197,7 +197,7 @@ def _try(join: Join) -> None:
     import_module("gpuq_worker.agent.agent")
     with Client(joins.encode(join)) as client:
         client.cluster()
-    click.echo(version())
+    click.echo(handover.describe_release())
 
 
 def _check(flags: dict[str, Any]) -> Join:
@@ -286,7 +286,7 @@ def _work(
     from gpuq_worker.agent.settings import Settings
     from gpuq_worker.node.guests import Guests
     from gpuq_worker.prepare import earlier_paths
-    from gpuq_worker.runtime import engine
+    from gpuq_worker.runtime import tools
 
     ((name, gpu),) = workers.items()
     add_fields(worker=name)
@@ -310,9 +310,9 @@ def _work(
         ignore_occupied=flags["ignore_occupied"],
         price=flags["price"],
         no_exec=flags["no_exec"],
-        engine=engine.take_over(earlier)
+        container_tool=tools.take_over(earlier)
         if earlier.HasField("engine")
-        else engine.find(flags["containers"], gpu),
+        else tools.find(flags["containers"], gpu),
         has_namespaces=earlier_paths.has_namespaces(),
         guests=Guests(
             node,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from gpuq_sdk.contract.images import full_name
 from gpuq_sdk.snapshot.codec import LinkMeter
 from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.snapshot.remote import Remote
@@ -20,8 +21,8 @@ from gpuq_worker.node.health import Health
 from gpuq_worker.node.python.node_python import NodePython
 from gpuq_worker.node.save_cache import SaveCache
 from gpuq_worker.node.state_folder import Node
-from gpuq_worker.runtime.engine import Engine
 from gpuq_worker.runtime.keeper_client import KeeperClient
+from gpuq_worker.runtime.tools import ContainerTool
 
 
 class Reporter(Protocol):
@@ -51,7 +52,7 @@ class Resources:
     python: NodePython
     job_env: dict[str, str]
     guests: Guests
-    engine: Engine | None
+    container_tool: ContainerTool | None
     image: str
     """The full name of the image that the node itself runs in, or ""."""
     has_namespaces: bool
@@ -60,10 +61,11 @@ class Resources:
     stop_warming: Callable[[], None]
     """Ends any environment's build that runs ahead of its job, since an attempt needs the keeper."""
     link: LinkMeter = field(default_factory=LinkMeter)
-    features: frozenset[str] = frozenset()
-    """The features that the coordinator has."""
     acknowledged_at: float = 0
     """When the last beat that the coordinator acknowledged was sent."""
+
+    def needs_container(self, image: str) -> bool:
+        return bool(image) and full_name(image) != self.image
 
     def remote(self, on_trouble: Callable[[str], None] = lambda trouble: None) -> Remote:
         """Transfers that wait for the store however long it is away.

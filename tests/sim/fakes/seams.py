@@ -19,9 +19,9 @@ from gpuq_coordinator.store import bucket
 from gpuq_host import clock
 from gpuq_sdk.contract.units import GIB, KIB
 from gpuq_sdk.snapshot.http import Http
-from gpuq_sdk.snapshot.tree import Node
+from gpuq_sdk.snapshot.tree import FileStat
 from gpuq_worker.agent import settings
-from gpuq_worker.attempt import meeting
+from gpuq_worker.attempt.hooks import group
 from gpuq_worker.checkpoint import reads
 from gpuq_worker.keeper import tree
 from gpuq_worker.node import cache, gpu, pieces
@@ -76,7 +76,7 @@ def _transport():
     grpc.aio.insecure_channel = lambda address, options: rpc.AsyncChannel(address, None, options)
     grpc.aio.server = rpc.Server
     grpc.ssl_channel_credentials = lambda *certificates: None
-    meeting._listen, meeting._try = peers.listen, peers.reach
+    group._listen, group._try = peers.listen, peers.reach
     asyncio.start_server = peers.start_server
 
 
@@ -97,8 +97,8 @@ def _disk():
     os.stat, os.lstat, os.fstat, os.utime = disk.stat, disk.lstat, disk.fstat, disk.utime
     os.listdir, os.scandir = disk.listdir, disk.SortedEntries
     fcntl.flock, fcntl.fcntl = disk.flock, disk.control
-    stamp = Node.stamp.fget
-    Node.stamp = property(lambda node: stamp(Node(*node[:4], disk.serial_of(node.inode))))
+    stamp = FileStat.stamp.fget
+    FileStat.stamp = property(lambda node: stamp(FileStat(*node[:4], disk.serial_of(node.inode))))
     reads.has_access_times = lambda scratch: True
     # So that small saves, which are quick to simulate, reach the node's cache too.
     pieces.MIN_BYTES = 16 * KIB

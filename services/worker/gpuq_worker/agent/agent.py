@@ -43,6 +43,7 @@ from gpuq_worker.node.python.interpreter import inherited
 from gpuq_worker.node.python.node_python import NodePython
 from gpuq_worker.node.save_cache import SaveCache
 from gpuq_worker.node.state_folder import Node
+from gpuq_worker.prepare.site import key_of
 from gpuq_worker.resources import Resources
 from gpuq_worker.runtime.keeper_client import KeeperClient
 from gpuq_worker.runtime.place import Place
@@ -97,7 +98,7 @@ class Agent:
             python=NodePython(settings.python, self._folder / "python", folders.discard),
             job_env=inherited(),
             guests=settings.guests,
-            engine=settings.engine,
+            container_tool=settings.container_tool,
             image=full_name(settings.image),
             has_namespaces=settings.has_namespaces,
             report=self._on_change,
@@ -131,16 +132,14 @@ class Agent:
         self._upgrader.resume(earlier.upgrade)
         has_job = earlier.HasField("attempt")
         if earlier.keeper_pid:
-            resources.keeper.inherit(
-                earlier.keeper_pid, earlier.keeper_socket, has_job, earlier.keeper_hosts_visits
-            )
+            resources.keeper.inherit(earlier.keeper_pid, earlier.keeper_socket, has_job=has_job)
         if not has_job:
             return None
         attempt = Attempt(resources, assignment.fence, assignment.launch)
         attempt.take_over(earlier.attempt)
         return attempt
 
-    def prepare_handover(self) -> str:
+    def prepare_handover(self, *, with_jobs: bool) -> str:
         """Returns what must happen before handover_state() may be called, or else ""."""
         if self._leaving.is_set():
             raise StateError("the worker is shutting down")
@@ -153,6 +152,8 @@ class Agent:
         if self._kept.is_open:
             self.call_off_handover()
             return "a user to leave a failed job's folder"
+        if self._attempts and not with_jobs:
+            return "its job to end, since the new release cannot take that over"
         # The job that runs comes last, and its checkpoints pause only once the others have gone.
         for attempt in self._attempts.values():
             if obstacle := attempt.prepare_handover():
@@ -177,11 +178,9 @@ class Agent:
             run_dir=os.fsencode(resources.node.run_dir),
             installed_version=self._installed_version,
             busy_at=self._busy_at,
-            keeper_hosts_visits=resources.keeper.hosts_visits,
         )
-        state.engine.CopyFrom(
-            ContainerEngine(**asdict(resources.engine) if resources.engine else {})
-        )
+        tool = resources.container_tool
+        state.engine.CopyFrom(ContainerEngine(**asdict(tool) if tool else {}))
         for attempt in self._attempts.values():
             attempt.hand_over(state.attempt)
         return state
@@ -196,7 +195,7 @@ class Agent:
                 self._hold(self._inherited)
             self._note_use()
             signal.pthread_sigmask(signal.SIG_UNBLOCK, handover.STOP_SIGNALS)
-            on_disk = {tuple(map(int, name.split("."))) for name in os.listdir(resources.attempts)}
+            on_disk = set(filter(None, map(key_of, resources.attempts.iterdir())))
             left_behind = [key for key in on_disk - self._attempts.keys() if key not in self._kept]
             group.create_task(resources.keeper.keep_alive())
             await resources.keeper.ready.wait()
@@ -257,7 +256,10 @@ class Agent:
             leaving=self._leaving.is_set(),
             cached=self._cached,
             upgrade=self._upgrader.progress if self._upgrader.progress.request_id else None,
-            kept=[*self._kept.fences, *(a.fence for a in self._attempts.values() if a.keep)],
+            kept=[
+                *self._kept.fences,
+                *(a.fence for a in self._attempts.values() if a.will_be_kept),
+            ],
         )
 
     def readings(self) -> Readings:
@@ -266,7 +268,6 @@ class Agent:
         return readings
 
     def on_welcome(self, welcome: wire.Welcome) -> None:
-        self._resources.features = frozenset(welcome.features)
         if _read_if_present(self._joined_file) != self._join_digest:
             # Without this file, a restarted worker only gives up sooner when it is refused.
             with suppress(OSError):
@@ -300,7 +301,7 @@ class Agent:
                 if self._leaving.is_set():
                     attempt.give_notice()
             elif assignment.stores_again and (older.gone if older else key in self._kept):
-                record = older.record if older else self._kept.record_of(key)
+                record = older.context.record if older else self._kept.record_of(key)
                 self._hold(Attempt(self._resources, assignment.fence, None, record=record), older)
             if key in self._attempts:
                 self._attempts[key].update(assignment)
@@ -320,13 +321,11 @@ class Agent:
 
     def _drop(self, attempt: Attempt) -> None:
         is_wanted = self._kept.is_wanted((attempt.fence.job_id, attempt.fence.generation))
-        if (is_wanted or attempt.has_unstored_files) and not attempt.is_dropped:
-            attempt.keep = self._kept.keep
-        attempt.drop()
+        attempt.drop(self._kept.keep if is_wanted or attempt.context.has_unstored_files else None)
 
     async def _files_of(self, fence: wire.Fence) -> Callable[[BufferedIOBase], None]:
         key = fence.job_id, fence.generation
-        if (attempt := self._attempts.get(key)) is not None and attempt.keep is not None:
+        if (attempt := self._attempts.get(key)) is not None and attempt.will_be_kept:
             await attempt.removed.wait()
         return self._kept.files_of(key)
 
@@ -336,7 +335,7 @@ class Agent:
         if self._settings.refuses_exec:
             raise StateError(f"the owner of {self._settings.node_name} lets nobody inside its jobs")
         attempt = self._attempts.get(key)
-        if attempt is not None and attempt.keep is None and key not in self._kept:
+        if attempt is not None and not attempt.will_be_kept and key not in self._kept:
             yield attempt.place()
             return
         if attempt is not None:
@@ -378,7 +377,7 @@ class Agent:
                 await after.removed.wait()
             await self._kept.give_back(key)
             for each in earlier:
-                await each.files_cached.wait()
+                await each.context.files_cached.wait()
             await attempt.live()
             if self._attempts[key] is attempt:
                 del self._attempts[key]
@@ -422,7 +421,9 @@ class Agent:
         while not stream.done():
             held = self._held()
             stuck = [
-                a for a in held if a.store_trouble.seconds > STORE_WAIT_TTLS * self._stream.ttl
+                a
+                for a in held
+                if a.context.store_trouble.seconds > STORE_WAIT_TTLS * self._stream.ttl
             ]
             if stuck and not any(attempt.uses_gpu for attempt in held):
                 log.warning(

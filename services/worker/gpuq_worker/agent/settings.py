@@ -5,12 +5,11 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuq_sdk.contract import features
 from gpuq_sdk.contract.gpu_models import model_class
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Join, WorkerInfo
 from gpuq_worker.node.guests import Guests
 from gpuq_worker.node.state_folder import ram_bytes
-from gpuq_worker.runtime.engine import Engine
+from gpuq_worker.runtime.tools import ContainerTool
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Settings:
     ignore_occupied: bool
     price: float
     no_exec: bool
-    engine: Engine | None
+    container_tool: ContainerTool | None
     has_namespaces: bool
     guests: Guests
     image: str
@@ -66,13 +65,12 @@ class Settings:
             approval_timeout_seconds=self.approval_timeout,
             allowed_users=self.allowed_users,
             pid=os.getpid(),
-            features=sorted(features.OF_WORKERS),
             version=self.version,
             price=self.price,
             confines=confines,
             admins_only=self.guests.admins_only,
             refuses_exec=self.refuses_exec,
-            container_runtime=self.engine.name if self.engine else "",
+            container_runtime=self.container_tool.name if self.container_tool else "",
             image=self.image,
             network=self.network,
             peer_address=self.peer_address,

@@ -28,7 +28,7 @@ POLL_SECONDS = 0.05
 class Upgradable(Protocol):
     """What an upgrade needs of the agent."""
 
-    def prepare_handover(self) -> str: ...
+    def prepare_handover(self, *, with_jobs: bool) -> str: ...
     def call_off_handover(self) -> None: ...
     def handover_state(self) -> Handover: ...
 
@@ -88,15 +88,15 @@ class Upgrader:
             self._tell("downloading the new release")
             command = await asyncio.to_thread(releases.download, self._connection)
         self._tell("trying the new release")
-        new_version = await self._try(command)
-        while obstacle := self._agent.prepare_handover():
+        release = await self._try(command)
+        while obstacle := self._agent.prepare_handover(with_jobs=handover.takes_jobs(release)):
             self._tell(f"waiting for {obstacle}")
             await asyncio.sleep(POLL_SECONDS)
         # Nothing is awaited from here on, so the state cannot change.
         state = self._agent.handover_state()
         state.upgrade.request_id = self.progress.request_id
         state.fallback[:] = in_place.WORKER
-        log.info("moving to release %s", new_version)
+        log.info("moving to release %s", release)
         try:
             handover.send(state, command, self._variables, self._folder)
         finally:

@@ -15,7 +15,7 @@ from gpuq_worker.prepare.environments.installer import IndexAwayError
 from gpuq_worker.prepare.image import ImageError
 from gpuq_worker.prepare.restore import RestoreError
 from gpuq_worker.prepare.workspace import Workspace
-from gpuq_worker.runtime.engine import EngineError
+from gpuq_worker.runtime.tools import ToolError
 
 NOT_FOUND, NOT_RUNNABLE = 127, 126
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -26,25 +26,29 @@ _MISSING_FILE = re.compile(
 )
 
 
-def lost(why: str, node_fault: bool = False, started: bool = True) -> Ending:
+def lost(why: str, *, node_fault: bool = False, started: bool = True) -> Ending:
     return Ending(
         outcome=pb.OUTCOME_LOST, message=text(why), node_fault=node_fault, started=started
     )
 
 
-def of_preparation(error: GpuqError | OSError, worker: str, has_run: bool = False) -> Ending:
+def of_preparation(error: GpuqError | OSError, worker: str, *, has_run: bool = False) -> Ending:
     """Returns the ending of an attempt whose preparation failed.
 
     `has_run` says that the job's environment was built before, so its requirements are valid.
     """
     if isinstance(error, IndexAwayError | ImageError) and has_run:
         return lost(f"on {worker}, {error}", node_fault=True, started=False)
-    if isinstance(error, EngineError):
+    if isinstance(error, ToolError):
         return lost(f"on {worker}, {error}", node_fault=True, started=False)
     if isinstance(error, OSError) and error.errno in DISK_FULL:
-        return lost(f"the disk of {worker} is too full ({error.strerror})", True, started=False)
+        return lost(
+            f"the disk of {worker} is too full ({error.strerror})", node_fault=True, started=False
+        )
     if isinstance(error, OSError) and error.errno in DISK_BROKEN:
-        return lost(f"the disk of {worker} is failing ({error.strerror})", True, started=False)
+        return lost(
+            f"the disk of {worker} is failing ({error.strerror})", node_fault=True, started=False
+        )
     reason = pb.REASON_RESTORE_FAILED if isinstance(error, RestoreError) else pb.REASON_START_FAILED
     return Ending(outcome=pb.OUTCOME_FAILED, reason=reason, message=text(str(error)))
 
@@ -79,7 +83,7 @@ def with_likely_cause(ending: Ending, workspace: Workspace) -> Ending:
     """Adds the remedy for the ways in which a first submit most often fails."""
     if ending.outcome != pb.OUTCOME_FAILED or ending.message:
         return ending
-    spec, printed = workspace.spec, workspace.end_of_log()
+    spec, printed = workspace.spec, workspace.log.tail()
     if module := _MISSING_MODULE.search(printed):
         remedies = [] if spec.workdir else ["send the project with --workdir"]
         installs = spec.requirements or spec.requirements_file

@@ -5,24 +5,40 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from gpuq_sdk.snapshot.layout import OUTPUT, is_in_output
+from gpuq_sdk.snapshot.manifest import with_ancestors
+from gpuq_sdk.snapshot.tree import IsAllowed, Tree
 from gpuq_sdk.v1.records_pb2 import EndingRecord
 from gpuq_worker.attempt import endings
-from gpuq_worker.prepare.workspace import RANK
+from gpuq_worker.checkpoint.selection import Selection
+from gpuq_worker.checkpoint.written import Written
 
-OUTPUT_ONLY, WITH_SAVED_PATHS = 1, 2
+VERSION = 2
+"""A record of version 1 has no `saved`, and means the same as one of version 2 without it."""
+RANK = "rank"
+"""The file in an attempt's folder that tells a restarted worker its rank, unless that is 0."""
 
 
 def new(boot_id: str) -> EndingRecord:
-    return EndingRecord(version=OUTPUT_ONLY, boot_id=boot_id)
+    return EndingRecord(version=VERSION, boot_id=boot_id)
 
 
 def save(record: EndingRecord, folder: Path) -> None:
-    # A record with saved paths gets its own version. A worker that reads only OUTPUT_ONLY would
-    # otherwise store output/ alone and report success.
-    record.version = WITH_SAVED_PATHS if record.HasField("saved") else OUTPUT_ONLY
     with open(draft := f"{folder}/ending.new", "wb") as file:
         file.write(record.SerializeToString())
     os.rename(draft, f"{folder}/ending")
+
+
+def files_in(record: EndingRecord, root: bytes, is_own: IsAllowed) -> Tree:
+    """The result of an attempt of which only its record is left."""
+    if not record.HasField("saved"):
+        return Written(root, Selection(), {}, is_own).result()
+    paths = with_ancestors(entry.path for entry in record.saved.entries)
+    # No pattern is known any more, so the record alone decides.
+    found = Written(root, Selection(exclude=["!*"]), {}, is_own).result().nodes
+    has_output = OUTPUT in paths  # A record of 0.1.125 lists only what lay elsewhere.
+    nodes = {p: n for p, n in found.items() if p in paths or (is_in_output(p) and not has_output)}
+    return Tree(nodes, deleted=list(record.saved.deleted))
 
 
 def rank_in(folder: Path) -> int:
@@ -38,7 +54,7 @@ def recover(folder: Path, boot_id: str, worker: str) -> EndingRecord:
         found = EndingRecord.FromString((folder / "ending").read_bytes())
     except (FileNotFoundError, DecodeError):
         found = EndingRecord()
-    is_known = found.version in (OUTPUT_ONLY, WITH_SAVED_PATHS)
+    is_known = 1 <= found.version <= VERSION
     if is_known and (found.stored or found.is_synced or found.boot_id == boot_id):
         return found
     lost = new(boot_id)

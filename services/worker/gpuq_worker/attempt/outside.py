@@ -8,9 +8,8 @@ import os
 import re
 import shutil
 import stat
-import subprocess
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from itertools import islice
@@ -22,9 +21,9 @@ from gpuq_sdk.files import try_lock
 from gpuq_sdk.snapshot.tree import CLOCK_TICK_NS, Tree
 from gpuq_sdk.tool_folders import is_environment_or_cache
 from gpuq_worker.prepare import launch
-from gpuq_worker.prepare.workspace import Workspace
-from gpuq_worker.runtime.container import ContainerRuntime
-from gpuq_worker.runtime.engine import Engine
+from gpuq_worker.prepare.steps import has_environment
+from gpuq_worker.prepare.workspace import Setting, Workspace
+from gpuq_worker.runtime.container_files import ContainerFiles
 
 FOLDER = "outside"
 MAX_PATHS = 64
@@ -54,21 +53,22 @@ class Outside:
         self._claimed: dict[bytes, tuple[int, int] | None] = {}
         """Those paths and the folders above them, with None where another job came first."""
         self.is_watching = False
+        self._is_moved = False
+        self._paths: Sequence[str] = ()
         self._before: set[str] = set()
         """The container's changes when the job's command started."""
 
-    def note_start(self) -> None:
+    def note_start(self, setting: Setting) -> None:
         workspace = self._workspace
         if workspace.selection.is_only_output:
             return
-        if (engine := workspace.resources.engine) and workspace.needs_container:
-            has_run = (
-                workspace.spec.setup
-                or workspace.spec.requirements
-                or workspace.spec.requirements_file
-            )
-            with suppress(GpuqError):
-                self._before = set(self._changes(engine)) if has_run else set()
+        self._is_moved = setting.is_moved
+        self._paths = setting.paths
+        if (files := setting.runtime.own_files()) is not None:
+            self.is_watching = True
+            if workspace.spec.setup or has_environment(workspace.launch):
+                with suppress(GpuqError):
+                    self._before = set(files.changes())
             return
         if workspace.cell.user:
             self.is_watching = True
@@ -81,16 +81,17 @@ class Outside:
                 with suppress(OSError):
                     self._claim(path)
 
-    def gather(self, started_at: float, written: Tree) -> bool:
+    def gather(self, setting: Setting, started_at: float, written: Tree) -> bool:
         """Call once the job has ended. Returns whether anything was copied."""
         workspace = self._workspace
         if workspace.selection.is_only_output:
             return False
-        if (engine := workspace.resources.engine) and workspace.needs_container:
+        self._paths = setting.paths
+        if (files := setting.runtime.own_files()) is not None:
             try:
-                copied = self._copy_from_container(engine)
+                copied = self._copy_from_container(files)
             except (GpuqError, OSError, tarfile.TarError) as error:
-                workspace.notes.append(
+                workspace.log.notes.append(
                     f"what its container holds outside its folder is not kept: {error}"
                 )
                 return True
@@ -104,8 +105,8 @@ class Outside:
             else:
                 copied = self._copy_from_node(paths, started_at * 1e9 - CLOCK_TICK_NS)
         if copied:
-            more = " and elsewhere" if copied[1:] else ""
-            workspace.notes.append(
+            more = " and elsewhere" if len(copied) > 1 else ""
+            workspace.log.notes.append(
                 f"what the job wrote to {copied[0]}{more} is in its result under {FOLDER}/; only what "
                 "it writes in its own folder is checkpointed while it runs"
             )
@@ -115,9 +116,7 @@ class Outside:
     def _parent(self) -> Path:
         """Where the job's `..` leads."""
         workspace = self._workspace
-        is_moved = (
-            workspace.is_moved or workspace.beside.exists()
-        )  # An upgrade keeps only the second.
+        is_moved = self._is_moved or workspace.beside.exists()  # An upgrade keeps only the second.
         return workspace.beside if is_moved else workspace.job_dir.parent
 
     def _named(self) -> dict[bytes, bytes]:
@@ -143,7 +142,7 @@ class Outside:
         node, place = self._workspace.resources.node, Path(os.fsdecode(path))
         if place.parent.is_relative_to(self._parent):  # The job has written to ../runs, say.
             return not _IN_PARENT.fullmatch(place.relative_to(self._parent).parts[0])
-        own = (node.root, node.run_dir, *map(Path, self._workspace.paths))
+        own = (node.root, node.run_dir, *map(Path, self._paths))
         is_own = any(place.is_relative_to(each) or each.is_relative_to(place) for each in own)
         return not (is_own or _SYSTEM.match(path))
 
@@ -191,7 +190,7 @@ class Outside:
             if is_own:
                 copied.append(os.fsdecode(path).replace(str(self._parent), "..", 1))
             else:
-                self._workspace.notes.append(
+                self._workspace.log.notes.append(
                     f"{plural(len(files), 'file')} at {os.fsdecode(path)} changed while the job ran, and "
                     f"stayed on {self._workspace.resources.name}: {why}; have it write in its own folder"
                 )
@@ -216,7 +215,7 @@ class Outside:
                 for file in files:
                     self._copy_file(file, name + os.fsdecode(file).removeprefix(str(top)))
             except OSError as error:
-                self._workspace.notes.append(f"{shown} could not be kept ({error.strerror})")
+                self._workspace.log.notes.append(f"{shown} could not be kept ({error.strerror})")
             else:
                 copied += [shown] if files else []
         return copied
@@ -225,14 +224,9 @@ class Outside:
         (copy := self._place_of(name)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(file, os.fsencode(copy))
 
-    def _changes(self, engine: Engine) -> dict[str, str]:
-        """The paths that were added (A) or changed (C) in the container."""
-        lines = engine.run("diff", self._container().name).splitlines()
-        return {line[2:]: line[0] for line in lines if line.startswith(("A /", "C /"))}
-
-    def _copy_from_container(self, engine: Engine) -> list[str]:
-        self._container().allow_copies(self._workspace.work)
-        changes = self._changes(engine)
+    def _copy_from_container(self, files: ContainerFiles) -> list[str]:
+        files.point_at(self._workspace.work)
+        changes = files.changes()
         parents = set(map(os.path.dirname, changes))
         copied: list[str] = []
         for path in sorted(changes.keys() - self._before, key=lambda path: path.split("/")):
@@ -240,33 +234,11 @@ class Outside:
             names = os.fsencode(path).split(b"/")
             if is_inside_copy or any(is_environment_or_cache(b"/proc/" + name) for name in names):
                 continue
-            is_new = changes[path] == "A"
-            if (is_new or path not in parents) and self._is_outside(os.fsencode(path)):
-                copied += [path] if self._copy_path(engine, path, is_new) else []
+            is_new = changes[path]
+            is_wanted = (is_new or path not in parents) and self._is_outside(os.fsencode(path))
+            if is_wanted and files.copy(path, self._place_of(path).parent, is_new=is_new):
+                copied.append(path)
         return copied
-
-    def _copy_path(self, engine: Engine, path: str, is_new: bool) -> bool:
-        """Copies a file, or a new folder's files. Returns whether there were any."""
-        command, has_files = [engine.program, "cp", f"{self._container().name}:{path}", "-"], False
-        with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        ) as process:
-            try:
-                with tarfile.open(fileobj=process.stdout, mode="r|") as archive:
-                    for member in archive:
-                        if member.isdir() and not is_new:
-                            break
-                        if member.isreg() and member.size:
-                            archive.extract(member, self._place_of(path).parent, filter="data")
-                            has_files = True
-            finally:
-                process.kill()
-        return has_files
-
-    def _container(self) -> ContainerRuntime:
-        runtime = self._workspace.runtime
-        assert isinstance(runtime, ContainerRuntime)
-        return runtime
 
     def _place_of(self, path: str) -> Path:
         if Path(path).is_relative_to(self._parent):

@@ -6,9 +6,9 @@ import math
 import re
 import signal
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -41,44 +41,33 @@ async def _nothing() -> None:
 
 
 @dataclass(frozen=True)
-class Hooks:
-    """What goes on around one command. The installer needs none of it."""
+class Oversight:
+    """What goes on around one command. An installer needs none of it."""
 
-    limited: bool = False
-    """The time limit and the silence limit apply."""
+    on_limit: Callable[[], None] | None = None
+    """If it is given, the time limit and the silence limit apply. It must call Runner.stop()."""
+    signs_of_life: Sequence[Callable[[], Awaitable[object]]] = ()
+    """Each returns something that changes as the command works. The cheapest comes first."""
     stop_signal: int = signal.SIGTERM
     log_times: str = ""
     on_start: Callable[[], None] = lambda: None
     beside: Callable[[], list[Task]] = list
     """Makes the tasks that run for as long as the command does."""
     before_interruption: Callable[[], Task] = _nothing
-    saved_state: Callable[[], Awaitable[object]] = _nothing
-    """Returns something that changes whenever the command saves."""
 
 
 class Runner:
-    """Has at most one command running. Once the attempt has been stopped or killed, it starts no
-    other.
-    """
+    """Has at most one command running. Once it has been stopped or killed, it starts no other."""
 
     def __init__(
         self,
         workspace: Workspace,
         assigned_revision: int,
         spawn: Callable[[Task], asyncio.Task[None]],
-        log_state: Callable[[], object],
-        on_limit: Callable[[], None],
     ) -> None:
-        """`spawn` starts a task that the attempt owns. `log_state` changes whenever the job prints.
-
-        `on_limit` is called when the time limit or the silence limit is reached, and must call stop().
-        """
-        self._workspace, self._resources, self._assigned_revision = (
-            workspace,
-            workspace.resources,
-            assigned_revision,
-        )
-        self._spawn, self._log_state, self._on_limit = spawn, log_state, on_limit
+        """`spawn` starts a task that the attempt owns."""
+        self._workspace, self._resources, self._spawn = workspace, workspace.resources, spawn
+        self._assigned_revision = assigned_revision
         self.spec, self.assignment = workspace.spec, Assignment()
         self.stop_outcome = pb.OUTCOME_UNSPECIFIED
         """Why the attempt has been asked to end, if it has."""
@@ -87,8 +76,9 @@ class Runner:
         """The node is shutting down, and may have little time."""
         self.tree: asyncio.Future[Exit] | None = None
         """The last command, done once all its processes are gone."""
-        self.variables: Mapping[str, str] = {}
-        """The variables of the last command."""
+        self.command = Command([], {})
+        """The last command."""
+        self.disk_free_at_start = 0
         self._killed = False
         self.limited_since = math.inf
         self._changed = asyncio.Event()
@@ -96,6 +86,10 @@ class Runner:
     @property
     def is_running(self) -> bool:
         return self.tree is not None and not self.tree.done()
+
+    @property
+    def stop_signal(self) -> int:
+        return signal.Signals[f"SIG{self.spec.stop_signal or 'TERM'}"]
 
     def wake(self) -> None:
         """Call when the assignment has changed, or a beat has been acknowledged."""
@@ -115,7 +109,7 @@ class Runner:
         if self.tree is not None:
             await asyncio.wait([self.tree])
 
-    async def run(self, command: Command, hooks: Hooks) -> Exit:
+    async def run(self, command: Command, oversight: Oversight) -> Exit:
         keeper = self._resources.keeper
         if self._killed:  # Another command may have the keeper for hours.
             return Exit(asked=True)
@@ -132,32 +126,34 @@ class Runner:
             if self.stop_outcome or self._killed:
                 return Exit(asked=True)
             try:
-                base = self._base_order(hooks.stop_signal)
-                base.log_times = hooks.log_times
-                order = self._workspace.make_order(command, base)
+                order = self._order(command, oversight)
             except OSError as error:
                 return Exit(errno=error.errno or errno.EIO)
-            self.variables = command.variables
-            self.tree = keeper.run(order, hooks.on_start)
-            if hooks.limited:
+            self.command = command
+            self.tree = keeper.run(order, oversight.on_start)
+            if oversight.on_limit:
                 self.limited_since = min(self.limited_since, now())
-            return await self._watch(self.tree, hooks)
+            return await self._watch(self.tree, oversight)
 
-    async def take_over(self, hooks: Hooks) -> Exit:
+    async def take_over(self, oversight: Oversight) -> Exit:
         """Like run(), for the command in `tree`, which was started before the worker's upgrade."""
         assert self.tree is not None
         async with self._resources.keeper.turn:
             await self._resources.keeper.ready.wait()
-            return await self._watch(self.tree, hooks)
+            return await self._watch(self.tree, oversight)
 
-    async def _watch(self, tree: asyncio.Future[Exit], hooks: Hooks) -> Exit:
+    async def _watch(self, tree: asyncio.Future[Exit], oversight: Oversight) -> Exit:
         await asyncio.wait([tree], timeout=UNWATCHED_SECONDS)
         if tree.done():
             return tree.result()
-        tasks = [*hooks.beside(), self._steer(hooks)]
+        tasks = [*oversight.beside(), self._steer(oversight)]
         # Many jobs print and save only on rank 0.
-        if hooks.limited and self.spec.silence_limit_seconds and not self._workspace.fence.rank:
-            tasks.append(self._limit_silence(hooks))
+        if (
+            oversight.on_limit
+            and self.spec.silence_limit_seconds
+            and not self._workspace.fence.rank
+        ):
+            tasks.append(self._limit_silence(oversight.signs_of_life, oversight.on_limit))
         helpers = [self._spawn(task) for task in tasks]
         try:
             return await asyncio.shield(tree)
@@ -165,15 +161,15 @@ class Runner:
             for helper in helpers:
                 helper.cancel()
 
-    def may_put_off(self, stop_signal: int, quiet_periods: float) -> bool:
+    def may_put_off(self, quiet_periods: float) -> bool:
         """Whether the stop signal can wait for a save to settle, which it has done for so long.
 
         After a notice, a job that catches the signal gets it at once. Any other would only die of it.
         """
         if not (self.has_notice or self.assignment.group.is_urgent):
             return True
-        root = self._workspace.runtime.first_process() or self._resources.keeper.pid
-        has_handler = processes.has_handler(processes.descendants(root), stop_signal)
+        root = self.command.runtime.first_process() or self._resources.keeper.pid
+        has_handler = processes.has_handler(processes.descendants(root), self.stop_signal)
         return not has_handler and quiet_periods < WAIT_AFTER_NOTICE
 
     async def ending_of(self, exit: Exit, command: Command) -> Ending:
@@ -186,7 +182,7 @@ class Runner:
             if exit.disk_was_full or resources.health.is_disk_full:
                 filled = await blocking(self._room_taken)
                 fault = "" if filled else fault
-            if exit.errno == DID_NOT_START and not _NO_SHELL.search(self._workspace.end_of_log()):
+            if exit.errno == DID_NOT_START and not _NO_SHELL.search(self._workspace.log.tail()):
                 fault = fault or "it could not start the job's container; the log says why"
         ending = endings.of_exit(
             exit, self.stop_outcome, command.arguments[0], resources.name, fault
@@ -202,39 +198,33 @@ class Runner:
 
         A node that had hardly any room is at fault itself.
         """
-        workspace, free = self._workspace, self._workspace.disk_free_at_start
+        workspace, free = self._workspace, self.disk_free_at_start
         size = disk_use(workspace.work, since=time.time() - (now() - self.limited_since))
         return size if free >= self._resources.cache.margin and 2 * size >= free else 0
 
-    def _base_order(self, stop_signal: int) -> Order:
+    def _order(self, command: Command, oversight: Oversight) -> Order:
         workspace = self._workspace
-        gpus = [f"gpu-{gpu.uuid}" for gpu in workspace.launch.gpus] or [
-            f"cpu-{self._resources.name}"
-        ]
-        return Order(
-            secrets=list(workspace.secrets),
-            log=str(workspace.log),
-            prepared=str(workspace.work),
-            folder=str(workspace.job_dir),
-            beside=str(workspace.beside),
-            locks=[f"job-{workspace.job_dir.name}", *([] if workspace.is_ahead else gpus)],
-            rank=self._assigned_revision,
+        gpus = [f"gpu-{gpu.uuid}" for gpu in workspace.launch.gpus]
+        locks = [] if workspace.is_ahead else gpus or [f"cpu-{self._resources.name}"]
+        return replace(
+            workspace.order(command, self._assigned_revision, locks),
             grace=self.spec.grace_seconds,
-            stop_signal=stop_signal,
+            stop_signal=oversight.stop_signal,
             deadline=self._deadline(),
+            log_times=oversight.log_times,
             log_reserve=str(self._resources.attempts.with_name("log-reserve")),
         )
 
-    async def _steer(self, hooks: Hooks) -> None:
+    async def _steer(self, oversight: Oversight) -> None:
         """Passes on deadlines, and stops the command when it is asked to or runs out of time."""
         keeper = self._resources.keeper
         while not self.stop_outcome:
             self._renew_deadline()
             left = self.limited_since + (self.assignment.time_limit_seconds or math.inf) - now()
-            if left <= 0:
-                self._on_limit()
+            if left <= 0 and oversight.on_limit:
+                oversight.on_limit()
             await self._pause(left if 0 < left < math.inf else None)
-        settling = asyncio.create_task(hooks.before_interruption())
+        settling = asyncio.create_task(oversight.before_interruption())
         settling.add_done_callback(lambda _: self.wake())
         told = False
         try:
@@ -252,19 +242,20 @@ class Runner:
             settling.cancel()
             await asyncio.wait([settling])
 
-    async def _limit_silence(self, hooks: Hooks) -> None:
+    async def _limit_silence(
+        self, signs: Sequence[Callable[[], Awaitable[object]]], on_limit: Callable[[], None]
+    ) -> None:
         limit = self.spec.silence_limit_seconds
-        printed, saved, active_at = self._log_state(), await hooks.saved_state(), now()
+        seen, active_at = [await sign() for sign in signs], now()
         while now() - active_at < limit:
             await asyncio.sleep(min(limit / 10, MAX_SILENCE_CHECK_SECONDS))
-            # The saved files are looked at only while the log is still, since that costs more.
-            if (state := self._log_state()) != printed:
-                printed, active_at = state, now()
-            elif (state := await hooks.saved_state()) != saved:
-                saved, active_at = state, now()
+            for index, sign in enumerate(signs):
+                if (state := await sign()) != seen[index]:
+                    seen[index], active_at = state, now()
+                    break
         if not self.stop_outcome:
             self._was_silent = True
-            self._on_limit()
+            on_limit()
 
     def _renew_deadline(self) -> None:
         if self.spec.no_overlap:

@@ -13,8 +13,8 @@ from gpuq_host.logs import add_fields
 from gpuq_sdk.contract.limits import AHEAD, WORKDIR
 from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import GpuqError
-from gpuq_sdk.v1.worker_service_pb2 import Fence, Launch, NextJob
-from gpuq_worker.attempt.preparation import NotStarted, in_lanes, installer_of
+from gpuq_sdk.v1.worker_service_pb2 import Fence, NextJob
+from gpuq_worker.attempt.preparation import NotStarted, installer_of
 from gpuq_worker.attempt.runner import Runner, Task
 from gpuq_worker.prepare import steps
 from gpuq_worker.prepare.steps import Step
@@ -35,7 +35,7 @@ class Warmer:
     def __init__(self, resources: Resources, spawn: Spawn) -> None:
         self._resources, self._spawn = resources, spawn
         self._wanted = NextJob()
-        self._under_way: set[_Warming] = set()
+        self._under_way: list[_Warming] = []
 
     def want(self, job: NextJob, assigned: Container[int]) -> None:
         """`assigned` are the jobs that the worker has attempts of. What was fetched stays cached."""
@@ -45,8 +45,8 @@ class Warmer:
             elif job != self._wanted:
                 warming.hand_over()
         if job.job_id and job != self._wanted:
-            self._under_way.add(warming := _Warming(self._resources, job, self._spawn))
-            self._spawn(warming.run()).add_done_callback(lambda _: self._under_way.discard(warming))
+            self._under_way.append(warming := _Warming(self._resources, job, self._spawn))
+            self._spawn(warming.run()).add_done_callback(lambda _: self._under_way.remove(warming))
         self._wanted = job
 
     @property
@@ -62,12 +62,10 @@ class _Warming:
     """The preparation of one job, from one checkpoint."""
 
     def __init__(self, resources: Resources, job: NextJob, spawn: Spawn) -> None:
-        self.job_id, launch = job.job_id, job.launch
-        if not job.HasField("launch"):  # An older coordinator sends only the inputs.
-            launch = Launch(inputs={str(number): each for number, each in enumerate(job.inputs)})
+        self.job_id = job.job_id
         fence = Fence(job_id=job.job_id, generation=AHEAD)
-        self._workspace = Workspace(resources, fence, launch, resources.remote())
-        self.runner = Runner(self._workspace, 0, spawn, log_state=tuple, on_limit=self.abort)
+        self._workspace = Workspace(resources, fence, job.launch, resources.remote())
+        self.runner = Runner(self._workspace, 0, spawn)
 
     def hand_over(self) -> None:
         """An attempt or a later warming takes up the downloads. An environment's build goes on."""
@@ -81,7 +79,11 @@ class _Warming:
         add_fields(job=self.job_id)
         workspace = self._workspace
         try:
-            sequences = self._sequences() if await self._take([steps.make_folder]) else []
+            sequences = (
+                self._sequences()
+                if await self._take([partial(steps.make_folder, workspace)])
+                else []
+            )
             results = await asyncio.gather(*map(self._take, sequences))
             if results and all(results):
                 size = format_size(sum(workspace.downloaded))
@@ -92,7 +94,8 @@ class _Warming:
         await blocking(workspace.remote.end_downloads)
 
     def _sequences(self) -> list[list[Step]]:
-        launch, resources = self._workspace.launch, self._workspace.resources
+        workspace = self._workspace
+        launch, resources = workspace.launch, workspace.resources
         held = set(resources.cache.digests())
         snapshots = [*launch.checkpoints, *launch.inputs.values()]
         size = sum(each.bytes for each in snapshots)
@@ -104,15 +107,17 @@ class _Warming:
             return []
         code: list[Step] = []
         if steps.builds_environment(launch):
-            code = steps.code_and_dependencies(launch, installer_of(self.runner))
+            code = steps.code_and_dependencies(
+                workspace, workspace.bare_setting(), installer_of(self.runner)
+            )
         elif WORKDIR in launch.inputs:
-            code = [partial(steps.fetch_input, name=WORKDIR)]
-        return [code, *in_lanes(steps.downloads(self._workspace))]
+            code = [partial(steps.fetch_input, workspace, WORKDIR)]
+        return [code, *steps.downloads(workspace)]
 
     async def _take(self, sequence: list[Step]) -> bool:
         try:
             for step in sequence:
-                await blocking(yielding, step, self._workspace)
+                await blocking(yielding, step)
         except (GpuqError, OSError, NotStarted) as error:
             # The job's own attempt meets any lasting fault again, and reports it.
             log.info("part of job %d was not prepared ahead: %s", self.job_id, error)

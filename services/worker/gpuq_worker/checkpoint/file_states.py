@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 
-from gpuq_sdk.snapshot.tree import Node
+from gpuq_sdk.snapshot.tree import FileStat
 from gpuq_sdk.v1.handover_pb2 import FileState
 
 
-def pack(nodes: Mapping[bytes, Node]) -> list[FileState]:
+def pack(nodes: Mapping[bytes, FileStat]) -> list[FileState]:
     return [FileState(path=path, **node._asdict()) for path, node in nodes.items()]
 
 
-def unpack(states: Iterable[FileState]) -> dict[bytes, Node]:
-    return {each.path: Node(*(getattr(each, name) for name in Node._fields)) for each in states}
+def unpack(states: Iterable[FileState]) -> dict[bytes, FileStat]:
+    return {
+        each.path: FileStat(*(getattr(each, name) for name in FileStat._fields)) for each in states
+    }

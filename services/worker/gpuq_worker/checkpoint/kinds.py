@@ -4,7 +4,7 @@ import re
 from enum import Enum, auto
 
 from gpuq_sdk.contract.units import MIB
-from gpuq_sdk.snapshot.tree import Node, Tree
+from gpuq_sdk.snapshot.tree import FileStat, Tree
 
 _CHECKPOINT = re.compile(
     rb"\.(pt|pth|ckpt|safetensors|bin|npz|npy|pkl|pickle|joblib|h5|hdf5|keras|msgpack|distcp|onnx"
@@ -59,7 +59,7 @@ def may_be_mapped(path: bytes) -> bool:
     return _MAPPED.search(path) is not None
 
 
-def by_name(path: bytes, node: Node) -> FileKind:
+def by_name(path: bytes, node: FileStat) -> FileKind:
     if is_checkpoint_format(path):
         return FileKind.HEAVY
     if _LOG.search(path.rpartition(b"/")[2]):

@@ -1,16 +1,11 @@
 """Learns whether anyone has read some files, from their access times or else from inotify."""
 
-import ctypes
 import os
-import struct
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-_IN_ACCESS, _IN_MODIFY, _IN_CLOSE_NOWRITE, _IN_OPEN = 0x1, 0x2, 0x10, 0x20
-_IN_Q_OVERFLOW = 0x4000
-_EVENT = struct.Struct("iIII")
+from inotify_simple import INotify, flags
 
 
 class Reads(Protocol):
@@ -67,33 +62,28 @@ class _Inotify:
     """
 
     def __init__(self, files: Sequence[bytes]) -> None:
-        libc = ctypes.CDLL(None, use_errno=True)
-        self._events: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        if self._events < 0:
-            raise OSError(ctypes.get_errno(), "inotify is not available")
-        wanted = _IN_ACCESS | _IN_MODIFY | _IN_CLOSE_NOWRITE | _IN_OPEN
-        if any(libc.inotify_add_watch(self._events, file, wanted) < 0 for file in files):
+        self._events = INotify(nonblocking=True)
+        try:
+            for file in files:
+                self._events.add_watch(
+                    file, flags.ACCESS | flags.MODIFY | flags.CLOSE_NOWRITE | flags.OPEN
+                )
+        except OSError:
             self.close()
-            raise OSError(ctypes.get_errno(), "inotify has no watch to spare")
+            raise
         self._read = False
         self._opened: set[int] = set()
         self._written: set[int] = set()
 
     def any_read(self) -> bool:
-        with suppress(BlockingIOError):
-            while data := os.read(self._events, 1 << 16):
-                # A watch on a file gets events without names, which are all of one size.
-                for file, event, _, _ in _EVENT.iter_unpack(data):
-                    self._take(file, event)
+        for event in self._events.read(timeout=0):
+            if event.mask & flags.MODIFY:
+                self._written.add(event.wd)
+            elif event.mask & flags.OPEN:
+                self._opened.add(event.wd)
+            elif event.mask & (flags.ACCESS | flags.CLOSE_NOWRITE | flags.Q_OVERFLOW):
+                self._read |= event.wd not in self._written
         return self._read or bool(self._opened - self._written)
 
-    def _take(self, file: int, event: int) -> None:
-        if event & _IN_MODIFY:
-            self._written.add(file)
-        elif event & _IN_OPEN:
-            self._opened.add(file)
-        elif event & (_IN_ACCESS | _IN_CLOSE_NOWRITE | _IN_Q_OVERFLOW):
-            self._read |= file not in self._written
-
     def close(self) -> None:
-        os.close(self._events)
+        self._events.close()

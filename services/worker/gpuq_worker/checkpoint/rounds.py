@@ -1,4 +1,9 @@
-"""What a member of an attempt and the coordinator tell each other about the attempt's other nodes."""
+"""What a member of an attempt and the coordinator tell each other about the attempt's nodes.
+
+The coordinator's rules/lifecycle/rounds.py describes a round. A member asks for one when it has a new
+save, stages its files when one is open, and uploads them only if every member has confirmed its own.
+A member that is alone has nobody to wait for, so it opens and confirms a round at once.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -11,9 +16,14 @@ from gpuq_sdk.v1.worker_service_pb2 import Group, MemberReport
 class Rounds:
     """Both messages hold a whole state, as all on the stream do."""
 
-    def __init__(self, report: Callable[[], None]) -> None:
+    def __init__(self, rank: int, nodes: int, report: Callable[[], None]) -> None:
+        self.rank = rank
+        self.has_peers = nodes > 1
+        self.group = Group()
+        self.said = MemberReport()
         self._report = report
-        self.group, self.said = Group(), MemberReport()
+        self._seen = self.group
+        self._is_asking = False
         self._news = asyncio.Event()
 
     def hear(self, group: Group) -> None:
@@ -31,3 +41,32 @@ class Rounds:
     async def wait_for_news(self, seconds: float) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._news.wait(), seconds)
+
+    async def rest(self, seconds: float) -> None:
+        """Sleeps between two looks at the folder, unless the other nodes have news."""
+        if not self.has_peers:
+            await asyncio.sleep(seconds)
+        elif self.group == self._seen:
+            await self.wait_for_news(seconds)
+
+    def begin_look(self) -> None:
+        self._seen = self.group
+        self._is_asking &= not self.group.round
+
+    def ask(self) -> None:
+        if self.has_peers and not (self._is_asking or self.group.round):
+            self._is_asking = True
+            self.say(requests=self.said.requests + 1)
+
+    def is_open(self, *, is_due: bool, is_uploading: bool) -> bool:
+        """Whether this member should stage its files now, for the round `group.round`."""
+        if not self.has_peers:
+            return is_due
+        return self.group.round > self.said.staged and not is_uploading
+
+    def note_staged(self, number: int) -> None:
+        if self.has_peers:
+            self.say(staged=number)
+
+    def is_confirmed(self, number: int) -> bool:
+        return not self.has_peers or number == self.group.confirmed_round

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from gpuq_sdk.snapshot.manifest import ancestors
-from gpuq_sdk.snapshot.tree import Node
+from gpuq_sdk.snapshot.tree import FileStat
 from gpuq_worker.checkpoint import kinds
 from gpuq_worker.checkpoint.kinds import FileKind
 
@@ -72,7 +72,7 @@ def is_named_like_a_save(path: bytes) -> bool:
     return bool(_NAMES_A_MODEL.search(path) or _NAMES_PROGRESS.search(os.path.basename(path)))
 
 
-def holds_progress(path: bytes, node: Node) -> bool:
+def holds_progress(path: bytes, node: FileStat) -> bool:
     """Whether the file is neither a log nor a description of the run."""
     is_log = kinds.by_name(path, node) is FileKind.LOG
     return node.is_file and not is_log and not describes_the_run(path)
@@ -89,7 +89,7 @@ class Save:
     """The save's candidate files, newest first. A job that resumes reads at least one of them."""
 
 
-def latest(files: Mapping[bytes, Node]) -> Save | None:
+def latest(files: Mapping[bytes, FileStat]) -> Save | None:
     """The save that was written last, among files that hold progress."""
     loadable = [
         path
@@ -116,7 +116,7 @@ def _preferring(paths: list[bytes], is_preferred: Callable[[bytes], bool]) -> li
     return [path for path in paths if is_preferred(path)] or paths
 
 
-def _save_folders(files: Mapping[bytes, Node]) -> set[bytes]:
+def _save_folders(files: Mapping[bytes, FileStat]) -> set[bytes]:
     """The folders that are one save each, such as checkpoint-500."""
     counts: Counter[bytes] = Counter()
     with_models: set[bytes] = set()

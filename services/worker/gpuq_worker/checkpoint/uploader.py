@@ -1,9 +1,7 @@
 """Uploads and commits an attempt's checkpoints and its result, each built on the one before."""
 
-import os
 import threading
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from gpuq_sdk.contract.units import MIB
@@ -11,12 +9,13 @@ from gpuq_sdk.errors import GpuqError, LimitError
 from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.layout import home_of
 from gpuq_sdk.snapshot.remote import Remote, Upload
-from gpuq_sdk.snapshot.tree import IsAllowed, Tree, is_any
+from gpuq_sdk.snapshot.tree import IsAllowed, Tree
 from gpuq_sdk.snapshot.writer import THREADS, Stored, Writer
 from gpuq_sdk.v1.manifest_pb2 import Entry, Manifest
 from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, VERDICT_RESULTS, Scope
 from gpuq_worker.checkpoint.capture.staging import Staged
 from gpuq_worker.node import pieces
+from gpuq_worker.node.open_folder import OpenFolder
 from gpuq_worker.node.save_cache import SaveCache
 
 # An upload that finds the store full before it has sent this much is not what has filled it.
@@ -38,47 +37,38 @@ class Uploader:
     """The uploads of one attempt. Its methods block. Only that of bulk may run beside another."""
 
     def __init__(
-        self, scope: Scope, remote: Remote, work: Path, saves: SaveCache, is_own: IsAllowed = is_any
+        self,
+        scope: Scope,
+        remote: Remote,
+        folder: OpenFolder,
+        saves: SaveCache,
+        is_own: IsAllowed,
+        may_wait_for_room: Callable[[], bool],
     ) -> None:
-        """`work` is where the job's files lie while none of its commands runs."""
-        self._scope, self._remote = scope, remote
-        self._work, self._saves, self._abandoned = work, saves, False
+        self._scope, self._remote, self.folder, self._saves = scope, remote, folder, saves
+        self._may_wait_for_room = may_wait_for_room
+        self._abandoned = False
         self.is_own = is_own
-        self.descriptor: int | None = None
-        """The job's folder, once `root` has been used."""
         self.parent: Stored | None = None
         """The last checkpoint that was stored or restored, whose chunks the next can reuse."""
         self.bulk: Stored | None = None
         self._bulk_turn = threading.Lock()
         """Held while `bulk` may differ from what the coordinator has."""
-        self.paths: Sequence[str] = ()
-        """The path at which the job sees its folder, and then those that it has had."""
-        self.describe_part: Callable[[Tree], Manifest] | None = None
-        """If the job runs on several nodes, this gives the fields that mark a manifest as a part."""
-        self.may_wait_for_room: Callable[[], bool] = lambda: True
         self.pause_when_full = FIRST_PAUSE_WHEN_FULL / 2
         """How long to wait after a NoRoomError. It doubles with each in a row."""
 
-    @property
-    def root(self) -> bytes:
-        """The path of the job's files. Its first use must come while none of its commands runs.
-
-        The path leads through a descriptor, since the keeper moves the folder, and another attempt
-        may then take the place where it was.
-        """
-        if self.descriptor is None:
-            self.descriptor = os.open(self._work, os.O_RDONLY | os.O_DIRECTORY)
-        return b"/proc/self/fd/%d" % self.descriptor
-
-    def close(self) -> None:
-        if self.descriptor is not None:
-            os.close(self.descriptor)
+    def stored_stamps(self) -> dict[bytes, int]:
+        """The stamps of the files that the next upload can reuse."""
+        entries = self.parent.manifest.entries if self.parent else ()
+        return {home_of(entry): entry.stamp for entry in entries}
 
     def abandon_checkpoint(self) -> None:
         """Ends the upload of a staged checkpoint with AbandonedError, now or when it begins."""
         self._abandoned = True
 
-    def store_staged(self, staged: Staged, run_seconds: float, **kind: Any) -> None:
+    def store_staged(
+        self, staged: Staged, layout: Manifest, run_seconds: float, **kind: Any
+    ) -> None:
         """`kind` are further fields of the commit."""
 
         def check() -> None:
@@ -86,7 +76,7 @@ class Uploader:
                 raise AbandonedError("a newer save goes first")
 
         check()
-        upload, stored = self._send(self._scope, self.layout(staged.tree), staged.write, check)
+        upload, stored = self._send(self._scope, layout, staged.write, check)
         stored.snapshot.run_seconds = run_seconds
         upload.commit(stored.snapshot, checkpoint=True, round=staged.round, **kind)
         self._index(stored)
@@ -94,9 +84,11 @@ class Uploader:
             self._cache_capture(staged, stored)
         self.parent = stored
 
-    def store_last(self, tree: Tree, run_seconds: float | None, **kind: Any) -> None:
+    def store_last(
+        self, tree: Tree, layout: Manifest, run_seconds: float | None, **kind: Any
+    ) -> None:
         """Uploads the files from where they lie. The job has ended, so they need no staging."""
-        upload, stored = self._send(self._scope, self.layout(tree), self._reading(tree))
+        upload, stored = self._send(self._scope, layout, self._reading(tree))
         if run_seconds is not None:
             stored.snapshot.run_seconds = run_seconds
         upload.commit(stored.snapshot, **kind)
@@ -115,7 +107,7 @@ class Uploader:
             self.bulk = stored
 
     def _reading(self, tree: Tree) -> Callable[[Writer], object]:
-        return lambda writer: trees.write(self.root, tree, writer, is_allowed=self.is_own)
+        return lambda writer: trees.write(self.folder.root, tree, writer, is_allowed=self.is_own)
 
     def _send(
         self,
@@ -126,7 +118,7 @@ class Uploader:
         between_pieces: Callable[[], None] = lambda: None,
     ) -> tuple[Upload, Stored]:
         def on_full(sent: int) -> None:
-            if sent >= FILLER_BYTES or not self.may_wait_for_room():
+            if sent >= FILLER_BYTES or not self._may_wait_for_room():
                 raise NoRoomError("the store has no room for it")
 
         with self._bulk_turn:
@@ -151,7 +143,7 @@ class Uploader:
         if stored.snapshot.bytes >= pieces.MIN_BYTES:
             entries = stored.manifest.entries
             files = (Entry(path=home_of(e), size=e.size, pieces=e.pieces) for e in entries)
-            pieces.write_index(self._work.parent, stored.snapshot.digest, files)
+            pieces.write_index(self.folder.home.parent, stored.snapshot.digest, files)
 
     def _cache_capture(self, staged: Staged, stored: Stored) -> None:
         """Keeps the staged copies of a job that overwrites or deletes its saves.
@@ -166,9 +158,3 @@ class Uploader:
         if self.parent is None or stored.snapshot.bytes - self.parent.snapshot.bytes < copied / 2:
             files = staged.describe(stored.manifest)
             self._saves.keep_capture(job_id, stored.snapshot.digest, staged.folder, files)
-
-    def layout(self, tree: Tree) -> Manifest:
-        layout = self.describe_part(tree) if self.describe_part else Manifest()
-        layout.job_folder, *layout.earlier_folders[:] = map(os.fsencode, self.paths or [""])
-        layout.deleted[:] = tree.deleted
-        return layout

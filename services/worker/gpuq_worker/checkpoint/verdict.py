@@ -4,7 +4,7 @@ import stat
 from collections.abc import Callable
 from typing import TypeAlias
 
-from gpuq_sdk.snapshot.tree import Node, Tree
+from gpuq_sdk.snapshot.tree import FileStat, Tree
 from gpuq_sdk.v1 import snapshot_service_pb2 as api
 from gpuq_worker.checkpoint import kinds, saves
 from gpuq_worker.checkpoint.capture.watch import differences
@@ -16,7 +16,7 @@ Verdict: TypeAlias = "api.Verdict.ValueType"
 def judge(
     before: Tree,
     after: Tree,
-    kind: Callable[[bytes, Node], FileKind],
+    kind: Callable[[bytes, FileStat], FileKind],
     is_redone: Callable[[bytes], bool],
 ) -> Verdict:
     """`is_redone` tells whether a file holds work that an earlier attempt had done already."""

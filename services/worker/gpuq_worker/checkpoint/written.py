@@ -13,10 +13,9 @@ from collections.abc import Iterable
 
 from gpuq_sdk.snapshot.layout import OUTPUT, is_in_output
 from gpuq_sdk.snapshot.manifest import MAX_ENTRIES, ancestors, with_ancestors
-from gpuq_sdk.snapshot.tree import IsAllowed, Node, Tree, is_any
+from gpuq_sdk.snapshot.tree import FileStat, IsAllowed, Tree, is_any
 from gpuq_sdk.tool_folders import is_environment_or_cache
 from gpuq_worker.checkpoint import saves
-from gpuq_worker.checkpoint.kinds import is_event_file
 from gpuq_worker.checkpoint.selection import Selection
 
 # With the folder that it is restored or fetched into, a path must stay under the system's 4,096.
@@ -25,7 +24,7 @@ MAX_ACTIVE = 2000
 ACTIVE_NS = 60 * 10**9
 SPECIAL, TOO_LONG = "is a socket, a pipe or a device", "has too long a path"
 UNREADABLE, TOO_MANY = "cannot be read", f"takes the job past {MAX_ENTRIES:,} files"
-GONE = Node(0, 0, 0, 0, 0)
+GONE = FileStat(0, 0, 0, 0, 0)
 """Stands in a baseline for a path that an earlier attempt has deleted."""
 
 
@@ -38,7 +37,7 @@ class Written:
         self,
         root: bytes,
         selection: Selection,
-        baseline: dict[bytes, Node],
+        baseline: dict[bytes, FileStat],
         is_own: IsAllowed = is_any,
     ) -> None:
         self._is_own = is_own
@@ -47,11 +46,11 @@ class Written:
 
     def select(self, selection: Selection) -> None:
         self.selection = selection
-        self._seen: dict[bytes, Node] = {}
+        self._seen: dict[bytes, FileStat] = {}
         self._listings: dict[bytes, tuple[int, set[bytes]]] = {}
         """For each folder, its stamp when it was listed, and its entries."""
-        self._written: dict[bytes, Node] = {}
-        self._for_checkpoints: dict[bytes, Node] = {}
+        self._written: dict[bytes, FileStat] = {}
+        self._for_checkpoints: dict[bytes, FileStat] = {}
         self._active, self._deleted = {b""}, set[bytes]()
         self.size = 0
         """The bytes of the files for the checkpoints."""
@@ -59,7 +58,6 @@ class Written:
         """The entries that no snapshot can hold, each with the reason."""
         self.caches: set[bytes] = set()
         """The environments and caches that were left out."""
-        self.event_files: frozenset[bytes] = frozenset()
 
     def scan(self) -> Tree:
         """What a checkpoint is to hold."""
@@ -89,7 +87,7 @@ class Written:
             return self.scan()
         return Tree(dict(self._written), deleted=sorted(self._deleted))
 
-    def take_baseline(self) -> dict[bytes, Node]:
+    def take_baseline(self) -> dict[bytes, FileStat]:
         """Returns all that the folder holds now, to be the baseline of another Written."""
         nodes, folders = {}, [b""]
         for folder in folders:
@@ -119,7 +117,7 @@ class Written:
             unseen = self.baseline.keys() - self._seen.keys()
             self._deleted = {p for p in unseen if self._stat(p) is None and not is_in_output(p)}
 
-    def _list_if_changed(self, folder: bytes, node: Node) -> list[bytes]:
+    def _list_if_changed(self, folder: bytes, node: FileStat) -> list[bytes]:
         """Returns the folder's entries that were not in it, or were left out, when it was last listed."""
         stamp, known = self._listings.get(folder, (0, set()))
         if stamp == node.stamp:
@@ -142,19 +140,19 @@ class Written:
             return []
         return [folder + b"/" + name for name in names] if folder else names
 
-    def _stat(self, path: bytes) -> Node | None:
+    def _stat(self, path: bytes) -> FileStat | None:
         try:
             # A job may make output/ a link, to have a folder that lies elsewhere kept.
             whole = self._root + b"/" + path
             is_followed = not path or (path == OUTPUT and self._is_own(whole))
-            return Node.of(whole + b"/." if is_followed else whole)
+            return FileStat.of(whole + b"/." if is_followed else whole)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError:
             self.unstorable[path] = UNREADABLE
             return None
 
-    def _admit(self, path: bytes, node: Node | None = None) -> Node | None:
+    def _admit(self, path: bytes, node: FileStat | None = None) -> FileStat | None:
         """Returns the path's node, unless it is gone or is left out."""
         if (node := node or self._stat(path)) is None:
             return None
@@ -173,7 +171,7 @@ class Written:
             return node
         return None
 
-    def _note(self, path: bytes, node: Node) -> None:
+    def _note(self, path: bytes, node: FileStat) -> None:
         shipped = self.baseline.get(path)
         self._seen[path] = shipped if shipped == node else node
         self._deleted.discard(path)
@@ -185,8 +183,6 @@ class Written:
             self._forget(path)
             self.unstorable[path] = UNREADABLE
             return
-        if is_event_file(path) and path not in self.event_files:
-            self.event_files |= {path}
         self._add(self._written, path)
         if self.selection.is_for_checkpoints(path):
             self.size += node.size - self._for_checkpoints.get(path, GONE).size
@@ -194,7 +190,7 @@ class Written:
         if path in self._for_checkpoints or stat.S_ISDIR(node.mode):
             self._active |= with_ancestors([path])
 
-    def _add(self, table: dict[bytes, Node], path: bytes) -> None:
+    def _add(self, table: dict[bytes, FileStat], path: bytes) -> None:
         """Each path comes after its folder."""
         missing = () if path.rpartition(b"/")[0] in table else ancestors(path)
         table |= {each: self._seen[each] for each in (*missing, path)}

@@ -8,33 +8,32 @@ import asyncio
 import json
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from io import BufferedIOBase
 from pathlib import Path
-from typing import Any
 
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.snapshot import direct
 from gpuq_sdk.v1 import worker_service_pb2 as wire
-from gpuq_sdk.v1.job_pb2 import OUTCOME_LOST, JobSpec
+from gpuq_sdk.v1.job_pb2 import OUTCOME_LOST
 from gpuq_sdk.v1.records_pb2 import EndingRecord
 from gpuq_worker.attempt import journal
 from gpuq_worker.attempt.runner import Task
-from gpuq_worker.attempt.saving import recorded_files
 from gpuq_worker.keeper.clock import now
-from gpuq_worker.keeper.run import Order
 from gpuq_worker.node import pieces
 from gpuq_worker.node.cache import disk_use
 from gpuq_worker.node.state_folder import KEPT, UNSTORED
-from gpuq_worker.prepare import image, launch
-from gpuq_worker.prepare.workspace import Workspace
+from gpuq_worker.prepare import image, steps
+from gpuq_worker.prepare.site import Site, key_of
+from gpuq_worker.prepare.workspace import Setting, Workspace
 from gpuq_worker.resources import Resources
-from gpuq_worker.runtime.container import ContainerRuntime
+from gpuq_worker.runtime import container
 from gpuq_worker.runtime.keeper_client import KeeperClient
 from gpuq_worker.runtime.place import Place
-from gpuq_worker.runtime.process import Command, ProcessRuntime
+from gpuq_worker.runtime.process import Command
 from gpuq_worker.threads import blocking
 
 log = logging.getLogger(__name__)
@@ -44,12 +43,23 @@ IDLE_COMMAND = ["/bin/sh", "-c", "while sleep 3600; do :; done"]
 Key = tuple[int, int]
 
 
+@dataclass(frozen=True)
+class _Marker:
+    """How the job ran, as the file that marks its folder has it."""
+
+    variables: Mapping[str, str] = field(default_factory=dict)
+    image: str = ""
+    paths: Sequence[str] = ()
+    readable: Sequence[str] = ()
+    installs: bool = False
+
+
 @dataclass
 class _Folder:
     """One kept folder."""
 
-    workspace: Workspace
-    variables: Mapping[str, str]
+    site: Site
+    marker: _Marker
     record: EndingRecord
     is_only_copy: bool
     """It has files that are nowhere else. Then only the coordinator's word lets it go."""
@@ -83,7 +93,7 @@ class KeptFolders:
 
     @property
     def fences(self) -> list[wire.Fence]:
-        return [folder.workspace.fence for folder in self._folders.values()]
+        return [folder.site.fence for folder in self._folders.values()]
 
     @property
     def size(self) -> int:
@@ -109,19 +119,26 @@ class KeptFolders:
         return self._until is None or self._until.get(key, 0) > now()
 
     def keep(
-        self, workspace: Workspace, variables: Mapping[str, str], ending: EndingRecord
+        self,
+        workspace: Workspace,
+        setting: Setting,
+        variables: Mapping[str, str],
+        ending: EndingRecord,
     ) -> None:
-        """`variables` are those of the job's own command, if that was started."""
+        marker = _Marker(
+            variables,
+            workspace.spec.image,
+            setting.paths if setting.is_moved else [],
+            [*map(str, {*workspace.cell.readable, *workspace.cell.writable})],
+            steps.has_environment(workspace.launch),
+        )
         is_only_copy = not ending.stored or ending.ending.has_unstored_files
-        folder = _Folder(workspace, variables or launch.variables(workspace), ending, is_only_copy)
+        folder = _Folder(workspace, marker, ending, is_only_copy)
         # Secrets stay off the disk, so a shell lacks them once the worker has been restarted.
-        public = {n: v for n, v in folder.variables.items() if n not in workspace.spec.secrets}
-        paths = workspace.paths if workspace.is_moved else []
-        record = {"variables": public, "image": workspace.spec.image, "paths": paths}
-        record["readable"] = [*map(str, {*workspace.cell.readable, *workspace.cell.writable})]
+        public = {n: v for n, v in variables.items() if n not in workspace.spec.secrets}
         with suppress(OSError):  # On a full disk, tidy() then deletes a folder that may go.
             _marker(folder).touch(0o600)
-            _marker(folder).write_text(json.dumps(record))
+            _marker(folder).write_text(json.dumps(asdict(replace(marker, variables=public))))
         self._folders[workspace.fence.job_id, workspace.fence.generation] = folder
         self._spawn(_without_failing(_measure(folder)))
         self.tidy()
@@ -131,7 +148,7 @@ class KeptFolders:
         for key, folder in self._folders.items():
             if folder.is_only_copy and self._only_copies.get(key) is False:
                 with suppress(OSError):
-                    _marker(folder).rename(folder.workspace.folder / KEPT)
+                    _marker(folder).rename(folder.site.folder / KEPT)
                 folder.is_only_copy = False
         may_go = (key for key, folder in self._folders.items() if not folder.is_only_copy)
         too_many = sorted(may_go, key=self._node_kept_for.__contains__)[:-MAX_KEPT]
@@ -153,15 +170,15 @@ class KeptFolders:
                 folder.is_removed = True
                 await folder.opened.aclose()
             _marker(folder).unlink(missing_ok=True)
-            folder.workspace.layer_use.close()
+            folder.site.layer_use.close()
 
     def files_of(self, key: Key) -> Callable[[BufferedIOBase], None]:
         """Returns a function that serves the folder's result on a stream, and blocks."""
         record = self.record_of(key)
-        workspace = self._folders[key].workspace
-        root, is_own = os.fsencode(workspace.work), workspace.cell.holds
+        site = self._folders[key].site
+        root, is_own = os.fsencode(site.work), site.cell.holds
         return lambda stream: direct.serve(
-            stream, root, recorded_files(root, record, is_own), is_own
+            stream, root, journal.files_in(record, root, is_own), is_own
         )
 
     @asynccontextmanager
@@ -182,36 +199,39 @@ class KeptFolders:
                     folder.place = None
                     await folder.opened.aclose()
 
-    def _load(self, marker: Path) -> None:
-        job_id, generation = map(int, marker.parent.name.split("."))
-        node = self._resources.node
+    def _load(self, file: Path) -> None:
+        if (key := key_of(file.parent)) is None:
+            return
+        resources = self._resources
         with suppress(OSError, ValueError):  # It is then taken for an attempt that has ended.
-            record = _read_marker(marker)
-            fence = wire.Fence(job_id=job_id, generation=generation)
-            described = wire.Launch(spec=JobSpec(image=record["image"]))
-            workspace = Workspace(self._resources, fence, described, self._resources.remote())
-            workspace.cell.readable += map(Path, record.get("readable", ()))
-            if record.get("paths"):
-                workspace.paths, workspace.is_moved = record["paths"], True
-            ending = journal.recover(marker.parent, node.boot_id, self._resources.name)
-            if marker.name == UNSTORED and ending.ending.outcome == OUTCOME_LOST:
+            marker = _read_marker(file)
+            site = Site(resources, wire.Fence(job_id=key[0], generation=key[1]))
+            site.cell.readable += map(Path, marker.readable)
+            ending = journal.recover(file.parent, resources.node.boot_id, resources.name)
+            if file.name == UNSTORED and ending.ending.outcome == OUTCOME_LOST:
                 ending.stored = False  # The disk had no room for its record.
-            folder = _Folder(workspace, record["variables"], ending, marker.name == UNSTORED)
-            self._folders[job_id, generation] = folder
+            self._folders[key] = _Folder(site, marker, ending, file.name == UNSTORED)
+
+    async def _idle_command(self, folder: _Folder) -> Command:
+        site, marker = folder.site, folder.marker
+        variables = {**marker.variables, "CUDA_VISIBLE_DEVICES": ""}
+        setting = Setting(site.cell.variables(), marker.paths or [str(site.job_dir)])
+        if self._resources.needs_container(marker.image):
+            await container.remove_from(site.folder)
+            pulled = await blocking(image.pull, site, marker.image, self._resources.remote())
+            folder.opened.push_async_callback(container.remove_from, site.folder)
+            create = partial(image.create_container, installs=marker.installs)
+            setting = await blocking(create, site, setting, pulled, [])
+        elif site.cell.user:
+            variables["TMPDIR"] = setting.inherited["TMPDIR"]
+        return Command(IDLE_COMMAND, variables, setting.runtime, marker.paths)
 
     async def _open(self, folder: _Folder) -> Place:
-        workspace, node = folder.workspace, self._resources.node
-        workspace.runtime = ProcessRuntime()
+        site, node = folder.site, self._resources.node
         # If its keeper was killed while a user was inside, the job's files are gone.
-        workspace.work.mkdir(exist_ok=True)
-        workspace.cell.furnish(folder.opened.enter_context(ExitStack()))
-        if workspace.needs_container:
-            await blocking(_remove_container, workspace)
-            workspace.remote = self._resources.remote()
-            await blocking(image.pull, workspace)
-            folder.opened.push_async_callback(blocking, _remove_container, workspace)
-            await blocking(image.create_container, workspace, [])
-
+        site.work.mkdir(exist_ok=True)
+        site.cell.furnish(folder.opened.enter_context(ExitStack()))
+        command = await self._idle_command(folder)
         keeper = KeeperClient(node.root, node.run_dir)
         serving = asyncio.create_task(_without_failing(keeper.serve()))
         folder.opened.push_async_callback(asyncio.wait, [serving])
@@ -220,64 +240,49 @@ class KeptFolders:
         await asyncio.wait([ready, serving], return_when=asyncio.FIRST_COMPLETED)
         if ready.cancel():
             raise StateError(f"the folder cannot be opened on {self._resources.name}; try again")
-        # With rank 0, it gives way to a later attempt of the job that needs the path.
-        base = Order(
-            secrets=[],
-            log=os.devnull,
-            prepared=str(workspace.work),
-            folder=str(workspace.job_dir),
-            beside=str(workspace.beside),
-            locks=[f"job-{workspace.job_dir.name}"],
-            rank=0,
-            grace=0,
-        )
-        variables = {**folder.variables, "CUDA_VISIBLE_DEVICES": ""}
-        if workspace.cell.user and not workspace.needs_container:
-            variables["TMPDIR"] = workspace.cell.variables()["TMPDIR"]
+        # With revision 0, it gives way to a later attempt of the job that needs the path.
+        order = replace(site.order(command, revision=0), log=os.devnull)
         started: asyncio.Future[None] = asyncio.Future()
-        paths = workspace.paths if workspace.is_moved else []
-        order = workspace.make_order(Command(IDLE_COMMAND, variables, paths), base)
         ended = keeper.run(order, lambda: started.set_result(None))
         await asyncio.wait([started, ended], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
         if ended.done():
             raise StateError(f"the folder cannot be opened on {self._resources.name}; try again")
-        return workspace.place(keeper, variables, ended)
+        return site.place(keeper, command, ended)
 
     async def _remove(self, folder: _Folder) -> None:
-        workspace, resources = folder.workspace, self._resources
+        site, resources = folder.site, self._resources
         async with folder.turn:
             folder.is_removed = True
             await folder.opened.aclose()
-        await blocking(_remove_container, workspace)
+        await container.remove_from(site.folder)
         if folder.is_only_copy:
             # The cluster knows nothing of it, as after a restored backup. So it is left to the owner.
-            aside = resources.node.root / f"unstored-{workspace.folder.name}-{os.urandom(2).hex()}"
-            workspace.work.rename(aside)
+            aside = resources.node.root / f"unstored-{site.folder.name}-{os.urandom(2).hex()}"
+            site.work.rename(aside)
             log.warning(
                 "the files of job %d were never stored, and are in %s",
-                workspace.fence.job_id,
+                site.fence.job_id,
                 aside,
             )
         # A retry on this node then need not download what the job has saved.
-        if (workspace.folder / pieces.INDEX).exists():
-            job_id = workspace.fence.job_id
-            await blocking(resources.saves.keep_files, job_id, workspace.folder, workspace.work)
-        workspace.layer_use.close()
-        resources.folders.discard(workspace.folder)
+        if (site.folder / pieces.INDEX).exists():
+            job_id = site.fence.job_id
+            await blocking(resources.saves.keep_files, job_id, site.folder, site.work)
+        site.layer_use.close()
+        resources.folders.discard(site.folder)
 
 
-def _read_marker(marker: Path) -> dict[str, Any]:
+def _read_marker(file: Path) -> _Marker:
     try:
-        return dict(json.loads(marker.read_text()))
+        return _Marker(**json.loads(file.read_text()))
     except ValueError:
-        if marker.name != UNSTORED:
+        if file.name != UNSTORED:
             raise
-        # The disk had no room for its text, but its name still protects the only copy.
-        return {"variables": {}, "image": ""}
+        return _Marker()  # The disk had no room for its text, but its name protects the only copy.
 
 
 def _marker(folder: _Folder) -> Path:
-    return folder.workspace.folder / (UNSTORED if folder.is_only_copy else KEPT)
+    return folder.site.folder / (UNSTORED if folder.is_only_copy else KEPT)
 
 
 async def _without_failing(task: Task) -> None:
@@ -289,9 +294,4 @@ async def _without_failing(task: Task) -> None:
 
 
 async def _measure(folder: _Folder) -> None:
-    folder.size = await blocking(disk_use, folder.workspace.folder)
-
-
-def _remove_container(workspace: Workspace) -> None:
-    if left := ContainerRuntime.left_in(workspace.folder):
-        left.close()
+    folder.size = await blocking(disk_use, folder.site.folder)

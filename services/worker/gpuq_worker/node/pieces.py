@@ -19,7 +19,7 @@ from gpuq_sdk.files import clone
 from gpuq_sdk.snapshot.local import LocalPieces, Source, with_offsets
 from gpuq_sdk.snapshot.manifest import is_safe_path
 from gpuq_sdk.snapshot.restore import Restore
-from gpuq_sdk.snapshot.tree import Node, open_file
+from gpuq_sdk.snapshot.tree import FileStat, open_file
 from gpuq_sdk.v1.manifest_pb2 import Entry
 from gpuq_sdk.v1.records_pb2 import PieceIndex
 
@@ -93,7 +93,7 @@ def take_over(restore: Restore, owned: Sequence[Path], unchecked: Unchecked) -> 
     for entry, source, offsets in _best_matches(restore):
         target = os.path.join(os.fsencode(restore.folder), entry.path)
         with suppress(OSError):
-            before = Node.of(source.path)
+            before = FileStat.of(source.path)
             if source in taken or not before.is_file or os.path.lexists(target):
                 continue
             os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 from contextlib import suppress
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from gpuq_host import in_place
 from gpuq_sdk.files import try_lock
 from gpuq_sdk.v1.manifest_pb2 import Manifest
 from gpuq_worker.keeper.paths import make_folders
-from gpuq_worker.prepare.workspace import Workspace
+from gpuq_worker.prepare.workspace import Setting, Workspace
 
 MAX_PATHS = 32
 PROBE_SECONDS = 30
@@ -31,27 +32,28 @@ def has_namespaces() -> bool:
     return False
 
 
-def lead_here(workspace: Workspace, manifest: Manifest) -> None:
+def lead_here(workspace: Workspace, setting: Setting, manifest: Manifest) -> Setting:
     own = str(workspace.job_dir)
     recorded = map(os.fsdecode, (manifest.job_folder, *manifest.earlier_folders))
     paths = [p for p in recorded if _JOB_FOLDER.fullmatch(p) and os.path.normpath(p) == p]
     paths = list(dict.fromkeys(paths))[:MAX_PATHS]
     if paths in ([], [own]):
-        return
-    if workspace.needs_container or workspace.resources.has_namespaces:
+        return setting
+    resources = workspace.resources
+    if resources.needs_container(workspace.spec.image) or resources.has_namespaces:
         # The job runs at the path that it last had, since some trainers compare the two as text.
-        workspace.paths, workspace.is_moved = paths, True
-        return
-    workspace.paths = list(dict.fromkeys([own, *paths]))
-    for path in workspace.paths[1:]:
+        return replace(setting, paths=paths, is_moved=True)
+    others = [path for path in paths if path != own]
+    for path in others:
         try:
             _link(workspace, path)
         except OSError as error:
-            workspace.tell(
+            workspace.log.tell(
                 f"the job's folder was at {path}, which cannot be made to lead to it on "
                 f"{workspace.resources.name} ({error.strerror}); if its saves hold that path, allow "
                 "user namespaces on the node, or give all nodes the same --state-dir"
             )
+    return replace(setting, paths=[own, *others])
 
 
 def _link(workspace: Workspace, path: str) -> None:

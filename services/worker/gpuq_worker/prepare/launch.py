@@ -7,11 +7,9 @@ import shlex
 from contextlib import suppress
 
 from gpuq_sdk.contract.limits import CHECKPOINT_PLACEHOLDER
-from gpuq_sdk.v1.fleet_pb2 import Gpu
 from gpuq_sdk.v1.job_pb2 import Script
-from gpuq_worker.node.gpu import cuda_name
 from gpuq_worker.node.network import interface_with
-from gpuq_worker.prepare.workspace import Workspace
+from gpuq_worker.prepare.workspace import Setting, Workspace
 from gpuq_worker.runtime.process import Command
 
 BASH_OR_SH = 'exec "$(command -v bash || echo sh)" "$@"'
@@ -20,33 +18,35 @@ MAX_PROGRAM_TEXT = 1 << 20
 _TEXTS = (".py", ".sh", ".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".gin")
 
 
-def job_command(workspace: Workspace) -> Command:
+def job_command(workspace: Workspace, setting: Setting) -> Command:
     spec = workspace.spec
     program = _interpreter(spec.script) if spec.HasField("script") else []
-    return in_job_folder(workspace, [*program, *spec.command, *resume_arguments(workspace)])
+    arguments = [*program, *spec.command, *_resume_arguments(workspace, setting)]
+    return _in_job_folder(workspace, setting, arguments)
 
 
-def setup_command(workspace: Workspace) -> Command:
+def setup_command(workspace: Workspace, setting: Setting) -> Command:
     # With -e, the first failing line ends the setup, so a later success cannot hide the failure.
     shell = ["sh", "-c", BASH_OR_SH, "sh"] if workspace.spec.image else ["bash"]
-    return in_job_folder(workspace, [*shell, "-e", "-c", workspace.spec.setup])
+    return _in_job_folder(workspace, setting, [*shell, "-e", "-c", workspace.spec.setup])
 
 
-def in_job_folder(workspace: Workspace, arguments: list[str]) -> Command:
-    paths = workspace.paths if workspace.is_moved else []
-    return Command(arguments, variables(workspace, workspace.paths[0]), paths)
+def _in_job_folder(workspace: Workspace, setting: Setting, arguments: list[str]) -> Command:
+    paths = setting.paths if setting.is_moved else []
+    env = variables(workspace, setting, setting.paths[0])
+    return Command(arguments, env, setting.runtime, paths)
 
 
-def resume_arguments(workspace: Workspace) -> list[str]:
+def _resume_arguments(workspace: Workspace, setting: Setting) -> list[str]:
     """--on-resume, if something was restored that the job could resume from."""
-    if not (checkpoint := _checkpoint_path(workspace)):
+    if not (checkpoint := _checkpoint_path(setting)):
         return []
     return [_PLACEHOLDER.sub(lambda match: checkpoint, each) for each in workspace.spec.on_resume]
 
 
-def announce_resume(workspace: Workspace) -> None:
+def announce_resume(workspace: Workspace, setting: Setting) -> None:
     """Logs which save was restored, if the job uses --on-resume or GPUQ_CHECKPOINT."""
-    restored, added = workspace.restored, resume_arguments(workspace)
+    restored, added = setting.restored, _resume_arguments(workspace, setting)
     if restored is None or not (workspace.spec.on_resume or _asks_for_checkpoint(workspace)):
         return
     number = restored.stored.snapshot.number
@@ -60,7 +60,7 @@ def announce_resume(workspace: Workspace) -> None:
         parts.append(f"added to the command: {shlex.join(added)}")
     elif workspace.spec.on_resume:
         parts.append("it holds no save, so --on-resume is not added")
-    workspace.say("; ".join(parts))
+    workspace.log.say("; ".join(parts))
 
 
 def _asks_for_checkpoint(workspace: Workspace) -> bool:
@@ -78,10 +78,10 @@ def program_texts(workspace: Workspace) -> list[bytes]:
     return texts
 
 
-def variables(workspace: Workspace, folder: str = "") -> dict[str, str]:
+def variables(workspace: Workspace, setting: Setting, folder: str = "") -> dict[str, str]:
     """Later ones win: the node's, gpuq's defaults, the environment's, the job's, and gpuq's own."""
     folder = folder or str(workspace.job_dir)
-    spec, launch, environment = workspace.spec, workspace.launch, workspace.environment
+    spec, launch, environment = workspace.spec, workspace.launch, setting.environment
     defaults = {
         "PYTHONUNBUFFERED": "1",
         "PWD": folder,
@@ -89,18 +89,12 @@ def variables(workspace: Workspace, folder: str = "") -> dict[str, str]:
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(spec.grace_seconds)),
         "GPUQ_JOB_NAME": spec.name,
     }
-    defaults |= _about_nodes(workspace)
+    defaults |= _about_nodes(workspace, setting)
     if spec.git_commit:
         defaults["GPUQ_GIT_COMMIT"] = spec.git_commit
-    if checkpoint := _checkpoint_path(workspace):
+    if checkpoint := _checkpoint_path(setting):
         defaults["GPUQ_CHECKPOINT"] = checkpoint
-    env = {
-        **workspace.inherited,
-        **defaults,
-        **environment.variables,
-        **spec.env,
-        **spec.secrets,
-    }
+    env = {**setting.inherited, **defaults, **environment.variables, **spec.env, **spec.secrets}
     # A job that sets PATH means to choose its programs, unless it also asked for an environment.
     if "PATH" not in spec.env or spec.requirements or spec.requirements_file:
         env["PATH"] = os.pathsep.join([*environment.path, env.get("PATH", os.defpath)])
@@ -109,25 +103,25 @@ def variables(workspace: Workspace, folder: str = "") -> dict[str, str]:
     for name, value in launch.params.items():
         env[f"GPUQ_PARAM_{name.upper()}"] = value
     return env | {
-        "CUDA_VISIBLE_DEVICES": ",".join(_cuda_names(workspace)),
+        "CUDA_VISIBLE_DEVICES": ",".join(setting.runtime.cuda_names(launch.gpus)),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "GPUQ_JOB_ID": str(workspace.fence.job_id),
         "GPUQ_ATTEMPT": str(workspace.fence.generation),
         "GPUQ_WORKER": workspace.resources.name,
         "GPUQ_OUTPUT_DIR": f"{folder}/output",
         "GPUQ_INPUT_DIR": f"{folder}/input",
-        "GPUQ_RESUMED": "1" if workspace.restored and workspace.restored.entries else "0",
+        "GPUQ_RESUMED": "1" if setting.restored and setting.restored.entries else "0",
         "GPUQ_SAVE_LOCK": str(workspace.save_lock),
     }
 
 
-def _about_nodes(workspace: Workspace) -> dict[str, str]:
-    group, gpus = workspace.rounds.group, len(workspace.launch.gpus)
+def _about_nodes(workspace: Workspace, setting: Setting) -> dict[str, str]:
+    group, gpus = setting.group, len(workspace.launch.gpus)
     rank, count = str(workspace.fence.rank), str(max(workspace.spec.nodes, 1))
     found = {"GPUQ_NODE_RANK": rank, "GPUQ_NUM_NODES": count, "GPUQ_GPUS_PER_NODE": str(gpus)}
     if not group.ports:
         return found
-    addresses = list(group.addresses) if group.addresses[1:] else ["127.0.0.1"]
+    addresses = list(group.addresses) if len(group.addresses) > 1 else ["127.0.0.1"]
     master = {"MASTER_ADDR": addresses[0], "MASTER_PORT": str(group.ports[0])}
     for_torchrun = {
         "NNODES": count,
@@ -140,24 +134,14 @@ def _about_nodes(workspace: Workspace) -> dict[str, str]:
     # Gloo would offer its peers the address of the host's name, which is often on loopback.
     if interface := interface_with(addresses[workspace.fence.rank]):
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            found[name] = workspace.inherited.get(name, interface)
+            found[name] = setting.inherited.get(name, interface)
     return found
 
 
-def _cuda_names(workspace: Workspace) -> list[str]:
-    gpus = workspace.launch.gpus
-    if not workspace.needs_container:
-        return [cuda_name(gpu) for gpu in gpus]
-    # A container has only the job's GPUs, so they are numbered from 0.
-    return [cuda_name(Gpu(index=index, uuid=gpu.uuid)) for index, gpu in enumerate(gpus)]
-
-
-def _checkpoint_path(workspace: Workspace) -> str:
-    """Returns the restored save's path, or "". It is absolute, since a trainer may change
-    folder.
-    """
-    save = workspace.restored and workspace.restored.save
-    return f"{workspace.paths[0]}/{os.fsdecode(save.path)}" if save else ""
+def _checkpoint_path(setting: Setting) -> str:
+    """Returns the restored save's path, or "". It is absolute, since a trainer may change folder."""
+    save = setting.restored and setting.restored.save
+    return f"{setting.paths[0]}/{os.fsdecode(save.path)}" if save else ""
 
 
 def _interpreter(script: Script) -> list[str]:

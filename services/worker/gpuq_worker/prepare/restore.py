@@ -8,34 +8,35 @@ leaves the workdir whole for the one before it. output/ and the paths that --sav
 import os
 import stat
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from gpuq_sdk.errors import DamagedError, GpuqError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot import layout, union
 from gpuq_sdk.snapshot.manifest import ancestors, with_ancestors
 from gpuq_sdk.snapshot.reader import Reader
-from gpuq_sdk.snapshot.tree import Node, look_up
+from gpuq_sdk.snapshot.tree import FileStat, look_up
 from gpuq_sdk.snapshot.writer import Stored
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FOLDER, Entry, Manifest
 from gpuq_worker.checkpoint import saves
 from gpuq_worker.node import pieces
-from gpuq_worker.prepare import earlier_paths, inputs
-from gpuq_worker.prepare.workspace import Fetched, Restored, Workspace
+from gpuq_worker.prepare import inputs
+from gpuq_worker.prepare.workspace import Restored, Workspace
 
 
 class RestoreError(GpuqError):
     """The job has checkpoints, and none of them is whole."""
 
 
-def fetch_checkpoint(workspace: Workspace) -> None:
+def fetch_checkpoint(workspace: Workspace) -> Restored:
     """Downloads the newest undamaged checkpoint. An unreachable store is waited for."""
     last_damage = None
     for snapshot in workspace.launch.checkpoints:
         try:
-            workspace.fetched = _fetch(workspace, snapshot)
-            return
+            return _fetch(workspace, snapshot)
         except DamagedError as damage:
             workspace.damaged.append(snapshot.id)
             last_damage = damage
@@ -45,12 +46,11 @@ def fetch_checkpoint(workspace: Workspace) -> None:
     )
 
 
-def _fetch(workspace: Workspace, snapshot: Snapshot) -> Fetched:
+def _fetch(workspace: Workspace, snapshot: Snapshot) -> Restored:
     if not snapshot.attempt and _is_worth_sharing(workspace, snapshot):
         inputs.fetch(workspace, snapshot)
     reader = Reader(snapshot, workspace.remote.download(workspace.scope, snapshot.id))
     _move_times_into_the_past(reader.manifest)
-    restored = Restored(Stored(snapshot, reader.manifest))
     entries = _wanted(workspace, reader.manifest)
     claim = workspace.uses.enter_context(ExitStack())
     folder = workspace.resources.saves.fetch(
@@ -62,7 +62,7 @@ def _fetch(workspace: Workspace, snapshot: Snapshot) -> Fetched:
         workspace.check,
         None if workspace.is_ahead else claim,
     )
-    return Fetched(restored, entries, folder, claim)
+    return Restored(Stored(snapshot, reader.manifest), entries, folder, claim)
 
 
 def _is_worth_sharing(workspace: Workspace, snapshot: Snapshot) -> bool:
@@ -71,23 +71,19 @@ def _is_worth_sharing(workspace: Workspace, snapshot: Snapshot) -> bool:
     return pieces.MIN_BYTES <= snapshot.bytes <= min(cache.limit, (free - cache.margin) // 2)
 
 
-def restore_named(workspace: Workspace) -> None:
+def restore_named(workspace: Workspace, restored: Restored) -> Restored:
     """Moves output/ and the paths that --save names into the job's folder."""
-    if (fetched := workspace.fetched) is None:
-        return
-    workspace.restored = fetched.restored
-    snapshot, manifest = fetched.restored.stored.snapshot, fetched.restored.stored.manifest
+    snapshot = restored.stored.snapshot
     if snapshot.bytes >= pieces.MIN_BYTES:
-        pieces.write_index(workspace.folder, snapshot.digest, fetched.entries)
-    earlier_paths.lead_here(workspace, manifest)
-    _move_in(workspace, fetched, is_named=True)
+        pieces.write_index(workspace.folder, snapshot.digest, restored.wanted)
+    return _move_in(workspace, restored, is_named=True)
 
 
-def restore_the_rest(workspace: Workspace) -> None:
-    if (fetched := workspace.fetched) is not None:
-        if not workspace.launch.is_clean:
-            _move_in(workspace, fetched, is_named=False)
-        fetched.claim.close()
+def restore_the_rest(workspace: Workspace, restored: Restored) -> Restored:
+    if not workspace.launch.is_clean:
+        restored = _move_in(workspace, restored, is_named=False)
+    restored.claim.close()
+    return restored
 
 
 def _move_times_into_the_past(manifest: Manifest) -> None:
@@ -110,25 +106,26 @@ def _wanted(workspace: Workspace, manifest: Manifest) -> list[Entry]:
     return _named_among(workspace, entries) if workspace.launch.is_clean else entries
 
 
-def _named_among(workspace: Workspace, entries: list[Entry]) -> list[Entry]:
+def _named_among(workspace: Workspace, entries: Sequence[Entry]) -> list[Entry]:
     paths = with_ancestors(e.path for e in entries if workspace.selection.is_named(e.path))
     return [entry for entry in entries if entry.path in paths]
 
 
-def _move_in(workspace: Workspace, fetched: Fetched, *, is_named: bool) -> None:
+def _move_in(workspace: Workspace, restored: Restored, *, is_named: bool) -> Restored:
     """Moves entries from the staging folder to the job's, and repeats the job's deletions.
 
     Each entry comes after its folder, which is a real one by then. So nothing is written through a
     link that the workdir has in that place.
     """
-    restored, selection = fetched.restored, workspace.selection
-    staging, work = os.fsencode(fetched.folder), os.fsencode(workspace.work)
+    selection = workspace.selection
+    entries, progress = dict(restored.entries), dict(restored.progress)
+    staging, work = os.fsencode(restored.folder), os.fsencode(workspace.work)
     for path in restored.stored.manifest.deleted:
         if selection.is_named(path) == is_named and _lies_in_real_folders(work, path):
             remove_tree(os.path.join(work, path))
-    for entry in _named_among(workspace, fetched.entries) if is_named else fetched.entries:
+    for entry in _named_among(workspace, restored.wanted) if is_named else restored.wanted:
         path, is_folder = entry.path, entry.kind == ENTRY_KIND_FOLDER
-        if path in restored.entries and not is_folder:
+        if path in entries and not is_folder:
             continue
         shipped, place = look_up(work, path), os.path.join(work, path)
         if is_folder and shipped and stat.S_ISDIR(shipped.mode):
@@ -139,20 +136,14 @@ def _move_in(workspace: Workspace, fetched: Fetched, *, is_named: bool) -> None:
             os.mkdir(place, entry.mode & 0o777 | 0o700)
         else:
             os.rename(os.path.join(staging, path), place)
-        restored.entries[path], node = entry, Node.of(place)
+        entries[path], node = entry, FileStat.of(place)
         as_shipped = shipped and (shipped.size, shipped.mtime_ns) == (entry.size, entry.mtime_ns)
         if saves.holds_progress(path, node) and not as_shipped:
-            restored.progress[path] = node
+            progress[path] = node
     # Of a job's many files, most are nothing that --on-resume could be meant for.
-    restored.save = saves.latest(
-        {
-            path: node
-            for path, node in restored.progress.items()
-            if selection.is_named(path)
-            or saves.is_model_file(path)
-            or saves.is_named_like_a_save(path)
-        }
-    )
+    is_candidate = (selection.is_named, saves.is_model_file, saves.is_named_like_a_save)
+    likely = {p: node for p, node in progress.items() if any(test(p) for test in is_candidate)}
+    return replace(restored, entries=entries, progress=progress, save=saves.latest(likely))
 
 
 def _lies_in_real_folders(root: bytes, path: bytes) -> bool:

@@ -1,25 +1,38 @@
 """The steps that prepare an attempt. Each is left out for a job that does not need it.
 
-The slow steps fill the node's cache, and run side by side. The last steps then put the job's folder
-together from what they fetched. Warming takes only the slow steps.
+The slow steps fill the node's cache, and run side by side. assemble() then puts the job's folder
+together from what they have returned. Warming takes only the slow steps.
 """
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from gpuq_sdk.contract.limits import WORKDIR
 from gpuq_sdk.errors import DamagedError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.project.formats import Format, format_of
 from gpuq_sdk.v1.worker_service_pb2 import Launch
-from gpuq_worker.prepare import image, inputs, restore
+from gpuq_worker.prepare import earlier_paths, image, inputs, restore
 from gpuq_worker.prepare.environments import in_image, project
-from gpuq_worker.prepare.workspace import CONFINED_USER, RANK, RunCommand, Workspace
+from gpuq_worker.prepare.site import CONFINED_USER
+from gpuq_worker.prepare.workspace import Restored, RunCommand, Setting, Workspace
 
-Step = Callable[[Workspace], object]
+T = TypeVar("T")
+Step = Callable[[], object]
+LANES = 4
+
+
+@dataclass(frozen=True)
+class Input:
+    """An input in the node's cache."""
+
+    name: str
+    path: Path
 
 
 def is_slow(launch: Launch) -> bool:
@@ -45,62 +58,82 @@ def builds_environment(launch: Launch) -> bool:
     return has_environment(launch) and (is_conda or not launch.spec.image)
 
 
-def downloads(workspace: Workspace) -> list[Step]:
-    """The steps that fetch the image, the checkpoint and the inputs. They leave the job's folder alone."""
+def downloads(workspace: Workspace) -> list[list[Step]]:
+    """The steps that fetch the image, the checkpoint and the inputs. They leave the job's folder alone.
+
+    They are dealt out to a few sequences, so that a job with many inputs needs few threads.
+    """
     launch = workspace.launch
-    found: list[Step] = [image.pull] if workspace.needs_container else []
-    found += [restore.fetch_checkpoint] if launch.checkpoints else []
+    found: list[Step] = []
+    if workspace.resources.needs_container(launch.spec.image):
+        found.append(partial(image.pull, workspace, launch.spec.image, workspace.remote))
+    if launch.checkpoints:
+        found.append(partial(restore.fetch_checkpoint, workspace))
     names = (name for name, snapshot in launch.inputs.items() if snapshot.id and name != WORKDIR)
-    return found + [partial(fetch_input, name=name) for name in names]
+    found += [partial(fetch_input, workspace, name) for name in names]
+    return [found[first::LANES] for first in range(min(len(found), LANES))]
 
 
-def code_and_dependencies(launch: Launch, run: RunCommand) -> list[Step]:
+def code_and_dependencies(workspace: Workspace, setting: Setting, run: RunCommand) -> list[Step]:
     """The steps that run one after another, beside the downloads."""
+    launch = workspace.launch
     needed: list[tuple[Step, bool]] = [
-        (_copy_workdir, WORKDIR in launch.inputs),
-        (_write_script, launch.spec.HasField("script")),
-        (partial(_build_base, run=run), builds_environment(launch)),
+        (partial(_copy_workdir, workspace), WORKDIR in launch.inputs),
+        (partial(_write_script, workspace), launch.spec.HasField("script")),
+        (partial(_build_base, workspace, setting, run), builds_environment(launch)),
     ]
     return [step for step, is_needed in needed if is_needed]
 
 
-def last_steps(workspace: Workspace, run: RunCommand) -> list[Step]:
-    launch, in_container = workspace.launch, workspace.needs_container
-    is_built = builds_environment(launch)
-    adds_to_image = has_environment(launch) and not is_built
-    needed: list[tuple[Step, bool]] = [
-        (restore.restore_named, bool(launch.checkpoints)),
-        (_link_inputs, bool(launch.inputs)),
-        (partial(project.install, run=run), is_built),
-        (_use_nodes_python, not (is_built or in_container)),
-        (partial(in_image.export_lock, run=run), adds_to_image),
-        (partial(image.create_container, gpus=launch.gpus), in_container),
-        (partial(in_image.install, run=run), adds_to_image),
-        (_free_disk, bool(launch.spec.disk_bytes)),
-    ]
-    return [step for step, is_needed in needed if is_needed]
+def assemble(
+    workspace: Workspace, setting: Setting, results: Sequence[object], run: RunCommand
+) -> Setting:
+    """`results` are what the slow steps have returned."""
+
+    def result(kind: type[T]) -> T | None:
+        return next((each for each in results if isinstance(each, kind)), None)
+
+    launch = workspace.launch
+    base = result(project.Base)
+    pulled = result(image.Image)
+    adds_to_image = has_environment(launch) and base is None
+    if restored := result(Restored):
+        setting = earlier_paths.lead_here(workspace, setting, restored.stored.manifest)
+        setting = replace(setting, restored=restore.restore_named(workspace, restored))
+    _link_inputs(workspace, {each.name: each.path for each in results if isinstance(each, Input)})
+    if base is not None:
+        setting = project.install(workspace, setting, base, run)
+    elif pulled is None:
+        setting = _use_nodes_python(workspace, setting)
+    if adds_to_image:
+        in_image.export_lock(workspace, setting, run)
+    if pulled is not None:
+        workspace.remote.check()
+        setting = image.create_container(
+            workspace, setting, pulled, launch.gpus, installs=has_environment(launch)
+        )
+    if adds_to_image:
+        setting = in_image.install(workspace, setting, run)
+    if launch.spec.disk_bytes:
+        # The scheduler has counted cached checkpoints and results as free space for --disk.
+        workspace.resources.cache.give_way(launch.spec.disk_bytes)
+    return setting
 
 
 def make_folder(workspace: Workspace) -> None:
-    for folder in (
-        workspace.folder,
-        workspace.work,
-        workspace.work / "input",
-        workspace.work / "output",
-    ):
-        folder.mkdir(parents=True)
-    for file in (workspace.log, workspace.save_lock):
+    workspace.folder.mkdir(parents=True)
+    for name in ("input", "output"):
+        (workspace.work / name).mkdir(parents=True)
+    for file in (workspace.log.path, workspace.save_lock):
         os.close(os.open(file, os.O_CREAT | os.O_WRONLY, 0o600))
     if workspace.cell.user:
         (workspace.folder / CONFINED_USER).write_text(workspace.cell.user)
     workspace.cell.furnish(workspace.uses)
-    if workspace.fence.rank:
-        (workspace.folder / RANK).write_text(str(workspace.fence.rank))
 
 
 def _copy_workdir(workspace: Workspace) -> None:
     snapshot = workspace.launch.inputs[WORKDIR]
-    source = fetch_input(workspace, WORKDIR)
+    source = fetch_input(workspace, WORKDIR).path
     workspace.resources.cache.make_room(snapshot.bytes)
 
     def copy(old: str, new: str) -> None:
@@ -124,40 +157,34 @@ def _write_script(workspace: Workspace) -> None:
     file.chmod(0o755)
 
 
-def _build_base(workspace: Workspace, run: RunCommand) -> None:
+def _build_base(workspace: Workspace, setting: Setting, run: RunCommand) -> project.Base | None:
     if project.may_read_inputs(workspace):
-        _link_inputs(workspace)
-    project.build_base(workspace, run)
+        _link_inputs(workspace, {})
+    return project.build_base(workspace, setting, run)
 
 
-def _link_inputs(workspace: Workspace) -> None:
+def _link_inputs(workspace: Workspace, fetched: Mapping[str, Path]) -> None:
     for name, snapshot in workspace.launch.inputs.items():
         place = workspace.inside("input") / name
         if name == WORKDIR or os.path.lexists(place):
             continue
         if snapshot.id:
-            place.symlink_to(workspace.inputs.get(name) or fetch_input(workspace, name))
+            place.symlink_to(fetched.get(name) or fetch_input(workspace, name).path)
         else:
             place.mkdir()
 
 
-def _use_nodes_python(workspace: Workspace) -> None:
-    workspace.environment = workspace.resources.python.lend(
-        workspace.layer_use, workspace.cell.user
-    )
-    if layer := workspace.environment.variables.get("VIRTUAL_ENV"):
+def _use_nodes_python(workspace: Workspace, setting: Setting) -> Setting:
+    environment = workspace.resources.python.lend(workspace.layer_use, workspace.cell.user)
+    if layer := environment.variables.get("VIRTUAL_ENV"):
         workspace.cell.writable.append(Path(layer))
+    return replace(setting, environment=environment)
 
 
-def _free_disk(workspace: Workspace) -> None:
-    """The scheduler has counted cached checkpoints and results as free space for --disk."""
-    workspace.resources.cache.give_way(workspace.spec.disk_bytes)
-
-
-def fetch_input(workspace: Workspace, name: str) -> Path:
+def fetch_input(workspace: Workspace, name: str) -> Input:
     snapshot = workspace.launch.inputs[name]
     try:
-        workspace.inputs[name] = inputs.fetch(workspace, snapshot)
+        path = inputs.fetch(workspace, snapshot)
     except DamagedError as damage:
         workspace.damaged.append(snapshot.id)
         what = "workdir" if name == WORKDIR else name
@@ -165,5 +192,5 @@ def fetch_input(workspace: Workspace, name: str) -> Path:
             f"its input {what} is damaged in the store ({damage}); submit again"
         ) from None
     if name != WORKDIR:
-        workspace.cell.readable.append(workspace.inputs[name])
-    return workspace.inputs[name]
+        workspace.cell.readable.append(path)
+    return Input(name, path)

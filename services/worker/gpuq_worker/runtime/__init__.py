@@ -1,4 +1,1 @@
-"""How an attempt's commands reach the keeper.
-
-process.py or container.py turns a command into an order, and keeper_client.py carries the messages.
-"""
+"""How a command runs: as plain processes, or in a container. Only prepare/ chooses between them."""

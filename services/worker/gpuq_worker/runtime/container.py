@@ -1,7 +1,7 @@
 """Runs an attempt's commands in one container, which is started anew for each.
 
 So what --setup installs is still there for the job. A command and its variables reach the container
-in a script that deletes its own text. No secret is then on a command line or in the engine's records.
+in a script that deletes its own text. No secret is then on a command line or in the tool's records.
 """
 
 import csv
@@ -20,12 +20,15 @@ from gpuq_sdk.contract.limits import VARIABLE_NAME
 from gpuq_sdk.files import write_private
 from gpuq_sdk.v1.fleet_pb2 import Gpu
 from gpuq_worker.keeper import visits
+from gpuq_worker.keeper.confinement import Confinement
 from gpuq_worker.keeper.container import COMMAND, STATUS, Container
 from gpuq_worker.keeper.run import Order
 from gpuq_worker.node.python.interpreter import inherited
 from gpuq_worker.node.state_folder import ram_bytes
-from gpuq_worker.runtime.engine import Engine
-from gpuq_worker.runtime.process import Command
+from gpuq_worker.runtime.container_files import ContainerFiles
+from gpuq_worker.runtime.process import ON_NODE, Command, Runtime
+from gpuq_worker.runtime.tools import ContainerTool
+from gpuq_worker.threads import blocking
 
 FOLDER = "container"
 """The container's own folder, in the attempt's."""
@@ -46,17 +49,18 @@ exit $status
 """
 
 
-class ContainerRuntime:
+class ContainerRuntime(Runtime):
     """The container of one attempt, or of one kept folder."""
 
     def __init__(self, container: Container, attempt_folder: Path) -> None:
-        self._container, self._folder = container, Path(container.folder)
+        self._container = container
+        self._folder = Path(container.folder)
         self._own_folder = attempt_folder / FOLDER
 
     @classmethod
     def create(
         cls,
-        engine: Engine,
+        tool: ContainerTool,
         image: str,
         attempt_folder: Path,
         job_folder: tuple[Path, Path],
@@ -71,29 +75,22 @@ class ContainerRuntime:
         """
         folder, scripts = attempt_folder / FOLDER, attempt_folder / SCRIPTS
         scripts.mkdir(parents=True, exist_ok=True)
-        container = Container(engine.program, f"gpuq-{secrets.token_hex(8)}", str(scripts))
+        container = Container(tool.program, f"gpuq-{secrets.token_hex(8)}", str(scripts))
         write_private(folder / _RECORD, json.dumps(asdict(container)))
-        flags = engine.flags(container.name, gpus, shared_memory=ram_bytes())
+        flags = tool.flags(container.name, gpus, shared_memory=ram_bytes())
         flags += (_mount(path, path, is_read_only) for path, is_read_only in mounts.items())
-        # The engine wants to see the source of a mount now, and follows the link at each start.
-        link, (present, running) = folder / "job", job_folder
-        _point(link, present)
+        runtime = cls(container, attempt_folder)
+        files = runtime.own_files()
+        present, running = job_folder
+        files.point_at(present)  # The tool wants to see the source of a mount now.
         targets = dict.fromkeys([running, *map(Path, paths)])
-        flags += (_mount(link, target, is_read_only=False) for target in targets)
-        engine.run("create", *flags, "--entrypoint=sh", "--", image, str(scripts / COMMAND))
-        _point(link, running)
-        return cls(container, attempt_folder)
+        flags += (_mount(files.job_link, target, is_read_only=False) for target in targets)
+        tool.run("create", *flags, "--entrypoint=sh", "--", image, str(scripts / COMMAND))
+        files.point_at(running)
+        return runtime
 
-    @classmethod
-    def left_in(cls, attempt_folder: Path) -> Self | None:
-        """The container that an earlier process of this worker has created for the attempt."""
-        try:
-            record = json.loads((attempt_folder / FOLDER / _RECORD).read_text())
-            return cls(Container(**record), attempt_folder)
-        except (OSError, ValueError):
-            return None
-
-    def make_order(self, command: Command, base: Order) -> Order:
+    def make_order(self, command: Command, base: Order, limits: Confinement | None) -> Order:
+        """A container confines its commands itself."""
         status = self._folder / STATUS
         status.unlink(missing_ok=True)
         text = _FIRST_PROCESS.format(script=_script(command), status=shlex.quote(str(status)))
@@ -107,10 +104,14 @@ class ContainerRuntime:
         _write(file, f'{{\n: > "$0"\n{_script(command)}\n}}\n')
         flags = ["--interactive", f"--env={visits.MARK}={base.id}"]
         if len(base.streams) == 1:
-            # By default the engine keeps Ctrl-P for itself, which shells use for their history.
+            # By default the tool keeps Ctrl-P for itself, which shells use for their history.
             flags += ["--tty", "--detach-keys=ctrl-@,ctrl-@,ctrl-@"]
         enter = [self._container.runtime, "exec", *flags, "--", self._container.name]
         return replace(base, command=[*enter, "sh", str(file)], env=inherited())
+
+    def cuda_names(self, gpus: Sequence[Gpu]) -> list[str]:
+        """A container has only the job's GPUs, so they are numbered from 0."""
+        return super().cuda_names([Gpu(index=i, uuid=gpu.uuid) for i, gpu in enumerate(gpus)])
 
     def root(self) -> str | None:
         first = self._container.has_started() and self._container.first_process()
@@ -120,16 +121,10 @@ class ContainerRuntime:
         first = self._container.first_process()
         return first.pid if first else None
 
-    @property
-    def name(self) -> str:
-        return self._container.name
-
-    def allow_copies(self, job_folder: Path) -> None:
-        """Call after the last command, with where the job's files lie now.
-
-        To copy from a container, docker mounts all its folders again.
-        """
-        _point(self._own_folder / "job", job_folder)
+    def own_files(self) -> ContainerFiles:
+        program = self._container.runtime
+        tool = ContainerTool(os.path.basename(program), program)
+        return ContainerFiles(tool, self._container.name, self._own_folder / "job")
 
     def close(self) -> None:
         self._container.remove()
@@ -137,6 +132,21 @@ class ContainerRuntime:
         with suppress(OSError):
             for file in filter(Path.is_file, {*self._folder.iterdir(), self._own_folder / _RECORD}):
                 file.unlink()
+
+
+def left_in(attempt_folder: Path) -> Runtime:
+    """The runtime that the attempt's commands last had, even under an earlier process of the worker."""
+    try:
+        record = json.loads((attempt_folder / FOLDER / _RECORD).read_text())
+        return ContainerRuntime(Container(**record), attempt_folder)
+    except (OSError, ValueError):
+        return ON_NODE
+
+
+async def remove_from(attempt_folder: Path) -> None:
+    """Removes the attempt's container, if it has one. A create that has failed may have left one."""
+    if isinstance(runtime := left_in(attempt_folder), ContainerRuntime):
+        await blocking(runtime.close)
 
 
 def _script(command: Command) -> str:
@@ -153,13 +163,8 @@ def _write(file: Path, script: str) -> None:
         opened.write(os.fsencode(script))
 
 
-def _point(link: Path, target: Path) -> None:
-    link.unlink(missing_ok=True)
-    link.symlink_to(target)
-
-
 def _mount(source: Path, target: Path, is_read_only: bool) -> str:
-    """The engines read this flag as a line of CSV, so a path may hold a comma."""
+    """The tools read this flag as a line of CSV, so a path may hold a comma."""
     fields = ["type=bind", f"source={source}", f"target={target}"]
     csv.writer(line := io.StringIO()).writerow(
         [*fields, "readonly=true"] if is_read_only else fields

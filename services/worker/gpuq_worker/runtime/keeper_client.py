@@ -57,13 +57,11 @@ class KeeperClient:
         self._questions: deque[asyncio.Future[bool]] = deque()
         self._inherited: int | None = None
         """The socket of a keeper from before an upgrade. It is replaced once its job has ended."""
-        self.hosts_visits = True
         self._visits: dict[str, asyncio.Future[int]] = {}
 
-    def inherit(self, pid: int, descriptor: int, has_job: bool, hosts_visits: bool) -> None:
+    def inherit(self, pid: int, descriptor: int, *, has_job: bool) -> None:
         """Takes over the keeper of the release before this one. Call it before keep_alive()."""
         self.pid, self._inherited = pid, descriptor
-        self.hosts_visits = hosts_visits
         _keepers.add(pid)
         if has_job:
             self.exit = asyncio.get_running_loop().create_future()
@@ -82,7 +80,7 @@ class KeeperClient:
         tree.become_subreaper()
         if self._inherited is not None:
             await self._converse(socket.socket(fileno=self._inherited))
-            self._inherited, self.hosts_visits = None, True
+            self._inherited = None
             await self._clear_up(partial(os.waitpid, self.pid, 0))
         while True:
             await self.serve()

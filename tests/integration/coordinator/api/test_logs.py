@@ -2,7 +2,7 @@ import random
 
 import psutil
 
-from gpuq_worker.attempt.log_sender import STORE_SECONDS
+from gpuq_worker.attempt.hooks.log import STORE_SECONDS
 from tests.rig import until
 
 REDRAWS = """

@@ -11,7 +11,7 @@ from gpuq_host.supervision import Part
 from gpuq_sdk.client import submission
 from gpuq_sdk.contract.limits import CLUSTER_HOME_FILE, WORKDIR
 from gpuq_sdk.files import remove_tree
-from gpuq_sdk.snapshot.tree import Node as Entry
+from gpuq_sdk.snapshot.tree import FileStat as Entry
 from gpuq_worker.keeper import landlock
 from gpuq_worker.node import guests
 from tests.rig import until, without_landlock
@@ -23,7 +23,7 @@ SHELL = {"AWS_SECRET_ACCESS_KEY": "dummy-aws", "MY_LOGIN": "dummy-login", "NCCL_
 SHELL |= {"HF_ENDPOINT": "http://me:dummy-password@127.0.0.1:1/", "SITE": "lab"}
 
 
-class Node:
+class FileStat:
     """Two workers, their owner's home with a key in it, and an admin's job that runs on one."""
 
     def __init__(self, rig, folder):
@@ -79,7 +79,7 @@ class Node:
 def node(request, make_rig, tmp_path):
     """A job gets no /tmp of its own if gpuq's folders lie there."""
     folder = Path(tempfile.mkdtemp(dir="/var/tmp")) if request.param == "own /tmp" else tmp_path
-    made = Node(make_rig(), folder)
+    made = FileStat(make_rig(), folder)
     yield made
     made.rig.client.cancel(made.rig.unfinished)
     assert [made.rig.terminate(name) for name in ("w", "other")] == [0, 0]

@@ -37,7 +37,7 @@ def test_a_chore_that_keeps_failing_does_not_hold_back_the_ending():
     async def fail():
         raise OSError("the disk is broken")
 
-    chores = Chores("job 1", on_change=lambda: None)
+    chores = Chores("job 1", on_change=lambda: None, on_fenced=lambda: None)
     chores.stop_retrying()
     asyncio.run(asyncio.wait_for(chores.run("its log is not sent", fail), 30))
     assert [*chores.failures.values()] == ["its log is not sent: the disk is broken"]

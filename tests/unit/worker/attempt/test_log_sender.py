@@ -1,7 +1,7 @@
 import asyncio
 
 from gpuq_sdk.v1.worker_service_pb2 import AppendLogResponse, Fence
-from gpuq_worker.attempt import log_sender
+from gpuq_worker.attempt.hooks import log as log_sender
 
 
 class Coordinator(list):

@@ -1,9 +1,9 @@
-from gpuq_sdk.snapshot.tree import Node, Tree
+from gpuq_sdk.snapshot.tree import FileStat, Tree
 from gpuq_worker.checkpoint.capture.bulk import MIN_BYTES, Bulk
 
 
 def version(number, size=1):
-    return Node(0o100644, size, number, number, 1)
+    return FileStat(0o100644, size, number, number, 1)
 
 
 def test_once_a_first_model_proves_to_be_a_save_all_that_changes_with_it_is_shown():

@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from gpuq_sdk.snapshot.tree import Node
+from gpuq_sdk.snapshot.tree import FileStat
 from gpuq_worker.checkpoint import reads, saves
 
 
@@ -44,7 +44,8 @@ from gpuq_worker.checkpoint import reads, saves
 )
 def test_the_checkpoint_is_the_save_that_a_trainer_would_load(written, expected):
     files = {
-        name.encode(): Node(stat.S_IFREG, 1, at, at, at) for at, name in enumerate(written.split())
+        name.encode(): FileStat(stat.S_IFREG, 1, at, at, at)
+        for at, name in enumerate(written.split())
     }
     save = saves.latest(files)
     assert (save and save.path.decode()) == expected

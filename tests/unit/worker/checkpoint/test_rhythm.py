@@ -10,7 +10,7 @@ from collections import defaultdict
 
 import pytest
 
-from gpuq_sdk.snapshot.tree import Node, Tree
+from gpuq_sdk.snapshot.tree import FileStat, Tree
 from gpuq_worker.checkpoint.capture.watch import Watch
 from gpuq_worker.checkpoint.capture.writers import Writers
 
@@ -63,7 +63,7 @@ class Job:
         for inode, name in enumerate(self.writes):
             if (closed_at := self._closed_at(name)) is not None:
                 changed = int(min(closed_at, self.now) * 1e9)
-                tree.nodes[name] = Node(stat.S_IFREG, 1, changed, changed, inode)
+                tree.nodes[name] = FileStat(stat.S_IFREG, 1, changed, changed, inode)
         return tree
 
     def is_open(self, path):

@@ -84,7 +84,7 @@ class Folder:
     def __init__(self, path):
         self.path, self.now, self.open, self._times = path, 1000.0, set(), {}
         self.watch = Watch(os.fsencode(path), QUIET, self, Tree(), lambda: self.now, self._scan)
-        self.watch.reusable = lambda name: self._captured.nodes.get(name)
+        self.watch.last.version_of = lambda name: self._captured.nodes.get(name)
         self._captured, self.checkpoints = Tree(), [{}]
 
     def is_open(self, path):

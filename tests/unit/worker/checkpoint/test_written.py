@@ -18,8 +18,7 @@ from gpuq_sdk.snapshot import tree as trees
 from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.v1 import snapshot_service_pb2 as api
 from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FILE, ENTRY_KIND_SYMLINK, Entry, Manifest
-from gpuq_worker.attempt import advice, repairs
-from gpuq_worker.checkpoint import kinds, verdict, written
+from gpuq_worker.checkpoint import advice, kinds, repairs, verdict, written
 from gpuq_worker.checkpoint.selection import Selection
 from gpuq_worker.checkpoint.written import Written
 from tests.rig.projects import make_files

@@ -10,24 +10,24 @@ from collections.abc import Callable, Iterable, Mapping
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.snapshot.layout import OUTPUT
 from gpuq_sdk.snapshot.manifest import ancestors, with_ancestors
-from gpuq_sdk.snapshot.tree import Node, Tree
+from gpuq_sdk.snapshot.tree import FileStat, Tree
 from gpuq_worker.checkpoint import saves
 
 MIN_BYTES = 256 * MIB
-Nodes = Mapping[bytes, Node]
+Nodes = Mapping[bytes, FileStat]
 
 
 class Bulk:
     """`stored` gives the version of a file that the next checkpoint can refer to, if there is one."""
 
-    def __init__(self, stored: Callable[[bytes], Node | None]) -> None:
+    def __init__(self, stored: Callable[[bytes], FileStat | None]) -> None:
         self._stored = stored
         self._burst: set[bytes] = set()
         """What the job wrote in one go. It may hold a mark that says "done", so it stays together."""
         self._has_save = False
         """A model in the burst has been written again."""
         self._data: set[bytes] = set()
-        self.files: dict[bytes, Node] = {}
+        self.files: dict[bytes, FileStat] = {}
         """The files that are set aside, as the last scan saw them."""
         self.has_just_joined = False
         """Stored bulk waits for a capture, which a job that keeps adding to it must not put off."""

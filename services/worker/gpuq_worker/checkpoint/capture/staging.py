@@ -15,7 +15,7 @@ from gpuq_sdk.errors import StateError
 from gpuq_sdk.files import clone, data_spans, remove_tree, reserve, try_lock
 from gpuq_sdk.snapshot import cuts
 from gpuq_sdk.snapshot.layout import home_of
-from gpuq_sdk.snapshot.tree import IsAllowed, Node, Tree, check_source, is_any, open_file
+from gpuq_sdk.snapshot.tree import FileStat, IsAllowed, Tree, check_source, is_any, open_file
 from gpuq_sdk.snapshot.writer import Writer
 from gpuq_sdk.v1.manifest_pb2 import Entry, Manifest
 from gpuq_worker.checkpoint.capture.watch import Watch, differences
@@ -39,7 +39,7 @@ class Deferred(Exception):
 class Copy:
     """One file as it was captured, and where its bytes lie in the staging folder."""
 
-    node: Node
+    node: FileStat
     stamp: int
     was_open: bool
     file: Path
@@ -56,7 +56,7 @@ class Staged:
     copies: dict[bytes, Copy] = field(default_factory=dict)
     """The files that were copied. All others are unchanged since the previous capture."""
     round: int = 0
-    """The round that it was staged for, if the job runs on several nodes."""
+    """The round that it was staged for, which is 0 on a node that is alone."""
 
     def write(self, writer: Writer) -> None:
         with ExitStack() as stack:
@@ -109,41 +109,26 @@ class Stager:
         self._save_lock, self._make_room = save_lock, make_room
         self._names = itertools.count()
         self._spoiled = self._missed = 0
-        self.saved = watch.tree
-        """The files as of the last capture, or as the job found them."""
-        self.stamps: dict[bytes, int] = {}
-        """The stamps of the files that the next upload can reuse."""
-        self.bulk: dict[bytes, Node] = {}
-        """The files that have been stored beside the checkpoints, which it can reuse too."""
-        self._unsure = False
+        self._last = watch.last
         self.repack: set[bytes] = set()
         """Unchanged files to copy all the same, so that the packs which hold them can be freed."""
         self.is_urgent = False
         """The job is about to be stopped, so copying no longer yields to it."""
-        watch.reusable = self._reusable
 
     @property
     def has_news(self) -> bool:
         """Whether the last poll found anything to capture. Folders alone are never a checkpoint."""
         tree = self._watch.tree
-        news = self._unsure or bool(differences(self.saved, tree))
+        news = not self._last.is_sure or bool(differences(self._last.tree, tree))
         return news and any(node.is_file or node.target for node in tree.nodes.values())
-
-    @property
-    def is_sure(self) -> bool:
-        """Whether a file that is still as in `saved` is known to be stored that way."""
-        return not self._unsure
 
     def accept(self, staged: Staged) -> None:
         """Makes this capture, which will be uploaded, the base of the next one."""
-        self.saved, copies = staged.tree, staged.copies
+        last, copies = self._last, staged.copies
         files = {path: node for path, node in staged.tree.nodes.items() if node.is_file}
-        self.stamps = {p: copies[p].stamp if p in copies else n.stamp for p, n in files.items()}
-        self._unsure = any(not (copy.stamp or copy.was_open) for copy in copies.values())
-
-    def forget(self, stamps: dict[bytes, int]) -> None:
-        """Call after an upload has failed. `stamps` are those of the files that are still stored."""
-        self.stamps, self._unsure = stamps, True
+        last.tree = staged.tree
+        last.stamps = {p: copies[p].stamp if p in copies else n.stamp for p, n in files.items()}
+        last.is_sure = all(copy.stamp or copy.was_open for copy in copies.values())
 
     def is_locked(self) -> bool:
         if (save_lock := try_lock(self._save_lock)) is not None:
@@ -169,10 +154,6 @@ class Stager:
         self._spoiled = self._missed = 0
         return staged
 
-    def _reusable(self, path: bytes) -> Node | None:
-        node = self.saved.nodes.get(path)
-        return node if node and self.stamps.get(path) == node.stamp else self.bulk.get(path)
-
     def _copy_all(self, staged: Staged, small: IO[bytes], stack: ExitStack) -> None:
         """Gets each saved file exactly as the last poll saw it, which was a moment between saves."""
         watch, nodes = self._watch, self._watch.tree.nodes
@@ -181,8 +162,8 @@ class Stager:
         wanted = {
             path: watch.kind(path, node)
             for path, node in nodes.items()
-            if node.is_file and (self.stamps.get(path) != node.stamp or path in repack)
-            if self.bulk.get(path) != node
+            if node.is_file and (self._last.stamps.get(path) != node.stamp or path in repack)
+            if self._last.bulk.get(path) != node
         }
         sizes = [_size_on_disk(watch.root + b"/" + path, nodes[path]) for path in wanted]
         # Room for the largest file once more, which the job's next save may need before it frees any.
@@ -209,7 +190,7 @@ class Stager:
                 self._copy(staged, small, path, file)
                 with self._writers.job_paused():
                     closed = path in held or self._writers.exclude(file.fileno())
-                    if not (closed and _is_same_content(Node.of(file.fileno()), nodes[path])):
+                    if not (closed and _is_same_content(FileStat.of(file.fileno()), nodes[path])):
                         raise Deferred(f"{os.fsdecode(path)!r} changed while it was being copied")
 
         # A copy that the job may be waiting for keeps the normal priority.
@@ -237,7 +218,7 @@ class Stager:
             except Deferred:
                 time.sleep(0.0005)
         with self._open_closed(path) as file:
-            if not _is_same_content(Node.of(file.fileno()), staged.tree.nodes[path]):
+            if not _is_same_content(FileStat.of(file.fileno()), staged.tree.nodes[path]):
                 raise Deferred(f"{os.fsdecode(path)!r} keeps changing")
             return self._copy(staged, small, path, file)
 
@@ -261,7 +242,7 @@ class Stager:
                 was_open = kind is FileKind.OPEN and not self._writers.exclude(file.fileno())
                 for _ in range(OPEN_FILE_TRIES if was_open else 1):
                     self._copy(staged, small, path, file, was_open)
-                    if Node.of(file.fileno()) == staged.copies[path].node:
+                    if FileStat.of(file.fileno()) == staged.copies[path].node:
                         break
         except FileNotFoundError:
             del staged.tree.nodes[path]
@@ -283,7 +264,7 @@ class Stager:
         was_open: bool = False,
     ) -> None:
         check_source(source, self._is_own)
-        node = Node.of(source.fileno())
+        node = FileStat.of(source.fileno())
         if not node.is_file:
             raise Deferred("its saved files keep changing")
         # Writes through a memory map change no time, so an open file is never skipped.
@@ -300,7 +281,7 @@ class Stager:
         staged.copies[path] = Copy(node, stamp, was_open, file, offset, size)
 
 
-def _is_same_content(now: Node, before: Node) -> bool:
+def _is_same_content(now: FileStat, before: FileStat) -> bool:
     """Compares two versions of a file without their ctime, which a rename or a delete changes."""
     return (now.inode, now.size, now.mtime_ns) == (before.inode, before.size, before.mtime_ns)
 
@@ -321,7 +302,7 @@ def _copy_large(source: int, target: Path, size: int) -> int:
         return size
 
 
-def _size_on_disk(path: bytes, node: Node) -> int:
+def _size_on_disk(path: bytes, node: FileStat) -> int:
     """The bytes that a file takes on disk, which are fewer than its size if it has holes."""
     if node.size <= MIB:
         return node.size

@@ -9,10 +9,11 @@ from contextlib import suppress
 
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.snapshot import tree as trees
-from gpuq_sdk.snapshot.tree import Node, Tree
+from gpuq_sdk.snapshot.tree import FileStat, Tree
 from gpuq_worker.checkpoint import kinds, saves
 from gpuq_worker.checkpoint.capture import formats
 from gpuq_worker.checkpoint.capture.bulk import Bulk
+from gpuq_worker.checkpoint.capture.last import LastCapture
 from gpuq_worker.checkpoint.capture.rhythm import Rhythms, save_folder_of
 from gpuq_worker.checkpoint.capture.wholeness import Wholeness
 from gpuq_worker.checkpoint.capture.writers import Writers
@@ -62,7 +63,7 @@ class Watch:
         `rank` is given if the job runs on several nodes, so that each writes only part of a save.
         """
         self._rank = rank
-        self.left_out: dict[bytes, Node | None] = {}
+        self.left_out: dict[bytes, FileStat | None] = {}
         """The files that checkpoints no longer wait for.
 
         A file is left out until it differs from the version given here. If that is None, the file
@@ -71,9 +72,8 @@ class Watch:
         self.wholeness = Wholeness(root, quiet, start)
         if rank is None:
             self.wholeness.learn_from_restored()
-        self.reusable: Callable[[bytes], Node | None] = lambda path: None
-        """Gives the version of a file that the last capture has, if the next can refer to it."""
-        self.bulk = Bulk(lambda path: self.reusable(path))
+        self.last = LastCapture(start)
+        self.bulk = Bulk(self.last.version_of)
         self.scan_all = scan or (lambda: trees.scan(root))
         self.root, self.tree = root, start
         self.poll_seconds = MIN_POLL_SECONDS
@@ -97,13 +97,13 @@ class Watch:
         if self._rank is None:
             tree = kinds.without_unfinished_saves(tree)
         for path in self.left_out.keys() & tree.nodes.keys():
-            if earlier := self.reusable(path):
+            if earlier := self.last.version_of(path):
                 tree.nodes[path] = earlier
             else:
                 del tree.nodes[path]
         return tree
 
-    def kind(self, path: bytes, node: Node) -> FileKind:
+    def kind(self, path: bytes, node: FileStat) -> FileKind:
         kind = self._kind_if_closed(path, node)
         held = self._polled_at - self._open_since.get(path, math.inf) > HELD_OPEN_SECONDS
         if not held or kind is FileKind.LOG:
@@ -117,7 +117,7 @@ class Watch:
             FileKind.OPEN if mapped and not formats.is_cut_short(self.root + b"/" + path) else kind
         )
 
-    def changed_at(self, path: bytes, node: Node | None) -> float:
+    def changed_at(self, path: bytes, node: FileStat | None) -> float:
         """When the path last changed. For one that is gone, that is the time of the nearest folder."""
         if node:
             return node.ctime_ns / 1e9
@@ -204,7 +204,7 @@ class Watch:
             self.tree = self.scan()
         return is_set_aside
 
-    def settled_bulk(self) -> dict[bytes, Node]:
+    def settled_bulk(self) -> dict[bytes, FileStat]:
         """The files that are set aside, less logs and those that are still being written."""
         since = (self._wall_clock() - self._quiet) * 1e9
         return {
@@ -244,7 +244,7 @@ class Watch:
         self.left_out |= left_out
         return obstacle or (f"{os.fsdecode(min(left_out))!r} is cut short" if left_out else "")
 
-    def _kind_if_closed(self, path: bytes, node: Node) -> FileKind:
+    def _kind_if_closed(self, path: bytes, node: FileStat) -> FileKind:
         return FileKind.LIGHT if path in self._rewritten else kinds.by_name(path, node)
 
     def _take_back_files(self) -> None:

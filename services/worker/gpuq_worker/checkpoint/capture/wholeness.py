@@ -7,7 +7,7 @@ a file that stays cut short is left at its last whole version.
 import math
 import os
 
-from gpuq_sdk.snapshot.tree import Node, Tree
+from gpuq_sdk.snapshot.tree import FileStat, Tree
 from gpuq_worker.checkpoint import kinds
 from gpuq_worker.checkpoint.capture import formats
 from gpuq_worker.checkpoint.capture.sets import Sets, family
@@ -28,7 +28,7 @@ class Wholeness:
         self._sets, self._start = Sets(), start
         self._fresh: set[bytes] = set()
         """The paths that have changed since the files last settled."""
-        self._unfinished: dict[bytes, Node] = {}
+        self._unfinished: dict[bytes, FileStat] = {}
         """What has been written of a save that is not whole yet."""
         self._torn: set[bytes] = set()
         self._seen_whole: set[bytes] = set()
@@ -40,7 +40,7 @@ class Wholeness:
     def note_change(self, path: bytes) -> None:
         self._fresh.add(path)
 
-    def judge(self, tree: Tree, now: float) -> tuple[str, dict[bytes, Node]]:
+    def judge(self, tree: Tree, now: float) -> tuple[str, dict[bytes, FileStat]]:
         """Call when the files have settled. Returns what is in the way, and files to leave out."""
         if not (self._fresh or self._unfinished):
             return "", {}
@@ -77,10 +77,10 @@ class Wholeness:
             return True
         return not self._sets.missing_from(self._save(), heavy_only=exit.handled)
 
-    def _heavy_among(self, nodes: dict[bytes, Node]) -> set[bytes]:
+    def _heavy_among(self, nodes: dict[bytes, FileStat]) -> set[bytes]:
         return {p for p, node in nodes.items() if _is_heavy(p, node)}
 
-    def _take_in(self, tree: Tree, now: float) -> dict[bytes, Node]:
+    def _take_in(self, tree: Tree, now: float) -> dict[bytes, FileStat]:
         """Adds the changed files to the current save.
 
         Returns the truncated files that a later save of their family has made obsolete.
@@ -107,7 +107,7 @@ class Wholeness:
         self._since = min(self._since, now)
         return obsolete
 
-    def _is_torn(self, path: bytes, node: Node) -> bool:
+    def _is_torn(self, path: bytes, node: FileStat) -> bool:
         if not (path.endswith(b".json") or _is_heavy(path, node)):
             return False
         if node.size < formats.least_telling(path):
@@ -131,5 +131,5 @@ class Wholeness:
         self._sets.learn({family(path): True for path in self._last_whole})
 
 
-def _is_heavy(path: bytes, node: Node) -> bool:
+def _is_heavy(path: bytes, node: FileStat) -> bool:
     return kinds.by_name(path, node) is FileKind.HEAVY

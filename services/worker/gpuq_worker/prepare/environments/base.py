@@ -9,10 +9,9 @@ from gpuq_sdk.project.formats import Format
 from gpuq_sdk.project.requirements.conda import DEFAULT_CHANNEL
 from gpuq_sdk.project.requirements.model import Requirements
 from gpuq_worker.prepare.environments.contents import CONDA, Contents
-from gpuq_worker.prepare.environments.installer import OWN_PYTHON, Installer, InstallError
+from gpuq_worker.prepare.environments.installer import FAILED, OWN_PYTHON, Installer, InstallError
 from gpuq_worker.prepare.workspace import Workspace
 
-FAILED = "its requirements could not be installed; the log has the installer's output"
 # This makes uv search all indexes, as pip does. By default uv takes the first index that has the
 # package, even if no version there fits.
 LIKE_PIP = "--index-strategy=unsafe-best-match"
@@ -35,18 +34,9 @@ class BaseBuilder:
                 "the log has the installer's output"
             )
 
-    def build(self, python: str, versions: list[str], prefix: Path) -> None:
-        """Builds the environment. If `versions` are given, it installs those, as far as this node allows."""
-        built = self._try(python, versions, prefix)
-        if versions and not built:
-            self._workspace.say(
-                "the versions of the first attempt cannot be installed here; choosing anew"
-            )
-            remove_tree(prefix)
-            prefix.mkdir()
-            built = self._try(python, [], prefix)
-        if not built:
-            raise InstallError(FAILED)
+    def build(self, python: str, prefix: Path) -> None:
+        self._installer.at_first_versions(lambda versions: self._try(python, versions, prefix))
+        versions = self._workspace.launch.versions.splitlines()
         contents = Contents.load(prefix)
         contents.survey(prefix, self._workspace.job_dir)
         # Reinstall git packages at their recorded commits, which a constraints file cannot pin.
@@ -63,6 +53,8 @@ class BaseBuilder:
 
     def _try(self, python: str, versions: list[str], prefix: Path) -> bool:
         found, installer = self._found, self._installer
+        remove_tree(prefix)  # A try with other versions may have failed half way.
+        prefix.mkdir()
         if found.format is Format.CONDA:
             pinned = [line.removeprefix(CONDA) for line in versions if line.startswith(CONDA)]
             specs = [*found.conda_specs, "python"] if found.lines else found.conda_specs
@@ -85,12 +77,12 @@ class BaseBuilder:
             # A list that needs no other file is installed from outside the project, so that uv does
             # not read the project's settings.
             start = found.folder if found.needed else str(workspace.folder)
-        arguments = ["-r", listing, *self._constraints(versions)]
+        arguments = ["-r", listing, *self._installer.constraints(versions)]
         install = ["pip", "install", "--compile-bytecode", LIKE_PIP, "--python", _python(prefix)]
         if self._installer.uv("--directory", start, *install, *arguments):
             return True
         # uv refuses some lists that pip takes, such as one with a wheel whose metadata is sloppy.
-        workspace.say("uv could not install the list; trying pip")
+        workspace.log.say("uv could not install the list; trying pip")
         return self._installer.pip(_python(prefix), "install", *arguments, folder=start)
 
     def _write_list(self) -> Path:
@@ -117,20 +109,17 @@ class BaseBuilder:
             arguments.append(LIKE_PIP)
         install = ["pip", "install", "--compile-bytecode", "--python", _python(prefix)]
         return self._installer.uv(
-            "--directory", found.folder, *install, *arguments, *self._constraints(versions)
+            "--directory",
+            found.folder,
+            *install,
+            *arguments,
+            *self._installer.constraints(versions),
         )
 
     def _sync(self, prefix: Path) -> bool:
-        found = self._found
-        chosen = [*(f"--extra={n}" for n in found.extras), *(f"--group={n}" for n in found.groups)]
-        sync = ["sync", "--frozen", "--compile-bytecode", "--python", _python(prefix), *chosen]
-        return self._installer.uv("--directory", found.folder, *sync, project_environment=prefix)
-
-    def _constraints(self, versions: list[str]) -> list[str | Path]:
-        if not (pinned := [line for line in versions if "==" in line and " " not in line]):
-            return []
-        (file := self._workspace.folder / "versions.txt").write_text("\n".join(pinned))
-        return ["-c", file]
+        sync = ["sync", "--frozen", "--compile-bytecode", "--python", _python(prefix)]
+        arguments = ["--directory", self._found.folder, *sync, *self._installer.chosen]
+        return self._installer.uv(*arguments, project_environment=prefix)
 
     def _conda(
         self, prefix: Path, channels: list[str], specs: list[str], pinned: list[str]

@@ -13,34 +13,31 @@ from gpuq_sdk.project.formats import Format
 from gpuq_sdk.project.requirements.model import Requirements
 from gpuq_worker.node.python.layer import own_pip
 from gpuq_worker.prepare.environments import project
-from gpuq_worker.prepare.environments.base import FAILED
-from gpuq_worker.prepare.environments.installer import InstallError
-from gpuq_worker.prepare.workspace import RunCommand, Workspace
+from gpuq_worker.prepare.environments.installer import FAILED, InstallError
+from gpuq_worker.prepare.workspace import RunCommand, Setting, Workspace
 
 # Its arguments are the folder to run in, gpuq's own pip for an image without one, and pip's arguments.
 _PIP = """cd "$1" && pip=$2 && shift 2 &&
 if python -c 'import pip' 2> /dev/null; then exec python -m pip "$@"; else exec python "$pip" "$@"; fi"""
 
 
-def export_lock(workspace: Workspace, run: RunCommand) -> None:
+def export_lock(workspace: Workspace, setting: Setting, run: RunCommand) -> None:
     """Turns a uv.lock into a list that pip can read. uv runs on the node, so this precedes the container."""
     found = project.read_requirements(workspace)
     if found.format is not Format.UV_LOCK:
         return
-    chosen = [*(f"--extra={n}" for n in found.extras), *(f"--group={n}" for n in found.groups)]
-    export = ["export", "--quiet", "--frozen", "--no-hashes", *chosen, f"-o{_listing(workspace)}"]
-    with project.open_installer(workspace, found, run) as installer:
-        if not installer.uv("--directory", found.folder, *export):
+    export = ["export", "--quiet", "--frozen", "--no-hashes", f"-o{_listing(workspace)}"]
+    with project.open_installer(workspace, setting, found, run) as installer:
+        if not installer.uv("--directory", found.folder, *export, *installer.chosen):
             raise InstallError(FAILED)
 
 
-def install(workspace: Workspace, run: RunCommand) -> None:
+def install(workspace: Workspace, setting: Setting, run: RunCommand) -> Setting:
     found, report = project.read_requirements(workspace), workspace.cell.tmp / "installed.json"
     folder = found.folder if found.format is not Format.LIST or found.needed else "."
     pip = ["sh", "-c", _PIP, "sh", folder, f"{own_pip()}/__pip-runner__.py", "install"]
     pip += _wanted(workspace, found)
-    (pinned := workspace.folder / "versions.txt").write_text(workspace.launch.versions)
-    with project.open_installer(workspace, found, run) as installer:
+    with project.open_installer(workspace, setting, found, run) as installer:
         # These are variables and not flags, since an older pip passes over those that it does not know.
         variables = installer.variables | {
             "PIP_CACHE_DIR": f"{installer.downloads}/pip",
@@ -50,20 +47,15 @@ def install(workspace: Workspace, run: RunCommand) -> None:
             "PIP_DISABLE_PIP_VERSION_CHECK": "1",
             "PIP_NO_INPUT": "1",
         }
-        is_installed = installer.run([*pip, "-c", pinned], variables)
-        if workspace.launch.versions and not is_installed:
-            workspace.say(
-                "the versions of the first attempt cannot be installed here; choosing anew"
-            )
-            is_installed = installer.run(pip, variables)
-    if not is_installed:
-        raise InstallError(FAILED)
-    if report.exists() and workspace.cell.holds(report) and found.format is not Format.UV_LOCK:
-        packages = (
-            e["metadata"] for e in json.loads(report.read_bytes())["install"] if not e["is_direct"]
+        installer.at_first_versions(
+            lambda versions: installer.run([*pip, *installer.constraints(versions)], variables)
         )
-        versions = (f"{canonicalize_name(each['name'])}=={each['version']}" for each in packages)
-        project.note_versions(workspace, sorted(versions))
+    if not (report.exists() and workspace.cell.holds(report)):
+        return setting
+    installed = json.loads(report.read_bytes())["install"]
+    packages = (each["metadata"] for each in installed if not each["is_direct"])
+    versions = (f"{canonicalize_name(each['name'])}=={each['version']}" for each in packages)
+    return project.with_versions(workspace, setting, found, sorted(versions))
 
 
 def _listing(workspace: Workspace) -> Path:

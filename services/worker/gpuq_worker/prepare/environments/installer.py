@@ -5,20 +5,26 @@ import errno
 import os
 import re
 import subprocess
+import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from copy import copy
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Self
 
 from uv import find_uv_bin
 
 from gpuq_host import in_place
 from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.errors import GpuqError
+from gpuq_sdk.project.requirements.model import Requirements
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.prepare import launch
-from gpuq_worker.prepare.workspace import RunCommand, Workspace
+from gpuq_worker.prepare.site import JobLog
+from gpuq_worker.prepare.workspace import RunCommand, Setting, Workspace
 from gpuq_worker.runtime.process import Command
 
+FAILED = "its requirements could not be installed; the log has the installer's output"
 INDEX_RETRY_SECONDS = 300
 MAX_PAUSE = 30
 OWN_PYTHON = [*in_place.PYTHON, "-m"]
@@ -52,21 +58,59 @@ class IndexAwayError(InstallError):
 class Installer:
     """Each method returns whether its command succeeded. The command's output goes to the job's log."""
 
-    def __init__(self, workspace: Workspace, run: RunCommand, downloads: Path) -> None:
-        self._workspace, self._run, self.downloads = workspace, run, downloads
-        self.variables = launch.variables(workspace)
-        self.alive: Callable[[], None] = workspace.remote.check
-        """Called often while a command runs."""
-        self.writable = [downloads]
-        self.names_own_index = False
-        """The requirements name their index, which then overrides the node's, as it does for pip."""
+    def __init__(
+        self,
+        workspace: Workspace,
+        setting: Setting,
+        found: Requirements,
+        run: RunCommand,
+        downloads: Path,
+    ) -> None:
+        self._workspace, self._setting, self._found, self._run = workspace, setting, found, run
+        self.downloads = downloads
+        self.variables = launch.variables(workspace, setting)
+        self._alive: Callable[[], None] = workspace.remote.check
+        self._writable = [downloads]
+
+    def building_in(self, prefix: Path, alive: Callable[[], None]) -> Self:
+        """An installer that may also write to `prefix`, and calls `alive` often while it runs."""
+        builder = copy(self)
+        builder._alive, builder._writable = alive, [self.downloads, prefix]
+        return builder
+
+    def at_first_versions(self, install: Callable[[list[str]], bool]) -> None:
+        """Installs the versions that the job's first attempt had, or else chooses them anew."""
+        first = self._workspace.launch.versions.splitlines()
+        if install(first):
+            return
+        if first:
+            self._workspace.log.say(
+                "the versions of the first attempt cannot be installed here; choosing anew"
+            )
+        if not (first and install([])):
+            raise InstallError(FAILED)
+
+    def constraints(self, versions: list[str]) -> list[str | Path]:
+        """The arguments that hold pip or uv to these versions."""
+        if not (pinned := [line for line in versions if "==" in line and " " not in line]):
+            return []
+        (file := self._workspace.folder / "versions.txt").write_text("\n".join(pinned))
+        return ["-c", file]
+
+    @property
+    def chosen(self) -> list[str]:
+        """The arguments with which uv takes the job's extras and groups from a lock file."""
+        found = self._found
+        return [*(f"--extra={n}" for n in found.extras), *(f"--group={n}" for n in found.groups)]
 
     def uv(self, *arguments: str | Path, project_environment: Path | None = None) -> bool:
         settings = self._pip_settings
+        # An index that the requirements name overrides the node's, as it does for pip.
+        names_index = any(e.startswith(("-i", "--index-url")) for e in self._found.index_options)
         variables = {
             variable: separator.join(settings[name].split())
             for name, (variable, separator) in _PIP_SETTINGS.items()
-            if name in settings and not (name == "index-url" and self.names_own_index)
+            if name in settings and not (name == "index-url" and names_index)
         }
         if settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
             arguments += ("--no-index",) if "install" in arguments or "sync" in arguments else ()
@@ -86,17 +130,17 @@ class Installer:
 
     def run(self, arguments: Sequence[str | Path], variables: Mapping[str, str]) -> bool:
         """Whether the command succeeded. While it fails for want of an index, it is run again."""
-        variables = {**variables, "TMPDIR": str(self.scratch)}
-        command = Command([str(each) for each in arguments], variables, writable=self.writable)
-        return until_reachable(
-            self._workspace, "a package index", lambda: self._run(command, self.alive), self.alive
+        # The scratch folder is in the attempt's, since /tmp may be too small.
+        (scratch := self._workspace.cell.tmp).mkdir(exist_ok=True)
+        command = Command(
+            [str(each) for each in arguments],
+            {**variables, "TMPDIR": str(scratch)},
+            self._setting.runtime,
+            writable=self._writable,
+            may_be_entered=self._setting.may_be_entered,
         )
-
-    @cached_property
-    def scratch(self) -> Path:
-        """The installers' TMPDIR. It is in the attempt's folder, since /tmp may be too small."""
-        (folder := self._workspace.cell.tmp).mkdir(exist_ok=True)
-        return folder
+        install = partial(self._run, command, self._alive)
+        return until_reachable(self._workspace.log, "a package index", install, self._alive)
 
     @cached_property
     def _pip_settings(self) -> dict[str, str]:
@@ -116,15 +160,15 @@ class Installer:
 
 
 def until_reachable(
-    workspace: Workspace, server: str, download: Callable[[], bool], alive: Callable[[], None]
+    log: JobLog, server: str, download: Callable[[], bool], alive: Callable[[], None]
 ) -> bool:
     """Returns whether a download succeeded. It is repeated while its log says that `server` is away."""
     pause, give_up_at = 1, None
     while True:
-        start = workspace.log.stat().st_size
+        start = log.path.stat().st_size
         if download():
             return True
-        printed = workspace.end_of_log(start)
+        printed = log.tail(start)
         if b"no space left on device" in printed.lower():
             raise OSError(errno.ENOSPC, "its environment does not fit")
         if not _INDEX_AWAY.search(printed) or b"certificate" in printed:
@@ -135,8 +179,8 @@ def until_reachable(
                 f"{server} could not be reached for {format_duration(INDEX_RETRY_SECONDS)}; "
                 "the log has the installer's output"
             )
-        workspace.say(f"{server} cannot be reached; trying again in {pause}s")
-        for _ in range(pause):
-            workspace.remote.stop.wait(1)
+        log.say(f"{server} cannot be reached; trying again in {pause}s")
+        for _ in range(10 * pause):
+            time.sleep(0.1)
             alive()
         pause = min(2 * pause, MAX_PAUSE)

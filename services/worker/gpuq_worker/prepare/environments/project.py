@@ -9,7 +9,7 @@ import platform
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -22,23 +22,29 @@ from gpuq_sdk.project.requirements import pip_list
 from gpuq_sdk.project.requirements.model import Requirements
 from gpuq_worker.node.python import interpreter, layer
 from gpuq_worker.node.python.layer import Environment
-from gpuq_worker.prepare.environments.base import FAILED, LIKE_PIP, BaseBuilder
+from gpuq_worker.prepare.environments.base import LIKE_PIP, BaseBuilder
 from gpuq_worker.prepare.environments.contents import Contents
-from gpuq_worker.prepare.environments.installer import Installer, InstallError
-from gpuq_worker.prepare.workspace import Base, RunCommand, Workspace
+from gpuq_worker.prepare.environments.installer import FAILED, Installer, InstallError
+from gpuq_worker.prepare.workspace import RunCommand, Setting, Workspace
 
 _MINOR_VERSIONS = range(8, 20)
 
 
-def build_base(workspace: Workspace, run: RunCommand) -> None:
+@dataclass(frozen=True)
+class Base:
+    """The shared part of a job's environment, and the requirements that it was built from."""
+
+    prefix: Path
+    requirements: Requirements
+
+
+def build_base(workspace: Workspace, setting: Setting, run: RunCommand) -> Base | None:
     """Finds the job's dependencies in the node's cache, or builds them there."""
     found = read_requirements(workspace)
-    if workspace.is_ahead and not set(_settings(workspace, found)).isdisjoint(
-        workspace.spec.secrets
-    ):
-        return  # Only an attempt gets the secrets' values.
-    with open_installer(workspace, found, run) as installer:
-        workspace.base = Base(_base(workspace, found, installer), found)
+    if workspace.is_ahead and _settings(workspace, found).keys() & workspace.spec.secrets.keys():
+        return None  # Only an attempt gets the secrets' values.
+    with open_installer(workspace, setting, found, run) as installer:
+        return Base(_base(workspace, found, installer), found)
 
 
 def may_read_inputs(workspace: Workspace) -> bool:
@@ -47,11 +53,10 @@ def may_read_inputs(workspace: Workspace) -> bool:
     return any("input/" in text or "GPUQ_INPUT_DIR" in text for text in texts)
 
 
-def install(workspace: Workspace, run: RunCommand) -> None:
+def install(workspace: Workspace, setting: Setting, base: Base, run: RunCommand) -> Setting:
     """Makes the job's layer on top of its base, and installs the job's own projects there."""
-    assert workspace.base is not None
-    prefix, found = workspace.base.prefix, workspace.base.requirements
-    with open_installer(workspace, found, run) as installer:
+    prefix, found = base.prefix, base.requirements
+    with open_installer(workspace, setting, found, run) as installer:
         contents = Contents.load(prefix)
         environment = _layer(workspace, prefix)
         if contents.projects:
@@ -60,21 +65,18 @@ def install(workspace: Workspace, run: RunCommand) -> None:
     variables = {"CONDA_AUTO_ACTIVATE_BASE": "false", **contents.variables, **found.variables}
     if found.format in (Format.PYPROJECT, Format.UV_LOCK):
         variables |= {"UV_PROJECT_ENVIRONMENT": str(workspace.folder / "env"), "UV_NO_SYNC": "1"}
-    workspace.environment = replace(environment, variables=variables | environment.variables)
-    if found.format is not Format.UV_LOCK:  # A lock file decides the versions itself.
-        note_versions(workspace, contents.versions)
+    environment = replace(environment, variables=variables | environment.variables)
+    return with_versions(
+        workspace, replace(setting, environment=environment), found, contents.versions
+    )
 
 
 @contextmanager
 def open_installer(
-    workspace: Workspace, found: Requirements, run: RunCommand
+    workspace: Workspace, setting: Setting, found: Requirements, run: RunCommand
 ) -> Iterator[Installer]:
     with workspace.resources.cache.downloads(workspace.cell.key) as downloads:
-        installer = Installer(workspace, run, downloads)
-        installer.names_own_index = any(
-            e.startswith(("-i", "--index-url")) for e in found.index_options
-        )
-        yield installer
+        yield Installer(workspace, setting, found, run, downloads)
 
 
 def read_requirements(workspace: Workspace) -> Requirements:
@@ -84,7 +86,7 @@ def read_requirements(workspace: Workspace) -> Requirements:
 def _read_requirements(workspace: Workspace) -> Requirements:
     spec = workspace.spec
     if not spec.requirements_file:
-        # A plain list is not checked again, since older clients send whatever uv accepts.
+        # A plain list is not checked again, so that it may hold whatever uv accepts.
         found = Requirements(Format.LIST, workspace.work, "requirements.txt", spec.requirements)
         found.lines = [line for _, line in pip_list.logical_lines(spec.requirements)]
         found.index_options = [line for line in found.lines if line.startswith("-")]
@@ -98,15 +100,13 @@ def _read_requirements(workspace: Workspace) -> Requirements:
 
 
 def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Path:
-    cache, builder = workspace.resources.cache, BaseBuilder(workspace, found, installer)
+    cache = workspace.resources.cache
     # A package runs code while it is built, so what a confined user has built serves only that user.
     cell = workspace.cell
 
-    def cached(key: str, build: Callable[[Path], None]) -> Path:
+    def cached(key: str, build: Callable[[BaseBuilder, Path], None]) -> Path:
         def build_alive(prefix: Path, alive: Callable[[], None]) -> None:
-            installer.alive, installer.writable = alive, [installer.downloads, prefix]
-            build(prefix)
-            installer.alive, installer.writable = workspace.remote.check, [installer.downloads]
+            build(BaseBuilder(workspace, found, installer.building_in(prefix, alive)), prefix)
 
         prefix = cache.get(key + cell.key, 0, build_alive, workspace.remote.check, workspace.uses)
         cell.readable.append(prefix)
@@ -114,9 +114,8 @@ def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Pa
 
     python = workspace.resources.python.program
     if version := _other_python(workspace, found):
-        prefix = cached(
-            f"python-{version.replace('.', '-')}", partial(builder.build_python, version)
-        )
+        key = f"python-{version.replace('.', '-')}"
+        prefix = cached(key, lambda builder, prefix: builder.build_python(version, prefix))
         python = str(prefix / "bin" / "python")
     key, versions = _key(workspace, found, python), workspace.launch.versions.splitlines()
     if versions:
@@ -127,7 +126,7 @@ def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Pa
             cell.readable.append(prefix_here)
             return prefix_here
         key += "-" + blake3(workspace.launch.versions.encode()).hexdigest(8)
-    return cached(key, partial(builder.build, python, versions))
+    return cached(key, lambda builder, prefix: builder.build(python, prefix))
 
 
 def _other_python(workspace: Workspace, found: Requirements) -> str:
@@ -192,13 +191,18 @@ def _install_projects(
         raise InstallError(FAILED)
 
 
-def note_versions(workspace: Workspace, versions: list[str]) -> None:
-    first = workspace.launch.versions.splitlines()
-    if not first:
-        workspace.versions = "\n".join(versions)
-    elif missing := sorted(set(first) - set(versions)):
-        more = f" and {len(missing) - 1} more" if missing[1:] else ""
-        workspace.tell(
+def with_versions(
+    workspace: Workspace, setting: Setting, found: Requirements, versions: list[str]
+) -> Setting:
+    """A first attempt's versions are recorded, and a later attempt's are compared with those."""
+    if found.format is Format.UV_LOCK:  # A lock file decides the versions itself.
+        return setting
+    if not (first := workspace.launch.versions.splitlines()):
+        return replace(setting, versions=versions)
+    if missing := sorted(set(first) - set(versions)):
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        workspace.log.tell(
             f"on {workspace.resources.name} the environment differs from the first attempt's, which had "
             f"{missing[0]}{more}"
         )
+    return setting

@@ -19,24 +19,24 @@ from gpuq_worker.keeper.run import MAX_OPEN_FILES, OOM_SCORE
 
 log = logging.getLogger(__name__)
 
-ENGINES = ("podman", "docker")
+TOOLS = ("podman", "docker")
 PROBE_SECONDS, COMMAND_SECONDS = 10, 300
 CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 # podman lowers its own limit on processes to the kernel's highest process id, and then cannot give more.
 MAX_PROCESSES = 32768
 
 
-class EngineError(GpuqError):
+class ToolError(GpuqError):
     """podman or docker has refused a command."""
 
 
 @dataclass(frozen=True)
-class Engine:
+class ContainerTool:
     """A podman or a docker that works for the worker's user."""
 
     name: str
     program: str
-    is_rootless: bool
+    is_rootless: bool = False
     """Root in its containers is the worker's user on the node."""
 
     def run(self, *arguments: str, seconds: float = COMMAND_SECONDS) -> str:
@@ -46,16 +46,16 @@ class Engine:
                 command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds
             )
         except subprocess.TimeoutExpired:
-            raise EngineError(f"`{self.name} {arguments[0]}` did not answer") from None
+            raise ToolError(f"`{self.name} {arguments[0]}` did not answer") from None
         if done.returncode:
             said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise EngineError(f"`{self.name} {arguments[0]}` failed: {said}")
+            raise ToolError(f"`{self.name} {arguments[0]}` failed: {said}")
         return done.stdout.decode(errors="replace")
 
     def find_image(self, *names: str) -> tuple[str, dict[str, str]] | None:
         """The id and the variables of the first of these images that the node has."""
         for name in names:
-            with suppress(EngineError):
+            with suppress(ToolError):
                 found = json.loads(self.run("image", "inspect", "--", name))[0]
                 pairs = (each.partition("=") for each in (found["Config"] or {}).get("Env") or ())
                 return found["Id"], {name: value for name, _, value in pairs}
@@ -80,36 +80,36 @@ class Engine:
         return [*flags, *devices, "--env=NVIDIA_VISIBLE_DEVICES=void"]
 
 
-def find(choice: str | None, gpu: Gpu | None) -> Engine | None:
-    """`choice` is an engine's name, "off", or None for the first that works."""
-    for name in ENGINES:
+def find(choice: str | None, gpu: Gpu | None) -> ContainerTool | None:
+    """`choice` is a tool's name, "off", or None for the first that works."""
+    for name in TOOLS:
         if choice in (None, name) and (program := shutil.which(name)):
             try:
                 return _probe(name, program, gpu)
-            except (EngineError, OSError) as error:
+            except (ToolError, OSError) as error:
                 log.info("%s is not used for jobs with --image: %s", name, error)
     return None
 
 
-def take_over(earlier: Handover) -> Engine | None:
+def take_over(earlier: Handover) -> ContainerTool | None:
     """A daemon that hangs would keep an upgraded worker silent for long enough to lose its job."""
     found = earlier.engine
-    return Engine(found.name, found.program, found.is_rootless) if found.name else None
+    return ContainerTool(found.name, found.program, found.is_rootless) if found.name else None
 
 
-def _probe(name: str, program: str, gpu: Gpu | None) -> Engine:
+def _probe(name: str, program: str, gpu: Gpu | None) -> ContainerTool:
     if gpu is not None and name == "podman" and not _has_cdi_device(gpu):
-        raise EngineError("run `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`")
+        raise ToolError("run `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`")
     if gpu is not None and name == "docker" and not shutil.which("nvidia-container-runtime-hook"):
-        raise EngineError("install the NVIDIA Container Toolkit")
-    engine = Engine(name, program, is_rootless=os.getuid() != 0)
+        raise ToolError("install the NVIDIA Container Toolkit")
+    tool = ContainerTool(name, program, is_rootless=os.getuid() != 0)
     if name == "podman":
-        engine.run("ps", "--quiet", seconds=PROBE_SECONDS)
-        return engine
-    options = engine.run("info", "--format={{.SecurityOptions}}", seconds=PROBE_SECONDS)
+        tool.run("ps", "--quiet", seconds=PROBE_SECONDS)
+        return tool
+    options = tool.run("info", "--format={{.SecurityOptions}}", seconds=PROBE_SECONDS)
     if "name=" not in options:  # Some clients exit with 0 although no daemon has answered.
-        raise EngineError("its daemon does not answer, or refuses this user")
-    return Engine(name, program, is_rootless="name=rootless" in options)
+        raise ToolError("its daemon does not answer, or refuses this user")
+    return ContainerTool(name, program, is_rootless="name=rootless" in options)
 
 
 def _has_cdi_device(gpu: Gpu) -> bool:

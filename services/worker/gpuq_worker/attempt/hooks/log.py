@@ -8,14 +8,74 @@ from pathlib import Path
 
 from gpuq_sdk.contract.limits import LOG_BLOCK
 from gpuq_sdk.snapshot.remote import Remote
-from gpuq_sdk.v1.worker_service_pb2 import AppendLogRequest, Fence
+from gpuq_sdk.v1.handover_pb2 import RunningAttempt
+from gpuq_sdk.v1.worker_service_pb2 import AppendLogRequest, Assignment, AttemptReport, Fence
+from gpuq_worker.attempt import chores, endings
+from gpuq_worker.attempt.hooks.base import Context, Hook
+from gpuq_worker.attempt.runner import Task
 from gpuq_worker.keeper.clock import now
+from gpuq_worker.keeper.run import Exit
 
 FIRST_STORE_SECONDS = 0.5
 SEND_SECONDS = 5.0
 # The coordinator stores logs at its own pace. This is how often a worker insists that it does.
 STORE_SECONDS = 60.0
 LIVE_SECONDS = 0.05
+
+
+class LogHook(Hook):
+    """Starts the sender only when there may be something to send, since most short jobs print nothing."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._trouble = context.transfers.trouble("its log is not being stored")
+        remote = context.transfers.open(self._trouble.note)
+        self._sender = LogSender(context.workspace.log.path, context.workspace.fence, remote)
+        self._sending: asyncio.Task[None] | None = None
+
+    async def begin(self) -> None:
+        if self._context.is_slow:
+            self._send()
+
+    def beside(self) -> list[Task]:
+        self._send()
+        return []
+
+    def checkpoint_taken(self) -> None:
+        self._sender.store_soon()
+
+    def exited(self, exit: Exit) -> bool:
+        return not self._sender.is_empty
+
+    async def store(self) -> None:
+        self._sender.end()
+        if not self._sender.is_empty:
+            self._send()
+
+    async def flush(self) -> None:
+        context = self._context
+        await chores.wait_for(
+            self._sending,
+            lambda: context.is_hurried or bool(context.unstored and self._trouble.text),
+        )
+
+    def update(self, assignment: Assignment) -> None:
+        self._sender.set_followed(assignment.followed)
+
+    def describe(self, report: AttemptReport) -> None:
+        report.trouble = endings.text(self._trouble.text) or report.trouble
+        if (silent_seconds := self._sender.silent_seconds()) is not None:
+            report.silent_seconds = silent_seconds
+
+    async def activity(self) -> object:
+        return self._sender.state()
+
+    def take_over(self, state: RunningAttempt) -> None:
+        self._sender.take_over()
+
+    def _send(self) -> None:
+        if self._sending is None:
+            self._sending = self._context.chores.start("its log cannot be sent", self._sender.run)
 
 
 class LogSender:

@@ -3,20 +3,21 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
-from gpuq_sdk.contract import features
 from gpuq_sdk.contract.patterns import compile_pattern
 from gpuq_sdk.contract.series import MAX_SERIES
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.transport import retry
-from gpuq_sdk.v1.worker_service_pb2 import PutMetricsRequest
+from gpuq_sdk.v1.worker_service_pb2 import PHASE_DONE, AttemptReport, PutMetricsRequest
+from gpuq_worker.attempt import chores
+from gpuq_worker.attempt.hooks.base import Context, Hook
 from gpuq_worker.keeper.clock import now
+from gpuq_worker.keeper.run import Exit
 from gpuq_worker.metrics.curves import MAX_IN_SECTION, Curves
+from gpuq_worker.metrics.event_files import EventFiles
 from gpuq_worker.metrics.event_reader import EventReader
 from gpuq_worker.metrics.log_reader import LogReader
-from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.threads import blocking, yielding
 
 READ_SECONDS = 4.0
@@ -24,6 +25,8 @@ READ_SECONDS = 4.0
 WORK_SECONDS = 2.0
 # After a reading, the next waits for at least this many times as long as it took.
 REST = 10
+# The same holds for a search for event files.
+SEARCH_REST = 600
 RESEND_SECONDS = 61
 RETRY_SECONDS = 1.0
 BYTES_A_SECOND = 50_000
@@ -32,19 +35,15 @@ VALUES_PER_PUT = 5
 MAX_EVENT_FILES = 1000
 
 
-class MetricSender:
+class MetricsHook(Hook):
     """Sends the last values whenever they change, and all points as often as the coordinator allows."""
 
-    def __init__(
-        self,
-        workspace: Workspace,
-        root: bytes,
-        started_at: float,
-        event_files: Callable[[], list[bytes]],
-    ) -> None:
-        """`event_files` gives paths below `root`. `started_at` is by the wall clock."""
-        self._workspace, self._root = workspace, root
-        self._started_at, self._event_files = started_at, event_files
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._workspace = context.workspace
+        self._sending: asyncio.Task[None] | None = None
+        self._event_files: EventFiles | None = None
+        self._search_at = 0.0
         self._curves = Curves()
         self._logs: dict[str, LogReader] = {}
         self._events: dict[bytes, EventReader] = {}
@@ -56,12 +55,31 @@ class MetricSender:
         self._turn = asyncio.Lock()
         """Held while a thread uses the curves."""
 
-    @property
-    def is_needed(self) -> bool:
-        is_wanted = features.METRICS in self._workspace.resources.features
-        return is_wanted and bool(self._workspace.spec.metrics or self._event_files())
+    def started(self) -> None:
+        if not self._workspace.fence.rank:
+            self._sending = self._context.chores.start("its metrics cannot be sent", self._run)
 
-    def notes(self, is_done: bool) -> list[str]:
+    def checkpoint_taken(self) -> None:
+        """Sends the points now, so that the stored series reach as far as the new checkpoint does."""
+        self._wants_points = True
+        self._wakeup.set()
+
+    def exited(self, exit: Exit) -> bool:
+        return self._sending is not None and bool(self._workspace.spec.metrics)
+
+    async def store(self) -> None:
+        if self._sending is not None:
+            await self._context.chores.run("its metrics cannot be read", self._read_the_rest)
+
+    async def flush(self) -> None:
+        context = self._context
+        await chores.wait_for(self._sending, lambda: context.is_hurried or bool(context.unstored))
+
+    def describe(self, report: AttemptReport) -> None:
+        is_done = report.phase == PHASE_DONE
+        (report.notes if is_done else report.warnings).extend(self._notes(is_done=is_done))
+
+    def _notes(self, *, is_done: bool) -> list[str]:
         """What the job's user should know about metrics that are missing."""
         found, latest = [], self._curves.latest()
         for name, reader in list(self._logs.items()):
@@ -85,21 +103,15 @@ class MetricSender:
             )
         return found
 
-    def store_soon(self) -> None:
-        """Sends the points now, so that the stored series reach as far as the new checkpoint does."""
-        self._wants_points = True
-        self._wakeup.set()
-
-    async def read_the_rest(self) -> None:
-        """Call once the job has ended, and before its files are moved."""
+    async def _read_the_rest(self) -> None:
         try:
             await self._read_on(is_last=True)
         finally:
             self._has_ended = True
             self._wakeup.set()
 
-    async def run(self) -> None:
-        """Returns once read_the_rest() has been called and everything is stored."""
+    async def _run(self) -> None:
+        """Returns once _read_the_rest() has been called and everything is stored."""
         rest = READ_SECONDS
         while not self._has_ended:
             with suppress(TimeoutError):
@@ -114,7 +126,8 @@ class MetricSender:
 
     async def _read_on(self, is_last: bool) -> float:
         async with self._turn:
-            is_due = self.is_needed and not self._has_ended
+            may_have_any = self._workspace.spec.metrics or not self._context.folder.is_empty()
+            is_due = may_have_any and not self._has_ended
             return await blocking(yielding, self._read, is_last) if is_due else 0
 
     def _read(self, is_last: bool) -> float:
@@ -126,22 +139,31 @@ class MetricSender:
                 pattern = compile_pattern(name, patterns[name])
                 curve = self._curves.named(name, is_counted=not pattern.step_group)
                 assert curve is not None
-                files = workspace.log, workspace.log_times
-                self._logs[name] = LogReader(pattern, curve, *files, self._started_at)
+                files = workspace.log.path, workspace.log.times
+                self._logs[name] = LogReader(pattern, curve, *files, self._context.started_at)
             with suppress(OSError):
                 found |= self._logs[name].read(WORK_SECONDS / len(patterns), is_last)
+        if is_last or now() >= self._search_at:
+            self._search()
         deadline = time.thread_time() + WORK_SECONDS
         # A file's name begins with the time at which it was made.
-        for path in sorted(self._event_files(), key=os.path.basename)[-MAX_EVENT_FILES:]:
-            if path not in self._events:
-                self._events[path] = EventReader(
-                    self._root, path, self._curves, self._started_at, patterns
-                )
+        for path in sorted(self._events, key=os.path.basename)[-MAX_EVENT_FILES:]:
             with suppress(OSError):  # The job may have deleted the file.
                 found |= self._events[path].read(deadline, deadline + WORK_SECONDS)
         self._has_news |= found
         self._has_unsent_points |= found
         return time.thread_time() - began
+
+    def _search(self) -> None:
+        began, context = time.thread_time(), self._context
+        root, taken = context.folder.root, self._workspace.spec.metrics
+        self._event_files = self._event_files or EventFiles(root, self._workspace.cell.holds)
+        for path in self._event_files.find():
+            if path not in self._events:
+                self._events[path] = EventReader(
+                    root, path, self._curves, context.started_at, taken
+                )
+        self._search_at = now() + SEARCH_REST * (time.thread_time() - began)
 
     async def _send(self, is_last: bool) -> bool:
         """Tries once, so that an outage holds up no reading. Returns False if that try has failed."""

@@ -5,12 +5,32 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 from gpuq_sdk.contract.units import format_size
-from gpuq_sdk.snapshot.tree import Node
+from gpuq_sdk.snapshot.tree import FileStat
 from gpuq_worker.checkpoint import saves
 from gpuq_worker.checkpoint.capture.bulk import MIN_BYTES
+from gpuq_worker.checkpoint.capture.watch import Watch
 from gpuq_worker.checkpoint.written import Written
 
 MAX_SHOWN = 200
+
+
+class Advisor:
+    """Keeps the advice about a running job's files."""
+
+    def __init__(self, job_id: int) -> None:
+        self._job_id = job_id
+        self.advice: list[str] = []
+        self._sized: object = None
+        self._about_bulk: list[str] = []
+
+    def look(self, written: Written, watch: Watch | None) -> None:
+        is_set_aside = bool(watch and watch.bulk.files)
+        # Adding up a large folder is too dear for every look, so it is done when the size has changed.
+        if (sized := (written.size // MIN_BYTES, is_set_aside)) != self._sized:
+            self._sized = sized
+            self._about_bulk = about_bulk(self._job_id, written.scan().nodes, is_set_aside)
+        unfinished = about_unfinished(list(watch.left_out) if watch else [])
+        self.advice = [*about_unkept(written), *unfinished, *self._about_bulk]
 
 
 def about_unkept(written: Written) -> list[str]:
@@ -39,7 +59,7 @@ def about_unfinished(paths: Collection[bytes]) -> list[str]:
     ]
 
 
-def about_bulk(job_id: int, files: Mapping[bytes, Node], is_set_aside: bool) -> list[str]:
+def about_bulk(job_id: int, files: Mapping[bytes, FileStat], is_set_aside: bool) -> list[str]:
     """Names the file or folder at the top that holds most of these files, unless that is a save."""
     sizes: Counter[bytes] = Counter()
     for path, node in files.items():

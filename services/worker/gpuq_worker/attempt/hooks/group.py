@@ -4,12 +4,16 @@ import asyncio
 import errno
 import os
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from gpuq_sdk.errors import GpuqError
-from gpuq_sdk.v1.worker_service_pb2 import Fence
-from gpuq_worker.checkpoint.rounds import Rounds
+from gpuq_sdk.v1.worker_service_pb2 import Assignment, AttemptReport
+from gpuq_worker.attempt import journal
+from gpuq_worker.attempt.hooks.base import Context, Hook
+from gpuq_worker.keeper.run import Exit
 
 REACH_SECONDS = 10
 RETRY_SECONDS = 0.5
@@ -21,15 +25,29 @@ class UnreachableError(GpuqError):
     """One node of the attempt cannot reach another. The job itself would hang on that."""
 
 
-class Meeting:
-    """One member's side. Its port stays taken until the job starts, and rank 0's is then MASTER_PORT."""
+class GroupHook(Hook):
+    """One member's side. Its port stays taken until the job starts, and rank 0's is then MASTER_PORT.
 
-    def __init__(self, fence: Fence, rounds: Rounds, check: Callable[[], None]) -> None:
-        """`check` raises once the attempt has been stopped."""
-        self._fence, self._rounds, self._check = fence, rounds, check
+    A job without --nodes is promised no port, and has nobody to meet.
+    """
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        workspace = context.workspace
+        self._fence, self._rounds, self._check = (
+            workspace.fence,
+            context.rounds,
+            workspace.remote.check,
+        )
+        self._meets = workspace.spec.nodes > 0
         self._server: asyncio.Server | None = None
+        self._exited_at: float | None = None
 
-    async def meet(self) -> None:
+    async def begin(self) -> None:
+        if not self._meets:
+            return
+        if self._fence.rank:
+            (self._context.workspace.folder / journal.RANK).write_text(str(self._fence.rank))
         listener = _listen(self._fence.job_id)
         self._server = await asyncio.start_server(self._greet, sock=listener)
         self._rounds.say(port=listener.getsockname()[1])
@@ -39,15 +57,39 @@ class Meeting:
         self._check()
         if fault := next(filter(None, faults), ""):
             raise UnreachableError(fault)
+        self._context.setting = replace(self._context.setting, group=self._rounds.group)
 
-    async def wait_for_start(self) -> None:
-        self._rounds.say(is_ready=True)
-        await self._until(lambda: self._rounds.group.may_start)
-        self.close()
+    async def starting(self) -> None:
+        if self._meets:
+            self._rounds.say(is_ready=True)
+            await self._until(lambda: self._rounds.group.may_start)
+            await self.close()
 
-    def close(self) -> None:
+    def exited(self, exit: Exit) -> bool:
+        self._exited_at = exit.at or None
+        if self._meets:  # The other nodes must not wait for this one's upload.
+            self._rounds.say(exit=self._context.record.ending)
+        return False
+
+    async def store(self) -> None:
+        await self.close()
+
+    async def close(self) -> None:
         if self._server is not None:
             self._server.close()
+
+    def update(self, assignment: Assignment) -> None:
+        self._rounds.hear(assignment.group)
+
+    def describe(self, report: AttemptReport) -> None:
+        if self._exited_at is not None:
+            report.ended_seconds = max(time.time() - self._exited_at, 0)
+        if self._meets:
+            report.member.CopyFrom(self._rounds.said)
+            report.member.exit_age_seconds = report.ended_seconds
+
+    def pause(self) -> str:
+        return f"job {self._fence.job_id} to end, since it has --nodes" if self._meets else ""
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
