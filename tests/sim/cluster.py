@@ -2,6 +2,7 @@
 
 import logging
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -39,7 +40,7 @@ class Cluster:
     def __init__(self, coordinators=("coordinator",), members=("etcd",), **settings):
         """`settings` are those of _config()."""
         self.folder, self._settings = Path(ROOT), settings
-        self.processes, self._starters = {}, {}
+        self.processes, self.servers, self._starters = {}, {}, {}
         self.etcd, self.store = Etcd(members), store.bucket
         for name in members:
             self._add(name, lambda name=name: self.etcd.start(name))
@@ -75,12 +76,12 @@ class Cluster:
             rented_file=None,
         )
 
-    def client_for(self, join):
-        return Client(join, patience=600, on_note=journal.note)
+    def client_for(self, join, patience=600):
+        return Client(join, patience=patience, on_note=journal.note)
 
     def add_coordinator(self, name, **changes):
         async def serve():
-            server = Server(self._config(name, **self._settings | changes))
+            server = self.servers[name] = Server(self._config(name, **self._settings | changes))
             await server._serve(server._grpc_server())
 
         self._add(name, lambda: _run(Process(name), serve()))
@@ -161,6 +162,32 @@ class Cluster:
     def mend(self, name):
         journal.note(f"mends the link of {name}")
         network.mend(name)
+
+    def with_its_reply_lost(self, call, is_made):
+        """Makes a call from a process that hears nothing until the call has taken effect."""
+        network.hold_replies("caller")
+        answer = self.in_background(call, "caller")
+        until(is_made)
+        self.reset("caller")
+        self.mend("caller")
+        return answer.result(60)
+
+    def in_background(self, work, name="background"):
+        """Returns a future."""
+        return Process(name).context.run(ThreadPoolExecutor(1).submit, work)
+
+    def restart(self, name):
+        self.kill(name)
+        self.start(name)
+
+    def terminate(self, name):
+        """Returns its exit code."""
+        self.signal(name, signal.SIGTERM)
+        until(lambda: self.processes[name].status is not None, 600)
+        return self.processes[name].status
+
+    def log(self, name):
+        return "".join(line for line in journal.lines if f" {name}: " in line)
 
     def reset(self, name):
         rpc.reset(name)

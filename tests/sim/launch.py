@@ -27,7 +27,10 @@ class SimulationError(AssertionError):
 
 
 def simulate(function, *arguments, seed=0, **options):
-    """Returns what the function does. It runs in a simulated thread, so it may block."""
+    """Returns what the function does. It runs in a simulated thread, so it may block.
+
+    If it returns nothing, a bug that the product has logged is a failure too.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     # Python draws its hash seed at the start, and that decides the order of sets.
@@ -79,7 +82,9 @@ def _run(named, arguments, options, seed, folder, pipe):
 
     def main():
         try:
-            outcome.append((function(*arguments, **options), ""))
+            result = function(*arguments, **options)
+            assert result is not None or not journal.bugs, journal.bugs[0]
+            outcome.append((result, ""))
         except (Exception, kernel.Exited) as error:
             trace = traceback.TracebackException.from_exception(error)
             trace.stack[-1].locals = _locals_at_end(error)

@@ -12,6 +12,7 @@ listeners = {}
 detours = {}
 """For a process's name, the address that all its calls reach, or the error that they get."""
 _cuts = set()
+_deaf = set()
 _stalled = {}
 
 
@@ -19,7 +20,12 @@ def cut(name, other=EVERYONE):
     _cuts.add((name, other))
 
 
+def hold_replies(name):
+    _deaf.add(name)
+
+
 def mend(name):
+    _deaf.discard(name)
     _cuts.difference_update([each for each in _cuts if each[0] == name])
     for wire in list(_stalled):
         wire.resume()
@@ -44,16 +50,19 @@ class Wire:
         self._schedule()
 
     def resume(self):
-        if not is_cut(*self._ends):
+        if not self._is_blocked():
             for _ in range(_stalled.pop(self)):
                 self._schedule()
+
+    def _is_blocked(self):
+        return self._target.name in _deaf or is_cut(*self._ends)
 
     def _schedule(self):
         self._last_at = max(self._last_at, loop.now + dice.uniform(*LATENCY))
         loop.call_at(self._last_at, self._arrive, context=self._target.context)
 
     def _arrive(self):
-        if is_cut(*self._ends):
+        if self._is_blocked():
             _stalled[self] = _stalled.get(self, 0) + 1
         else:
             callback, arguments = self._on_the_way.popleft()
