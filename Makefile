@@ -12,7 +12,7 @@ COMPILE := -m compileall -q sdk services
 FAULTS ?= 200
 RENTALS ?= 500
 
-.PHONY: help demo demo-pool chaos-pools bench-nodes test test-faults test-web screenshots test-slow test-checker test-frameworks test-newest simulate chaos bench bench-goodput bench-scale \
+.PHONY: help demo demo-pool chaos-pools bench-nodes test test-quick test-faults test-web screenshots test-slow test-checker test-frameworks test-newest simulate chaos bench bench-goodput bench-scale \
 	bench-recovery bench-links bench-overhead bench-checkpoint bench-scheduler bench-projects \
 	bench-inside bench-groups bench-results bench-privacy \
 	check proto generate docs fmt
@@ -30,7 +30,10 @@ test: $(ENV) ## Run the tests, on real etcd, MinIO and processes
 	$(BIN)/python $(COMPILE)
 	$(BIN)/pytest -n $(TEST_JOBS) --dist worksteal
 
-test-faults: $(ENV) ## Run a minute of chaos, the property tests and the providers' faults
+test-quick: $(ENV) ## Run the tests that need no server: the unit tests, and the simulation's scenes
+	$(BIN)/pytest -n $(TEST_JOBS) --dist worksteal tests/unit tests/sim
+
+test-faults: $(ENV) ## Run a minute of chaos, seeds of the simulation, the property tests and the providers' faults
 	$(BIN)/pytest -n $(TEST_JOBS) --dist worksteal -m faults
 
 test-web: $(ENV) ## Test the web page in headless Chromium, which must be on PATH

@@ -93,7 +93,9 @@ async def case_a_job_ends_with_its_keeper(machine):
 
 
 def _real_command(program):
-    return [sys.executable, "-uc", REAL_PROGRAMS[program]] if program in REAL_PROGRAMS else [program]
+    return (
+        [sys.executable, "-uc", REAL_PROGRAMS[program]] if program in REAL_PROGRAMS else [program]
+    )
 
 
 if __name__ == "__main__":

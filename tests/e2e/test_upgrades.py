@@ -3,13 +3,14 @@
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
 from gpuq_sdk.contract.limits import version
-from tests.rig import until
+from tests.rig import background, until
 from tests.rig.releases import FIRST, build, variables_for, why_first_cannot_run
 from tests.rig.rig import BIN, free_port
 
@@ -23,6 +24,21 @@ COUNTING = (
 @pytest.fixture(scope="module")
 def old(tmp_path_factory, archive):
     return build(tmp_path_factory.mktemp("old"), OLD)
+
+
+@pytest.fixture
+def old_rig(make_rig, old):
+    """A coordinator and a worker of the earlier build. Only a worker of its own release gets a job."""
+    rig = make_rig(coordinators={"coordinator": old})
+    rig.add_worker("w", env=old)
+    return rig
+
+
+def move_coordinator(rig, variables):
+    earlier = rig.parts["coordinator"]
+    rig.kill("coordinator")
+    rig.start(replace(earlier, env=earlier.env | {"PYTHONPATH": ""} | variables))
+    until(lambda: rig.worker("w").state == "BUSY")
 
 
 def count(rig, code=0, **options):
@@ -41,9 +57,10 @@ def assert_ran_through(rig, job, outcome="COMPLETED"):
     assert (rig.fetch(job) / "count").read_text().strip() == lines[-1]
 
 
-def test_a_job_runs_through_its_workers_upgrade_and_a_restart_keeps_the_new_release(rig, old):
-    rig.add_worker("w", env=old)
+def test_a_job_runs_through_its_workers_upgrade_and_a_restart_keeps_the_new_release(old_rig):
+    rig = old_rig
     job = count(rig, code=7, secrets={"KEY": "hidden-value"}, metrics={"i": r"(\d+)"})
+    move_coordinator(rig, {})
     assert rig.worker("w").version == OLD and "gpuqctl upgrade" in rig.ctl("doctor").stdout
     assert f"Upgraded 1 worker to {version()}" in rig.ctl("upgrade").stdout
     assert (
@@ -63,10 +80,11 @@ def test_a_job_runs_through_its_workers_upgrade_and_a_restart_keeps_the_new_rele
     assert rig.worker("w").version == version()
 
 
-def test_an_upgraded_worker_still_stops_its_job_and_hands_it_back(rig, old):
-    rig.add_worker("w", env=old)
+def test_an_upgraded_worker_still_stops_its_job_and_hands_it_back(old_rig):
+    rig = old_rig
     job = rig.sh("trap 'echo saved > output/last; exit' TERM; echo up; sleep 600 & wait")
     until(lambda: rig.output(job))
+    move_coordinator(rig, {})
     rig.ctl("upgrade")
     assert rig.terminate("w") == 0
     assert rig.outcomes(job) == ["INTERRUPTED"] and (rig.fetch(job) / "last").exists()
@@ -81,14 +99,32 @@ def test_an_upgraded_worker_still_stops_its_job_and_hands_it_back(rig, old):
     ids=["in its trial", "after the handover"],
 )
 def test_a_release_that_cannot_start_leaves_the_worker_and_its_job_as_they_were(
-    make_rig, archive, tmp_path, file, text, why
+    rig, archive, tmp_path, file, text, why
 ):
     broken = build(tmp_path / "new", "9.9", {f"services/worker/gpuq_worker/{file}": text})
-    rig = make_rig(coordinators={"coordinator": broken})
     rig.add_worker("w")
     job = count(rig)
+    move_coordinator(rig, broken)
     assert why in rig.ctl("upgrade", expect=1).stderr and rig.worker("w").version == version()
     assert_ran_through(rig, job)
+
+
+def test_a_worker_waits_for_its_job_if_the_new_release_cannot_take_that_over(
+    rig, archive, tmp_path
+):
+    later = build(
+        tmp_path / "new", "9.9", {"services/worker/gpuq_worker/handover.py": "FORMAT = 2"}
+    )
+    rig.add_worker("w")
+    job = count(rig)
+    move_coordinator(rig, later)
+    with background() as pool:
+        upgraded = pool.submit(rig.ctl, "upgrade")
+        until(lambda: "cannot take that over" in str(rig.json("workers")), 120)
+        assert rig.worker("w").version == version()
+        assert_ran_through(rig, job)
+        upgraded.result(120)
+    assert rig.worker("w").version == "9.9"
 
 
 @pytest.mark.parametrize("flag", ["--require-approval", "--allow-user=admin"])

@@ -80,7 +80,7 @@ def test_a_save_on_the_stop_signal_counts_only_if_every_rank_has_made_it():
     cluster = start_nodes()
     job = cluster.submit(run, nodes=2, checkpoint_every=1)
     for attempt, expected in ((1, "on-signal1 on-signal1"), (2, "periodic periodic")):
-        await_checkpoint(cluster, job, attempt)
+        until(lambda n=attempt: (saved := cluster.job(job).checkpoint) and saved.attempt == n)
         cluster.client.drain("a", now=True)
         until(lambda: cluster.job(job).state == "QUEUED")
         cluster.client.undrain("a")

@@ -93,7 +93,9 @@ def test_a_leader_cut_off_from_etcd_sends_its_callers_on():
 
 @pytest.mark.parametrize("proves_its_lead", [True, False])
 @simulated
-def test_a_leader_that_is_cut_off_from_etcd_deletes_nothing_since_it_proves_its_lead(proves_its_lead):
+def test_a_leader_that_is_cut_off_from_etcd_deletes_nothing_since_it_proves_its_lead(
+    proves_its_lead,
+):
     def save(job):
         for text in "12":
             job.write("output/a", text)
@@ -110,8 +112,9 @@ def test_a_leader_that_is_cut_off_from_etcd_deletes_nothing_since_it_proves_its_
     job, old = cluster.submit(save, checkpoint_every=1, keep_checkpoints=1), cluster.leader()
     # A checkpoint is dropped, so this leader will look at the job a second time.
     until(lambda: (saved := cluster.job(job).checkpoint) and saved.number > 1)
+    time.sleep(2)
     cluster.freeze(old)
-    cluster.cut(old, *MEMBERS)
+    cluster.cut(old, *MEMBERS, "a", "spare", "world")
     go.set()
     assert cluster.wait(job).state == "COMPLETED"
     result = {key for key in cluster.objects() if cluster.client._get(job).result.id in key}

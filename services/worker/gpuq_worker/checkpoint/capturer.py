@@ -156,14 +156,16 @@ class Capturer:
         `may_wait` says whether the stop signal can still be put off, after so many quiet periods.
         """
         began, quiet, rounds = now(), quiet_period(self._every), self._rounds
-        taken_before = self._taken_count
+        taken_before, give_up_at = self._taken_count, began + 3 * quiet
         self.stager.is_urgent = True
         while self._every and not rounds.group.is_ending and may_wait((now() - began) / quiet):
             rounds.ask()
             is_blocked = isinstance(await self._look(is_due=True), Blocked)
             is_done = self._taken_count > taken_before if rounds.has_peers else not is_blocked
-            may_be_saving = rounds.has_peers or self._seconds_since_write() < 3 * quiet
-            if is_done or now() - began > (grace if may_be_saving else min(grace, 3 * quiet)):
+            if rounds.has_peers or self._seconds_since_write() < 3 * quiet:
+                # Once the save is closed, it still has to stay unchanged for a quiet period.
+                give_up_at = max(give_up_at, now() + 2 * quiet)
+            if is_done or now() > min(began + grace, give_up_at):
                 return
             # Time is short, so even a large folder is scanned with hardly a break.
             await rounds.rest(MIN_POLL_SECONDS)

@@ -188,7 +188,8 @@ class Written:
             self.size += node.size - self._for_checkpoints.get(path, GONE).size
             self._add(self._for_checkpoints, path)
         if path in self._for_checkpoints or stat.S_ISDIR(node.mode):
-            self._active |= with_ancestors([path])
+            has_active_folder = path.rpartition(b"/")[0] in self._active
+            self._active |= {path} if has_active_folder else with_ancestors([path])
 
     def _add(self, table: dict[bytes, FileStat], path: bytes) -> None:
         """Each path comes after its folder."""

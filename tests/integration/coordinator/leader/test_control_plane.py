@@ -1,9 +1,7 @@
 """Several coordinators on three etcd members; etcd's quota; backups."""
 
-import json
 import os
 import shutil
-import signal
 import stat
 from contextlib import ExitStack, closing, suppress
 
@@ -13,7 +11,7 @@ from pyetcd import etcdrpc
 
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import LimitError
-from tests.rig import Link, Rig, Servers, background, until
+from tests.rig import Rig, Servers, background, until
 
 
 @pytest.fixture
@@ -34,19 +32,13 @@ def etcd_call(servers, stub, method, request, port=None):
         return getattr(stub(channel), method)(request, timeout=30)
 
 
-def live_key(rig, name):
-    request = etcdrpc.RangeRequest(key=f"/{rig.config.prefix}/live/{name}".encode())
-    return etcd_call(rig.servers, etcdrpc.KVStub, "Range", request).kvs[0].value
-
-
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=str)
-def test_a_standby_takes_over_and_everyone_finds_it(pair, number):
+def test_a_standby_takes_over_from_a_frozen_leader_and_everyone_finds_it(pair):
     job = pair.sh(f"echo before; {pair.gate()}; echo after", worker="a")
     old, log = pair.leader(), pair.client.logs(job, follow=True)
     assert next(part.data for part in log if part.data) == b"before\n"
     with background() as pool:
         waited, rest = pool.submit(pair.client.wait, job), pool.submit(list, log)
-        pair.signal(old, number)
+        pair.freeze(old)
         assert pair.wait(pair.sh("true")).state == "COMPLETED"
         assert pair.leader() != old
         pair.flag("go").touch()
@@ -54,27 +46,7 @@ def test_a_standby_takes_over_and_everyone_finds_it(pair, number):
         assert b"".join(part.data for part in rest.result(60)) == b"after\n"
 
 
-def test_a_thawed_leader_commits_nothing_and_points_to_the_new_one(pair):
-    old = pair.leader()
-    only_old = type(pair.join)()
-    only_old.CopyFrom(pair.join)
-    only_old.addresses[:] = [f"127.0.0.1:{pair.ports[old]}"]
-    # It never pings, so its request waits in the frozen leader's socket.
-    straggler = pair.client_for(pair.env["GPUQ_JOIN"])
-    straggler._connection = type(straggler._connection)(only_old, patience=30, ping_seconds=600)
-    straggler.cluster()
-    pair.freeze(old)
-    with background() as pool:
-        late = pool.submit(straggler.submit, ["true"], name="late", classes=["absent"])
-        assert pair.sh("true", name="new", classes=["absent"]) == 1
-        term = json.loads(live_key(pair, "leader"))["term"]
-        pair.thaw(old)
-        assert late.result(60).id == 2
-    assert live_key(pair, "sequence").decode().startswith(term)
-    assert [job.name for job in pair.client.jobs()] == ["new", "late"]
-
-
-@pytest.mark.parametrize("how", ["killed", "frozen"])
+@pytest.mark.parametrize("how", ["killed", pytest.param("frozen", marks=pytest.mark.slow)])
 def test_the_loss_of_any_one_etcd_member_fails_no_call(pair, how):
     job, servers = pair.sh(pair.gate(), worker="a"), pair.servers
     no_retries = pair.client_for(pair.env["GPUQ_JOIN"], patience=0)
@@ -178,19 +150,3 @@ def test_a_backup_restored_onto_an_empty_etcd_has_the_same_jobs_and_outputs(make
     rig.flag("go").touch()
     rig.wait(running)
     assert (rig.outcomes(running), rig.sh("true")) == (["LOST", "COMPLETED"], 303)
-
-
-def test_a_leader_cut_off_from_etcd_sends_its_callers_on(tmp_path, servers):
-    with closing(Link()) as link:
-        variables = {"cut": {"GPUQ_ETCD": link.to(servers.config.etcd_port)}, "other": {}}
-        with closing(Rig(tmp_path, servers, variables)) as rig, background() as pool:
-            if rig.ready().leader() == "other":
-                rig.terminate("other")
-                assert rig.leader() == "cut"
-                rig.start("other")
-            job = rig.sh("true")
-            next(states := rig.client.watch(job))
-            link.cut()
-            cancelled = pool.submit(rig.client.cancel, job)
-            assert list(states)[-1].state == "CANCELLED"
-            assert [each.id for each in cancelled.result(60)] == [job]

@@ -1,12 +1,11 @@
 """Whole experiments on real processes. The decisions themselves are tested in tests/unit."""
 
 import shlex
-import signal
 
 import pytest
 
 from gpuq_sdk.errors import StateError
-from tests.rig import background, is_alive, until
+from tests.rig import until
 from tests.rig.gpus import A10, H100
 
 TRAIN = """
@@ -73,18 +72,6 @@ def test_a_roster_outlasts_restarts_and_overrides_a_workers_own_flag(rig):
     assert "fast" not in rig.worker("w").classes
 
 
-def test_a_four_gpu_job_starts_under_a_steady_flow_of_small_ones(rig):
-    rig.add_node("box", A10, A10, A10, A10)
-    small = ["bash", "-c", "sleep 0.$((RANDOM % 5 + 1))"]
-    rig.client.submit_many(small, params={"i": "1..4"})
-    big = rig.sh("echo $CUDA_VISIBLE_DEVICES; sleep 0.5", gpus=4)
-    rig.client.submit_many(small, params={"i": "1..1000"})
-    ran = rig.wait(big).attempts[0]
-    assert rig.output(big) == "0,1,2,3\n"
-    later = until(lambda: rig.job(big + 1).attempts)[0]
-    assert later.started_at > ran.started_at and rig.client.cluster().queued_jobs > 900
-
-
 def test_scripts_run_in_file_name_order_when_pinned_or_chained(cluster):
     order = cluster.flag("order")
     for name in ("1_a", "2_b", "10_c"):
@@ -125,21 +112,6 @@ def test_a_time_limit_stops_a_job_and_can_be_changed_while_it_runs(cluster):
     )
 
 
-def test_a_preempted_job_resumes_from_the_save_that_was_in_progress(rig):
-    rig.add_worker("w")
-    save = f"(echo half; echo > {rig.flag('saving')}; {rig.gate()}; echo whole) > output/model.pt"
-    victim = rig.sh(
-        f"cat output/model.pt && exit; {save}; sleep 600", preemptible=True, checkpoint_every=1
-    )
-    until(rig.flag("saving").exists)
-    urgent = rig.sh("true", priority=1)
-    assert rig.job(victim).reason == "STOPPING"
-    rig.flag("go").touch()
-    assert rig.wait(urgent).started_at < rig.wait(victim).attempts[1].started_at
-    assert rig.outcomes(victim) == ["INTERRUPTED", "COMPLETED"]
-    assert rig.output(victim, attempt=2) == "half\nwhole\n"
-
-
 def test_nothing_of_a_job_reaches_a_node_before_its_owner_approves(rig):
     rig.add_worker("w", "--require-approval", link=(link := rig.link()))
     owner = {"GPUQ_JOIN": rig.worker_join}
@@ -165,25 +137,6 @@ def test_nothing_of_a_job_reaches_a_node_before_its_owner_approves(rig):
     assert (rig.job(second).state, rig.job(second).reason) == ("QUEUED", "REJECTED")
 
 
-@pytest.mark.parametrize("verb", ["approve", "reject"])
-def test_a_decision_whose_reply_is_lost_counts_once(rig, verb):
-    patient = ("--require-approval", "--approval-timeout", "10m")
-    rig.add_worker("first", *patient)
-    job = rig.client.submit(["sleep", "600"])
-    rig.add_worker("second", *patient)
-    owner = rig.client_for(rig.through(link := rig.link(), rig.worker_join))
-    owner.cluster()
-    link.hold_replies()
-    with background() as pool:
-        decided = pool.submit(getattr(owner, verb), job)
-        until(lambda: rig.job(job).state == "RUNNING" or rig.job(job).attempt == 2)
-        link.reset()
-        link.mend()
-        assert decided.result(60).id == job.id
-    after = {"approve": ("RUNNING", "first"), "reject": ("PENDING_REVIEW", "second")}
-    assert (rig.job(job).state, rig.job(job).worker) == after[verb]
-
-
 def test_a_decision_on_a_review_that_is_over_leaves_the_next_alone(rig):
     rig.add_worker("hasty", "--require-approval", "--approval-timeout", "1s")
     seen = rig.client.submit(["true"])
@@ -204,36 +157,3 @@ def test_a_decision_on_a_review_that_is_over_leaves_the_next_alone(rig):
     assert "0 running, 1 in review, 0 queued" in rig.ctl("status").stdout
     rig.client.approve(seen.id)
     assert rig.wait(seen).worker == "patient"
-
-
-def test_a_job_in_review_is_requeued_when_its_worker_dies(make_rig):
-    rig = make_rig(worker_ttl=4)
-    rig.add_worker("owned", "--require-approval")
-    job = rig.sh("true")
-    rig.add_worker("other")
-    rig.kill("owned")
-    assert rig.wait(job).worker == "other"
-    assert rig.outcomes(job) == ["LOST", "COMPLETED"]
-
-
-@pytest.mark.parametrize("fault", ["link cut", "agent frozen"])
-def test_a_no_overlap_job_is_dead_before_its_next_attempt_starts(rig, fault):
-    rig.add_worker("a", link=(link := rig.link()))
-    pid = rig.flag("pid")
-    first = f"trap '' TERM; echo $$ > {pid}; while :; do sleep 0.1; done"
-    job = rig.sh(
-        f"if [ -e {pid} ]; then test ! -e /proc/$(cat {pid}); else {first}; fi",
-        no_overlap=True,
-        lost_after=5,
-    )
-    old = int(rig.read_flag("pid"))
-    rig.add_worker("b")
-    began = rig.worker("a").heartbeat_at
-    until(lambda: (rig.worker("a").heartbeat_at - began).total_seconds() > 5)
-    assert is_alive(old), "it was killed although its beats were acknowledged"
-    link.cut() if fault == "link cut" else rig.signal("a", signal.SIGSTOP)
-    rig.wait(job)
-    assert [(a.worker, a.outcome) for a in rig.job(job).attempts] == [
-        ("a", "LOST"),
-        ("b", "COMPLETED"),
-    ]

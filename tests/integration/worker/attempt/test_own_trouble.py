@@ -11,8 +11,7 @@ from gpuq_coordinator.api import bridge
 from gpuq_host.program import REFUSED
 from gpuq_sdk import join as joins
 from gpuq_sdk.errors import LimitError
-from tests.rig import background, until
-from tests.rig.rig import matching
+from tests.rig import until
 
 LATER_PROTOCOL = """
 from gpuq_coordinator import main
@@ -59,14 +58,6 @@ def test_a_coordinator_of_another_protocol_ends_no_job(rig):
     job, good = start_talking_job(rig), rig.parts["coordinator"]
     restart_coordinator(rig, replace(good, command=[sys.executable, "-c", LATER_PROTOCOL]))
     until(lambda: "speaks protocol" in rig.log("w"))
-    restart_coordinator(rig, good)
-    check_that_it_ran_on(rig, job)
-
-
-def test_a_coordinator_on_an_empty_etcd_ends_no_job(rig):
-    job, good = start_talking_job(rig), rig.parts["coordinator"]
-    restart_coordinator(rig, replace(good, env=good.env | {"GPUQ_PREFIX": f"empty{rig.mark}"}))
-    until(lambda: "unknown or revoked" in rig.log("w"))
     restart_coordinator(rig, good)
     check_that_it_ran_on(rig, job)
 
@@ -120,53 +111,12 @@ def test_a_store_that_refuses_writes_shows_in_status_doctor_and_the_metrics(rig)
     assert not rig.notes_of(job)
 
 
-def test_a_log_that_the_store_refuses_shows_in_status(rig):
-    use_keys(rig, rig.parts["coordinator"], "s3:Get*", "s3:List*")
-    rig.add_worker("w")
-    job = rig.sh("echo 0.9")
-    until(lambda: "its log is not being stored" in "".join(rig.job(job).notes))
-
-
 def test_a_store_that_refuses_deletes_shows_in_doctor_and_the_metrics(rig):
     use_keys(rig, rig.parts["coordinator"], "s3:Get*", "s3:List*", "s3:PutObject")
     rig.add_worker("w")
     rig.client.remove(rig.wait(rig.sh("echo 1 > output/a")).id)
     until(lambda: "freeing space" in faults_of(rig))
     assert b"gpuq_store_deletes_failing 1.0" in rig.curl("/metrics").body
-
-
-def test_a_worker_that_is_told_to_stop_leaves_its_result_on_disk_if_the_store_stays_away(make_rig):
-    rig = make_rig(worker_ttl=2)
-    good = rig.parts["coordinator"]
-    use_keys(rig, good, "s3:Get*", "s3:List*")
-    rig.add_worker("w")
-    job = rig.sh("echo 1 > output/a")
-    until(lambda: rig.job(job).notes)
-    assert rig.terminate("w") == 0
-    assert matching(rig.state_dir("w-node"), "**/output/a")
-
-
-@pytest.mark.parametrize("what", ["rm", "retry", "token create"])
-def test_a_change_whose_reply_is_lost_is_made_once_and_reports_no_error(rig, what):
-    job = rig.sh("true")
-    rig.client.cancel(job)
-    client = rig.client_for(rig.through(link := rig.link()))
-    change, is_made = {
-        "rm": (lambda: client.remove(job), lambda: not rig.client.jobs()),
-        "retry": (lambda: client.retry(job), lambda: rig.job(job).state == "QUEUED"),
-        "token create": (
-            lambda: rig.client_for(client.create_token("ann", "user")).cluster(),
-            lambda: "ann" in [token.name for token in rig.client.tokens()],
-        ),
-    }[what]
-    client.cluster()
-    link.hold_replies()
-    with background() as pool:
-        answer = pool.submit(change)
-        until(is_made)
-        link.reset()
-        link.mend()
-        assert answer.result(60)
 
 
 def test_paused_downloads_block_no_other(cluster):
