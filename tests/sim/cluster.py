@@ -29,6 +29,7 @@ from tests.sim.fakes.kernel import Process
 from tests.sim.launch import ROOT
 
 VERSION = "1.0"
+JOB_KEYS = (b"/gpuq/v1/jobs/", b"/gpuq/v1/finished/")
 ADMIN_SECRET = "the-secret-of-the-simulated-admin"
 
 
@@ -86,13 +87,13 @@ class Cluster:
 
         self._add(name, lambda: _run(Process(name), serve()))
 
-    def add_worker(self, name, node=None, join=None, gpu=None, wait=True, **changes):
-        """`gpu` is the index of its GPU. `changes` are to the worker's settings."""
+    def add_worker(self, name, node=None, join=None, gpu=None, vram=24, wait=True, **changes):
+        """`gpu` is the index of its GPU, which has `vram` GiB. `changes` are to the worker's settings."""
         node_name = node or f"{name}-node"
         card = None
         if gpu is not None:
             uuid = f"GPU-{node_name}-{gpu}"
-            card = Gpu(index=gpu, uuid=uuid, model="NVIDIA A100", memory_bytes=40 * GIB)
+            card = Gpu(index=gpu, uuid=uuid, model="NVIDIA A100", memory_bytes=vram * GIB)
 
         async def work():
             state = Node(self.state_dir(node_name))

@@ -20,7 +20,7 @@ from tests.chaos.history import TTL, History
 from tests.chaos.run import REFUSALS, STORE_TROUBLES, cache_counts
 from tests.rig.rig import contents, until
 from tests.sim import journal
-from tests.sim.cluster import ADMIN_SECRET, Cluster
+from tests.sim.cluster import ADMIN_SECRET, JOB_KEYS, Cluster
 from tests.sim.fakes import rpc
 from tests.sim.fakes.cloud import Cloud
 from tests.sim.jobs import TABLE_BYTES, Jobs
@@ -219,7 +219,7 @@ class _Run:
                 cluster.client.cancel(dice.choice(waiting).id)
 
     def _record(self, event):
-        if event.kv.value and event.kv.key.startswith((b"/gpuq/v1/jobs/", b"/gpuq/v1/finished/")):
+        if event.kv.value and event.kv.key.startswith(JOB_KEYS):
             self.history.note(
                 "records", revision=event.kv.mod_revision, record=event.kv.value.hex()
             )

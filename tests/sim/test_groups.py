@@ -73,13 +73,13 @@ def test_a_save_on_the_stop_signal_counts_only_if_every_rank_has_made_it():
             job.exit(0)
 
         job.print(read_shards(job))
-        job.write(f"output/{job.rank}.pt", "periodic")
+        job.write(f"output/{job.rank}.pt", "periodically")
         job.catch(signal.SIGTERM, on_signal)
         job.sleep(600)
 
     cluster = start_nodes()
     job = cluster.submit(run, nodes=2, checkpoint_every=1)
-    for attempt, expected in ((1, "on-signal1 on-signal1"), (2, "periodic periodic")):
+    for attempt, expected in ((1, "on-signal1 on-signal1"), (2, "periodically periodically")):
         until(lambda n=attempt: (saved := cluster.job(job).checkpoint) and saved.attempt == n)
         cluster.client.drain("a", now=True)
         until(lambda: cluster.job(job).state == "QUEUED")

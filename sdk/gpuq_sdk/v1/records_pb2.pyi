@@ -618,6 +618,7 @@ class PartRecord(google.protobuf.message.Message):
     IS_MERGED_FIELD_NUMBER: builtins.int
     VERDICT_FIELD_NUMBER: builtins.int
     IS_COMPLETED_FIELD_NUMBER: builtins.int
+    LAST_ROUND_FIELD_NUMBER: builtins.int
     round: builtins.int
     """As in CommitUploadRequest."""
     is_resumable: builtins.bool
@@ -632,6 +633,8 @@ class PartRecord(google.protobuf.message.Message):
     """How it differs from its node's last part that was merged."""
     is_completed: builtins.bool
     """As CommitUploadRequest.completed."""
+    last_round: builtins.int
+    """For a result, CommitUploadRequest.round. `round` is then 0."""
     @property
     def snapshot(self) -> gpuq_sdk.v1.job_pb2.Snapshot:
         """Its pointer."""
@@ -652,9 +655,10 @@ class PartRecord(google.protobuf.message.Message):
         is_merged: builtins.bool = ...,
         verdict: gpuq_sdk.v1.snapshot_service_pb2.Verdict.ValueType = ...,
         is_completed: builtins.bool = ...,
+        last_round: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["snapshot", b"snapshot", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["is_completed", b"is_completed", "is_merged", b"is_merged", "is_resumable", b"is_resumable", "logs_only", b"logs_only", "no_progress", b"no_progress", "round", b"round", "snapshot", b"snapshot", "start", b"start", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_completed", b"is_completed", "is_merged", b"is_merged", "is_resumable", b"is_resumable", "last_round", b"last_round", "logs_only", b"logs_only", "no_progress", b"no_progress", "round", b"round", "snapshot", b"snapshot", "start", b"start", "verdict", b"verdict"]) -> None: ...
 
 global___PartRecord = PartRecord
 
@@ -991,8 +995,9 @@ class EndingRecord(google.protobuf.message.Message):
     SAVED_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     IS_SYNCED_FIELD_NUMBER: builtins.int
+    LAST_ROUND_FIELD_NUMBER: builtins.int
     version: builtins.int
-    """The format's version: 1, or 2 if it has `saved`, which the first release would pass over."""
+    """The format's version: 2. A record of version 1 has no `saved`."""
     resumable: builtins.bool
     """The job may resume from its output."""
     stored: builtins.bool
@@ -1001,6 +1006,8 @@ class EndingRecord(google.protobuf.message.Message):
     """The kernel's boot id. After a reboot, output that was never synced cannot be trusted."""
     is_synced: builtins.bool
     """The output could not be stored, and has been synced to disk."""
+    last_round: builtins.int
+    """The last round for which it has staged its files."""
     @property
     def ending(self) -> gpuq_sdk.v1.worker_service_pb2.Ending:
         """The ending to report."""
@@ -1026,9 +1033,10 @@ class EndingRecord(google.protobuf.message.Message):
         saved: gpuq_sdk.v1.manifest_pb2.Manifest | None = ...,
         start: gpuq_sdk.v1.worker_service_pb2.StartingPoint | None = ...,
         is_synced: builtins.bool = ...,
+        last_round: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ending", b"ending", "saved", b"saved", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["boot_id", b"boot_id", "ending", b"ending", "is_synced", b"is_synced", "resumable", b"resumable", "saved", b"saved", "start", b"start", "stored", b"stored", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["boot_id", b"boot_id", "ending", b"ending", "is_synced", b"is_synced", "last_round", b"last_round", "resumable", b"resumable", "saved", b"saved", "start", b"start", "stored", b"stored", "version", b"version"]) -> None: ...
 
 global___EndingRecord = EndingRecord
 

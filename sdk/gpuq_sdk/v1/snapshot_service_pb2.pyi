@@ -277,7 +277,9 @@ class CommitUploadRequest(google.protobuf.message.Message):
     no_progress: builtins.bool
     """Likewise."""
     round: builtins.int
-    """For one node's part of a checkpoint: the round in which all nodes confirmed theirs."""
+    """For one node's part of a checkpoint: the round in which all nodes confirmed theirs.
+    For its result: the last round for which it has staged its files.
+    """
     verdict: global___Verdict.ValueType
     """For an output: how it differs from the one before."""
     completed: builtins.bool

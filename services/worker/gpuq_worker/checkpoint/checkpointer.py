@@ -218,4 +218,5 @@ def as_result(record: EndingRecord) -> dict[str, object]:
         "checkpoint": record.resumable,
         "completed": completed,
         "start": record.start,
+        "round": record.last_round,
     }

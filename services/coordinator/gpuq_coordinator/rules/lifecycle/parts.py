@@ -32,7 +32,8 @@ def record(
     unmerged = last.verdict if last.snapshot.id and not last.is_merged else VERDICT_LOGS
     part = PartRecord(
         snapshot=snapshot,
-        round=request.round,
+        round=0 if request.result else request.round,
+        last_round=request.round,
         is_resumable=request.checkpoint,
         is_completed=request.completed,
         verdict=max(request.verdict, unmerged),
@@ -63,8 +64,10 @@ def due(job: JobRecord) -> Due | None:
     running = [each.checkpoint for each in job.members if not has_completed(each)]
     rounds = {part.round for part in running}
     if len(rounds) == 1 and rounds != {0} and not running[0].is_merged:
-        parts = [each.result if has_completed(each) else each.checkpoint for each in job.members]
-        if _belong_to_one_save(job, parts):
+        parts = [_part_of(member, running[0].round) for member in job.members]
+        took_part = (each for each in job.members if each.result.last_round >= running[0].round)
+        are_stored = all(each.checkpoint.round in rounds for each in took_part)
+        if are_stored and _belong_to_one_save(job, parts):
             return Due(parts, is_result=False, is_resumable=True)
     results = [member.result for member in job.members]
     has_ended = all(member.HasField("ending") for member in job.members)
@@ -75,14 +78,20 @@ def due(job: JobRecord) -> Due | None:
 
 
 def has_completed(member: MemberRecord) -> bool:
-    """Such a member takes part in no round. What it ended with is its part of every checkpoint."""
+    """Such a member takes part in no later round. What it ended with is its part of those."""
     return member.ending.outcome == pb.OUTCOME_COMPLETED
+
+
+def _part_of(member: MemberRecord, number: int) -> PartRecord:
+    """A member that took part in a round may have saved again before it completed."""
+    has_left = has_completed(member) and member.result.last_round < number
+    return member.result if has_left else member.checkpoint
 
 
 def _belong_to_one_save(job: JobRecord, parts: list[PartRecord]) -> bool:
     """If a rank has saved and completed, each rank that saves must have saved since, too."""
     savers = saving_ranks(parts)
-    if not any(has_completed(job.members[rank]) for rank in savers):
+    if not any(parts[rank].round == 0 for rank in savers):
         return True
     return set(savers).issuperset(job.saving_ranks)
 

@@ -67,6 +67,7 @@ class GroupHook(Hook):
 
     def exited(self, exit: Exit) -> bool:
         self._exited_at = exit.at or None
+        self._context.record.last_round = self._rounds.said.staged
         if self._meets:  # The other nodes must not wait for this one's upload.
             self._rounds.say(exit=self._context.record.ending)
         return False
