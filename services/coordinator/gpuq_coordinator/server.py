@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from gpuq_coordinator.api import fleet, jobs, snapshots, workers
-from gpuq_coordinator.api.gate import ANYONE, Call, Gate, Routes
+from gpuq_coordinator.api.gate import ANYONE, Call, Gate, Routes, Send
 from gpuq_coordinator.etcd.client import Etcd
 from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.etcd.election import Deposed, Leadership
@@ -61,12 +61,11 @@ _OPTIONS = [
 
 
 class Server:
-    """Campaigns for the lead, runs a term, and campaigns again. While it has no term, calls are
-    refused.
-    """
+    """Campaigns for the lead, runs a term, and campaigns again. While it has no term, calls are refused."""
 
     def __init__(self, config: Config) -> None:
-        self._config, self._gate = config, Gate()
+        self._config = config
+        self._gate = Gate()
         self._store = Store(config.store)
         self._etcd = Etcd(config.etcd, config.etcd_credentials)
         self._key_names = Keys(config.store.prefix)
@@ -80,7 +79,7 @@ class Server:
             await self._serve(server)
 
     async def _serve(self, server: grpc.aio.Server) -> None:
-        await self._set_serving(False)
+        await self._set_serving(serving=False)
         await server.start()
         log.info("listening on %s", self._config.listen)
         preparation = asyncio.create_task(self._store.prepare())
@@ -119,7 +118,7 @@ class Server:
             ) from None
         return server
 
-    async def _set_serving(self, serving: bool) -> None:
+    async def _set_serving(self, *, serving: bool) -> None:
         status = health_pb2.HealthCheckResponse
         for name in ("", *(service.full_name for service, _ in SERVICES)):
             await self._health.set(name, status.SERVING if serving else status.NOT_SERVING)
@@ -168,7 +167,7 @@ class Server:
                 group.create_task(renter.run())
                 await term.engine.apply(lambda state, now: None)  # Waits for the first commit.
                 self._gate.term = term
-                await self._set_serving(True)
+                await self._set_serving(serving=True)
                 log.info(
                     "leading cluster %s: %d unfinished jobs",
                     state.cluster.id,
@@ -178,7 +177,7 @@ class Server:
             self._gate.term = None
             if term is not None:
                 term.end_calls()
-            await self._set_serving(False)
+            await self._set_serving(serving=False)
 
 
 def _is_our_concern(line: logging.LogRecord) -> bool:
@@ -189,9 +188,7 @@ def _is_our_concern(line: logging.LogRecord) -> bool:
 def _reflection_routes(names: list[str]) -> Routes:
     servicer: Any = reflection.aio.ReflectionServicer(names)
 
-    async def reflect(
-        call: Call, requests: AsyncIterator[Any], send: Callable[[Any], Awaitable[None]]
-    ) -> None:
+    async def reflect(call: Call, requests: AsyncIterator[Any], send: Send[Any]) -> None:
         async for response in servicer.ServerReflectionInfo(requests, None):
             await send(response)
 

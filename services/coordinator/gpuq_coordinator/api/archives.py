@@ -5,12 +5,12 @@ The snapshot code blocks, so each transfer runs in a thread that exchanges bytes
 
 import io
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 from gpuq_coordinator.api import snapshots
 from gpuq_coordinator.api.bridge import Bridge
-from gpuq_coordinator.api.gate import Call
+from gpuq_coordinator.api.gate import Call, Send
 from gpuq_coordinator.rules.events import downloads, uploads
 from gpuq_coordinator.store.bucket import Store
 from gpuq_sdk.contract.limits import WORKDIR
@@ -35,22 +35,23 @@ async def send_input(
             yield request.data
 
     scope = Scope(job_id=first.job_id, input=first.name)
-    return api.SendInputResponse(snapshot=await store_input(call, scope, first.archive, parts()))
+    return api.SendInputResponse(
+        snapshot=await store_input(call, scope, parts(), is_archive=first.archive)
+    )
 
 
 async def store_input(
-    call: Call, scope: Scope, is_archive: bool, parts: AsyncIterator[bytes]
+    call: Call, scope: Scope, parts: AsyncIterator[bytes], *, is_archive: bool
 ) -> Snapshot:
     if scope.input == WORKDIR and not is_archive:
         raise InvalidArgumentError("a workdir is a folder; send it as a tar archive")
-    engine = call.engine
     opened = await snapshots.open_upload(call, BeginUploadRequest(scope=scope))
     upload_id = opened.upload.id
 
     async def next_part() -> bytes:
         async for part in parts:
             if part:
-                await engine.apply(uploads.on_upload_progress, call.caller, scope, upload_id)
+                await call.engine.apply(uploads.on_upload_progress, call.caller, scope, upload_id)
                 return part
         return b""
 
@@ -70,9 +71,7 @@ async def store_input(
 
 
 async def receive_output(
-    call: Call,
-    request: api.ReceiveOutputRequest,
-    send: Callable[[api.ReceiveOutputResponse], Awaitable[None]],
+    call: Call, request: api.ReceiveOutputRequest, send: Send[api.ReceiveOutputResponse]
 ) -> None:
     async def send_part(part: bytes) -> None:
         await send(api.ReceiveOutputResponse(data=part))
@@ -83,15 +82,16 @@ async def receive_output(
 async def stream_output(
     call: Call,
     request: api.ReceiveOutputRequest,
-    send: Callable[[bytes], Awaitable[None]],
+    send: Send[bytes],
+    *,
     gzip: bool = False,
 ) -> None:
-    engine, download_id = call.engine, secrets.token_hex(8)
+    download_id = secrets.token_hex(8)
     if request.code and request.checkpoint:
         raise InvalidArgumentError("ask for the code or for a checkpoint, not both")
 
     async def send_part(part: bytes) -> None:
-        engine.post(downloads.on_download_progress, download_id, download)
+        call.engine.post(downloads.on_download_progress, download_id, download)
         await send(part)
 
     def read(bridge: Bridge) -> None:
@@ -109,19 +109,20 @@ async def stream_output(
             stream.flush()
 
     try:
-        download, job = await engine.apply(
+        download, job = await call.engine.apply(
             downloads.on_receive_output, call.caller, request, download_id
         )
         await Bridge().run(read)
     finally:
-        engine.post(downloads.on_download_end, download_id)
+        call.engine.post(downloads.on_download_end, download_id)
 
 
 class _Objects:
     """The ChunkSource and ChunkSink of the coordinator itself, which needs no signed URLs."""
 
     def __init__(self, store: Store, prefix: str) -> None:
-        self._store, self._prefix = store, prefix
+        self._store = store
+        self._prefix = prefix
 
     def put(self, name: str, data: bytes) -> None:
         self._store.put(f"{self._prefix}/{name}", data)
@@ -134,7 +135,8 @@ class _Incoming(io.RawIOBase):
     """A request's stream as a file that a thread can read."""
 
     def __init__(self, next_part: Callable[[], bytes]) -> None:
-        self._next_part, self._rest = next_part, memoryview(b"")
+        self._next_part = next_part
+        self._rest = memoryview(b"")
 
     def readable(self) -> bool:
         return True

@@ -2,12 +2,12 @@
 
 import math
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from gpuq_coordinator.api.gate import Call
+from gpuq_coordinator.api.gate import Call, Send
 from gpuq_coordinator.etcd import sealing
 from gpuq_coordinator.etcd.client import end_of
 from gpuq_coordinator.etcd.keys import RECORDS
@@ -24,14 +24,11 @@ from gpuq_sdk.v1.records_pb2 import ClusterRecord, JobRecord, SubmissionRecord
 _TABLES = {table.value: table for table in Table} | {"finished": Table.JOBS}
 
 
-async def backup(
-    call: Call, request: api.BackupRequest, send: Callable[[api.BackupResponse], Awaitable[None]]
-) -> None:
-    database = call.term.database
-    root = database.key_names.root
+async def backup(call: Call, request: api.BackupRequest, send: Send[api.BackupResponse]) -> None:
+    root = call.term.database.key_names.root
     part = api.BackupPart(format=FORMAT, prefix=call.term.config.store.prefix)
     size = 0
-    async for pair in database.etcd.scan(root, end_of(root)):
+    async for pair in call.term.database.etcd.scan(root, end_of(root)):
         part.records[pair.key[len(root) :].decode()] = pair.value
         if (size := size + len(pair.key) + len(pair.value)) > MIB:
             await send(api.BackupResponse(part=part))
@@ -42,12 +39,14 @@ async def backup(
 
 
 async def restore(call: Call, requests: AsyncIterator[api.RestoreRequest]) -> api.RestoreResponse:
-    term, key_names = call.term, call.term.database.key_names
+    term = call.term
+    key_names = call.term.database.key_names
     await term.engine.ask(check_empty)
     records = await _read_backup(call, requests)
     cluster = records.pop(key_names.key(Table.CLUSTER, ""))
     # Job ids and generations go back in time. With a new cluster id, workers drop what they hold.
-    cluster.id, cluster.restored_last_job_id = secrets.token_hex(8), cluster.last_job_id
+    cluster.id = secrets.token_hex(8)
+    cluster.restored_last_job_id = cluster.last_job_id
     locked = _open_secrets(call, cluster, records)
     jobs = sum(key.startswith((key_names.table(Table.JOBS), key_names.finished)) for key in records)
     # The cluster's record goes last. Until it is there, a start discards the jobs as never submitted.
@@ -82,9 +81,11 @@ async def adopt_store(call: Call, request: api.AdoptStoreRequest) -> api.AdoptSt
 
 
 async def _read_backup(call: Call, requests: AsyncIterator[api.RestoreRequest]) -> dict[bytes, Any]:
-    key_names, prefix = call.term.database.key_names, call.term.config.store.prefix
+    key_names = call.term.database.key_names
+    prefix = call.term.config.store.prefix
     records: dict[bytes, Any] = {}
-    part, size = api.BackupPart(), 0
+    part = api.BackupPart()
+    size = 0
     async for request in requests:
         part = request.part
         if part.format not in READABLE_FORMATS:

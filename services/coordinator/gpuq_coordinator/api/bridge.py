@@ -55,7 +55,8 @@ class Bridge:
                 step.close()
                 raise UnavailableError("the call has ended")
             pending = asyncio.run_coroutine_threadsafe(step, self._loop)
-            self._pending, self._pending_since = pending, clock.now()
+            self._pending = pending
+            self._pending_since = clock.now()
         try:
             return pending.result()
         except CancelledError:

@@ -62,15 +62,13 @@ async def _check_member(call: Call, member: Any) -> api.Finding:
 
 
 async def _check_store(call: Call) -> api.Finding:
-    store, finding = call.term.store, api.Finding(subject="the store, from the coordinator")
+    finding = api.Finding(subject="the store, from the coordinator")
     try:
-        await store.run(store.put, PROBE, b"gpuq")
+        await call.term.store.run(call.term.store.put, PROBE, b"gpuq")
         finding.detail = "takes writes"
     except UnavailableError as error:
-        finding.detail, finding.remedy = (
-            str(error),
-            "start it, and check its free space and the coordinator's keys",
-        )
+        finding.detail = str(error)
+        finding.remedy = "start it, and check its free space and the coordinator's keys"
     return finding
 
 

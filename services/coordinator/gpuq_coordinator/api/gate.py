@@ -43,6 +43,7 @@ ANYONE: Roles = USERS | WORKERS
 
 Handler = Callable[..., Awaitable[Any]]
 """Takes a Call and the request or requests, then a `send` function if it streams its answer."""
+Send = Callable[[T], Awaitable[None]]
 Routes = dict[str, tuple[Roles, Handler]]
 Context = grpc.aio.ServicerContext[Any, Any]
 _scope: ContextVar[asyncio.Timeout] = ContextVar("scope")
@@ -163,7 +164,8 @@ class Gate:
         )
 
     async def _abort(self, context: Context, error: GpuqError) -> NoReturn:
-        code, details = grpc.StatusCode[error.code], any_pb2.Any()
+        code = grpc.StatusCode[error.code]
+        details = any_pb2.Any()
         details.Pack(error_details_pb2.ErrorInfo(domain="gpuq", reason=error.code))
         status = status_pb2.Status(code=code.value[0], message=str(error)[:1500], details=[details])
         metadata = [*rpc_status.to_status(status).trailing_metadata]

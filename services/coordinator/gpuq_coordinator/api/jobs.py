@@ -2,11 +2,10 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from gpuq_coordinator.api import archives, listing, logs, results, snapshots, tunnels
-from gpuq_coordinator.api.gate import REVIEWERS, USERS, Call, Routes
+from gpuq_coordinator.api.gate import REVIEWERS, USERS, Call, Routes, Send
 from gpuq_coordinator.rules.events import commands, downloads, rerun, retry, reviews, submit
 from gpuq_coordinator.rules.events import secrets as secret_events
 from gpuq_coordinator.rules.model.records import FINAL
@@ -38,22 +37,19 @@ def _check_room(call: Call, request: api.SubmitJobRequest) -> None:
 
 
 async def get_job(call: Call, request: api.GetJobRequest) -> api.GetJobResponse:
-    engine = call.engine
     if request.download_id:
         download_id = snapshots.download_id_of(call, request.download_id)
-        job = await engine.apply(
+        job = await call.engine.apply(
             downloads.on_get_job_to_read, call.caller, request.job_id, download_id
         )
     else:
-        job = await engine.ask(describe.job_by_id, request.job_id, with_spec=True)
+        job = await call.engine.ask(describe.job_by_id, request.job_id, with_spec=True)
     privacy.redact(call.caller, [job])
     return api.GetJobResponse(job=job)
 
 
 async def watch_job(
-    call: Call,
-    request: api.WatchJobRequest,
-    send: Callable[[api.WatchJobResponse], Awaitable[None]],
+    call: Call, request: api.WatchJobRequest, send: Send[api.WatchJobResponse]
 ) -> None:
     last = None
     with call.term.watching(request.job_id) as changed:

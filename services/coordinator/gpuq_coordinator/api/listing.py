@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator, Iterator
 
 from gpuq_coordinator.api.gate import Call
-from gpuq_coordinator.rules.views import describe, pages, privacy, selection
-from gpuq_coordinator.rules.views.pages import WIDEST_WINDOW
+from gpuq_coordinator.rules.views import describe, privacy, selection
+from gpuq_coordinator.rules.views.selection import WIDEST_WINDOW
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.job_pb2 import Job
@@ -25,18 +25,20 @@ async def list_jobs(call: Call, request: api.ListJobsRequest) -> api.ListJobsRes
 
 
 async def _page(call: Call, request: api.ListJobsRequest) -> api.ListJobsResponse:
-    engine, selector = call.engine, request.selector
+    engine = call.engine
+    selector = request.selector
     if request.recently_finished:
-        return api.ListJobsResponse(jobs=await engine.ask(pages.recently_finished, selector))
+        return api.ListJobsResponse(jobs=await engine.ask(selection.recently_finished, selector))
     token = request.page_token or "0"
     if not (token.isascii() and token.isdigit() and len(token) < 20):
         raise InvalidArgumentError("page_token must come from the page before")
-    size, page = min(request.page_size or MAX_PAGE, MAX_PAGE), list[Job]()
-    spans, matches = await engine.ask(pages.resolve, selector)
-    for window in _windows(spans, int(token), size, request.newest_first):
+    size = min(request.page_size or MAX_PAGE, MAX_PAGE)
+    page = list[Job]()
+    spans, matches = await engine.ask(selection.resolve, selector)
+    for window in _windows(spans, int(token), size, descending=request.newest_first):
         room = size - len(page)
         unfinished = await engine.ask(
-            pages.unfinished_in, matches, window, room, request.newest_first
+            selection.unfinished_in, matches, window, room, descending=request.newest_first
         )
         found = {job.id: job for job in unfinished}
         # Finished jobs are read second, so one that finishes meanwhile is seen twice, not missed.
@@ -51,11 +53,11 @@ async def _page(call: Call, request: api.ListJobsRequest) -> api.ListJobsRespons
 async def finished_ids(call: Call, selector: api.Selector) -> list[int]:
     """The finished jobs that a change would apply to. Filters match only the caller's own jobs."""
     narrowed = selection.for_change(call.caller, selector)
-    spans, matches = await call.engine.ask(pages.resolve, narrowed)
+    spans, matches = await call.engine.ask(selection.resolve, narrowed)
     return [job.id for span in spans async for job in _finished(call, matches, span)]
 
 
-def _windows(spans: list[range], past: int, width: int, descending: bool) -> Iterator[range]:
+def _windows(spans: list[range], past: int, width: int, *, descending: bool) -> Iterator[range]:
     """Splits the ids beyond `past` into windows of growing width.
 
     A listing reads by window, since etcd cannot read backwards and a long search must not hold up

@@ -79,7 +79,9 @@ async def _send_new(
         if not attempt.outcome or may_reopen:
             return
         await send(ReadLogResponse(attempt=place.attempt, next_offset=place.offset, ended=attempt))
-        place.attempt, place.offset, place.announced = place.attempt + 1, 0, False
+        place.attempt = place.attempt + 1
+        place.offset = 0
+        place.announced = False
 
 
 async def _send_tail(
@@ -87,7 +89,8 @@ async def _send_tail(
 ) -> None:
     """Sends the last lines, and leaves `place` at the present end."""
     parts: list[tuple[int, int, bytes]] = []
-    count, is_cut = request.tail_lines, False
+    count = request.tail_lines
+    is_cut = False
     for number in range(min(last or len(job.attempts), len(job.attempts)), place.attempt - 1, -1):
         size = await logs.size(LogId.of(job, number, place.rank))
         lines, cursor, is_cut = await logs.tail(LogId.of(job, number, place.rank), size, count)
@@ -103,7 +106,9 @@ async def _send_tail(
             await send(
                 ReadLogResponse(attempt=place.attempt, next_offset=place.offset, ended=ended)
             )
-        place.attempt, place.offset, place.announced = number, size, False
+        place.attempt = number
+        place.offset = size
+        place.announced = False
         await _announce(job, place, send, is_cut and number == parts[0][0])
         for start in range(0, len(text), LOG_BLOCK):
             data = text[start : start + LOG_BLOCK]

@@ -1,8 +1,6 @@
 """The handlers for whole nodes: their list, their removal, and the release that they upgrade to."""
 
-from collections.abc import Awaitable, Callable
-
-from gpuq_coordinator.api.gate import Call
+from gpuq_coordinator.api.gate import Call, Send
 from gpuq_coordinator.pools.rules import events, views
 from gpuq_coordinator.rules.events import admin
 from gpuq_coordinator.rules.views import roster
@@ -30,7 +28,7 @@ async def upgrade_workers(
 
 
 async def read_release(
-    call: Call, request: ReadReleaseRequest, send: Callable[[ReadReleaseResponse], Awaitable[None]]
+    call: Call, request: ReadReleaseRequest, send: Send[ReadReleaseResponse]
 ) -> None:
     archives = call.term.archives
     names = archives.names(request.machine)

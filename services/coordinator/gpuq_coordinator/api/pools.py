@@ -83,7 +83,8 @@ async def _offers(provider: Provider) -> list[Offer]:
 
 
 async def _check_offers(provider: Provider) -> list[str]:
-    spec, offers = provider.spec, await _offers(provider)
+    spec = provider.spec
+    offers = await _offers(provider)
     if offers and pool_specs.is_affordable(spec, offers[0]):
         return []
     if offers:
@@ -102,7 +103,8 @@ async def _check_offers(provider: Provider) -> list[str]:
 
 
 def _check_script(provider: Provider, config: Config) -> None:
-    join, longest = joins.encode(config.join("0" * 48)), Offer(gpus=1, gpu_model="x" * 64)
+    join = joins.encode(config.join("0" * 48))
+    longest = Offer(gpus=1, gpu_model="x" * 64)
     node = f"{provider.spec.name}-00000000"
     size = len(start_script(provider, config.required_installer(), join, node, longest))
     if size > provider.MAX_SCRIPT:

@@ -18,7 +18,8 @@ NODES_A_READ = 1000
 
 
 async def put_metrics(call: Call, request: wire.PutMetricsRequest) -> wire.PutMetricsResponse:
-    term, attempt = call.term, request.fence.generation
+    term = call.term
+    attempt = request.fence.generation
     job, is_recorded = await term.engine.apply(workers.on_metrics, call.token.name, request)
     if request.HasField("points"):
         key = stored_series.key_of(job, attempt, request.sequence)
@@ -30,9 +31,8 @@ async def put_metrics(call: Call, request: wire.PutMetricsRequest) -> wire.PutMe
 
 
 async def get_series(call: Call, request: api.GetSeriesRequest) -> api.GetSeriesResponse:
-    store = call.term.store
     job = await call.engine.ask(describe.attempts_of, request.job_id)
-    stored = await store.run(stored_series.read, store, job)
+    stored = await call.term.store.run(stored_series.read, call.term.store, job)
     return api.GetSeriesResponse(
         series=await asyncio.to_thread(series.join, job, stored, request.names)
     )
@@ -40,7 +40,6 @@ async def get_series(call: Call, request: api.GetSeriesRequest) -> api.GetSeries
 
 async def get_usage(call: Call, request: api.GetUsageRequest) -> api.GetUsageResponse:
     check_seconds("--since", request.since_seconds)
-    database = call.term.database
     present = await call.engine.ask(usage.present, request.selector)
     since = present.now - request.since_seconds if request.since_seconds else 0
     tally = usage.Tally(request.by, since, present.now, request.selector.target)
@@ -48,7 +47,7 @@ async def get_usage(call: Call, request: api.GetUsageRequest) -> api.GetUsageRes
     seen = {job.id for job in present.unfinished}
     for job in present.unfinished:
         tally.add_job(job)
-    for read in (database.finished_jobs, database.removed_jobs):
+    for read in (call.term.database.finished_jobs, call.term.database.removed_jobs):
         for span in present.spans:
             async for job in read(span):
                 if job.finished_at > since and job.id not in seen and present.matches(job):

@@ -10,12 +10,7 @@ from gpuq_coordinator.rules.events import downloads, uploads
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.store.bucket import PROBE, Store
 from gpuq_sdk.contract.limits import MANIFEST, MAX_SIGNED
-from gpuq_sdk.errors import (
-    DamagedError,
-    InvalidArgumentError,
-    PermissionDeniedError,
-    StateError,
-)
+from gpuq_sdk.errors import DamagedError, InvalidArgumentError, PermissionDeniedError, StateError
 from gpuq_sdk.snapshot import manifest as manifests
 from gpuq_sdk.v1 import snapshot_service_pb2 as api
 from gpuq_sdk.v1.fleet_pb2 import ROLE_WORKER
@@ -41,9 +36,8 @@ async def begin_upload(call: Call, request: api.BeginUploadRequest) -> api.Begin
 
 
 async def open_upload(call: Call, request: api.BeginUploadRequest) -> uploads.Opened:
-    engine = call.engine
-    entropy = (snapshots.upload_mark(engine.state) + secrets.token_hex(24))[:48]
-    return await engine.apply(uploads.on_begin_upload, call.caller, request, entropy)
+    entropy = (snapshots.upload_mark(call.engine.state) + secrets.token_hex(24))[:48]
+    return await call.engine.apply(uploads.on_begin_upload, call.caller, request, entropy)
 
 
 def _whole_ones(store: Store, area: str, parents: list[Snapshot]) -> list[Snapshot]:
@@ -64,12 +58,12 @@ def _whole_ones(store: Store, area: str, parents: list[Snapshot]) -> list[Snapsh
 async def sign_upload(call: Call, request: api.SignUploadRequest) -> api.SignUploadResponse:
     _check_scope(call, request.scope)
     _check_names(request.names, _NAME)
-    store, upload_id = call.term.store, request.upload_id
+    upload_id = request.upload_id
     area = await call.engine.apply(
         uploads.on_upload_progress, call.caller, request.scope, upload_id
     )
-    urls = [store.sign("PUT", f"{area}/{upload_id}/{name}") for name in request.names]
-    return api.SignUploadResponse(urls=urls, access=store.access)
+    urls = [call.term.store.sign("PUT", f"{area}/{upload_id}/{name}") for name in request.names]
+    return api.SignUploadResponse(urls=urls, access=call.term.store.access)
 
 
 async def commit_upload(call: Call, request: api.CommitUploadRequest) -> api.CommitUploadResponse:
@@ -88,12 +82,12 @@ async def sign_download(call: Call, request: api.SignDownloadRequest) -> api.Sig
         for key in request.keys
     ):
         raise PermissionDeniedError("a download can read only its own snapshot's manifest")
-    store, download_id = call.term.store, download_id_of(call, request.download_id)
+    download_id = download_id_of(call, request.download_id)
     area = await call.engine.apply(
         downloads.on_sign_download, call.caller, request.scope, request.snapshot_id, download_id
     )
-    urls = [store.sign("GET", f"{area}/{key}") for key in request.keys]
-    return api.SignDownloadResponse(urls=urls, access=store.access)
+    urls = [call.term.store.sign("GET", f"{area}/{key}") for key in request.keys]
+    return api.SignDownloadResponse(urls=urls, access=call.term.store.access)
 
 
 async def end_download(call: Call, request: api.EndDownloadRequest) -> api.EndDownloadResponse:

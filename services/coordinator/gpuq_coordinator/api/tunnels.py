@@ -20,7 +20,8 @@ Send = Callable[[Any], Awaitable[None]]
 
 
 async def open_tunnel(call: Call, requests: AsyncIterator[OpenTunnelRequest], send: Send) -> None:
-    term, first = call.term, await _first_of(requests)
+    term = call.term
+    first = await _first_of(requests)
     rank = first.rank if first.HasField("rank") else None
     find = entries.on_read_files if first.files else entries.on_enter
     entry = await term.engine.apply(find, call.caller, first.job_id, rank)

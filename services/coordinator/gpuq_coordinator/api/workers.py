@@ -18,7 +18,8 @@ async def connect(call: Call, requests: AsyncIterator[wire.ConnectRequest], send
 
 
 async def append_log(call: Call, request: wire.AppendLogRequest) -> wire.AppendLogResponse:
-    term, fence = call.term, request.fence
+    term = call.term
+    fence = request.fence
     job = await term.engine.apply(workers.on_log, call.token.name, request)
     log_id = LogId.of(job, fence.generation, fence.rank)
     try:

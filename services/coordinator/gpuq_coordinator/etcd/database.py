@@ -68,15 +68,15 @@ def _packed(steps: Iterable[_Transaction]) -> Iterator[_Transaction]:
 
 
 class Database:
-    """Loads and commits the state. Each write of a job is conditional on the revision that was last
-    seen.
-    """
+    """Loads and commits the state. Each write of a job is conditional on the revision that was last seen."""
 
     def __init__(
         self, etcd: Etcd, key_names: Keys, leadership: Leadership, keyring: Keyring
     ) -> None:
         self.keyring = keyring
-        self.etcd, self.key_names, self.leadership = etcd, key_names, leadership
+        self.etcd = etcd
+        self.key_names = key_names
+        self.leadership = leadership
         self.requests = RequestFilter(etcd, key_names.table(Table.REQUESTS))
         self._nodes: dict[str, str] = {}
         """Each worker's node when the term began, for the records that name only the worker."""
@@ -89,7 +89,8 @@ class Database:
         cluster = ClusterRecord.FromString(pairs[0].value if pairs else b"")
         state = new_state(cluster)
         if not cluster.id:
-            cluster.id, cluster.sealed_with[:] = secrets.token_hex(8), self.keyring.ids
+            cluster.id = secrets.token_hex(8)
+            cluster.sealed_with[:] = self.keyring.ids
             state.touch(Table.CLUSTER)
         tables = (
             key_names.table(Table.JOBS),
@@ -125,7 +126,8 @@ class Database:
 
         `purge` removes their earlier versions, and those of removed jobs, from etcd.
         """
-        key, ids = self.key_names.key(Table.CLUSTER, ""), self.keyring.ids
+        key = self.key_names.key(Table.CLUSTER, "")
+        ids = self.keyring.ids
         pairs = (await self.etcd.range(key)).kvs
         cluster = ClusterRecord.FromString(pairs[0].value if pairs else b"")
         if not ids and cluster.sealed_with:  # This term's variables will be in plain text.
@@ -157,7 +159,10 @@ class Database:
             state.remember(key, None)
 
     async def finished_jobs(self, span: range) -> AsyncIterator[JobRecord]:
-        start, end = self.key_names.job(span.start, True), self.key_names.job(span.stop, True)
+        start, end = (
+            self.key_names.job(span.start, finished=True),
+            self.key_names.job(span.stop, finished=True),
+        )
         async for pair in self.etcd.scan(start, end):
             yield self._decode(Table.JOBS, pair.value)
 
@@ -169,14 +174,17 @@ class Database:
 
     async def departed_nodes(self, after: str, most: int) -> dict[str, Node]:
         """The nodes that departed after the one with this key, by their keys."""
-        table, start = self.key_names.table(Table.NODES), self.key_names.key(Table.NODES, after)
+        table = self.key_names.table(Table.NODES)
+        start = self.key_names.key(Table.NODES, after)
         pairs = (await self.etcd.range(start + b"\0", end_of(table), limit=most)).kvs
         return {pair.key[len(table) :].decode(): Node.FromString(pair.value) for pair in pairs}
 
     async def has_jobs(self, span: range) -> bool:
         reads = [
             ops.get(
-                self.key_names.job(span.start, done), self.key_names.job(span.stop, done), limit=1
+                self.key_names.job(span.start, finished=done),
+                self.key_names.job(span.stop, finished=done),
+                limit=1,
             )
             for done in (False, True)
         ]
@@ -215,7 +223,7 @@ class Database:
 
     def _recalled_at(self, table: Table, name: int | str) -> bytes:
         return (
-            self.key_names.job(int(name), True)
+            self.key_names.job(int(name), finished=True)
             if table is Table.JOBS
             else self.key_names.key(table, name)
         )
@@ -278,9 +286,9 @@ class Database:
     def _write_job(self, step: _Transaction, job_id: int, job: JobRecord | None) -> None:
         revision, was_finished = self._stored.get(job_id, (0, False))
         finished = was_finished if job is None else job.state in FINAL
-        old_key = self.key_names.job(job_id, was_finished)
+        old_key = self.key_names.job(job_id, finished=was_finished)
         step.compares.append(ops.has_revision(old_key, revision))
         if revision and finished != was_finished:
             step.write(old_key, None)
-        step.write(self.key_names.job(job_id, finished), job)
+        step.write(self.key_names.job(job_id, finished=finished), job)
         step.jobs.append((job_id, finished))

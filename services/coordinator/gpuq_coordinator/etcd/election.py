@@ -47,7 +47,9 @@ class Leadership:
         etcd stores it as `seat`. A leader with the same identity must have exited, so its lead is
         taken at once.
         """
-        self._etcd, self._key_names, self._listen_identity = etcd, key_names, listen_identity
+        self._etcd = etcd
+        self._key_names = key_names
+        self._listen_identity = listen_identity
         self._term = secrets.token_hex(8)
         self._claim = json.dumps(
             {"address": address, "seat": listen_identity, "term": self._term}
@@ -69,9 +71,7 @@ class Leadership:
 
     @property
     def lapsed(self) -> bool:
-        """Whether this coordinator has been out of touch with etcd so long that another
-        may lead.
-        """
+        """Whether this coordinator has been out of touch with etcd so long that another may lead."""
         # Twice the TTL, since an election in etcd can take several seconds, and renews every lease.
         return self.silent_seconds > 2 * LEADER_TTL
 
@@ -103,17 +103,16 @@ class Leadership:
 
     async def hold(self) -> None:
         """Renews the leader key until the lead is lost. A lapsed, unclaimed key is taken again."""
-        key_names = self._key_names
         while True:
             asked_at = clock.now()
             try:
                 if await self._etcd.renew(self._lease):
                     self._renewed_at = asked_at
                 else:
-                    sequence = (await self._etcd.range(key_names.sequence)).kvs
+                    sequence = (await self._etcd.range(self._key_names.sequence)).kvs
                     if not (sequence and sequence[0].value.startswith(self._term.encode())):
                         raise Deposed("another coordinator has taken the lead")
-                    unchanged = ops.has_revision(key_names.sequence, sequence[0].mod_revision)
+                    unchanged = ops.has_revision(self._key_names.sequence, sequence[0].mod_revision)
                     await self._take([unchanged], first=False)
             except EtcdError as error:
                 log.debug("the leader key was not renewed: %s", error.details)
@@ -139,7 +138,8 @@ class Leadership:
 
         Returns its revision, once it is on etcd's disk.
         """
-        key_names, deadline = self._key_names, ops.DEADLINE
+        key_names = self._key_names
+        deadline = ops.DEADLINE
         before, after = self._sequence(0), self._sequence(1)
         fence = [
             ops.has_value(key_names.leader, self._claim),
@@ -184,15 +184,16 @@ class Leadership:
     def _sequence(self, ahead: int) -> bytes:
         return f"{self._term}/{self._count + ahead}".encode()
 
-    async def _take(self, compares: list[Any], first: bool = True) -> bool:
-        key_names, asked_at = self._key_names, clock.now()
+    async def _take(self, compares: list[Any], *, first: bool = True) -> bool:
+        asked_at = clock.now()
         lease = await self._etcd.grant(LEADER_TTL)
-        writes = [ops.put(key_names.leader, self._claim, lease)]
+        writes = [ops.put(self._key_names.leader, self._claim, lease)]
         if first:
-            writes.append(ops.put(key_names.sequence, self._sequence(0)))
+            writes.append(ops.put(self._key_names.sequence, self._sequence(0)))
         answer = await self._etcd.txn(compares, writes, [])
         if answer.succeeded:
-            self._lease, self._renewed_at = lease, asked_at
+            self._lease = lease
+            self._renewed_at = asked_at
             self.revision = answer.header.revision
         return bool(answer.succeeded)
 

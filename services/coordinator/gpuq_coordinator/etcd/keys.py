@@ -42,5 +42,5 @@ class Keys:
     def key(self, table: Table, name: int | str) -> bytes:
         return self.table(table) + (b"%012d" % name if isinstance(name, int) else name.encode())
 
-    def job(self, job_id: int, finished: bool) -> bytes:
+    def job(self, job_id: int, *, finished: bool) -> bytes:
         return self.finished + b"%012d" % job_id if finished else self.key(Table.JOBS, job_id)

@@ -31,7 +31,9 @@ class Quota:
     """Watches etcd's size, refuses submits before it is full, and compacts and defragments it."""
 
     def __init__(self, etcd: Etcd, limit: int, copy_file: Path) -> None:
-        self._etcd, self.limit, self._copy_file = etcd, limit, copy_file
+        self._etcd = etcd
+        self.limit = limit
+        self._copy_file = copy_file
         self.size = 0
         self._compaction_mark = (clock.now(), 0)
         self._last_shrink = (0.0, 0)
@@ -40,9 +42,7 @@ class Quota:
         self._is_shrinking = asyncio.Lock()
 
     def check_room(self, incoming: int = 0) -> None:
-        """Raises LimitError if a submit would leave too little of etcd's quota for jobs'
-        results.
-        """
+        """Raises LimitError if a submit would leave too little of etcd's quota for jobs' results."""
         # A burst of submits could fill etcd between two checks of its size. So the recent ones are
         # added, twice over, since a record takes more room in etcd than its own bytes.
         if self.size + 2 * (sum(self._recent_submit_bytes) + incoming) > self.limit * SUBMIT_SHARE:
@@ -77,7 +77,9 @@ class Quota:
 
     async def _check(self) -> None:
         status = await self._etcd.status()
-        self.size, revision, now = status.dbSize, status.header.revision, clock.now()
+        self.size = status.dbSize
+        revision = status.header.revision
+        now = clock.now()
         self._recent_submit_bytes.append(0)
         is_nearly_full = (
             self._has_refused_submit or self.size > self.limit * SUBMIT_SHARE

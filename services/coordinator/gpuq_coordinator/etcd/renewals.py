@@ -19,9 +19,7 @@ MAX_STREAMS = 64
 
 
 class Renewals:
-    """Spreads renewals over as many streams as they need, and notices a member that has stopped
-    answering.
-    """
+    """Spreads renewals over as many streams as they need, and notices a member that has stopped answering."""
 
     def __init__(self, open_stream: Callable[[AsyncIterator[Any]], Any]) -> None:
         self._open_stream = open_stream
@@ -33,7 +31,8 @@ class Renewals:
         stream = min(self._streams, key=lambda each: len(each.answers), default=None)
         if stream is None or (stream.answers and len(self._streams) < MAX_STREAMS):
             self._streams.append(stream := _Stream(self._open_stream))
-        answer, asked_at = stream.ask(lease), time.monotonic()
+        answer = stream.ask(lease)
+        asked_at = time.monotonic()
         # While other renewals are answered, the member is only slow, and leaving it would add load.
         while not (await asyncio.wait([answer], timeout=STALL_SECONDS))[0]:
             now = time.monotonic()

@@ -18,8 +18,10 @@ class RequestFilter:
     """A Bloom filter with one hash. The more ids a term has seen, the more often it must ask etcd."""
 
     def __init__(self, etcd: Etcd, prefix: bytes) -> None:
-        self._etcd, self._prefix = etcd, prefix
-        self._bits, self._complete = bytearray(BITS // 8), False
+        self._etcd = etcd
+        self._prefix = prefix
+        self._bits = bytearray(BITS // 8)
+        self._complete = False
 
     async def fill(self) -> None:
         """Loads the stored request ids in the background. Commits add new ids themselves."""

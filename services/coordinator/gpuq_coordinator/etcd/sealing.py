@@ -33,12 +33,14 @@ class Keyring:
         stored = type(record)()
         stored.CopyFrom(record)
         if isinstance(record, SecretRecord):
-            values, stored.value = JobSpec(secrets={record.name: record.value}), ""
+            values = JobSpec(secrets={record.name: record.value})
+            stored.value = ""
         else:
             values = JobSpec(env=record.spec.env, secrets=record.spec.secrets)
             for variables in (stored.spec.env, stored.spec.secrets):
                 variables.update(dict.fromkeys(variables, ""))
-        key_id, nonce = self.ids[0], os.urandom(12)
+        key_id = self.ids[0]
+        nonce = os.urandom(12)
         ciphertext = self._keys[key_id].encrypt(nonce, values.SerializeToString(), _owner(record))
         stored.sealed.CopyFrom(Sealed(key_id=key_id, nonce=nonce, ciphertext=ciphertext))
         return stored

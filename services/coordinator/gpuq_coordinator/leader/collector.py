@@ -51,7 +51,10 @@ class Collector:
         second_look: float,
     ) -> None:
         """`second_look` is how many seconds a signed PUT may still take to arrive."""
-        self._engine, self._database, self._store, self._logs = engine, database, store, logs
+        self._engine = engine
+        self._database = database
+        self._store = store
+        self._logs = logs
         self._second_look = second_look
         self.deleter = Deleter(store, database.leadership)
         state = engine.state

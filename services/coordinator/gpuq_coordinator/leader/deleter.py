@@ -25,7 +25,8 @@ class Deleter:
     """Takes the three steps, and remembers a refusal by the store for `doctor` and the metrics."""
 
     def __init__(self, store: Store, leadership: Leadership) -> None:
-        self._store, self._leadership = store, leadership
+        self._store = store
+        self._leadership = leadership
         self.trouble = ""
         """Why the last delete failed, if it did."""
 

@@ -41,17 +41,13 @@ class _Event:
 
 
 class Engine(Generic[S]):
-    """Runs the rules one at a time, so none sees another half done. No reply goes out before its
-    commit.
-    """
+    """Runs the rules one at a time, so none sees another half done. No reply goes out before its commit."""
 
     def __init__(self, state: S, database: Database) -> None:
         self.state = state
         """The state may be ahead of etcd, so answers about jobs must come through ask()."""
         self.listeners: list[Callable[[Changes], None]] = []
-        """The listeners are called after each commit, while the state is exactly what
-        etcd holds.
-        """
+        """The listeners are called after each commit, while the state is exactly what etcd holds."""
         self._database = database
         self._waiting: deque[_Event] = deque()
         self._batch: list[_Event] = []
@@ -93,7 +89,8 @@ class Engine(Generic[S]):
 
         def take_over(state: Any, now: float) -> None:
             check(state, now)
-            self._successor, self._stopped = work, True
+            self._successor = work
+            self._stopped = True
 
         await self.apply(take_over)
 

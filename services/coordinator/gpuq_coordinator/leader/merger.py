@@ -27,7 +27,8 @@ class Merger:
     """Has at most one merge under way for each job. It waits for the store however long that is away."""
 
     def __init__(self, engine: Engine[State], store: Store) -> None:
-        self._engine, self._store = engine, store
+        self._engine = engine
+        self._store = store
         self._due = {i for i in engine.state.runs if merges.is_due(engine.state, i)}
         self._wakeup = asyncio.Event()
         engine.listeners.append(self._note)
@@ -56,19 +57,18 @@ class Merger:
                 self._wakeup.set()
 
     async def _merge(self, job_id: int) -> None:
-        engine = self._engine
-        upload_id = (upload_mark(engine.state) + secrets.token_hex(8))[:16]
+        upload_id = (upload_mark(self._engine.state) + secrets.token_hex(8))[:16]
         try:
-            if (merge := await engine.apply(merges.on_begin, job_id, upload_id)) is None:
+            if (merge := await self._engine.apply(merges.on_begin, job_id, upload_id)) is None:
                 return
             try:
                 snapshot, clashes = await self._store.run(self._store_union, merge)
             except UnavailableError:
                 raise
             except GpuqError as error:
-                await engine.apply(merges.on_merge_failed, merge, str(error))
+                await self._engine.apply(merges.on_merge_failed, merge, str(error))
             else:
-                await engine.apply(merges.on_merged, merge, snapshot, clashes)
+                await self._engine.apply(merges.on_merged, merge, snapshot, clashes)
         except UnavailableError as error:
             log.debug("a merge has to wait: %s", error, extra={"job": job_id})
             self._due.add(job_id)

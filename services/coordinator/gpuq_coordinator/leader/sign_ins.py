@@ -32,13 +32,15 @@ class SignIns:
 
     def __init__(self, state: State, key: str) -> None:
         """`key` must not be in etcd, or a backup would be enough to forge a cookie."""
-        self._state, self._key = state, key.encode()
+        self._state = state
+        self._key = key.encode()
         self._codes: dict[str, tuple[float, str]] = {}
 
     def new_code(self, name: str, secret_hash: bytes) -> str:
         if len(self._codes) >= MAX_LINKS:
             del self._codes[next(iter(self._codes))]
-        code, now = secrets.token_hex(16), clock.now()
+        code = secrets.token_hex(16)
+        now = clock.now()
         cookie = self._cookie(name, f"{now + COOKIE_SECONDS:.6f}", secret_hash)
         self._codes[code] = now + LINK_SECONDS, cookie
         return code
@@ -51,7 +53,8 @@ class SignIns:
 
     def check(self, cookie: str) -> SignIn:
         name, _, rest = cookie.partition("~")
-        ends_at, record = rest.partition("~")[0], self._state.tokens.get(name)
+        ends_at = rest.partition("~")[0]
+        record = self._state.tokens.get(name)
         if record is not None and cookie.isascii():
             genuine = hmac.compare_digest(cookie, self._cookie(name, ends_at, record.hash))
             if (

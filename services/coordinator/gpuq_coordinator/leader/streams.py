@@ -62,13 +62,14 @@ class _Stream:
 
 
 class Streams:
-    """Has at most one stream for each worker. It sends assignments only after they have been
-    committed.
-    """
+    """Has at most one stream for each worker. It sends assignments only after they have been committed."""
 
     def __init__(self, engine: Engine[State], database: Database, tunnels: Tunnels) -> None:
-        self._engine, self._etcd, self._tunnels = engine, database.etcd, tunnels
-        self._leadership, self._alive = database.leadership, database.key_names.alive
+        self._engine = engine
+        self._etcd = database.etcd
+        self._tunnels = tunnels
+        self._leadership = database.leadership
+        self._alive = database.key_names.alive
         self._ttl = engine.state.settings.worker_ttl
         self._streams: dict[str, _Stream] = {}
         self._leases: dict[str, int] = {}
@@ -93,7 +94,7 @@ class Streams:
             welcome = wire.Welcome(
                 cluster_id=self._engine.state.cluster.id,
                 ttl_seconds=self._ttl,
-                protocol=workers.agreed_protocol(hello),
+                protocol=hello.protocol,
                 features=migrate.WELCOME_FEATURES,
             )
             await send(wire.ConnectResponse(welcome=welcome))
@@ -162,7 +163,8 @@ class Streams:
 
     async def _admit(self, token: str, hello: wire.Hello, stream: _Stream) -> None:
         """If the name is in use, waits to see whether its holder still beats."""
-        give_up_at, first = clock.now() + 4 * self._ttl / BEATS_PER_TTL, None
+        give_up_at = clock.now() + 4 * self._ttl / BEATS_PER_TTL
+        first = None
         while rival := await self._engine.apply(self._attach, token, hello, stream):
             first = first if first is not None and first.name == rival.name else rival
             if rival.heard_at > first.heard_at:
@@ -184,7 +186,8 @@ class Streams:
             return rival
         if older := self._streams.get(stream.name):
             older.close("a newer stream has taken over")
-        self._streams[stream.name], self._leases[stream.name] = stream, stream.lease
+        self._streams[stream.name] = stream
+        self._leases[stream.name] = stream.lease
         return None
 
     def _detach(self, state: State, now: float, stream: _Stream) -> None:
@@ -205,7 +208,8 @@ class Streams:
     def _dispatch(self, changes: Changes) -> None:
         state = self._engine.state
         for name in changes.dispatch | changes.hang_up:
-            stream, worker = self._streams.get(name), state.workers.get(name)
+            stream = self._streams.get(name)
+            worker = state.workers.get(name)
             if stream is None:
                 continue
             if worker is not None and (worker.record.left or not worker.lost):

@@ -40,8 +40,12 @@ class Term(Generic[S]):
         quota: Quota,
         archives: Archives,
     ) -> None:
-        self.config, self.database, self.store, self.quota = config, database, store, quota
-        self.archives, self.engine = archives, Engine(state, database)
+        self.config = config
+        self.database = database
+        self.store = store
+        self.quota = quota
+        self.archives = archives
+        self.engine = Engine(state, database)
         self.tunnels = Tunnels()
         self.streams = Streams(self.engine, database, self.tunnels)
         self.sign_ins = SignIns(state, config.tokens[0].secret)
@@ -72,7 +76,7 @@ class Term(Generic[S]):
         if self.config.keep:
             group.create_task(self.collector.expire(self.config.keep))
 
-    def end_calls(self, only_unauthenticated: bool = False) -> None:
+    def end_calls(self, *, only_unauthenticated: bool = False) -> None:
         """Ends all open calls, or only those whose token or sign-in has ended."""
         ended = set(self.calls.values())
         if only_unauthenticated:

@@ -46,10 +46,12 @@ class Timeline:
     """Follows the commits, and keeps the bars of the jobs that changed last."""
 
     def __init__(self, engine: Engine[State], database: Database) -> None:
-        self._state, self._database = engine.state, database
+        self._state = engine.state
+        self._database = database
         self._bars: OrderedDict[int, list[Bar]] = OrderedDict()
         """Each job's bars. The job that changed last is at the end."""
-        self._loaded, self._loading = False, asyncio.Lock()
+        self._loaded = False
+        self._loading = asyncio.Lock()
         engine.listeners.append(self._note_changes)
 
     async def rows(self, since: float, finest: float) -> dict[str, list[Bar]]:
@@ -86,12 +88,11 @@ class Timeline:
             self._bars.popitem(last=False)
 
     async def _load(self) -> None:
-        """Loads the bars from before this term: unfinished jobs, then finished ones by
-        newest id.
-        """
+        """Loads the bars from before this term: unfinished jobs, then finished ones by newest id."""
         for job in self._state.jobs.values():
             self._add_older(job)
-        stop, seen = self._state.cluster.last_job_id + 1, 0
+        stop = self._state.cluster.last_job_id + 1
+        seen = 0
         while stop > 1 and seen < MAX_JOBS:
             window = range(max(stop - IDS_A_READ, 1), stop)
             for job in reversed([each async for each in self._database.finished_jobs(window)]):

@@ -42,8 +42,11 @@ class Renter:
     def __init__(
         self, engine: Engine[PoolState], leadership: Leadership, config: Config, archives: Archives
     ) -> None:
-        self._engine, self._state, self._leadership = engine, engine.state, leadership
-        self._config, self._archives = config, archives
+        self._engine = engine
+        self._state = engine.state
+        self._leadership = leadership
+        self._config = config
+        self._archives = archives
         self._group = asyncio.TaskGroup()
         self._had_rentals: bool | None = None
 
@@ -59,7 +62,8 @@ class Renter:
                 await asyncio.sleep(POLL_SECONDS)
 
     def _note_rentals(self) -> None:
-        file, has_rentals = self._config.rented_file, bool(self._state.rentals)
+        file = self._config.rented_file
+        has_rentals = bool(self._state.rentals)
         if file is not None and has_rentals != self._had_rentals:
             with suppress(OSError):
                 if has_rentals:
@@ -98,10 +102,13 @@ class Renter:
             self._engine.post(events.on_offers, spec, wishes, offers)
 
     async def _create(self, spec: PoolSpec, rental: RentalRecord, secret: str) -> None:
-        provider, node, offer = provider_of(spec), rental.node, rental.offer
+        provider = provider_of(spec)
+        node = rental.node
+        offer = rental.offer
         log.info("renting %s as %s", views.describe_offer(offer), node)
         try:
-            join, installer = self._config.join(secret), self._config.required_installer()
+            join = self._config.join(secret)
+            installer = self._config.required_installer()
             script = start_script(provider, installer, joins.encode(join), node, offer)
             # The next leader waits at least this long for a machine that it has not seen.
             seconds = min(CREATE_SECONDS, spec.join_timeout_seconds)
@@ -139,7 +146,8 @@ class Renter:
         await self._engine.apply(events.on_listed, spec.name, asked_at, machines)
 
     async def _keep_destroying(self, name: str) -> None:
-        turns, tasks = asyncio.Semaphore(DESTROYS_AT_ONCE), dict[str, asyncio.Task[None]]()
+        turns = asyncio.Semaphore(DESTROYS_AT_ONCE)
+        tasks = dict[str, asyncio.Task[None]]()
         async with asyncio.TaskGroup() as group:
             while True:
                 await asyncio.sleep(POLL_SECONDS)

@@ -34,7 +34,8 @@ class Archives:
     """The code is read at the start, since the installed files may change while this process runs."""
 
     def __init__(self) -> None:
-        self._files, self._versions = code.own_files(), base.installed_versions()
+        self._files = code.own_files()
+        self._versions = base.installed_versions()
         self._script = Path(__file__).with_name("install.sh").read_text()
         self._folder = cache_folder() / "releases"
         self._builds: dict[str, asyncio.Task[str]] = {}

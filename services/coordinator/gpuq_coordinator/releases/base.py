@@ -62,7 +62,8 @@ def _dependencies(name: str) -> Iterator[str]:
 def build(machine: str, archive: Path, versions: list[str]) -> None:
     name = archive.name.removesuffix(".tar.gz")
     with tempfile.TemporaryDirectory(dir=archive.parent, prefix=".build-") as scratch:
-        prefix, draft = Path(scratch, name), Path(scratch, "draft")
+        prefix = Path(scratch, name)
+        draft = Path(scratch, "draft")
         asyncio.run(_install_python(machine, prefix, archive.parents[1] / "downloads"))
         _install_wheels(machine, prefix / PACKAGES, versions)
         (prefix / f"lib/python{PYTHON}/sitecustomize.py").write_text(_SITE_CUSTOMIZE)

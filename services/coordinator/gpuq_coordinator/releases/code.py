@@ -37,9 +37,11 @@ def pack(files: Files, name: str, base_name: str) -> bytes:
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz", compresslevel=6) as archive:
         for path, content in (files | dependencies).items():
             entry = tarfile.TarInfo(f"{name}/{path}")
-            entry.size, entry.mode = len(content), 0o755 if path.startswith("bin/") else 0o644
+            entry.size = len(content)
+            entry.mode = 0o755 if path.startswith("bin/") else 0o644
             archive.addfile(entry, io.BytesIO(content))
         link = tarfile.TarInfo(f"{name}/bin/python")
-        link.type, link.linkname = tarfile.SYMTYPE, f"../../{base_name}/bin/python{base.PYTHON}"
+        link.type = tarfile.SYMTYPE
+        link.linkname = f"../../{base_name}/bin/python{base.PYTHON}"
         archive.addfile(link)
     return packed.getvalue()

@@ -11,6 +11,8 @@ A rule is a function `(state, now, ...)`. There are five layers, and each import
 An event changes the State in memory and marks what it changed. The engine commits those changes to
 etcd, and only then replies and dispatches.
 
+Nothing here rents a machine: that is a Supplier's work (model/supplier.py).
+
 A rule that needs a record from etcd raises NotInMemory, and is run again once the record has been
 read, so it must ask before it changes anything. A rule that refuses a request raises a GpuqError.
 Whatever it has changed by then is still committed, which is how a refused write gets counted.

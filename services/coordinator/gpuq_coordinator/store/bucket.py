@@ -52,9 +52,11 @@ class Store:
 
     def __init__(self, settings: StoreSettings) -> None:
         self.access = StoreAccess(ca=settings.ca.read_text() if settings.ca else "")
-        self._bucket, self._root = settings.bucket, f"{settings.prefix}/v1/"
+        self._bucket = settings.bucket
+        self._root = f"{settings.prefix}/v1/"
         self._url = settings.url
-        self._versioned, self._versioning_read_at = False, -math.inf
+        self._versioned = False
+        self._versioning_read_at = -math.inf
         pool = urllib3.PoolManager(
             maxsize=THREADS,
             timeout=urllib3.Timeout(connect=3, read=15),
@@ -123,9 +125,7 @@ class Store:
                     raise UnavailableError(f"the store did not delete an object: {error.message}")
 
     def _is_versioned(self) -> bool:
-        """Whether the bucket has versioning, where a plain delete hides an object and frees no
-        space.
-        """
+        """Whether the bucket has versioning, where a plain delete hides an object and frees no space."""
         if time.monotonic() - self._versioning_read_at > VERSIONING_SECONDS:
             # Some stores have no versioning, and some credentials may not read that setting.
             with suppress(S3Error):

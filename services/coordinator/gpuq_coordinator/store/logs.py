@@ -121,7 +121,9 @@ class Logs:
                 fresh = fresh[room:]
                 if end.length == LOG_BLOCK:
                     await self._flush(log_id, end)
-                    end.block, end.stored, end.packed = end.block + 1, 0, b""
+                    end.block = end.block + 1
+                    end.stored = 0
+                    end.packed = b""
             if store:
                 await self._flush(log_id, end)
             return end.size
@@ -145,7 +147,9 @@ class Logs:
         if not count:
             return Tail([], b"", size > 0)
         parts: list[bytes] = []
-        rows, kept, deadline = 0, 0, clock.now() + TAIL_SECONDS
+        rows = 0
+        kept = 0
+        deadline = clock.now() + TAIL_SECONDS
         while size and rows <= count and kept < MAX_TAIL and (not parts or clock.now() < deadline):
             start = (size - 1) // LOG_BLOCK * LOG_BLOCK
             block, size = (await self.read(log_id, start))[: size - start], start
@@ -235,9 +239,13 @@ class Logs:
 
         if not end.unstored:
             return
-        shorter, key, data = end.stored, log_id.key(end.block, end.length), end.read()
+        shorter = end.stored
+        key = log_id.key(end.block, end.length)
+        data = end.read()
         end.packed = await self._store.run(put)
-        end.stored, end.unstored, end.stored_at = len(data), bytearray(), clock.now()
+        end.stored = len(data)
+        end.unstored = bytearray()
+        end.stored_at = clock.now()
         if shorter:
             self.supersede(log_id.key(end.block, shorter))
 

@@ -17,8 +17,11 @@ class Probe:
     """Reads a small object again and again, but only while some page is open."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._asked = store, asyncio.Event()
-        self._asked_at, self._waiting_since, self._error = 0.0, 0.0, ""
+        self._store = store
+        self._asked = asyncio.Event()
+        self._asked_at = 0.0
+        self._waiting_since = 0.0
+        self._error = ""
 
     def trouble(self) -> str:
         self._asked_at = clock.now()

@@ -88,7 +88,8 @@ class _Application:
     """Finds each request's token, in its header or its cookie, and passes it through the gate."""
 
     def __init__(self, settings: WebSettings, gate: Gate, metrics: Metrics) -> None:
-        self._gate, self._metrics = gate, metrics
+        self._gate = gate
+        self._metrics = metrics
         self._secure = settings.tls or settings.url.startswith("https:")
         # The cookie's name includes the port, since a browser sends a host's cookies to all its
         # ports, where other clusters may listen.
@@ -187,7 +188,8 @@ def _check_origin(request: web.Request) -> None:
 
     SameSite is not enough: to a browser, another port of this host is the same site.
     """
-    origin, site = request.headers.get("Origin"), request.headers.get("Sec-Fetch-Site")
+    origin = request.headers.get("Origin")
+    site = request.headers.get("Sec-Fetch-Site")
     if request.method == "GET":
         own = site in (None, "none", "same-origin")
     elif site is not None:

@@ -41,7 +41,8 @@ def selector_of(request: web.Request) -> Selector:
     name, search, user, on = (
         request.query.get(key, "") for key in ("name", "search", "user", "on")
     )
-    ids, states = request.query.getall("ids", []), request.query.getall("state", [])
+    ids = request.query.getall("ids", [])
+    states = request.query.getall("state", [])
     chosen = selector(Jobs(ids, name, states, user.strip(), on.strip()))
     chosen.search = utf8(search.strip())
     return chosen
@@ -97,7 +98,8 @@ class Stream:
     """An answer that begins with its first bytes, so that an early error still gets its status."""
 
     def __init__(self, request: web.Request, kind: str, file_name: str = "") -> None:
-        self._request, self._response = request, web.StreamResponse(headers={"Content-Type": kind})
+        self._request = request
+        self._response = web.StreamResponse(headers={"Content-Type": kind})
         if file_name:
             self._response.headers["Content-Disposition"] = f'attachment; filename="{file_name}"'
 

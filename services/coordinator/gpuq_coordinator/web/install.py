@@ -22,7 +22,8 @@ def add_routes(app: web.Application, gate: Gate) -> None:
 
     async def archive(request: web.Request) -> web.StreamResponse:
         async def send(call: Call) -> web.StreamResponse:
-            stream, path = Stream(request, "application/gzip"), request.match_info
+            stream = Stream(request, "application/gzip")
+            path = request.match_info
             async for data in call.term.archives.read(path["machine"], path["kind"] == "base"):
                 await stream.send(data)
             return await stream.end()

@@ -29,7 +29,8 @@ class Metrics(Collector):
 
     def __init__(self, gate: Gate) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._gate, self._registry = gate, CollectorRegistry()
+        self._gate = gate
+        self._registry = CollectorRegistry()
         self._registry.register(self)
         ours: dict[str, Any] = {"namespace": "gpuq", "registry": self._registry}
         self._times = {
@@ -75,7 +76,8 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        term, now = self._gate.leading_term(), clock.now()
+        term = self._gate.leading_term()
+        now = clock.now()
         yield from _jobs(term.engine.state, now)
         yield from _workers(term.engine.state, now)
         yield from _pools(term.engine.state, now)
@@ -116,7 +118,8 @@ def _workers(state: State, now: float) -> Iterator[GaugeMetricFamily]:
     size = GaugeMetricFamily("gpuq_gpu_memory_bytes", "Its memory.", labels=labels)
     for worker in state.workers.values():
         if worker.connected and not worker.shape.cpu_only:
-            names, readings = [worker.node, worker.name], worker.readings
+            names = [worker.node, worker.name]
+            readings = worker.readings
             size.add_metric(names, worker.shape.vram)
             if readings.HasField("utilization"):
                 load.add_metric(names, readings.utilization / 100)

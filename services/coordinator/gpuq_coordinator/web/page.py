@@ -73,7 +73,8 @@ async def job(call: Call, request: web.Request) -> web.Response:
 
 async def series(call: Call, request: web.Request) -> web.Response:
     """With `metric`, it has only what a comparison of runs draws."""
-    names, found = request.query.getall("metric", []), []
+    names = request.query.getall("metric", [])
+    found = []
     async for owner, each in results.read(call, await results.matching(call, request), names):
         values = [value if math.isfinite(value) else None for value in each.values]
         curve = {"job": owner, "name": each.name, "steps": list(each.steps), "values": values}
@@ -83,15 +84,17 @@ async def series(call: Call, request: web.Request) -> web.Response:
     return web.json_response(found)
 
 
-async def change(is_retry: bool, call: Call, request: web.Request) -> web.Response:
+async def change(call: Call, request: web.Request, *, is_retry: bool) -> web.Response:
     """Retries or cancels the jobs that match. With `dry_run`, it only words the question to ask first."""
-    selector, dry_run = selector_of(request), flag(request, "dry_run")
+    selector = selector_of(request)
+    dry_run = flag(request, "dry_run")
     allowed = RETRIABLE if is_retry else set(JobState.values()[1:]) - FINAL
     selector.states[:] = [s for s in selector.states or sorted(allowed) if s in allowed]
     is_others = not call.caller.admin and selector.user not in ("", call.caller.name)
     selector.all_users = call.caller.admin
     selector.user = selector.user if call.caller.admin else call.caller.name
-    ids, waiting = [], []
+    ids = []
+    waiting = []
     if selector.states and not is_others and is_retry:
         retried = await jobs.retry_jobs(call, RetryJobsRequest(selector=selector, dry_run=dry_run))
         ids = [each.id for each in retried.jobs]
@@ -152,8 +155,8 @@ ROUTES = [
     Route("GET", "/page/summary", USERS, summary),
     Route("GET", "/page/jobs/{id}", USERS, job),
     Route("GET", "/page/series", USERS, series, ("ids", "metric")),
-    Route("POST", "/page/retry", USERS, partial(change, True), (*FILTERS, "dry_run")),
-    Route("POST", "/page/cancel", USERS, partial(change, False), (*FILTERS, "dry_run")),
+    Route("POST", "/page/retry", USERS, partial(change, is_retry=True), (*FILTERS, "dry_run")),
+    Route("POST", "/page/cancel", USERS, partial(change, is_retry=False), (*FILTERS, "dry_run")),
     Route("GET", "/page/pools", USERS, pools),
     Route("GET", "/page/timeline", USERS, timeline, ("seconds",)),
 ]

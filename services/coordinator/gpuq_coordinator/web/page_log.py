@@ -32,7 +32,9 @@ async def follow(call: Call, request: web.Request) -> web.StreamResponse:
         follow=True,
     )
     if starts_anew := not asked.attempt or await _is_far_behind(call, asked):
-        asked.attempt, asked.offset, asked.tail_lines = 0, 0, LINES
+        asked.attempt = 0
+        asked.offset = 0
+        asked.tail_lines = LINES
     stream = Stream(request, "application/x-ndjson")
 
     async def send(part: ReadLogResponse) -> None:

@@ -25,7 +25,8 @@ JOBS_AT_ONCE = 4
 
 
 async def series(call: Call, request: web.Request) -> web.StreamResponse:
-    found, is_csv = await matching(call, request), flag(request, "csv")
+    found = await matching(call, request)
+    is_csv = flag(request, "csv")
     jobs = {job.id: Job.of(job) for job in found}
     params = sorted({name for job in found for name in job.params})
     stream = Stream(

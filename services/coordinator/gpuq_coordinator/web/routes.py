@@ -80,7 +80,7 @@ async def retry(call: Call, request: web.Request) -> web.Response:
     return await get_job(call, request)
 
 
-async def review(approve: bool, call: Call, request: web.Request) -> web.Response:
+async def review(call: Call, request: web.Request, *, approve: bool) -> web.Response:
     if (attempt := number(request, "attempt")) == 0:
         raise InvalidArgumentError("attempts count from 1; give the job's `attempt`")
     asked = api.ReviewJobRequest(job_id=job_id(request), approve=approve, attempt=attempt or 0)
@@ -104,15 +104,13 @@ async def upload(call: Call, request: web.Request) -> web.Response:
     if not request.body_exists:
         raise InvalidArgumentError("the request has no body; send the file with `curl -T FILE`")
     content = only_file() if is_form else exchange.body(request)
-    await archives.store_input(call, scope, flag(request, "unpack"), content)
+    await archives.store_input(call, scope, content, is_archive=flag(request, "unpack"))
     return await get_job(call, request)
 
 
 async def read_log(call: Call, request: web.Request) -> web.StreamResponse:
-    attempt, lines = (
-        number(request, "attempt"),
-        LogLines(job_id(request)) if flag(request, "json") else None,
-    )
+    attempt = number(request, "attempt")
+    lines = LogLines(job_id(request)) if flag(request, "json") else None
     stream = Stream(request, "application/x-ndjson" if lines else "text/plain; charset=utf-8")
     asked = api.ReadLogRequest(
         job_id=job_id(request),
@@ -123,7 +121,8 @@ async def read_log(call: Call, request: web.Request) -> web.StreamResponse:
         rank=number(request, "rank") or 0,
     )
 
-    has_marks, in_line = flag(request, "marks"), False
+    has_marks = flag(request, "marks")
+    in_line = False
 
     async def send(part: api.ReadLogResponse) -> None:
         nonlocal in_line
@@ -189,8 +188,12 @@ ROUTES = [
     Route("GET", "/jobs/{id}/artifact", _as("ReceiveOutput"), artifact, ("checkpoint", "code")),
     Route("POST", "/jobs/{id}/rerun", _as("RerunJob"), rerun, takes_body=True),
     Route("POST", "/jobs/{id}/retry", _as("RetryJobs"), retry, ("fresh", "checkpoint")),
-    Route("POST", "/jobs/{id}/approve", _as("ReviewJob"), partial(review, True), ("attempt",)),
-    Route("POST", "/jobs/{id}/reject", _as("ReviewJob"), partial(review, False), ("attempt",)),
+    Route(
+        "POST", "/jobs/{id}/approve", _as("ReviewJob"), partial(review, approve=True), ("attempt",)
+    ),
+    Route(
+        "POST", "/jobs/{id}/reject", _as("ReviewJob"), partial(review, approve=False), ("attempt",)
+    ),
     Route("GET", "/series", _as("GetSeries"), results.series, (*FILTERS, "metric", "csv")),
     Route("GET", "/usage", _as("GetUsage"), results.usage, (*FILTERS, "since", "by")),
     Route("GET", "/workers", _as("ListWorkers"), list_workers, ("on", "page_token")),

@@ -84,7 +84,8 @@ async def _read_body(request: web.Request) -> tuple[dict[str, Any], list[Script]
     if request.content_type != "multipart/form-data":
         return _options(await whole(exchange.body(request))), []
     options: dict[str, Any] = {}
-    scripts, fields = [], 0
+    scripts = []
+    fields = 0
     async for name, file_name, content in exchange.form(request):
         if (fields := fields + 1) > MAX_FIELDS:
             raise LimitError(f"the form has over {MAX_FIELDS:,} fields; submit in several goes")

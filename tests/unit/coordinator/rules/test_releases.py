@@ -7,7 +7,6 @@ from gpuq_sdk.errors import StateError
 from gpuq_sdk.models.jobs import Job
 from gpuq_sdk.models.wire import to_json
 from gpuq_sdk.v1 import job_pb2 as pb
-from gpuq_sdk.v1 import worker_service_pb2 as wire
 from tests.unit.coordinator.rules.world import World
 
 
@@ -47,10 +46,14 @@ def test_an_upgrade_is_the_remedy_only_if_the_job_could_then_run():
 
 
 def test_a_worker_is_admitted_if_the_two_share_a_protocol():
-    assert workers.agreed_protocol(wire.Hello(protocol=1)) == 1
-    assert workers.agreed_protocol(wire.Hello(protocol=1, newest_protocol=7)) == 1
+    world = World()
+    world.join("w")
+    hello = world.hello("w")
+    hello.newest_protocol = 7
+    world.apply(workers.on_hello, "nodes", hello)
+    hello.protocol = 2
     with pytest.raises(StateError, match="upgrade the coordinator"):
-        workers.agreed_protocol(wire.Hello(protocol=2, newest_protocol=7))
+        world.apply(workers.on_hello, "nodes", hello)
 
 
 def test_unknown_states_and_outcomes_are_shown_and_a_workers_is_never_passed_on():

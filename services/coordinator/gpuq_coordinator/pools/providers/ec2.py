@@ -21,7 +21,9 @@ TYPES = "g4dn.*,g5.*,g6.*,g6e.*,p4d.*,p4de.*,p5.*,p5e.*,p5en.*"
 NOTICE_URL = "http://169.254.169.254/latest/meta-data/spot/instance-action"
 TAG = "gpuq-label"
 # These are the list prices in us-east-1, for a GB: of gp3 for a month, and of traffic out.
-DISK_PRICE, TRAFFIC_PRICE, ADDRESS_PRICE = 0.08, 0.09, 0.005
+DISK_PRICE = 0.08
+TRAFFIC_PRICE = 0.09
+ADDRESS_PRICE = 0.005
 HOURS_A_MONTH = 30 * 24
 # A spot price moves, and the instance is billed at no more than the bid.
 BID_MARGIN = 1.1
@@ -127,7 +129,8 @@ class Ec2(Provider):
         )
 
     def _request(self, offer: Offer, image: dict[str, Any]) -> dict[str, Any]:
-        (kind, zone), options = offer.id.split("@"), self.spec.options
+        (kind, zone) = offer.id.split("@")
+        options = self.spec.options
         disk = {"VolumeSize": self._disk, "VolumeType": "gp3", "DeleteOnTermination": True}
         spot = {"SpotInstanceType": "one-time", "MaxPrice": f"{offer.bid:.4f}"}
         request = {

@@ -83,7 +83,8 @@ class Vast(Provider):
 
     async def machines(self) -> list[Listed]:
         order = json.dumps([{"col": "id", "dir": "asc"}])
-        query, found = {"select_filters": "{}", "order_by": order, "limit": str(PAGE)}, []
+        query = {"select_filters": "{}", "order_by": order, "limit": str(PAGE)}
+        found = []
         while True:
             page = await self._call("GET", "/api/v1/instances/", params=query)
             for each in page["instances"]:

@@ -36,7 +36,8 @@ def on_offers(
     if spec.name in state.pools and state.pools[spec.name].spec == spec:
         market = state.markets[spec.name]
         market.offers = [offer for offer in offers if pool_specs.has_wanted_model(spec, offer)]
-        market.wishes, market.offers_due_at = wishes, now + OFFERS_SECONDS
+        market.wishes = wishes
+        market.offers_due_at = now + OFFERS_SECONDS
         market.avoided = {host: until for host, until in market.avoided.items() if until > now}
         market.errors.pop(Step.OFFERS, None)
 
@@ -45,7 +46,9 @@ def on_no_offers(
     state: PoolState, now: float, pool: str, wishes: tuple[Wish, ...], why: str
 ) -> None:
     if market := state.markets.get(pool):
-        market.offers, market.wishes, market.offers_due_at = [], wishes, now + RETRY_SECONDS
+        market.offers = []
+        market.wishes = wishes
+        market.offers_due_at = now + RETRY_SECONDS
         market.errors[Step.OFFERS] = why, now
 
 
@@ -59,7 +62,8 @@ def on_rent(
     if (choice := renting.choose(state, now)) is None:
         return None
     pool, offer = choice
-    node, market = f"{pool.spec.name}-{suffix}", state.markets[pool.spec.name]
+    node = f"{pool.spec.name}-{suffix}"
+    market = state.markets[pool.spec.name]
     if node in state.rentals or node in state.tokens or state.workers.of_target(node):
         return None
     rental = state.rentals[node] = RentalRecord(
@@ -72,7 +76,8 @@ def on_rent(
     )
     state.touch(Table.RENTALS, node)
     admin.on_create_token(state, now, CreateTokenRequest(name=node, role=ROLE_WORKER), secret_hash)
-    market.creates[node], market.offers_due_at = math.inf, 0
+    market.creates[node] = math.inf
+    market.offers_due_at = 0
     if pool.spec.budget:
         rentals.announce_budget(state, pool)
     return pool.spec, rental
@@ -116,7 +121,9 @@ def on_listed(
     """
     if name not in state.pools or asked_at < state.markets[name].known_since:
         return  # The list is from the provider that the pool had before.
-    pool, market, own = state.pools[name], state.markets[name], rentals.of_pool(state, name)
+    pool = state.pools[name]
+    market = state.markets[name]
+    own = rentals.of_pool(state, name)
     market.listed_at = asked_at
     market.errors.pop(Step.LIST, None)
     ours = [each for each in machines if _is_ours(state, pool, each.label)]
@@ -185,7 +192,8 @@ def _is_gone(state: PoolState, rental: RentalRecord) -> bool:
 
 
 def _has_stayed_absent(state: PoolState, rental: RentalRecord) -> bool:
-    market, spec = state.markets[rental.pool], state.pools[rental.pool].spec
+    market = state.markets[rental.pool]
+    spec = state.pools[rental.pool].spec
     asked_until = market.creates.get(rental.node, market.known_since)
     return market.listed_at - asked_until >= min(spec.join_timeout_seconds, ABSENCE_SECONDS)
 
@@ -210,7 +218,9 @@ def on_add(state: PoolState, now: float, spec: pool_pb2.PoolSpec) -> pool_pb2.Po
     state.touch(Table.POOLS, spec.name)
     market = state.markets[spec.name]
     market.unserved.clear()
-    market.offers, market.offers_due_at, market.paused_until = [], 0, 0
+    market.offers = []
+    market.offers_due_at = 0
+    market.paused_until = 0
 
     for rental in rentals.of_pool(state, spec.name):
         for worker in list(state.workers.nodes.get(rental.node, ())):

@@ -18,8 +18,10 @@ from gpuq_sdk.v1 import pool_pb2
 from gpuq_sdk.v1.fleet_pb2 import Node
 from gpuq_sdk.v1.records_pb2 import PoolRecord, RentalRecord
 
-STARTING, RUNNING = pool_pb2.RENTAL_STATE_STARTING, pool_pb2.RENTAL_STATE_RUNNING
-DRAINING, RELEASING = pool_pb2.RENTAL_STATE_DRAINING, pool_pb2.RENTAL_STATE_RELEASING
+STARTING = pool_pb2.RENTAL_STATE_STARTING
+RUNNING = pool_pb2.RENTAL_STATE_RUNNING
+DRAINING = pool_pb2.RENTAL_STATE_DRAINING
+RELEASING = pool_pb2.RENTAL_STATE_RELEASING
 
 # How long the rest of the budget must last, at the pool's rate, for each of these:
 PAID_TO_RENT = 600
@@ -30,7 +32,8 @@ PAID_TO_KEEP = 120
 READY_SECONDS = 30
 AVOID_SECONDS = 3600
 FAILURES_WITHOUT_PAUSE = 2
-FIRST_PAUSE, MAX_PAUSE = 2, 900
+FIRST_PAUSE = 2
+MAX_PAUSE = 900
 
 
 def of_pool(state: PoolState, name: str) -> list[RentalRecord]:
@@ -44,7 +47,8 @@ def cost(rental: RentalRecord, now: float) -> float:
 def as_node(rental: RentalRecord, now: float) -> Node:
     """The record that the machine would leave if it departed now."""
     node = Node(name=rental.node, workers=rental.workers, message=rental.message, pool=rental.pool)
-    node.cost, node.rented_gpus = cost(rental, now), pool_specs.slots(rental.offer)
+    node.cost = cost(rental, now)
+    node.rented_gpus = pool_specs.slots(rental.offer)
     set_time(node.rented_at, rental.created_at)
     set_time(node.departed_at, now)
     if rental.joined_at:
@@ -87,7 +91,8 @@ def drain(state: PoolState, now: float, rental: RentalRecord, why: str, *, move_
         release(state, now, rental, why)
         return
     if rental.state < DRAINING:
-        rental.state, rental.message = DRAINING, why
+        rental.state = DRAINING
+        rental.message = why
         state.touch(Table.RENTALS, rental.node)
     nodes.drain(state, rental.node)
     if move_jobs:
@@ -98,7 +103,8 @@ def drain(state: PoolState, now: float, rental: RentalRecord, why: str, *, move_
 def release(state: PoolState, now: float, rental: RentalRecord, why: str) -> None:
     """Cuts the machine off from the cluster, and marks it to be destroyed."""
     if rental.state != RELEASING:
-        rental.state, rental.message = RELEASING, why
+        rental.state = RELEASING
+        rental.message = why
         state.touch(Table.RENTALS, rental.node)
     workers = state.workers.nodes.get(rental.node, [])
     rental.workers.extend(nodes.remove_workers(state, now, workers, f"{rental.node}: {why}"))
@@ -109,7 +115,8 @@ def release(state: PoolState, now: float, rental: RentalRecord, why: str) -> Non
 
 def note_failure(state: PoolState, now: float, rental: RentalRecord) -> None:
     """Avoids the rental's host, and pauses the pool for longer with each failure in a row."""
-    pool, market = state.pools[rental.pool], state.markets[rental.pool]
+    pool = state.pools[rental.pool]
+    market = state.markets[rental.pool]
     market.avoided[host_of(rental.offer)] = now + AVOID_SECONDS
     pool.failures += 1
     state.touch(Table.POOLS, rental.pool)
@@ -129,7 +136,8 @@ def fail(state: PoolState, now: float, rental: RentalRecord, why: str) -> None:
 def end(state: PoolState, now: float, rental: RentalRecord) -> None:
     """Deletes a rental whose machine is gone, or never was."""
     release(state, now, rental, rental.message)
-    pool, market = state.pools[rental.pool], state.markets[rental.pool]
+    pool = state.pools[rental.pool]
+    market = state.markets[rental.pool]
     if rental.machine_id or rental.joined_at:
         node = as_node(rental, now)
         pool.spent += node.cost
@@ -145,7 +153,8 @@ def end(state: PoolState, now: float, rental: RentalRecord) -> None:
 
 def review(state: PoolState, now: float, pool: PoolRecord) -> None:
     """Releases the pool's machines that are late, idle, drained, or no longer paid for."""
-    paid, unserved = paid_seconds(state, now, pool), state.markets[pool.spec.name].unserved
+    paid = paid_seconds(state, now, pool)
+    unserved = state.markets[pool.spec.name].unserved
     for needs in unserved.keys() - state.lanes.by_needs.keys():
         del unserved[needs]
     for rental in of_pool(state, pool.spec.name):
@@ -162,7 +171,8 @@ def review(state: PoolState, now: float, pool: PoolRecord) -> None:
 
 
 def _review_use(state: PoolState, now: float, pool: PoolRecord, rental: RentalRecord) -> None:
-    spec, market = pool.spec, state.markets[rental.pool]
+    spec = pool.spec
+    market = state.markets[rental.pool]
     workers = state.workers.nodes.get(rental.node, [])
     if _is_awaited(state, pool, rental):
         market.needed_at[rental.node] = now

@@ -56,7 +56,8 @@ def is_expected(state: PoolState, now: float, rental: RentalRecord) -> bool:
 
 def obstacle(state: PoolState, now: float, pool: PoolRecord) -> str:
     """Why the pool can rent nothing now, whatever is on offer, or else ""."""
-    spec, market = pool.spec, state.markets[pool.spec.name]
+    spec = pool.spec
+    market = state.markets[pool.spec.name]
     if state.is_restored:
         return "is on hold until `gpuqctl adopt-store`"
     if pool.removing:
@@ -111,7 +112,8 @@ def _that_complete_a_group(
     spares = (
         each for each in _spares(state, now) if each.count >= needs.team_size and each.fits(needs)
     )
-    present, able = Counter(spare.network for spare in spares), []
+    present = Counter(spare.network for spare in spares)
+    able = []
     for pool, offer in options:
         lacking = needs.nodes - present[pool_specs.network_of(pool.spec)] % needs.nodes
         has_room = len(rentals.of_pool(state, pool.spec.name)) + lacking <= pool.spec.max_nodes

@@ -20,7 +20,8 @@ from gpuq_sdk.v1.records_pb2 import PoolRecord, RentalRecord
 MAX_POOLS = 64
 POOLS_EXPLAINED = 3
 ERROR_SHOWN_SECONDS = 900
-LIST_SECONDS, URGENT_LIST_SECONDS = 15, 2
+LIST_SECONDS = 15
+URGENT_LIST_SECONDS = 2
 _ON_HOLD = (
     "this cluster was restored, and its pools rent and destroy nothing until `gpuqctl adopt-store`"
 )
@@ -150,7 +151,8 @@ def findings(state: PoolState, now: float) -> Iterator[api.Finding]:
         if pool.error:
             finding.remedy = "see `gpuqctl pool list`, and check the provider's account and keys"
         else:
-            machines, rate = plural(len(pool.machines), "machine"), format_dollars(pool.rate)
+            machines = plural(len(pool.machines), "machine")
+            rate = format_dollars(pool.rate)
             finding.detail = f"{machines} at {rate}/h; {format_dollars(pool.spent)} spent"
         yield finding
 
@@ -184,8 +186,10 @@ def describe_offer(offer: Offer) -> str:
 
 
 def _not_renting(state: PoolState, now: float, pool: PoolRecord, needs: Needs) -> str:
-    spec, market = pool.spec, state.markets[pool.spec.name]
-    error, obstacle = error_of(state, now, spec.name), renting.obstacle(state, now, pool)
+    spec = pool.spec
+    market = state.markets[pool.spec.name]
+    error = error_of(state, now, spec.name)
+    obstacle = renting.obstacle(state, now, pool)
     if not (spec.trusted or needs.may_go_to(spec.name)):
         return reasons.withheld_from(spec.name)
     if renting.has_given_up(state, pool, needs):
@@ -221,7 +225,8 @@ def searches_due(state: PoolState, now: float) -> list[tuple[PoolSpec, tuple[Wis
         return None
     searches = []
     for pool in able:
-        market, wishes = state.markets[pool.spec.name], renting.wishes(state, pool, wanted)
+        market = state.markets[pool.spec.name]
+        wishes = renting.wishes(state, pool, wanted)
         if wishes and (now >= market.offers_due_at or not {*wishes} <= {*market.wishes}):
             searches.append((spec_of(state, pool.spec.name), wishes))
     return searches
@@ -248,7 +253,8 @@ def seconds_between_lists(state: PoolState, name: str) -> float:
 def to_destroy(state: PoolState, name: str) -> set[str]:
     if name not in state.pools or state.is_restored:
         return set()
-    market, own = state.markets[name], rentals.of_pool(state, name)
+    market = state.markets[name]
+    own = rentals.of_pool(state, name)
     released = {
         each.machine_id
         for each in own

@@ -8,12 +8,7 @@ from gpuq_coordinator.rules.model.tables.tokens import MAX_SIGNED_OUT
 from gpuq_coordinator.rules.views import roster, secrets
 from gpuq_sdk.contract.limits import MAX_REQUEST_ID, check_name
 from gpuq_sdk.contract.units import format_ids
-from gpuq_sdk.errors import (
-    AlreadyExistsError,
-    InvalidArgumentError,
-    NotFoundError,
-    StateError,
-)
+from gpuq_sdk.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, StateError
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 from gpuq_sdk.v1.records_pb2 import TargetRecord, TokenRecord
@@ -48,7 +43,8 @@ def on_forget(state: State, now: float, target: str) -> list[fleet_pb2.Worker]:
     if not gone:
         raise StateError(f"{target} is still connected; stop gpuq-worker there first")
     described = [roster.describe_worker(state, now, worker) for worker in gone]
-    node, why = gone[0].node, "an admin had it forgotten"
+    node = gone[0].node
+    why = "an admin had it forgotten"
     infos = nodes.remove_workers(state, now, gone, f"{target} was forgotten")
     if node not in state.workers.nodes and not state.supplier.owns(node):
         nodes.record_departure(state, now, fleet_pb2.Node(name=node, workers=infos, message=why))
@@ -85,7 +81,8 @@ def on_create_token(
     check_seconds("--expires", request.expires_in_seconds)
     if request.role not in (fleet_pb2.ROLE_ADMIN, fleet_pb2.ROLE_USER, fleet_pb2.ROLE_WORKER):
         raise InvalidArgumentError("give the token a role: admin, user or worker")
-    request_id, earlier = request.request_id[:MAX_REQUEST_ID], state.tokens.get(request.name)
+    request_id = request.request_id[:MAX_REQUEST_ID]
+    earlier = state.tokens.get(request.name)
     # A repeat of the same request may replace the token: its answer was lost, and so is the secret.
     if earlier is not None and not (request_id and earlier.request_id == request_id):
         raise AlreadyExistsError(

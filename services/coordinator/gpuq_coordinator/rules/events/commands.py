@@ -57,7 +57,6 @@ def on_update(
     finished_ids: Sequence[int] = (),
 ) -> api.UpdateJobsResponse:
     """`finished_ids` are those that the selector matched in etcd, if is_for_any_job()."""
-    moves = request.HasField("target") or bool(request.classes)
     if {field.name for field, _ in request.ListFields()} <= {"selector", "dry_run"}:
         raise InvalidArgumentError(
             "say what to change: --priority, --time-limit, --class, --worker, --exclude or --share"
@@ -90,19 +89,18 @@ def on_update(
             jobs=describe.with_reasons(state, now, chosen), warnings=warnings
         )
     for job in chosen:
-        _change(state, now, job, request, moves)
-    if (
-        moves
-        and chosen
-        and (unmet := reasons.unmet(state, requirements.needs_of(state, chosen[0])))
-    ):
-        warnings.append(unmet[1])
+        _change(state, now, job, request)
+    if _moves(request) and chosen:
+        unmet = reasons.unmet(state, requirements.needs_of(state, chosen[0]))
+        warnings += [unmet[1]] if unmet else []
     return api.UpdateJobsResponse(jobs=after_change(state, now, chosen), warnings=warnings)
 
 
-def _change(
-    state: State, now: float, job: JobRecord, request: api.UpdateJobsRequest, moves: bool
-) -> None:
+def _moves(request: api.UpdateJobsRequest) -> bool:
+    return request.HasField("target") or bool(request.classes)
+
+
+def _change(state: State, now: float, job: JobRecord, request: api.UpdateJobsRequest) -> None:
     if request.HasField("share"):
         job.is_shared = request.share
     if request.fetched:
@@ -120,7 +118,7 @@ def _change(
         job.priority = request.priority
     if request.HasField("time_limit_seconds"):
         job.time_limit_seconds = request.time_limit_seconds
-    if moves:
+    if _moves(request):
         job.target = request.target
         job.classes[:] = sorted({name.lower() for name in request.classes})
         del job.rejected_by[:]

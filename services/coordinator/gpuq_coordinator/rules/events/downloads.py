@@ -101,11 +101,11 @@ def _readable(
     state: State, now: float, caller: Caller, scope: Scope, snapshot_id: str
 ) -> list[Located]:
     """The snapshots that the caller may read through this scope."""
-    if scope.HasField("fence") and scope.fence.generation == AHEAD:
-        job = prefetch.check_next(state, caller.name, scope.fence.job_id)
-        return [*snapshots.restores_of(state, job), *snapshots.inputs_of(state, job).values()]
     if scope.HasField("fence"):
-        job = fencing.check_fence(state, now, caller.name, scope.fence)
+        if scope.fence.generation == AHEAD:
+            job = prefetch.check_next(state, caller.name, scope.fence.job_id)
+        else:
+            job = fencing.check_fence(state, now, caller.name, scope.fence)
         return [*snapshots.restores_of(state, job), *snapshots.inputs_of(state, job).values()]
     if scope.input:
         record = uploads.note_progress(state, now, caller, scope).record

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from gpuq_coordinator.rules.lifecycle import accounting, checkpoints, jobs, members, parts
 from gpuq_coordinator.rules.lifecycle.parts import Due
-from gpuq_coordinator.rules.model import snapshots, verdicts
+from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.records import set_time
 from gpuq_coordinator.rules.model.state import State
@@ -16,7 +16,7 @@ from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.snapshot.union import Clash
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord, PartRecord, UploadRecord
-from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, CommitUploadRequest
+from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, CommitUploadRequest, Verdict
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 
 
@@ -120,10 +120,10 @@ def _record(state: State, now: float, job: JobRecord, due: Due, union: pb.Snapsh
     if due.is_resumable and union.id not in before:
         state.measure(Measure.CHECKPOINT)
         checkpoints.add(state, job, union, due.verdict, due.parts[0].start)
-        if due.verdict in verdicts.PROGRESS:
+        if due.verdict in checkpoints.PROGRESS:
             job.saved_at = now
             job.losses = 0
-        if due.verdict in verdicts.NEW_SAVE:
+        if due.verdict in checkpoints.NEW_SAVE:
             job.saved_at = now
             job.failed_resumes = 0
             run.has_saved = True
@@ -139,7 +139,7 @@ def _record(state: State, now: float, job: JobRecord, due: Due, union: pb.Snapsh
         state.changes.jobs_to_collect.add(job.id)
 
 
-def _outdoes(snapshot: pb.Snapshot, verdict: verdicts.Verdict, earlier: pb.Snapshot) -> bool:
+def _outdoes(snapshot: pb.Snapshot, verdict: Verdict.ValueType, earlier: pb.Snapshot) -> bool:
     """Whether an earlier attempt's result may go. A much larger one may hold the only model."""
     if verdict == VERDICT_LOGS:
         return snapshot.bytes >= max(earlier.bytes, MIB)

@@ -1,6 +1,4 @@
-"""Rebuilds the queue and the open attempts from the stored records, when a coordinator takes the
-lead.
-"""
+"""Rebuilds the queue and the open attempts from the stored records, when a coordinator takes the lead."""
 
 from gpuq_coordinator.rules.lifecycle import attempts, jobs, liveness
 from gpuq_coordinator.rules.model import specs

@@ -32,7 +32,8 @@ def on_rerun(
     job = state.job(request.job_id)
     # The new job gets the old one's secrets and inputs, so it must be the same user's.
     selection.check_owner(caller, [job])
-    stored, changes = state.submission(job).record, request.changes.spec
+    stored = state.submission(job).record
+    changes = request.changes.spec
     changed = {field.name for field, _ in changes.ListFields()} | set(request.cleared)
     if unknown := changed - set(JobSpec.DESCRIPTOR.fields_by_name):
         raise InvalidArgumentError(f"a job's spec has no field {min(unknown)[:40]!r} to clear")

@@ -116,7 +116,8 @@ def _check_chosen_checkpoint(named: list[JobRecord], request: api.RetryJobsReque
 
 
 def _with_dependants(state: State, named: list[JobRecord]) -> dict[int, JobRecord]:
-    chosen, front = {job.id: job for job in named}, named
+    chosen = {job.id: job for job in named}
+    front = named
     while front:
         ids = {i for job in front for i in job.dependants_failed} - chosen.keys()
         failed = selection.finished_among(state, sorted(ids), RETRIABLE)
@@ -157,8 +158,10 @@ def _check_retriable(state: State, job: JobRecord, chosen: dict[int, JobRecord])
             )
 
 
-def _reset(state: State, job: JobRecord, fresh: bool) -> None:
-    job.state, job.reason, job.message = pb.JOB_STATE_QUEUED, pb.REASON_UNSPECIFIED, ""
+def _reset(state: State, job: JobRecord, *, fresh: bool) -> None:
+    job.state = pb.JOB_STATE_QUEUED
+    job.reason = pb.REASON_UNSPECIFIED
+    job.message = ""
     job.finished_at = job.not_before = 0
     job.failures = job.losses = 0
     kept.end(state, job)
@@ -166,7 +169,8 @@ def _reset(state: State, job: JobRecord, fresh: bool) -> None:
     if fresh and job.attempts:
         del job.checkpoints[:], job.spare_results[:]
         snapshots.drop_result(state, job)
-        job.failed_resumes, job.void_attempts = 0, len(job.attempts)
+        job.failed_resumes = 0
+        job.void_attempts = len(job.attempts)
         job.metrics.clear()
         job.starts_clean = False
         state.changes.jobs_to_collect.add(job.id)

@@ -61,7 +61,8 @@ def _approve(state: State, now: float, job: JobRecord, members: list[Member]) ->
         job.members[member.rank].is_approved = True
     state.save(job)
     if is_last:
-        job.state, job.saved_at = pb.JOB_STATE_RUNNING, now
+        job.state = pb.JOB_STATE_RUNNING
+        job.saved_at = now
         state.runs.approve(job)
         attempts.redispatch(state, job)
 

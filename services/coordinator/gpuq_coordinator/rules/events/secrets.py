@@ -14,7 +14,9 @@ MAX_SECRETS = 100
 
 
 def on_set(state: State, now: float, caller: Caller, request: SetSecretRequest) -> None:
-    name, value, key = request.name, request.value, f"{caller.name}/{request.name}"
+    name = request.name
+    value = request.value
+    key = f"{caller.name}/{request.name}"
     secrets.check_key(state)
     specs.check_variable_name(name)
     if not value or "\0" in value:

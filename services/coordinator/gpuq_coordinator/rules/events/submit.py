@@ -108,7 +108,8 @@ def _response(
 
 def _fingerprint(request: SubmitJobRequest, origin: Origin) -> bytes:
     """Hashes a request without its git commit, which may change before the request is repeated."""
-    essence, rerun_of = SubmitJobRequest(), b""
+    essence = SubmitJobRequest()
+    rerun_of = b""
     if origin.asked:
         request = origin.asked.changes
         rerun_of = f"{origin.asked.job_id} {sorted(origin.asked.cleared)}".encode()
@@ -250,7 +251,9 @@ def _expand(
         for index, name in enumerate(names):
             job = JobRecord()
             job.CopyFrom(template)
-            job.id, job.script, job.previous = next(ids), index, previous
+            job.id = next(ids)
+            job.script = index
+            job.previous = previous
             job.name = specs.check_job_name(specs.fill(name, params))
             job.area = hashlib.blake2b(b"%d" % job.id, key=entropy, digest_size=16).hexdigest()
             for key, value in params.items():

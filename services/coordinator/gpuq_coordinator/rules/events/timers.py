@@ -14,9 +14,7 @@ TICK_SECONDS = 0.2
 
 
 def on_tick(state: State, now: float) -> None:
-    """Ticks come only while the coordinator leads and reaches etcd, so a gap between two is an
-    outage.
-    """
+    """Ticks come only while the coordinator leads and reaches etcd, so a gap between two is an outage."""
     gap, state.ticked_at = now - state.ticked_at, now
     ttl = state.settings.worker_ttl
     if gap > max(ttl / 3, STALL_SECONDS):
@@ -57,7 +55,8 @@ def _expire_reviews(state: State, now: float) -> None:
         job = state.jobs[job_id]
         waited = now - seconds_of(job.attempts[-1].started_at)
         for member in access.undecided(state, job):
-            worker, limit = member.lead, member.lead.record.info.approval_timeout_seconds
+            worker = member.lead
+            limit = member.lead.record.info.approval_timeout_seconds
             if worker.connected and waited >= limit:
                 why = f"nobody approved it on {worker.name} within {format_duration(limit)}"
                 attempts.close(

@@ -14,18 +14,10 @@ from gpuq_coordinator.rules.model.records import Caller, Table, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.jobs import Submission
 from gpuq_coordinator.rules.views import selection
-from gpuq_sdk.errors import (
-    FencedError,
-    InvalidArgumentError,
-    StateError,
-)
+from gpuq_sdk.errors import FencedError, InvalidArgumentError, StateError
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.records_pb2 import InputRecord, JobRecord, UploadRecord
-from gpuq_sdk.v1.snapshot_service_pb2 import (
-    BeginUploadRequest,
-    CommitUploadRequest,
-    Scope,
-)
+from gpuq_sdk.v1.snapshot_service_pb2 import BeginUploadRequest, CommitUploadRequest, Scope
 
 MAX_HINTS = 4
 MAX_DONORS = 8
@@ -124,7 +116,8 @@ def _upload_of(job: JobRecord, scope: Scope) -> UploadRecord:
 def _commit_input(
     state: State, now: float, submission: Submission, request: CommitUploadRequest
 ) -> None:
-    record, name = submission.record, request.scope.input
+    record = submission.record
+    name = request.scope.input
     upload = record.awaited[name]
     snapshot = _accept(now, upload, request, attempt=0)
     stored = state.inputs.get(snapshot.id) or InputRecord(snapshot=snapshot, user=record.user)
@@ -143,9 +136,7 @@ def _commit_input(
 def _accept(
     now: float, upload: UploadRecord, request: CommitUploadRequest, attempt: int
 ) -> Snapshot:
-    """The snapshot as it is to be recorded. An upload that changed nothing commits one of its
-    parents.
-    """
+    """The snapshot as it is to be recorded. An upload that changed nothing commits one of its parents."""
     _check_open(upload, request.upload_id)
     for parent in upload.parents:
         if parent.id == request.snapshot.id:
@@ -153,7 +144,10 @@ def _accept(
     snapshot = snapshots.copy_of(request.snapshot)
     if snapshot.id != upload.id or {len(snapshot.manifest_hash), len(snapshot.digest)} != {32}:
         raise InvalidArgumentError("the snapshot must be this upload's own, or one of its parents")
-    snapshot.attempt, snapshot.damaged, snapshot.number, snapshot.unread = attempt, False, 0, False
+    snapshot.attempt = attempt
+    snapshot.damaged = False
+    snapshot.number = 0
+    snapshot.unread = False
     set_time(snapshot.created_at, now)
     return snapshot
 

@@ -24,12 +24,7 @@ from gpuq_sdk.contract.limits import BEATS_PER_TTL, MAX_REQUEST_ID, WORKER_PROTO
 from gpuq_sdk.contract.members import worker_of
 from gpuq_sdk.contract.series import MAX_NAME, MAX_POINTS, MAX_SERIES
 from gpuq_sdk.contract.units import KIB
-from gpuq_sdk.errors import (
-    AlreadyExistsError,
-    InvalidArgumentError,
-    LimitError,
-    StateError,
-)
+from gpuq_sdk.errors import AlreadyExistsError, InvalidArgumentError, LimitError, StateError
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Readings, Upgrade
@@ -46,7 +41,8 @@ class NameInUse(Exception):
     """Another process has this name, and may or may not be alive."""
 
     def __init__(self, name: str, heard_at: float) -> None:
-        self.name, self.heard_at = name, heard_at
+        self.name = name
+        self.heard_at = heard_at
 
 
 def on_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
@@ -69,8 +65,9 @@ def on_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
     if worker.record != record:
         state.touch(Table.WORKERS, worker.name)
     state.workers.set_record(worker, record)
-    state.workers.set_connected(worker, True)
-    worker.lease_alive, worker.sequence = True, -1
+    state.workers.set_connected(worker, connected=True)
+    worker.lease_alive = True
+    worker.sequence = -1
     if not worker.shape.is_outdated:
         worker.upgrade_request = ""
     if has_restarted:
@@ -109,8 +106,9 @@ def on_report(state: State, now: float, name: str, process_id: str, message: wir
     worker.sequence = message.sequence
     worker.reported = {(held.fence.job_id, held.fence.generation) for held in message.attempts}
     _note_upgrade(worker, message)
-    kept.forget_deleted(state, worker, message)
-    unstored.forget_deleted(state, worker, message)
+    present = {(fence.job_id, fence.generation) for fence in message.kept} | worker.reported
+    kept.forget_deleted(state, worker, present)
+    unstored.forget_deleted(state, worker, present)
     state.workers.set_cached(worker, frozenset(message.cached[:MAX_CACHED]))
     closed = [held for held in message.attempts if not fencing.is_open(state, held.fence, name)]
     state.workers.set_condition(
@@ -125,7 +123,8 @@ def on_report(state: State, now: float, name: str, process_id: str, message: wir
             _observe(state, now, state.jobs[held.fence.job_id], held)
     if worker.leaving:
         for job_id in sorted(worker.holding):
-            job, member = state.jobs[job_id], state.runs[job_id].member_on(worker)
+            job = state.jobs[job_id]
+            member = state.runs[job_id].member_on(worker)
             if member.ending is not None:  # It would only wait for the job's other nodes.
                 state.runs.dismiss(job, state.submission(job), member)
         for job_id in sorted(worker.on_gpu):
@@ -140,7 +139,8 @@ def _note_upgrade(worker: Worker, message: wire.Report) -> None:
     worker.upgrade = None
     if message.HasField("upgrade"):
         said = message.upgrade
-        request_id, text = said.request_id[:MAX_REQUEST_ID], said.message[:MAX_NOTE]
+        request_id = said.request_id[:MAX_REQUEST_ID]
+        text = said.message[:MAX_NOTE]
         worker.upgrade = Upgrade(request_id=request_id, message=text, failed=said.failed)
         if request_id == worker.upgrade_request:
             worker.upgrade_request = ""
@@ -149,7 +149,7 @@ def _note_upgrade(worker: Worker, message: wire.Report) -> None:
 def on_disconnect(state: State, now: float, name: str) -> None:
     """A closed stream alone requeues nothing. The worker only gets no new job."""
     if worker := state.workers.get(name):
-        state.workers.set_connected(worker, False)
+        state.workers.set_connected(worker, connected=False)
 
 
 def on_log(state: State, now: float, token: str, request: wire.AppendLogRequest) -> JobRecord:
@@ -165,20 +165,12 @@ def on_followers_changed(state: State, now: float, job_id: int) -> None:
         attempts.redispatch(state, state.jobs[job_id])
 
 
-def agreed_protocol(message: wire.Hello) -> int:
-    """Returns the newest protocol that both sides speak, or raises if there is none."""
-    newest = min(max(message.protocol, message.newest_protocol), WORKER_PROTOCOLS[-1])
-    if newest < max(message.protocol, WORKER_PROTOCOLS[0]):
-        older = "the coordinator" if message.protocol > newest else "gpuqctl on the node"
-        raise StateError(
-            f"this worker speaks protocol {message.protocol}, and the coordinator "
-            f"{WORKER_PROTOCOLS[0]} to {WORKER_PROTOCOLS[-1]}; upgrade {older}"
-        )
-    return newest
-
-
 def _check_hello(state: State, now: float, token: str, message: wire.Hello) -> None:
-    agreed_protocol(message)
+    if message.protocol not in WORKER_PROTOCOLS:
+        older = (
+            "the coordinator" if message.protocol > WORKER_PROTOCOLS[-1] else "gpuqctl on the node"
+        )
+        raise StateError(f"this worker speaks protocol {message.protocol}; upgrade {older}")
     info = message.info
     check_name("worker", info.name)
     check_name("node", info.node)
@@ -222,7 +214,8 @@ def _lose_unreported(state: State, now: float, worker: Worker, report: wire.Repo
 
 def _take_back(state: State, now: float, worker: Worker, held: wire.AttemptReport) -> None:
     """Reopens an attempt that was given up during the worker's silence, or refuses it."""
-    job, generation = state.jobs.get(held.fence.job_id), held.fence.generation
+    job = state.jobs.get(held.fence.job_id)
+    generation = held.fence.generation
     if job is None or not 0 < generation <= len(job.attempts):
         return
     is_its_own = worker_of(job.attempts[generation - 1], held.fence.rank) == worker.name
@@ -252,7 +245,8 @@ def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport)
     member.trouble = held.trouble and prefix + held.trouble[:MAX_NOTE]
     warnings = _bounded(prefix, [held.trouble, *held.warnings])
     if (member.phase, member.warnings) != (held.phase, warnings):
-        member.phase, member.warnings = held.phase, warnings
+        member.phase = held.phase
+        member.warnings = warnings
         state.changes.observed.add(job.id)
     if all(each.phase > wire.PHASE_PREPARING for each in run.members):
         checkpoints.give_back(state, run)

@@ -30,7 +30,8 @@ def begin(attempt: pb.Attempt, teams: list[list[Worker]]) -> None:
 
 def note_start(state: State, now: float, job: JobRecord, held: AttemptReport) -> None:
     """Takes over from rank 0 when the job's command started, and which save it went on from."""
-    run, attempt = state.runs[job.id], job.attempts[-1]
+    run = state.runs[job.id]
+    attempt = job.attempts[-1]
     if not held.HasField("running_seconds"):
         return
     if not run.program_started_at:

@@ -43,12 +43,15 @@ def open_attempt(state: State, now: float, job: JobRecord, teams: list[list[Work
     set_time(attempt.started_at, now)
     if attempt.number > ATTEMPTS_WITH_MESSAGES:
         old = job.attempts[-ATTEMPTS_WITH_MESSAGES - 1]
-        old.message, old.saves[:] = "", []
+        old.message = ""
+        old.saves[:] = []
     accounting.begin(attempt, teams)
     leads = [team[0] for team in teams]
     needs_review = any(lead.shape.reviewed for lead in leads)
     job.state = pb.JOB_STATE_PENDING_REVIEW if needs_review else pb.JOB_STATE_RUNNING
-    job.saved_at, job.reopenable, job.message = now, False, ""
+    job.saved_at = now
+    job.reopenable = False
+    job.message = ""
     for lead in leads:
         job.members.add(is_approved=not lead.shape.reviewed)
     state.save(job)
@@ -84,7 +87,8 @@ def occupy(state: State, job: JobRecord, teams: list[list[Worker]]) -> Run:
     run = state.runs.open(job, state.submission(job), teams)
     for member, record in zip(run.members, job.members, strict=True):
         if record.HasField("ending"):
-            member.ending, member.ended_at = wire.Ending(), record.ended_at
+            member.ending = wire.Ending()
+            member.ended_at = record.ended_at
             member.ending.CopyFrom(record.ending)
             member.released_at = record.ended_at
             set_aside(state, job, member)
@@ -124,7 +128,7 @@ def request_stop(
 
 
 def lose(
-    state: State, now: float, job: JobRecord, worker: Worker, why: str, silent: bool = False
+    state: State, now: float, job: JobRecord, worker: Worker, why: str, *, silent: bool = False
 ) -> None:
     """Closes an attempt whose worker gave no ending, and whose processes may still be running.
 
@@ -132,7 +136,8 @@ def lose(
     Otherwise the other members find it gone from their assignments, and kill it.
     """
     run = state.runs[job.id]
-    member, leads = run.member_on(worker), [each.lead for each in run.unfinished]
+    member = run.member_on(worker)
+    leads = [each.lead for each in run.unfinished]
     if member.ending is not None:
         state.runs.dismiss(job, state.submission(job), member)
         return
@@ -155,7 +160,8 @@ def prevent_overlap(state: State, job: JobRecord, leads: list[Worker]) -> None:
 
 def lost_after(state: State, job: JobRecord, worker: Worker) -> float:
     """How long to wait for a silent worker. The more a restart would throw away, the longer."""
-    spec, ttl = state.spec(job), state.settings.worker_ttl
+    spec = state.spec(job)
+    ttl = state.settings.worker_ttl
     if spec.lost_after_seconds or spec.no_overlap:
         return spec.lost_after_seconds or ttl
     unsaved_seconds = worker.heard_at - job.saved_at
@@ -171,7 +177,8 @@ def close(
         ending = wire.Ending(
             outcome=pb.OUTCOME_LOST, message=ending.message, started=ending.started
         )
-    why_stopped, was_cancelled = job.attempts[-1].message, job.stop == wire.STOP_CANCEL
+    why_stopped = job.attempts[-1].message
+    was_cancelled = job.stop == wire.STOP_CANCEL
     run = state.runs[job.id]
     worker = (first or run.members[0]).lead
     _record_ending(now, job.attempts[-1], run, ending, job.stop)
@@ -214,7 +221,8 @@ def close(
 def _record_ending(
     now: float, attempt: pb.Attempt, run: Run, ending: wire.Ending, stop: wire.Stop.ValueType
 ) -> None:
-    attempt.outcome, attempt.signal = ending.outcome, ending.signal
+    attempt.outcome = ending.outcome
+    attempt.signal = ending.signal
     is_after_peer = stop == wire.STOP_PEER_FAILED
     # If the ending has no message, the attempt keeps the one from request_stop().
     if ending.message or ending.outcome == pb.OUTCOME_COMPLETED or is_after_peer:
@@ -245,13 +253,11 @@ def reopen(state: State, job: JobRecord, returning: Worker) -> bool:
     if 0 < submission.record.max_parallel <= submission.running:
         return False
     jobs.dequeue(state, job)
-    attempt.outcome, attempt.message = pb.OUTCOME_UNSPECIFIED, ""
-    attempt.ClearField("finished_at")
-    attempt.ClearField("first_rank")
+    _undo_close(state, job)
     accounting.reopen(attempt)
-    job.state, job.reopenable, job.not_before = pb.JOB_STATE_RUNNING, False, 0
+    job.reopenable = False
+    job.not_before = 0
     job.losses = max(job.losses - 1, 0)
-    state.save(job)
     occupy(state, job, teams)
     return True
 
@@ -261,20 +267,24 @@ def reopen_to_store(state: State, job: JobRecord) -> None:
 
     Every worker of the attempt must still be known.
     """
-    attempt, ranks = job.attempts[-1], unstored.holders(state, job)
-    attempt.outcome, attempt.message = pb.OUTCOME_UNSPECIFIED, ""
-    attempt.ClearField("finished_at")
-    attempt.ClearField("first_rank")
-    job.state = pb.JOB_STATE_RUNNING
+    attempt = job.attempts[-1]
+    ranks = unstored.holders(state, job)
+    _undo_close(state, job)
     for rank, record in enumerate(job.members):
         record.result.is_merged = False
         if rank in ranks:
             record.ClearField("ending")
-    state.save(job)
     run = occupy(state, job, [[state.workers[each.worker]] for each in members_of(attempt)])
     for member, share in zip(run.members, attempt.shares, strict=True):
         member.released_at = seconds_of(attempt.started_at) + share.seconds
         state.runs.release(job, state.submission(job), member)
+
+
+def _undo_close(state: State, job: JobRecord) -> None:
+    for name in ("outcome", "message", "finished_at", "first_rank"):
+        job.attempts[-1].ClearField(name)
+    job.state = pb.JOB_STATE_RUNNING
+    state.save(job)
 
 
 def note_output(run: Run, now: float, silent_seconds: float) -> None:

@@ -50,7 +50,8 @@ def spend(
 def _spend_retry(now: float, job: JobRecord, spec: pb.JobSpec, ending: Ending) -> Failure | None:
     is_futile = ending.reason == pb.REASON_RESTORE_FAILED or job.result_is_unstored
     if job.failures >= spec.retries or is_futile:
-        failure, last = _describe_failure(job, ending), job.attempts[-1]
+        failure = _describe_failure(job, ending)
+        last = job.attempts[-1]
         if not last.HasField("first_rank"):
             return failure
         who = f"rank {last.first_rank}, on {worker_of(last, last.first_rank)}, went first"

@@ -3,14 +3,19 @@
 import re
 
 from gpuq_coordinator.rules.lifecycle import dependencies, jobs
-from gpuq_coordinator.rules.model import snapshots, verdicts
+from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.runs import Run
 from gpuq_sdk.contract.checkpoints import find_checkpoint
 from gpuq_sdk.v1.job_pb2 import JOB_STATE_COMPLETED, OUTCOME_FAILED, JobSpec, Snapshot
 from gpuq_sdk.v1.records_pb2 import JobRecord
+from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_REDONE, VERDICT_RESULTS, VERDICT_SAVED, Verdict
 from gpuq_sdk.v1.worker_service_pb2 import Ending, StartingPoint
 
+NEW_SAVE = (VERDICT_SAVED, VERDICT_REDONE)
+"""Such a checkpoint gets a number of its own. Any other takes the place of the newest."""
+PROGRESS = (VERDICT_SAVED, VERDICT_RESULTS)
+"""Such a checkpoint resets the job's count of losses."""
 DEFAULT_KEPT = 3
 MAX_UNREAD = MAX_SPARE = 3
 FAILED_RESUMES_BEFORE_FALLING_BACK = 2
@@ -20,7 +25,7 @@ def add(
     state: State,
     job: JobRecord,
     snapshot: Snapshot,
-    verdict: verdicts.Verdict,
+    verdict: Verdict.ValueType,
     start: StartingPoint,
 ) -> None:
     """Puts a new checkpoint first, gives it its number, and drops those that are too old.
@@ -33,7 +38,7 @@ def add(
         note_start(state, job, StartingPoint(number=newest.number, ignored=True))
     older = snapshots.resume_points(job)
     is_built_on = older and not older[0].unread and older[0].number != start.number
-    if is_built_on and verdict not in verdicts.NEW_SAVE:
+    if is_built_on and verdict not in NEW_SAVE:
         snapshot.number = older.pop(0).number
     else:
         snapshot.number = job.last_checkpoint = job.last_checkpoint + 1
@@ -119,7 +124,8 @@ def drop_all(state: State, job: JobRecord) -> None:
     spared = [e for e in snapshots.resume_points(job)[:1] if is_torn and e.id != job.result.id]
     if (output := snapshots.output_of(job)) is not None:
         job.result.CopyFrom(snapshots.copy_of(output))
-        job.result.number, job.result.unread = 0, False
+        job.result.number = 0
+        job.result.unread = False
     _replace(job, spared)
     del job.spare_results[:]
     job.notes[:] = [note for note in job.notes if not re.search("heckpoint [0-9]", note)]
@@ -136,9 +142,7 @@ def put_first(job: JobRecord, number: int) -> None:
 
 
 def judge_resume(state: State, job: JobRecord, ending: Ending) -> None:
-    """A checkpoint can be whole and still unusable. After two failures on it, the one before is
-    tried.
-    """
+    """A checkpoint can be whole and still unusable. After two failures on it, the one before is tried."""
     if ending.outcome != OUTCOME_FAILED or not ending.read_checkpoint:
         return
     points = snapshots.resume_points(job)
@@ -159,20 +163,21 @@ def judge_resume(state: State, job: JobRecord, ending: Ending) -> None:
 
 
 def borrow(state: State, job: JobRecord) -> None:
-    """Keeps the checkpoints of a --resume-from job in the store until the new attempt has restored
-    one.
-    """
+    """Keeps the checkpoints of a --resume-from job in the store until the new attempt has restored one."""
     source = snapshots.resume_source(state, job, state.spec(job))
     if source is not job:
-        run, chosen = state.runs[job.id], [each for _, each in snapshots.restores_of(state, job)]
-        run.borrowed_from, run.borrowed = source.id, [*JobRecord(checkpoints=chosen).checkpoints]
+        run = state.runs[job.id]
+        chosen = [each for _, each in snapshots.restores_of(state, job)]
+        run.borrowed_from = source.id
+        run.borrowed = [*JobRecord(checkpoints=chosen).checkpoints]
 
 
 def give_back(state: State, run: Run) -> None:
     """The attempt no longer needs the checkpoints that it borrowed."""
     if run.borrowed_from:
         state.changes.jobs_to_collect.add(run.borrowed_from)
-        run.borrowed_from, run.borrowed = 0, []
+        run.borrowed_from = 0
+        run.borrowed = []
 
 
 def _awaited_numbers(state: State, job: JobRecord) -> list[int]:

@@ -44,7 +44,10 @@ def finish(
     message: str = "",
 ) -> None:
     """Ends a job that has no open attempt, and starts or fails the jobs that wait for it."""
-    _end(state, now, job, final, reason, message)
+    job.state = final
+    job.reason = reason
+    job.message = message
+    _end(state, now, job)
     if state.jobs.is_needed(job.id):
         _tell_dependants(state, now, job)
 
@@ -64,19 +67,12 @@ def add_note(state: State, job: JobRecord, note: str) -> None:
         state.save(job)
 
 
-def _end(
-    state: State,
-    now: float,
-    job: JobRecord,
-    final: pb.JobState.ValueType,
-    reason: pb.Reason.ValueType,
-    message: str,
-) -> None:
+def _end(state: State, now: float, job: JobRecord) -> None:
     dequeue(state, job)
-    job.state, job.reason, job.message, job.finished_at = final, reason, message, now
+    job.finished_at = now
     job.reopenable = False
     accounting.end_wait(now, job)
-    state.measure(Measure.JOB_ENDED, label=pb.JobState.Name(final).removeprefix("JOB_STATE_"))
+    state.measure(Measure.JOB_ENDED, label=pb.JobState.Name(job.state).removeprefix("JOB_STATE_"))
     snapshots.drop_uploads(state, job)
     state.save(job)
     submission = state.submission(job)
@@ -108,8 +104,10 @@ def _fail_because_of(state: State, now: float, job: JobRecord, cause_id: int) ->
         remedy = "retry that, and submit this again"
     else:
         remedy = f"`gpuqctl retry {cause_id}` queues both"
-    message = f"depends on job {cause_id}, which {how}; {remedy}"
-    _end(state, now, job, pb.JOB_STATE_FAILED, pb.REASON_DEPENDENCY_FAILED, message)
+    job.state = pb.JOB_STATE_FAILED
+    job.reason = pb.REASON_DEPENDENCY_FAILED
+    job.message = f"depends on job {cause_id}, which {how}; {remedy}"
+    _end(state, now, job)
 
 
 def _tell_dependants(state: State, now: float, first: JobRecord) -> None:

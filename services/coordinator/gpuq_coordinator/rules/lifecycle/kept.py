@@ -22,7 +22,8 @@ def begin(state: State, now: float, job: JobRecord, worker: Worker) -> None:
     is_asked_for = spec.HasField("keep_failed_seconds")
     seconds = spec.keep_failed_seconds if is_asked_for else DEFAULT_SECONDS
     if seconds and not worker.record.info.refuses_exec:
-        job.kept_until, job.keeps_node = now + seconds, is_asked_for
+        job.kept_until = now + seconds
+        job.keeps_node = is_asked_for
         _list(state, job, worker)
 
 
@@ -43,9 +44,8 @@ def on_return(state: State, now: float, worker: Worker, report: Report) -> None:
             _list(state, job, worker)
 
 
-def forget_deleted(state: State, worker: Worker, report: Report) -> None:
+def forget_deleted(state: State, worker: Worker, present: set[tuple[int, int]]) -> None:
     """The worker deletes a folder by itself when its time is over, or the disk is needed."""
-    present = {(fence.job_id, fence.generation) for fence in report.kept} | worker.reported
     for job_id, kept in list(state.kept.of(worker.name).items()):
         if (job_id, kept.generation) not in present:
             state.kept.discard(worker.name, job_id)

@@ -33,7 +33,8 @@ def judge_silence(state: State, now: float, worker: Worker) -> None:
     """The worker is lost once its lease has expired. Each of its jobs waits for its --lost-after."""
     if worker.lost and not worker.holding:
         return
-    silence, ttl = now - worker.heard_at, state.settings.worker_ttl
+    silence = now - worker.heard_at
+    ttl = state.settings.worker_ttl
     has_expired = not worker.lease_alive and silence >= ttl
     overdue = []
     for job in (state.jobs[job_id] for job_id in sorted(worker.holding)):

@@ -26,7 +26,8 @@ def observe(
     state: State, now: float, job: JobRecord, member: Member, held: wire.AttemptReport
 ) -> None:
     """Acts on how far a member has come. The attempt may be closed afterwards."""
-    run, is_done = state.runs[job.id], held.phase == wire.PHASE_DONE
+    run = state.runs[job.id]
+    is_done = held.phase == wire.PHASE_DONE
     if member.ending is not None:
         return
     if not member.ended_at and (is_done or held.member.HasField("exit")):
@@ -46,7 +47,7 @@ def observe(
         if held.ending.has_unstored_files:
             unstored.begin(state, job, member.lead)
         else:
-            unstored.note_stored(state, job, member.lead)
+            unstored.release(state, job, member.lead, seconds=0)
         record = job.members[member.rank]
         record.ending.CopyFrom(held.ending)
         record.ending.message = held.ending.message[: attempts.MAX_MESSAGE]
@@ -59,9 +60,10 @@ def observe(
 def conclude(state: State, now: float, job: JobRecord) -> None:
     """Closes the attempt if every member has ended, and their parts have been merged."""
     run = state.runs[job.id]
-    if run.unfinished or parts.due(job):
+    if run.unfinished or parts.due(job) is not None:
         return
-    decisive, ending = _decisive(job, run), wire.Ending()
+    decisive = _decisive(job, run)
+    ending = wire.Ending()
     ending.CopyFrom(_ending_of(decisive))
     ending.started = any(_ending_of(member).started for member in run.members)
     ending.read_checkpoint = _ending_of(run.members[0]).read_checkpoint

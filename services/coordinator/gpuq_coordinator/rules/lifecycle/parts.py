@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from gpuq_coordinator.rules.model import verdicts
+from gpuq_coordinator.rules.lifecycle import checkpoints
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.contract.members import is_group
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord, MemberRecord, PartRecord
-from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, CommitUploadRequest
+from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, CommitUploadRequest, Verdict
 from gpuq_sdk.v1.worker_service_pb2 import STOP_PEER_FAILED
 
 
@@ -20,7 +20,7 @@ class Due(NamedTuple):
     is_completed: bool = False
 
     @property
-    def verdict(self) -> verdicts.Verdict:
+    def verdict(self) -> Verdict.ValueType:
         return max((part.verdict for part in self.parts if part.snapshot.id), default=VERDICT_LOGS)
 
 
@@ -98,7 +98,7 @@ def _belong_to_one_save(job: JobRecord, parts: list[PartRecord]) -> bool:
 
 def saving_ranks(parts: list[PartRecord]) -> list[int]:
     """The ranks that have saved something since the last checkpoint."""
-    has_saved = (p.snapshot.files and p.verdict in verdicts.NEW_SAVE for p in parts)
+    has_saved = (p.snapshot.files and p.verdict in checkpoints.NEW_SAVE for p in parts)
     return [rank for rank, saved in enumerate(has_saved) if saved]
 
 

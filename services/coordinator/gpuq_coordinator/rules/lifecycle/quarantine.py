@@ -30,7 +30,8 @@ def judge(state: State, now: float, worker: Worker, job: JobRecord, ending: Endi
     quick = now - seconds_of(job.attempts[-1].started_at) < QUICK_SECONDS
     if ending.outcome == pb.OUTCOME_COMPLETED or not quick:
         worker.quick_failures.clear()
-        worker.good_program, worker.quarantine_count = program, 0
+        worker.good_program = program
+        worker.quarantine_count = 0
         return
     worker.good_program = ""
     worker.quick_failures[job.id] = program

@@ -17,7 +17,8 @@ from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED
 def observe(state: State, now: float, run: Run, member: Member, said: wire.MemberReport) -> None:
     if (group := run.group) is None:
         return
-    before, is_requested = group.SerializeToString(), said.requests != member.said.requests
+    before = group.SerializeToString()
+    is_requested = said.requests != member.said.requests
     member.said = said
     reports = [each.said for each in run.members]
     if all(each.port for each in reports):

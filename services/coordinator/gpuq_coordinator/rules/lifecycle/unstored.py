@@ -11,7 +11,7 @@ from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.v1.records_pb2 import JobRecord
-from gpuq_sdk.v1.worker_service_pb2 import Fence, KeptFolder, Report
+from gpuq_sdk.v1.worker_service_pb2 import Fence, KeptFolder
 
 
 def begin(state: State, job: JobRecord, worker: Worker) -> None:
@@ -19,7 +19,8 @@ def begin(state: State, job: JobRecord, worker: Worker) -> None:
     if (folder := _folder_on(worker, job)) is None:
         fence = Fence(job_id=job.id, generation=len(job.attempts))
         folder = worker.record.unstored.add(fence=fence)
-    folder.seconds, folder.keeps_node, folder.is_only_copy = math.inf, True, True
+    folder.seconds = math.inf
+    folder.keeps_node = folder.is_only_copy = True
     _note_change(state, worker)
 
 
@@ -36,40 +37,33 @@ def holders(state: State, job: JobRecord) -> dict[int, Worker]:
 
 def note_fetched(state: State, job: JobRecord) -> None:
     """The folders no longer hold their nodes, and stay only until the disk is needed."""
-    _release(state, job, math.inf)
-
-
-def note_stored(state: State, job: JobRecord, worker: Worker) -> None:
-    if (folder := _folder_on(worker, job)) is not None:
-        _set_released(state, worker, folder, 0)
+    for worker in holders(state, job).values():
+        release(state, job, worker, seconds=math.inf)
 
 
 def give_up(state: State, job: JobRecord) -> None:
     job.result_is_unstored = False
-    _release(state, job, 0)
+    for worker in holders(state, job).values():
+        release(state, job, worker, seconds=0)
+
+
+def release(state: State, job: JobRecord, worker: Worker, *, seconds: float) -> None:
+    """The job's folder on this worker, if it has one, is no longer the only copy."""
+    if (folder := _folder_on(worker, job)) is not None:
+        folder.seconds = seconds
+        folder.keeps_node = folder.is_only_copy = False
+        _note_change(state, worker)
 
 
 def holds(worker: Worker) -> bool:
     return any(folder.is_only_copy for folder in worker.record.unstored)
 
 
-def forget_deleted(state: State, worker: Worker, report: Report) -> None:
-    present = {(fence.job_id, fence.generation) for fence in report.kept} | worker.reported
+def forget_deleted(state: State, worker: Worker, present: set[tuple[int, int]]) -> None:
     for folder in list(worker.record.unstored):
         if (folder.fence.job_id, folder.fence.generation) not in present:
             worker.record.unstored.remove(folder)
             _note_change(state, worker)
-
-
-def _release(state: State, job: JobRecord, seconds: float) -> None:
-    for worker in holders(state, job).values():
-        if (folder := _folder_on(worker, job)) is not None:
-            _set_released(state, worker, folder, seconds)
-
-
-def _set_released(state: State, worker: Worker, folder: KeptFolder, seconds: float) -> None:
-    folder.seconds, folder.keeps_node, folder.is_only_copy = seconds, False, False
-    _note_change(state, worker)
 
 
 def _folder_on(worker: Worker, job: JobRecord) -> KeptFolder | None:

@@ -3,9 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from gpuq_coordinator.rules.model.records import (
-    Key,
-)
+from gpuq_coordinator.rules.model.records import Key
 
 
 class Measure(Enum):

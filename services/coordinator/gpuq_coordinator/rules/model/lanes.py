@@ -105,9 +105,7 @@ class Lane:
 
 
 class Lanes:
-    """All lanes, and the ways in which the scheduler finds them. A lane exists only while it has a
-    job.
-    """
+    """All lanes, and the ways in which the scheduler finds them. A lane exists only while it has a job."""
 
     def __init__(self) -> None:
         self.by_needs: dict[Needs, Lane] = {}

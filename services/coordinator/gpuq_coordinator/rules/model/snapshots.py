@@ -124,9 +124,7 @@ MARK_LENGTH = 6
 
 
 def upload_mark(state: State) -> str:
-    """Returns the prefix of this cluster's upload ids, which a restored cluster needs to
-    spot them.
-    """
+    """Returns the prefix of this cluster's upload ids, which a restored cluster needs to spot them."""
     return hashlib.sha256(state.cluster.id.encode()).hexdigest()[:MARK_LENGTH]
 
 

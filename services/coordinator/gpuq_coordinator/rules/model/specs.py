@@ -129,7 +129,8 @@ def scripts_of(request: SubmitJobRequest) -> list[Script]:
 
 def normalize_script(script: Script) -> tuple[Script, list[str]]:
     """Undoes what Windows editors do to a script, and says what that was."""
-    content, faults = script.content, []
+    content = script.content
+    faults = []
     # Only a byte order mark is trusted, since a script may be a binary or carry one.
     if content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = json.detect_encoding(content)
@@ -177,7 +178,8 @@ def normalize(spec: JobSpec) -> None:
 
 def apply_updates(spec: JobSpec, job: JobRecord) -> None:
     """Sets the options that `update` can change to what they are now."""
-    spec.priority, spec.target = job.priority, job.target
+    spec.priority = job.priority
+    spec.target = job.target
     spec.time_limit_seconds = job.time_limit_seconds
     spec.classes[:] = job.classes
     spec.share = job.is_shared
@@ -331,7 +333,8 @@ def _check_inputs(request: SubmitJobRequest) -> None:
 
 
 def _check_params(request: SubmitJobRequest) -> None:
-    seen, size = set(), 0
+    seen = set()
+    size = 0
     for param in request.params:
         if not VARIABLE_NAME.fullmatch(param.name) or not param.values:
             raise InvalidArgumentError(

@@ -99,7 +99,8 @@ def _reserve_nodes(state: State, lane: Lane) -> None:
 
 def _reserve_best_node(state: State, lane: Lane) -> None:
     """Reserves the node with the most idle GPUs, so that small jobs cannot starve this lane."""
-    best, most_idle = "", 0
+    best = ""
+    most_idle = 0
     for node in placement.nodes_with_idle_workers(state, lane):
         holder = state.workers.reservations.get(node)
         if holder is None or placement.outranks(lane, holder):
@@ -107,6 +108,7 @@ def _reserve_best_node(state: State, lane: Lane) -> None:
                 state.workers.is_idle(worker) for worker in placement.candidates(state, lane, node)
             )
             if idle > most_idle:
-                best, most_idle = node, idle
+                best = node
+                most_idle = idle
     if best:
         state.workers.reserve(lane, [best])

@@ -54,7 +54,8 @@ def startable_count(state: State, lane: Lane) -> int:
 
 def first_in_line(state: State, worker: Worker) -> int:
     """The earliest queued job pinned to this worker. One that can never run there blocks nobody."""
-    line, passed = state.queue.pinned.get(worker.name), 0
+    line = state.queue.pinned.get(worker.name)
+    passed = 0
     while line and (job_id := next(line.irange(passed + 1), 0)):
         needs = requirements.needs_of(state, state.jobs[job_id])
         peers = sum(peer.suits(needs) for peer in state.workers.nodes[worker.node])
@@ -124,16 +125,19 @@ def _is_last_resort(state: State, lane: Lane, worker: Worker) -> bool:
 
 def _bytes_held(state: State, lane: Lane) -> dict[Worker, int]:
     """How many of the bytes that the first job must download each worker's node has already."""
-    job, holders = state.jobs[lane.first], state.workers.holders
+    job = state.jobs[lane.first]
+    holders = state.workers.holders
     successor = state.workers.sent_ahead.get(job.id)
     if not holders and successor is None:
         return {}
-    wanted, held = snapshots.to_fetch(state, job), Counter[Worker]()
+    wanted = snapshots.to_fetch(state, job)
+    held = Counter[Worker]()
     for snapshot in wanted:
         held.update(dict.fromkeys(holders.get(snapshot.digest, ()), snapshot.bytes))
     if job.checkpoints and snapshots.restores_of(state, job):
         # Another of the job's snapshots is taken to lack only what the best one had to upload.
-        best, others = wanted[0], snapshots.snapshots_of(job)
+        best = wanted[0]
+        others = snapshots.snapshots_of(job)
         older = set().union(*(holders.get(each.digest, ()) for each in others))
         unchanged = max(best.bytes - best.uploaded_bytes, 0)
         held.update(dict.fromkeys(older - holders.get(best.digest, set()), unchanged))
@@ -154,7 +158,8 @@ def _by_preference(state: State, lane: Lane) -> Iterator[Worker]:
     if not shapes:
         return
     # Cached bytes can justify a larger GPU, but not a worker without a GPU or with a review.
-    best, held = shapes[0], _bytes_held(state, lane)
+    best = shapes[0]
+    held = _bytes_held(state, lane)
     near = [
         worker
         for worker, size in held.items()

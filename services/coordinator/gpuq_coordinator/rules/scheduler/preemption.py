@@ -63,9 +63,7 @@ def _vacate_nodes(state: State, now: float, lane: Lane) -> bool:
 def _plan(
     state: State, lane: Lane, candidates: list[Worker]
 ) -> list[tuple[JobRecord, list[Worker]]] | None:
-    """The jobs to stop so that enough of one node's candidates are free, or None if that cannot be
-    done.
-    """
+    """The jobs to stop so that enough of one node's candidates are free, or None if that cannot be done."""
     free = [w for w in candidates if not w.on_gpu or w.vacated_for is lane]
     pinned = state.workers.get(lane.needs.target)
     victims = _victims(state, lane, candidates)

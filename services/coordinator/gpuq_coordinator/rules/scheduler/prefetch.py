@@ -23,7 +23,8 @@ JOBS_PER_SHAPE = 32
 
 def plan(state: State) -> None:
     """Pairs the queue's first jobs with the workers whose jobs began first, and so may end first."""
-    by_shape, by_target = state.lanes.by_shape, state.lanes.by_target
+    by_shape = state.lanes.by_shape
+    by_target = state.lanes.by_target
     queues: dict[WorkerShape, Iterator[int]] = {}
     paired: set[int] = set()
     if len(state.jobs.unfinished) == len(state.runs):
@@ -60,9 +61,7 @@ def check_next(state: State, token: str, job_id: int) -> JobRecord:
 
 
 def _upcoming(state: State, lanes: Iterable[Lane], paired: set[int]) -> Iterator[int]:
-    """The first jobs of these lanes. A job is sent ahead only once, so a wrong guess costs one
-    download.
-    """
+    """The first jobs of these lanes. A job is sent ahead only once, so a wrong guess costs one download."""
     for lane in nsmallest(JOBS_PER_SHAPE, lanes, key=lambda lane: rank(state, lane)):
         for job_id in islice(lane.jobs, len(state.workers)):
             if job_id not in state.workers.sent_ahead and job_id not in paired:

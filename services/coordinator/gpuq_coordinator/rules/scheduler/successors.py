@@ -52,7 +52,8 @@ def _risk(state: State, job_id: int, run: Run) -> Risk | None:
 
 
 def _provide(state: State, now: float, job: JobRecord, run: Run, risk: Risk) -> None:
-    successor, need = state.workers.sent_ahead.get(job.id), (risk, bool(job.checkpoints))
+    successor = state.workers.sent_ahead.get(job.id)
+    need = (risk, bool(job.checkpoints))
     if successor is not None and successor.next_job == job.id:
         if run.warmed_for != need:  # It is sent the checkpoint that is the newest by now.
             run.warmed_for = need
@@ -75,8 +76,10 @@ def _has_anything_to_prepare(state: State, job: JobRecord) -> bool:
 
 def _choose(state: State, job: JobRecord) -> Worker | None:
     """The worker that would get the job now, among those that prepare no other."""
-    needs, members = requirements.needs_of(state, job), state.runs[job.id].members
-    own_nodes, network = {member.lead.node for member in members}, members[0].lead.shape.network
+    needs = requirements.needs_of(state, job)
+    members = state.runs[job.id].members
+    own_nodes = {member.lead.node for member in members}
+    network = members[0].lead.shape.network
 
     def skip(worker: Worker) -> bool:
         """A job on several nodes needs one more node of its network."""

@@ -3,9 +3,7 @@
 from gpuq_coordinator.rules.model.records import Caller, seconds_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.runs import Member
-from gpuq_sdk.errors import (
-    AuthenticationError,
-)
+from gpuq_sdk.errors import AuthenticationError
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1.records_pb2 import JobRecord
 

@@ -65,6 +65,7 @@ def summary(state: State, now: float, caller: Token) -> api.GetClusterResponse:
     )
     if caller.role != ROLE_WORKER:
         counts = describe.job_counts(state, now)
-        response.queued_jobs, response.running_jobs = counts["QUEUED"], counts["RUNNING"]
+        response.queued_jobs = counts["QUEUED"]
+        response.running_jobs = counts["RUNNING"]
         response.jobs_in_review = counts["PENDING_REVIEW"]
     return response

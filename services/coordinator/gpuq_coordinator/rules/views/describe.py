@@ -32,7 +32,8 @@ def as_stored(job: JobRecord) -> pb.Job:
             view.result.CopyFrom(job.result)
     if job.finished_at:
         set_time(view.finished_at, job.finished_at)
-        view.reason, view.message = job.reason, job.message
+        view.reason = job.reason
+        view.message = job.message
     return view
 
 
@@ -58,7 +59,7 @@ def with_reasons(state: State, now: float, records: Iterable[JobRecord]) -> list
     return described
 
 
-def job_by_id(state: State, now: float, job_id: int, with_spec: bool = False) -> pb.Job:
+def job_by_id(state: State, now: float, job_id: int, *, with_spec: bool = False) -> pb.Job:
     job = state.job(job_id)
     (view,) = with_reasons(state, now, [job])
     if with_spec:
@@ -69,9 +70,7 @@ def job_by_id(state: State, now: float, job_id: int, with_spec: bool = False) ->
 
 
 def add_specs(state: State, now: float, page: list[pb.Job], most_bytes: int) -> list[pb.Job]:
-    """Adds their specs, without scripts and requirements, to as many listed jobs as fit in
-    `most_bytes`.
-    """
+    """Adds their specs, without scripts and requirements, to as many listed jobs as fit in `most_bytes`."""
     state.recall(Table.JOBS, (view.id for view in page))
     records = {view.id: state.jobs[view.id] for view in page if view.id in state.jobs}
     state.recall(Table.SUBMISSIONS, (job.submission_id for job in records.values()))
@@ -135,7 +134,8 @@ def attempts_of(state: State, now: float, job_id: int, rank: int = 0) -> JobReco
     job = state.job(job_id)
     check_rank(state, job, rank)
     copy = JobRecord(id=job.id, area=job.area, state=job.state, attempts=job.attempts)
-    copy.reopenable, copy.void_attempts = job.reopenable, job.void_attempts
+    copy.reopenable = job.reopenable
+    copy.void_attempts = job.void_attempts
     if (run := state.runs.get(job.id)) and run.program_started_at:
         set_time(copy.attempts[-1].program_started_at, run.program_started_at)
     return copy
@@ -154,7 +154,8 @@ def sweep_of(state: State, now: float, job_id: int) -> str:
 
 def waiting_for(state: State, now: float, ids: list[int]) -> list[int]:
     """The other unfinished jobs that would fail if these were cancelled."""
-    doomed, front = set(ids), ids
+    doomed = set(ids)
+    front = ids
     while front:
         found = {each for job_id in front for each in state.jobs.successors.get(job_id, ())}
         for job_id in front:

@@ -20,7 +20,8 @@ def assignments(
     if worker.upgrade_request and not worker.why_not_upgradable:
         message.upgrade_request_id = worker.upgrade_request
     for job_id in sorted(worker.holding):
-        job, run = state.jobs[job_id], state.runs[job_id]
+        job = state.jobs[job_id]
+        run = state.runs[job_id]
         member = run.member_on(worker)
         assignment = message.assignments.add(
             fence=wire.Fence(job_id=job_id, generation=len(job.attempts), rank=member.rank),
@@ -66,7 +67,8 @@ def _fill_next(state: State, job: JobRecord, worker: Worker, message: wire.NextJ
     part = pb.JobSpec(save=spec.save, exclude=spec.exclude, image=spec.image)
     # A busy worker cannot run an installer, since its keeper runs one command at a time.
     if (spec.requirements or spec.requirements_file) and not worker.on_gpu:
-        part.requirements, part.requirements_file = spec.requirements, spec.requirements_file
+        part.requirements = spec.requirements
+        part.requirements_file = spec.requirements_file
         part.extras.extend(spec.extras)
         part.env.update(spec.env)
         part.secrets.update(dict.fromkeys(spec.secrets, ""))

@@ -33,7 +33,8 @@ def explain(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation
         return job.reason, job.message
     if job.state != pb.JOB_STATE_QUEUED:
         return _explain_open(state, now, job)
-    needs, submission = state.queue.ready_needs(job, state.submission(job)), state.submission(job)
+    needs = state.queue.ready_needs(job, state.submission(job))
+    submission = state.submission(job)
     if needs is None:
         return _explain_hold(state, now, job, memo)
     is_throttled = 0 < submission.record.max_parallel <= submission.running
@@ -236,7 +237,8 @@ def _explain_open(state: State, now: float, job: JobRecord) -> Explanation:
 
 
 def _explain_hold(state: State, now: float, job: JobRecord, memo: Memo) -> Explanation:
-    reason, submission = jobs.hold(state, now, job), state.submission(job)
+    reason = jobs.hold(state, now, job)
+    submission = state.submission(job)
     if reason == pb.REASON_AWAITING_UPLOAD:
         names = awaited_uploads(submission.record)
         return reason, f"waits for {plural(len(names), 'upload')}: {', '.join(names)}"

@@ -8,9 +8,7 @@ from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.views import reasons
 from gpuq_sdk.contract.units import format_duration
-from gpuq_sdk.errors import (
-    NotFoundError,
-)
+from gpuq_sdk.errors import NotFoundError
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 
@@ -117,5 +115,6 @@ def list_nodes(state: State, now: float, after: str) -> api.ListNodesResponse:
 
 def _page(names: Iterable[str], after: str, size: int) -> tuple[list[str], str]:
     """The names that sort after the last page's token, and the token for the next page."""
-    rest, size = sorted(name for name in names if name > after), min(size or MAX_PAGE, MAX_PAGE)
+    rest = sorted(name for name in names if name > after)
+    size = min(size or MAX_PAGE, MAX_PAGE)
     return rest[:size], rest[size - 1] if len(rest) > size else ""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator
 from fnmatch import fnmatchcase
+from itertools import islice
 
 from sortedcontainers import SortedList
 
@@ -11,14 +12,15 @@ from gpuq_coordinator.rules.views import describe
 from gpuq_sdk.contract.members import workers_of
 from gpuq_sdk.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError, StateError
 from gpuq_sdk.v1 import job_pb2 as pb
-from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.job_service_pb2 import Selector
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
+WIDEST_WINDOW = 2000
+"""The most ids that one step of a listing looks at."""
 Match = Callable[[JobRecord], bool]
 
 
-def id_ranges(state: State, selector: Selector, may_be_removed: bool = False) -> list[range]:
+def id_ranges(state: State, selector: Selector, *, may_be_removed: bool = False) -> list[range]:
     """The selector's ids as ascending ranges that do not overlap. A single id must exist."""
     last_id = state.cluster.last_job_id
     if not selector.ids:
@@ -43,7 +45,10 @@ def id_ranges(state: State, selector: Selector, may_be_removed: bool = False) ->
 
 def matcher(state: State, selector: Selector) -> Match:
     """Returns a test of all of the selector but its ids. The test does not look at the state again."""
-    name, user, target, states = selector.name, selector.user, selector.target, {*selector.states}
+    name = selector.name
+    user = selector.user
+    target = selector.target
+    states = {*selector.states}
     places = {target, *(worker.name for worker in state.workers.of_target(target))}
 
     words = selector.search.casefold().split()
@@ -79,9 +84,7 @@ def wants_finished(selector: Selector) -> bool:
 def around_unfinished(
     state: State, selector: Selector, spans: list[range], gap: int
 ) -> list[range]:
-    """Cuts the ranges of ids down to the stretches that hold unfinished jobs, each at most `gap`
-    long.
-    """
+    """Cuts the ranges of ids down to the stretches that hold unfinished jobs, each at most `gap` long."""
     ids = SortedList(state.runs) if OPEN.issuperset(selector.states) else state.jobs.unfinished
     trimmed: list[range] = []
     for span in spans:
@@ -127,7 +130,7 @@ def check_owner(caller: Caller, records: list[JobRecord]) -> None:
             )
 
 
-def removed_already(state: State, now: float, selector: api.Selector) -> list[int]:
+def removed_already(state: State, now: float, selector: Selector) -> list[int]:
     """The jobs that the selector names by their own ids, and that have been removed."""
     ids = [i for i in singled_out(selector) if 0 < i <= state.cluster.last_job_id]
     state.recall(Table.JOBS, ids)
@@ -143,7 +146,7 @@ def finished_among(state: State, ids: list[int], states: frozenset[int]) -> list
     return [job for i in ids if (job := state.jobs.get(i)) is not None and job.state in states]
 
 
-def check_states(state: State, selector: api.Selector, allowed: Container[int], what: str) -> None:
+def check_states(state: State, selector: Selector, allowed: Container[int], what: str) -> None:
     """Refuses if a job that the selector names by its own id is in none of the allowed states."""
     id_ranges(state, selector)
     if selector.states:
@@ -157,3 +160,29 @@ def check_states(state: State, selector: api.Selector, allowed: Container[int], 
             raise StateError(
                 f"job {job_id} is {describe.state_name(job)}, and this needs {what}{remedy}"
             )
+
+
+def resolve(state: State, now: float, selector: Selector) -> tuple[list[range], Match]:
+    """The ranges of ids that a listing must search, and the test of each job in them."""
+    spans = id_ranges(state, selector)
+    if not wants_finished(selector):
+        spans = around_unfinished(state, selector, spans, WIDEST_WINDOW)
+    return spans, matcher(state, selector)
+
+
+def unfinished_in(
+    state: State, now: float, matches: Match, window: range, most: int, *, descending: bool
+) -> list[pb.Job]:
+    ids = state.jobs.unfinished.irange(window.start, window.stop - 1, reverse=descending)
+    return describe.with_reasons(
+        state, now, islice(filter(matches, map(state.jobs.__getitem__, ids)), most)
+    )
+
+
+def recently_finished(state: State, now: float, selector: Selector) -> list[pb.Job]:
+    ids = sorted(set(state.cluster.recently_finished))
+    state.recall(Table.JOBS, ids)
+    spans = id_ranges(state, selector)
+    matches = matcher(state, selector)
+    records = [state.jobs[i] for i in ids if i in state.jobs and any(i in span for span in spans)]
+    return [describe.as_stored(job) for job in records if job.state in FINAL and matches(job)]

@@ -31,7 +31,9 @@ def join(job: JobRecord, stored: Mapping[int, AttemptSeries], names: Sequence[st
 
 def _kept_seconds(job: JobRecord, last: int) -> dict[int, float]:
     """For each attempt that attempt `last` builds on, how many seconds of its run were kept."""
-    kept, number, seconds = {}, last, math.inf
+    kept = {}
+    number = last
+    seconds = math.inf
     while number:
         kept[number] = seconds
         point = job.attempts[number - 1].resumed_from
@@ -47,7 +49,9 @@ def _join_one(
 ) -> Series | None:
     points: list[Point] = []
     for number, part in parts.items():
-        attempt, new, offset = job.attempts[number - 1], points_of(part), 0
+        attempt = job.attempts[number - 1]
+        new = points_of(part)
+        offset = 0
         if part.is_counted:
             new = [each for each in new if each.time <= kept.get(number, -math.inf)]
             offset = points[-1].step if points else 0

@@ -88,11 +88,14 @@ class Tally:
     def _row(self, job: JobRecord, node: str) -> api.UsageRow:
         key: int | str
         if self._by == api.GROUPING_JOB:
-            key, row = job.id, api.UsageRow(job_id=job.id, name=job.name, user=job.user)
+            key = job.id
+            row = api.UsageRow(job_id=job.id, name=job.name, user=job.user)
         elif self._by == api.GROUPING_NODE:
-            key, row = node, api.UsageRow(node=node)
+            key = node
+            row = api.UsageRow(node=node)
         else:
-            key, row = job.user, api.UsageRow(user=job.user)
+            key = job.user
+            row = api.UsageRow(user=job.user)
         return self._rows.setdefault(key, row)
 
     def counted(self, start: float, end: float) -> float:

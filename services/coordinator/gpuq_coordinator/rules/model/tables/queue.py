@@ -18,7 +18,8 @@ class QueueTable:
     """Keeps each ready job in its lane (see lanes.py), unless its --max-parallel holds it back."""
 
     def __init__(self, lanes: Lanes, workers: WorkerTable) -> None:
-        self._lanes, self._workers = lanes, workers
+        self._lanes = lanes
+        self._workers = workers
         self.pinned: dict[str, SortedList[int]] = {}
         """The queued jobs, ready or not, by the worker or node that they are pinned to."""
         self.backoffs: list[tuple[float, int]] = []

@@ -97,7 +97,9 @@ class RunTable(dict[int, Run]):
     """
 
     def __init__(self, lanes: Lanes, workers: WorkerTable, queue: QueueTable) -> None:
-        self._lanes, self._workers, self._queue = lanes, workers, queue
+        self._lanes = lanes
+        self._workers = workers
+        self._queue = queue
         self.in_review: set[int] = set()
         self.preemptible: dict[int, set[int]] = {}
         """The preemptible jobs that have a GPU, by priority."""

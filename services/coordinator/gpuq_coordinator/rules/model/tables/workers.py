@@ -45,9 +45,7 @@ class WorkerTable(dict[str, Worker]):
         self.present: dict[Worker, None] = {}
         """All workers except those that are lost and have no job or quarantine left."""
         self.idle: dict[WorkerShape, dict[Worker, None]] = {}
-        """The idle workers by shape, longest idle first. A shape with no idle worker has
-        no entry.
-        """
+        """The idle workers by shape, longest idle first. A shape with no idle worker has no entry."""
         self.woken: dict[Worker, None] = {}
         """The workers that may have something to offer since the scheduler's last pass."""
         self.holders: dict[bytes, set[Worker]] = {}
@@ -107,7 +105,9 @@ class WorkerTable(dict[str, Worker]):
     def set_record(self, worker: Worker, record: WorkerRecord) -> None:
         self._unindex(worker)
         before = worker.shape
-        worker.record, worker.node, worker.shape = record, record.info.node, self.shape_of(record)
+        worker.record = record
+        worker.node = record.info.node
+        worker.shape = self.shape_of(record)
         if worker.shape != before:  # Its owner may have withdrawn the consent to its next job.
             self._clear_next_job(worker)
         self._index(worker)
@@ -116,7 +116,7 @@ class WorkerTable(dict[str, Worker]):
         """Takes over the drains and rosters that are now stored for the worker and its node."""
         self.set_record(worker, worker.record)
 
-    def set_connected(self, worker: Worker, connected: bool) -> None:
+    def set_connected(self, worker: Worker, *, connected: bool) -> None:
         worker.connected = connected
         self._refresh(worker)
 
@@ -127,7 +127,8 @@ class WorkerTable(dict[str, Worker]):
         self.doubted_nodes[worker.node] = now + self._ttl
 
     def set_heard(self, worker: Worker, now: float) -> None:
-        worker.heard_at, worker.grace_until = now, 0
+        worker.heard_at = now
+        worker.grace_until = 0
         if worker.late:
             worker.late = False
             self.doubted_nodes.pop(worker.node, None)
@@ -135,21 +136,25 @@ class WorkerTable(dict[str, Worker]):
 
     def set_lost(self, worker: Worker) -> None:
         worker.record.lost_at = worker.heard_at
-        self.set_connected(worker, False)
+        self.set_connected(worker, connected=False)
 
     def set_condition(
         self, worker: Worker, *, unhealthy: str, occupied: str, leaving: bool, discarding: bool
     ) -> None:
-        worker.unhealthy, worker.occupied = unhealthy, occupied
-        worker.leaving, worker.discarding = leaving, discarding
+        worker.unhealthy = unhealthy
+        worker.occupied = occupied
+        worker.leaving = leaving
+        worker.discarding = discarding
         self._refresh(worker)
 
     def set_quarantine(self, worker: Worker, until: float, reason: str) -> None:
-        worker.quarantined_until, worker.quarantine_reason = until, reason
+        worker.quarantined_until = until
+        worker.quarantine_reason = reason
         self._refresh(worker)
 
     def set_readings(self, worker: Worker, readings: Readings) -> None:
-        before, worker.readings = worker.disk_for_jobs, readings
+        before = worker.disk_for_jobs
+        worker.readings = readings
         if worker.disk_for_jobs > before and self.is_idle(worker):
             self.woken[worker] = None  # A job with --disk may fit now.
 
@@ -206,7 +211,8 @@ class WorkerTable(dict[str, Worker]):
         lane.reserved_nodes = ()
 
     def send_ahead(self, worker: Worker, job_id: int) -> None:
-        self.sent_ahead[job_id], worker.next_job = worker, job_id
+        self.sent_ahead[job_id] = worker
+        worker.next_job = job_id
         if self.is_idle(worker):  # Other jobs take it last among the workers of its shape.
             self.idle[worker.shape][worker] = self.idle[worker.shape].pop(worker)
         self._dispatch(worker.name)
@@ -264,9 +270,7 @@ class WorkerTable(dict[str, Worker]):
             self._lanes.remove_shape(worker.shape)
 
     def _wake_reserving_lane(self, worker: Worker) -> None:
-        """Wakes the lane that reserved this node, which may no longer have enough workers
-        for it.
-        """
+        """Wakes the lane that reserved this node, which may no longer have enough workers for it."""
         if lane := self.reservations.get(worker.node):
             self._lanes.woken[lane] = None
 
