@@ -73,10 +73,7 @@ async def store_input(
 async def receive_output(
     call: Call, request: api.ReceiveOutputRequest, send: Send[api.ReceiveOutputResponse]
 ) -> None:
-    async def send_part(part: bytes) -> None:
-        await send(api.ReceiveOutputResponse(data=part))
-
-    await stream_output(call, request, send_part)
+    await stream_output(call, request, lambda part: send(api.ReceiveOutputResponse(data=part)))
 
 
 async def stream_output(

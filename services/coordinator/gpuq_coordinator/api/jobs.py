@@ -82,11 +82,8 @@ async def cancel_jobs(call: Call, request: api.CancelJobsRequest) -> api.CancelJ
 
 
 async def update_jobs(call: Call, request: api.UpdateJobsRequest) -> api.UpdateJobsResponse:
-    ids = (
-        await listing.finished_ids(call, request.selector)
-        if commands.is_for_any_job(request)
-        else []
-    )
+    is_for_any_job = commands.is_for_any_job(request)
+    ids = await listing.finished_ids(call, request.selector) if is_for_any_job else []
     return await call.engine.apply(commands.on_update, call.caller, request, ids)
 
 

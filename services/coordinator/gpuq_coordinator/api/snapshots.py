@@ -77,10 +77,8 @@ async def sign_download(call: Call, request: api.SignDownloadRequest) -> api.Sig
     _check_scope(call, request.scope)
     _check_names(request.keys, _KEY)
     # Chunks' keys cannot be guessed, but another snapshot's manifest would give them away.
-    if any(
-        key.endswith(MANIFEST) and key != f"{request.snapshot_id}/{MANIFEST}"
-        for key in request.keys
-    ):
+    own_manifest = f"{request.snapshot_id}/{MANIFEST}"
+    if any(key.endswith(MANIFEST) and key != own_manifest for key in request.keys):
         raise PermissionDeniedError("a download can read only its own snapshot's manifest")
     download_id = download_id_of(call, request.download_id)
     area = await call.engine.apply(

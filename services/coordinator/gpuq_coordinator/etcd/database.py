@@ -222,11 +222,9 @@ class Database:
         return self.keyring.open(record)
 
     def _recalled_at(self, table: Table, name: int | str) -> bytes:
-        return (
-            self.key_names.job(int(name), finished=True)
-            if table is Table.JOBS
-            else self.key_names.key(table, name)
-        )
+        if table is Table.JOBS:
+            return self.key_names.job(int(name), finished=True)
+        return self.key_names.key(table, name)
 
     async def _all(self, table: Table) -> dict[str, Any]:
         prefix = self.key_names.table(table)

@@ -8,6 +8,7 @@ import hmac
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 from cryptography.exceptions import InvalidTag
@@ -30,8 +31,7 @@ class Keyring:
         """Returns the record as etcd is to have it, and leaves the given one as it is."""
         if not (self.ids and has_plain_values(record)):
             return record
-        stored = type(record)()
-        stored.CopyFrom(record)
+        stored = deepcopy(record)
         if isinstance(record, SecretRecord):
             values = JobSpec(secrets={record.name: record.value})
             stored.value = ""

@@ -57,11 +57,8 @@ class SignIns:
         record = self._state.tokens.get(name)
         if record is not None and cookie.isascii():
             genuine = hmac.compare_digest(cookie, self._cookie(name, ends_at, record.hash))
-            if (
-                genuine
-                and clock.now() < float(ends_at)
-                and not has_signed_out(record, float(ends_at))
-            ):
+            is_current = genuine and clock.now() < float(ends_at)
+            if is_current and not has_signed_out(record, float(ends_at)):
                 return SignIn(name, record.hash, float(ends_at))
         raise AuthenticationError(f"this browser's sign-in has ended; {REMEDY}")
 

@@ -121,7 +121,7 @@ class Logs:
                 fresh = fresh[room:]
                 if end.length == LOG_BLOCK:
                     await self._flush(log_id, end)
-                    end.block = end.block + 1
+                    end.block += 1
                     end.stored = 0
                     end.packed = b""
             if store:

@@ -110,9 +110,8 @@ class _Application:
         return app
 
     async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
-        scheme, _, secret = (authorization := request.headers.get("Authorization", "")).partition(
-            " "
-        )
+        authorization = request.headers.get("Authorization", "")
+        scheme, _, secret = authorization.partition(" ")
         if scheme.lower() == "bearer" and not secret.startswith(JOIN_PREFIX):
             secret_hash, cookie = bearer_hash(authorization), ""
         elif self._cookie in request.cookies and not route.takes_body:
@@ -141,11 +140,9 @@ class _Application:
         return web.Response(body=self._metrics.text(), headers=kind)
 
     async def _health(self, request: web.Request) -> web.Response:
-        return (
-            web.Response(text="leader\n")
-            if self._gate.term
-            else web.Response(status=503, text="standby\n")
-        )
+        if self._gate.term is None:
+            return web.Response(status=503, text="standby\n")
+        return web.Response(text="leader\n")
 
     async def _sign_in(self, request: web.Request) -> web.Response:
         response = web.Response(status=303, headers={"Location": "/"})

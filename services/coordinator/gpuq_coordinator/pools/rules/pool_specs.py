@@ -2,6 +2,7 @@
 
 import math
 import re
+from copy import deepcopy
 
 from gpuq_coordinator.rules.model.lanes import Needs, WorkerShape
 from gpuq_coordinator.rules.model.specs import check_seconds
@@ -24,7 +25,7 @@ _UNLIMITED = 1 << 62
 
 def checked(given: PoolSpec) -> PoolSpec:
     """Returns the settings with the defaults that all providers share."""
-    spec = PoolSpec.FromString(given.SerializeToString())
+    spec = deepcopy(given)
     spec.name = spec.name.lower()
     for what, name in (("pool", spec.name), ("provider", spec.provider.lower())):
         if not _NAME.fullmatch(name):

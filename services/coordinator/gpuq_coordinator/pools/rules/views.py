@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 
 from gpuq_coordinator.pools.rules import pool_specs, rentals, renting
 from gpuq_coordinator.pools.rules.market import Market, PoolState, Step, Wish
@@ -61,7 +62,7 @@ def changes_only_limits(state: PoolState, now: float, spec: PoolSpec) -> bool:
 
 def spec_of(state: PoolState, name: str) -> PoolSpec:
     """A copy, which stays as it is while a call to the provider is under way."""
-    return PoolSpec.FromString(state.pools[name].spec.SerializeToString())
+    return deepcopy(state.pools[name].spec)
 
 
 def list_pools(state: PoolState, now: float, *, with_options: bool) -> list[Pool]:
@@ -241,12 +242,10 @@ def seconds_between_lists(state: PoolState, name: str) -> float:
         return 0
     is_urgent = state.pools[name].removing or market.strays or Step.LIST in market.errors
     for rental in rentals.of_pool(state, name):
-        is_unheard = any(
-            w.late or not w.connected for w in state.workers.nodes.get(rental.node, ())
-        )
-        is_urgent = (
-            is_urgent or is_unheard or rental.state == rentals.RELEASING or not rental.listed
-        )
+        workers = state.workers.nodes.get(rental.node, ())
+        is_unheard = any(worker.late or not worker.connected for worker in workers)
+        if is_unheard or rental.state == rentals.RELEASING or not rental.listed:
+            is_urgent = True
     return URGENT_LIST_SECONDS if is_urgent else LIST_SECONDS
 
 

@@ -11,7 +11,7 @@ from gpuq_sdk.contract.units import format_ids
 from gpuq_sdk.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, StateError
 from gpuq_sdk.v1 import fleet_pb2
 from gpuq_sdk.v1 import fleet_service_pb2 as api
-from gpuq_sdk.v1.records_pb2 import TargetRecord, TokenRecord
+from gpuq_sdk.v1.records_pb2 import TokenRecord
 
 REMOVED = "an admin removed it"
 
@@ -22,11 +22,11 @@ def on_set_drain(state: State, now: float, request: api.SetDrainRequest) -> list
         node = members[0].node
         if node != request.target and node in state.targets and state.targets[node].drained:
             raise StateError(f"all of {node} is drained; run `gpuqctl undrain {node}`")
-    _target(state, request.target).drained = request.drained
+    nodes.target(state, request.target).drained = request.drained
     for worker in members:
         if not request.drained:
             if worker.name in state.targets:
-                _target(state, worker.name).drained = False
+                nodes.target(state, worker.name).drained = False
             quarantine.lift(state, worker)
         state.workers.apply_targets(worker)
     if request.drained and request.now:
@@ -35,19 +35,15 @@ def on_set_drain(state: State, now: float, request: api.SetDrainRequest) -> list
 
 
 def on_forget(state: State, now: float, target: str) -> list[fleet_pb2.Worker]:
-    gone = [
-        worker
-        for worker in roster.known_workers(state, target)
-        if worker.lost or not worker.connected
-    ]
+    gone = [w for w in roster.known_workers(state, target) if w.lost or not w.connected]
     if not gone:
         raise StateError(f"{target} is still connected; stop gpuq-worker there first")
     described = [roster.describe_worker(state, now, worker) for worker in gone]
     node = gone[0].node
-    why = "an admin had it forgotten"
     infos = nodes.remove_workers(state, now, gone, f"{target} was forgotten")
     if node not in state.workers.nodes and not state.supplier.owns(node):
-        nodes.record_departure(state, now, fleet_pb2.Node(name=node, workers=infos, message=why))
+        departed = fleet_pb2.Node(name=node, workers=infos, message="an admin had it forgotten")
+        nodes.record_departure(state, now, departed)
     return described
 
 
@@ -62,16 +58,11 @@ def on_edit_class(
         # An entry for a whole node replaces the earlier entries for its workers.
         for worker in its_workers:
             if worker.name in state.targets:
-                _target(state, worker.name).classes.pop(name, None)
-        _target(state, target).classes[name] = not request.remove
+                nodes.target(state, worker.name).classes.pop(name, None)
+        nodes.target(state, target).classes[name] = not request.remove
         for worker in its_workers:
             state.workers.apply_targets(worker)
     return [roster.describe_worker(state, now, w) for each in members.values() for w in each]
-
-
-def _target(state: State, name: str) -> TargetRecord:
-    state.touch(Table.TARGETS, name)
-    return state.targets.setdefault(name, TargetRecord(name=name))
 
 
 def on_create_token(

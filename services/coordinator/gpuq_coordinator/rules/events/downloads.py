@@ -4,6 +4,7 @@ A snapshot is pinned in the same event that finds it, so that no delete can come
 """
 
 from contextlib import suppress
+from copy import deepcopy
 
 from gpuq_coordinator.rules.events import uploads
 from gpuq_coordinator.rules.lifecycle import fencing, unstored
@@ -52,7 +53,7 @@ def on_sign_download(
     if download is None or is_workers:
         for area, snapshot in _readable(state, now, caller, scope, snapshot_id):
             if snapshot.id == snapshot_id:
-                download = Download(area, [snapshots.copy_of(snapshot)])
+                download = Download(area, [deepcopy(snapshot)])
                 break
     if download is None and not is_workers:
         # The snapshot may have been replaced since GetJob named and pinned it.
@@ -82,7 +83,7 @@ def on_receive_output(
     area, snapshot = (
         snapshots.workdir_of(state, job) if request.code else _output(job, request.checkpoint)
     )
-    download = Download(area, [snapshots.copy_of(snapshot)])
+    download = Download(area, [deepcopy(snapshot)])
     state.downloads.pin(download_id, download, now)
     return download, view
 

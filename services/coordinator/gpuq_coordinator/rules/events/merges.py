@@ -4,6 +4,7 @@ One part is its own union, and is recorded at once. The union of several is an u
 It is opened with the parts as its parents, and is committed only if its attempt is still the open one.
 """
 
+from copy import deepcopy
 from dataclasses import dataclass
 
 from gpuq_coordinator.rules.lifecycle import accounting, checkpoints, jobs, members, parts
@@ -15,7 +16,7 @@ from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.snapshot.union import Clash
 from gpuq_sdk.v1 import job_pb2 as pb
-from gpuq_sdk.v1.records_pb2 import JobRecord, PartRecord, UploadRecord
+from gpuq_sdk.v1.records_pb2 import JobRecord, UploadRecord
 from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, CommitUploadRequest, Verdict
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 
@@ -47,7 +48,7 @@ def is_due(state: State, job_id: int) -> bool:
 def on_begin(state: State, now: float, job_id: int, upload_id: str) -> Merge | None:
     if job_id not in state.runs or (due := parts.due(job := state.jobs[job_id])) is None:
         return None
-    copies = [PartRecord.FromString(part.SerializeToString()) for part in due.parts]
+    copies = [deepcopy(part) for part in due.parts]
     parents = [part.snapshot for part in copies if part.snapshot.id]
     job.upload.CopyFrom(UploadRecord(id=upload_id, parents=parents))
     state.save(job)

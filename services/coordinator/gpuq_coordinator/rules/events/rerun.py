@@ -1,5 +1,7 @@
 """Makes a new submit out of a stored job and the changes that its user asks for."""
 
+from copy import deepcopy
+
 from gpuq_coordinator.rules.events import submit
 from gpuq_coordinator.rules.model import specs
 from gpuq_coordinator.rules.model.records import Caller, Table
@@ -45,8 +47,7 @@ def on_rerun(
             f"{', '.join(sorted(lost))[:400]} again, with --env and --secret"
         )
 
-    merged = SubmitJobRequest()
-    merged.CopyFrom(request.changes)
+    merged = deepcopy(request.changes)
     merged.spec.CopyFrom(_spec_of(state, job, stored))
     _apply(merged.spec, changes, changed, request)
     _keep_place_in_sweep(merged, job, stored)
@@ -69,8 +70,7 @@ def on_rerun(
 def _spec_of(state: State, job: JobRecord, stored: SubmissionRecord) -> JobSpec:
     """The job's spec with its updates, but with its parameters not yet filled in."""
     state.recall(Table.JOBS, [*stored.spec.after, *stored.spec.after_any])
-    spec = JobSpec()
-    spec.CopyFrom(stored.spec)
+    spec = deepcopy(stored.spec)
     specs.apply_updates(spec, job)
     for awaited in (spec.after, spec.after_any):
         # A job that has started has already waited, and a removed job cannot be waited for.

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 from gpuq_coordinator.rules.events import commands
@@ -108,12 +109,9 @@ def _response(
 
 def _fingerprint(request: SubmitJobRequest, origin: Origin) -> bytes:
     """Hashes a request without its git commit, which may change before the request is repeated."""
-    essence = SubmitJobRequest()
-    rerun_of = b""
-    if origin.asked:
-        request = origin.asked.changes
-        rerun_of = f"{origin.asked.job_id} {sorted(origin.asked.cleared)}".encode()
-    essence.CopyFrom(request)
+    asked = origin.asked
+    rerun_of = f"{asked.job_id} {sorted(asked.cleared)}".encode() if asked else b""
+    essence = deepcopy(asked.changes if asked else request)
     essence.spec.git_commit = ""
     return hashlib.sha256(rerun_of + essence.SerializeToString(deterministic=True)).digest()[:16]
 

@@ -4,6 +4,7 @@ An upload reuses only chunks of the parents that it named when it began, and the
 those until the upload is closed. So a delete never races with a reuse.
 """
 
+from copy import deepcopy
 from dataclasses import dataclass
 
 from gpuq_coordinator.rules.events import merges
@@ -140,8 +141,8 @@ def _accept(
     _check_open(upload, request.upload_id)
     for parent in upload.parents:
         if parent.id == request.snapshot.id:
-            return snapshots.copy_of(parent)
-    snapshot = snapshots.copy_of(request.snapshot)
+            return deepcopy(parent)
+    snapshot = deepcopy(request.snapshot)
     if snapshot.id != upload.id or {len(snapshot.manifest_hash), len(snapshot.digest)} != {32}:
         raise InvalidArgumentError("the snapshot must be this upload's own, or one of its parents")
     snapshot.attempt = attempt

@@ -1,5 +1,7 @@
 """An attempt, from its assignment to its close."""
 
+from copy import deepcopy
+
 from gpuq_coordinator.rules.lifecycle import (
     accounting,
     budgets,
@@ -87,10 +89,8 @@ def occupy(state: State, job: JobRecord, teams: list[list[Worker]]) -> Run:
     run = state.runs.open(job, state.submission(job), teams)
     for member, record in zip(run.members, job.members, strict=True):
         if record.HasField("ending"):
-            member.ending = wire.Ending()
-            member.ended_at = record.ended_at
-            member.ending.CopyFrom(record.ending)
-            member.released_at = record.ended_at
+            member.ending = deepcopy(record.ending)
+            member.ended_at = member.released_at = record.ended_at
             set_aside(state, job, member)
     redispatch(state, job)
     return run

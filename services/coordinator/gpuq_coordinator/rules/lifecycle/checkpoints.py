@@ -1,6 +1,7 @@
 """A job's list of checkpoints: their numbers, which of them are kept, and which is tried first."""
 
 import re
+from copy import deepcopy
 
 from gpuq_coordinator.rules.lifecycle import dependencies, jobs
 from gpuq_coordinator.rules.model import snapshots
@@ -88,7 +89,7 @@ def keep_as_spare(state: State, job: JobRecord, result: Snapshot) -> None:
         each.id == result.id for each in (*job.checkpoints, *job.spare_results)
     ):
         return
-    spare = snapshots.copy_of(result)
+    spare = deepcopy(result)
     spare.number = job.last_checkpoint = job.last_checkpoint + 1
     job.spare_results.insert(0, spare)
     del job.spare_results[MAX_SPARE:]
@@ -123,7 +124,7 @@ def drop_all(state: State, job: JobRecord) -> None:
     is_torn = job.state != JOB_STATE_COMPLETED and job.HasField("result")
     spared = [e for e in snapshots.resume_points(job)[:1] if is_torn and e.id != job.result.id]
     if (output := snapshots.output_of(job)) is not None:
-        job.result.CopyFrom(snapshots.copy_of(output))
+        job.result.CopyFrom(deepcopy(output))
         job.result.number = 0
         job.result.unread = False
     _replace(job, spared)
@@ -167,9 +168,8 @@ def borrow(state: State, job: JobRecord) -> None:
     source = snapshots.resume_source(state, job, state.spec(job))
     if source is not job:
         run = state.runs[job.id]
-        chosen = [each for _, each in snapshots.restores_of(state, job)]
+        run.borrowed = [deepcopy(each) for _, each in snapshots.restores_of(state, job)]
         run.borrowed_from = source.id
-        run.borrowed = [*JobRecord(checkpoints=chosen).checkpoints]
 
 
 def give_back(state: State, run: Run) -> None:

@@ -4,6 +4,8 @@ When one node of several dies, the job fails on the others within moments. So a 
 nothing. The other members are stopped, and the attempt is judged once each has ended or is lost.
 """
 
+from copy import deepcopy
+
 from gpuq_coordinator.rules.lifecycle import accounting, attempts, parts, unstored
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.runs import Member, Run
@@ -63,8 +65,7 @@ def conclude(state: State, now: float, job: JobRecord) -> None:
     if run.unfinished or parts.due(job) is not None:
         return
     decisive = _decisive(job, run)
-    ending = wire.Ending()
-    ending.CopyFrom(_ending_of(decisive))
+    ending = deepcopy(_ending_of(decisive))
     ending.started = any(_ending_of(member).started for member in run.members)
     ending.read_checkpoint = _ending_of(run.members[0]).read_checkpoint
     reasons = {_ending_of(member).reason for member in run.members}

@@ -14,10 +14,15 @@ DEPART_AFTER_SECONDS = 3600
 
 def drain(state: State, node: str) -> None:
     if not (node in state.targets and state.targets[node].drained):
-        state.targets.setdefault(node, TargetRecord(name=node)).drained = True
-        state.touch(Table.TARGETS, node)
-        for worker in state.workers.nodes.get(node, [])[:]:
+        target(state, node).drained = True
+        for worker in list(state.workers.nodes.get(node, ())):
             state.workers.apply_targets(worker)
+
+
+def target(state: State, name: str) -> TargetRecord:
+    """Returns what admins have set for this worker or node, to be changed."""
+    state.touch(Table.TARGETS, name)
+    return state.targets.setdefault(name, TargetRecord(name=name))
 
 
 def move_jobs(state: State, now: float, workers: list[Worker], why: str) -> None:

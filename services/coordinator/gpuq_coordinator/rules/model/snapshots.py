@@ -134,8 +134,3 @@ def open_inputs(state: State, user: str) -> list[UploadRecord]:
         state.submissions[i].record for i in sorted(state.jobs.awaiting_upload, reverse=True)
     )
     return [u for record in records if record.user == user for u in record.awaited.values() if u.id]
-
-
-def copy_of(snapshot: Snapshot) -> Snapshot:
-    """A copy that stays valid when the record that held the snapshot changes."""
-    return Snapshot.FromString(snapshot.SerializeToString())

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 
 from gpuq_sdk.contract import values
 from gpuq_sdk.contract.images import parse_image
@@ -193,8 +194,7 @@ def excluded(spec: JobSpec, job: JobRecord) -> list[str]:
 
 def resolve(job: JobRecord, submission: SubmissionRecord) -> JobSpec:
     """The spec of one job of a submission, with the secrets' values."""
-    spec = JobSpec()
-    spec.CopyFrom(submission.spec)
+    spec = deepcopy(submission.spec)
     spec.name = job.name
     apply_updates(spec, job)
     if submission.scripts:

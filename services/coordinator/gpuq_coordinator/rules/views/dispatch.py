@@ -37,13 +37,8 @@ def assignments(
         )
         known = (job_id, len(job.attempts)) in worker.reported
         is_locked = state.submission(job).record.HasField("sealed")
-        if worker is member.lead and not (
-            known
-            or is_locked
-            or assignment.in_review
-            or assignment.stores_again
-            or member.ending is not None
-        ):
+        needs_none = known or assignment.stores_again or member.ending is not None
+        if worker is member.lead and not (needs_none or is_locked or assignment.in_review):
             _fill_launch(state, job, member.workers, assignment.launch)
     for job_id, folder in state.kept.of(worker.name).items():
         fence = wire.Fence(job_id=job_id, generation=folder.generation)

@@ -70,11 +70,8 @@ def unmet(state: State, needs: Needs) -> Explanation | None:
                 f"pinned to {needs.target}, which is lost; to move its jobs, run "
                 f"`gpuqctl update --on {needs.target} --worker OTHER`"
             )
-        pool = [
-            w
-            for w in (state.workers.nodes[known[0].node] if needs.gpus > 1 else known)
-            if not w.lost
-        ]
+        near = state.workers.nodes[known[0].node] if needs.gpus > 1 else known
+        pool = [worker for worker in near if not worker.lost]
         if needs.gpus > 1 and len(known) == 1 and (alone := unmet(state, needs._replace(gpus=1))):
             return alone
     if lacking := _lacking(pool, needs):
@@ -272,11 +269,8 @@ def _explain_ready(state: State, needs: Needs, running_at_limit: int) -> Explana
     )
     fitting = [w for w in pool or state.workers.present if not w.lost and w.fits(needs)]
     most = max(map(len, _by_node(fitting).values()), default=0)
-    if (
-        most < needs.team_size
-        or len(_best_network(fitting, needs)) < needs.nodes
-        or needs.target in needs.rejected_by
-    ):
+    are_too_few = most < needs.team_size or len(_best_network(fitting, needs)) < needs.nodes
+    if are_too_few or needs.target in needs.rejected_by:
         return pb.REASON_REJECTED, (
             f"rejected by {', '.join(needs.rejected_by[:5])}, and too few other workers fit; "
             "`gpuqctl update` with --worker or --class offers it again"

@@ -1,6 +1,7 @@
 """Finds the jobs that a selector names, among those in memory."""
 
 from collections.abc import Callable, Container, Iterator
+from copy import deepcopy
 from fnmatch import fnmatchcase
 from itertools import islice
 
@@ -108,8 +109,7 @@ def for_change(caller: Caller, selector: Selector) -> Selector:
         raise InvalidArgumentError(
             "say which jobs: ids such as 7 12-19, or --name, --state, --user or --on"
         )
-    narrowed = Selector()
-    narrowed.CopyFrom(selector)
+    narrowed = deepcopy(selector)
     if not (selector.ids or selector.user or selector.all_users):
         narrowed.user = caller.name
     return narrowed

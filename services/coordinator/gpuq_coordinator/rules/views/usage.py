@@ -1,6 +1,7 @@
 """Adds up what attempts have used."""
 
 from collections import defaultdict
+from copy import deepcopy
 from typing import NamedTuple
 
 from gpuq_coordinator.rules.model.records import held_until, seconds_of
@@ -24,13 +25,12 @@ class Present(NamedTuple):
 
 def present(state: State, now: float, selector: api.Selector) -> Present:
     spans = selection.id_ranges(state, selector, may_be_removed=True)
-    anywhere = api.Selector()
-    anywhere.CopyFrom(selector)
+    anywhere = deepcopy(selector)
     anywhere.target = ""  # The tally looks at where each attempt ran, and not only the last.
     matches = selection.matcher(state, anywhere)
     ids = (i for span in spans for i in state.jobs.unfinished.irange(span.start, span.stop - 1))
     started = (job for job_id in ids if (job := state.jobs[job_id]).attempts and matches(job))
-    copies = [JobRecord.FromString(job.SerializeToString()) for job in started]
+    copies = [deepcopy(job) for job in started]
     for job in copies:
         members = state.runs[job.id].members if job.id in state.runs else []
         for share, member in zip(job.attempts[-1].shares, members, strict=False):
