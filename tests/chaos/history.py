@@ -138,7 +138,7 @@ class History:
 
     def _losses(self, versions):
         faults = self.read("faults")
-        outages = [fault for fault in faults if fault["target"].startswith("etcd")]
+        outages = _outages(faults)
         no_overlap = {submit["id"] for submit in self.read("submits") if submit["no_overlap"]}
         for job in (records[-1] for records in versions.values()):
             for attempt in (each for each in job.attempts if each.outcome == pb.OUTCOME_LOST):
@@ -204,17 +204,24 @@ def _role(target):
     return {"node": "worker", "etcd": "etcd", "stor": "store"}.get(target[:4], "coordinator")
 
 
-def _reconnected_by(fault, outages):
-    """The coordinator learns that a worker has restarted only once etcd lets it take the Hello."""
-    back = fault["ended"] + RESTART_SECONDS
-    without_quorum = [
-        min(one["ended"], other["ended"]) + RESTART_SECONDS
-        for one, other in combinations(
-            [f for f in outages if f["began"] < back and f["ended"] > fault["ended"]], 2
-        )
-        if max(one["began"], other["began"]) < min(one["ended"], other["ended"])
+def _outages(faults):
+    """The spans in which the cluster may not take a worker's Hello, by their beginnings."""
+    of_etcd = [fault for fault in faults if _role(fault["target"]) == "etcd"]
+    spans = [
+        (max(one["began"], other["began"]), min(one["ended"], other["ended"]))
+        for one, other in combinations(of_etcd, 2)
     ]
-    return max([back, *without_quorum])
+    spans += ((f["began"], f["ended"]) for f in faults if _role(f["target"]) == "coordinator")
+    return sorted((began, ended) for began, ended in spans if began < ended)
+
+
+def _reconnected_by(fault, outages):
+    """Until the coordinator has a restarted worker's Hello, it may give the dead process a job."""
+    back = fault["ended"] + RESTART_SECONDS
+    for began, ended in outages:
+        if began < back and ended > fault["ended"]:
+            back = max(back, ended + RESTART_SECONDS)
+    return back
 
 
 def _gives_grace(fault):

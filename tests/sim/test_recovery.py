@@ -1,5 +1,6 @@
 """Workers, links and servers fail, and jobs neither restart needlessly nor run on unfenced."""
 
+import asyncio
 import itertools
 import signal
 import time
@@ -7,6 +8,7 @@ from threading import Event
 
 import pytest
 
+from gpuq_coordinator.leader.streams import Streams
 from gpuq_sdk import Jobs
 from tests.rig import until
 from tests.sim.cluster import Cluster
@@ -264,3 +266,27 @@ def test_a_no_overlap_job_is_dead_before_its_next_attempt_starts(fault):
     cluster.cut("a") if fault == "link cut" else cluster.freeze("a")
     attempts = cluster.wait(job).attempts
     assert [(a.worker, a.outcome) for a in attempts] == [("a", "LOST"), ("b", "COMPLETED")]
+
+
+@simulated
+def test_a_no_overlap_attempt_that_was_given_up_before_it_started_does_not_start():
+    def run(job):
+        started.append(job.attempt)
+        job.sleep(30)
+
+    cluster, started = Cluster(), []
+    cluster.add_worker("a")
+    cluster.freeze("a")
+    job = cluster.submit(run, no_overlap=True)
+    cluster.add_worker("b")
+    until(lambda: started)
+    # The assignment has waited in its socket, and the news of the loss is late.
+    send = Streams._write
+
+    async def send_late(stream, to_worker):
+        await asyncio.sleep(0.5)
+        await send(stream, to_worker)
+
+    Streams._write = staticmethod(send_late)
+    cluster.thaw("a")
+    assert cluster.wait(job).state == "COMPLETED" and started == [2]

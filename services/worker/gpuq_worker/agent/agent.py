@@ -356,9 +356,9 @@ class Agent:
             self._leave("an admin has removed this node")
 
     def on_acknowledged(self, sent_at: float) -> None:
-        self._resources.acknowledged_at = max(self._resources.acknowledged_at, sent_at)
         for attempt in self._held():
-            attempt.note_acknowledgement()
+            attempt.context.runner.note_acknowledgement()
+        self._resources.acknowledged_at = max(self._resources.acknowledged_at, sent_at)
 
     def _note_cached(self, digests: list[bytes]) -> None:
         self._cached, self._reclaimable = digests, self._resources.cache.size_of(f"{SAVED}*")

@@ -136,10 +136,6 @@ class Attempt:
         self._runner.has_notice = True
         self._handle(states.StopRequested(pb.OUTCOME_INTERRUPTED))
 
-    def note_acknowledgement(self) -> None:
-        if self._runner.spec.no_overlap:
-            self._runner.wake()
-
     def drop(self, keep: Keep | None = None) -> None:
         """Discards the attempt, which the coordinator has recorded as ended or fenced off."""
         if not self.is_dropped:

@@ -80,6 +80,7 @@ class Runner:
         """The last command."""
         self.disk_free_at_start = 0
         self._killed = False
+        self._lapsed_at = -math.inf
         self.limited_since = math.inf
         self._changed = asyncio.Event()
 
@@ -92,8 +93,15 @@ class Runner:
         return signal.Signals[f"SIG{self.spec.stop_signal or 'TERM'}"]
 
     def wake(self) -> None:
-        """Call when the assignment has changed, or a beat has been acknowledged."""
+        """Call when the assignment has changed."""
         self._changed.set()
+
+    def note_acknowledgement(self) -> None:
+        """Call before an acknowledged beat renews the deadline."""
+        if self.spec.no_overlap:
+            if self._deadline() < now():
+                self._lapsed_at = now()
+            self.wake()
 
     def stop(self, outcome: pb.Outcome.ValueType) -> None:
         self.stop_outcome = outcome
@@ -116,11 +124,7 @@ class Runner:
         if not self._workspace.is_ahead:
             self._resources.stop_warming()
         async with keeper.turn:
-            # Wait for a heartbeat to renew the deadline, or a short --lost-after could pass before
-            # the job has started.
-            while self._deadline() - now() < self.assignment.lost_after_seconds / 2 and not (
-                self.stop_outcome or self._killed
-            ):
+            while not (self._may_start() or self.stop_outcome or self._killed):
                 await self._pause(None)
             await keeper.ready.wait()
             if self.stop_outcome or self._killed:
@@ -256,6 +260,15 @@ class Runner:
         if not self.stop_outcome:
             self._was_silent = True
             on_limit()
+
+    def _may_start(self) -> bool:
+        """A --no-overlap job needs time left, or a short --lost-after could pass before it has started.
+
+        After its deadline has lapsed, it may have been given up. That news can follow the first
+        acknowledgement, so it waits for that of a later beat.
+        """
+        has_time = self._deadline() - now() >= self.assignment.lost_after_seconds / 2
+        return has_time and self._resources.acknowledged_at >= self._lapsed_at
 
     def _renew_deadline(self) -> None:
         if self.spec.no_overlap:
