@@ -162,7 +162,7 @@ class History:
                         for f in faults
                         if f not in own and f["began"] < ended and _gives_grace(f)
                     )
-                    if ended > max([own[-1]["began"] + TTL, *graces]) + 2:
+                    if ended > max([*(fault["began"] + TTL for fault in own), *graces]) + 2:
                         yield f"promise 3: attempt {attempt.number} of job {job.id} was given up late"
 
     def _failures(self, versions, sightings):

@@ -27,7 +27,9 @@ from tests.sim.jobs import TABLE_BYTES, Jobs
 
 WORKERS = ["node0-w0", "node0-w1", "node1-w0", "node1-w1", "node2-w0"]
 COORDINATORS, MEMBERS = ["one", "two"], ["etcd0", "etcd1", "etcd2"]
-OF_WORKERS = ["kill", "freeze", "cut", "reset", "kill keeper", "kill both", "stop", *REFUSALS]
+# A worker may have one fault of each list at a time.
+OF_PROCESSES = ["kill", "freeze", "kill keeper", "kill both", "stop"]
+OF_LINKS = ["cut", "reset", *REFUSALS]
 # The queue is long and short by turns, since only an idle worker becomes a successor.
 UNFINISHED = (8, 2)
 POOL = {**pools.LIMITS, "max_nodes": 2, "idle": 3, "join_timeout": 20}
@@ -77,7 +79,7 @@ class _Run:
     def run(self):
         dice = random.Random(self._seed)
         # Some seeds have few faults at a time, since an outage excuses a late requeue.
-        lanes = [self._break_worker] * dice.choice([2, 3, 4, 4])
+        lanes = [self._break_worker] * dice.choice([3, 4, 5, 6])
         lanes += [self._break_server] * dice.choice([0, 1, 2, 3])
         lanes += [self._break_rental, self._alter_cache]
         with ThreadPoolExecutor(len(lanes) + 1) as threads:
@@ -94,9 +96,9 @@ class _Run:
             lane(dice)
 
     def _break_worker(self, dice):
-        seconds = dice.choice([0.05, 0.1, 0.2, 0.2, 0.5, 0.5, 1, 1, 2, TTL + 3])
-        self._fault(dice.choice(WORKERS), dice.choice(OF_WORKERS), seconds)
-        time.sleep(dice.uniform(0, 0.4))
+        seconds = dice.choice([0.01, 0.05, 0.05, 0.1, 0.2, 0.2, 0.5, 0.5, 1, 1, 2, TTL + 3])
+        self._fault(dice.choice(WORKERS), dice.choice(OF_PROCESSES + OF_LINKS), seconds)
+        time.sleep(dice.uniform(0, 0.2))
 
     def _break_server(self, dice):
         target = dice.choice([*COORDINATORS, *COORDINATORS, *MEMBERS, "store", "store"])
@@ -139,18 +141,19 @@ class _Run:
                     file.touch()
 
     def _fault(self, target, how, seconds):
-        if target in self._busy or self._faults_left <= 0:
+        place = target, how in OF_LINKS and target in WORKERS
+        if place in self._busy or self._faults_left <= 0:
             return
-        self._busy.add(target)
+        self._busy.add(place)
         self._faults_left -= 1
         began = time.time()
         with self._broken(target, how):
             time.sleep(seconds)
         self.history.note("faults", target=target, how=how, began=began, ended=time.time())
-        if self._cluster.processes[target].status is not None:
+        self._busy.remove(place)
+        if (target, False) not in self._busy and self._cluster.processes[target].status is not None:
             self.history.note("exits", worker=target, after=how)
             self._cluster.start(target)
-        self._busy.remove(target)
 
     @contextmanager
     def _broken(self, target, how):
