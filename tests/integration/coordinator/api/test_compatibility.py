@@ -6,6 +6,7 @@ import json
 import struct
 import zipfile
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from gpuq_sdk.v1.fleet_service_pb2 import BackupPart
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from tests.fixtures.stored import PREFIX, outline
 from tests.rig import Rig, Servers, until
+from tests.rig.releases import LAST, build, why_first_cannot_run
 from tests.rig.rig import is_listening
 from tests.unit.sdk.snapshot.snapshots import Bucket, restore
 
@@ -119,6 +121,32 @@ def test_a_later_format_is_refused_in_etcd_and_in_a_backup(make_rig):
     rig.start(rig.parts["coordinator"])
     assert rig.exit_code("coordinator") == 1
     assert f"format {part.format}" in rig.log("coordinator")
+
+
+def test_a_group_on_the_last_releases_workers_goes_on_saving_and_completes(make_rig, tmp_path):
+    if why := why_first_cannot_run():
+        pytest.skip(why)
+    last = build(tmp_path / "release", "0.1.125", commit=LAST)
+    rig = make_rig(coordinators={"coordinator": last})
+    for name in "ab":
+        rig.add_worker(name, "--network=lab", "--peer-address=127.0.0.1", env=last)
+    save = "echo {0} > output/rank$GPUQ_NODE_RANK.pt; echo loss {0}"
+    steps = [save.format(1), rig.gate("again"), save.format(2), rig.gate(), save.format(3)]
+    job = rig.sh("; ".join(steps), nodes=2, checkpoint_every=0.4, metrics={"loss": r"loss (\d)"})
+    until(lambda: (saved := rig.job(job).checkpoint) and saved.files == 2)
+
+    earlier = rig.parts["coordinator"]
+    rig.kill("coordinator")
+    rig.start(replace(earlier, env=earlier.env | {"PYTHONPATH": ""}))
+    rig.await_workers("a", "b")
+    before = rig.job(job).checkpoint.number
+    rig.flag("again").touch()
+    until(lambda: rig.job(job).checkpoint.number > before)
+    rig.flag("go").touch()
+    assert rig.wait(job).metrics == {"loss": 3}
+    assert rig.outcomes(job) == ["COMPLETED"]
+    assert rig.files(job) == {"rank0.pt": "3\n", "rank1.pt": "3\n"}
+    assert rig.job(rig.sh("true")).reason == "NEEDS_NEWER_WORKER"
 
 
 def test_a_stored_snapshot_restores_whole(release, expected, tmp_path):
