@@ -50,20 +50,20 @@ def test_the_first_releases_command_line_and_sdk_work_with_todays_cluster(rig, o
     assert done.stdout == "COMPLETED copied\n3 2\n"
 
 
-@pytest.mark.parametrize(("release", "says"), [(FIRST, "format 2"), (LAST, "keep-all")])
+@pytest.mark.parametrize("release", [FIRST, LAST])
 def test_an_earlier_release_refuses_a_cluster_or_backup_that_has_one_of_todays_jobs(
-    rig, old, release, says
+    rig, old, release
 ):
     today, earlier = rig.parts["coordinator"], variables_for(release, rig.folder / "release")
     rig.sh("true")
     rig.client.backup(rig.folder / "backup")
     rig.kill("coordinator")
     rig.start(replace(today, env=today.env | earlier))
-    assert rig.exit_code("coordinator") == 1 and says in rig.log("coordinator")
+    assert rig.exit_code("coordinator") == 1 and "format 3" in rig.log("coordinator")
 
     rig.empty_etcd()
     rig.start("coordinator")
-    assert says in rig.ctl("restore", "backup", expect=None).stderr
+    assert "format 3" in rig.ctl("restore", "backup", expect=None).stderr
 
 
 @pytest.mark.parametrize("upgrades_at_once", [False, True])

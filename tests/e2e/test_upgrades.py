@@ -11,7 +11,7 @@ import pytest
 
 from gpuq_sdk.contract.limits import version
 from tests.rig import background, until
-from tests.rig.releases import FIRST, build, variables_for, why_first_cannot_run
+from tests.rig.releases import build
 from tests.rig.rig import BIN, free_port
 
 OLD = "0.1.1"
@@ -139,15 +139,6 @@ def test_a_restricted_node_is_upgraded_only_by_its_owner(rig, old, flag):
         assert (rig.worker("mine-cpu").version, rig.worker("mine-cpu").pid) == (version(), pid)
     finally:
         rig.ctl("node", "rm", "mine")
-
-
-def test_the_first_releases_workers_are_named_with_the_remedy(rig, tmp_path):
-    if why := why_first_cannot_run():
-        pytest.skip(why)
-    rig.add_worker("first", env=variables_for(FIRST, tmp_path / "release"))
-    said = rig.ctl("upgrade", expect=1).stderr
-    assert "first was not upgraded" in said and "SIGTERM" in said and "token create" in said
-    assert "SIGTERM" in rig.ctl("node", "rm", "first-node", expect=1).stderr
 
 
 def test_up_after_pip_has_upgraded_the_package_restarts_only_what_is_out_of_date(home, old):

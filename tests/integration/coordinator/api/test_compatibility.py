@@ -13,7 +13,6 @@ import pytest
 from pyetcd import etcdrpc
 
 from gpuq_cli.local.cluster import Cluster
-from gpuq_coordinator.etcd.keys import Keys
 from gpuq_coordinator.etcd.migrate import FORMAT
 from gpuq_sdk import join as joins
 from gpuq_sdk.models.wire import to_json
@@ -102,8 +101,7 @@ def test_a_stored_cluster_shows_its_jobs_and_goes_on(release, expected, tmp_path
             assert rig.output(5, attempt=2) == "saved\ndata\nresult\n7\n"
 
 
-def test_a_later_format_is_refused_in_etcd_and_in_a_backup(make_rig):
-    rig = make_rig(own_servers=True)
+def test_a_backup_of_a_later_format_is_refused(rig):
     rig.client.backup(rig.folder / "backup")
     stream = gzip.decompress((rig.folder / "backup").read_bytes())
     part = BackupPart.FromString(stream[4:])
@@ -111,16 +109,6 @@ def test_a_later_format_is_refused_in_etcd_and_in_a_backup(make_rig):
     part.format += 1
     (rig.folder / "later").write_bytes(gzip.compress(stream[:4] + part.SerializeToString()))
     assert f"format {part.format}" in rig.ctl("restore", "later", expect=None).stderr
-
-    rig.kill("coordinator")
-    key = Keys(rig.config.prefix).format
-    with rig.servers.etcd_channel() as channel:
-        etcd = etcdrpc.KVStub(channel)
-        assert etcd.Range(etcdrpc.RangeRequest(key=key), timeout=60).kvs[0].value == b"%d" % FORMAT
-        etcd.Put(etcdrpc.PutRequest(key=key, value=b"%d" % part.format), timeout=60)
-    rig.start(rig.parts["coordinator"])
-    assert rig.exit_code("coordinator") == 1
-    assert f"format {part.format}" in rig.log("coordinator")
 
 
 def test_a_group_on_the_last_releases_workers_goes_on_saving_and_completes(make_rig, tmp_path):

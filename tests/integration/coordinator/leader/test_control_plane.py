@@ -112,11 +112,11 @@ def test_a_coordinator_finds_the_way_back_from_a_full_etcd(make_rig):
 
 def test_a_later_format_in_etcd_is_refused(rig):
     rig.kill("coordinator")
-    request = etcdrpc.PutRequest(key=f"/{rig.config.prefix}/format".encode(), value=b"3")
+    request = etcdrpc.PutRequest(key=f"/{rig.config.prefix}/format".encode(), value=b"99")
     etcd_call(rig.servers, etcdrpc.KVStub, "Put", request)
     rig.start("coordinator")
     assert rig.exit_code("coordinator") == 1
-    assert "format 3" in rig.log("coordinator")
+    assert "format 99" in rig.log("coordinator")
 
 
 def test_a_backup_restored_onto_an_empty_etcd_has_the_same_jobs_and_outputs(make_rig):
