@@ -40,9 +40,7 @@ class LinkMeter:
 
     @property
     def slow(self) -> bool:
-        """Whether the link is slow. An unmeasured link counts as slow, which is the cheaper
-        mistake.
-        """
+        """Whether the link is slow. An unmeasured link counts as slow, which is the cheaper mistake."""
         return self._bytes < MIB or self._bytes < SLOW_LINK * (self._seconds - WARM_UP_SECONDS)
 
     @contextmanager

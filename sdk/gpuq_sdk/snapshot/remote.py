@@ -111,9 +111,7 @@ class Remote:
         return self.retry(lambda again: self._connection.call(method, request, Backoff(0)))
 
     def retry(self, step: Callable[[bool], T]) -> T:
-        """Runs `step` with retries. Its argument is True on a retry, so it can ask for a
-        new URL.
-        """
+        """Runs `step` with retries. Its argument is True on a retry, so it can ask for a new URL."""
         backoff, again = Backoff(self._retry_seconds, self.stop), False
         while True:
             self.check()
@@ -190,9 +188,7 @@ class Upload:
         self._remote.retry(step)
 
     def show_progress(self) -> None:
-        """Tells the coordinator that an input is still moving, so that its upload does not time
-        out.
-        """
+        """Tells the coordinator that an input is still moving, so that its upload does not time out."""
         self._remote.check()
         self.on_progress()
         if self._scope.input and time.monotonic() - self._signed_at > PROGRESS_SECONDS:

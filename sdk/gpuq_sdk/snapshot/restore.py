@@ -121,9 +121,7 @@ class Restore:
 
 
 def _check_windows_names(entries: Sequence[Entry]) -> None:
-    """Refuses a name with a backslash or a colon, which on Windows could lead outside the
-    folder.
-    """
+    """Refuses a name with a backslash or a colon, which on Windows could lead outside the folder."""
     for entry in entries:
         if b"\\" in entry.path or b":" in entry.path:
             raise StateError(

@@ -16,9 +16,7 @@ _fields: ContextVar[Mapping[str, object]] = ContextVar("fields", default=Mapping
 
 
 def add_fields(**fields: object) -> None:
-    """Adds fields to the log records of the current task, and of the tasks it starts from
-    now on.
-    """
+    """Adds fields to the log records of the current task, and of the tasks it starts from now on."""
     _fields.set({**_fields.get(), **fields})
 
 

@@ -49,9 +49,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Process:
-    """A running process, known by its id and its start time, so that a reused id is never mistaken
-    for it.
-    """
+    """A running process, known by its id and its start time, so that a reused id is never mistaken for it."""
 
     pid: int
     birth: str
@@ -137,9 +135,7 @@ def last_words(log_file: Path) -> str:
 
 
 class Supervisor:
-    """Starts the parts that are missing, with a back-off for one that keeps dying, and stops the
-    unwanted.
-    """
+    """Starts the parts that are missing, with a back-off for one that keeps dying, and stops the unwanted."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -180,9 +176,7 @@ class Supervisor:
                 _trim(part.log)
 
     def forgive(self) -> None:
-        """Ends the back-off of the parts that keep dying, since their settings may have been
-        corrected.
-        """
+        """Ends the back-off of the parts that keep dying, since their settings may have been corrected."""
         self._starts.clear()
         self._quick_deaths.clear()
 

@@ -58,24 +58,25 @@ STORE_WAIT_TTLS = 4
 
 
 class Agent:
-    """Makes the attempts that it holds match the coordinator's last assignments, and reports every
-    change.
-    """
+    """Makes the attempts that it holds match the coordinator's last assignments, and reports every change."""
 
     def __init__(self, settings: Settings, node: Node, earlier: Handover) -> None:
         """`earlier` is what the release before this one has handed over. Usually it is empty."""
-        self._settings, self._folder = settings, node.worker_dir(settings.name)
+        self._settings = settings
+        self._folder = node.worker_dir(settings.name)
         if not earlier.HasField("attempt"):  # A job that runs on has its layer there.
             remove_tree(self._folder / "python")
         join = settings.join
         route = Route(list(join.addresses), follow_leader=not settings.through_tunnel)
         connection = Connection(join, ping_seconds=15, route=route)
-        self._cluster_file, self._joined_file = self._folder / "cluster", self._folder / "joined"
+        self._cluster_file = self._folder / "cluster"
+        self._joined_file = self._folder / "joined"
         self._cluster_id = _read_if_present(self._cluster_file)
         self._join_digest = hashlib.sha256(join.ca + join.token.encode()).hexdigest()
         has_joined = _read_if_present(self._joined_file) == self._join_digest
         self._stream = Stream(join, route, self, self._cluster_id if has_joined else "")
-        folders, cache = Folders(node), Cache(node, settings.cache_size)
+        folders = Folders(node)
+        cache = Cache(node, settings.cache_size)
         self._resources = Resources(
             name=settings.name,
             node=node,
@@ -112,12 +113,15 @@ class Agent:
         self._attempts: dict[tuple[int, int], Attempt] = {}
         self._reserved = set(earlier.reserved)
         """Jobs that have this GPU without running here: in review, or led by a neighbour."""
-        self._revision, self._sequence, self._cache_count = earlier.revision, 0, 0
+        self._revision = earlier.revision
+        self._sequence = 0
+        self._cache_count = 0
         self._cached: list[bytes] = []
         self._reclaimable = 0
         self._busy_at = earlier.busy_at or now()
         self._paid_until: float | None = None
-        self._leaving, self._exit_code = asyncio.Event(), 0
+        self._leaving = asyncio.Event()
+        self._exit_code = 0
         self._group = asyncio.TaskGroup()
         self._warmer: Warmer = Warmer(self._resources, self._group.create_task)
         self._kept = KeptFolders(self._resources, self._group.create_task)
@@ -186,7 +190,8 @@ class Agent:
         return state
 
     async def run(self) -> None:
-        loop, resources = asyncio.get_running_loop(), self._resources
+        loop = asyncio.get_running_loop()
+        resources = self._resources
         loop.set_default_executor(ThreadPoolExecutor(32))
         for number in handover.STOP_SIGNALS:
             loop.add_signal_handler(number, self._on_signal, number)
@@ -234,7 +239,6 @@ class Agent:
     def hello(self) -> wire.Hello:
         return wire.Hello(
             protocol=WORKER_PROTOCOLS[0],
-            newest_protocol=WORKER_PROTOCOLS[-1],
             cluster_id=self._cluster_id,
             process_id=self._process_id,
             node_id=self._resources.node.id,
@@ -278,7 +282,8 @@ class Agent:
         self._kept.want([])
         for attempt in self._held():
             self._drop(attempt)
-        self._cluster_id, self._revision = welcome.cluster_id, 0
+        self._cluster_id = welcome.cluster_id
+        self._revision = 0
         write_private(self._cluster_file, welcome.cluster_id)
 
     def on_assignments(self, message: wire.Assignments) -> None:
@@ -361,7 +366,8 @@ class Agent:
         self._resources.acknowledged_at = max(self._resources.acknowledged_at, sent_at)
 
     def _note_cached(self, digests: list[bytes]) -> None:
-        self._cached, self._reclaimable = digests, self._resources.cache.size_of(f"{SAVED}*")
+        self._cached = digests
+        self._reclaimable = self._resources.cache.size_of(f"{SAVED}*")
 
     def _held(self) -> list[Attempt]:
         return [attempt for attempt in self._attempts.values() if not attempt.gone]

@@ -21,7 +21,9 @@ class Chores:
     def __init__(
         self, attempt: str, on_change: Callable[[], None], on_fenced: Callable[[], None]
     ) -> None:
-        self._attempt, self._on_change, self._on_fenced = attempt, on_change, on_fenced
+        self._attempt = attempt
+        self._on_change = on_change
+        self._on_fenced = on_fenced
         self.group = asyncio.TaskGroup()
         """All of the attempt's tasks belong to it."""
         self._job_has_ended = False

@@ -111,7 +111,8 @@ class Attempt:
         return self.context.workspace.place(self._resources.keeper, runner.command, runner.tree)
 
     def report(self) -> wire.AttemptReport:
-        context, report = self.context, states.report_of(self.state, self.fence)
+        context = self.context
+        report = states.report_of(self.state, self.fence)
         report.damaged.extend(context.workspace.damaged)
         report.notes.extend(map(endings.text, context.workspace.log.notes))
         report.versions = "\n".join(context.setting.versions)
@@ -147,7 +148,8 @@ class Attempt:
 
     def prepare_handover(self) -> str:
         """Pauses the hooks. Returns what must happen before hand_over(), or else ""."""
-        job, runner = f"job {self.fence.job_id}", self._runner
+        job = f"job {self.fence.job_id}"
+        runner = self._runner
         if isinstance(self.state, states.Preparing):
             return f"{job} to start"
         if not (isinstance(self.state, states.Running) and runner.is_running):
@@ -182,7 +184,8 @@ class Attempt:
     def take_over(self, state: RunningAttempt) -> None:
         """Goes on with a job that the release before this one has started. Call it before live()."""
         context, runner, workspace = self.context, self._runner, self.context.workspace
-        self.state, self._run_job = states.Running(), self._go_on
+        self.state = states.Running()
+        self._run_job = self._go_on
         context.started_at = state.started_at
         context.folder.descriptor = state.folder
         context.setting = replace(

@@ -121,7 +121,8 @@ class Outside:
 
     def _named(self) -> dict[bytes, bytes]:
         """The paths that the job names, each with the words in front of it."""
-        spec, found = self._workspace.spec, dict[bytes, bytes]()
+        spec = self._workspace.spec
+        found = dict[bytes, bytes]()
         home = os.fsencode(spec.env.get("HOME") or os.path.expanduser("~"))
         texts = launch.program_texts(self._workspace)
         texts += (f"{name}={value}".encode() for name, value in spec.env.items())
@@ -139,7 +140,8 @@ class Outside:
 
     def _is_outside(self, path: bytes) -> bool:
         """Whether the path is neither the system's nor gpuq's, nor a folder above gpuq's."""
-        node, place = self._workspace.resources.node, Path(os.fsdecode(path))
+        node = self._workspace.resources.node
+        place = Path(os.fsdecode(path))
         if place.parent.is_relative_to(self._parent):  # The job has written to ../runs, say.
             return not _IN_PARENT.fullmatch(place.relative_to(self._parent).parts[0])
         own = (node.root, node.run_dir, *map(Path, self._paths))
@@ -168,7 +170,8 @@ class Outside:
         return None if alone is None else (claim, os.fstat(claim).st_size)
 
     def _copy_from_node(self, paths: Iterable[bytes], since_ns: float) -> list[str]:
-        copied, seen = [], set[bytes]()
+        copied = []
+        seen = set[bytes]()
         for path in paths:
             claim = self.own.get(path)
             is_own = path in self.own and (claim is None or os.fstat(claim[0]).st_size == claim[1])
@@ -186,7 +189,8 @@ class Outside:
                 for file in files if is_own else ():
                     self._copy_file(file, os.fsdecode(file))
             except OSError as error:
-                is_own, why = False, f"they could not be copied ({error.strerror})"
+                is_own = False
+                why = f"they could not be copied ({error.strerror})"
             if is_own:
                 copied.append(os.fsdecode(path).replace(str(self._parent), "..", 1))
             else:
@@ -198,7 +202,8 @@ class Outside:
 
     def _copy_from_cell(self, linked: list[bytes]) -> list[str]:
         """A confined job can write only to its home and its /tmp, and all that is there is its own."""
-        cell, copied = self._workspace.cell, []
+        cell = self._workspace.cell
+        copied = []
         places = {}
         with suppress(OSError):
             places = {

@@ -86,7 +86,8 @@ async def prepare(context: Context, hooks: Sequence[Hook], limits: Oversight) ->
 
 
 async def _take_steps(context: Context) -> None:
-    workspace, began = context.workspace, now()
+    workspace = context.workspace
+    began = now()
     run = installer_of(context.runner)
     code = steps.code_and_dependencies(workspace, context.setting, run)
     results, download_seconds = await _take_side_by_side(context, code)
@@ -108,7 +109,8 @@ async def _take_side_by_side(context: Context, code: list[Step]) -> tuple[list[o
     """Returns the slow steps' results, and how long the downloads took. One failure ends them all."""
     if not (downloads := steps.downloads(context.workspace)):
         return [await context.take(step) for step in code], 0
-    began, ends = now(), [0.0]
+    began = now()
+    ends = [0.0]
     results: list[object] = []
     errors: list[Exception] = []
 

@@ -66,9 +66,12 @@ class Runner:
         spawn: Callable[[Task], asyncio.Task[None]],
     ) -> None:
         """`spawn` starts a task that the attempt owns."""
-        self._workspace, self._resources, self._spawn = workspace, workspace.resources, spawn
+        self._workspace = workspace
+        self._resources = workspace.resources
+        self._spawn = spawn
         self._assigned_revision = assigned_revision
-        self.spec, self.assignment = workspace.spec, Assignment()
+        self.spec = workspace.spec
+        self.assignment = Assignment()
         self.stop_outcome = pb.OUTCOME_UNSPECIFIED
         """Why the attempt has been asked to end, if it has."""
         self._was_silent = False
@@ -178,7 +181,9 @@ class Runner:
 
     async def ending_of(self, exit: Exit, command: Command) -> Ending:
         """Returns the command's ending. A failure on a faulty node counts as LOST, not FAILED."""
-        resources, fault, filled = self._resources, "", 0
+        resources = self._resources
+        fault = ""
+        filled = 0
         if exit.status != 0 and not exit.asked:
             fault = await resources.health.check_node()
             if exit.disk_was_full and not fault:
@@ -250,12 +255,14 @@ class Runner:
         self, signs: Sequence[Callable[[], Awaitable[object]]], on_limit: Callable[[], None]
     ) -> None:
         limit = self.spec.silence_limit_seconds
-        seen, active_at = [await sign() for sign in signs], now()
+        seen = [await sign() for sign in signs]
+        active_at = now()
         while now() - active_at < limit:
             await asyncio.sleep(min(limit / 10, MAX_SILENCE_CHECK_SECONDS))
             for index, sign in enumerate(signs):
                 if (state := await sign()) != seen[index]:
-                    seen[index], active_at = state, now()
+                    seen[index] = state
+                    active_at = now()
                     break
         if not self.stop_outcome:
             self._was_silent = True

@@ -19,7 +19,8 @@ class StoreTrouble:
     """Has a text for the job's status once uploads have been failing for some seconds."""
 
     def __init__(self, complaint: str, on_change: Callable[[str], None]) -> None:
-        self._complaint, self._on_change = complaint, on_change
+        self._complaint = complaint
+        self._on_change = on_change
         self._since = math.inf
         self.text = ""
 
@@ -46,7 +47,8 @@ class Transfers:
     """They wait for the store however long it is away, until they are all called off together."""
 
     def __init__(self, resources: Resources, fence: Fence) -> None:
-        self._resources, self._fence = resources, fence
+        self._resources = resources
+        self._fence = fence
         self._remotes: list[Remote] = []
 
     def open(self, on_trouble: Callable[[str], None] = lambda cause: None) -> Remote:

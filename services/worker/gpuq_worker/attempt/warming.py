@@ -33,7 +33,8 @@ class Warmer:
     """Starts and ends warmings as the coordinator's choice of the next job changes."""
 
     def __init__(self, resources: Resources, spawn: Spawn) -> None:
-        self._resources, self._spawn = resources, spawn
+        self._resources = resources
+        self._spawn = spawn
         self._wanted = NextJob()
         self._under_way: list[_Warming] = []
 

@@ -21,10 +21,12 @@ class BulkSender:
     """Has at most one upload under way, in a thread of its own."""
 
     def __init__(self, uploader: Uploader, must_wait: Callable[[], bool]) -> None:
-        self._uploader, self._must_wait = uploader, must_wait
+        self._uploader = uploader
+        self._must_wait = must_wait
         self._upload: Future[None] | None = None
         self._sent: dict[bytes, FileStat] = {}
-        self._is_wanted, self._not_before = True, 0.0
+        self._is_wanted = True
+        self._not_before = 0.0
         self.trouble = ""
 
     @property
@@ -52,7 +54,8 @@ class BulkSender:
         self._is_wanted &= 2 * left > sum(node.size for node in self._sent.values())
 
     def _begin(self, watch: Watch, files: dict[bytes, FileStat]) -> None:
-        self._sent, self._is_wanted = files, True
+        self._sent = files
+        self._is_wanted = True
         present = watch.scan_all().nodes
         # What was stored before stays in, since a capture may be about to refer to it.
         paths = with_ancestors(
@@ -71,7 +74,8 @@ class BulkSender:
             raise AbandonedError("its files have gone")
 
     def _end(self, watch: Watch, upload: Future[None]) -> bool:
-        self._upload, self.trouble = None, ""
+        self._upload = None
+        self.trouble = ""
         if (error := upload.exception()) is not None:
             if not isinstance(error, AbandonedError):
                 is_bug = not isinstance(error, GpuqError | OSError)

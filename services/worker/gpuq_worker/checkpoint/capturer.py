@@ -72,9 +72,13 @@ class Capturer:
         every: float,
     ) -> None:
         """`captured` are the files that need no capture. `every` is 0 if none is to be periodic."""
-        self._resources, self._uploader, self._written = resources, uploader, written
-        self._resumption, self._rounds = resumption, rounds
-        self._captured, self._every = captured, every
+        self._resources = resources
+        self._uploader = uploader
+        self._written = written
+        self._resumption = resumption
+        self._rounds = rounds
+        self._captured = captured
+        self._every = every
         self._parts: tuple[Watch, Stager] | None = None
         self.queue: asyncio.Queue[Staged | None] = asyncio.Queue()
         self.backlog = 0
@@ -136,7 +140,8 @@ class Capturer:
             if not isinstance(found, Blocked):  # A job with a long interval is scanned less often.
                 pause = max(pause, min(self._every / 200, 1))
             if isinstance(found, Taken):
-                self.due_at, waiting_since = began + self._every, math.inf
+                self.due_at = began + self._every
+                waiting_since = math.inf
                 on_taken()
             elif is_due:
                 waiting_since = (
@@ -155,8 +160,11 @@ class Capturer:
         With peers it waits for one more round, so all nodes also send their stop signals together.
         `may_wait` says whether the stop signal can still be put off, after so many quiet periods.
         """
-        began, quiet, rounds = now(), quiet_period(self._every), self._rounds
-        taken_before, give_up_at = self._taken_count, began + 3 * quiet
+        began = now()
+        quiet = quiet_period(self._every)
+        rounds = self._rounds
+        taken_before = self._taken_count
+        give_up_at = began + 3 * quiet
         self.stager.is_urgent = True
         while self._every and not rounds.group.is_ending and may_wait((now() - began) / quiet):
             rounds.ask()
@@ -216,7 +224,8 @@ class Capturer:
             is_open = rounds.is_open(is_due=is_due, is_uploading=self.backlog > 0)
             found = await self._stage(is_open=is_open and self._held is None)
             if isinstance(found, Staged):
-                self._held, found.round = found, number
+                self._held = found
+                found.round = number
                 rounds.note_staged(number)
                 return await self._follow_round() or Waiting()
             if isinstance(found, Waiting) and is_due:

@@ -63,8 +63,12 @@ class Checkpointer:
         origin: Origin,
         every: float,
     ) -> None:
-        self._resources, self._uploader, self.written = resources, uploader, written
-        self._resumption, self._rounds, self.origin = resumption, rounds, origin
+        self._resources = resources
+        self._uploader = uploader
+        self.written = written
+        self._resumption = resumption
+        self._rounds = rounds
+        self.origin = origin
         self.capturer = Capturer(
             resources, uploader, written, resumption, rounds, origin.captured, every
         )
@@ -169,8 +173,10 @@ class Checkpointer:
         if isinstance(error, NoRoomError):
             capturer.due_at = max(capturer.due_at, now() + self._uploader.pause_when_full)
         if isinstance(error, StateError):  # What it was to be built upon is not whole.
-            self._uploader.parent, last.bulk = None, {}
-        last.stamps, last.is_sure = self._uploader.stored_stamps(), False
+            self._uploader.parent = None
+            last.bulk = {}
+        last.stamps = self._uploader.stored_stamps()
+        last.is_sure = False
 
     def _store_save_first(self, result: Tree) -> None:
         """Stores what the job has ended with as a checkpoint, if its result has bulk besides.

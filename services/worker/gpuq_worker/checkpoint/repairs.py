@@ -32,7 +32,8 @@ def make_storable(root: bytes, written: Written) -> list[str]:
                     folder = root + b"/" + SHORTENED + joint + os.urandom(4).hex().encode()
                     os.makedirs(folder)
                     os.rename(root + b"/" + path, folder + b"/" + os.path.basename(path))
-                    moved, is_repaired = moved + 1, True
+                    moved = moved + 1
+                    is_repaired = True
         if not is_repaired:
             break
         written.select(written.selection)

@@ -22,7 +22,8 @@ from gpuq_worker.node.save_cache import SaveCache
 FILLER_BYTES = 16 * MIB
 # Bulk keeps its chunks in memory while a checkpoint goes first, so it has fewer on their way.
 BULK_THREADS = 2
-FIRST_PAUSE_WHEN_FULL, MAX_PAUSE_WHEN_FULL = 15, 3600
+FIRST_PAUSE_WHEN_FULL = 15
+MAX_PAUSE_WHEN_FULL = 3600
 
 
 class AbandonedError(GpuqError):
@@ -45,7 +46,10 @@ class Uploader:
         is_own: IsAllowed,
         may_wait_for_room: Callable[[], bool],
     ) -> None:
-        self._scope, self._remote, self.folder, self._saves = scope, remote, folder, saves
+        self._scope = scope
+        self._remote = remote
+        self.folder = folder
+        self._saves = saves
         self._may_wait_for_room = may_wait_for_room
         self._abandoned = False
         self.is_own = is_own
@@ -123,7 +127,8 @@ class Uploader:
 
         with self._bulk_turn:
             upload = self._remote.upload(scope, self.parent, bulk=self.bulk)
-        upload.on_progress, upload.on_full = check, on_full
+        upload.on_progress = check
+        upload.on_full = on_full
         try:
             threads = BULK_THREADS if scope.bulk else THREADS
             with upload.writer(lambda count: between_pieces(), layout, threads) as writer:
@@ -151,7 +156,8 @@ class Uploader:
         Such a job may die after it has spoiled the files of its last checkpoint. For a job whose
         saves only add files, the index of those files is enough.
         """
-        job_id, copied = self._scope.fence.job_id, sum(each.size for each in staged.copies.values())
+        job_id = self._scope.fence.job_id
+        copied = sum(each.size for each in staged.copies.values())
         if copied < pieces.MIN_BYTES:
             return
         self._saves.forget(job_id)

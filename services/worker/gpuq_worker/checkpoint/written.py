@@ -22,8 +22,10 @@ from gpuq_worker.checkpoint.selection import Selection
 MAX_PATH = 3000
 MAX_ACTIVE = 2000
 ACTIVE_NS = 60 * 10**9
-SPECIAL, TOO_LONG = "is a socket, a pipe or a device", "has too long a path"
-UNREADABLE, TOO_MANY = "cannot be read", f"takes the job past {MAX_ENTRIES:,} files"
+SPECIAL = "is a socket, a pipe or a device"
+TOO_LONG = "has too long a path"
+UNREADABLE = "cannot be read"
+TOO_MANY = f"takes the job past {MAX_ENTRIES:,} files"
 GONE = FileStat(0, 0, 0, 0, 0)
 """Stands in a baseline for a path that an earlier attempt has deleted."""
 
@@ -41,7 +43,8 @@ class Written:
         is_own: IsAllowed = is_any,
     ) -> None:
         self._is_own = is_own
-        self._root, self.baseline = root, baseline
+        self._root = root
+        self.baseline = baseline
         self.select(selection)
 
     def select(self, selection: Selection) -> None:
@@ -51,7 +54,8 @@ class Written:
         """For each folder, its stamp when it was listed, and its entries."""
         self._written: dict[bytes, FileStat] = {}
         self._for_checkpoints: dict[bytes, FileStat] = {}
-        self._active, self._deleted = {b""}, set[bytes]()
+        self._active = {b""}
+        self._deleted = set[bytes]()
         self.size = 0
         """The bytes of the files for the checkpoints."""
         self.unstorable: dict[bytes, str] = {}
@@ -89,7 +93,8 @@ class Written:
 
     def take_baseline(self) -> dict[bytes, FileStat]:
         """Returns all that the folder holds now, to be the baseline of another Written."""
-        nodes, folders = {}, [b""]
+        nodes = {}
+        folders = [b""]
         for folder in folders:
             for path in self._entries_of(folder):
                 if (node := self._admit(path)) is not None:
@@ -99,12 +104,14 @@ class Written:
         return nodes
 
     def _look_at(self, paths: Iterable[bytes]) -> None:
-        is_first, due = not self._listings, deque(sorted(paths))
+        is_first = not self._listings
+        due = deque(sorted(paths))
         while due:
             path = due.popleft()
             if path and path.rpartition(b"/")[0] not in self._listings:
                 continue  # Its folder has gone meanwhile.
-            before, node = self._seen.get(path), self._stat(path)
+            before = self._seen.get(path)
+            node = self._stat(path)
             if path and node != before:
                 node = self._admit(path, node)
                 if before and not (node and stat.S_IFMT(node.mode) == stat.S_IFMT(before.mode)):
@@ -122,9 +129,11 @@ class Written:
         stamp, known = self._listings.get(folder, (0, set()))
         if stamp == node.stamp:
             return []
-        stamp, present = node.settled_stamp(), self._entries_of(folder)
+        stamp = node.settled_stamp()
+        present = self._entries_of(folder)
         if len(self._written) + len(set(present) - known - self.baseline.keys()) > MAX_ENTRIES:
-            self.unstorable[folder], present = TOO_MANY, sorted(known)
+            self.unstorable[folder] = TOO_MANY
+            present = sorted(known)
         for path in known.difference(present):
             self._forget(path)
         self._listings[folder] = stamp, set(present)
@@ -156,7 +165,8 @@ class Written:
         """Returns the path's node, unless it is gone or is left out."""
         if (node := node or self._stat(path)) is None:
             return None
-        is_folder, whole = stat.S_ISDIR(node.mode), self._root + b"/" + path
+        is_folder = stat.S_ISDIR(node.mode)
+        whole = self._root + b"/" + path
         if is_excluded := self.selection.excludes(path, is_folder):
             return None
         is_asked_for = is_excluded is False or (is_folder and self.selection.is_named(path))

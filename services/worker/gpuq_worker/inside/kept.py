@@ -77,7 +77,8 @@ class KeptFolders:
     """
 
     def __init__(self, resources: Resources, spawn: Callable[[Task], object]) -> None:
-        self._resources, self._spawn = resources, spawn
+        self._resources = resources
+        self._spawn = spawn
         self._folders: dict[Key, _Folder] = {}
         self._until: dict[Key, float] | None = None
         """When each folder is to go. It is None until the coordinator has said."""
@@ -176,7 +177,8 @@ class KeptFolders:
         """Returns a function that serves the folder's result on a stream, and blocks."""
         record = self.record_of(key)
         site = self._folders[key].site
-        root, is_own = os.fsencode(site.work), site.cell.holds
+        root = os.fsencode(site.work)
+        is_own = site.cell.holds
         return lambda stream: direct.serve(
             stream, root, journal.files_in(record, root, is_own), is_own
         )

@@ -102,9 +102,7 @@ class Termination:
 
     def __init__(self) -> None:
         self.is_blind = False
-        """Whether /proc hides signal handlers, as under gVisor, so that any program may
-        have one.
-        """
+        """Whether /proc hides signal handlers, as under gVisor, so that any program may have one."""
         self.handled = False
         """A program with only shells above it caught the signal."""
         self.cut_off: set[int] = set()

@@ -21,12 +21,14 @@ class EventFiles:
     """Lists a folder again only when it has changed. It follows no link but output/."""
 
     def __init__(self, root: bytes, is_own: Callable[[bytes], bool]) -> None:
-        self._root, self._is_own = root, is_own
+        self._root = root
+        self._is_own = is_own
         self._listings: dict[bytes, _Listing] = {}
 
     def find(self) -> list[bytes]:
         """The paths are relative to the root."""
-        earlier, self._listings = self._listings, {}
+        earlier = self._listings
+        self._listings = {}
         folders = [b""]
         for folder in folders:
             with suppress(OSError):  # The job may have deleted it.

@@ -178,9 +178,7 @@ def _temperature(handle: Any) -> int | None:
 
 
 def _count_compute_processes(handle: Any) -> int:
-    """Counts the GPU's compute processes, except those that also draw, which belong to a
-    desktop.
-    """
+    """Counts the GPU's compute processes, except those that also draw, which belong to a desktop."""
     computing = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
     drawing = computing and _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle)
     # A container sees the id 0 for each process outside it, and cannot match those.

@@ -29,9 +29,7 @@ UNCHECKED = "has not reached the store yet"
 
 
 class Health:
-    """Knows whether this worker is fit for a job. A driver that hangs is a fault, and blocks
-    nothing.
-    """
+    """Knows whether this worker is fit for a job. A driver that hangs is a fault, and blocks nothing."""
 
     def __init__(
         self,

@@ -102,9 +102,7 @@ class Node:
                     remove_tree(marker.with_name("work"))
 
     def _create_once(self, name: str, proposal: str) -> str:
-        """Returns a file's content. If the file is missing, the first worker's `proposal`
-        fills it.
-        """
+        """Returns a file's content. If the file is missing, the first worker's `proposal` fills it."""
         file = self.root / name
         if not file.exists():
             draft = self.root / f".{name}-{secrets.token_hex(4)}"

@@ -46,7 +46,8 @@ def _resume_arguments(workspace: Workspace, setting: Setting) -> list[str]:
 
 def announce_resume(workspace: Workspace, setting: Setting) -> None:
     """Logs which save was restored, if the job uses --on-resume or GPUQ_CHECKPOINT."""
-    restored, added = setting.restored, _resume_arguments(workspace, setting)
+    restored = setting.restored
+    added = _resume_arguments(workspace, setting)
     if restored is None or not (workspace.spec.on_resume or _asks_for_checkpoint(workspace)):
         return
     number = restored.stored.snapshot.number
@@ -116,8 +117,10 @@ def variables(workspace: Workspace, setting: Setting, folder: str = "") -> dict[
 
 
 def _about_nodes(workspace: Workspace, setting: Setting) -> dict[str, str]:
-    group, gpus = setting.group, len(workspace.launch.gpus)
-    rank, count = str(workspace.fence.rank), str(max(workspace.spec.nodes, 1))
+    group = setting.group
+    gpus = len(workspace.launch.gpus)
+    rank = str(workspace.fence.rank)
+    count = str(max(workspace.spec.nodes, 1))
     found = {"GPUQ_NODE_RANK": rank, "GPUQ_NUM_NODES": count, "GPUQ_GPUS_PER_NODE": str(gpus)}
     if not group.ports:
         return found

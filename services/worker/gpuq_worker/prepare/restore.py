@@ -67,7 +67,8 @@ def _fetch(workspace: Workspace, snapshot: Snapshot) -> Restored:
 
 def _is_worth_sharing(workspace: Workspace, snapshot: Snapshot) -> bool:
     """Whether to keep another job's checkpoint as an input, since more jobs may resume from it."""
-    cache, free = workspace.resources.cache, workspace.resources.node.disk_free()
+    cache = workspace.resources.cache
+    free = workspace.resources.node.disk_free()
     return pieces.MIN_BYTES <= snapshot.bytes <= min(cache.limit, (free - cache.margin) // 2)
 
 
@@ -95,8 +96,10 @@ def _move_times_into_the_past(manifest: Manifest) -> None:
 
 
 def _wanted(workspace: Workspace, manifest: Manifest) -> list[Entry]:
-    selection, count = workspace.selection, max(workspace.spec.nodes, 1)
-    entries, excluded = [], set()
+    selection = workspace.selection
+    count = max(workspace.spec.nodes, 1)
+    entries = []
+    excluded = set()
     for entry in union.as_seen_by(layout.in_job_folder(manifest), workspace.fence.rank, count):
         is_folder = entry.kind == ENTRY_KIND_FOLDER
         if os.path.dirname(entry.path) in excluded or selection.excludes(entry.path, is_folder):
@@ -118,16 +121,20 @@ def _move_in(workspace: Workspace, restored: Restored, *, is_named: bool) -> Res
     link that the workdir has in that place.
     """
     selection = workspace.selection
-    entries, progress = dict(restored.entries), dict(restored.progress)
-    staging, work = os.fsencode(restored.folder), os.fsencode(workspace.work)
+    entries = dict(restored.entries)
+    progress = dict(restored.progress)
+    staging = os.fsencode(restored.folder)
+    work = os.fsencode(workspace.work)
     for path in restored.stored.manifest.deleted:
         if selection.is_named(path) == is_named and _lies_in_real_folders(work, path):
             remove_tree(os.path.join(work, path))
     for entry in _named_among(workspace, restored.wanted) if is_named else restored.wanted:
-        path, is_folder = entry.path, entry.kind == ENTRY_KIND_FOLDER
+        path = entry.path
+        is_folder = entry.kind == ENTRY_KIND_FOLDER
         if path in entries and not is_folder:
             continue
-        shipped, place = look_up(work, path), os.path.join(work, path)
+        shipped = look_up(work, path)
+        place = os.path.join(work, path)
         if is_folder and shipped and stat.S_ISDIR(shipped.mode):
             continue
         if shipped:
@@ -136,7 +143,8 @@ def _move_in(workspace: Workspace, restored: Restored, *, is_named: bool) -> Res
             os.mkdir(place, entry.mode & 0o777 | 0o700)
         else:
             os.rename(os.path.join(staging, path), place)
-        entries[path], node = entry, FileStat.of(place)
+        entries[path] = entry
+        node = FileStat.of(place)
         as_shipped = shipped and (shipped.size, shipped.mtime_ns) == (entry.size, entry.mtime_ns)
         if saves.holds_progress(path, node) and not as_shipped:
             progress[path] = node

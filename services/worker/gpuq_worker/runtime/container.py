@@ -73,7 +73,8 @@ class ContainerRuntime(Runtime):
         It sees them at `paths` too.
         `mounts` are the other folders that it shares with the node, each with whether it is read-only.
         """
-        folder, scripts = attempt_folder / FOLDER, attempt_folder / SCRIPTS
+        folder = attempt_folder / FOLDER
+        scripts = attempt_folder / SCRIPTS
         scripts.mkdir(parents=True, exist_ok=True)
         container = Container(tool.program, f"gpuq-{secrets.token_hex(8)}", str(scripts))
         write_private(folder / _RECORD, json.dumps(asdict(container)))

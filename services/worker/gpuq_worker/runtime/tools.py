@@ -20,7 +20,8 @@ from gpuq_worker.keeper.run import MAX_OPEN_FILES, OOM_SCORE
 log = logging.getLogger(__name__)
 
 TOOLS = ("podman", "docker")
-PROBE_SECONDS, COMMAND_SECONDS = 10, 300
+PROBE_SECONDS = 10
+COMMAND_SECONDS = 300
 CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 # podman lowers its own limit on processes to the kernel's highest process id, and then cannot give more.
 MAX_PROCESSES = 32768

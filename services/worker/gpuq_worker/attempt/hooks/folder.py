@@ -48,7 +48,8 @@ class FolderHook(Hook):
             folders.discard(workspace.folder)
         else:
             context.files_cached.set()
-            keep, context.keep = context.keep, None
+            keep = context.keep
+            context.keep = None
             variables = context.runner.command.variables if context.started_at else {}
             variables = variables or launch.variables(workspace, context.setting)
             keep(workspace, context.setting, variables, context.record)

@@ -18,7 +18,10 @@ from gpuq_worker.keeper.run import Exit
 REACH_SECONDS = 10
 RETRY_SECONDS = 0.5
 # These lie below the ports that the kernel gives to outgoing connections, and below torchrun's own 29500.
-FIRST_PORT, PORT_COUNT, PORT_STEP, PORT_TRIES = 21000, 8000, 997, 100
+FIRST_PORT = 21000
+PORT_COUNT = 8000
+PORT_STEP = 997
+PORT_TRIES = 100
 
 
 class UnreachableError(GpuqError):
@@ -34,11 +37,9 @@ class GroupHook(Hook):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         workspace = context.workspace
-        self._fence, self._rounds, self._check = (
-            workspace.fence,
-            context.rounds,
-            workspace.remote.check,
-        )
+        self._fence = workspace.fence
+        self._rounds = context.rounds
+        self._check = workspace.remote.check
         self._meets = workspace.spec.nodes > 0
         self._server: asyncio.Server | None = None
         self._exited_at: float | None = None
@@ -109,8 +110,10 @@ class GroupHook(Hook):
 
     async def _reach(self, rank: int) -> str:
         """Returns why this rank cannot be reached, or ""."""
-        group, why = self._rounds.group, "no answer"
-        address, port = group.addresses[rank], group.ports[rank]
+        group = self._rounds.group
+        why = "no answer"
+        address = group.addresses[rank]
+        port = group.ports[rank]
         with suppress(TimeoutError, GpuqError):
             async with asyncio.timeout(REACH_SECONDS):
                 while why := await _try(address, port, self._greeting(rank)):

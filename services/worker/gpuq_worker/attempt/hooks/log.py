@@ -82,7 +82,9 @@ class LogSender:
     """Sends from the offset that the coordinator last confirmed, so no byte is lost or sent twice."""
 
     def __init__(self, spool: Path, fence: Fence, remote: Remote) -> None:
-        self._spool, self._fence, self._remote = spool, fence, remote
+        self._spool = spool
+        self._fence = fence
+        self._remote = remote
         self._sent = self._stored = 0
         self._pause = 0.0
         self._followed = self._ended = False
@@ -128,7 +130,8 @@ class LogSender:
         """Returns once end() has been called and the whole log is in the store."""
         while True:
             self._wakeup.clear()
-            size, ended = self._size(), self._ended
+            size = self._size()
+            ended = self._ended
             store = size > self._stored and (ended or now() >= self._store_at)
             # A call with no new bytes still finds out whether a new coordinator lacks earlier ones.
             due = size > self._stored and now() >= self._send_at
@@ -160,7 +163,8 @@ class LogSender:
                     silent_seconds=self.silent_seconds() or 0,
                 )
                 answer = self._remote.call(lambda to: to.workers.AppendLog, request)
-                self._sent, self._pause = answer.next_offset, answer.pause_seconds
+                self._sent = answer.next_offset
+                self._pause = answer.pause_seconds
                 if last and self._sent >= size:
                     self._stored = size if store else self._stored
                     return

@@ -81,7 +81,8 @@ class MetricsHook(Hook):
 
     def _notes(self, *, is_done: bool) -> list[str]:
         """What the job's user should know about metrics that are missing."""
-        found, latest = [], self._curves.latest()
+        found = []
+        latest = self._curves.latest()
         for name, reader in list(self._logs.items()):
             if name in latest:
                 continue
@@ -132,8 +133,10 @@ class MetricsHook(Hook):
 
     def _read(self, is_last: bool) -> float:
         """Returns the processor time that it took."""
-        began, workspace = time.thread_time(), self._workspace
-        patterns, found = workspace.spec.metrics, False
+        began = time.thread_time()
+        workspace = self._workspace
+        patterns = workspace.spec.metrics
+        found = False
         for name in sorted(patterns):
             if name not in self._logs:
                 pattern = compile_pattern(name, patterns[name])
@@ -155,7 +158,8 @@ class MetricsHook(Hook):
         return time.thread_time() - began
 
     def _search(self) -> None:
-        began, context = time.thread_time(), self._context
+        began = time.thread_time()
+        context = self._context
         root, taken = context.folder.root, self._workspace.spec.metrics
         self._event_files = self._event_files or EventFiles(root, self._workspace.cell.holds)
         for path in self._event_files.find():
@@ -179,7 +183,8 @@ class MetricsHook(Hook):
             self._has_unsent_points &= not with_points
         answer = None
         try:
-            call, once = self._workspace.resources.connection.call, retry.Backoff(0)
+            call = self._workspace.resources.connection.call
+            once = retry.Backoff(0)
             answer = await asyncio.to_thread(call, lambda to: to.workers.PutMetrics, request, once)
         except GpuqError as error:
             if not retry.in_transfer(error):
@@ -187,7 +192,8 @@ class MetricsHook(Hook):
             return False
         finally:
             if answer is None:
-                self._resend_at, self._wants_points = 0, is_urgent
+                self._resend_at = 0
+                self._wants_points = is_urgent
                 self._has_unsent_points |= with_points
         self._send_at = now() + answer.pause_seconds / VALUES_PER_PUT
         self._resend_at = None if answer.is_recorded else now() + RESEND_SECONDS
@@ -203,5 +209,6 @@ class MetricsHook(Hook):
         if with_points:
             request.points.CopyFrom(self._curves.pack())
             # This clock goes on across an upgrade in place, as a counter would not.
-            request.sequence, request.replaces = int(now() * 1e6), self._stored
+            request.sequence = int(now() * 1e6)
+            request.replaces = self._stored
         return request

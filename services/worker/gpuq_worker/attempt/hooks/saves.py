@@ -98,13 +98,15 @@ class SavesHook(Hook):
             self._resumed_from.attempt = snapshot.attempt
             if snapshot.attempt and snapshot.HasField("run_seconds"):
                 self._resumed_from.run_seconds = snapshot.run_seconds
-            root, on_resume = self._context.folder.root, bool(workspace.spec.on_resume)
+            root = self._context.folder.root
+            on_resume = bool(workspace.spec.on_resume)
             self._resumption.watch(root, save, restored.entries, workspace.folder, on_resume)
 
     def _finish_restore(self) -> None:
         context, workspace = self._context, self._workspace
         before = self._written({})
-        baseline, self._earlier_caches = before.take_baseline(), before.caches
+        baseline = before.take_baseline()
+        self._earlier_caches = before.caches
         own = set()
         if (named := context.setting.restored) is not None:
             for path in named.stored.manifest.deleted:
@@ -288,7 +290,8 @@ class SavesHook(Hook):
         context.save_record()
 
     async def _store_when_there_is_room(self) -> None:
-        trouble, may_repeat = self._context.store_trouble, True
+        trouble = self._context.store_trouble
+        may_repeat = True
         while True:
             try:
                 return await blocking(self._store_result)
@@ -378,7 +381,8 @@ class SavesHook(Hook):
         self._resumption.was_read = state.read_checkpoint
         self._resumed_from.CopyFrom(state.report.resumed_from)
         self._has_restored_files = state.has_restored_files
-        self._outside.own, self._outside.is_watching = dict.fromkeys(state.own_outside), True
+        self._outside.own = dict.fromkeys(state.own_outside)
+        self._outside.is_watching = True
         if state.HasField("parent"):
             self._uploader.parent = Stored(state.parent, state.parent_manifest)
         start, captured = (Tree(file_states.unpack(each)) for each in (state.start, state.captured))

@@ -91,9 +91,7 @@ class Staged:
 
 
 class Stager:
-    """Makes captures. Each has every saved file exactly as one poll of the watch saw it, or is
-    deferred.
-    """
+    """Makes captures. Each has every saved file exactly as one poll of the watch saw it, or is deferred."""
 
     def __init__(
         self,
@@ -105,8 +103,11 @@ class Stager:
         is_own: IsAllowed = is_any,
     ) -> None:
         self._is_own = is_own
-        self._watch, self._writers, self._folder = watch, writers, folder
-        self._save_lock, self._make_room = save_lock, make_room
+        self._watch = watch
+        self._writers = writers
+        self._folder = folder
+        self._save_lock = save_lock
+        self._make_room = make_room
         self._names = itertools.count()
         self._spoiled = self._missed = 0
         self._last = watch.last
@@ -227,16 +228,15 @@ class Stager:
 
         The change may belong to the same save, if that paused for longer than the quiet period.
         """
-        watch, tree = self._watch, self._watch.scan()
+        watch = self._watch
+        tree = self._watch.scan()
         nodes = watch.tree.nodes | tree.nodes
         for path in differences(watch.tree, tree):
             if watch.kind(path, nodes[path]) in SAVED and not watch.is_rewritten_often(path):
                 raise Deferred("a save began while the last one was being copied")
 
     def _copy_as_it_is(self, staged: Staged, small: IO[bytes], path: bytes, kind: FileKind) -> None:
-        """Copies a log or an always-open file. A write during the copy does not defer the
-        capture.
-        """
+        """Copies a log or an always-open file. A write during the copy does not defer the capture."""
         try:
             with open_file(self._watch.root + b"/" + path) as file:
                 was_open = kind is FileKind.OPEN and not self._writers.exclude(file.fileno())
@@ -271,13 +271,15 @@ class Stager:
         stamp = 0 if was_open else node.settled_stamp()
         if node.size <= MIB and staged.tree.nodes[path].size <= MIB:
             # Small files share one staging file, since creating thousands would be the slowest part.
-            file, offset = staged.folder / "small", small.tell()
+            file = staged.folder / "small"
+            offset = small.tell()
             size = small.write(os.pread(source.fileno(), node.size, 0))
         else:
             earlier = staged.copies.get(path)
             reusable = earlier is not None and earlier.file.name != "small"
             file = earlier.file if earlier and reusable else staged.folder / str(next(self._names))
-            offset, size = 0, _copy_large(source.fileno(), file, node.size)
+            offset = 0
+            size = _copy_large(source.fileno(), file, node.size)
         staged.copies[path] = Copy(node, stamp, was_open, file, offset, size)
 
 

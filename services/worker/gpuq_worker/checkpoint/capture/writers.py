@@ -80,9 +80,7 @@ def _is_remote(folder: Path) -> bool:
 
 
 def _lease(descriptor: int) -> bool | None:
-    """Takes a read lease. Returns False if the file has a writer, and None if leases do
-    not work.
-    """
+    """Takes a read lease. Returns False if the file has a writer, and None if leases do not work."""
     try:
         # A writer's arrival is signalled to us. SIGIO would kill us; SIGURG is ignored.
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)

@@ -22,12 +22,12 @@ class BaseBuilder:
     """Runs the installer that suits the format of the job's requirements."""
 
     def __init__(self, workspace: Workspace, found: Requirements, installer: Installer) -> None:
-        self._workspace, self._found, self._installer = workspace, found, installer
+        self._workspace = workspace
+        self._found = found
+        self._installer = installer
 
     def build_python(self, version: str, prefix: Path) -> None:
-        """Installs only a Python interpreter, for a project that the node's Python does
-        not suit.
-        """
+        """Installs only a Python interpreter, for a project that the node's Python does not suit."""
         if not self._conda(prefix, [DEFAULT_CHANNEL], [f"python={version}"], []):
             raise InstallError(
                 f"it needs Python {version}, which could not be installed from {DEFAULT_CHANNEL}; "
@@ -71,7 +71,8 @@ class BaseBuilder:
 
     def _install_list(self, prefix: Path, versions: list[str]) -> bool:
         found, workspace = self._found, self._workspace
-        listing, start = workspace.job_dir / found.path, "."
+        listing = workspace.job_dir / found.path
+        start = "."
         if found.format is Format.CONDA or workspace.spec.requirements:
             listing = self._write_list()
             # A list that needs no other file is installed from outside the project, so that uv does

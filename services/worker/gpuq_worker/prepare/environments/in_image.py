@@ -33,7 +33,8 @@ def export_lock(workspace: Workspace, setting: Setting, run: RunCommand) -> None
 
 
 def install(workspace: Workspace, setting: Setting, run: RunCommand) -> Setting:
-    found, report = project.read_requirements(workspace), workspace.cell.tmp / "installed.json"
+    found = project.read_requirements(workspace)
+    report = workspace.cell.tmp / "installed.json"
     folder = found.folder if found.format is not Format.LIST or found.needed else "."
     pip = ["sh", "-c", _PIP, "sh", folder, f"{own_pip()}/__pip-runner__.py", "install"]
     pip += _wanted(workspace, found)

@@ -66,7 +66,10 @@ class Installer:
         run: RunCommand,
         downloads: Path,
     ) -> None:
-        self._workspace, self._setting, self._found, self._run = workspace, setting, found, run
+        self._workspace = workspace
+        self._setting = setting
+        self._found = found
+        self._run = run
         self.downloads = downloads
         self.variables = launch.variables(workspace, setting)
         self._alive: Callable[[], None] = workspace.remote.check
@@ -75,7 +78,8 @@ class Installer:
     def building_in(self, prefix: Path, alive: Callable[[], None]) -> Self:
         """An installer that may also write to `prefix`, and calls `alive` often while it runs."""
         builder = copy(self)
-        builder._alive, builder._writable = alive, [self.downloads, prefix]
+        builder._alive = alive
+        builder._writable = [self.downloads, prefix]
         return builder
 
     def at_first_versions(self, install: Callable[[list[str]], bool]) -> None:
@@ -163,7 +167,8 @@ def until_reachable(
     log: JobLog, server: str, download: Callable[[], bool], alive: Callable[[], None]
 ) -> bool:
     """Returns whether a download succeeded. It is repeated while its log says that `server` is away."""
-    pause, give_up_at = 1, None
+    pause = 1
+    give_up_at = None
     while True:
         start = log.path.stat().st_size
         if download():

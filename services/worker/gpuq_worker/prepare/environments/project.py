@@ -117,7 +117,8 @@ def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Pa
         key = f"python-{version.replace('.', '-')}"
         prefix = cached(key, lambda builder, prefix: builder.build_python(version, prefix))
         python = str(prefix / "bin" / "python")
-    key, versions = _key(workspace, found, python), workspace.launch.versions.splitlines()
+    key = _key(workspace, found, python)
+    versions = workspace.launch.versions.splitlines()
     if versions:
         # An environment cached for the same files will do only if it has the first attempt's
         # versions.
@@ -131,7 +132,8 @@ def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Pa
 
 def _other_python(workspace: Workspace, found: Requirements) -> str:
     """The version to install, such as "3.12", or "" if the node's own Python will do."""
-    allowed, own = SpecifierSet(found.python), workspace.resources.python.interpreter
+    allowed = SpecifierSet(found.python)
+    own = workspace.resources.python.interpreter
     if not found.python or (own is not None and allowed.contains(own.version)):
         return ""
     pin = workspace.work / found.folder / ".python-version"
@@ -181,7 +183,8 @@ def _install_projects(
     workspace: Workspace, found: Requirements, contents: Contents, installer: Installer
 ) -> None:
     """Installs the job's own projects, with the list's index options for their build packages."""
-    listing, python = workspace.folder / "projects.txt", workspace.folder / "env/bin/python"
+    listing = workspace.folder / "projects.txt"
+    python = workspace.folder / "env/bin/python"
     listing.write_text("\n".join([*found.index_options, *contents.projects.values()]))
     arguments = ("--no-deps", "-r", listing)
     if not (
