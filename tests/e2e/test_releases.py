@@ -35,6 +35,7 @@ def test_the_first_releases_command_line_and_sdk_work_with_todays_cluster(rig, o
     rig.add_worker("old", env=old)
     newer = rig.sh("mkdir out; echo model > out/m.pt; echo log > output/log")
     assert rig.job(newer).reason == "NEEDS_NEWER_WORKER"
+    assert "SIGTERM" in rig.ctl("upgrade", expect=1).stderr
     assert "needs a newer worker" in rig.ctl("status", env=old).stdout
     rig.add_worker("new")
     rig.ctl("wait", newer, env=old)

@@ -177,7 +177,7 @@ class Hello(google.protobuf.message.Message):
     node_id: builtins.str
     """Random for each state folder: a restart keeps it, another machine has its own."""
     newest_protocol: builtins.int
-    """The newest version that it speaks; 0 means only `protocol`."""
+    """Not used."""
     @property
     def info(self) -> gpuq_sdk.v1.fleet_pb2.WorkerInfo:
         """What it offers."""

@@ -88,6 +88,8 @@ class Worker:
     @property
     def why_not_upgradable(self) -> str:
         info = self.record.info
+        if not info.version:
+            return "it cannot be upgraded in place; stop it with SIGTERM, and run the install line"
         if info.approval_timeout_seconds or info.allowed_users:
             return "only the node's owner can upgrade it, by running its install line again"
         return ""
