@@ -142,3 +142,22 @@ def test_a_frozen_node_does_not_leave_the_others_waiting():
     until(lambda: len(cluster.running()) == 1)
     cluster.signal_node("b-node", signal.SIGCONT)
     until(lambda: cluster.outcomes(job) == ["LOST", None])
+
+
+@simulated
+def test_a_save_is_stored_although_a_rank_completes_during_its_round():
+    def run(job):
+        job.write(f"output/{job.rank}.pt", "saved")
+        if job.rank:
+            job.wait_until(lambda: any(folder.glob("*/staging-*")))
+            job.sleep(0.1)
+        else:
+            cluster.freeze("a")  # The round cannot be confirmed before rank 1 has completed.
+            job.sleep(600)
+
+    cluster = start_nodes()
+    folder = cluster.state_dir("b-node") / "workers/b/attempts"
+    job = cluster.submit(run, nodes=2, checkpoint_every=1)
+    until(lambda: "ended: COMPLETED" in cluster.log("b"))
+    cluster.thaw("a")
+    assert until(lambda: cluster.job(job).checkpoint).files == 2

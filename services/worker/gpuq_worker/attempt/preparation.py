@@ -91,8 +91,12 @@ async def _take_steps(context: Context) -> None:
     run = installer_of(context.runner)
     code = steps.code_and_dependencies(workspace, context.setting, run)
     results, download_seconds = await _take_side_by_side(context, code)
-    assemble = partial(steps.assemble, workspace, context.setting, results, run)
-    context.setting = await context.take(assemble)
+
+    def assemble() -> None:
+        for setting in steps.assemble(workspace, context.setting, results, run):
+            context.setting = setting
+
+    await context.take(assemble)
     if context.is_slow:
         log.info(
             "job %d, attempt %d was prepared in %.2f s; its checkpoint and inputs took %.2f s, "

@@ -14,7 +14,7 @@ from collections.abc import Container
 from google.protobuf.message import DecodeError
 
 from gpuq_sdk.contract.units import KIB, MIB
-from gpuq_sdk.snapshot.tree import open_file
+from gpuq_sdk.snapshot.tree import IsAllowed, check_source, is_any, open_file
 from gpuq_sdk.v1.event_file_pb2 import BoardEvent, BoardValue
 from gpuq_worker.metrics.curves import Curve, Curves
 
@@ -32,13 +32,20 @@ class EventReader:
     """Reads on from where it stopped. A record that is cut off is read once it is whole."""
 
     def __init__(
-        self, root: bytes, path: bytes, curves: Curves, started_at: float, taken: Container[str]
+        self,
+        root: bytes,
+        path: bytes,
+        curves: Curves,
+        started_at: float,
+        taken: Container[str],
+        is_own: IsAllowed = is_any,
     ) -> None:
         """`path` is relative to `root`. Tags with a name in `taken` are passed over."""
         self._path, self._curves = os.path.join(root, path), curves
         self._started_at, self._taken = started_at, taken
         self._home = os.path.dirname(path) or b"."
         self._folder = os.path.basename(self._home).decode(errors="replace")
+        self._is_own = is_own
         self._known: dict[str, Curve] = {}
         self._offset = 0
         self._is_old: bool | None = None
@@ -49,6 +56,7 @@ class EventReader:
             return False
         found = False
         with open_file(self._path) as file:
+            check_source(file, self._is_own)
             while (
                 time.thread_time() < last_deadline
                 and (records := self._records(file.fileno())) is not None

@@ -6,7 +6,7 @@ together from what they have returned. Warming takes only the slow steps.
 
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -87,8 +87,11 @@ def code_and_dependencies(workspace: Workspace, setting: Setting, run: RunComman
 
 def assemble(
     workspace: Workspace, setting: Setting, results: Sequence[object], run: RunCommand
-) -> Setting:
-    """`results` are what the slow steps have returned."""
+) -> Iterator[Setting]:
+    """`results` are what the slow steps have returned.
+
+    It yields the setting before each install too, since a folder that is kept after a failure needs it.
+    """
 
     def result(kind: type[T]) -> T | None:
         return next((each for each in results if isinstance(each, kind)), None)
@@ -101,6 +104,7 @@ def assemble(
         setting = earlier_paths.lead_here(workspace, setting, restored.stored.manifest)
         setting = replace(setting, restored=restore.restore_named(workspace, restored))
     _link_inputs(workspace, {each.name: each.path for each in results if isinstance(each, Input)})
+    yield setting
     if base is not None:
         setting = project.install(workspace, setting, base, run)
     elif pulled is None:
@@ -113,11 +117,12 @@ def assemble(
             workspace, setting, pulled, launch.gpus, installs=has_environment(launch)
         )
     if adds_to_image:
+        yield setting
         setting = in_image.install(workspace, setting, run)
     if launch.spec.disk_bytes:
         # The scheduler has counted cached checkpoints and results as free space for --disk.
         workspace.resources.cache.give_way(launch.spec.disk_bytes)
-    return setting
+    yield setting
 
 
 def make_folder(workspace: Workspace) -> None:

@@ -1,4 +1,5 @@
 import math
+import os
 import struct
 import time
 
@@ -8,11 +9,14 @@ from gpuq_sdk.contract.patterns import compile_pattern
 from gpuq_sdk.contract.series import MAX_POINTS, MAX_SERIES
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.v1.event_file_pb2 import BoardEvent
+from gpuq_worker.checkpoint.selection import Selection
 from gpuq_worker.keeper import spool
 from gpuq_worker.metrics.curves import Curves
+from gpuq_worker.metrics.event_files import EventFiles
 from gpuq_worker.metrics.event_reader import EventReader
 from gpuq_worker.metrics.log_reader import LogReader
 from tests.rig.events import record, scalar
+from tests.rig.projects import make_files
 
 
 class Printing:
@@ -179,3 +183,27 @@ def test_the_number_of_series_is_bounded_and_one_kind_cannot_take_all(tmp_path):
     assert "val_loss" in job.write("runs", layers + scalar("val_loss", 1, 1))
     found = job.write("runs", b"".join(scalar(f"{'long' * 50}{i}", 1, 1) for i in range(500)))
     assert len(found) == MAX_SERIES and job.curves.turned_away
+
+
+def test_event_files_are_found_unless_they_are_excluded_or_in_a_cache_or_behind_a_link(tmp_path):
+    names = ["runs/1.tfevents", "output/.cache/2.tfevents", "old/3.tfevents", "runs/4.tfevents.bak"]
+    make_files(tmp_path / "job", dict.fromkeys([*names, ".cache/5.tfevents"], ""))
+    (tmp_path / "job/link").symlink_to(make_files(tmp_path / "other", {"6.tfevents": ""}))
+    files = EventFiles(bytes(tmp_path / "job"), lambda path: True)
+    assert files.find(Selection()) == [name.encode() for name in names]
+    assert files.find(Selection(exclude=["old/", "*.bak"])) == [n.encode() for n in names[:2]]
+
+
+def test_an_event_file_is_not_read_once_its_folder_leads_out_of_the_jobs(tmp_path):
+    def is_own(path):
+        return os.path.realpath(path).startswith(bytes(tmp_path / "job"))
+
+    for folder in ("job", "other"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "other/1.tfevents").write_bytes(scalar("secret", 1, 1))
+    (tmp_path / "job/runs").symlink_to(tmp_path / "other")
+    curves = Curves()
+    reader = EventReader(bytes(tmp_path / "job"), b"runs/1.tfevents", curves, 0, (), is_own)
+    with pytest.raises(FileNotFoundError):
+        reader.read(math.inf, math.inf)
+    assert not curves.latest()

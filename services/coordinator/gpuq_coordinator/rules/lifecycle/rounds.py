@@ -19,6 +19,10 @@ def observe(state: State, now: float, run: Run, member: Member, said: wire.Membe
         return
     before = group.SerializeToString()
     is_requested = said.requests != member.said.requests
+    if said.staged and said.HasField("exit") and not member.said.HasField("exit"):
+        # It may never store what it has staged, and its result can stand in only for a later round.
+        group.round = 0
+        is_requested = True
     member.said = said
     reports = [each.said for each in run.members]
     if all(each.port for each in reports):

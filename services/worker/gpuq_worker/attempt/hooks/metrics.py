@@ -1,7 +1,6 @@
 """Reads an attempt's metrics every few seconds, in a thread of low priority, and sends what is new."""
 
 import asyncio
-import os
 import time
 from contextlib import suppress
 
@@ -32,7 +31,6 @@ RETRY_SECONDS = 1.0
 BYTES_A_SECOND = 50_000
 # The last values cost the coordinator less than the points, so they go this many times as often.
 VALUES_PER_PUT = 5
-MAX_EVENT_FILES = 1000
 
 
 class MetricsHook(Hook):
@@ -149,24 +147,23 @@ class MetricsHook(Hook):
         if is_last or now() >= self._search_at:
             self._search()
         deadline = time.thread_time() + WORK_SECONDS
-        # A file's name begins with the time at which it was made.
-        for path in sorted(self._events, key=os.path.basename)[-MAX_EVENT_FILES:]:
+        for reader in self._events.values():
             with suppress(OSError):  # The job may have deleted the file.
-                found |= self._events[path].read(deadline, deadline + WORK_SECONDS)
+                found |= reader.read(deadline, deadline + WORK_SECONDS)
         self._has_news |= found
         self._has_unsent_points |= found
         return time.thread_time() - began
 
     def _search(self) -> None:
         began = time.thread_time()
-        context = self._context
-        root, taken = context.folder.root, self._workspace.spec.metrics
-        self._event_files = self._event_files or EventFiles(root, self._workspace.cell.holds)
-        for path in self._event_files.find():
-            if path not in self._events:
-                self._events[path] = EventReader(
-                    root, path, self._curves, context.started_at, taken
-                )
+        workspace = self._workspace
+        root = self._context.folder.root
+        self._event_files = self._event_files or EventFiles(root, workspace.cell.holds)
+        given = self._curves, self._context.started_at, workspace.spec.metrics, workspace.cell.holds
+        self._events = {
+            path: self._events.get(path) or EventReader(root, path, *given)
+            for path in self._event_files.find(workspace.selection)
+        }
         self._search_at = now() + SEARCH_REST * (time.thread_time() - began)
 
     async def _send(self, is_last: bool) -> bool:

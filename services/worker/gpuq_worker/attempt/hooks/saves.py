@@ -68,6 +68,7 @@ class SavesHook(Hook):
         self._earlier_caches: set[bytes] = set()
         self._uploading: asyncio.Task[None] | None = None
         self._result: Tree | None = None
+        self._has_newer_save = False
 
     @property
     def _checkpointer(self) -> Checkpointer:
@@ -214,14 +215,8 @@ class SavesHook(Hook):
         self._advisor.advice = []
         # The node may be about to vanish, so a newer save does not wait for an older one.
         checkpointer.end_checkpoints(
-            abandon=exit.asked and record.resumable and self._has_newer_save()
+            abandon=exit.asked and record.resumable and self._has_newer_save
         )
-
-    def _has_newer_save(self) -> bool:
-        checkpointer, tree = self._checkpointer, self._result
-        if tree is None or not checkpointer.outdates_last_capture(tree):
-            return False
-        return checkpointer.judge(tree) not in (VERDICT_LOGS, VERDICT_RESULTS)
 
     def _list_own_files(self) -> None:
         written = self._checkpointer.written
@@ -237,6 +232,9 @@ class SavesHook(Hook):
         if self._outside.gather(context.setting, context.started_at, tree):
             tree = written.result()
         self._result = tree
+        if self._checkpointer.outdates_last_capture(tree):
+            verdict = self._checkpointer.judge(tree)
+            self._has_newer_save = verdict not in (VERDICT_LOGS, VERDICT_RESULTS)
         notes += advice.about_unkept(written)
         if not written.selection.is_only_output:
             notes += advice.about_caches(written.caches - self._earlier_caches)
