@@ -57,7 +57,7 @@ test-newest: $(NEWEST_ENV) ## Run part of the tests on the newest Python that gp
 		tests/unit tests/integration/cli tests/integration/coordinator/web tests/e2e/test_clients.py \
 		$(addprefix tests/integration/worker/,attempt/test_running.py inside keeper prepare/test_environments.py)
 
-simulate: $(ENV) ## Cause faults in a simulated cluster, and check every promise (FAULTS=200, SEED=N)
+simulate: $(ENV) ## Cause faults in a simulated cluster, and check every promise (FAULTS=200, SEED=N, WITHOUT=GUARD)
 	$(BIN)/python -m tests.sim --faults $(FAULTS) $(if $(SEED),--seed $(SEED)) $(if $(WITHOUT),--without $(WITHOUT))
 
 chaos: $(ENV) ## Break real processes at random, and check every promise (FAULTS=200, SEED=N)

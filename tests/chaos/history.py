@@ -22,6 +22,7 @@ class History:
     def __init__(self, folder, seed, table_bytes=TABLE_BYTES):
         self.folder, self._table_bytes, self._lock = folder, table_bytes, threading.Lock()
         folder.mkdir(parents=True)
+        (folder / "jobs").touch()
         (folder / "seed").write_text(f"{seed}\n")
 
     def note(self, kind, **fields):

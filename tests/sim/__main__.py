@@ -18,13 +18,13 @@ FAULTS_PER_SEED = 500
 
 
 def main():
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser("make simulate")
     parser.add_argument("--seed", type=int, default=random.randrange(10**9))
     parser.add_argument("--faults", type=int, default=FAULTS_PER_SEED)
     parser.add_argument("--without", choices=GUARDS, help="Take out a guard, to see the run fail.")
     arguments = parser.parse_args()
     if arguments.faults < 1:
-        parser.error("give at least one fault")
+        parser.error("FAULTS must be 1 or more")
     shares = {
         arguments.seed + number: min(FAULTS_PER_SEED, arguments.faults - done)
         for number, done in enumerate(range(0, arguments.faults, FAULTS_PER_SEED))
@@ -49,7 +49,7 @@ def main():
                 replay += f" WITHOUT={arguments.without}" if arguments.without else ""
                 print(f"  replay it with `{replay}`", flush=True)
     print(json.dumps(totals, sort_keys=True))
-    if len(shares) == 1:
+    if len(shares) == 1 and result.digest:
         print(f"the history {result.digest[:16]} is in build/simulation/{result.seed}")
     if failed:
         sys.exit(f"{failed} of {len(shares)} seeds broke a promise")

@@ -87,7 +87,7 @@ class Cluster:
 
         self._add(name, lambda: _run(Process(name), serve()))
 
-    def add_worker(self, name, node=None, join=None, gpu=None, vram=24, wait=True, **changes):
+    def add_worker(self, name, /, node=None, join=None, gpu=None, vram=24, wait=True, **changes):
         """`gpu` is the index of its GPU, which has `vram` GiB. `changes` are to the worker's settings."""
         node_name = node or f"{name}-node"
         card = None

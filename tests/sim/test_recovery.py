@@ -290,3 +290,20 @@ def test_a_no_overlap_attempt_that_was_given_up_before_it_started_does_not_start
     Streams._write = staticmethod(send_late)
     cluster.thaw("a")
     assert cluster.wait(job).state == "COMPLETED" and started == [2]
+
+
+@pytest.mark.parametrize("is_alive", [False, True])
+@simulated
+def test_a_worker_is_taken_for_a_clone_only_while_the_other_goes_on_beating(is_alive):
+    cluster = Cluster()
+    cluster.add_worker("a")
+    cluster.cut("a")
+    time.sleep(4)  # A beat is held up, and arrives after the next process's Hello.
+    if not is_alive:
+        cluster.freeze("a")
+    cluster.add_worker("next", node="a-node", wait=False, name="a")
+    time.sleep(0.5)
+    cluster.mend("a")
+    time.sleep(60)
+    assert (cluster.processes["next"].status is not None) == is_alive
+    assert cluster.worker("a").pid == cluster.processes["a" if is_alive else "next"].pid

@@ -162,12 +162,17 @@ class Streams:
         return lease
 
     async def _admit(self, token: str, hello: wire.Hello, stream: _Stream) -> None:
-        """If the name is in use, waits to see whether its holder still beats."""
-        give_up_at = clock.now() + 4 * self._ttl / BEATS_PER_TTL
-        first = None
+        """If the name is in use, waits to see whether its holder still beats.
+
+        What a dead process had sent may arrive late, but then all at once. So it takes two beats.
+        """
+        interval = self._ttl / BEATS_PER_TTL
+        give_up_at = clock.now() + 4 * interval
+        heard: list[float] = []
         while rival := await self._engine.apply(self._attach, token, hello, stream):
-            first = first if first is not None and first.name == rival.name else rival
-            if rival.heard_at > first.heard_at:
+            if not heard or rival.heard_at > heard[-1]:
+                heard.append(rival.heard_at)
+            if len(heard) > 2 and heard[-1] - heard[1] > interval / 2:
                 raise AlreadyExistsError(
                     f"another machine or process is connected as {rival.name}; if this one is a "
                     "clone or shares its host name, start it with --node NAME"

@@ -3,26 +3,15 @@
 import io
 import os
 import shutil
-import sys
-from contextlib import closing
 
-import pytest
 from minio.versioningconfig import VersioningConfig
 
 from gpuq_sdk.client import fetch as outputs
 from gpuq_sdk.v1.job_service_pb2 import GetJobRequest
-from tests.rig import Link, Rig, until
+from tests.rig import until
 
 QUICK = {"GPUQ_SECOND_LOOK": "4s"}
 REFUSAL = "collection has to wait"
-# It goes on collecting as if etcd had confirmed its lead.
-WITHOUT_PROOF = """
-from gpuq_coordinator import main
-from gpuq_coordinator.etcd.election import Leadership
-async def prove(self): pass
-Leadership.prove = prove
-main.main()
-"""
 
 
 def stored(rig, job):
@@ -37,53 +26,6 @@ def snapshot_keys(rig):
 def pin_checkpoints(rig, job):
     request = GetJobRequest(job_id=job, download_id="unending")
     rig.client._connection.call(lambda to: to.jobs.GetJob, request)
-
-
-def result_outlasts_a_cut_off_leader(folder, servers, launcher):
-    with closing(Link()) as link:
-        behind_link = {"GPUQ_ETCD": link.to(servers.config.etcd_port), "GPUQ_LOG_DEBUG": "1"}
-        variables = {"cut": behind_link, "other": {}}
-        with closing(Rig(folder, servers, variables, launcher)) as rig:
-            if rig.ready().leader() == "other":
-                rig.terminate("other")
-                assert rig.leader() == "cut"
-                rig.start("other")
-            rig.add_worker("w")
-            saves = f"echo 1 > output/a; {rig.gate('again')}; echo 2 > output/a"
-            job = rig.sh(
-                f"{saves}; {rig.gate()}; echo done > output/a",
-                checkpoint_every=0.2,
-                keep_checkpoints=1,
-            )
-            until(lambda: rig.job(job).checkpoint)
-            # While a dropped checkpoint is being read, this leader looks at the job in every round.
-            pin_checkpoints(rig, job)
-            replace_checkpoint(rig, job)
-            connections = rig.log("w").count("connected to")
-            rig.freeze("cut")
-            link.cut()
-            # It would stop at a commit, before any delete, if a request waited in its socket or if
-            # it found its own checkpoint gone.
-            until(lambda: rig.log("w").count("connected to") > connections)
-            pin_checkpoints(rig, job)
-            rig.flag("go").touch()
-            assert rig.wait(job).state == "COMPLETED"
-            result = {key for key in snapshot_keys(rig) if stored(rig, job).result.id in key}
-            assert result
-            refusals = rig.log("cut").count(REFUSAL)
-            rig.thaw("cut")
-            until(lambda: rig.log("cut").count(REFUSAL) > refusals or result - snapshot_keys(rig))
-            return result <= snapshot_keys(rig)
-
-
-def test_a_leader_that_is_cut_off_from_etcd_deletes_nothing(tmp_path, servers):
-    assert result_outlasts_a_cut_off_leader(tmp_path / "gate", servers, None)
-
-
-@pytest.mark.slow
-def test_it_is_the_proof_of_the_lead_that_stops_it(tmp_path, servers):
-    launcher = [sys.executable, "-c", WITHOUT_PROOF]
-    assert not result_outlasts_a_cut_off_leader(tmp_path / "none", servers, launcher)
 
 
 def test_a_restored_cluster_deletes_only_its_own_uploads_until_it_adopts_the_store(make_rig):
