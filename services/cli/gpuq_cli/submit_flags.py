@@ -42,10 +42,9 @@ class SubmitCommand(click.Command):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups = _OWN_FLAGS | {name: option.group for name, option in TABLE.items()}
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
         for group in Group:
-            flags = (
-                p for p in self.get_params(ctx) if groups.get(p.name or "", Group.OTHER) is group
-            )
+            flags = (each for each in options if groups.get(each.name or "", Group.OTHER) is group)
             with formatter.section(group.value):
                 formatter.write_dl([row for flag in flags if (row := flag.get_help_record(ctx))])
 

@@ -20,6 +20,7 @@ def test_help_lists_each_flag_once_under_its_purpose_with_the_common_ones_first(
     flags = [re.findall(r"^  (--[a-z-]+)", part, re.M) for part in parts[1::2]]
     sections = dict(zip(parts[::2], flags, strict=True))
     assert list(sections) == [group.value for group in Group]
+    assert not re.search(r"^  [^- ]", "".join(parts), re.M), "an argument is listed as an option"
     assert flags[0][0] == "--workdir" and "--follow" in flags[0]
     for option in filter(lambda each: each.flag, TABLE.values()):
         assert [title for title in sections if option.flag in sections[title]] == [
