@@ -307,3 +307,16 @@ def test_a_worker_is_taken_for_a_clone_only_while_the_other_goes_on_beating(is_a
     time.sleep(60)
     assert (cluster.processes["next"].status is not None) == is_alive
     assert cluster.worker("a").pid == cluster.processes["a" if is_alive else "next"].pid
+
+
+@simulated
+def test_a_hello_that_arrives_together_with_the_end_of_its_process_is_dropped():
+    cluster = Cluster()
+    for name in map("w{}".format, range(20)):
+        cluster.cut(name)
+        cluster.add_worker(name, wait=False)
+        time.sleep(1)
+        cluster.kill(name)
+        cluster.mend(name)
+    time.sleep(1)
+    assert not cluster.client.workers()

@@ -56,7 +56,8 @@ class Forwarder:
         self, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         with closing(writer), suppress(OSError, asyncssh.Error, asyncio.CancelledError):
-            await asyncio.wait_for(self._is_connected.wait(), CONNECT_SECONDS)
+            async with asyncio.timeout(CONNECT_SECONDS):
+                await self._is_connected.wait()
             assert self._connection is not None
             try:
                 theirs, to_job = await self._connection.open_connection("localhost", port)

@@ -39,7 +39,8 @@ async def add_pool(call: Call, request: api.AddPoolRequest) -> api.AddPoolRespon
     await _answer(provider, provider.check())
     warnings = [*await _check_addresses(provider, term.config), *await _check_offers(provider)]
     try:
-        await asyncio.wait_for(term.archives.prepare(pool_specs.ARCHITECTURE), BUILD_WAIT_SECONDS)
+        async with asyncio.timeout(BUILD_WAIT_SECONDS):
+            await term.archives.prepare(pool_specs.ARCHITECTURE)
     except TimeoutError:
         warnings.append("renting starts once the coordinator has built gpuq for the nodes")
     return api.AddPoolResponse(pool=await term.engine.apply(events.on_add, spec), warnings=warnings)
@@ -129,7 +130,8 @@ async def _check_addresses(provider: Provider, config: Config) -> list[str]:
         parts = urlsplit(url)
         host, port = parts.hostname, parts.port or (80 if parts.scheme == "http" else 443)
         try:
-            _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), DIAL_SECONDS)
+            async with asyncio.timeout(DIAL_SECONDS):
+                _, writer = await asyncio.open_connection(host, port)
         except OSError:
             raise StateError(
                 f"{what} does not answer at {parts.netloc}, where rented machines would dial it; "

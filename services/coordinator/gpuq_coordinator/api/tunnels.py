@@ -28,7 +28,8 @@ async def open_tunnel(call: Call, requests: AsyncIterator[OpenTunnelRequest], se
     with term.tunnels.open(entry) as tunnel:
         term.engine.post(entries.on_tunnel_waiting, entry.worker)
         try:
-            worker = await asyncio.wait_for(tunnel.answer, ANSWER_SECONDS)
+            async with asyncio.timeout(ANSWER_SECONDS):
+                worker = await tunnel.answer
         except TimeoutError:
             raise UnavailableError(f"{entry.worker} does not answer; try again") from None
         if worker.refusal:
@@ -51,7 +52,8 @@ async def answer_tunnel(
 
 async def _first_of(requests: AsyncIterator[Any]) -> Any:
     try:
-        return await asyncio.wait_for(anext(requests), HELLO_SECONDS)
+        async with asyncio.timeout(HELLO_SECONDS):
+            return await anext(requests)
     except (TimeoutError, StopAsyncIteration):
         raise InvalidArgumentError("a tunnel's first message must say where it leads") from None
 
@@ -68,7 +70,8 @@ async def _watch(call: Call, tunnel: Tunnel) -> None:
             changed.clear()
             await call.engine.ask(entries.check_still_open, tunnel.entry)
             with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), RECHECK_SECONDS)
+                async with asyncio.timeout(RECHECK_SECONDS):
+                    await changed.wait()
 
 
 async def _until_one_ends(*parts: Awaitable[object]) -> None:

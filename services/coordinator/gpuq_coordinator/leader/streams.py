@@ -80,7 +80,8 @@ class Streams:
         self, token: str, requests: AsyncIterator[wire.ConnectRequest], send: Send
     ) -> None:
         try:
-            first = await asyncio.wait_for(anext(requests), HELLO_SECONDS)
+            async with asyncio.timeout(HELLO_SECONDS):
+                first = await anext(requests)
         except (TimeoutError, StopAsyncIteration):
             first = wire.ConnectRequest()
         if not first.HasField("hello"):

@@ -40,7 +40,8 @@ class Rounds:
 
     async def wait_for_news(self, seconds: float) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._news.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._news.wait()
 
     async def rest(self, seconds: float) -> None:
         """Sleeps between two looks at the folder, unless the other nodes have news."""

@@ -72,7 +72,8 @@ async def run_session(host: Host, session: Session) -> None:
         status = await work
         if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
             with suppress(TimeoutError):
-                await asyncio.wait_for(host.wait_for_end(), END_SECONDS)
+                async with asyncio.timeout(END_SECONDS):
+                    await host.wait_for_end()
                 session.stderr.write(b"gpuq: the job's command has ended, and yours with it\r\n")
         # OpenSSH would exit with 255 for a signal, which hides the cause.
         session.exit(128 - status if status < 0 else status)

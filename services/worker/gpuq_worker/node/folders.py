@@ -38,5 +38,6 @@ class Folders:
             if os.listdir(self._node.trash):
                 await blocking(self._node.empty_trash)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wakeup.wait(), SWEEP_SECONDS)
+                async with asyncio.timeout(SWEEP_SECONDS):
+                    await self._wakeup.wait()
                 await asyncio.sleep(QUIET_SECONDS)

@@ -111,7 +111,8 @@ class Health:
             self._announce(before)
             if fault == "":
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._doubt.wait(), PROBE_SECONDS)
+                    async with asyncio.timeout(PROBE_SECONDS):
+                        await self._doubt.wait()
             await asyncio.sleep(0.25)
 
     def _probe(self, http: Http) -> str | None:

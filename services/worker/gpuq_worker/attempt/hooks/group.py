@@ -105,7 +105,8 @@ class GroupHook(Hook):
         writer.write(self._greeting(self._fence.rank))
         # The caller closes first. Otherwise the port would stay in use after the listener has gone.
         with suppress(OSError, asyncio.CancelledError):
-            await asyncio.wait_for(reader.read(1), REACH_SECONDS)
+            async with asyncio.timeout(REACH_SECONDS):
+                await reader.read(1)
         writer.close()
 
     async def _reach(self, rank: int) -> str:

@@ -304,7 +304,8 @@ class SavesHook(Hook):
                     f"{self._workspace.fence.job_id}` and fetch them from the node"
                 )
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._cancelled.wait(), self._uploader.pause_when_full)
+                    async with asyncio.timeout(self._uploader.pause_when_full):
+                        await self._cancelled.wait()
                 trouble.note("")
                 if self._cancelled.is_set():
                     raise
