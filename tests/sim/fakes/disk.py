@@ -15,6 +15,7 @@ from tests.sim.fakes.kernel import EPOCH, current, loop
 _stat, _fstat, _utime, _listdir, _scandir = os.stat, os.fstat, os.utime, os.listdir, os.scandir
 _flock, _fcntl = fcntl.flock, fcntl.fcntl
 _LATEST_NS = (EPOCH + 10**8) * 10**9
+_DEVICE = _stat("/dev/shm").st_dev
 _inodes = {}
 _locked_by = {}
 
@@ -43,6 +44,8 @@ class _Stat:
 
 
 def _inode_of(real):
+    if real.st_dev != _DEVICE:  # The numbers in /proc come and go, and may be those of files here.
+        return _Inode(real.st_size)
     inode = _inodes.get(real.st_ino)
     if inode is None:
         inode = _inodes[real.st_ino] = _Inode(real.st_size)
