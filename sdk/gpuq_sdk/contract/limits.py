@@ -44,7 +44,7 @@ CHECKPOINT_PLACEHOLDER = "{checkpoint}"
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 SET_BY_GPUQ = re.compile(
     r"CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPUQ_(JOB_ID|ATTEMPT|WORKER|OUTPUT_DIR|INPUT_DIR"
-    r"|RESUMED|SAVE_LOCK|DATASET_REF|TREE|PARAM_.*)"
+    r"|RESUMED|SAVE_LOCK|DATASET_REF|TREE|PARAM_.*|HOOK|HOOK_.*)"
 )
 """The variables that a job cannot set for itself."""
 

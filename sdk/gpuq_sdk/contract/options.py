@@ -67,9 +67,9 @@ class Options(TypedDict, total=False):
     gpus: Annotated[int, Option(
         "--gpus N", values.COUNT, "spec.gpus", Group.COMMON,
         "GPUs, on each of the job's nodes.")]
-    on_resume: Annotated[str | Sequence[str], Option(
-        "--on-resume ARGS", values.ARGUMENTS, "spec.on_resume", Group.COMMON,
-        "Added to the command when it resumes; {checkpoint} is the save to load.")]
+    rehearse: Annotated[bool, Option(
+        "--rehearse", values.SWITCH, "spec.rehearse", Group.COMMON,
+        "Kill and resume it once after its first save, and fail if that goes badly. A sweep waits.")]
     inputs: Annotated[Mapping[str, PathLike | int], Option(
         "--input NAME=PATH|job:ID", values.INPUTS, "spec.inputs", Group.COMMON,
         "Appears at input/NAME.")]
@@ -102,6 +102,12 @@ class Options(TypedDict, total=False):
         "--dataset-ref TEXT", values.TEXT, "spec.dataset_ref", Group.PROJECT,
         "A name that the job loads itself: GPUQ_DATASET_REF.")]
 
+    on_resume: Annotated[str | Sequence[str], Option(
+        "--on-resume ARGS", values.ARGUMENTS, "spec.on_resume", Group.SAVING,
+        "Resume with these arguments, and not as gpuq finds. {checkpoint} is the save, {step} its number.")]
+    no_hook: Annotated[bool, Option(
+        "--no-hook", values.SWITCH, "spec.no_hook", Group.SAVING,
+        "Load nothing into its Python. gpuq then neither finds how it resumes nor checks that.")]
     save: Annotated[Sequence[PathLike], Option(
         "--save PATH", values.SAVED_PATHS, "spec.save", Group.SAVING,
         "Checkpoints hold only this folder, file or glob, and output/. Default: all that it writes.")]

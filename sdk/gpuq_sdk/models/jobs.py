@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from gpuq_sdk.contract import resumes
 from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.contract.options import set_in
 from gpuq_sdk.contract.units import plural
@@ -48,6 +49,25 @@ class Member:
 
 
 @dataclass(frozen=True)
+class Resume:
+    """The check of an attempt's training state against the save that it was to go on from."""
+
+    verdict: str
+    """One of "whole", "partial", "started_over" or "unchecked"."""
+    step: int | None
+    how: str
+    missing: list[str]
+    """Of "weights", "optimizer" and "learning rate", those that differed."""
+    sentence: str = field(default="", metadata={"json": False})
+
+    @classmethod
+    def of(cls, resume: pb.Resume) -> "Resume":
+        verdict = (name_of(pb.ResumeVerdict, resume.verdict, "RESUME_VERDICT_") or "").lower()
+        step = optional(resume, "step")
+        return cls(verdict, step, resume.how, list(resume.missing), resumes.describe(resume))
+
+
+@dataclass(frozen=True)
 class Attempt:
     """One run of a job. `worker` and `partners` are those of rank 0."""
 
@@ -76,6 +96,8 @@ class Attempt:
     gpu_seconds: float = 0
     cost: float = 0
     """In dollars. This and `gpu_seconds` are 0 until the attempt has ended."""
+    resume: Resume | None = None
+    """None for a first attempt that was given no checkpoint, and while the verdict is awaited."""
     stored: pb.Attempt = field(default_factory=pb.Attempt, repr=False, metadata={"json": False})
     """The message that it was made from."""
 
@@ -119,6 +141,7 @@ class Attempt:
             lost_seconds=round(attempt.lost_seconds, 3),
             unsaved_since=time_of(attempt, "unsaved_since"),
             waited_seconds=round(attempt.waited_seconds, 3),
+            resume=Resume.of(attempt.resume) if attempt.HasField("resume") else None,
             stored=attempt,
             gpu_seconds=round(sum(each.gpus * each.seconds for each in attempt.shares), 3),
             cost=sum(each.price * each.seconds for each in attempt.shares) / 3600,
@@ -199,6 +222,8 @@ class Job:
     """Its node has files that could not be stored. Only Client.get and Client.watch tell."""
     result_is_unstored: bool = False
     """Its result is among those files, so a fetch brings it from the node."""
+    resumes: str = ""
+    """How it would resume. Empty until it has saved."""
 
     @classmethod
     def of(cls, job: pb.Job) -> "Job":
@@ -238,6 +263,7 @@ class Job:
             stored_bytes=job.stored_bytes,
             result_is_unstored=job.result_is_unstored,
             has_unstored_files=bool(job.unstored_ranks),
+            resumes=job.resumes,
         )
 
 

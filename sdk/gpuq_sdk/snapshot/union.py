@@ -106,6 +106,8 @@ def _union_of(parts: Sequence[Manifest], chosen: dict[bytes, tuple[int, Entry]])
         p for part in parts for p in (part.job_folder, *part.earlier_folders) if p
     )
     union.job_folder, *union.earlier_folders[:] = paths or [b""]
+    records = {record.id: record for part in parts for record in part.hook_records}
+    union.hook_records.extend(sorted(records.values(), key=lambda record: record.at_ns))
     union.deleted.extend(sorted({path for part in parts for path in part.deleted} - chosen.keys()))
     folders, chunks = {b""}, dict[str, int]()
     for path in sorted(chosen, key=lambda path: path.split(b"/")):

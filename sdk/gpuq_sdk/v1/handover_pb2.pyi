@@ -174,6 +174,8 @@ class RunningAttempt(google.protobuf.message.Message):
     OWN_OUTSIDE_FIELD_NUMBER: builtins.int
     DISK_FREE_BYTES_FIELD_NUMBER: builtins.int
     HAS_RESTORED_FILES_FIELD_NUMBER: builtins.int
+    HOOK_RECORDS_FIELD_NUMBER: builtins.int
+    RESTORED_NUMBER_FIELD_NUMBER: builtins.int
     program: builtins.str
     """The program that its command starts."""
     limited_since: builtins.float
@@ -190,6 +192,8 @@ class RunningAttempt(google.protobuf.message.Message):
     """The node's free disk space when its command started."""
     has_restored_files: builtins.bool
     """Files outside output/ and the saved paths were restored for it."""
+    restored_number: builtins.int
+    """That checkpoint's number."""
     @property
     def assignment(self) -> gpuq_sdk.v1.worker_service_pb2.Assignment:
         """Its last assignment, with its launch."""
@@ -234,6 +238,10 @@ class RunningAttempt(google.protobuf.message.Message):
     def own_outside(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """The paths outside its folder whose files are taken to be its own."""
 
+    @property
+    def hook_records(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.manifest_pb2.HookRecord]:
+        """The hook's records in the checkpoint that was restored for it."""
+
     def __init__(
         self,
         *,
@@ -256,9 +264,11 @@ class RunningAttempt(google.protobuf.message.Message):
         own_outside: collections.abc.Iterable[builtins.bytes] | None = ...,
         disk_free_bytes: builtins.int = ...,
         has_restored_files: builtins.bool = ...,
+        hook_records: collections.abc.Iterable[gpuq_sdk.v1.manifest_pb2.HookRecord] | None = ...,
+        restored_number: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["assignment", b"assignment", "parent", b"parent", "parent_manifest", b"parent_manifest", "report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "baseline", b"baseline", "cache_locks", b"cache_locks", "captured", b"captured", "disk_free_bytes", b"disk_free_bytes", "folder", b"folder", "has_restored_files", b"has_restored_files", "keeps_found_models", b"keeps_found_models", "limited_since", b"limited_since", "own_outside", b"own_outside", "parent", b"parent", "parent_manifest", b"parent_manifest", "paths", b"paths", "program", b"program", "read_checkpoint", b"read_checkpoint", "report", b"report", "start", b"start", "started_at", b"started_at", "variables", b"variables"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "baseline", b"baseline", "cache_locks", b"cache_locks", "captured", b"captured", "disk_free_bytes", b"disk_free_bytes", "folder", b"folder", "has_restored_files", b"has_restored_files", "hook_records", b"hook_records", "keeps_found_models", b"keeps_found_models", "limited_since", b"limited_since", "own_outside", b"own_outside", "parent", b"parent", "parent_manifest", b"parent_manifest", "paths", b"paths", "program", b"program", "read_checkpoint", b"read_checkpoint", "report", b"report", "restored_number", b"restored_number", "start", b"start", "started_at", b"started_at", "variables", b"variables"]) -> None: ...
 
 global___RunningAttempt = RunningAttempt
 

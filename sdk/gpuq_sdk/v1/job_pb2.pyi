@@ -122,6 +122,10 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """It neither printed nor saved for its silence limit."""
     REASON_KEY_MISSING: _Reason.ValueType  # 27
     """The coordinator lacks the key under which its variables and secrets are stored."""
+    REASON_REHEARSAL: _Reason.ValueType  # 28
+    """Another job of its submit is rehearsing a resume."""
+    REASON_REHEARSAL_FAILED: _Reason.ValueType  # 29
+    """The rehearsal has shown that it would not resume whole."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """Why a job waits, what it is doing besides running, or why it failed. More may be added."""
@@ -182,6 +186,10 @@ REASON_SILENCE_LIMIT: Reason.ValueType  # 26
 """It neither printed nor saved for its silence limit."""
 REASON_KEY_MISSING: Reason.ValueType  # 27
 """The coordinator lacks the key under which its variables and secrets are stored."""
+REASON_REHEARSAL: Reason.ValueType  # 28
+"""Another job of its submit is rehearsing a resume."""
+REASON_REHEARSAL_FAILED: Reason.ValueType  # 29
+"""The rehearsal has shown that it would not resume whole."""
 global___Reason = Reason
 
 class _Outcome:
@@ -227,6 +235,38 @@ OUTCOME_INTERRUPTED: Outcome.ValueType  # 6
 OUTCOME_REJECTED: Outcome.ValueType  # 7
 """The node's owner refused it or did not answer."""
 global___Outcome = Outcome
+
+class _ResumeVerdict:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ResumeVerdictEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ResumeVerdict.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    RESUME_VERDICT_UNSPECIFIED: _ResumeVerdict.ValueType  # 0
+    """Not set."""
+    RESUME_VERDICT_WHOLE: _ResumeVerdict.ValueType  # 1
+    """Its state at its first step was that of a save."""
+    RESUME_VERDICT_PARTIAL: _ResumeVerdict.ValueType  # 2
+    """Some of that state was missing."""
+    RESUME_VERDICT_STARTED_OVER: _ResumeVerdict.ValueType  # 3
+    """It had none of it."""
+    RESUME_VERDICT_UNCHECKED: _ResumeVerdict.ValueType  # 4
+    """gpuq could not compare its state."""
+
+class ResumeVerdict(_ResumeVerdict, metaclass=_ResumeVerdictEnumTypeWrapper):
+    """How much of its training state an attempt has gone on with."""
+
+RESUME_VERDICT_UNSPECIFIED: ResumeVerdict.ValueType  # 0
+"""Not set."""
+RESUME_VERDICT_WHOLE: ResumeVerdict.ValueType  # 1
+"""Its state at its first step was that of a save."""
+RESUME_VERDICT_PARTIAL: ResumeVerdict.ValueType  # 2
+"""Some of that state was missing."""
+RESUME_VERDICT_STARTED_OVER: ResumeVerdict.ValueType  # 3
+"""It had none of it."""
+RESUME_VERDICT_UNCHECKED: ResumeVerdict.ValueType  # 4
+"""gpuq could not compare its state."""
+global___ResumeVerdict = ResumeVerdict
 
 @typing.final
 class JobSpec(google.protobuf.message.Message):
@@ -326,6 +366,8 @@ class JobSpec(google.protobuf.message.Message):
     EXCLUDE_FIELD_NUMBER: builtins.int
     START_OVER_FIELD_NUMBER: builtins.int
     SHARE_FIELD_NUMBER: builtins.int
+    NO_HOOK_FIELD_NUMBER: builtins.int
+    REHEARSE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Shown in lists, at most 128 characters. Default: the script's or the program's name."""
     workdir: builtins.bool
@@ -394,6 +436,12 @@ class JobSpec(google.protobuf.message.Message):
     """Nothing is restored, so every attempt begins in a clean folder."""
     share: builtins.bool
     """Every user may read its files and its log, and take it as an input."""
+    no_hook: builtins.bool
+    """Nothing is loaded into the job's Python, so gpuq neither finds how it resumes nor checks that."""
+    rehearse: builtins.bool
+    """After its first save has been stored, the job is killed and resumed once, and fails if that goes
+    badly. Of several jobs, one does that while the others wait.
+    """
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The argument list, run with no shell. With a script: the script's arguments."""
@@ -434,7 +482,9 @@ class JobSpec(google.protobuf.message.Message):
 
     @property
     def on_resume(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Added to the command when more than logs was restored. {checkpoint} is the save to load."""
+        """Added to the command when more than logs was restored. {checkpoint} is the save to load, and
+        {step} its number. Without these, gpuq finds how the job resumes.
+        """
 
     @property
     def extras(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -497,9 +547,11 @@ class JobSpec(google.protobuf.message.Message):
         exclude: collections.abc.Iterable[builtins.str] | None = ...,
         start_over: builtins.bool = ...,
         share: builtins.bool = ...,
+        no_hook: builtins.bool = ...,
+        rehearse: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "grace_seconds", b"grace_seconds", "keep_failed_seconds", b"keep_failed_seconds", "script", b"script"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "exclude", b"exclude", "extras", b"extras", "git_commit", b"git_commit", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "keep_failed_seconds", b"keep_failed_seconds", "lost_after_seconds", b"lost_after_seconds", "metrics", b"metrics", "name", b"name", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "nodes", b"nodes", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "share", b"share", "silence_limit_seconds", b"silence_limit_seconds", "start_over", b"start_over", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "exclude", b"exclude", "extras", b"extras", "git_commit", b"git_commit", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "keep_failed_seconds", b"keep_failed_seconds", "lost_after_seconds", b"lost_after_seconds", "metrics", b"metrics", "name", b"name", "no_hook", b"no_hook", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "nodes", b"nodes", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "rehearse", b"rehearse", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "share", b"share", "silence_limit_seconds", b"silence_limit_seconds", "start_over", b"start_over", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds"]) -> typing.Literal["checkpoint_every_seconds"] | None: ...
     @typing.overload
@@ -622,6 +674,7 @@ class Attempt(google.protobuf.message.Message):
     SAVES_FIELD_NUMBER: builtins.int
     SHARES_FIELD_NUMBER: builtins.int
     WAITED_SECONDS_FIELD_NUMBER: builtins.int
+    RESUME_FIELD_NUMBER: builtins.int
     number: builtins.int
     """From 1. It is also the generation that fences the worker's writes."""
     worker: builtins.str
@@ -688,6 +741,10 @@ class Attempt(google.protobuf.message.Message):
     def shares(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Share]:
         """What it held, by rank. Empty if it was rejected."""
 
+    @property
+    def resume(self) -> global___Resume:
+        """Absent for a first attempt that was given no checkpoint, and while it is not known yet."""
+
     def __init__(
         self,
         *,
@@ -712,9 +769,10 @@ class Attempt(google.protobuf.message.Message):
         saves: collections.abc.Iterable[builtins.float] | None = ...,
         shares: collections.abc.Iterable[global___Share] | None = ...,
         waited_seconds: builtins.float | None = ...,
+        resume: global___Resume | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_first_rank", b"_first_rank", "_waited_seconds", b"_waited_seconds", "exit_code", b"exit_code", "finished_at", b"finished_at", "first_rank", b"first_rank", "last_output_at", b"last_output_at", "program_started_at", b"program_started_at", "resumed_from", b"resumed_from", "started_at", b"started_at", "unsaved_since", b"unsaved_since", "waited_seconds", b"waited_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_first_rank", b"_first_rank", "_waited_seconds", b"_waited_seconds", "entered_by", b"entered_by", "exit_code", b"exit_code", "finished_at", b"finished_at", "first_rank", b"first_rank", "last_output_at", b"last_output_at", "lost_seconds", b"lost_seconds", "message", b"message", "number", b"number", "outcome", b"outcome", "partners", b"partners", "peers", b"peers", "program_started_at", b"program_started_at", "refused_writes", b"refused_writes", "resumed_from", b"resumed_from", "saves", b"saves", "shares", b"shares", "signal", b"signal", "started_at", b"started_at", "unsaved_since", b"unsaved_since", "waited_seconds", b"waited_seconds", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_first_rank", b"_first_rank", "_waited_seconds", b"_waited_seconds", "exit_code", b"exit_code", "finished_at", b"finished_at", "first_rank", b"first_rank", "last_output_at", b"last_output_at", "program_started_at", b"program_started_at", "resume", b"resume", "resumed_from", b"resumed_from", "started_at", b"started_at", "unsaved_since", b"unsaved_since", "waited_seconds", b"waited_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_first_rank", b"_first_rank", "_waited_seconds", b"_waited_seconds", "entered_by", b"entered_by", "exit_code", b"exit_code", "finished_at", b"finished_at", "first_rank", b"first_rank", "last_output_at", b"last_output_at", "lost_seconds", b"lost_seconds", "message", b"message", "number", b"number", "outcome", b"outcome", "partners", b"partners", "peers", b"peers", "program_started_at", b"program_started_at", "refused_writes", b"refused_writes", "resume", b"resume", "resumed_from", b"resumed_from", "saves", b"saves", "shares", b"shares", "signal", b"signal", "started_at", b"started_at", "unsaved_since", b"unsaved_since", "waited_seconds", b"waited_seconds", "worker", b"worker"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload
@@ -723,6 +781,50 @@ class Attempt(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_waited_seconds", b"_waited_seconds"]) -> typing.Literal["waited_seconds"] | None: ...
 
 global___Attempt = Attempt
+
+@typing.final
+class Resume(google.protobuf.message.Message):
+    """The check of one resume."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERDICT_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    HOW_FIELD_NUMBER: builtins.int
+    MISSING_FIELD_NUMBER: builtins.int
+    MATCHED_FIELD_NUMBER: builtins.int
+    IS_FINAL_FIELD_NUMBER: builtins.int
+    verdict: global___ResumeVerdict.ValueType
+    """Its outcome."""
+    step: builtins.int
+    """How many optimizer steps it went on from, if that is known."""
+    how: builtins.str
+    """The way in which it resumed, or why it did not, or why that was not checked."""
+    is_final: builtins.bool
+    """No more evidence is awaited."""
+    @property
+    def missing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Of "weights", "optimizer" and "learning rate", those that differed from the save's."""
+
+    @property
+    def matched(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those that were the same."""
+
+    def __init__(
+        self,
+        *,
+        verdict: global___ResumeVerdict.ValueType = ...,
+        step: builtins.int | None = ...,
+        how: builtins.str = ...,
+        missing: collections.abc.Iterable[builtins.str] | None = ...,
+        matched: collections.abc.Iterable[builtins.str] | None = ...,
+        is_final: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step", b"_step", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "how", b"how", "is_final", b"is_final", "matched", b"matched", "missing", b"missing", "step", b"step", "verdict", b"verdict"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
+
+global___Resume = Resume
 
 @typing.final
 class SavePoint(google.protobuf.message.Message):
@@ -799,6 +901,7 @@ class Snapshot(google.protobuf.message.Message):
     OUTSIDE_OUTPUT_FIELD_NUMBER: builtins.int
     RUN_SECONDS_FIELD_NUMBER: builtins.int
     JOBS_FOLDER_FIELD_NUMBER: builtins.int
+    HOLDS_SAVE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The id of the upload that made it."""
     manifest_hash: builtins.bytes
@@ -827,6 +930,8 @@ class Snapshot(google.protobuf.message.Message):
     """How long its attempt's command had run when it wrote the newest save in it; 0 if it wrote none."""
     jobs_folder: builtins.str
     """Of a job's output: the folder above the one that the job ran in."""
+    holds_save: builtins.bool
+    """Its attempt had saved training state by then, and not only logs, settings or downloads."""
     @property
     def created_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it was committed."""
@@ -849,9 +954,10 @@ class Snapshot(google.protobuf.message.Message):
         outside_output: builtins.bool = ...,
         run_seconds: builtins.float | None = ...,
         jobs_folder: builtins.str = ...,
+        holds_save: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_run_seconds", b"_run_seconds", "created_at", b"created_at", "run_seconds", b"run_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_run_seconds", b"_run_seconds", "attempt", b"attempt", "bytes", b"bytes", "created_at", b"created_at", "damaged", b"damaged", "digest", b"digest", "files", b"files", "id", b"id", "jobs_folder", b"jobs_folder", "manifest_hash", b"manifest_hash", "number", b"number", "open_files", b"open_files", "outside_output", b"outside_output", "run_seconds", b"run_seconds", "unread", b"unread", "uploaded_bytes", b"uploaded_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_run_seconds", b"_run_seconds", "attempt", b"attempt", "bytes", b"bytes", "created_at", b"created_at", "damaged", b"damaged", "digest", b"digest", "files", b"files", "holds_save", b"holds_save", "id", b"id", "jobs_folder", b"jobs_folder", "manifest_hash", b"manifest_hash", "number", b"number", "open_files", b"open_files", "outside_output", b"outside_output", "run_seconds", b"run_seconds", "unread", b"unread", "uploaded_bytes", b"uploaded_bytes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_run_seconds", b"_run_seconds"]) -> typing.Literal["run_seconds"] | None: ...
 
 global___Snapshot = Snapshot
@@ -917,6 +1023,7 @@ class Job(google.protobuf.message.Message):
     UNSTORED_RANKS_FIELD_NUMBER: builtins.int
     RESULT_IS_UNSTORED_FIELD_NUMBER: builtins.int
     SPARE_RESULTS_FIELD_NUMBER: builtins.int
+    RESUMES_FIELD_NUMBER: builtins.int
     id: builtins.int
     """A small integer, never reused."""
     name: builtins.str
@@ -937,6 +1044,8 @@ class Job(google.protobuf.message.Message):
     """What its checkpoints and its result take in the store."""
     result_is_unstored: builtins.bool
     """Its result is among those files, so a fetch brings it from the nodes."""
+    resumes: builtins.str
+    """How it would resume, as a phrase. Empty until it has saved."""
     @property
     def params(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Its point in a sweep."""
@@ -1017,8 +1126,9 @@ class Job(google.protobuf.message.Message):
         unstored_ranks: collections.abc.Iterable[builtins.int] | None = ...,
         result_is_unstored: builtins.bool = ...,
         spare_results: collections.abc.Iterable[global___Snapshot] | None = ...,
+        resumes: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["finished_at", b"finished_at", "kept_until", b"kept_until", "result", b"result", "spec", b"spec", "submitted_at", b"submitted_at", "workdir", b"workdir"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "finished_at", b"finished_at", "id", b"id", "kept_until", b"kept_until", "message", b"message", "metrics", b"metrics", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "redacted", b"redacted", "result", b"result", "result_is_unstored", b"result_is_unstored", "shared", b"shared", "spare_results", b"spare_results", "spec", b"spec", "state", b"state", "stored_bytes", b"stored_bytes", "submitted_at", b"submitted_at", "unstored_ranks", b"unstored_ranks", "user", b"user", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "finished_at", b"finished_at", "id", b"id", "kept_until", b"kept_until", "message", b"message", "metrics", b"metrics", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "redacted", b"redacted", "result", b"result", "result_is_unstored", b"result_is_unstored", "resumes", b"resumes", "shared", b"shared", "spare_results", b"spare_results", "spec", b"spec", "state", b"state", "stored_bytes", b"stored_bytes", "submitted_at", b"submitted_at", "unstored_ranks", b"unstored_ranks", "user", b"user", "workdir", b"workdir"]) -> None: ...
 
 global___Job = Job

@@ -96,6 +96,7 @@ class Manifest(google.protobuf.message.Message):
     UNTOUCHED_FIELD_NUMBER: builtins.int
     REMOVED_FIELD_NUMBER: builtins.int
     EARLIER_FOLDERS_FIELD_NUMBER: builtins.int
+    HOOK_RECORDS_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The format's version: 1. Any other is refused."""
     single_file: builtins.bool
@@ -130,6 +131,10 @@ class Manifest(google.protobuf.message.Message):
     def earlier_folders(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """For a job's output: the other paths that its folder, or that of a job it resumed from, has had."""
 
+    @property
+    def hook_records(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HookRecord]:
+        """For a job's output: what the hook in the job's Python recorded about its saves, oldest first."""
+
     def __init__(
         self,
         *,
@@ -144,10 +149,49 @@ class Manifest(google.protobuf.message.Message):
         untouched: collections.abc.Iterable[builtins.bytes] | None = ...,
         removed: collections.abc.Iterable[builtins.bytes] | None = ...,
         earlier_folders: collections.abc.Iterable[builtins.bytes] | None = ...,
+        hook_records: collections.abc.Iterable[global___HookRecord] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "deleted", b"deleted", "earlier_folders", b"earlier_folders", "entries", b"entries", "found", b"found", "is_part", b"is_part", "job_folder", b"job_folder", "removed", b"removed", "single_file", b"single_file", "untouched", b"untouched", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "deleted", b"deleted", "earlier_folders", b"earlier_folders", "entries", b"entries", "found", b"found", "hook_records", b"hook_records", "is_part", b"is_part", "job_folder", b"job_folder", "removed", b"removed", "single_file", b"single_file", "untouched", b"untouched", "version", b"version"]) -> None: ...
 
 global___Manifest = Manifest
+
+@typing.final
+class HookRecord(google.protobuf.message.Message):
+    """A fingerprint of a job's training state, or the place of a framework's save."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    SERIES_FIELD_NUMBER: builtins.int
+    AT_NS_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    RUN_SECONDS_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """A later record with this id replaces it."""
+    series: builtins.str
+    """Of the records with one series, only the last few and those of the stored saves are kept."""
+    at_ns: builtins.int
+    """When it was made, by the clock of the entries' times."""
+    attempt: builtins.int
+    """The attempt that made it, or 0 if that was another job's."""
+    run_seconds: builtins.float
+    """How long that attempt's command had run."""
+    data: builtins.bytes
+    """A JSON object, which the hook writes and reads."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        series: builtins.str = ...,
+        at_ns: builtins.int = ...,
+        attempt: builtins.int = ...,
+        run_seconds: builtins.float = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["at_ns", b"at_ns", "attempt", b"attempt", "data", b"data", "id", b"id", "run_seconds", b"run_seconds", "series", b"series"]) -> None: ...
+
+global___HookRecord = HookRecord
 
 @typing.final
 class Entry(google.protobuf.message.Message):

@@ -143,6 +143,7 @@ class SubmissionRecord(google.protobuf.message.Message):
     REQUEST_KEY_FIELD_NUMBER: builtins.int
     VERSIONS_FIELD_NUMBER: builtins.int
     SEALED_FIELD_NUMBER: builtins.int
+    REHEARSER_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id of its first job."""
     count: builtins.int
@@ -155,6 +156,8 @@ class SubmissionRecord(google.protobuf.message.Message):
     """The key of a request record to delete with it."""
     versions: builtins.str
     """As in Launch. The first attempt to build the environment decides them for all of its jobs."""
+    rehearser: builtins.int
+    """The job that rehearses while its other jobs wait, or 0."""
     @property
     def spec(self) -> gpuq_sdk.v1.job_pb2.JobSpec:
         """Without its script, and before parameters are filled in."""
@@ -191,9 +194,10 @@ class SubmissionRecord(google.protobuf.message.Message):
         request_key: builtins.str = ...,
         versions: builtins.str = ...,
         sealed: global___Sealed | None = ...,
+        rehearser: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["sealed", b"sealed", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "id", b"id", "inputs", b"inputs", "max_parallel", b"max_parallel", "request_key", b"request_key", "scripts", b"scripts", "sealed", b"sealed", "spec", b"spec", "user", b"user", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "id", b"id", "inputs", b"inputs", "max_parallel", b"max_parallel", "rehearser", b"rehearser", "request_key", b"request_key", "scripts", b"scripts", "sealed", b"sealed", "spec", b"spec", "user", b"user", "versions", b"versions"]) -> None: ...
 
 global___SubmissionRecord = SubmissionRecord
 
@@ -339,6 +343,10 @@ class JobRecord(google.protobuf.message.Message):
     RESULT_IS_UNSTORED_FIELD_NUMBER: builtins.int
     SPARE_RESULTS_FIELD_NUMBER: builtins.int
     HAS_NOTED_CLASH_FIELD_NUMBER: builtins.int
+    DECLINED_FIELD_NUMBER: builtins.int
+    TRACKED_FIELD_NUMBER: builtins.int
+    RESUMES_FIELD_NUMBER: builtins.int
+    REHEARSED_ATTEMPT_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id."""
     submission_id: builtins.int
@@ -409,6 +417,10 @@ class JobRecord(google.protobuf.message.Message):
     """The result of its last attempt could not be stored, so a retry only stores that."""
     has_noted_clash: builtins.bool
     """A note has said that two of its ranks wrote the same file."""
+    resumes: builtins.str
+    """As in Job."""
+    rehearsed_attempt: builtins.int
+    """The attempt that was killed for its rehearsal, or 0."""
     @property
     def params(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """As in Job."""
@@ -469,6 +481,14 @@ class JobRecord(google.protobuf.message.Message):
     def spare_results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.job_pb2.Snapshot]:
         """As in Job."""
 
+    @property
+    def declined(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.worker_service_pb2.DeclinedWay]:
+        """As in Launch."""
+
+    @property
+    def tracked(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.worker_service_pb2.TrackedRun]:
+        """As in Launch."""
+
     def __init__(
         self,
         *,
@@ -522,9 +542,13 @@ class JobRecord(google.protobuf.message.Message):
         result_is_unstored: builtins.bool = ...,
         spare_results: collections.abc.Iterable[gpuq_sdk.v1.job_pb2.Snapshot] | None = ...,
         has_noted_clash: builtins.bool = ...,
+        declined: collections.abc.Iterable[gpuq_sdk.v1.worker_service_pb2.DeclinedWay] | None = ...,
+        tracked: collections.abc.Iterable[gpuq_sdk.v1.worker_service_pb2.TrackedRun] | None = ...,
+        resumes: builtins.str = ...,
+        rehearsed_attempt: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "result", b"result", "stored_bytes", b"stored_bytes", "upload", b"upload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "area", b"area", "attempts", b"attempts", "bulk", b"bulk", "checkpoints", b"checkpoints", "classes", b"classes", "dependants_failed", b"dependants_failed", "exclude", b"exclude", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "has_noted_clash", b"has_noted_clash", "id", b"id", "is_shared", b"is_shared", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "result_is_unstored", b"result_is_unstored", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "spare_results", b"spare_results", "starts_clean", b"starts_clean", "state", b"state", "stop", b"stop", "stored_bytes", b"stored_bytes", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "area", b"area", "attempts", b"attempts", "bulk", b"bulk", "checkpoints", b"checkpoints", "classes", b"classes", "declined", b"declined", "dependants_failed", b"dependants_failed", "exclude", b"exclude", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "has_noted_clash", b"has_noted_clash", "id", b"id", "is_shared", b"is_shared", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rehearsed_attempt", b"rehearsed_attempt", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "result_is_unstored", b"result_is_unstored", "resumes", b"resumes", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "spare_results", b"spare_results", "starts_clean", b"starts_clean", "state", b"state", "stop", b"stop", "stored_bytes", b"stored_bytes", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "tracked", b"tracked", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stored_bytes", b"_stored_bytes"]) -> typing.Literal["stored_bytes"] | None: ...
 
 global___JobRecord = JobRecord

@@ -76,6 +76,8 @@ class _StopEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     """Checkpoint it and hand it back."""
     STOP_PEER_FAILED: _Stop.ValueType  # 3
     """Another of its nodes has failed. Nothing can be saved any more, so end it at once."""
+    STOP_REHEARSAL: _Stop.ValueType  # 4
+    """Kill it, and store nothing more of it, as if its node had been lost."""
 
 class Stop(_Stop, metaclass=_StopEnumTypeWrapper):
     """Why an attempt is to be stopped."""
@@ -88,6 +90,8 @@ STOP_INTERRUPT: Stop.ValueType  # 2
 """Checkpoint it and hand it back."""
 STOP_PEER_FAILED: Stop.ValueType  # 3
 """Another of its nodes has failed. Nothing can be saved any more, so end it at once."""
+STOP_REHEARSAL: Stop.ValueType  # 4
+"""Kill it, and store nothing more of it, as if its node had been lost."""
 global___Stop = Stop
 
 @typing.final
@@ -308,6 +312,9 @@ class AttemptReport(google.protobuf.message.Message):
     RUNNING_SECONDS_FIELD_NUMBER: builtins.int
     RESUMED_FROM_FIELD_NUMBER: builtins.int
     ENDED_SECONDS_FIELD_NUMBER: builtins.int
+    RESUME_FIELD_NUMBER: builtins.int
+    RESUMES_FIELD_NUMBER: builtins.int
+    TRACKED_FIELD_NUMBER: builtins.int
     phase: global___Phase.ValueType
     """How far it has come."""
     trouble: builtins.str
@@ -322,6 +329,8 @@ class AttemptReport(google.protobuf.message.Message):
     """How long ago the job's own command started; absent if it has not."""
     ended_seconds: builtins.float
     """How long ago that command ended, if that is known."""
+    resumes: builtins.str
+    """As in Job."""
     @property
     def fence(self) -> global___Fence:
         """Which one."""
@@ -354,6 +363,14 @@ class AttemptReport(google.protobuf.message.Message):
     def resumed_from(self) -> gpuq_sdk.v1.job_pb2.SavePoint:
         """As in Attempt. It is withdrawn if the job turns out to have started over."""
 
+    @property
+    def resume(self) -> gpuq_sdk.v1.job_pb2.Resume:
+        """As in Attempt."""
+
+    @property
+    def tracked(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TrackedRun]:
+        """The runs that it has opened in trackers."""
+
     def __init__(
         self,
         *,
@@ -372,15 +389,74 @@ class AttemptReport(google.protobuf.message.Message):
         running_seconds: builtins.float | None = ...,
         resumed_from: gpuq_sdk.v1.job_pb2.SavePoint | None = ...,
         ended_seconds: builtins.float = ...,
+        resume: gpuq_sdk.v1.job_pb2.Resume | None = ...,
+        resumes: builtins.str = ...,
+        tracked: collections.abc.Iterable[global___TrackedRun] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "resumed_from", b"resumed_from", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "damaged", b"damaged", "ended_seconds", b"ended_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "note", b"note", "notes", b"notes", "phase", b"phase", "resumed_from", b"resumed_from", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start", "trouble", b"trouble", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "resume", b"resume", "resumed_from", b"resumed_from", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "damaged", b"damaged", "ended_seconds", b"ended_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "note", b"note", "notes", b"notes", "phase", b"phase", "resume", b"resume", "resumed_from", b"resumed_from", "resumes", b"resumes", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start", "tracked", b"tracked", "trouble", b"trouble", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_running_seconds", b"_running_seconds"]) -> typing.Literal["running_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_silent_seconds", b"_silent_seconds"]) -> typing.Literal["silent_seconds"] | None: ...
 
 global___AttemptReport = AttemptReport
+
+@typing.final
+class TrackedRun(google.protobuf.message.Message):
+    """A run in W&B or MLflow, which later attempts go on with."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OWNER_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    owner: builtins.str
+    """A digest of the tracker, the program and its rank."""
+    settings: builtins.str
+    """A digest of the run's name and settings."""
+    id: builtins.str
+    """The tracker's id for it."""
+    def __init__(
+        self,
+        *,
+        owner: builtins.str = ...,
+        settings: builtins.str = ...,
+        id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "owner", b"owner", "settings", b"settings"]) -> None: ...
+
+global___TrackedRun = TrackedRun
+
+@typing.final
+class DeclinedWay(google.protobuf.message.Message):
+    """A way to resume that gpuq chose, and that is not to be tried again."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WAY_FIELD_NUMBER: builtins.int
+    WHY_FIELD_NUMBER: builtins.int
+    IS_FOR_GOOD_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    way: builtins.str
+    """A digest of the program and the way."""
+    why: builtins.str
+    """As a phrase."""
+    is_for_good: builtins.bool
+    """It lost state. One that only crashed gets another try with a later save."""
+    checkpoint: builtins.int
+    """The number of the checkpoint that it was tried on."""
+    def __init__(
+        self,
+        *,
+        way: builtins.str = ...,
+        why: builtins.str = ...,
+        is_for_good: builtins.bool = ...,
+        checkpoint: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "is_for_good", b"is_for_good", "way", b"way", "why", b"why"]) -> None: ...
+
+global___DeclinedWay = DeclinedWay
 
 @typing.final
 class MemberReport(google.protobuf.message.Message):
@@ -519,6 +595,7 @@ class Ending(google.protobuf.message.Message):
     READ_CHECKPOINT_FIELD_NUMBER: builtins.int
     FAILED_ON_RESTORED_FILES_FIELD_NUMBER: builtins.int
     HAS_UNSTORED_FILES_FIELD_NUMBER: builtins.int
+    DECLINED_FIELD_NUMBER: builtins.int
     outcome: gpuq_sdk.v1.job_pb2.Outcome.ValueType
     """The worker's verdict."""
     exit_code: builtins.int
@@ -539,6 +616,10 @@ class Ending(google.protobuf.message.Message):
     """It failed before it saved anything, and may have done so because of the restored files."""
     has_unstored_files: builtins.bool
     """Its folder has files that could not be stored."""
+    @property
+    def declined(self) -> global___DeclinedWay:
+        """It was ended for this, and has stored nothing. The job runs again at no cost."""
+
     def __init__(
         self,
         *,
@@ -552,9 +633,10 @@ class Ending(google.protobuf.message.Message):
         read_checkpoint: builtins.bool = ...,
         failed_on_restored_files: builtins.bool = ...,
         has_unstored_files: builtins.bool = ...,
+        declined: global___DeclinedWay | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "failed_on_restored_files", b"failed_on_restored_files", "has_unstored_files", b"has_unstored_files", "message", b"message", "node_fault", b"node_fault", "outcome", b"outcome", "read_checkpoint", b"read_checkpoint", "reason", b"reason", "signal", b"signal", "started", b"started"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "declined", b"declined", "exit_code", b"exit_code"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "declined", b"declined", "exit_code", b"exit_code", "failed_on_restored_files", b"failed_on_restored_files", "has_unstored_files", b"has_unstored_files", "message", b"message", "node_fault", b"node_fault", "outcome", b"outcome", "read_checkpoint", b"read_checkpoint", "reason", b"reason", "signal", b"signal", "started", b"started"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
 
 global___Ending = Ending
@@ -889,6 +971,8 @@ class Launch(google.protobuf.message.Message):
     VERSIONS_FIELD_NUMBER: builtins.int
     IS_CLEAN_FIELD_NUMBER: builtins.int
     CONFINED_USER_FIELD_NUMBER: builtins.int
+    DECLINED_FIELD_NUMBER: builtins.int
+    TRACKED_FIELD_NUMBER: builtins.int
     versions: builtins.str
     """The packages that an earlier attempt's environment had, one on a line, to be installed again."""
     is_clean: builtins.bool
@@ -915,6 +999,14 @@ class Launch(google.protobuf.message.Message):
     def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.fleet_pb2.Gpu]:
         """All the GPUs it uses."""
 
+    @property
+    def declined(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DeclinedWay]:
+        """The ways to resume that earlier attempts have tried in vain."""
+
+    @property
+    def tracked(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TrackedRun]:
+        """The runs that earlier attempts have opened in trackers."""
+
     def __init__(
         self,
         *,
@@ -926,9 +1018,11 @@ class Launch(google.protobuf.message.Message):
         versions: builtins.str = ...,
         is_clean: builtins.bool = ...,
         confined_user: builtins.str = ...,
+        declined: collections.abc.Iterable[global___DeclinedWay] | None = ...,
+        tracked: collections.abc.Iterable[global___TrackedRun] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "confined_user", b"confined_user", "gpus", b"gpus", "inputs", b"inputs", "is_clean", b"is_clean", "params", b"params", "spec", b"spec", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "confined_user", b"confined_user", "declined", b"declined", "gpus", b"gpus", "inputs", b"inputs", "is_clean", b"is_clean", "params", b"params", "spec", b"spec", "tracked", b"tracked", "versions", b"versions"]) -> None: ...
 
 global___Launch = Launch
 

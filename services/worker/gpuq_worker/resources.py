@@ -18,6 +18,7 @@ from gpuq_worker.node.downloads import Downloads
 from gpuq_worker.node.folders import Folders
 from gpuq_worker.node.guests import Guests
 from gpuq_worker.node.health import Health
+from gpuq_worker.node.python.hook_code import HookCode
 from gpuq_worker.node.python.node_python import NodePython
 from gpuq_worker.node.save_cache import SaveCache
 from gpuq_worker.node.state_folder import Node
@@ -50,6 +51,7 @@ class Resources:
     """The connection for logs and URLs. The stream has its own, so that they cannot delay it."""
     http: Http
     python: NodePython
+    hook_code: HookCode
     job_env: dict[str, str]
     guests: Guests
     container_tool: ContainerTool | None

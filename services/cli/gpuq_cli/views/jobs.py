@@ -32,6 +32,7 @@ _PHRASES = {
     "retries": "{} retries",
     "keep_checkpoints": "keeps {} checkpoints",
     "start_over": "starts over",
+    "rehearse": "rehearses",
     "resume_from": "resumes from job {}",
     "resume_checkpoint": "its checkpoint {}",
 }
@@ -94,7 +95,10 @@ def _detail(job: Job) -> str:
         silent_since = job.last_output_at or job.attempts[-1].started_at
         if silent_since and datetime.now(UTC) - silent_since > NOTABLE_SILENCE:
             return f"silent for {age(silent_since)}"
-    return job.notes[-1] if job.notes else ""
+    if job.notes:
+        return job.notes[-1]
+    resume = job.attempts[-1].resume if job.attempts else None
+    return resume.sentence if resume and resume.verdict in ("whole", "partial") else ""
 
 
 def show_job(job: Job) -> None:
@@ -110,8 +114,11 @@ def show_job(job: Job) -> None:
         where = " + ".join(", ".join([each.worker, *each.partners]) for each in attempt.members)
         took = age(attempt.started_at, attempt.finished_at)
         lines.append((f"attempt {attempt.number}", f"{where}, {took}, {attempt.ending}"))
+        lines.append(("resume", attempt.resume.sentence if attempt.resume else ""))
         entries = (f"{name} ({plural(n, 'time')})" for name, n in attempt.entered_by.items())
         lines.append(("entered by", ", ".join(entries)))
+    if job.state is not JobState.COMPLETED:
+        lines.append(("will resume", job.resumes))
     lines += [("cost", losses.cost_of(job)), ("lost", losses.describe(job))]
     lines += [("metric", f"{name} = {format_number(last)}") for name, last in job.metrics.items()]
     if job.attempts:

@@ -8,7 +8,7 @@ from pathlib import Path
 from gpuq_coordinator.releases import base
 from gpuq_sdk.contract.limits import DISTRIBUTION
 
-_PACKAGES = ("gpuq_sdk", "gpuq_host", "gpuq_worker", "gpuq_cli")
+_PACKAGES = ("gpuq_sdk", "gpuq_host", "gpuq_hook", "gpuq_worker", "gpuq_cli")
 _PROGRAMS = {"gpuq-worker": "gpuq_worker", "gpuqctl": "gpuq_cli"}
 _SITE = f"lib/python{base.PYTHON}/site-packages"
 _WRAPPER = '#!/bin/sh\nexec "$(dirname "$(readlink -f "$0")")/python" -I -m {module} "$@"\n'

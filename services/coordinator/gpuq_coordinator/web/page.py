@@ -63,6 +63,7 @@ async def job(call: Call, request: web.Request) -> web.Response:
         "spec": spec,
         "cost": losses.cost_of(shown),
         "lost": losses.describe(shown),
+        "verdicts": [each.resume and each.resume.sentence for each in shown.attempts],
         "saves": [
             [seconds_of(each.started_at) + at for at in each.saves] for each in found.attempts
         ],

@@ -39,6 +39,7 @@ from gpuq_worker.node.cache import SAVED, Cache
 from gpuq_worker.node.downloads import Downloads
 from gpuq_worker.node.folders import Folders
 from gpuq_worker.node.health import Health
+from gpuq_worker.node.python.hook_code import HookCode
 from gpuq_worker.node.python.interpreter import inherited
 from gpuq_worker.node.python.node_python import NodePython
 from gpuq_worker.node.save_cache import SaveCache
@@ -97,6 +98,7 @@ class Agent:
             connection=connection,
             http=Http(join.store_address),
             python=NodePython(settings.python, self._folder / "python", folders.discard),
+            hook_code=HookCode(self._folder / "python"),
             job_env=inherited(),
             guests=settings.guests,
             container_tool=settings.container_tool,

@@ -23,12 +23,14 @@ from gpuq_worker.attempt.preparation import NotStarted, prepare
 from gpuq_worker.attempt.runner import Oversight, Runner
 from gpuq_worker.attempt.states import Effect
 from gpuq_worker.attempt.transfers import Transfers
+from gpuq_worker.checkpoint.resumption import Resumption
 from gpuq_worker.checkpoint.rounds import Rounds
 from gpuq_worker.keeper.run import Exit
 from gpuq_worker.node.open_folder import OpenFolder
 from gpuq_worker.prepare import launch as launches
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.resources import Resources
+from gpuq_worker.resuming.evidence import Evidence
 from gpuq_worker.runtime import container
 from gpuq_worker.runtime.place import Place
 from gpuq_worker.runtime.process import Command
@@ -70,6 +72,8 @@ class Attempt:
             folder=OpenFolder(workspace.work),
             runner=self._runner,
             rounds=Rounds(fence.rank, workspace.spec.nodes, partial(resources.report, urgent=True)),
+            resumption=Resumption(fence.job_id, workspace.log.tell),
+            evidence=Evidence(fence.generation),
             chores=chores,
             transfers=transfers,
             store_trouble=transfers.trouble("its saves are not being stored"),
@@ -327,3 +331,5 @@ class Attempt:
     async def _before_stop(self) -> None:
         for hook in self._hooks:
             await hook.before_stop()
+        for hook in self._hooks:
+            hook.before_signal()

@@ -26,6 +26,7 @@ from gpuq_worker.checkpoint.written import Written
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.keeper.run import Exit
 from gpuq_worker.resources import Resources
+from gpuq_worker.resuming.evidence import Evidence
 from gpuq_worker.threads import blocking
 
 T = TypeVar("T")
@@ -67,6 +68,7 @@ class Capturer:
         uploader: Uploader,
         written: Written,
         resumption: Resumption,
+        evidence: Evidence,
         rounds: Rounds,
         captured: Tree,
         every: float,
@@ -76,6 +78,7 @@ class Capturer:
         self._uploader = uploader
         self._written = written
         self._resumption = resumption
+        self._evidence = evidence
         self._rounds = rounds
         self._captured = captured
         self._every = every
@@ -186,6 +189,7 @@ class Capturer:
             if self.in_locked_save and exit.status != 0 and not exit.handled:
                 return False
             watch = self.watch
+            watch.save_ended_at = self._evidence.save_ended_at
             return await blocking(ended_between_saves, watch, watch.last.tree, exit, self._every)
 
     def _seconds_since_write(self) -> float:
@@ -218,6 +222,7 @@ class Capturer:
         async with self._turn:
             rounds = self._rounds
             rounds.begin_look()
+            self._evidence.read()
             if taken := await self._follow_round():
                 return taken
             number = rounds.group.round
@@ -296,12 +301,13 @@ class Capturer:
         watch, stager = self._made_parts()
         if self.bulk_sender.advance(watch):
             self.due_at = 0
+        watch.save_ended_at = self._evidence.save_ended_at
         obstacle = watch.poll(lambda: self.in_locked_save or stager.is_locked())
         has_news = stager.has_news
         self._holds_lock = has_news and stager.is_locked()
         self.in_locked_save |= self._holds_lock
         # A round needs every member's part, even that of one which has saved nothing.
-        if not (has_news or (is_open and self._rounds.has_peers)):
+        if self._evidence.is_on_trial or not (has_news or (is_open and self._rounds.has_peers)):
             return NothingNew()
         if obstacle:
             return Blocked(obstacle)

@@ -1,5 +1,6 @@
 """Judges and stores what an attempt saves: its captures while the job runs, and its result at the end."""
 
+import heapq
 import logging
 import os
 import time
@@ -12,7 +13,7 @@ from gpuq_sdk.errors import FencedError, GpuqError, StateError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot.tree import Tree
 from gpuq_sdk.snapshot.writer import wasteful_files
-from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED
+from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED, Snapshot
 from gpuq_sdk.v1.manifest_pb2 import Manifest
 from gpuq_sdk.v1.records_pb2 import EndingRecord
 from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS
@@ -28,11 +29,14 @@ from gpuq_worker.checkpoint.verdict import Verdict
 from gpuq_worker.checkpoint.written import Written
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.resources import Resources
+from gpuq_worker.resuming.evidence import Evidence
 from gpuq_worker.threads import blocking, yielding
 
 log = logging.getLogger(__name__)
 
 MAX_CANDIDATES = 500
+# The hook's records of this many of the newest saved files go into a checkpoint.
+FILES_WITH_RECORDS = 12
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Checkpointer:
         uploader: Uploader,
         written: Written,
         resumption: Resumption,
+        evidence: Evidence,
         rounds: Rounds,
         origin: Origin,
         every: float,
@@ -67,10 +72,11 @@ class Checkpointer:
         self._uploader = uploader
         self.written = written
         self._resumption = resumption
+        self._evidence = evidence
         self._rounds = rounds
         self.origin = origin
         self.capturer = Capturer(
-            resources, uploader, written, resumption, rounds, origin.captured, every
+            resources, uploader, written, resumption, evidence, rounds, origin.captured, every
         )
         self._stored = origin.captured
         """The files of the last checkpoint that was stored."""
@@ -117,7 +123,7 @@ class Checkpointer:
         self._uploader.store_last(
             tree,
             self.layout(tree),
-            self._time_of_save(tree),
+            self._about_save(tree),
             verdict=self.judge(tree),
             **as_result(record),
         )
@@ -138,6 +144,9 @@ class Checkpointer:
         """What a manifest says besides its files."""
         job_folder, *earlier = map(os.fsencode, self.origin.paths)
         layout = Manifest(job_folder=job_folder, earlier_folders=earlier, deleted=tree.deleted)
+        if records := self._evidence.records:
+            times = (node.mtime_ns for p, node in tree.nodes.items() if saves.is_likely_a_save(p))
+            layout.hook_records.extend(records.kept_with(heapq.nlargest(FILES_WITH_RECORDS, times)))
         if self._rounds.has_peers:
             # The merge must know which files this node has not written, and which it has deleted.
             start = self.origin.start
@@ -160,7 +169,7 @@ class Checkpointer:
             self._uploader.store_staged(
                 staged,
                 self.layout(tree),
-                self._time_of_save(tree),
+                self._about_save(tree),
                 start=self._resumption.start,
                 verdict=self.judge(tree),
             )
@@ -194,13 +203,13 @@ class Checkpointer:
         capturer.is_staging = True
         try:
             kind = {"checkpoint": True, "start": self._resumption.start, "verdict": judged}
-            self._uploader.store_last(tree, self.layout(tree), self._time_of_save(tree), **kind)
+            self._uploader.store_last(tree, self.layout(tree), self._about_save(tree), **kind)
             self._stored = tree
         finally:
             capturer.is_staging = False
 
-    def _time_of_save(self, tree: Tree) -> float:
-        """How long the job had run when it wrote its newest save in this tree, or 0 if it wrote none."""
+    def _about_save(self, tree: Tree) -> Snapshot:
+        """Whether the job has written a save in this tree, and how long it had run by the newest."""
         nodes = tree.nodes
         written = [path for path in differences(self.origin.start, tree) if path in nodes]
         # Choosing among all of a large folder's files would delay the upload by seconds.
@@ -208,7 +217,15 @@ class Checkpointer:
         likely.sort(key=lambda path: nodes[path].mtime_ns, reverse=True)
         newest = islice((p for p in likely if saves.holds_progress(p, nodes[p])), MAX_CANDIDATES)
         save = saves.latest(files := {path: nodes[path] for path in newest})
-        return max(files[save.alike[0]].mtime_ns / 1e9 - self.started_at, 0) if save else 0
+        if save is None:
+            return Snapshot(run_seconds=0)
+        evidence, saved_at = self._evidence, files[save.alike[0]].mtime_ns / 1e9
+        may_hold_state = save.is_model or not (
+            evidence.training_at or saves.is_likely_data(save.path)
+        )
+        holds_save = may_hold_state and evidence.is_training_state(saved_at)
+        evidence.has_stored_save |= holds_save
+        return Snapshot(run_seconds=max(saved_at - self.started_at, 0), holds_save=holds_save)
 
     def _set_trouble(self, trouble: str) -> None:
         if trouble != self._trouble:

@@ -27,10 +27,15 @@ _NUMBERS = re.compile(rb"[0-9][0-9.]*|-v[0-9]+")
 class Resumption:
     """The checkpoint that an attempt started from, until the job has read it or gone on without."""
 
-    def __init__(self, job_id: int, number: int, tell: Callable[[str], None]) -> None:
-        """`number` is 0 for another job's checkpoint. `tell` gets a note if the job starts over."""
-        self.start, self.was_read = StartingPoint(), False
-        self._job_id, self._number, self._tell = job_id, number, tell
+    def __init__(self, job_id: int, tell: Callable[[str], None]) -> None:
+        """`tell` gets a note if the job starts over."""
+        self.start = StartingPoint()
+        self.was_read = False
+        self.number = 0
+        """The checkpoint's number, which is 0 for another job's."""
+        self.why_started_over = ""
+        self._job_id = job_id
+        self._tell = tell
         self._reads: reads.Reads | None = None
         self._began = now()
 
@@ -42,13 +47,16 @@ class Resumption:
         scratch: Path,
         on_resume: bool,
     ) -> None:
+        """It replaces an earlier watch."""
+        self.close()
         self._entries = entries
         self._root, self._save, self._on_resume = root, save, on_resume
         self._restored = {path: look_up(root, path) for path in save.alike}
         files = [os.path.join(root, path) for path in save.alike[:MAX_WATCHED]]
         self._reads = reads.watch(files, scratch)
+        self._began = now()
         if self._reads is not None:
-            self.start = StartingPoint(number=self._number)
+            self.start = StartingPoint(number=self.number)
 
     @property
     def is_undecided(self) -> bool:
@@ -56,6 +64,12 @@ class Resumption:
 
     @property
     def warning(self) -> str:
+        if self.why_started_over and self.number:
+            job = self._job_id
+            return (
+                f"to go on from checkpoint {self.number}, cancel this job and run `gpuqctl rerun {job} "
+                f"--resume-from {job} --resume-checkpoint {self.number}` with {REMEDY}"
+            )
         if not (
             self.is_undecided and self._save.is_model and now() > self._began + WARN_AFTER_SECONDS
         ):
@@ -77,17 +91,26 @@ class Resumption:
         name = os.fsdecode(self._save.path)
         self.was_read = self._reads.any_read()
         if self.was_read or self._has_appended(tree):
-            self.close()
-            self.start = StartingPoint()
+            self.note_resumed()
         elif self._has_saved_anew(tree):
-            self.close()
             despite = ", although its --on-resume was added" if self._on_resume else ""
-            self._conclude(
-                f"the job saved anew without reading the restored {name}{despite}, so it has started over"
-            )
+            self.note_started_over(f"it saved anew without reading the restored {name}{despite}")
         elif self._has_deleted(tree):
-            self.close()
-            self._conclude(f"the job deleted the restored {name} unread, so it has started over")
+            self.note_started_over(f"it deleted the restored {name} unread")
+
+    def note_resumed(self) -> None:
+        self.close()
+        self.start = StartingPoint()
+        self.why_started_over = ""
+
+    def note_started_over(self, why: str) -> None:
+        self.close()
+        if self.start.ignored:
+            return
+        self.start = StartingPoint(number=self.number, ignored=True)
+        self.why_started_over = why
+        kept = f"checkpoint {self.number} is kept" if self.number else f"submit it with {REMEDY}"
+        self._tell(f"the job has started over, since {why}; {kept}")
 
     def close(self) -> None:
         if self._reads is not None:
@@ -125,18 +148,6 @@ class Resumption:
             return False
         inodes = {node.inode for node in self._restored.values() if node}
         return not any(node.inode in inodes for node in tree.nodes.values())
-
-    def _conclude(self, what_happened: str) -> None:
-        self.start = StartingPoint(number=self._number, ignored=True)
-        if not self._number:
-            self._tell(f"{what_happened}; submit it with {REMEDY}")
-            return
-        job, number = self._job_id, self._number
-        self._tell(
-            f"{what_happened}. Checkpoint {number} is kept; to go on from it, cancel this job "
-            f"and run `gpuqctl rerun {job} --resume-from {job} --resume-checkpoint {number}` "
-            f"with {REMEDY}"
-        )
 
 
 def _family(path: bytes) -> bytes:

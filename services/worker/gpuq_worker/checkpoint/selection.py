@@ -3,7 +3,10 @@
 import re
 from collections.abc import Callable, Sequence
 
+from gpuq_hook import names
 from gpuq_sdk.snapshot.layout import INPUT, is_in_output
+
+OWN_SAVES = names.OWN_SAVES.encode()
 
 
 class Selection:
@@ -22,7 +25,7 @@ class Selection:
         return is_in_output(path) or bool(self._saved(path))
 
     def is_for_checkpoints(self, path: bytes) -> bool:
-        return not self._limits or self.is_named(path)
+        return not self._limits or self.is_named(path) or path.partition(b"/")[0] == OWN_SAVES
 
     def excludes(self, path: bytes, is_folder: bool) -> bool | None:
         """Returns False if a pattern with ! names the path, and None if no pattern does."""

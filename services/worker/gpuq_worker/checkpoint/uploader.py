@@ -11,6 +11,7 @@ from gpuq_sdk.snapshot.layout import home_of
 from gpuq_sdk.snapshot.remote import Remote, Upload
 from gpuq_sdk.snapshot.tree import IsAllowed, Tree
 from gpuq_sdk.snapshot.writer import THREADS, Stored, Writer
+from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.manifest_pb2 import Entry, Manifest
 from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, VERDICT_RESULTS, Scope
 from gpuq_worker.checkpoint.capture.staging import Staged
@@ -71,9 +72,9 @@ class Uploader:
         self._abandoned = True
 
     def store_staged(
-        self, staged: Staged, layout: Manifest, run_seconds: float, **kind: Any
+        self, staged: Staged, layout: Manifest, about_save: Snapshot, **kind: Any
     ) -> None:
-        """`kind` are further fields of the commit."""
+        """`about_save` has further fields of the snapshot, and `kind` those of the commit."""
 
         def check() -> None:
             if self._abandoned:
@@ -81,20 +82,17 @@ class Uploader:
 
         check()
         upload, stored = self._send(self._scope, layout, staged.write, check)
-        stored.snapshot.run_seconds = run_seconds
+        stored.snapshot.MergeFrom(about_save)
         upload.commit(stored.snapshot, checkpoint=True, round=staged.round, **kind)
         self._index(stored)
         if kind["verdict"] not in (VERDICT_LOGS, VERDICT_RESULTS):
             self._cache_capture(staged, stored)
         self.parent = stored
 
-    def store_last(
-        self, tree: Tree, layout: Manifest, run_seconds: float | None, **kind: Any
-    ) -> None:
+    def store_last(self, tree: Tree, layout: Manifest, about_save: Snapshot, **kind: Any) -> None:
         """Uploads the files from where they lie. The job has ended, so they need no staging."""
         upload, stored = self._send(self._scope, layout, self._reading(tree))
-        if run_seconds is not None:
-            stored.snapshot.run_seconds = run_seconds
+        stored.snapshot.MergeFrom(about_save)
         upload.commit(stored.snapshot, **kind)
         self._index(stored)
         if kind["checkpoint"]:

@@ -16,6 +16,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TypeVar
 
+from gpuq_hook import names
 from gpuq_host import in_place
 from gpuq_worker.keeper import landlock
 from gpuq_worker.keeper.confinement import Confinement
@@ -36,8 +37,9 @@ class Cell:
         """It ends the keys of the cache's entries that only this user's jobs may use."""
         self.home, self.tmp = folder / "home", folder / "tmp"
         self._work = (folder / "work", job_dir)
-        self.readable = [folder]
+        self.readable = [folder, resources.hook_code.folder]
         self.writable = [self.home, self.tmp, folder / "env", folder / "save.lock"]
+        self.writable.append(folder / names.WRITABLE)
         self._is_enforced = bool(self.user and self._guests.enforced)
         self._has_namespace = self._is_enforced and resources.has_namespaces
         self.has_own_tmp = self._has_namespace and not self._guests.needs_nodes_tmp

@@ -88,6 +88,8 @@ def create_container(
         own |= {"HOME": str(home), "USER": "gpuq"}
         path.insert(0, f"{home}/.local/bin")
     own["PATH"] = ":".join(path)
+    if "PYTHONPATH" in image.variables:  # The hook's folder is put before it.
+        own.setdefault("PYTHONPATH", image.variables["PYTHONPATH"])
     return replace(setting, runtime=runtime, inherited=own, may_be_entered=True)
 
 
@@ -97,6 +99,8 @@ def _mounts(site: Site, *, installs: bool) -> dict[Path, bool]:
     mounts = dict.fromkeys(map(Path, resources.guests.mounts), True)
     if installs:  # A conda environment links to gpuq's own pip.
         mounts[Path(own_pip())] = True
+    if resources.hook_code.provide():
+        mounts[resources.hook_code.folder] = True
     if not cell.user:
         return mounts | {site.folder: False, resources.node.cache: not installs}
     writable = [site.folder / SCRIPTS, *filter(Path.exists, cell.writable)]

@@ -5,7 +5,10 @@ import os
 import re
 import shlex
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
+from gpuq_hook import launchers
 from gpuq_sdk.contract.limits import CHECKPOINT_PLACEHOLDER
 from gpuq_sdk.v1.job_pb2 import Script
 from gpuq_worker.node.network import interface_with
@@ -13,7 +16,10 @@ from gpuq_worker.prepare.workspace import Setting, Workspace
 from gpuq_worker.runtime.process import Command
 
 BASH_OR_SH = 'exec "$(command -v bash || echo sh)" "$@"'
-_PLACEHOLDER = re.compile(r"(?<!\$)" + re.escape(CHECKPOINT_PLACEHOLDER))
+STEP_PLACEHOLDER = "{step}"
+_PLACEHOLDER = re.compile(
+    rf"(?<!\$)({re.escape(CHECKPOINT_PLACEHOLDER)}|{re.escape(STEP_PLACEHOLDER)})"
+)
 MAX_PROGRAM_TEXT = 1 << 20
 _TEXTS = (".py", ".sh", ".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".gin")
 
@@ -21,8 +27,14 @@ _TEXTS = (".py", ".sh", ".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".gin
 def job_command(workspace: Workspace, setting: Setting) -> Command:
     spec = workspace.spec
     program = _interpreter(spec.script) if spec.HasField("script") else []
-    arguments = [*program, *spec.command, *_resume_arguments(workspace, setting)]
-    return _in_job_folder(workspace, setting, arguments)
+    arguments = [*program, *spec.command, *resume_arguments(workspace, setting)]
+    command = _in_job_folder(workspace, setting, arguments)
+    if spec.nodes > 1:
+        complete = partial(launchers.completed, arguments, command.variables, str(workspace.work))
+        with suppress(OSError):  # The launcher itself will say that it cannot read its settings.
+            arguments = workspace.cell.call(complete)
+    env = {**command.variables, **setting.hook_variables}
+    return replace(command, arguments=arguments, variables=env)
 
 
 def setup_command(workspace: Workspace, setting: Setting) -> Command:
@@ -37,17 +49,20 @@ def _in_job_folder(workspace: Workspace, setting: Setting, arguments: list[str])
     return Command(arguments, env, setting.runtime, paths)
 
 
-def _resume_arguments(workspace: Workspace, setting: Setting) -> list[str]:
+def resume_arguments(workspace: Workspace, setting: Setting) -> list[str]:
     """--on-resume, if something was restored that the job could resume from."""
-    if not (checkpoint := _checkpoint_path(setting)):
+    save = setting.restored and setting.restored.save
+    words = workspace.spec.on_resume
+    if not save or (save.step is None and any(STEP_PLACEHOLDER in each for each in words)):
         return []
-    return [_PLACEHOLDER.sub(lambda match: checkpoint, each) for each in workspace.spec.on_resume]
+    values = {CHECKPOINT_PLACEHOLDER: _checkpoint_path(setting), STEP_PLACEHOLDER: str(save.step)}
+    return [_PLACEHOLDER.sub(lambda match: values[match[0]], each) for each in words]
 
 
 def announce_resume(workspace: Workspace, setting: Setting) -> None:
     """Logs which save was restored, if the job uses --on-resume or GPUQ_CHECKPOINT."""
     restored = setting.restored
-    added = _resume_arguments(workspace, setting)
+    added = resume_arguments(workspace, setting)
     if restored is None or not (workspace.spec.on_resume or _asks_for_checkpoint(workspace)):
         return
     number = restored.stored.snapshot.number
@@ -60,7 +75,8 @@ def announce_resume(workspace: Workspace, setting: Setting) -> None:
     if added:
         parts.append(f"added to the command: {shlex.join(added)}")
     elif workspace.spec.on_resume:
-        parts.append("it holds no save, so --on-resume is not added")
+        lack = "that has no number for {step}" if restored.save else "it holds no save"
+        parts.append(f"{lack}, so --on-resume is not added")
     workspace.log.say("; ".join(parts))
 
 
@@ -136,8 +152,11 @@ def _about_nodes(workspace: Workspace, setting: Setting) -> dict[str, str]:
     found |= {"GPUQ_NODE_ADDRESSES": ",".join(addresses), "NODE_RANK": rank}
     # Gloo would offer its peers the address of the host's name, which is often on loopback.
     if interface := interface_with(addresses[workspace.fence.rank]):
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            found[name] = setting.inherited.get(name, interface)
+        # Without the =, NCCL would take eth1 to mean eth10 as well.
+        own = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+        found |= {name: setting.inherited.get(name, value) for name, value in own.items()}
+    if len(addresses) > 1 and not gpus:  # Otherwise accelerate forms no group of CPUs.
+        found["ACCELERATE_USE_CPU"] = "true"
     return found
 
 

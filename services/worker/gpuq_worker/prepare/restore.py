@@ -8,7 +8,7 @@ leaves the workdir whole for the one before it. output/ and the paths that --sav
 import os
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -20,11 +20,12 @@ from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.tree import FileStat, look_up
 from gpuq_sdk.snapshot.writer import Stored
 from gpuq_sdk.v1.job_pb2 import Snapshot
-from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FOLDER, Entry, Manifest
-from gpuq_worker.checkpoint import saves
+from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FOLDER, Entry, HookRecord, Manifest
+from gpuq_worker.checkpoint import contents, saves
 from gpuq_worker.node import pieces
 from gpuq_worker.prepare import inputs
 from gpuq_worker.prepare.workspace import Restored, Workspace
+from gpuq_worker.resuming import records as hook_records
 
 
 class RestoreError(GpuqError):
@@ -93,6 +94,8 @@ def _move_times_into_the_past(manifest: Manifest) -> None:
     if ahead > 0:
         for entry in manifest.entries:
             entry.mtime_ns = max(entry.mtime_ns - ahead, 0)
+        for record in manifest.hook_records:
+            record.at_ns = max(record.at_ns - ahead, 0)
 
 
 def _wanted(workspace: Workspace, manifest: Manifest) -> list[Entry]:
@@ -148,10 +151,23 @@ def _move_in(workspace: Workspace, restored: Restored, *, is_named: bool) -> Res
         as_shipped = shipped and (shipped.size, shipped.mtime_ns) == (entry.size, entry.mtime_ns)
         if saves.holds_progress(path, node) and not as_shipped:
             progress[path] = node
+    records = restored.stored.manifest.hook_records
+    save = choose_save(workspace, progress, records)
+    return replace(restored, entries=entries, progress=progress, save=save)
+
+
+def choose_save(
+    workspace: Workspace, progress: Mapping[bytes, FileStat], records: Sequence[HookRecord]
+) -> saves.Save | None:
+    """The save to resume from, among these restored files."""
     # Of a job's many files, most are nothing that --on-resume could be meant for.
-    is_candidate = (selection.is_named, saves.is_model_file, saves.is_named_like_a_save)
+    is_candidate = (workspace.selection.is_named, saves.is_model_file, saves.is_named_like_a_save)
     likely = {p: node for p, node in progress.items() if any(test(p) for test in is_candidate)}
-    return replace(restored, entries=entries, progress=progress, save=saves.latest(likely))
+    work = os.fsencode(workspace.work)
+    save = saves.latest(likely, lambda path: contents.look_into(os.path.join(work, path)))
+    if save is None or save.step is not None:
+        return save
+    return replace(save, step=hook_records.step_at(records, likely[save.alike[0]].mtime_ns))
 
 
 def _lies_in_real_folders(root: bytes, path: bytes) -> bool:

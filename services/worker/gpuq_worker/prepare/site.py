@@ -100,9 +100,9 @@ class Site:
 
     def place(self, keeper: KeeperClient, command: Command, ended: asyncio.Future[Exit]) -> Place:
         scripts = self.folder / SCRIPTS
-        return Place(
-            keeper, command.runtime, self.job_dir, command.variables, ended, self.cell, scripts
-        )
+        # A user's own Python beside the job must not be taken for the job's.
+        variables = {n: v for n, v in command.variables.items() if not n.startswith("GPUQ_HOOK")}
+        return Place(keeper, command.runtime, self.job_dir, variables, ended, self.cell, scripts)
 
     def inside(self, path: str | Path) -> Path:
         """A path in the job's folder that gpuq may write to. No command may be running."""

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from gpuq_hook import names
 from gpuq_sdk.contract.limits import WORKDIR
 from gpuq_sdk.errors import DamagedError
 from gpuq_sdk.files import remove_tree
@@ -69,8 +70,8 @@ def downloads(workspace: Workspace) -> list[list[Step]]:
         found.append(partial(image.pull, workspace, launch.spec.image, workspace.remote))
     if launch.checkpoints:
         found.append(partial(restore.fetch_checkpoint, workspace))
-    names = (name for name, snapshot in launch.inputs.items() if snapshot.id and name != WORKDIR)
-    found += [partial(fetch_input, workspace, name) for name in names]
+    wanted = (name for name, snapshot in launch.inputs.items() if snapshot.id and name != WORKDIR)
+    found += [partial(fetch_input, workspace, name) for name in wanted]
     return [found[first::LANES] for first in range(min(len(found), LANES))]
 
 
@@ -129,6 +130,7 @@ def make_folder(workspace: Workspace) -> None:
     workspace.folder.mkdir(parents=True)
     for name in ("input", "output"):
         (workspace.work / name).mkdir(parents=True)
+    (workspace.folder / names.WRITABLE).mkdir()
     for file in (workspace.log.path, workspace.save_lock):
         os.close(os.open(file, os.O_CREAT | os.O_WRONLY, 0o600))
     if workspace.cell.user:
@@ -145,7 +147,7 @@ def _copy_workdir(workspace: Workspace) -> None:
         shutil.copy2(old, new)
         os.chmod(new, os.stat(new).st_mode | 0o200)
 
-    def reserved(folder: str, names: list[str]) -> list[str]:
+    def reserved(folder: str, entries: list[str]) -> list[str]:
         return ["input", "output"] if folder == str(source) else []
 
     shutil.copytree(source, workspace.work, True, reserved, copy, dirs_exist_ok=True)

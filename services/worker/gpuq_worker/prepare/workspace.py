@@ -61,6 +61,8 @@ class Setting:
     restored: Restored | None = None
     group: Group = field(default_factory=Group)
     """The attempt's nodes, once they have met."""
+    hook_variables: Mapping[str, str] = field(default_factory=dict)
+    """They load the hook into the Python of the job's own command."""
 
 
 class Workspace(Site):

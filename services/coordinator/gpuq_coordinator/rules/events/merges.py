@@ -7,7 +7,15 @@ It is opened with the parts as its parents, and is committed only if its attempt
 from copy import deepcopy
 from dataclasses import dataclass
 
-from gpuq_coordinator.rules.lifecycle import accounting, checkpoints, jobs, members, parts
+from gpuq_coordinator.rules.lifecycle import (
+    accounting,
+    attempts,
+    checkpoints,
+    jobs,
+    members,
+    parts,
+    rehearsals,
+)
 from gpuq_coordinator.rules.lifecycle.parts import Due
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.changes import Measure
@@ -18,7 +26,7 @@ from gpuq_sdk.snapshot.union import Clash
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord, UploadRecord
 from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, CommitUploadRequest, Verdict
-from gpuq_sdk.v1.worker_service_pb2 import Ending
+from gpuq_sdk.v1.worker_service_pb2 import STOP_REHEARSAL, Ending
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,7 @@ def on_merged(
     stored = [part.snapshot for part in due.parts if part.snapshot.id]
     union.attempt = len(job.attempts)
     union.uploaded_bytes = sum(each.uploaded_bytes for each in stored)
+    union.holds_save = due.parts[0].snapshot.holds_save
     set_time(union.created_at, now)
     if times := [each.run_seconds for each in stored if each.HasField("run_seconds")]:
         union.run_seconds = max(times)
@@ -131,6 +140,10 @@ def _record(state: State, now: float, job: JobRecord, due: Due, union: pb.Snapsh
             accounting.note_save(run, job, union)
             if outdoes_earlier:
                 snapshots.drop_result(state, job)
+        if not due.is_result and rehearsals.begins_with(state, job, union):
+            attempts.request_stop(state, now, job, STOP_REHEARSAL, rehearsals.KILLED)
+        elif not due.is_result and rehearsals.observe(state, now, job):
+            attempts.request_stop(state, now, job, STOP_REHEARSAL, rehearsals.STOPPED)
     if due.is_result and (due.is_completed or outdoes_earlier or not job.result_is_earlier):
         job.result.CopyFrom(union)
         job.result_is_earlier = False

@@ -7,6 +7,7 @@ from gpuq_coordinator.rules.lifecycle import (
     dependencies,
     jobs,
     kept,
+    resumes,
     unstored,
 )
 from gpuq_coordinator.rules.model import snapshots, specs
@@ -165,6 +166,7 @@ def _reset(state: State, job: JobRecord, *, fresh: bool) -> None:
     job.finished_at = job.not_before = 0
     job.failures = job.losses = 0
     kept.end(state, job)
+    resumes.reset(job, fresh=fresh)
     del job.dependants_failed[:], job.rejected_by[:]
     if fresh and job.attempts:
         del job.checkpoints[:], job.spare_results[:]

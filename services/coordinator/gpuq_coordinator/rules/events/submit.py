@@ -60,6 +60,7 @@ def on_submit(
     record, warnings = _submission(state, origin, request)
     made = list(_expand(state, now, request, record, entropy))
     record.count = len(made)
+    record.rehearser = made[0].id if request.spec.rehearse else 0
     warnings += _order_warnings(request) + list(mistakes.find(record, made[0]))
     if unmet := reasons.unmet(state, requirements.needs_from(state, made[0], record)):
         warnings.append(

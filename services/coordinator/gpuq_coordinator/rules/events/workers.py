@@ -12,6 +12,8 @@ from gpuq_coordinator.rules.lifecycle import (
     kept,
     liveness,
     members,
+    rehearsals,
+    resumes,
     rounds,
     unstored,
 )
@@ -263,6 +265,9 @@ def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport)
         state.touch(Table.SUBMISSIONS, submission.id)
     for snapshot_id in held.damaged:
         _mark_damaged(state, job, snapshot_id)
+    resumes.observe(state, job, held)
+    if rehearsals.observe(state, now, job):
+        attempts.request_stop(state, now, job, wire.STOP_REHEARSAL, rehearsals.STOPPED)
     rounds.observe(state, now, run, member, held.member)
     members.observe(state, now, job, member, held)
 

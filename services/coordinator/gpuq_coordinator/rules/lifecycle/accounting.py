@@ -110,7 +110,7 @@ def keep_in_ledger(state: State, job: JobRecord) -> None:
     )
     entry.finished_at = job.finished_at
     for attempt in entry.attempts:
-        for name in ("message", "saves", "entered_by", "last_output_at", "resumed_from"):
+        for name in ("message", "saves", "entered_by", "last_output_at", "resumed_from", "resume"):
             attempt.ClearField(name)
     state.remember((Table.LEDGER, job.id), entry)
     state.touch(Table.LEDGER, job.id)

@@ -9,6 +9,8 @@ from gpuq_coordinator.rules.lifecycle import (
     jobs,
     kept,
     quarantine,
+    rehearsals,
+    resumes,
     unstored,
 )
 from gpuq_coordinator.rules.model import snapshots
@@ -47,6 +49,8 @@ def open_attempt(state: State, now: float, job: JobRecord, teams: list[list[Work
         old = job.attempts[-ATTEMPTS_WITH_MESSAGES - 1]
         old.message = ""
         old.saves[:] = []
+        if old.HasField("resume"):
+            old.resume.how = ""
     accounting.begin(attempt, teams)
     leads = [team[0] for team in teams]
     needs_review = any(lead.shape.reviewed for lead in leads)
@@ -187,6 +191,7 @@ def close(
     accounting.end(now, run, job.attempts[-1])
     job.metrics.update(run.metrics)
     checkpoints.give_back(state, run)
+    has_declined = resumes.close(job, ending)
     runs_clean = not was_cancelled and checkpoints.should_run_clean(job, state.spec(job), ending)
     job.starts_clean = runs_clean or (job.starts_clean and not ending.started)
     if not runs_clean:
@@ -199,13 +204,18 @@ def close(
     job.faulty_node = worker.node if ending.node_fault else ""
     state.save(job)
 
-    if ending.outcome == pb.OUTCOME_COMPLETED:
+    is_judged = not (was_cancelled or has_declined)
+    if is_judged and (failure := rehearsals.failure(state, job, ending)):
+        rehearsals.fail(state, now, job, failure)
+    elif ending.outcome == pb.OUTCOME_COMPLETED:
         if job.result_is_earlier:
             snapshots.drop_result(state, job)
         jobs.finish(state, now, job, pb.JOB_STATE_COMPLETED)
     elif was_cancelled:
         jobs.finish(state, now, job, pb.JOB_STATE_CANCELLED, message=why_stopped)
-    elif failure := budgets.spend(now, job, state.spec(job), ending, is_free=runs_clean):
+    elif failure := budgets.spend(
+        now, job, state.spec(job), ending, is_free=runs_clean or has_declined
+    ):
         jobs.finish(state, now, job, pb.JOB_STATE_FAILED, failure.reason, failure.message)
         if ending.outcome in FAILURES and not unstored.holders(state, job):
             kept.begin(state, now, job, worker)
@@ -255,6 +265,7 @@ def reopen(state: State, job: JobRecord, returning: Worker) -> bool:
     jobs.dequeue(state, job)
     _undo_close(state, job)
     accounting.reopen(attempt)
+    attempt.ClearField("resume")  # Its worker reports that again.
     job.reopenable = False
     job.not_before = 0
     job.losses = max(job.losses - 1, 0)

@@ -79,10 +79,35 @@ def _end(state: State, now: float, job: JobRecord) -> None:
     state.jobs.mark_finished(job, submission)
     if submission.record.awaited and not submission.unfinished:
         _abandon_uploads(state, submission)
+    if submission.record.rehearser == job.id:
+        _hand_on_rehearsal(state, now, job)
     recent = state.cluster.recently_finished
     recent.append(job.id)
     del recent[:-RECENTLY_FINISHED]
     state.touch(Table.CLUSTER)
+
+
+def end_rehearsal(state: State, now: float, job: JobRecord) -> None:
+    submission = state.submission(job)
+    submission.record.rehearser = 0
+    state.touch(Table.SUBMISSIONS, submission.record.id)
+    update_submission(state, now, submission)
+
+
+def _hand_on_rehearsal(state: State, now: float, job: JobRecord) -> None:
+    """A job that fails for its own reasons, or is cancelled, has shown nothing about resuming."""
+    submission = state.submission(job)
+    record = submission.record
+    later = (i for i in range(job.id + 1, record.id + record.count) if i in submission.unfinished)
+    is_decided = job.state == pb.JOB_STATE_COMPLETED or job.reason == pb.REASON_REHEARSAL_FAILED
+    if job.state == pb.JOB_STATE_COMPLETED and not job.rehearsed_attempt:
+        add_note(state, job, "it completed before any save was stored, so nothing was rehearsed")
+    if is_decided or not (successor := next(later, 0)):
+        end_rehearsal(state, now, job)
+        return
+    record.rehearser = successor
+    state.touch(Table.SUBMISSIONS, record.id)
+    update_readiness(state, now, state.jobs[successor])
 
 
 def _abandon_uploads(state: State, submission: Submission) -> None:
@@ -132,6 +157,8 @@ def hold(state: State, now: float, job: JobRecord) -> pb.Reason.ValueType:
         return pb.REASON_KEY_MISSING
     if dependencies.is_waiting(state, job):
         return pb.REASON_DEPENDENCY
+    if state.submission(job).record.rehearser not in (0, job.id):
+        return pb.REASON_REHEARSAL
     if job.not_before > now:
         return pb.REASON_BACKOFF
     return pb.REASON_UNSPECIFIED

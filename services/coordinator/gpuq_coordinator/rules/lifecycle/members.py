@@ -34,9 +34,10 @@ def observe(
         return
     if not member.ended_at and (is_done or held.member.HasField("exit")):
         member.ended_at = now - held.member.exit_age_seconds
-    outcome = held.ending.outcome if is_done else held.member.exit.outcome
+    exit = held.ending if is_done else held.member.exit
+    outcome = exit.outcome
     if is_group(job.attempts[-1]) and not job.stop and not job.result_is_unstored:
-        _stop_the_rest(state, now, job, member, outcome)
+        _stop_the_rest(state, now, job, member, exit)
     if is_done or held.phase == wire.PHASE_UPLOADING:
         member.released_at = member.released_at or accounting.released_at(now, job, held)
     if held.phase == wire.PHASE_UPLOADING:
@@ -53,6 +54,8 @@ def observe(
         record = job.members[member.rank]
         record.ending.CopyFrom(held.ending)
         record.ending.message = held.ending.message[: attempts.MAX_MESSAGE]
+        if record.ending.HasField("declined"):
+            record.ending.declined.why = held.ending.declined.why[: attempts.MAX_MESSAGE]
         record.ended_at = member.ended_at
         state.save(job)
         attempts.set_aside(state, job, member)
@@ -81,11 +84,14 @@ def conclude(state: State, now: float, job: JobRecord) -> None:
 
 
 def _stop_the_rest(
-    state: State, now: float, job: JobRecord, member: Member, outcome: pb.Outcome.ValueType
+    state: State, now: float, job: JobRecord, member: Member, exit: wire.Ending
 ) -> None:
+    outcome = exit.outcome
     who = f"rank {member.rank}, on {member.lead.name},"
     is_stopped = outcome in (pb.OUTCOME_INTERRUPTED, pb.OUTCOME_TIMED_OUT)
-    if is_stopped or member.phase == wire.PHASE_STOPPING:
+    if exit.HasField("declined"):
+        attempts.request_stop(state, now, job, wire.STOP_PEER_FAILED, f"{who} did not resume whole")
+    elif is_stopped or member.phase == wire.PHASE_STOPPING:
         # Its worker is shutting down, or it has reached a limit. So all can still save.
         how = "shut down" if member.lead.leaving else "reached a limit"
         attempts.request_stop(state, now, job, wire.STOP_INTERRUPT, f"{who} {how}")
@@ -95,13 +101,15 @@ def _stop_the_rest(
 
 def _decisive(job: JobRecord, run: Run) -> Member:
     """The member whose ending is the attempt's. A job that was being stopped may fail on some nodes."""
+    if declining := [m for m in run.members if _ending_of(m).HasField("declined")]:
+        return min(declining, key=lambda m: (not _ending_of(m).declined.is_for_good, m.ended_at))
     order = [pb.OUTCOME_TIMED_OUT, pb.OUTCOME_CANCELLED, pb.OUTCOME_FAILED, pb.OUTCOME_INTERRUPTED]
     failed_at = min(
         (m.ended_at for m in run.members if _ending_of(m).outcome == pb.OUTCOME_FAILED), default=0
     )
     # After an outage, the report of a crash may arrive before that of the shutdown that caused it.
     stopped = (m for m in run.members if _ending_of(m).outcome == pb.OUTCOME_INTERRUPTED)
-    if job.stop == wire.STOP_INTERRUPT or any(
+    if job.stop in (wire.STOP_INTERRUPT, wire.STOP_REHEARSAL) or any(
         m.ended_at < failed_at or m.lead.leaving for m in stopped
     ):
         order[2:] = pb.OUTCOME_INTERRUPTED, pb.OUTCOME_FAILED

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 
+from gpuq_hook import launchers
 from gpuq_sdk.contract import values
 from gpuq_sdk.contract.images import parse_image
 from gpuq_sdk.contract.limits import (
@@ -251,6 +252,8 @@ def _check_contradictions(request: SubmitJobRequest) -> None:
     if spec.nodes > MAX_NODES:
         raise LimitError(f"--nodes can be at most {MAX_NODES}")
     check_pin(spec, spec.target)
+    if not scripts_of(request) and (why := launchers.conflict(spec.command, spec.nodes, spec.gpus)):
+        raise InvalidArgumentError(why)
     if both := set(spec.after) & set(spec.after_any):
         raise InvalidArgumentError(f"job {min(both)} is in --after and --after-any; keep one")
     if twice := set(spec.env) & {*spec.secrets, *request.stored_secrets}:
@@ -279,6 +282,14 @@ def _check_saving(spec: JobSpec) -> None:
     if spec.start_over and (spec.on_resume or spec.resume_from):
         other = "--on-resume" if spec.on_resume else "--resume-from"
         raise InvalidArgumentError(f"--start-over contradicts {other}; leave one out")
+    is_off = spec.HasField("checkpoint_every_seconds") and not spec.checkpoint_every_seconds
+    obstacles = {
+        "--start-over": spec.start_over,
+        "--no-requeue": spec.no_requeue,
+        "--checkpoint-every off": is_off,
+    }
+    if spec.rehearse and (given := [flag for flag in obstacles if obstacles[flag]]):
+        raise InvalidArgumentError(f"--rehearse contradicts {given[0]}; leave one out")
     if len(spec.save) > MAX_SAVED_PATHS:
         raise LimitError(
             f"a job can have at most {MAX_SAVED_PATHS} saved paths; use a glob or a folder"

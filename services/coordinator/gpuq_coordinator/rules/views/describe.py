@@ -25,6 +25,7 @@ def as_stored(job: JobRecord) -> pb.Job:
         view.checkpoints.extend(job.checkpoints)
         view.spare_results.extend(job.spare_results)
         view.notes.extend(job.notes)
+        view.resumes = job.resumes
         view.stored_bytes = job.stored_bytes
         view.metrics.MergeFrom(job.metrics)
         # While a later attempt is under way, its checkpoints are what a fetch should bring.

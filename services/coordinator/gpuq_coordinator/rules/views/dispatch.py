@@ -40,6 +40,8 @@ def assignments(
         needs_none = known or assignment.stores_again or member.ending is not None
         if worker is member.lead and not (needs_none or is_locked or assignment.in_review):
             _fill_launch(state, job, member.workers, assignment.launch)
+            assignment.launch.declined.extend(job.declined)
+            assignment.launch.tracked.extend(job.tracked)
     for job_id, folder in state.kept.of(worker.name).items():
         fence = wire.Fence(job_id=job_id, generation=folder.generation)
         message.kept.add(fence=fence, seconds=folder.until - now, keeps_node=folder.keeps_node)

@@ -46,7 +46,7 @@ def _about_placeholders(spec: JobSpec, job: JobRecord) -> Iterator[str]:
     if (unknown := used - {*job.params}) and (unused := {*job.params} - used):
         yield f"{{{min(unknown)}}} is no parameter and stays as it is; did you mean {{{min(unused)}}}?"
     named = {m[1] for text in spec.on_resume for m in PLACEHOLDER.finditer(text)}
-    if unknown := named - {*job.params, "checkpoint"}:
+    if unknown := named - {*job.params, "checkpoint", "step"}:
         yield f"{{{min(unknown)}}} in --on-resume stays as it is; did you mean {CHECKPOINT_PLACEHOLDER}?"
     values = (argument.rpartition("=")[2] for argument in spec.command)
     if CHECKPOINT_PLACEHOLDER in values and "checkpoint" not in job.params:

@@ -45,8 +45,11 @@ def redact(caller: Caller, jobs: Iterable[pb.Job]) -> None:
             job, _SHARED_JOB if job.shared else _JOB | ({"message"} if is_waiting else set())
         )
         _keep_only(job.spec, _NEEDS)
-        for attempt in () if job.shared else job.attempts:
-            attempt.message = ""
+        for attempt in job.attempts:
+            if not job.shared:
+                attempt.message = ""
+            if attempt.HasField("resume"):
+                attempt.resume.how = ""
         job.redacted = True
 
 

@@ -247,6 +247,8 @@ def _explain_hold(state: State, now: float, job: JobRecord, memo: Memo) -> Expla
         if submission not in memo:
             memo[submission] = reason, f"waits for {format_ids(list(submission.pending))}"
         return memo[submission]
+    if reason == pb.REASON_REHEARSAL:
+        return reason, f"waits for job {submission.record.rehearser} to rehearse a resume"
     pause = format_duration(job.not_before - now)
     if job.faulty_node:
         return pb.REASON_BACKOFF, f"starts again in {pause}; {job.attempts[-1].message}"

@@ -25,6 +25,8 @@ export async function jobView({ id, query }, { caller }) {
     h("p", { class: "muted" }, [params(job), `submitted by ${job.user}, ${age(job.submitted_at)} ago`, job.state === "RUNNING" && job.last_output_at && `last printed ${age(job.last_output_at)} ago`].filter(Boolean).join(" · ")),
     job.cost && h("p", { "data-key": "cost" }, `Cost ${job.cost}.`),
     job.lost && h("p", { "data-key": "lost" }, `Lost ${job.lost}.`),
+    job.verdicts.at(-1) && h("p", { "data-key": "verdict" }, `Attempt ${job.attempt}: ${printable(job.verdicts.at(-1))}.`),
+    job.resumes && job.state !== "COMPLETED" && h("p", { "data-key": "resumes" }, `Will resume: ${printable(job.resumes)}.`),
     isPrivate && h("p", { "data-key": "private" }, `Its command, files and log are for ${job.user} and admins.`),
     job.has_unstored_files && h("p", { class: "note" }, `Its node has files that could not be stored. gpuqctl ${job.result_is_unstored ? "fetch" : "exec"} ${job.id} reaches them.`),
     job.notes.map((note) => h("p", { class: "note" }, printable(note))),
@@ -65,7 +67,7 @@ function attempts(job) {
       attempt.exit_code,
     ];
     const first = attempt.first_rank !== null && `rank ${attempt.first_rank} went first`;
-    const detail = printable([attempt.message, first, late].filter(Boolean).join("; "));
+    const detail = printable([job.verdicts[attempt.number - 1], attempt.message, first, late].filter(Boolean).join("; "));
     return h("tr", {}, cells.map((cell, index) => h("td", { class: index === 1 && "wraps" }, cell)), h("td", { class: "wide muted" }, detail));
   });
   return table(["Try", "Worker", "Outcome", "Began", "Time", "Lost", "Exit code", "Detail"], rows);

@@ -5,7 +5,8 @@ from gpuq_worker.attempt.hooks.folder import FolderHook
 from gpuq_worker.attempt.hooks.group import GroupHook
 from gpuq_worker.attempt.hooks.log import LogHook
 from gpuq_worker.attempt.hooks.metrics import MetricsHook
+from gpuq_worker.attempt.hooks.resuming import ResumingHook
 from gpuq_worker.attempt.hooks.saves import SavesHook
 
-HOOKS: list[type[Hook]] = [GroupHook, LogHook, SavesHook, MetricsHook, FolderHook]
+HOOKS: list[type[Hook]] = [ResumingHook, GroupHook, LogHook, SavesHook, MetricsHook, FolderHook]
 """At each stage they are called in this order."""

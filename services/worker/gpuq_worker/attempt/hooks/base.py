@@ -15,11 +15,13 @@ from gpuq_worker.attempt import journal
 from gpuq_worker.attempt.chores import Chores
 from gpuq_worker.attempt.runner import Runner, Task
 from gpuq_worker.attempt.transfers import StoreTrouble, Transfers
+from gpuq_worker.checkpoint.resumption import Resumption
 from gpuq_worker.checkpoint.rounds import Rounds
 from gpuq_worker.keeper.run import Exit
 from gpuq_worker.node.open_folder import OpenFolder
 from gpuq_worker.prepare import steps
 from gpuq_worker.prepare.workspace import Setting, Workspace
+from gpuq_worker.resuming.evidence import Evidence
 from gpuq_worker.threads import blocking
 
 log = logging.getLogger(__name__)
@@ -39,6 +41,8 @@ class Context:
     folder: OpenFolder
     runner: Runner
     rounds: Rounds
+    resumption: Resumption
+    evidence: Evidence
     chores: Chores
     transfers: Transfers
     store_trouble: StoreTrouble
@@ -50,6 +54,8 @@ class Context:
     started_at: float = 0
     """When the job's command started, by the wall clock; 0 until it has."""
     is_record_saved: bool = True
+    discards_files: bool = False
+    """Nothing more of what the job has written is to be stored."""
     unstored: Ending | None = None
     """The ending to report instead of the record's, if the result could not be stored."""
     keep: Keep | None = None
@@ -118,6 +124,9 @@ class Hook:
 
     async def before_stop(self) -> None:
         """The job is about to get its stop signal, and will run again."""
+
+    def before_signal(self) -> None:
+        """Every hook is ready for the stop signal."""
 
     def exited(self, exit: Exit) -> bool:
         """The record has the job's ending. Returns whether this hook has anything left to upload."""

@@ -8,16 +8,17 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from gpuq_hook.state.compare import WEIGHTS
 from gpuq_sdk.errors import FencedError, GpuqError, StateError
 from gpuq_sdk.snapshot.layout import OUTPUT, home_of
 from gpuq_sdk.snapshot.remote import StoppedError
 from gpuq_sdk.snapshot.tree import FileStat, Tree
 from gpuq_sdk.snapshot.writer import Stored
 from gpuq_sdk.v1.handover_pb2 import RunningAttempt
-from gpuq_sdk.v1.job_pb2 import OUTCOME_FAILED, SavePoint
+from gpuq_sdk.v1.job_pb2 import OUTCOME_FAILED, Snapshot
 from gpuq_sdk.v1.manifest_pb2 import Manifest
 from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, VERDICT_RESULTS, VERDICT_SAVED
-from gpuq_sdk.v1.worker_service_pb2 import STOP_CANCEL, Assignment, AttemptReport, StartingPoint
+from gpuq_sdk.v1.worker_service_pb2 import STOP_CANCEL, Assignment, AttemptReport
 from gpuq_worker.attempt import endings, journal
 from gpuq_worker.attempt.hooks.base import Context, Hook
 from gpuq_worker.attempt.outside import Outside
@@ -25,7 +26,6 @@ from gpuq_worker.attempt.runner import Task
 from gpuq_worker.checkpoint import advice, file_states, repairs, saves
 from gpuq_worker.checkpoint.capture.watch import differences
 from gpuq_worker.checkpoint.checkpointer import Checkpointer, Origin, as_result
-from gpuq_worker.checkpoint.resumption import Resumption
 from gpuq_worker.checkpoint.selection import Selection
 from gpuq_worker.checkpoint.uploader import NoRoomError, Uploader
 from gpuq_worker.checkpoint.written import GONE, SPECIAL, Written
@@ -58,8 +58,7 @@ class SavesHook(Hook):
             lambda: not (self._cancelled.is_set() and context.store_trouble.text),
         )
         self._made: Checkpointer | None = None
-        self._resumption = Resumption(workspace.fence.job_id, 0, workspace.log.tell)
-        self._resumed_from = SavePoint()
+        self._resumption = context.resumption
         self._outside = Outside(workspace)
         self._advisor = advice.Advisor(workspace.fence.job_id)
         self._cancelled = asyncio.Event()
@@ -75,33 +74,10 @@ class SavesHook(Hook):
         assert self._made is not None, "the job has not been prepared"
         return self._made
 
-    async def before_setup(self) -> None:
-        await self._context.take(self._watch_restored)
-
     async def prepared(self) -> None:
         context = self._context
         await context.take(self._finish_restore)
         await context.take(partial(launch.announce_resume, self._workspace, context.setting))
-
-    def _watch_restored(self) -> None:
-        """Call after each part of the restore, since --setup may read the first."""
-        workspace, restored = self._workspace, self._context.setting.restored
-        # A job may load its save on rank 0 alone, so only that rank tells whether it has resumed.
-        if restored is None or workspace.fence.rank or self._resumption.has_been_read():
-            return
-        self._resumption.close()
-        snapshot = restored.stored.snapshot
-        number = snapshot.number if snapshot.attempt else 0
-        self._resumption = Resumption(workspace.fence.job_id, number, workspace.log.tell)
-        if workspace.launch.is_clean:
-            self._resumption.start = StartingPoint(number=number, ignored=True)
-        elif save := restored.save or saves.latest(restored.progress):
-            self._resumed_from.attempt = snapshot.attempt
-            if snapshot.attempt and snapshot.HasField("run_seconds"):
-                self._resumed_from.run_seconds = snapshot.run_seconds
-            root = self._context.folder.root
-            on_resume = bool(workspace.spec.on_resume)
-            self._resumption.watch(root, save, restored.entries, workspace.folder, on_resume)
 
     def _finish_restore(self) -> None:
         context, workspace = self._context, self._workspace
@@ -115,7 +91,6 @@ class SavesHook(Hook):
             restored = restore.restore_the_rest(workspace, named)
             context.setting = replace(context.setting, restored=restored)
             self._has_restored_files = len(restored.entries) > len(named.entries)
-            self._watch_restored()
             own = {path for path, entry in restored.entries.items() if entry.HasField("rank")}
             if workspace.launch.is_clean:
                 workspace.log.tell(
@@ -147,6 +122,7 @@ class SavesHook(Hook):
             self._uploader,
             written,
             self._resumption,
+            context.evidence,
             context.rounds,
             Origin(start, captured, context.setting.paths, is_clean, own),
             workspace.spec.checkpoint_every_seconds,
@@ -193,11 +169,12 @@ class SavesHook(Hook):
 
     async def before_stop(self) -> None:
         grace = self._workspace.spec.grace_seconds
-        await self._checkpointer.capturer.settle(grace, self._context.runner.may_put_off)
+        if not self._context.discards_files:
+            await self._checkpointer.capturer.settle(grace, self._context.runner.may_put_off)
 
     def exited(self, exit: Exit) -> bool:
         context = self._context
-        has_run = exit.started and not exit.cause
+        has_run = exit.started and not (exit.cause or context.discards_files)
         may_have_files = self._outside.is_watching or not context.folder.is_empty()
         context.record.stored = not (has_run and may_have_files)
         return not context.record.stored
@@ -254,7 +231,9 @@ class SavesHook(Hook):
         spec, ending = self._workspace.spec, self._context.record.ending
         is_own_failure = ending.outcome == OUTCOME_FAILED and not (ending.reason or ending.signal)
         expects_them = spec.on_resume or spec.resume_from or "." in spec.save
-        if expects_them or not (is_own_failure and self._has_restored_files):
+        verdict = self._context.evidence.verdict
+        has_resumed = verdict is not None and WEIGHTS in verdict.matched
+        if expects_them or has_resumed or not (is_own_failure and self._has_restored_files):
             return False
         if self._checkpointer.judge(tree, since_start=True) not in (VERDICT_SAVED, VERDICT_RESULTS):
             return True
@@ -320,12 +299,13 @@ class SavesHook(Hook):
         layout = Manifest()
         layout.CopyFrom(record.saved)
         layout.ClearField("entries")
-        self._uploader.store_last(tree, layout, None, verdict=VERDICT_SAVED, **as_result(record))
+        self._uploader.store_last(
+            tree, layout, Snapshot(), verdict=VERDICT_SAVED, **as_result(record)
+        )
 
     async def close(self) -> None:
         if self._made is not None and self._made.capturer.bulk_sender.is_busy:
             await blocking(self._made.capturer.bulk_sender.finish, {})
-        self._resumption.close()
 
     def update(self, assignment: Assignment) -> None:
         workspace = self._workspace
@@ -335,15 +315,9 @@ class SavesHook(Hook):
             self._cancelled.set()
 
     def describe(self, report: AttemptReport) -> None:
-        start = self._resumption.start
-        if start.number:
-            report.start.CopyFrom(start)
-        if self._context.started_at and self._resumed_from.attempt and not start.ignored:
-            report.resumed_from.CopyFrom(self._resumed_from)
         trouble = self._context.store_trouble.text or (self._made.trouble if self._made else "")
         report.trouble = endings.text(trouble) or report.trouble
-        warnings = filter(None, (self._resumption.warning, *self._advisor.advice))
-        report.warnings.extend(map(endings.text, warnings))
+        report.warnings.extend(map(endings.text, self._advisor.advice))
 
     async def activity(self) -> object:
         with suppress(OSError, GpuqError):
@@ -364,7 +338,6 @@ class SavesHook(Hook):
     def hand_over(self, state: RunningAttempt) -> None:
         checkpointer, parent = self._checkpointer, self._uploader.parent
         start, last = checkpointer.origin.start, checkpointer.capturer.watch.last
-        state.read_checkpoint = self._resumption.was_read
         state.has_restored_files = self._has_restored_files
         state.own_outside.extend(self._outside.own)
         state.baseline.extend(file_states.pack(checkpointer.written.baseline))
@@ -375,10 +348,6 @@ class SavesHook(Hook):
             state.parent_manifest.CopyFrom(parent.manifest)
 
     def take_over(self, state: RunningAttempt) -> None:
-        """A checkpoint that the job has not read by now stays protected."""
-        self._resumption.start.CopyFrom(state.report.start)
-        self._resumption.was_read = state.read_checkpoint
-        self._resumed_from.CopyFrom(state.report.resumed_from)
         self._has_restored_files = state.has_restored_files
         self._outside.own = dict.fromkeys(state.own_outside)
         self._outside.is_watching = True

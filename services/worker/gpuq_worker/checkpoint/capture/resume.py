@@ -38,8 +38,11 @@ def ended_between_saves(watch: Watch, saved: Tree, exit: Exit, every: float) -> 
         return False
     for path in set(differences(watch.tree, tree)) & changes.keys():
         watch.wholeness.note_change(path)
-    if not watch.wholeness.is_whole_at_end(tree, exit):
+    has_ended = bool(changes) and all(at <= watch.save_ended_at for _, at in changes.values())
+    if not watch.wholeness.is_whole_at_end(tree, exit, has_ended=has_ended):
         return False
+    if has_ended:
+        return True
 
     # Files written after the stop signal are trusted. If the program caught the signal and then
     # wrote a heavy file, the whole save is trusted.

@@ -26,6 +26,8 @@ HELD_OPEN_SECONDS = 60.0
 # second limit is for one that is not named like a save, such as an HDF5 file of predictions.
 LONGEST_WRITE_SECONDS, LONGEST_OTHER_WRITE_SECONDS = 3600.0, 150.0
 MIN_POLL_SECONDS = 0.05
+# The quiet period of a save that the job has been seen to go on from.
+ENDED_QUIET_SECONDS = 0.2
 
 
 def quiet_period(checkpoint_every: float) -> float:
@@ -86,6 +88,8 @@ class Watch:
         self._rhythms, self._has_weights = Rhythms(), False
         self._open_since: dict[bytes, float] = {}
         self._polled_at = self._clock()
+        self.save_ended_at = 0.0
+        """When the job last took a step after a save, by the wall clock, if the hook has told."""
 
     @property
     def quiet(self) -> float:
@@ -231,7 +235,8 @@ class Watch:
                     self.left_out[path] = None
                     del self._open_since[path], self._resized_at[path]
             return f"{os.fsdecode(writing[0])!r} is open for writing"
-        if not self._rhythms.are_settled(now, self.quiet):
+        has_ended = self._has_save_ended()
+        if not (self._rhythms.are_settled(now, self.quiet) or has_ended):
             return "its saved files keep changing"
         if self._rank == 0 and self.has_unfinished_save(self.tree):
             return "its last save still lacks trainer_state.json"
@@ -240,9 +245,24 @@ class Watch:
             if self._open_since
             else self.tree
         )
-        obstacle, left_out = self.wholeness.judge(closed, now)
+        obstacle, left_out = self.wholeness.judge(closed, now, has_ended=has_ended)
         self.left_out |= left_out
         return obstacle or (f"{os.fsdecode(min(left_out))!r} is cut short" if left_out else "")
+
+    def _has_save_ended(self) -> bool:
+        """Whether all that has been saved since the last capture was written before that step."""
+        if not self.save_ended_at:
+            return False
+        nodes = self.last.tree.nodes | self.tree.nodes
+        times = [
+            self.changed_at(path, self.tree.nodes.get(path))
+            for path in differences(self.last.tree, self.tree)
+            if (kind := self.kind(path, nodes[path])) in SAVED
+            and not stat.S_ISDIR(nodes[path].mode)
+            if kind is FileKind.HEAVY or not self.is_rewritten_often(path)
+        ]
+        latest = min(self.save_ended_at, self._wall_clock() - ENDED_QUIET_SECONDS)
+        return bool(times) and max(times) <= latest
 
     def _kind_if_closed(self, path: bytes, node: FileStat) -> FileKind:
         return FileKind.LIGHT if path in self._rewritten else kinds.by_name(path, node)

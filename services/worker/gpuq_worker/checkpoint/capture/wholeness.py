@@ -40,8 +40,13 @@ class Wholeness:
     def note_change(self, path: bytes) -> None:
         self._fresh.add(path)
 
-    def judge(self, tree: Tree, now: float) -> tuple[str, dict[bytes, FileStat]]:
-        """Call when the files have settled. Returns what is in the way, and files to leave out."""
+    def judge(
+        self, tree: Tree, now: float, *, has_ended: bool = False
+    ) -> tuple[str, dict[bytes, FileStat]]:
+        """Call when the files have settled. Returns what is in the way, and files to leave out.
+
+        `has_ended` says that the job has gone on since, so that no more of this save is to come.
+        """
         if not (self._fresh or self._unfinished):
             return "", {}
         left_out = self._take_in(tree, now)
@@ -56,7 +61,7 @@ class Wholeness:
                 # Leave out the save's other heavy files too: they would not match the older version
                 # that is kept of the truncated file.
                 left_out |= {p: node for p, node in self._unfinished.items() if _is_heavy(p, node)}
-        elif missing := self._sets.missing_from(self._save()):
+        elif not has_ended and (missing := self._sets.missing_from(self._save())):
             longest_wait = LONG_WAIT if missing.is_sure else SHORT_WAIT
             if waited < longest_wait:
                 return f"its last save still lacks {os.fsdecode(missing.family)!r}", left_out
@@ -67,13 +72,13 @@ class Wholeness:
         self._unfinished, self._torn, self._since = {}, set(), math.inf
         return "", left_out
 
-    def is_whole_at_end(self, tree: Tree, exit: Exit) -> bool:
+    def is_whole_at_end(self, tree: Tree, exit: Exit, *, has_ended: bool = False) -> bool:
         """Whether the job's last save is whole. Call it once the job has ended and every change is noted."""
         self._take_in(tree, 0)
         if self._torn:
             return False
         # A signal handler often saves fewer files than the periodic save does, on purpose.
-        if exit.handled and exit.status == 0:
+        if has_ended or (exit.handled and exit.status == 0):
             return True
         return not self._sets.missing_from(self._save(), heavy_only=exit.handled)
 

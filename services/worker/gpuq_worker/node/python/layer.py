@@ -12,6 +12,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from gpuq_worker.node.python import hook_code
 from gpuq_worker.node.python.interpreter import Interpreter
 
 MAX_SHEBANG = 127
@@ -60,7 +61,7 @@ def make(folder: Path, base: Interpreter, base_path: Sequence[str]) -> Environme
     (tools / "pip").symlink_to(base.pip or own_pip())
     # The file's name sorts last, so what the job installs as editable comes before the base.
     lines = [f"import site; site.addsitedir({each!a})\n" for each in [*base.packages, str(tools)]]
-    (packages / "zz-gpuq-base.pth").write_text("".join(lines))
+    (packages / "zz-gpuq-base.pth").write_text("".join([*lines, hook_code.PATH_FILE]))
 
     search_path = os.pathsep.join([*base_path, os.environ.get("PATH", os.defpath)])
     _copy_scripts(base, programs, search_path)

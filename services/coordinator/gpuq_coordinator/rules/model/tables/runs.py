@@ -8,7 +8,7 @@ from gpuq_coordinator.rules.model.tables.jobs import Submission
 from gpuq_coordinator.rules.model.tables.queue import QueueTable
 from gpuq_coordinator.rules.model.tables.workers import WorkerTable
 from gpuq_coordinator.rules.model.worker import Hold, Worker
-from gpuq_sdk.v1.job_pb2 import JOB_STATE_PENDING_REVIEW, Snapshot
+from gpuq_sdk.v1.job_pb2 import JOB_STATE_PENDING_REVIEW, Resume, Snapshot
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import PHASE_UNSPECIFIED, Ending, Group, MemberReport, Phase
 
@@ -29,6 +29,7 @@ class Member:
     """The worker's explanation of why the job's saves or log are not being stored, if they are not."""
     warnings: tuple[str, ...] = ()
     said: MemberReport = field(default_factory=MemberReport)
+    resume: Resume | None = None
     ending: Ending | None = None
     """Set once it has stored all that it has."""
     ended_at: float = 0

@@ -1,0 +1,57 @@
+"""Resumes mmengine's Runner, and so mmdetection and its relatives, as their --resume does."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from gpuq_hook import calls
+from gpuq_hook.patching import Invocation, wrap
+from gpuq_hook.state import verdicts
+
+_UNRESTRICTED = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+
+
+def _on_train(invocation: Invocation) -> Iterator[None]:
+    runner = invocation.args[0]
+    with calls.begin("mmengine", type(runner.model).__name__) as call:
+        if (save := call.newest_save()) and not runner._has_loaded:
+            runner._resume, runner._load_from = True, save.path
+            call.resumes(save)
+        yield
+        verdicts.judge_without_a_step()
+
+
+def _on_resume(invocation: Invocation) -> Iterator[None]:
+    """By default PyTorch refuses mmengine's own checkpoints. The job has written this one itself."""
+    call = calls.current()
+    if call is None or not call.how or _UNRESTRICTED in os.environ:
+        return
+    os.environ[_UNRESTRICTED] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_UNRESTRICTED]
+
+
+def _on_save(invocation: Invocation) -> Iterator[None]:
+    runner, call = invocation.args[0], calls.current()
+    if call is None:
+        return
+    counted = (invocation.get("meta") or {}).get("iter")
+    call.step = counted or runner.iter + (0 if invocation.get("by_epoch", True) else 1)
+    yield
+    if invocation.get("save_optimizer", True):
+        call.note_save(
+            os.path.join(invocation.get("out_dir"), invocation.get("filename")), call.step
+        )
+
+
+def patch(module: Any) -> None:
+    wrap(module.Runner, "save_checkpoint", _on_save)
+    wrap(module.Runner, "resume", _on_resume)
+    wrap(module.Runner, "train", _on_train)
+
+
+PATCHES = {"mmengine.runner.runner": patch}
