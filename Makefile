@@ -3,6 +3,7 @@ BIN := .venv/bin
 ENV := .venv/.ready
 PROTO_ENV := .venv-proto/.ready
 FRAMEWORKS_ENV := .venv-frameworks/.ready
+DEMO_ENV := .venv-demo/.ready
 NEWEST_ENV := .venv-newest/.ready
 NEWEST_PYTHON := 3.14
 # Tests mostly wait for leases and processes, so more of them run at once than there are cores.
@@ -14,14 +15,14 @@ RENTALS ?= 500
 
 .PHONY: help demo demo-pool chaos-pools bench-nodes test test-quick test-faults test-web screenshots test-slow test-checker test-frameworks test-newest simulate chaos bench bench-goodput bench-scale \
 	bench-recovery bench-links bench-overhead bench-checkpoint bench-scheduler bench-projects \
-	bench-inside bench-groups bench-results bench-privacy \
+	bench-inside bench-groups bench-results bench-privacy bench-hook \
 	check proto generate docs fmt
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s %s\n", $$1, $$2}' Makefile
 
-demo: $(ENV) ## Train an ordinary project, kill its worker, and watch it resume elsewhere
-	$(BIN)/python examples/demo.py
+demo: $(DEMO_ENV) ## Train a PyTorch project, kill its worker, and watch it resume elsewhere
+	.venv-demo/bin/python examples/demo.py
 
 demo-pool: $(ENV) ## Run a sweep on stand-in machines that a pool rents, loses and releases
 	$(BIN)/python examples/demo_pool.py
@@ -48,8 +49,9 @@ test-slow: $(ENV) ## Run the tests that take minutes each
 test-checker: $(ENV) ## Take out one guard at a time, and see the chaos run's checker notice
 	$(BIN)/pytest -n 2 -m checker
 
-test-frameworks: $(FRAMEWORKS_ENV) ## Move PyTorch, Lightning and Hugging Face projects between nodes
-	.venv-frameworks/bin/pytest -n 2 -m frameworks
+test-frameworks: $(FRAMEWORKS_ENV) ## Resume the jobs of real frameworks, and check the verdicts
+	.venv-frameworks/bin/python $(COMPILE)
+	.venv-frameworks/bin/pytest -n 3 --dist worksteal -m frameworks
 
 test-newest: $(NEWEST_ENV) ## Run part of the tests on the newest Python that gpuq supports
 	.venv-newest/bin/python $(COMPILE)
@@ -92,6 +94,9 @@ bench-results: $(ENV) ## Measure what metrics cost, and how soon values and plot
 
 bench-privacy: $(ENV) ## Measure what the front takes of a fast link, and confinement of a start
 	$(BIN)/python -m benchmarks.privacy
+
+bench-hook: $(FRAMEWORKS_ENV) ## Measure what the hook adds to Python's start and to a training step
+	.venv-frameworks/bin/python -m benchmarks.hook
 
 bench-links: $(ENV) ## Measure how much of a long, fast link uploads and downloads fill
 	$(BIN)/python -m benchmarks.links
@@ -148,10 +153,16 @@ $(PROTO_ENV):
 	.venv-proto/bin/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0 protobuf==5.29.5
 	touch $@
 
-$(FRAMEWORKS_ENV): pyproject.toml constraints.txt examples/trainers/requirements.txt
+$(FRAMEWORKS_ENV): pyproject.toml constraints.txt examples/trainers/requirements.txt \
+		tests/frameworks/requirements.txt
 	$(PYTHON) -m venv .venv-frameworks
 	.venv-frameworks/bin/pip install --quiet -c constraints.txt -e '.[dev]' \
-		-r examples/trainers/requirements.txt
+		-r tests/frameworks/requirements.txt
+	touch $@
+
+$(DEMO_ENV): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet -c constraints.txt -e . numpy torch==2.13.0
 	touch $@
 
 # The interpreter is conda-forge's, installed as `gpuqctl up` installs etcd.

@@ -12,7 +12,7 @@ nav:
   - index.md
   - tutorial.md
   - How-to guides:
-      - how-to/trainers.md
+      - how-to/resuming.md
       - how-to/saving.md
       - how-to/environments.md
       - how-to/images.md

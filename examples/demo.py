@@ -1,20 +1,19 @@
-"""Trains an ordinary project twice on a throwaway cluster, kills one run's worker, and compares."""
+"""Trains a PyTorch project twice on a throwaway cluster, kills one run's worker, and compares."""
 
 import hashlib
 import json
 import os
-import pickle
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import torch
 from showing import BIN, gpuqctl, heading, run
 
-PROJECT = os.path.relpath(Path(__file__).with_name("charlm"))
-SUBMIT = ["submit", "--workdir", PROJECT, "--on-resume", "--resume {checkpoint}"]
-SUBMIT += ["--checkpoint-every", "1s", "--", "python", "train.py"]
+PROJECT = os.path.relpath(Path(__file__).with_name("trainers") / "plain_torch")
+SUBMIT = ["submit", "--workdir", PROJECT, "--", "python", "src/tinygpt/train.py"]
 
 
 def start(stack: ExitStack, *command: str | Path, **options: object) -> subprocess.Popen[bytes]:
@@ -23,19 +22,19 @@ def start(stack: ExitStack, *command: str | Path, **options: object) -> subproce
     return process
 
 
-def await_checkpoints(job: str) -> dict:
+def await_checkpoint(job: str) -> dict:
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline:
         (status,) = json.loads(gpuqctl("status", job, "--json", show=False))
-        if len(status["checkpoints"]) >= 2:
+        if status["checkpoint"]:
             return status
         time.sleep(0.3)
-    sys.exit("the job took no checkpoints")
+    sys.exit("the job took no checkpoint")
 
 
 def hash_of_weights(checkpoint: Path) -> str:
-    _, weights, _ = pickle.loads(checkpoint.read_bytes())
-    return hashlib.sha256(b"".join(each.tobytes() for each in weights.values())).hexdigest()
+    weights = torch.load(checkpoint)["model"].values()
+    return hashlib.sha256(b"".join(each.numpy().tobytes() for each in weights)).hexdigest()
 
 
 def demo(stack: ExitStack, folder: Path) -> None:
@@ -56,7 +55,7 @@ def demo(stack: ExitStack, folder: Path) -> None:
     job = gpuqctl(*SUBMIT)
     print(f"$ gpuqctl logs -f {job}", flush=True)
     follower = start(stack, BIN / "gpuqctl", "logs", "-f", job)
-    victim = await_checkpoints(job)["worker"]
+    victim = await_checkpoint(job)["worker"]
     workers[victim].kill()
     heading(f"Killed {victim}. Its lease runs out after 15 s of silence")
     follower.wait(120)
@@ -66,11 +65,12 @@ def demo(stack: ExitStack, folder: Path) -> None:
     reference = gpuqctl(*SUBMIT)
     gpuqctl("wait", job, reference)
     gpuqctl("fetch", job, reference, "-o", str(folder / "results"))
-    files = [folder / "results" / each / "runs/checkpoint.pkl" for each in (job, reference)]
+    files = [folder / "results" / each / "out/ckpt.pt" for each in (job, reference)]
     hashes = [hash_of_weights(file) for file in files]
     print(f"resumed:       {hashes[0]}\nuninterrupted: {hashes[1]}")
-    if "resumed from step" not in gpuqctl("logs", "-q", job, show=False):
-        sys.exit("the job did not resume from a checkpoint")
+    (status,) = json.loads(gpuqctl("status", job, "--json", show=False))
+    if status["attempts"][-1]["resume"]["verdict"] != "whole":
+        sys.exit("the job did not resume whole")
     if hashes[0] != hashes[1]:
         sys.exit("the weights differ")
     print("The weights are identical.")

@@ -13,20 +13,15 @@ from tests.rig.rig import free_port, matching
 from tests.web.browser import chromium
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-DRAINS = 10
-HF_ARGUMENTS = "--output_dir runs --max_steps 200 --save_steps 20 --save_total_limit 2 --use_cpu"
+DRAINS = 5
+HF_ARGUMENTS = "--output_dir runs --max_steps 120 --save_steps 20 --save_total_limit 2 --use_cpu"
 TRAINERS = {
-    "plain_torch": ("python src/tinygpt/train.py", "--init-from resume", "out/ckpt.pt"),
+    "plain_torch": ("python src/tinygpt/train.py --steps 120", "out/ckpt.pt"),
     "lightning_cli": (
-        "python main.py fit --config config.yaml",
-        "--ckpt_path {checkpoint}",
-        "lightning_logs/version_2/checkpoints/epoch=9-step=200.ckpt",
+        "python main.py fit --config config.yaml --trainer.max_epochs 6",
+        "lightning_logs/version_2/checkpoints/epoch=5-step=120.ckpt",
     ),
-    "hf_trainer": (
-        f"python run.py {HF_ARGUMENTS}",
-        "--resume_from_checkpoint {checkpoint}",
-        "runs/model.safetensors",
-    ),
+    "hf_trainer": (f"python run.py {HF_ARGUMENTS}", "runs/model.safetensors"),
 }
 
 
@@ -57,9 +52,9 @@ def lose_node_after_a_save(rig, job, name):
 @pytest.mark.frameworks
 @pytest.mark.parametrize("project", TRAINERS)
 def test_a_trainer_loses_its_node_twice_and_goes_on_from_its_last_saves(make_rig, project):
-    rig, (command, on_resume, model) = make_rig(worker_ttl=4), TRAINERS[project]
+    rig, (command, model) = make_rig(worker_ttl=4), TRAINERS[project]
     options = {"workdir": EXAMPLES / "trainers" / project, "checkpoint_every": 1}
-    job = rig.client.submit(command.split(), on_resume=on_resume, **options).id
+    job = rig.client.submit(command.split(), **options).id
     for name in ("a", "b"):
         lose_node_after_a_save(rig, job, name)
     add_node(rig, "c")
@@ -67,22 +62,9 @@ def test_a_trainer_loses_its_node_twice_and_goes_on_from_its_last_saves(make_rig
     assert rig.outcomes(job) == ["LOST", "LOST", "COMPLETED"], rig.output(job)
     first, second, third = map(int, re.findall(r"starting at step (\d+)", rig.output(job)))
     assert first == 0 < second < third
+    resumes = [(each.resume.verdict, each.resume.step) for each in ended.attempts[1:]]
+    assert resumes == [("whole", second), ("whole", third)]
     assert (rig.fetch(job) / model).stat().st_size and not ended.notes
-
-
-@pytest.mark.frameworks
-@pytest.mark.parametrize("project", TRAINERS)
-def test_a_trainer_that_is_not_told_to_resume_is_seen_to_start_over(make_rig, project):
-    rig, command = make_rig(worker_ttl=4), TRAINERS[project][0]
-    options = {"workdir": EXAMPLES / "trainers" / project, "checkpoint_every": 1}
-    job = rig.client.submit(command.split(), save=".", **options).id
-    lose_node_after_a_save(rig, job, "a")
-    ignored = rig.job(job).checkpoint.number
-    add_node(rig, "b")
-    (note,) = until(lambda: rig.job(job).notes, 300)
-    assert f"Checkpoint {ignored} is kept" in note and "--on-resume" in note
-    rig.client.cancel(job)
-    rig.wait(job)
 
 
 @pytest.mark.frameworks
@@ -124,7 +106,7 @@ def test_torchrun_that_is_drained_in_mid_save_resumes_every_rank_from_one_step(r
 def run_sweep(rig, logs_to_tensorboard):
     """Three runs of examples/trainers/sweep, of which the second loses its node and is the best."""
     command = ["python", "train.py", "--lr", "{lr}", *["--tensorboard"] * logs_to_tensorboard]
-    options = {"workdir": EXAMPLES / "trainers/sweep", "on_resume": "--resume {checkpoint}"}
+    options = {"workdir": EXAMPLES / "trainers/sweep"}
     if not logs_to_tensorboard:
         options["metrics"] = {
             "loss": r"step (?P<step>\d+): loss (\S+)",

@@ -132,7 +132,9 @@ class Judge:
     def _check_waiting(self, state):
         """No idle worker could start a waiting job, and each such job is told why it waits."""
         workers = state.workers
-        if workers.woken:  # A late worker's beat has come during the commit. The next tick serves it.
+        if (
+            workers.woken
+        ):  # A late worker's beat has come during the commit. The next tick serves it.
             return
         idle = [w for w in workers.values() if w.usable and not (w.holding or w.discarding)]
         for job in (state.jobs[job_id] for job_id in state.jobs.unfinished):

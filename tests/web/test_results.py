@@ -37,6 +37,7 @@ def test_a_loss_shows_in_the_curve_the_timeline_and_the_usage(make_rig, sized):
     expect(page.locator("figcaption")).to_have_text("losslast 60")
     expect(page.locator("figure[data-saves='1'][data-restarts='1']")).to_be_visible()
     expect(page.locator("[data-key=lost]")).to_contain_text("in 1 restart")
+    expect(page.locator("[data-key=verdict]")).to_contain_text("Attempt 2: unchecked (it has read")
     assert page.locator("canvas").evaluate(HAS_A_CURVE) and fits(page)
 
     rig.client.forget(first)

@@ -29,6 +29,6 @@ trainer = Trainer(
     train_dataset=[{"input_ids": row, "labels": row} for row in tokens],
     callbacks=[Narrate()],
 )
-trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)
+trainer.train()
 trainer.save_model()
 trainer.save_state()

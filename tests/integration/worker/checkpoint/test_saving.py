@@ -90,9 +90,16 @@ def test_a_job_that_starts_over_is_told_and_the_checkpoint_that_it_ignored_is_ke
     for step in (1, 2):
         newest = save_step(cluster, job, step)
     remedy = f"rerun {job} --resume-from {job} --resume-checkpoint {ignored}` with --on-resume"
-    (note,) = until(lambda: cluster.notes_of(job))
-    assert "without reading" in note and remedy in note
+    note, warning = until(lambda: cluster.notes_of(job))
+    assert "without reading" in note and remedy in warning
     assert finish(cluster, job)["out/ckpt.pt"] == "2" and note in cluster.output(job)
+    assert cluster.notes_of(job) == [note]
+    assert cluster.json("status", job)[0]["attempts"][1]["resume"] == {
+        "verdict": "started_over",
+        "step": 0,
+        "how": "it saved anew without reading the restored out/ckpt.pt",
+        "missing": [],
+    }
     kept = [(each.number, each.unread) for each in cluster.job(job).checkpoints]
     assert kept == [(newest, False), (ignored, True)]
     assert "never read" in cluster.ctl("status", job).stdout

@@ -62,6 +62,7 @@ def test_a_job_has_in_its_container_what_it_has_outside(engine, rig, tmp_path):
         rig,
         """cat "a b,c.txt" input/data/x /installed; echo "$FROM_IMAGE,$OF_THE_NODE,$WORDS,$TOKEN"
         python -c 'import shutil; print(shutil.disk_usage("/dev/shm").total > 1e9)'
+        python -c 'import sys; print("gpuq_hook.imports" in sys.modules)'
         mkdir runs; echo saved > runs/model; echo "$PWD" > output/folder; touch output/waiting
         until [ -e /tmp/go ]; do sleep 0.05; done; exit 3""",
         workdir=tmp_path / "code",
@@ -72,7 +73,7 @@ def test_a_job_has_in_its_container_what_it_has_outside(engine, rig, tmp_path):
         save=["runs"],
         keep_failed=0,
     )
-    until(lambda: "True" in rig.output(job, tail=1))
+    until(lambda: rig.output(job).endswith("True\nTrue\n"))
     (container,) = engine.containers()
     assert "s3cr3t-value" not in engine.run("inspect", container).stdout
     assert not processes_with("s3cr3t-value")
@@ -90,7 +91,7 @@ def test_a_job_has_in_its_container_what_it_has_outside(engine, rig, tmp_path):
     )
 
     assert rig.wait(job).exit_code == 3
-    assert rig.output(job) == "code\ninput\nsetup\nyes,,it's $two\nlines,***\nTrue\n"
+    assert rig.output(job) == "code\ninput\nsetup\nyes,,it's $two\nlines,***\nTrue\nTrue\n"
     fetched = rig.fetch(job)
     assert (fetched / "runs/model").read_text() == "saved\n"
     assert (fetched / "folder").read_text() == f"{rig.state_dir('w-node')}/jobs/{job}\n"

@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from gpuq_sdk.snapshot.tree import FileStat
-from gpuq_worker.checkpoint import reads, saves
+from gpuq_worker.checkpoint import contents, reads, saves
 
 
 @pytest.mark.parametrize(
@@ -49,6 +49,42 @@ def test_the_checkpoint_is_the_save_that_a_trainer_would_load(written, expected)
     }
     save = saves.latest(files)
     assert (save and save.path.decode()) == expected
+
+
+WEIGHTS = b"\0_metadata layer.weight" + bytes(5000)
+OPTIMIZER = b"\0state param_groups weight_decay" + bytes(5000)
+CONTENTS = {"w": WEIGHTS, "o": OPTIMIZER, "b": WEIGHTS + OPTIMIZER, "p": b"/a/b.pth", "s": b"\0[1]"}
+
+
+@pytest.mark.parametrize(
+    ("written", "expected", "step"),
+    [
+        ("last.pt:b ema.pt:w", "last.pt", None),
+        ("full.pt:b model_final.pt:w", "full.pt", None),
+        ("w/epoch_3.pth:b w/last_checkpoint:p", "w/epoch_3.pth", 3),
+        ("w/epoch_3.pth:w w/last_checkpoint:p", "w/epoch_3.pth", 3),
+        ("model010000.pt:w ema_0.9999_010000.pt:w opt010000.pt:o", "model010000.pt", 10000),
+        ("model.pt:w epoch_losses.pkl:s", "model.pt", None),
+        ("model.pt:w ema.pt:w", "model.pt", None),
+        (
+            "o/checkpoint-50/unet/diffusion_pytorch_model.safetensors:w o/checkpoint-50/optimizer.bin:o "
+            "o/unet/diffusion_pytorch_model.safetensors:w",
+            "o/checkpoint-50",
+            50,
+        ),
+        ("s/model.safetensors:w s/optimizer.bin:o s/random_states_0.pkl:s", "s", None),
+        ("ckpt/700/net.pt:w ckpt/700/adam.pt:o", "ckpt/700", 700),
+        ("epoch=9-step=200-loss=0.25-v1.ckpt:b", "epoch=9-step=200-loss=0.25-v1.ckpt", 200),
+    ],
+)
+def test_what_a_file_holds_counts_before_its_name(tmp_path, written, expected, step):
+    files = {}
+    for at, (name, kind) in enumerate(each.split(":") for each in written.split()):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        size = (tmp_path / name).write_bytes(CONTENTS[kind])
+        files[name.encode()] = FileStat(stat.S_IFREG, size, at, at, at)
+    save = saves.latest(files, lambda path: contents.look_into(bytes(tmp_path / path.decode())))
+    assert (save.path.decode(), save.step) == (expected, step)
 
 
 def map_and_read(file):

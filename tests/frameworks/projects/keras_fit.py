@@ -1,0 +1,25 @@
+import time
+
+import keras
+import numpy
+
+data = numpy.random.default_rng(0).normal(size=(64, 8))
+model = keras.Sequential([keras.layers.Dense(16, activation="tanh"), keras.layers.Dense(1)])
+model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, 100)), "mse")
+
+
+def narrate(epoch, logs):
+    print(f"epoch {epoch + 1} done")
+    logs["score"] = float(epoch)
+    time.sleep(0.3)
+
+
+callbacks = [
+    keras.callbacks.LambdaCallback(on_epoch_end=narrate),
+    keras.callbacks.ModelCheckpoint("best.keras", "score", save_best_only=True, mode="min"),
+    keras.callbacks.CSVLogger("history.csv"),
+]
+history = model.fit(data, data.sum(1), epochs=20, callbacks=callbacks, verbose=0).history
+print(
+    f"{len(history['loss'])} epochs, {int(model.optimizer.iterations)} steps, best {callbacks[1].best}"
+)

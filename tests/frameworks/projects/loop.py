@@ -1,0 +1,58 @@
+"""A hand-written loop. --forget names what it does not restore, and --auto has it find its own save."""
+
+import argparse
+import os
+import sys
+import time
+
+import torch
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--forget", default="")
+parser.add_argument("--auto", action="store_true")
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--steps", type=int, default=60)
+parser.add_argument("--misleading", action="store_true")
+if "--misleading" in sys.argv:
+    parser.add_argument("--resume-from", help="Loads only the weights, for fine-tuning.")
+    parser.add_argument("--restore-model", help="Only evaluates.")
+    parser.add_argument("--restore-format", help="Takes no path.")
+parser.add_argument("--ckpt")
+arguments = parser.parse_args()
+
+if getattr(arguments, "restore_model", None):
+    sys.exit(print("evaluated"))
+if getattr(arguments, "restore_format", None):
+    sys.exit("no such format")
+torch.manual_seed(arguments.seed)
+model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, arguments.steps)
+parts = {"weights": model, "optimizer": optimizer, "schedule": schedule}
+file, step = f"last-{arguments.seed}.pt", 0
+if source := arguments.ckpt or (arguments.auto and os.path.exists(file) and file):
+    saved = torch.load(source)
+    for name in parts.keys() - {arguments.forget}:
+        parts[name].load_state_dict(saved[name])
+    if arguments.forget != "random":
+        torch.set_rng_state(saved["random"])
+    step = saved["step"]
+elif getattr(arguments, "resume_from", None):
+    model.load_state_dict(torch.load(arguments.resume_from)["weights"])
+print(f"seed {arguments.seed} starts at step {step}")
+
+while step < arguments.steps:
+    batch = torch.randn(16, 8)
+    optimizer.zero_grad()
+    torch.nn.functional.mse_loss(model(batch), batch.sum(1, keepdim=True)).backward()
+    optimizer.step()
+    schedule.step()
+    step += 1
+    time.sleep(0.05)
+    if step % 10 == 0:
+        state = {name: part.state_dict() for name, part in parts.items()}
+        torch.save({**state, "random": torch.get_rng_state(), "step": step}, file)
+        torch.save(model.state_dict(), f"export-{arguments.seed}.pt")
+print(
+    f"seed {arguments.seed} ends with {sum(p.double().sum().item() for p in model.parameters())!r}"
+)

@@ -1,0 +1,70 @@
+"""Hand-written PyTorch loops: how gpuq finds their way to resume, and its verdicts."""
+
+import re
+
+import pytest
+
+from tests.frameworks.conftest import verdicts
+
+pytestmark = pytest.mark.frameworks
+
+
+@pytest.mark.parametrize(
+    ("forgotten", "verdict"),
+    [
+        ("optimizer", ("partial", "optimizer", "learning rate")),
+        ("schedule", ("partial", "learning rate")),
+        ("weights", ("partial", "weights")),
+        ("random", ("whole",)),
+    ],
+)
+def test_a_rehearsal_tells_what_a_loop_forgets(lab, forgotten, verdict):
+    job = lab.submit(
+        f"python loop.py --forget {forgotten}", on_resume="--ckpt {checkpoint}", rehearse=True
+    )
+    ended = lab.rig.client.wait(job, timeout=200)
+    assert verdicts(ended) == [None, verdict]
+    assert ended.reason == (None if verdict == ("whole",) else "REHEARSAL_FAILED")
+    step = ended.attempts[1].resume.step
+    assert step > 0 and f"starts at step {step}\n" in lab.rig.output(job, attempt=2)
+
+
+def test_wrong_guesses_cost_no_retry_and_no_state_and_the_right_one_is_kept(lab):
+    job = lab.submit("python loop.py --misleading")
+    lab.lose_node_after(job, "starts at")
+    ended = lab.end(job)
+    messages = [each.message for each in ended.attempts[1:-1]]
+    assert len(messages) == 3, messages
+    assert "--resume-from=last-0.pt, it lacked its optimizer" in messages[0]
+    assert "--restore-model=last-0.pt, it ended without training on" in messages[1]
+    assert "--restore-format=last-0.pt, it exited with code 1" in messages[2]
+    resume = ended.attempts[-1].resume
+    assert (resume.verdict, resume.how) == ("whole", "with --ckpt=last-0.pt") and resume.step
+    sentence = f"resumed at step {resume.step}; weights, optimizer and learning rate match"
+    assert sentence in lab.rig.output(job) and sentence in lab.rig.ctl("status", job).stdout
+
+
+def test_a_loop_that_no_way_resumes_whole_starts_over_and_says_why(lab):
+    job = lab.submit("python loop.py --forget optimizer")
+    lab.lose_node_after(job, "starts at")
+    ended = lab.end(job)
+    assert [each.outcome for each in ended.attempts] == ["LOST", "INTERRUPTED", "COMPLETED"]
+    first, _, last = ended.attempts
+    assert last.resume.verdict == "started_over" and "it lacked its optimizer" in last.resume.how
+    assert any(each.unread and each.attempt == 1 for each in ended.checkpoints)
+    assert first.unsaved_since == first.stored.program_started_at.ToDatetime(
+        first.unsaved_since.tzinfo
+    )
+    assert not any("cancel this job" in note for note in ended.notes)
+
+
+def test_each_run_of_a_shell_loop_gets_its_own_save_and_ends_as_if_undisturbed(lab):
+    line = ["bash", "-c", "export PYTHONPATH=.; for s in 1 2; do python loop.py --seed $s; done"]
+    job = lab.submit(line)
+    lab.lose_node_after(job, "seed 2 starts")
+    assert verdicts(lab.end(job)) == [None, ("whole",)]
+    first, second = (lab.rig.output(job, attempt=number) for number in (1, 2))
+    assert "seed 1 starts at step 60" in second and "seed 2 starts at step 0" not in second
+    assert re.search("seed 1 ends .*", first)[0] in second
+    undisturbed = lab.end(lab.submit("python loop.py --seed 2", no_hook=True))
+    assert re.search("seed 2 ends .*", lab.rig.output(undisturbed.id))[0] in second
