@@ -29,12 +29,27 @@ def test_a_rehearsal_tells_what_a_loop_forgets(lab, forgotten, verdict):
     assert step > 0 and f"starts at step {step}\n" in lab.rig.output(job, attempt=2)
 
 
+def test_the_first_save_is_stored_at_once_under_the_default_interval(lab):
+    line = ["bash", "-c", "date > notes.txt; sleep 2; python loop.py --steps 100"]
+    job = lab.submit(line, checkpoint_every=60, rehearse=True)
+    assert verdicts(lab.end(job)) == [None, ("whole",)]
+
+
+def test_a_loop_that_counts_its_steps_from_zero_again_is_told_by_its_next_save(lab):
+    job = lab.submit("python loop.py --forget count --steps 150", on_resume="--ckpt {checkpoint}")
+    lab.until(job, lambda found: found.checkpoint and "at-40.dat" in lab.rig.client.files(job))
+    lab.lose_node()
+    assert verdicts(lab.end(job)) == [None, ("partial", "step count")]
+
+
 def test_wrong_guesses_cost_no_retry_and_no_state_and_the_right_one_is_kept(lab):
     job = lab.submit("python loop.py --misleading")
     lab.lose_node_after(job, "starts at")
+    lab.until(job, lambda found: found.attempt == 5 and found.checkpoint.attempt == 5)
+    lab.lose_node()
     ended = lab.end(job)
-    messages = [each.message for each in ended.attempts[1:-1]]
-    assert len(messages) == 3, messages
+    messages = [each.message for each in ended.attempts[1:4]]
+    assert len(ended.attempts) == 6
     assert "--resume-from=last-0.pt, it lacked its optimizer" in messages[0]
     assert "--restore-model=last-0.pt, it ended without training on" in messages[1]
     assert "--restore-format=last-0.pt, it exited with code 1" in messages[2]

@@ -23,3 +23,8 @@ def private_to(job_id: int, user: str, is_shared: bool = False) -> str:
         f"job {job_id} is private to {user}; they or an admin can share it with "
         f"`gpuqctl update {job_id} --share`"
     )
+
+
+def holds_save(checkpoint: Snapshot) -> bool:
+    """A checkpoint that does not say is taken to."""
+    return checkpoint.holds_save or not checkpoint.HasField("holds_save")

@@ -57,7 +57,7 @@ class Resume:
     step: int | None
     how: str
     missing: list[str]
-    """Of "weights", "optimizer" and "learning rate", those that differed."""
+    """Of "weights", "optimizer", "learning rate" and "step count", those that differed."""
     sentence: str = field(default="", metadata={"json": False})
 
     @classmethod

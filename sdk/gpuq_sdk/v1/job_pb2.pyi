@@ -804,7 +804,7 @@ class Resume(google.protobuf.message.Message):
     """No more evidence is awaited."""
     @property
     def missing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Of "weights", "optimizer" and "learning rate", those that differed from the save's."""
+        """Of "weights", "optimizer", "learning rate" and "step count", those that differed from the save's."""
 
     @property
     def matched(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -931,7 +931,7 @@ class Snapshot(google.protobuf.message.Message):
     jobs_folder: builtins.str
     """Of a job's output: the folder above the one that the job ran in."""
     holds_save: builtins.bool
-    """Its attempt had saved training state by then, and not only logs, settings or downloads."""
+    """The job had saved training state by then, and not only logs, settings or downloads."""
     @property
     def created_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it was committed."""
@@ -954,10 +954,13 @@ class Snapshot(google.protobuf.message.Message):
         outside_output: builtins.bool = ...,
         run_seconds: builtins.float | None = ...,
         jobs_folder: builtins.str = ...,
-        holds_save: builtins.bool = ...,
+        holds_save: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_run_seconds", b"_run_seconds", "created_at", b"created_at", "run_seconds", b"run_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_run_seconds", b"_run_seconds", "attempt", b"attempt", "bytes", b"bytes", "created_at", b"created_at", "damaged", b"damaged", "digest", b"digest", "files", b"files", "holds_save", b"holds_save", "id", b"id", "jobs_folder", b"jobs_folder", "manifest_hash", b"manifest_hash", "number", b"number", "open_files", b"open_files", "outside_output", b"outside_output", "run_seconds", b"run_seconds", "unread", b"unread", "uploaded_bytes", b"uploaded_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_holds_save", b"_holds_save", "_run_seconds", b"_run_seconds", "created_at", b"created_at", "holds_save", b"holds_save", "run_seconds", b"run_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_holds_save", b"_holds_save", "_run_seconds", b"_run_seconds", "attempt", b"attempt", "bytes", b"bytes", "created_at", b"created_at", "damaged", b"damaged", "digest", b"digest", "files", b"files", "holds_save", b"holds_save", "id", b"id", "jobs_folder", b"jobs_folder", "manifest_hash", b"manifest_hash", "number", b"number", "open_files", b"open_files", "outside_output", b"outside_output", "run_seconds", b"run_seconds", "unread", b"unread", "uploaded_bytes", b"uploaded_bytes"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_holds_save", b"_holds_save"]) -> typing.Literal["holds_save"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_run_seconds", b"_run_seconds"]) -> typing.Literal["run_seconds"] | None: ...
 
 global___Snapshot = Snapshot

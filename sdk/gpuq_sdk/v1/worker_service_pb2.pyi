@@ -430,20 +430,17 @@ global___TrackedRun = TrackedRun
 
 @typing.final
 class DeclinedWay(google.protobuf.message.Message):
-    """A way to resume that gpuq chose, and that is not to be tried again."""
+    """A way to resume that gpuq chose, and that is not to be tried again on the same save."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WAY_FIELD_NUMBER: builtins.int
     WHY_FIELD_NUMBER: builtins.int
-    IS_FOR_GOOD_FIELD_NUMBER: builtins.int
     CHECKPOINT_FIELD_NUMBER: builtins.int
     way: builtins.str
     """A digest of the program and the way."""
     why: builtins.str
     """As a phrase."""
-    is_for_good: builtins.bool
-    """It lost state. One that only crashed gets another try with a later save."""
     checkpoint: builtins.int
     """The number of the checkpoint that it was tried on."""
     def __init__(
@@ -451,10 +448,9 @@ class DeclinedWay(google.protobuf.message.Message):
         *,
         way: builtins.str = ...,
         why: builtins.str = ...,
-        is_for_good: builtins.bool = ...,
         checkpoint: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "is_for_good", b"is_for_good", "way", b"way", "why", b"why"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "way", b"way", "why", b"why"]) -> None: ...
 
 global___DeclinedWay = DeclinedWay
 
@@ -973,12 +969,15 @@ class Launch(google.protobuf.message.Message):
     CONFINED_USER_FIELD_NUMBER: builtins.int
     DECLINED_FIELD_NUMBER: builtins.int
     TRACKED_FIELD_NUMBER: builtins.int
+    TRUSTS_SAVES_FIELD_NUMBER: builtins.int
     versions: builtins.str
     """The packages that an earlier attempt's environment had, one on a line, to be installed again."""
     is_clean: builtins.bool
     """The last attempt failed on its restored files, so only output/ and the saved paths are restored."""
     confined_user: builtins.str
     """The job's user, unless that is an admin. Such a job is confined."""
+    trusts_saves: builtins.bool
+    """It has resumed from no other user's job, so its saves may be loaded without restriction."""
     @property
     def spec(self) -> gpuq_sdk.v1.job_pb2.JobSpec:
         """With parameters and defaults filled in, and the secrets' values."""
@@ -1020,9 +1019,10 @@ class Launch(google.protobuf.message.Message):
         confined_user: builtins.str = ...,
         declined: collections.abc.Iterable[global___DeclinedWay] | None = ...,
         tracked: collections.abc.Iterable[global___TrackedRun] | None = ...,
+        trusts_saves: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "confined_user", b"confined_user", "declined", b"declined", "gpus", b"gpus", "inputs", b"inputs", "is_clean", b"is_clean", "params", b"params", "spec", b"spec", "tracked", b"tracked", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "confined_user", b"confined_user", "declined", b"declined", "gpus", b"gpus", "inputs", b"inputs", "is_clean", b"is_clean", "params", b"params", "spec", b"spec", "tracked", b"tracked", "trusts_saves", b"trusts_saves", "versions", b"versions"]) -> None: ...
 
 global___Launch = Launch
 

@@ -73,6 +73,7 @@ class Call:
         source = "a save that gpuq asked for" if path.startswith(names.OWN_SAVES) else path
         self.how = f"through {self.framework}, from {source}{remark}"
         self.step = save.step
+        program.handed_over = save.path
         channel.tell("trying", way=program.way_id(self.key), how=self.how, needs_step=False)
         self._publish()
 

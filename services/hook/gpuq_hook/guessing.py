@@ -25,7 +25,9 @@ def add_resume_arguments() -> None:
             how = f"with {' '.join(added)}".replace(program.job_folder() + "/", "")
             went_on = len(newest["views"]) > 1
             channel.tell("trying", way=program.way_id(label), how=how, needs_step=went_on)
-            program.become(program.current()._replace(way=label, how=how))
+            ways = [way, *(each for each in newest["ways"] if each != way)]
+            program.become(program.current()._replace(way=label, how=how, ways=ways))
+            program.handed_over = os.path.join(program.job_folder(), save["path"])
             place = 1 if way["goes_first"] else len(sys.argv)
             sys.argv[place:place] = added
             atexit.register(channel.carefully, verdicts.judge_without_a_step)

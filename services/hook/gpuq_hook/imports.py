@@ -20,7 +20,8 @@ FIRST_VARIABLES = dict(os.environ)
 FIRST_FOLDER = os.getcwd()
 """These three are as the process was started."""
 parsers: list[Any] = []
-"""The last ArgumentParsers that have parsed anything, each with its result."""
+"""The ArgumentParsers that have parsed anything, each with its result."""
+MAX_PARSERS = 8
 _LAUNCHERS = ("accelerate", "accelerate-launch", "deepspeed", "ds", "torchrun", "-m")
 
 

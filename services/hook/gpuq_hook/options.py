@@ -23,6 +23,10 @@ _MAY_LOAD = re.compile(
     r"(.*\.)?(((load|init|from|start)_?)?(ckpt|checkpoint|chkpt|snapshot)(_?(path|file))?"
     r"|load(_?(from|path|file|model|state))?)"
 )
+_ONLY_RESUMES = re.compile(
+    r"(.*\.)?(auto_?)?(resume|restore|continue)"
+    r"(_?(from|train\w*|ckpt|checkpoint|path|file|dir|model|step|iter\w*|epoch))*"
+)
 _COUNTS = re.compile(r"step|iter|epoch")
 
 
@@ -65,7 +69,8 @@ def ways() -> list[dict[str, Any]]:
 def _combine(options: list[Option]) -> Iterator[tuple[str, ...]]:
     usable = [each for each in options if not _NOT_THAT.search(each.name.lower())]
     named = [each for each in usable if _RESUMES.search(each.name.lower()) and not each.choices]
-    named.sort(key=lambda each: len(each.name))
+    # A name that says more, such as resume_evolve, is less likely to mean the training itself.
+    named = [each for each in named if _ONLY_RESUMES.fullmatch(each.name.lower())] or named
     switches = [each.set_to("True") for each in named if each.is_switch and not each.value]
     counts = [each for each in named if each.is_number or _COUNTS.search(each.name.lower())]
     paths = [each for each in named if not each.is_switch and each not in counts]
@@ -79,7 +84,12 @@ def _combine(options: list[Option]) -> Iterator[tuple[str, ...]]:
     yield from ((each.set_to("{checkpoint}"),) for each in paths)
     yield from ((switch,) for switch in switches)
     for switch in switches[:1]:
-        yield from ((switch, each.set_to("{checkpoint}")) for each in (*paths, *loads))
+        others = (
+            each
+            for each in (*paths, *loads)
+            if not each.template.startswith(switch.partition("=")[0] + "=")
+        )
+        yield from ((switch, each.set_to("{checkpoint}")) for each in others)
     yield from ((each.set_to("{step}"),) for each in counts if not each.is_switch)
     yield from ((each.set_to("{checkpoint}"),) for each in loads)
     yield from ((each.set_to("{folder}"),) for each in paths)
@@ -95,14 +105,25 @@ def _of_argparse() -> Iterator[Option]:
                 continue
             positive = [each for each in action.option_strings if not re.match("--no[-_]", each)]
             flag = max(positive or action.option_strings, key=len)
+            value = getattr(parsed, action.dest)
+            name = flag.lstrip("-").replace("-", "_")
+            if _takes_switch_or_path(action):
+                yield Option(name, flag if action.nargs == "?" else f"{flag}=%s", bool(value))
+                value = None
             yield Option(
-                name=flag.lstrip("-").replace("-", "_"),
+                name=name,
                 template=flag if action.nargs == 0 else f"{flag}=%s",
-                value=getattr(parsed, action.dest),
+                value=value,
                 choices=tuple(action.choices) if isinstance(action.choices, (list, tuple)) else (),
                 is_number=action.type is int,
                 goes_first=swallows,
             )
+
+
+def _takes_switch_or_path(action: Any) -> bool:
+    hint = str(getattr(action, "_typehint", ""))  # That is jsonargparse's.
+    is_optional = action.nargs == "?" and action.const is True and action.type in (None, str)
+    return is_optional or ("bool" in hint and ("Path" in hint or "str" in hint))
 
 
 def _of_click() -> Iterator[Option]:

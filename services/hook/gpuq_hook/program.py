@@ -14,7 +14,7 @@ import os
 import re
 import sys
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Sequence
 
 from gpuq_hook import channel, names
 from gpuq_hook.imports import ARGUMENTS, FIRST_FOLDER, FIRST_VARIABLES
@@ -42,9 +42,13 @@ class Run(NamedTuple):
     """The arguments that gpuq has added, as status shows them, with {checkpoint} not filled in."""
     how: str = ""
     """The same with the save's path."""
+    ways: Sequence[Any] = ()
+    """That way, and then the others that were found. A program no longer offers what it has been given."""
 
 
 _run: Run | None = None
+handed_over = ""
+"""The path of the save that gpuq has given this process."""
 
 
 def digest(*parts: Any) -> str:
@@ -98,6 +102,16 @@ def is_own(record: dict[str, Any]) -> bool:
     return bool(
         record["script"] == run.script if record["is_borrowed"] else record["run"] == run.id
     )
+
+
+def may_load_in_full(path: Any) -> bool:
+    """Since 2.6, PyTorch refuses a save with an object in it, such as a program's arguments, unless it
+    is told otherwise. That guards against strangers' files, and not against a user's own saves.
+    """
+    is_path = isinstance(path, (str, os.PathLike))
+    if not (handed_over and is_path and channel.orders()["trusts_saves"]):
+        return False
+    return f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(handed_over)}/")
 
 
 def way_id(way: str) -> str:

@@ -24,6 +24,8 @@ if getattr(arguments, "restore_model", None):
     sys.exit(print("evaluated"))
 if getattr(arguments, "restore_format", None):
     sys.exit("no such format")
+with open("hparams.yaml", "w") as settings:
+    print(arguments, file=settings)
 torch.manual_seed(arguments.seed)
 model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -36,7 +38,7 @@ if source := arguments.ckpt or (arguments.auto and os.path.exists(file) and file
         parts[name].load_state_dict(saved[name])
     if arguments.forget != "random":
         torch.set_rng_state(saved["random"])
-    step = saved["step"]
+    step = 0 if arguments.forget == "count" else saved["step"]
 elif getattr(arguments, "resume_from", None):
     model.load_state_dict(torch.load(arguments.resume_from)["weights"])
 print(f"seed {arguments.seed} starts at step {step}")
@@ -51,8 +53,11 @@ while step < arguments.steps:
     time.sleep(0.05)
     if step % 10 == 0:
         state = {name: part.state_dict() for name, part in parts.items()}
+        file = f"at-{step}.dat" if arguments.forget == "count" else file
+        state["arguments"] = arguments if arguments.misleading else None
         torch.save({**state, "random": torch.get_rng_state(), "step": step}, file)
-        torch.save(model.state_dict(), f"export-{arguments.seed}.pt")
+        if arguments.forget != "count":
+            torch.save(model.state_dict(), f"export-{arguments.seed}.pt")
 print(
     f"seed {arguments.seed} ends with {sum(p.double().sum().item() for p in model.parameters())!r}"
 )

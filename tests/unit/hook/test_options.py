@@ -39,10 +39,15 @@ def parser(*options):
             ["--resume", "--resume --ckpt-path={checkpoint}", "--ckpt-path={checkpoint}"],
         ),
         (parser("'--init', choices=['scratch', 'resume']"), ["--init=resume"]),
+        (
+            parser("'--resume_evolve'", "'--resume', nargs='?', const=True, default=False"),
+            ["--resume={checkpoint}", "--resume", "--resume={folder}"],
+        ),
         (parser("'--resume_iter', type=int, default=0"), ["--resume_iter={step}"]),
         (parser("'--pretrained'", "'--continue-on-error', action='store_true'"), []),
         (
-            f"import click\n@click.command()\n@click.option('--resume', is_flag=True)\ndef f(resume): {SHOW}\nf()",
+            "import click\n@click.command()\n@click.option('--resume', is_flag=True)\n"
+            f"def f(resume): {SHOW}\nf()",
             ["--resume"],
         ),
         (

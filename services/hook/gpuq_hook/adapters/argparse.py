@@ -8,15 +8,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-MAX_PARSERS = 8
-
 
 def patch(argparse: Any) -> None:
     original = argparse.ArgumentParser.parse_known_args
 
     def parse_known_args(self: Any, args: Any = None, namespace: Any = None) -> Any:
         parsed = original(self, args, namespace)
-        if args != [] and len(imports.parsers) < MAX_PARSERS:
+        if args != [] and len(imports.parsers) < imports.MAX_PARSERS:
             imports.parsers.append((self, parsed[0]))
         return parsed
 

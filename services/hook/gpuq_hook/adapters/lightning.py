@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from gpuq_hook import calls
+from gpuq_hook import calls, program
 from gpuq_hook.asking import Asker, Wish
 from gpuq_hook.patching import Invocation, wrap
 from gpuq_hook.state import verdicts
@@ -26,10 +26,11 @@ def _on_fit(invocation: Invocation) -> Iterator[None]:
     with calls.begin("Lightning", [*settings, trainer.max_epochs, trainer.max_steps]) as call:
         if save := call.newest_save():
             invocation.set("ckpt_path", save.path)
-            if invocation.takes("weights_only"):  # The job has written this file itself.
-                invocation.set("weights_only", False)
             is_mid_epoch = save.path.endswith(MID_EPOCH)
             call.resumes(save, "; its data loader begins anew" if is_mid_epoch else "")
+            is_unset = invocation.takes("weights_only") and invocation.get("weights_only") is None
+            if is_unset and program.may_load_in_full(save.path):
+                invocation.set("weights_only", False)
         try:
             yield
             verdicts.judge_without_a_step()

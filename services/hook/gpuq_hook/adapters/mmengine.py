@@ -10,8 +10,6 @@ from gpuq_hook import calls
 from gpuq_hook.patching import Invocation, wrap
 from gpuq_hook.state import verdicts
 
-_UNRESTRICTED = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
-
 
 def _on_train(invocation: Invocation) -> Iterator[None]:
     runner = invocation.args[0]
@@ -21,18 +19,6 @@ def _on_train(invocation: Invocation) -> Iterator[None]:
             call.resumes(save)
         yield
         verdicts.judge_without_a_step()
-
-
-def _on_resume(invocation: Invocation) -> Iterator[None]:
-    """By default PyTorch refuses mmengine's own checkpoints. The job has written this one itself."""
-    call = calls.current()
-    if call is None or not call.how or _UNRESTRICTED in os.environ:
-        return
-    os.environ[_UNRESTRICTED] = "1"
-    try:
-        yield
-    finally:
-        del os.environ[_UNRESTRICTED]
 
 
 def _on_save(invocation: Invocation) -> Iterator[None]:
@@ -50,7 +36,6 @@ def _on_save(invocation: Invocation) -> Iterator[None]:
 
 def patch(module: Any) -> None:
     wrap(module.Runner, "save_checkpoint", _on_save)
-    wrap(module.Runner, "resume", _on_resume)
     wrap(module.Runner, "train", _on_train)
 
 

@@ -64,7 +64,16 @@ def patch(torch: Any) -> None:
     for kind in (schedulers.LRScheduler, schedulers.CosineAnnealingWarmRestarts):
         wrap(kind, "step", _on_schedule, is_compiling)
     wrap(torch.serialization, "save", on_save)
+    wrap(torch.serialization, "load", _on_read_file)
     torch.save = torch.serialization.save
+    torch.load = torch.serialization.load
+
+
+def _on_read_file(call: Invocation) -> Iterator[None]:
+    file = call.args[0] if call.args else call.kwargs.get("f")
+    if len(call.args) < 3 and program.may_load_in_full(file):
+        call.kwargs.setdefault("weights_only", False)
+    yield
 
 
 def _on_new_optimizer(call: Invocation) -> Iterator[None]:

@@ -32,7 +32,7 @@ def record(view: Sequence[Description], step: int, training: int = 0) -> dict[st
         "ranks": ranks,
         "step": step if call is None or call.step is None else call.step,
         "views": [list(view)],
-        "ways": options.ways() if takes_options else [],
+        "ways": (run.ways or options.ways()) if takes_options else [],
     }
     send(fingerprint)
     return fingerprint

@@ -1,14 +1,21 @@
 """Words how an attempt has resumed and how its job will, from the hook's evidence or else from its files."""
 
+import os
+import re
 from dataclasses import dataclass
 
+from gpuq_sdk.contract.checkpoints import holds_save
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FILE
 from gpuq_worker.checkpoint import kinds
 from gpuq_worker.checkpoint.resumption import Resumption
+from gpuq_worker.checkpoint.saves import Save
 from gpuq_worker.prepare.workspace import Restored, Workspace
+from gpuq_worker.resuming import records
 from gpuq_worker.resuming.evidence import Evidence
 
+MIN_NUMBER = 10
+_NO_SAVE = "no save of it had been stored"
 _WHAT_IS_CHECKED = "gpuq can check only the state of PyTorch and Keras"
 
 
@@ -18,6 +25,8 @@ class WithoutHook:
 
     is_resume: bool = False
     known: pb.Resume | None = None
+    holds_save: bool = True
+    save: Save | None = None
 
 
 def before_start(workspace: Workspace, restored: Restored | None) -> WithoutHook:
@@ -28,9 +37,9 @@ def before_start(workspace: Workspace, restored: Restored | None) -> WithoutHook
     elif workspace.launch.is_clean:
         why = "; ".join([*_declined(workspace), "it failed among its restored files"])
     elif restored is None or not (restored.progress or _has_table(restored)):
-        why = "no save of it had been stored"
+        why = _NO_SAVE
     else:
-        return WithoutHook(is_resume=True)
+        return WithoutHook(True, None, holds_save(restored.stored.snapshot), restored.save)
     return WithoutHook(True, _started_over(why))
 
 
@@ -44,13 +53,15 @@ def of_attempt(
 ) -> pb.Resume | None:
     """Returns None for an attempt that is no resume, and while the hook's verdict is awaited."""
     if evidence.verdict is not None:
-        return _of_hook(workspace, evidence)
+        return _of_hook(workspace, evidence, start.save)
     if not start.is_resume or workspace.fence.rank:
         return None
     if resumption.why_started_over:
         return _started_over(resumption.why_started_over)
     if start.known is not None:
         return start.known
+    if evidence.training_at and not start.holds_save:  # What it has read was its data.
+        return _started_over(_NO_SAVE)
     is_awaited = evidence.trials or (evidence.is_verdict_awaited and not evidence.aside)
     if is_awaited and not has_ended:
         return None
@@ -73,7 +84,7 @@ def why_started_over(workspace: Workspace) -> str:
 
 def plan(workspace: Workspace, evidence: Evidence, resumption: Resumption) -> str:
     """How the job will resume. It is empty until the job has saved."""
-    if not (evidence.plan or evidence.has_stored_save):
+    if not (evidence.plan or evidence.first_save):
         return ""
     if workspace.spec.start_over:
         return "by starting over, as its --start-over asks"
@@ -89,10 +100,13 @@ def plan(workspace: Workspace, evidence: Evidence, resumption: Resumption) -> st
     )
 
 
-def _of_hook(workspace: Workspace, evidence: Evidence) -> pb.Resume:
+def _of_hook(workspace: Workspace, evidence: Evidence, restored: Save | None) -> pb.Resume:
     resume = pb.Resume()
     resume.CopyFrom(evidence.verdict or resume)
     resume.is_final &= evidence.declined is None
+    if resume.verdict == pb.RESUME_VERDICT_WHOLE and _counts_anew(evidence, restored, resume.step):
+        resume.verdict = pb.RESUME_VERDICT_PARTIAL
+        resume.missing.append("step count")
     if resume.how:
         return resume
     if resume.verdict == pb.RESUME_VERDICT_STARTED_OVER:
@@ -100,6 +114,25 @@ def _of_hook(workspace: Workspace, evidence: Evidence) -> pb.Resume:
     else:
         resume.how = "with its --on-resume" if workspace.spec.on_resume else "by itself"
     return resume
+
+
+def _counts_anew(evidence: Evidence, restored: Save | None, resumed_at: int) -> bool:
+    """Whether the job numbers its saves from zero again, so that it will do all its steps once more.
+
+    The restored save shows how many steps go to one in its number, which may begin at 0 or at 1.
+    """
+    new = evidence.first_save
+    if not (new and restored and resumed_at) or new.number is None or restored.step is None:
+        return False
+    names = {re.sub(rb"\d+", b"", os.path.basename(each.path)) for each in (new, restored)}
+    # A few low numbers may also be a ring of files that are overwritten in turn.
+    if len(names) > 1 or new.number >= restored.step or restored.step < MIN_NUMBER:
+        return False
+    since = (
+        records.step_at(evidence.records.kept_with([new.written_ns]), new.written_ns) or 0
+    ) - resumed_at
+    expected = [(restored.step + first) * since / resumed_at - first for first in (0, 1)]
+    return any(abs(new.number - number) <= 0.1 * number + 1e-6 for number in expected)
 
 
 def _why_unchecked(workspace: Workspace, evidence: Evidence) -> str:

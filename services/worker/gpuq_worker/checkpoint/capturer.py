@@ -33,6 +33,7 @@ T = TypeVar("T")
 # A capture is accepted only after this wait, in which a crash of the job's writer would show.
 CRASH_SECONDS = 0.05
 FAILURE_PAUSE = 2.0
+MAX_HURRIED = 3
 
 
 @dataclass(frozen=True)
@@ -132,17 +133,24 @@ class Capturer:
     async def run(self, on_taken: Callable[[], None]) -> None:
         """Takes the periodic checkpoints, until it is cancelled."""
         waiting_since, pause = math.inf, CRASH_SECONDS
+        taken_at, hurried = 0.0, 0
         patience = max(2 * self._every, 5)
         while self._every:
             # The jitter keeps the polls from falling in step with the job's saves.
             await self._rounds.rest(pause * random.uniform(0.7, 1.3))
             began = now()
-            is_due = began >= self.due_at and not (self.backlog or self.is_paused)
+            # A checkpoint of settings and logs must not hold up that of the job's first save.
+            is_first_save = hurried < MAX_HURRIED and self._evidence.has_first_save_since(taken_at)
+            is_due = (began >= self.due_at or is_first_save) and not (
+                self.backlog or self.is_paused
+            )
             found = await self._look(is_due=is_due)
             pause = self.watch.poll_seconds
             if not isinstance(found, Blocked):  # A job with a long interval is scanned less often.
                 pause = max(pause, min(self._every / 200, 1))
             if isinstance(found, Taken):
+                hurried += began < self.due_at
+                taken_at = time.time()
                 self.due_at = began + self._every
                 waiting_since = math.inf
                 on_taken()

@@ -29,7 +29,7 @@ from gpuq_worker.checkpoint.verdict import Verdict
 from gpuq_worker.checkpoint.written import Written
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.resources import Resources
-from gpuq_worker.resuming.evidence import Evidence
+from gpuq_worker.resuming.evidence import Evidence, StoredSave
 from gpuq_worker.threads import blocking, yielding
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,8 @@ class Origin:
     """Earlier attempts' files were not restored, so what the job writes has been written before."""
     own: Collection[bytes] = ()
     """The restored paths at which this rank has another version than the others."""
+    holds_save: bool = False
+    """An earlier attempt of this job had saved, as far as is known."""
 
 
 class Checkpointer:
@@ -217,15 +219,16 @@ class Checkpointer:
         likely.sort(key=lambda path: nodes[path].mtime_ns, reverse=True)
         newest = islice((p for p in likely if saves.holds_progress(p, nodes[p])), MAX_CANDIDATES)
         save = saves.latest(files := {path: nodes[path] for path in newest})
-        if save is None:
-            return Snapshot(run_seconds=0)
-        evidence, saved_at = self._evidence, files[save.alike[0]].mtime_ns / 1e9
-        may_hold_state = save.is_model or not (
-            evidence.training_at or saves.is_likely_data(save.path)
+        evidence = self._evidence
+        written_ns = files[save.alike[0]].mtime_ns if save else 0
+        if save is not None and evidence.is_training_state(
+            save.is_model, saves.is_likely_data(save.path), written_ns / 1e9
+        ):
+            evidence.note_stored_save(StoredSave(save.path, save.step, written_ns))
+        return Snapshot(
+            run_seconds=max(written_ns / 1e9 - self.started_at, 0),
+            holds_save=evidence.first_save is not None or self.origin.holds_save,
         )
-        holds_save = may_hold_state and evidence.is_training_state(saved_at)
-        evidence.has_stored_save |= holds_save
-        return Snapshot(run_seconds=max(saved_at - self.started_at, 0), holds_save=holds_save)
 
     def _set_trouble(self, trouble: str) -> None:
         if trouble != self._trouble:

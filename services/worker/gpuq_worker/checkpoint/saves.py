@@ -106,6 +106,7 @@ class Save:
     """The save's candidate files, with its own first. A job that resumes reads at least one of them."""
     step: int | None = None
     """Its number."""
+    has_optimizer: bool = False
 
 
 def latest(
@@ -141,7 +142,7 @@ def latest(
         file = _by_name(alike, homes, files)
         path = homes[file]
     others = (each for each in alike if each != file)
-    return Save(path, bool(models), [file, *others], _number_of(path))
+    return Save(path, bool(models), [file, *others], _number_of(path), bool(holders))
 
 
 def _around_optimizer(

@@ -32,6 +32,7 @@ def write(workspace: Workspace, setting: Setting, records: Sequence[HookRecord])
         "has_on_resume": bool(spec.on_resume),
         "added": launch.resume_arguments(workspace, setting),
         "save_every": spec.checkpoint_every_seconds if may_ask else 0,
+        "trusts_saves": workspace.launch.trusts_saves,
         "records": parsed,
         "saves": _saves_by_run(workspace, setting, records),
         "declined": [each.way for each in workspace.launch.declined],

@@ -11,6 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 
 from gpuq_sdk.errors import DamagedError, GpuqError
 from gpuq_sdk.files import remove_tree
@@ -160,14 +161,17 @@ def choose_save(
     workspace: Workspace, progress: Mapping[bytes, FileStat], records: Sequence[HookRecord]
 ) -> saves.Save | None:
     """The save to resume from, among these restored files."""
-    # Of a job's many files, most are nothing that --on-resume could be meant for.
-    is_candidate = (workspace.selection.is_named, saves.is_model_file, saves.is_named_like_a_save)
-    likely = {p: node for p, node in progress.items() if any(test(p) for test in is_candidate)}
     work = os.fsencode(workspace.work)
-    save = saves.latest(likely, lambda path: contents.look_into(os.path.join(work, path)))
+    look_into = cache(lambda path: contents.look_into(os.path.join(work, path)))
+    save = saves.latest(progress, look_into)
+    if save is not None and not save.has_optimizer:
+        # Of a job's many files, most are nothing that --on-resume could be meant for.
+        tests = (workspace.selection.is_named, saves.is_model_file, saves.is_named_like_a_save)
+        likely = {p: node for p, node in progress.items() if any(test(p) for test in tests)}
+        save = saves.latest(likely, look_into)
     if save is None or save.step is not None:
         return save
-    return replace(save, step=hook_records.step_at(records, likely[save.alike[0]].mtime_ns))
+    return replace(save, step=hook_records.step_at(records, progress[save.alike[0]].mtime_ns))
 
 
 def _lies_in_real_folders(root: bytes, path: bytes) -> bool:

@@ -1,6 +1,7 @@
 """What the hook has told of one attempt so far. Without the hook, it stays as it was made."""
 
 import json
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,12 +12,13 @@ from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.manifest_pb2 import HookRecord
 from gpuq_sdk.v1.worker_service_pb2 import DeclinedWay, TrackedRun
 from gpuq_worker.resuming.events import Event, EventFile
-from gpuq_worker.resuming.records import Records, is_fingerprint
+from gpuq_worker.resuming.records import TICK_NS, Records, is_fingerprint
 
 # A program may load its data for this long before its first step.
 FIRST_STEP_SECONDS = 900
 # A save that no step has followed for this long has ended, or else its files are still open.
 SAVING_SECONDS = 60
+TICK = TICK_NS / 1e9
 MAX_HELD = 256
 MAX_TEXT = 300
 
@@ -29,6 +31,15 @@ class Trial:
     since: float
     needs_step: bool
     """The job had gone on after this save, so a way after which it takes no step is wrong."""
+
+
+@dataclass(frozen=True)
+class StoredSave:
+    """A save of the attempt's own that a checkpoint holds."""
+
+    path: bytes
+    number: int | None
+    written_ns: int
 
 
 class Evidence:
@@ -52,7 +63,9 @@ class Evidence:
         self.listeners: set[int] = set()
         """The processes that will save on request, and have not done so for the last time yet."""
         self.is_answering = False
-        self.has_stored_save = False
+        self.first_save: StoredSave | None = None
+        self._is_stored_whole = False
+        self._first_saving_at = math.inf
         self._saving: dict[int, float] = {}
         self._saved_at = 0.0
         self._saves_in_background = False
@@ -94,10 +107,23 @@ class Evidence:
         is_early = not self.training_at and time.time() - self.started_at < FIRST_STEP_SECONDS
         return self._has_fingerprints and is_early
 
-    def is_training_state(self, written_at: float) -> bool:
-        """Whether a model that was written then is no download, and was not saved before any training."""
+    def has_first_save_since(self, moment: float) -> bool:
+        """Whether the job has saved since then, while no checkpoint has all of its state yet."""
+        return self._saved_at > moment and not self._is_stored_whole
+
+    def note_stored_save(self, save: StoredSave) -> None:
+        self.first_save = self.first_save or save
+        self._is_stored_whole = not self.is_plan_a_warning
+
+    def is_training_state(self, is_model: bool, is_data: bool, written_at: float) -> bool:
+        """Whether a file that was written then is no download, and was not saved before any training.
+
+        `is_model` and `is_data` are what its name suggests.
+        """
+        if self.training_at:
+            return written_at >= (self.training_at if is_model else self._first_saving_at) - TICK
         is_awaited = self.framework_at and time.time() - self.framework_at < FIRST_STEP_SECONDS
-        return written_at >= self.training_at if self.training_at else not is_awaited
+        return (is_model or not is_data) and not is_awaited
 
     def _take(self, event: Event) -> None:
         at = event.at / 1e9
@@ -135,6 +161,7 @@ class Evidence:
     def _take_saving(self, event: Event, at: float) -> None:
         match event.event:
             case "saving":
+                self._first_saving_at = min(self._first_saving_at, at)
                 recent = {pid: t for pid, t in self._saving.items() if at - t < SAVING_SECONDS}
                 self._saving = dict(list(recent.items())[-MAX_HELD:]) | {event.pid: at}
             case "saved" | "answered":
@@ -166,4 +193,4 @@ class Evidence:
             self.resumed_from = self.records.find(event.fingerprint)
 
     def _decline(self, way: str, why: str) -> None:
-        self.declined = self.declined or DeclinedWay(way=way, why=why, is_for_good=True)
+        self.declined = self.declined or DeclinedWay(way=way, why=why)

@@ -40,7 +40,7 @@ def test_it_is_loaded_in_any_python_of_the_job_but_not_in_a_users_own(rig, user)
     ],
 )
 def test_a_program_has_the_path_and_the_sitecustomize_that_it_has_without_it(cluster, line):
-    program = "import os, sys; print([os.path.relpath(p) for p in sys.path if 'packages' not in p and 'tools' not in p])"
+    program = "import os, sys; print([os.path.relpath(p) for p in sys.path if '/jobs/' in p or 'hook-' in p])"
     files = {"src/show.py": program, "lib/sitecustomize.py": "print('own')"}
     make_files(cluster.folder / "code", files)
     printed = []

@@ -102,7 +102,7 @@ def _stop_the_rest(
 def _decisive(job: JobRecord, run: Run) -> Member:
     """The member whose ending is the attempt's. A job that was being stopped may fail on some nodes."""
     if declining := [m for m in run.members if _ending_of(m).HasField("declined")]:
-        return min(declining, key=lambda m: (not _ending_of(m).declined.is_for_good, m.ended_at))
+        return min(declining, key=lambda m: m.ended_at)
     order = [pb.OUTCOME_TIMED_OUT, pb.OUTCOME_CANCELLED, pb.OUTCOME_FAILED, pb.OUTCOME_INTERRUPTED]
     failed_at = min(
         (m.ended_at for m in run.members if _ending_of(m).outcome == pb.OUTCOME_FAILED), default=0

@@ -5,7 +5,7 @@ from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.contract import resumes
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
-from gpuq_sdk.v1.worker_service_pb2 import AttemptReport, DeclinedWay, Ending
+from gpuq_sdk.v1.worker_service_pb2 import AttemptReport, Ending
 
 MAX_TEXT = 400
 MAX_DECLINED = 20
@@ -43,36 +43,31 @@ def close(job: JobRecord, ending: Ending) -> bool:
         attempt.resume.verdict = pb.RESUME_VERDICT_UNCHECKED
         attempt.resume.how = "it ended before anything could be compared"
     if not ending.HasField("declined"):
-        if attempt.saves:
-            _keep_declined(job, [each for each in job.declined if each.is_for_good])
+        if (
+            attempt.saves
+        ):  # The fault may have been the save's, so a new one gives every way another try.
+            del job.declined[:]
         return False
     said = ending.declined
     if any(each.way == said.way[:MAX_TEXT] for each in job.declined):
         return False
-    declined = DeclinedWay(way=said.way[:MAX_TEXT], why=said.why[:MAX_TEXT])
-    declined.is_for_good = said.is_for_good
-    _keep_declined(job, [*job.declined, declined][-MAX_DECLINED:])
+    job.declined.add(way=said.way[:MAX_TEXT], why=said.why[:MAX_TEXT])
+    del job.declined[:-MAX_DECLINED]
     if any(each.number == said.checkpoint for each in job.checkpoints):
         checkpoints.put_first(job, said.checkpoint)
     return True
 
 
 def reset(job: JobRecord, *, fresh: bool) -> None:
-    """A retry gives a way that has only crashed another try, since the cause may have been mended."""
-    _keep_declined(job, [each for each in job.declined if each.is_for_good])
+    """A retry gives every way another try, since the cause may have been mended."""
+    del job.declined[:]
     if fresh:
         del job.tracked[:]
 
 
-def _keep_declined(job: JobRecord, kept: list[DeclinedWay]) -> None:
-    copies = JobRecord(declined=kept).declined
-    del job.declined[:]
-    job.declined.extend(copies)
-
-
 def _bounded(resume: pb.Resume) -> pb.Resume:
     found = pb.Resume(verdict=resume.verdict, how=resume.how[:MAX_TEXT], is_final=resume.is_final)
-    found.missing.extend(part[:20] for part in resume.missing[:3])
+    found.missing.extend(part[:20] for part in resume.missing[:4])
     found.matched.extend(part[:20] for part in resume.matched[:3])
     if resume.HasField("step"):
         found.step = resume.step

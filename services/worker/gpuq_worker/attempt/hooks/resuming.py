@@ -207,7 +207,7 @@ class ResumingHook(Hook):
                 return wire.DeclinedWay(way=way, why=why)
             if ending.outcome == pb.OUTCOME_COMPLETED and trial.needs_step:
                 why = f"{trial.how}, it ended without training on"
-                return wire.DeclinedWay(way=way, why=why, is_for_good=True)
+                return wire.DeclinedWay(way=way, why=why)
         return None
 
     async def complete_record(self, exit: Exit) -> None:
@@ -236,7 +236,9 @@ class ResumingHook(Hook):
         evidence, start = self._evidence, self._resumption.start
         if start.number:
             report.start.CopyFrom(start)
-        if self._context.started_at and self._resumed_from.attempt and not start.ignored:
+        verdict = self._resume.verdict if self._resume else None
+        has_started_over = start.ignored or verdict == pb.RESUME_VERDICT_STARTED_OVER
+        if self._context.started_at and self._resumed_from.attempt and not has_started_over:
             report.resumed_from.CopyFrom(self._resumed_from)
             # The job may have gone on from an older save than the newest.
             if (record := evidence.resumed_from) is not None and record.attempt:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from gpuq_hook.state.compare import WEIGHTS
+from gpuq_sdk.contract.checkpoints import holds_save
 from gpuq_sdk.errors import FencedError, GpuqError, StateError
 from gpuq_sdk.snapshot.layout import OUTPUT, home_of
 from gpuq_sdk.snapshot.remote import StoppedError
@@ -117,6 +118,8 @@ class SavesHook(Hook):
     ) -> None:
         context, workspace = self._context, self._workspace
         is_clean = workspace.launch.is_clean or workspace.spec.start_over
+        parent = self._uploader.parent
+        had_saved = parent is not None and holds_save(parent.snapshot)
         self._made = Checkpointer(
             workspace.resources,
             self._uploader,
@@ -124,7 +127,7 @@ class SavesHook(Hook):
             self._resumption,
             context.evidence,
             context.rounds,
-            Origin(start, captured, context.setting.paths, is_clean, own),
+            Origin(start, captured, context.setting.paths, is_clean, own, had_saved),
             workspace.spec.checkpoint_every_seconds,
         )
 
