@@ -32,6 +32,18 @@ def test_a_trainer_that_never_saves_is_lost_and_drained_and_ends_with_the_same_w
     assert re.search(r"weights \w{64}", lab.rig.output(undisturbed.id))[0] in lab.rig.output(job)
 
 
+def test_a_finished_trainer_takes_no_further_step_unless_a_rerun_gives_it_more(lab):
+    job = lab.submit("python best_trainer.py 4")
+    last = "runs/checkpoint-4/trainer_state.json"
+    lab.until(job, lambda found: found.checkpoint and last in lab.rig.client.files(job))
+    lab.lose_node()
+    assert verdicts(lab.end(job)) == [None, ("whole",)]
+    assert "ended at step 4" in lab.rig.output(job, attempt=2)
+    (longer,) = lab.rig.client.rerun(job, ["8"], resume_from=job)
+    assert lab.end(longer.id).attempts[0].resume.step == 4
+    assert "ended at step 8" in lab.rig.output(longer.id)
+
+
 def test_lightning_is_drained_in_mid_epoch_and_keeps_its_best_score_and_its_mlflow_run(lab):
     from mlflow import MlflowClient
 

@@ -42,8 +42,18 @@ def test_a_loop_that_counts_its_steps_from_zero_again_is_told_by_its_next_save(l
     assert verdicts(lab.end(job)) == [None, ("partial", "step count")]
 
 
+def test_folds_in_a_spawned_process_get_the_switch_of_its_parent(lab):
+    job = lab.submit("python folds.py")
+    lab.lose_node_after(job, "fold 1 has saved")
+    ended = lab.end(job)
+    assert verdicts(ended) == [None, ("whole",)]
+    assert f"fold 1 starts at step {ended.attempts[1].resume.step}\n" in lab.rig.output(
+        job, attempt=2
+    )
+
+
 def test_wrong_guesses_cost_no_retry_and_no_state_and_the_right_one_is_kept(lab):
-    job = lab.submit("python loop.py --misleading")
+    job = lab.submit("python loop.py --misleading --steps 100")
     lab.lose_node_after(job, "starts at")
     lab.until(job, lambda found: found.attempt == 5 and found.checkpoint.attempt == 5)
     lab.lose_node()

@@ -7,6 +7,7 @@ import json
 import pytest
 
 from gpuq_hook import channel, program
+from gpuq_hook.identity import Identity
 from gpuq_hook.state import fingerprints, verdicts
 
 pytestmark = pytest.mark.frameworks
@@ -20,7 +21,9 @@ def adapter():
     from gpuq_hook.adapters import torch as found
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(program, "_run", program.Run("run", "train.py", "train.py"))
+        patch.setattr(
+            program, "_run", program.Run(Identity("run", "", ""), "train.py", True, "train.py")
+        )
         patch.setattr(channel, "tell", lambda *arguments, **fields: None)
         found.patch(torch)
         yield found

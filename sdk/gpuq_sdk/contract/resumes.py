@@ -17,7 +17,8 @@ def describe(resume: pb.Resume) -> str:
     at = f" at step {resume.step:,}" if resume.HasField("step") else ""
     how = f" ({resume.how})" if resume.how else ""
     if resume.verdict == pb.RESUME_VERDICT_WHOLE:
-        return f"resumed{at}; {listed(resume.matched)} match{how}"
+        verb = "matches" if list(resume.matched) == ["optimizer"] else "match"
+        return f"resumed{at}; {listed(resume.matched)} {verb}{how}"
     if resume.verdict == pb.RESUME_VERDICT_PARTIAL:
         return f"resumed{at}, but without its {listed(resume.missing)}{how}"
     if resume.verdict == pb.RESUME_VERDICT_STARTED_OVER:

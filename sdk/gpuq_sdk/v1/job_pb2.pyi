@@ -1048,7 +1048,7 @@ class Job(google.protobuf.message.Message):
     result_is_unstored: builtins.bool
     """Its result is among those files, so a fetch brings it from the nodes."""
     resumes: builtins.str
-    """How it would resume, as a phrase. Empty until it has saved."""
+    """How it would resume, as a phrase. Empty until it has saved, or can be asked to."""
     @property
     def params(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Its point in a sweep."""

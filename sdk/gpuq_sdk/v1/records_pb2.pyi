@@ -144,6 +144,7 @@ class SubmissionRecord(google.protobuf.message.Message):
     VERSIONS_FIELD_NUMBER: builtins.int
     SEALED_FIELD_NUMBER: builtins.int
     REHEARSER_FIELD_NUMBER: builtins.int
+    HAS_FOREIGN_SAVES_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id of its first job."""
     count: builtins.int
@@ -158,6 +159,8 @@ class SubmissionRecord(google.protobuf.message.Message):
     """As in Launch. The first attempt to build the environment decides them for all of its jobs."""
     rehearser: builtins.int
     """The job that rehearses while its other jobs wait, or 0."""
+    has_foreign_saves: builtins.bool
+    """It resumes from a job of another user, or from one that has done so."""
     @property
     def spec(self) -> gpuq_sdk.v1.job_pb2.JobSpec:
         """Without its script, and before parameters are filled in."""
@@ -195,9 +198,10 @@ class SubmissionRecord(google.protobuf.message.Message):
         versions: builtins.str = ...,
         sealed: global___Sealed | None = ...,
         rehearser: builtins.int = ...,
+        has_foreign_saves: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["sealed", b"sealed", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "id", b"id", "inputs", b"inputs", "max_parallel", b"max_parallel", "rehearser", b"rehearser", "request_key", b"request_key", "scripts", b"scripts", "sealed", b"sealed", "spec", b"spec", "user", b"user", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "has_foreign_saves", b"has_foreign_saves", "id", b"id", "inputs", b"inputs", "max_parallel", b"max_parallel", "rehearser", b"rehearser", "request_key", b"request_key", "scripts", b"scripts", "sealed", b"sealed", "spec", b"spec", "user", b"user", "versions", b"versions"]) -> None: ...
 
 global___SubmissionRecord = SubmissionRecord
 

@@ -412,7 +412,7 @@ class TrackedRun(google.protobuf.message.Message):
     SETTINGS_FIELD_NUMBER: builtins.int
     ID_FIELD_NUMBER: builtins.int
     owner: builtins.str
-    """A digest of the tracker, the program and its rank."""
+    """The tracker, and the rank and the program that opened it."""
     settings: builtins.str
     """A digest of the run's name and settings."""
     id: builtins.str

@@ -50,6 +50,8 @@ class Asker:
     def listen(self, is_on: bool) -> None:
         """Tells the worker whether to wait for a save before it stops the job."""
         channel.tell("listening", is_on=is_on and self._is_on)
+        if is_on and self._is_on and not program.is_declined(self._call.key):
+            channel.tell("plan", text=self._call.plan)
 
     def note_save(self, step: int) -> None:
         """The job has saved by itself."""

@@ -21,7 +21,7 @@ def path_of(name: str) -> str:
     return os.path.join(_FOLDER, name)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def orders() -> dict[str, Any]:
     """The fields of the worker's prepare/hook_orders.py."""
     with open(path_of(names.ORDERS), "rb") as file:

@@ -64,12 +64,7 @@ def conflict(command: Sequence[str], nodes: int, gpus: int) -> str:
     if line is None or nodes < 2:
         return ""
     wrong = [name for name in _PER_NODE[line.launcher] if name in line.options]
-    count = _NODE_COUNT[line.launcher]
-    if count in line.options and line.value(count) not in (str(nodes), f"{nodes}:{nodes}", "-1"):
-        wrong.append(count)
-    total = line.value("num_processes") if "num_processes" in line.options else ""
-    if total.isdecimal() and (int(total) % nodes or (gpus and int(total) != nodes * gpus)):
-        wrong.append("num_processes")
+    wrong += _misfits(line, nodes, gpus)
     if not wrong:
         return ""
     given = " ".join(line.options[wrong[0]])[:80]
@@ -79,10 +74,25 @@ def conflict(command: Sequence[str], nodes: int, gpus: int) -> str:
     )
 
 
+def _misfits(line: _Line, nodes: int, gpus: int) -> list[str]:
+    """The options that ask for another number of nodes or processes than the job has."""
+    wrong = []
+    count = _NODE_COUNT[line.launcher]
+    if count in line.options and line.value(count) not in (str(nodes), f"{nodes}:{nodes}", "-1"):
+        wrong.append(count)
+    total = line.value("num_processes") if "num_processes" in line.options else ""
+    if total.isdecimal() and (int(total) % nodes or (gpus and int(total) != nodes * gpus)):
+        wrong.append("num_processes")
+    return wrong
+
+
 def completed(command: Sequence[str], env: Mapping[str, str], folder: str = "") -> list[str]:
     """The command with what its launcher needs to know of the job's nodes. It is to run in `folder`."""
     line = _parse(command)
     if line is None or int(env.get("GPUQ_NUM_NODES", 1)) < 2:
+        return list(command)
+    # A script may well run something on one node alone.
+    if _misfits(line, int(env["GPUQ_NUM_NODES"]), int(env["GPUQ_GPUS_PER_NODE"])):
         return list(command)
     if line.launcher == "torchrun":  # It reads the rest from its PET_ variables.
         line.options.pop("standalone", None)
@@ -94,7 +104,7 @@ def completed(command: Sequence[str], env: Mapping[str, str], folder: str = "") 
 
 def complete_own_arguments() -> None:
     """Called in a launcher's own process, before it has read its arguments."""
-    from gpuq_hook import program
+    from gpuq_hook import channel, program
 
     head = [sys.argv[0]]
     if head == ["-m"]:
@@ -104,6 +114,9 @@ def complete_own_arguments() -> None:
     if whole[: len(head)] != head:
         os.execv(sys.executable, [sys.executable, *whole[whole.index("-m") :]])
     line = _parse(whole)
+    nodes, gpus = (int(os.environ[name]) for name in ("GPUQ_NUM_NODES", "GPUQ_GPUS_PER_NODE"))
+    if line and nodes > 1 and _misfits(line, nodes, gpus):
+        channel.tell("warning", text=conflict(whole, nodes, gpus))
     if line and line.launcher == "deepspeed" and "master_port" not in line.options:
         # Its port is otherwise always the same, and another job may run on this node.
         with socket.socket() as probe:

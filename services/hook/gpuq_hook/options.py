@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import functools
 import inspect
 import re
 import sys
@@ -54,7 +53,6 @@ def show(way: dict[str, Any]) -> str:
     return " ".join(way["arguments"])
 
 
-@functools.cache
 def ways() -> list[dict[str, Any]]:
     """The likeliest first. Call it while the program trains, since its settings are then on the stack."""
     found: list[Option] = []
@@ -64,6 +62,10 @@ def ways() -> list[dict[str, Any]]:
     goes_first = any(option.goes_first for option in found)
     unique = dict.fromkeys(_combine(found))
     return [{"arguments": list(each), "goes_first": goes_first} for each in unique][:MAX_WAYS]
+
+
+def names_no_save(way: dict[str, Any]) -> bool:
+    return "{" not in show(way)
 
 
 def _combine(options: list[Option]) -> Iterator[tuple[str, ...]]:

@@ -1,13 +1,12 @@
 """Tells which of a job's programs this process belongs to, so that a save goes back only to its writer.
 
-A job may run one script many times, as in a loop over seeds. Two runs are the same if their arguments,
-their folder and the variables that the script names are, and as many such runs have come before each.
+A run's outline is its script, its folder, its arguments and the variables that the script names. Its
+details are all the variables that the job's own shell lines have set. See identity.py.
 """
 
 from __future__ import annotations
 
 import functools
-import hashlib
 import itertools
 import json
 import os
@@ -17,6 +16,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Sequence
 
 from gpuq_hook import channel, names
+from gpuq_hook.identity import Identity, digest
 from gpuq_hook.imports import ARGUMENTS, FIRST_FOLDER, FIRST_VARIABLES
 
 RUN_VARIABLE = "GPUQ_HOOK_RUN"
@@ -24,18 +24,21 @@ CALL_VARIABLE = "GPUQ_HOOK_CALL"
 MAX_SCRIPT = 1 << 20
 # These differ between the ranks of one run, or between its attempts.
 _PLACE_OPTION = re.compile(
-    r"--((local|node|machine|global)[-_])?rank|--(master|main[-_]process|dist|rdzv)[-_]\w+"
+    r"--(local|node|machine|global)[-_]rank|--(master|main[-_]process)[-_](addr|ip|port)"
+    r"|--dist[-_]url|--rdzv[-_]\w+"
 )
 _PLACE_VARIABLE = re.compile(
-    r"\w*(RANK|WORLD_SIZE|PORT|ADDR|THREADS)|(GPUQ|CUDA|NCCL|TORCHELASTIC|CONDA)_\w+|SHLVL|_"
+    r"((LOCAL|GROUP|ROLE|NODE|CROSS)_)?(RANK|WORLD_SIZE|SIZE)|MASTER_(ADDR|PORT)|\w+_NUM_THREADS"
+    r"|(GPUQ|CUDA|NCCL|TORCHELASTIC|_?CONDA)_\w+|SHLVL|(OLD)?PWD|HOME|HOSTNAME|(PYTHON|LD_LIBRARY_)?PATH|_"
 )
 
 
 class Run(NamedTuple):
     """One run of a program, with all its ranks."""
 
-    id: str
+    identity: Identity
     script: str
+    is_first_of_script: bool
     entry: str
     """The name of the script's file, or else -m or -c."""
     way: str = ""
@@ -49,10 +52,6 @@ class Run(NamedTuple):
 _run: Run | None = None
 handed_over = ""
 """The path of the save that gpuq has given this process."""
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]
 
 
 def job_folder() -> str:
@@ -88,19 +87,46 @@ def is_helper() -> bool:
 def current() -> Run:
     global _run
     if _run is None and is_helper() and RUN_VARIABLE in FIRST_VARIABLES:
-        _run = Run(*json.loads(FIRST_VARIABLES[RUN_VARIABLE]))
+        identity, *rest = json.loads(FIRST_VARIABLES[RUN_VARIABLE])
+        _run = Run(Identity(*identity), *rest)
     if _run is None:
-        command = digest(_script(), in_job_folder(FIRST_FOLDER), _arguments(), _variables())
-        become(Run(f"{command}-{_count_run(command)}", _script(), os.path.basename(ARGUMENTS[0])))
+        variables = _variables()
+        named = _names_in_script()
+        outline: list[Any] = [_script(), in_job_folder(FIRST_FOLDER), _arguments()]
+        outline.append([each for each in variables if each[0] in named])
+        identity = Identity.of(outline, variables, _count_run)
+        is_first = not _count_run(_script())
+        become(Run(identity, _script(), is_first, os.path.basename(ARGUMENTS[0])))
     assert _run is not None
     return _run
 
 
-def is_own(record: dict[str, Any]) -> bool:
-    """The user has asked for another job's checkpoint, so for that the script need only be the same."""
+def about_run() -> dict[str, str]:
+    """The fields by which is_own() knows a record."""
     run = current()
-    return bool(
-        record["script"] == run.script if record["is_borrowed"] else record["run"] == run.id
+    return {"run": run.identity.exact, "first_run": run.identity.first, "script": run.script}
+
+
+def is_own(record: dict[str, Any]) -> bool:
+    run = current()
+    if run.identity.is_same_as(record["run"], record["first_run"]):
+        return True
+    return (
+        run.is_first_of_script
+        and record["script"] == run.script
+        and is_sole_borrowed(record, "run")
+    )
+
+
+def is_sole_borrowed(record: dict[str, Any], field: str) -> bool:
+    """The user has asked for another job's checkpoint, and may have changed the command. That leaves no
+    doubt only if that job has trained once with this script.
+    """
+    if not record["is_borrowed"]:
+        return False
+    alike = (each for each in channel.records("fingerprint") if each["script"] == record["script"])
+    return (
+        len({each[f"first_{field}"] or each[field] for each in alike if each["is_borrowed"]}) <= 1
     )
 
 
@@ -115,7 +141,7 @@ def may_load_in_full(path: Any) -> bool:
 
 
 def way_id(way: str) -> str:
-    return digest(current().id, way)
+    return digest(current().identity.lasting, way)
 
 
 def is_declined(way: str) -> bool:
@@ -128,7 +154,7 @@ def become(run: Run) -> None:
     os.environ[RUN_VARIABLE] = json.dumps(run)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None)
 def command_line() -> list[str]:
     """With Python's own name and options."""
     if hasattr(sys, "orig_argv"):
@@ -160,25 +186,39 @@ def _arguments() -> list[str]:
     kept = []
     rest = iter(words)
     for word in rest:
-        name, has_value, _ = word.partition("=")
-        if _PLACE_OPTION.fullmatch(name):
-            if not has_value:
-                next(rest, None)
-            continue
-        for folder in channel.orders()["folders"]:
-            word = word.replace(folder, ".")
-        kept.append(word)
+        name, has_value, value = word.partition("=")
+        # --rank may also be that of an adapter or a factorization.
+        if _PLACE_OPTION.fullmatch(name) or (
+            name == "--rank" and "GPUQ_NODE_ADDRESSES" in FIRST_VARIABLES
+        ):
+            value = value if has_value else next(rest, "")
+            if name == "--rank" and value not in map(
+                FIRST_VARIABLES.get, ("RANK", "GPUQ_NODE_RANK")
+            ):
+                kept += [name, value]
+        else:
+            kept.append(without_places(word))
     return kept
 
 
-def _variables() -> list[tuple[str, str]]:
-    """The variables that the script names, and that the job's own shell lines have set."""
-    named: set[str] = set()
+def without_places(text: str) -> str:
+    """Leaves out the paths that differ from node to node."""
+    for folder in channel.orders()["folders"]:
+        text = text.replace(folder, ".")
+    home = FIRST_VARIABLES.get("HOME", "/")
+    return text if home == "/" else text.replace(home, "~")
+
+
+def _variables() -> list[list[str]]:
+    own = FIRST_VARIABLES.keys() - channel.orders()["variables"]
+    chosen = sorted(name for name in own if not _PLACE_VARIABLE.fullmatch(name))
+    return [[name, without_places(FIRST_VARIABLES[name])] for name in chosen]
+
+
+def _names_in_script() -> set[str]:
     with suppress(OSError, ValueError), open(os.path.join(FIRST_FOLDER, _program()), "rb") as file:
-        named = set(re.findall(r"[\"'](\w+)[\"']", file.read(MAX_SCRIPT).decode("latin-1")))
-    own = named.intersection(FIRST_VARIABLES).difference(channel.orders()["variables"])
-    found = ((name, FIRST_VARIABLES[name]) for name in own if not _PLACE_VARIABLE.fullmatch(name))
-    return sorted((name, value) for name, value in found if not value.startswith("/"))
+        return set(re.findall(r"[\"'](\w+)[\"']", file.read(MAX_SCRIPT).decode("latin-1")))
+    return set()
 
 
 def _count_run(command: str) -> int:

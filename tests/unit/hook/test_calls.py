@@ -1,43 +1,68 @@
-"""A save goes back only to the call of train() that wrote it."""
+"""A save goes back only to the call of train() that wrote it, whatever the next attempt skips."""
 
 import json
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
-import json, os
+import os, sys, time
+from argparse import Namespace
 from gpuq_hook import calls
 
-def train(rate):
-    with calls.begin("Trainer", [rate]) as call:
-        return call.key
-
-keys = {}
-for fold, rows in enumerate([[1, 2], [3, 4], [5, 6]]):
-    if str(fold) not in os.environ["GPUQ_DONE"]:
-        keys[f"fold {fold}"] = train(0.1)
-keys["again"] = train(0.1)
-keys["seeded"] = os.environ["SEED"] and train(0.2)
-print(json.dumps(keys))
+def train(name, details=None):
+    if name in os.environ["GPUQ_DONE"]:
+        return
+    with calls.begin("Trainer", [0.1], details) as call:
+        save = call.newest_save()
+        print(name, save and os.path.basename(save.path))
+        open(name, "w").close()
+        call.note_save(name, 1)
+        if name == os.environ["GPUQ_LOST_IN"]:
+            os._exit(0)
 """
+PROGRAMS = {
+    "for": "for name in 'abc':\n    train(name)",
+    "objects": "for each in [Namespace(name=name) for name in 'abc']:\n    train(each.name)",
+    "comprehension": "[train(name) for name in 'abc']",
+    "while": "names = iter('abc')\nwhile True:\n    train(next(names))",
+    "timestamps": "for name in 'abc':\n    train(name, time.time())",
+    "variable": "train(os.environ['LORA' + '_RANK'])",
+}
 
 
-def attempt(folder, name, *runs):
-    """Each run is its seed, the folds that it skips, and its arguments."""
-    (folder / name / "hook").mkdir(parents=True)
-    orders = {"folders": [str(folder)], "added": [], "variables": []}
-    (folder / name / "hook-orders.json").write_text(json.dumps(orders))
-    (folder / "train.py").write_text(SCRIPT)
-    for seed, done, *arguments in runs:
-        env = {"GPUQ_HOOK": str(folder / name), "SEED": seed, "GPUQ_DONE": done}
-        command = [sys.executable, "train.py", *arguments]
-        yield json.loads(subprocess.check_output(command, cwd=folder, env=env))
+def attempt(folder, number, records, **variables):
+    """Returns the save that each training was given, and the records with those that were added."""
+    (home := folder / str(number)).mkdir()
+    (home / "hook").mkdir()
+    (home / "hook/events").touch()
+    orders = {"folders": [str(folder)], "added": [], "variables": [], "declined": []}
+    (home / "hook-orders.json").write_text(
+        json.dumps(orders | {"may_choose": True, "records": records})
+    )
+    env = {"GPUQ_HOOK": str(home), "GPUQ_DONE": "", "GPUQ_LOST_IN": "", **variables}
+    printed = ""
+    for name in "abc" if "LORA" in (folder / "train.py").read_text() else "a":
+        if name not in env["GPUQ_DONE"] or "LORA" not in (folder / "train.py").read_text():
+            command = [sys.executable, "-u", "train.py"]
+            done = subprocess.run(
+                command, cwd=folder, env=env | {"LORA_RANK": name}, capture_output=True
+            )
+            printed += done.stdout.decode()
+        if name == env["GPUQ_LOST_IN"]:
+            break
+    events = map(json.loads, (home / "hook/events").read_text().splitlines())
+    added = [each["data"] | {"is_borrowed": False} for each in events if "data" in each]
+    return dict(map(str.split, printed.splitlines())), records + added
 
 
-def test_every_call_differs_and_stays_the_same_when_others_are_skipped(tmp_path):
-    runs = [("1", ""), ("1", ""), ("2", ""), ("2", "", "--lr=1", "--local-rank=0")]
-    first = list(attempt(tmp_path, "1", *runs))
-    assert len({key for keys in first for key in keys.values()}) == 4 * 5
-    second = attempt(tmp_path, "2", ("2", "01"), ("2", "0", "--lr=1", "--local-rank", "3"))
-    for later, earlier in zip(second, first[2:], strict=True):
-        assert "fold 0" not in later and later.items() < earlier.items()
+@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("skipped", ["", "a"])
+def test_the_training_that_was_lost_gets_its_save_and_none_gets_anothers(
+    tmp_path, program, skipped
+):
+    (tmp_path / "train.py").write_text(SCRIPT + PROGRAMS[program])
+    _, records = attempt(tmp_path, 1, [], GPUQ_LOST_IN="b")
+    given, _ = attempt(tmp_path, 2, records, GPUQ_DONE=skipped)
+    assert (given["b"], given["c"]) == ("b", "None") and given.get("a") in (None, "None", "a")

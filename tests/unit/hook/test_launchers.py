@@ -45,6 +45,14 @@ def test_accelerate_is_told_its_place_once_and_keeps_the_mode_of_its_settings(tm
     assert "--multi_gpu" not in launchers.completed(line, ENV, str(tmp_path))
 
 
+def test_what_a_script_starts_on_one_node_is_left_alone():
+    for line in (
+        "torchrun --standalone --nnodes 1 prepare.py",
+        "accelerate launch --num_processes 1 e.py",
+    ):
+        assert launchers.completed(line.split(), ENV) == line.split()
+
+
 def test_deepspeed_starts_its_own_ranks_on_the_jobs_gpus_without_ssh():
     line = ["env", "A=1", "deepspeed", "--num_gpus", "2", "--module", "train", "--lr", "1"]
     words = launchers.completed(line, ENV)

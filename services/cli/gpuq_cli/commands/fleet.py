@@ -51,7 +51,7 @@ def drain(format: Format, target: str, now: bool, wait: bool) -> None:
     """
     with connect() as client:
         for job in client.jobs(Jobs(on=target, states=["RUNNING"])):
-            if job_views.has_saved_nothing(job):
+            if job_views.has_saved_nothing(job) and not job.resumes:
                 note(f"job {job.id} has nothing saved so far; if it is moved, it starts over")
         drained = client.drain(target, now=now)
         while wait and _holds_jobs(client, target, drained):

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from gpuq_hook import calls, channel, program
+from gpuq_hook import calls, channel
 from gpuq_hook.asking import Asker
 from gpuq_hook.calls import Call, Save
+from gpuq_hook.identity import digest
 from gpuq_hook.patching import Invocation, wrap
 from gpuq_hook.state import fingerprints, verdicts
 from gpuq_hook.state.compare import Description
@@ -114,7 +115,7 @@ def _digest(variables: list[Any]) -> list[str]:
 
 def _describe(model: Any) -> Description:
     return {
-        "shape": program.digest([list(each.shape) for each in model.weights]),
+        "shape": digest([list(each.shape) for each in model.weights]),
         "weights": _digest(model.weights),
         "state": _digest([each for each in model.optimizer.variables if each.shape]),
         "has_state": any(each.shape for each in model.optimizer.variables),

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from importlib import import_module
 from typing import Any
 
-from gpuq_hook import calls, program
+from gpuq_hook import calls, channel, program
 from gpuq_hook.asking import Asker, Wish
 from gpuq_hook.patching import Invocation, wrap
 from gpuq_hook.state import verdicts
@@ -23,7 +24,9 @@ def _on_fit(invocation: Invocation) -> Iterator[None]:
     if any(getattr(each, "_early_exit", False) for each in trainer.callbacks):
         return  # It is the Tuner's search.
     settings = [type(model).__name__, calls.floats_among(model.hparams)]
-    with calls.begin("Lightning", [*settings, trainer.max_epochs, trainer.max_steps]) as call:
+    settings += [trainer.max_epochs, trainer.max_steps]
+    details = [dict(model.hparams), os.environ.get("PL_GLOBAL_SEED")]
+    with calls.begin("Lightning", settings, details) as call:
         if save := call.newest_save():
             invocation.set("ckpt_path", save.path)
             is_mid_epoch = save.path.endswith(MID_EPOCH)
@@ -75,7 +78,15 @@ def _save(trainer: Any, wish: Wish, name: str) -> None:
     asker = _askers.pop(trainer)
 
     def write(folder: str) -> str:
-        trainer.save_checkpoint(path := os.path.join(folder, name))
+        # A rank whose write fails must still meet the others at Lightning's barrier.
+        strategy, original = trainer.strategy, trainer.strategy.save_checkpoint
+        strategy.save_checkpoint = lambda *args, **kwargs: channel.carefully(
+            partial(original, *args, **kwargs)
+        )
+        try:
+            trainer.save_checkpoint(path := os.path.join(folder, name))
+        finally:
+            del strategy.save_checkpoint
         return path
 
     try:

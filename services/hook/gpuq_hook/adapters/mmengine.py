@@ -13,7 +13,7 @@ from gpuq_hook.state import verdicts
 
 def _on_train(invocation: Invocation) -> Iterator[None]:
     runner = invocation.args[0]
-    with calls.begin("mmengine", type(runner.model).__name__) as call:
+    with calls.begin("mmengine", type(runner.model).__name__, runner.work_dir) as call:
         if (save := call.newest_save()) and not runner._has_loaded:
             runner._resume, runner._load_from = True, save.path
             call.resumes(save)

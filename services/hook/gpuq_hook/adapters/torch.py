@@ -7,7 +7,7 @@ from typing import Any
 
 from gpuq_hook import channel, program
 from gpuq_hook.patching import Invocation, wrap
-from gpuq_hook.state import tensors
+from gpuq_hook.state import fingerprints, tensors, verdicts
 from gpuq_hook.state.steps import Steps
 
 steps = Steps()
@@ -22,6 +22,7 @@ def _before_step(optimizer: Any, has_closure: bool) -> None:
         except Exception as error:
             steps.is_broken = True
             channel.step_aside(error, "this job's optimizer")
+            channel.carefully(verdicts.give_up)
 
 
 def before_save(optimizer: Any = None) -> None:
@@ -51,6 +52,7 @@ def patch(torch: Any) -> None:
         yield
 
     register(on_step)
+    wrap(import_module("multiprocessing.context").SpawnProcess, "start", _on_spawn)
     wrap(optimizers.Optimizer, "__init__", _on_new_optimizer)
     wrap(optimizers.Optimizer, "state_dict", _on_read)
     wrap(optimizers.Optimizer, "__getstate__", _on_read)
@@ -67,6 +69,11 @@ def patch(torch: Any) -> None:
     wrap(torch.serialization, "load", _on_read_file)
     torch.save = torch.serialization.save
     torch.load = torch.serialization.load
+
+
+def _on_spawn(call: Invocation) -> Iterator[None]:
+    fingerprints.find_ways()
+    yield
 
 
 def _on_read_file(call: Invocation) -> Iterator[None]:

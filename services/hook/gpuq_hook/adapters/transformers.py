@@ -40,7 +40,7 @@ def _on_train(invocation: Invocation) -> Iterator[None]:
     data = trainer.train_dataset
     settings = [calls.floats_among(vars(trainer.args)), trainer.args.max_steps]
     settings.append(len(data) if hasattr(data, "__len__") else None)
-    with calls.begin("Trainer", settings) as call:
+    with calls.begin("Trainer", settings, [trainer.args.seed, trainer.args.output_dir]) as call:
         save = call.newest_save()
         call.step = save.step if save else None
         training = _trainings[id(trainer)] = _Training(trainer, call)
@@ -85,21 +85,14 @@ def _after_logs_and_saves(invocation: Invocation) -> Iterator[None]:
 def _saving_to(trainer: Any, folder: str) -> Iterator[None]:
     """The job's own rotation, its best checkpoint and its repository on the Hub are left alone."""
     wanted = {"output_dir": folder, "save_total_limit": None, "push_to_hub": False}
-    wanted.update(save_only_model=False)
+    wanted.update(save_only_model=False, save_strategy=type(trainer.args.save_strategy)("no"))
     before = {name: getattr(trainer.args, name) for name in wanted}
-    best = trainer.state.best_model_checkpoint
-    best_step = getattr(trainer.state, "best_global_step", None)
     training = _trainings.pop(id(trainer))
     vars(trainer.args).update(wanted)
-    if best_step == trainer.state.global_step:
-        trainer.state.best_global_step = None
     try:
         yield
     finally:
         vars(trainer.args).update(before)
-        trainer.state.best_model_checkpoint = best
-        if best_step is not None:
-            trainer.state.best_global_step = best_step
         _trainings[id(trainer)] = training
 
 

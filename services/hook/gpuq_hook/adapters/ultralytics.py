@@ -13,8 +13,9 @@ from gpuq_hook.state import tensors
 def _on_train(invocation: Invocation) -> Iterator[None]:
     model, given = invocation.args[0], invocation.kwargs
     settings = [calls.floats_among(given), *(str(given.get(name)) for name in ("data", "epochs"))]
-    with calls.begin("Ultralytics", settings) as call:
-        if save := call.newest_save():
+    with calls.begin("Ultralytics", settings, given) as call:
+        # When it ends, Ultralytics strips last.pt of all that a resume needs.
+        if not call.identity.has_ended and (save := call.newest_save()):
             call.resumes(save, ", whose weights are averaged and rounded")
             call.step = None  # Ultralytics counts only epochs.
             model._load(save.path, task=model.task)

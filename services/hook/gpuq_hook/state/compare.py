@@ -8,13 +8,13 @@ one has followed. A way that gpuq chose is given up if this finds fault, so a do
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Dict, NamedTuple
 
 WEIGHTS = "weights"
 OPTIMIZER = "optimizer"
 RATE = "learning rate"
 PARTS = (WEIGHTS, OPTIMIZER, RATE)
-Description = dict[str, Any]
+Description = Dict[str, Any]
 
 
 class Match(NamedTuple):

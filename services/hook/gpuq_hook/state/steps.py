@@ -51,12 +51,12 @@ class Steps:
         self._trained: dict[int, tuple[weakref.ref[Any], _Training]] = {}
         """By the id of an optimizer's first or last parameter."""
         self._last: _Training | None = None
-        self._loaded: list[Any] = []
+        self._loaded: list[tuple[Any, Description]] = []
         self._stepper = (0, 0)
         self._is_saving = False
         self._saves_in_background = False
-        self.is_broken = False
-        verdicts.describe_loaded = lambda: [self._describe(each) for each in self._loaded]
+        self._has_missed_steps = self.is_broken = False
+        verdicts.describe_loaded = self._describe_loaded
 
     def note_optimizer(self, optimizer: Any) -> _Optimizer:
         if optimizer not in self._known:
@@ -66,7 +66,11 @@ class Steps:
     def note_load(self, optimizer: Any) -> None:
         """Holds on to the optimizer, since the program may end before any step."""
         if verdicts.has_records() and self.note_optimizer(optimizer).training is None:
-            self._loaded = [*self._loaded[-7:], optimizer]
+            self._loaded = [*self._loaded[-7:], (optimizer, self._describe(optimizer))]
+
+    def _describe_loaded(self) -> list[Description]:
+        """As they were when they were loaded, and as they are now."""
+        return [each for pair in self._loaded for each in (pair[1], self._describe(pair[0]))]
 
     def before_step(self, optimizer: Any, has_closure: bool) -> None:
         own = self._known.get(optimizer) or self.note_optimizer(optimizer)
@@ -92,6 +96,8 @@ class Steps:
         """Call when the job reads this optimizer's state, or else writes something that may be weights."""
         pid, thread = self._stepper
         if pid != os.getpid():
+            if not pid and optimizer is not None and optimizer.state and not verdicts.has_records():
+                self._note_unseen_steps()
             return
         if thread != threading.get_ident():
             self.note_background_save()
@@ -113,6 +119,14 @@ class Steps:
             has_state = any(each["has_state"] for each in training.unfollowed["views"][0])
             lacks = has_state and not training.has_saved_optimizer
             fingerprints.tell_plan(training.unfollowed, lacks_optimizer=lacks)
+
+    def _note_unseen_steps(self) -> None:
+        if not self._has_missed_steps:
+            self._has_missed_steps = True
+            channel.tell(
+                "aside", why="gpuq cannot see its optimizer's steps, as inside torch.compile"
+            )
+            verdicts.note_training()
 
     def note_background_save(self) -> None:
         """From now on a step does not show that a save has ended."""

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from gpuq_hook import program
+from gpuq_hook.identity import digest
 from gpuq_hook.state.compare import Description
 
 SAMPLES = 16384
@@ -60,7 +60,7 @@ def describe(optimizer: Any) -> Description:
 def outline(optimizer: Any) -> Description:
     """The part of a description that reads no weights."""
     return {
-        "shape": program.digest([local(each).numel() for each in parameters_of(optimizer)]),
+        "shape": digest([local(each).numel() for each in parameters_of(optimizer)]),
         "rates": numbers(rates_of(optimizer)),
         # A framework that saves other weights than it trains takes its steps at other batches, too.
         "has_exact_rates": not stand_ins,

@@ -37,8 +37,11 @@ def judge(present: Sequence[Description], training: int, *, is_final: bool) -> M
     way, how = _chosen_way()
     recorded = [each for each in channel.records("fingerprint") if each["rank"] == rank]
     comparable = [each for each in recorded if each["ranks"] == ranks]
-    own = [each for each in comparable if _is_own(each, training)]
+    own = list(filter(_is_own, comparable))
     match = compare.best(own, present) or _match_of_another_run(comparable, present)
+    is_one_of_several = not calls.current() and (training or any(each["training"] for each in own))
+    if own and is_one_of_several and _begins_anew(match, own, training, way):
+        match, own = None, []
     if match is None and way and (calls.current() or not own) and not _is_unjudged(recorded, ranks):
         _pass(way, how, is_told=not rank)
     elif match is None and way:
@@ -49,6 +52,19 @@ def judge(present: Sequence[Description], training: int, *, is_final: bool) -> M
         finds_its_own_save = not (match.missing or way or channel.orders()["added"])
         announce(match, is_final=is_final or bool(match.missing))
     return match if match and match.has_anything else None
+
+
+def _begins_anew(
+    match: Match | None, own: Sequence[dict[str, Any]], training: int, way: str
+) -> bool:
+    """Of several models in one program, one that has no save yet rightly begins from nothing, or from
+    the weights of the one before.
+    """
+    if match is None:
+        return True
+    if compare.WEIGHTS in match.missing:
+        return bool(way) or all(each["training"] != training for each in own)
+    return bool(match.missing) and match.fingerprint["training"] < training
 
 
 def announce(match: Match, *, is_final: bool = True) -> None:
@@ -77,17 +93,26 @@ def judge_without_a_step() -> None:
     if not way:
         return
     rank, _ = program.place()
-    own = [e for e in channel.records("fingerprint") if e["rank"] == rank and _is_own(e, 0)]
+    own = [e for e in channel.records("fingerprint") if e["rank"] == rank and _is_own(e)]
     present = [{**each, "has_exact_rates": False, "schedules": []} for each in describe_loaded()]
-    match = compare.best(own, present)
-    is_call = calls.current() is not None
+    # By now the job may have loaded its best weights, so its optimizer's state is evidence enough.
+    matches = (match for match in (compare.one(each, present) for each in own) if match)
+    match = next((m for m in matches if m.has_anything and compare.OPTIMIZER in m.matched), None)
+    may_end = calls.current() is not None or program.current().identity.has_ended
     # An option that leaves steps undone is no way to resume. The worker sees that no step has come.
-    if match and (is_call or len(match.fingerprint["views"]) == 1):
-        announce(match)
-    elif is_call:
-        _pass(way, how, is_told=not rank)
+    if match and (may_end or len(match.fingerprint["views"]) == 1):
+        announce(match._replace(missing=[]))
+    elif may_end:
+        _pass(way, how, is_told=calls.current() is not None and not rank)
     elif own and len(own[0]["views"]) == 1 and not _has_children():
         channel.tell("declined", way=program.way_id(way), why="it ended without loading its save")
+
+
+def give_up() -> None:
+    """Call when a fault keeps the hook from seeing any step. The job then runs on, unchecked."""
+    way, how = _chosen_way()
+    if way:
+        _pass(way, how, is_told=True)
 
 
 def _has_children() -> bool:
@@ -102,11 +127,10 @@ def _chosen_way(*, is_late: bool = False) -> tuple[str, str]:
     return (way, how) if is_late or way not in _passed else ("", "")
 
 
-def _is_own(fingerprint: dict[str, Any], training: int) -> bool:
+def _is_own(fingerprint: dict[str, Any]) -> bool:
     if (call := calls.current()) is not None:
         return call.owns(fingerprint)
-    is_plain = not fingerprint["call"]
-    return is_plain and program.is_own(fingerprint) and fingerprint["training"] == training
+    return not fingerprint["call"] and program.is_own(fingerprint)
 
 
 def _is_unjudged(recorded: Sequence[dict[str, Any]], ranks: int) -> bool:

@@ -19,16 +19,20 @@ MAX_DECLINED = 20
 _DEFAULT_PATH = re.compile(rb"\$\{PYTHONPATH:?[-=][^}]|-z +\"?\$\{?PYTHONPATH")
 
 
+def may_choose(workspace: Workspace) -> bool:
+    spec = workspace.spec
+    return not (spec.on_resume or spec.start_over) and len(workspace.launch.declined) < MAX_DECLINED
+
+
 def write(workspace: Workspace, setting: Setting, records: Sequence[HookRecord]) -> dict[str, str]:
     """`records` are those of the restored checkpoint. Returns the variables for the job's command."""
     spec, given = workspace.spec, launch.variables(workspace, setting)
-    may_choose = not (spec.on_resume or spec.start_over)
-    may_ask = may_choose and not workspace.selection.is_only_output
+    may_ask = not (spec.on_resume or spec.start_over or workspace.selection.is_only_output)
     parsed = [hook_records.for_hook(each) for each in records]
     orders = {
         "folders": list(dict.fromkeys([*setting.paths, str(workspace.job_dir)])),
         "variables": list(given),
-        "may_choose": may_choose and len(workspace.launch.declined) < MAX_DECLINED,
+        "may_choose": may_choose(workspace),
         "has_on_resume": bool(spec.on_resume),
         "added": launch.resume_arguments(workspace, setting),
         "save_every": spec.checkpoint_every_seconds if may_ask else 0,

@@ -29,7 +29,7 @@ def job_command(workspace: Workspace, setting: Setting) -> Command:
     program = _interpreter(spec.script) if spec.HasField("script") else []
     arguments = [*program, *spec.command, *resume_arguments(workspace, setting)]
     command = _in_job_folder(workspace, setting, arguments)
-    if spec.nodes > 1:
+    if spec.nodes > 1 and not spec.no_hook:
         complete = partial(launchers.completed, arguments, command.variables, str(workspace.work))
         with suppress(OSError):  # The launcher itself will say that it cannot read its settings.
             arguments = workspace.cell.call(complete)

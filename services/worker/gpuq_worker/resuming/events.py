@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from gpuq_sdk.contract.units import MIB
+from gpuq_sdk.contract.units import KIB
 
-MAX_READ = MIB
-MAX_LINE = 256 * 1024
+MAX_LINE = 256 * KIB
+MAX_LINES = 500
 Name = Annotated[str, msgspec.Meta(max_length=100)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Parts = Annotated[
@@ -57,23 +57,20 @@ class EventFile:
         flags = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
         self._descriptor = os.open(path, flags, 0o600)
         self._offset = 0
+        self.has_more = False
         if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
             self.close()
             raise OSError(f"{path} is no file")
 
     def read(self) -> Iterator[Event]:
         """Yields the next events, up to a bounded amount. A line that makes no sense is passed over."""
-        data = os.pread(self._descriptor, MAX_READ, self._offset)
-        *lines, rest = data.split(b"\n")
-        self._offset += len(data) - (len(rest) if len(rest) <= MAX_LINE else 0)
+        data = os.pread(self._descriptor, MAX_LINE, self._offset)
+        *lines, rest = data.split(b"\n", MAX_LINES)
+        self.has_more = len(data) == MAX_LINE or len(lines) == MAX_LINES
+        self._offset += len(data) - (len(rest) if len(rest) < MAX_LINE else 0)
         for line in lines:
             with suppress(msgspec.MsgspecError, UnicodeError, RecursionError):
-                if len(line) <= MAX_LINE:
-                    yield _decoder.decode(line)
-
-    @property
-    def has_more(self) -> bool:
-        return os.fstat(self._descriptor).st_size - self._offset > MAX_LINE
+                yield _decoder.decode(line)
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -50,7 +50,8 @@ class Evidence:
         self._file: EventFile | None = None
         self.started_at = 0.0
         self.records = Records()
-        self._has_fingerprints = False
+        self._has_fingerprints = self._may_choose = False
+        self.is_stopping = False
         self.trials: dict[str, Trial] = {}
         self.verdict: pb.Resume | None = None
         self.resumed_from: HookRecord | None = None
@@ -70,9 +71,10 @@ class Evidence:
         self._saved_at = 0.0
         self._saves_in_background = False
 
-    def open(self, file: Path, restored: Sequence[HookRecord]) -> None:
+    def open(self, file: Path, restored: Sequence[HookRecord], *, may_choose: bool) -> None:
         """`restored` are the records that the job is to be checked against."""
         self._file = EventFile(file)
+        self._may_choose = may_choose
         self._has_fingerprints = any(map(is_fingerprint, restored))
 
     def read(self) -> bool:
@@ -126,14 +128,16 @@ class Evidence:
         return (is_model or not is_data) and not is_awaited
 
     def _take(self, event: Event) -> None:
-        at = event.at / 1e9
+        at = min(event.at / 1e9, time.time())
         match event.event:
+            case "record" if self.is_stopping and event.series.startswith("end"):
+                pass  # A program that ends now has not finished.
             case "record":
                 record = HookRecord(id=event.id, series=event.series, at_ns=event.at)
                 record.attempt, record.run_seconds = self._attempt, max(at - self.started_at, 0)
                 record.data = json.dumps(event.data, separators=(",", ":")).encode()
                 self.records.add(record)
-            case "trying" if len(self.trials) < MAX_HELD:
+            case "trying" if self._may_choose and len(self.trials) < MAX_HELD:
                 self.trials.setdefault(event.way, Trial(event.how[:MAX_TEXT], at, event.needs_step))
             case "passed":
                 self.trials.pop(event.way, None)
@@ -166,7 +170,7 @@ class Evidence:
                 self._saving = dict(list(recent.items())[-MAX_HELD:]) | {event.pid: at}
             case "saved" | "answered":
                 self._saving.pop(event.pid, None)
-                self._saved_at = min(at, time.time())
+                self._saved_at = at
             case "unsure":
                 self._saves_in_background = True
             case "answering":
@@ -193,4 +197,5 @@ class Evidence:
             self.resumed_from = self.records.find(event.fingerprint)
 
     def _decline(self, way: str, why: str) -> None:
-        self.declined = self.declined or DeclinedWay(way=way, why=why)
+        if self._may_choose and self.declined is None:
+            self.declined = DeclinedWay(way=way, why=why)

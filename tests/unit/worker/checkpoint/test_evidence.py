@@ -13,7 +13,7 @@ from gpuq_worker.resuming.records import Records
 @pytest.fixture
 def hear(tmp_path):
     evidence = Evidence(2)
-    evidence.open(tmp_path / "events", [])
+    evidence.open(tmp_path / "events", [], may_choose=False)
 
     def hear(event, pid=1, **fields):
         line = (
@@ -38,6 +38,12 @@ def test_lines_that_make_no_sense_are_passed_over(hear):
     hear("verdict", verdict="whole", step=-1)
     assert hear("plan", text="\ud800").verdict is None
     assert hear("verdict", verdict="whole", step=7).verdict.step == 7
+
+
+def test_a_job_that_was_given_no_way_cannot_have_itself_requeued(hear):
+    hear("trying", way="w")
+    evidence = hear("declined", way="w")
+    assert evidence.declined is None and not evidence.is_on_trial
 
 
 def test_a_save_has_ended_only_once_every_rank_has_gone_on_and_none_writes_in_the_background(hear):

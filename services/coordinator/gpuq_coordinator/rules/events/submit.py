@@ -196,6 +196,9 @@ def _submission(
         versions=origin.versions,
     )
     record.spec.ClearField("script")
+    if request.spec.resume_from:
+        source = state.submission(state.jobs[request.spec.resume_from]).record
+        record.has_foreign_saves = source.user != origin.user or source.has_foreign_saves
     specs.normalize(record.spec)
     for name in request.stored_secrets:
         record.spec.secrets[name] = secrets.value_of(state, origin.user, name)

@@ -252,7 +252,8 @@ def _check_contradictions(request: SubmitJobRequest) -> None:
     if spec.nodes > MAX_NODES:
         raise LimitError(f"--nodes can be at most {MAX_NODES}")
     check_pin(spec, spec.target)
-    if not scripts_of(request) and (why := launchers.conflict(spec.command, spec.nodes, spec.gpus)):
+    is_completed = not (scripts_of(request) or spec.no_hook)
+    if is_completed and (why := launchers.conflict(spec.command, spec.nodes, spec.gpus)):
         raise InvalidArgumentError(why)
     if both := set(spec.after) & set(spec.after_any):
         raise InvalidArgumentError(f"job {min(both)} is in --after and --after-any; keep one")

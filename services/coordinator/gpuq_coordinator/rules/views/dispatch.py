@@ -42,7 +42,7 @@ def assignments(
             _fill_launch(state, job, member.workers, assignment.launch)
             assignment.launch.declined.extend(job.declined)
             assignment.launch.tracked.extend(job.tracked)
-            assignment.launch.trusts_saves = _has_only_own_saves(state, job)
+            assignment.launch.trusts_saves = not state.submission(job).record.has_foreign_saves
     for job_id, folder in state.kept.of(worker.name).items():
         fence = wire.Fence(job_id=job_id, generation=folder.generation)
         message.kept.add(fence=fence, seconds=folder.until - now, keeps_node=folder.keeps_node)
@@ -50,12 +50,6 @@ def assignments(
     if worker.next_job:
         _fill_next(state, state.jobs[worker.next_job], worker, message.next)
     return message
-
-
-def _has_only_own_saves(state: State, job: JobRecord) -> bool:
-    source_id = state.spec(job).resume_from
-    source = state.jobs.get(source_id) if source_id else job
-    return source is not None and source.user == job.user
 
 
 def _fill_next(state: State, job: JobRecord, worker: Worker, message: wire.NextJob) -> None:

@@ -27,7 +27,7 @@ from gpuq_worker.threads import blocking
 
 READ_SECONDS = 0.5
 ANSWER_SECONDS = 0.05
-MAX_READS_AT_END = 64
+MAX_READS_AT_END = 16
 # A save that has begun on request may take this many times the job's --grace, unless the node is going.
 GRACES_TO_SAVE = 10
 
@@ -95,7 +95,10 @@ class ResumingHook(Hook):
         context.setting = replace(context.setting, hook_variables=variables)
 
     def _open_events(self) -> None:
-        self._evidence.open(self._workspace.folder / names.EVENTS, self._restored_records)
+        may_choose = hook_orders.may_choose(self._workspace) and bool(self._restored_records)
+        self._evidence.open(
+            self._workspace.folder / names.EVENTS, self._restored_records, may_choose=may_choose
+        )
         for record in self._restored_records:
             self._evidence.records.add(record)
 
@@ -113,7 +116,7 @@ class ResumingHook(Hook):
                 self._context.discards_files = True
                 self._context.runner.kill()
             self._conclude()
-            await asyncio.sleep(0 if has_more else READ_SECONDS)
+            await asyncio.sleep(ANSWER_SECONDS if has_more else READ_SECONDS)
 
     def _conclude(self) -> None:
         """Works out the verdict from what is known by now, and reports any change."""
@@ -130,8 +133,7 @@ class ResumingHook(Hook):
         self._resume = verdicts.of_attempt(
             self._workspace, evidence, resumption, self._without_hook, has_ended=self._has_ended
         )
-        is_told = evidence.framework_at or self._workspace.spec.on_resume
-        if self._resume is not None and self._resume.is_final and is_told:
+        if self._resume is not None and self._resume.is_final and evidence.framework_at:
             sentence = resumes.describe(self._resume)
             if sentence != self._logged and not resumption.why_started_over:
                 self._logged = sentence
@@ -155,6 +157,9 @@ class ResumingHook(Hook):
         """Asks for a save, and waits until that has been written. The job then waits for its signal."""
         evidence, runner = self._evidence, self._context.runner
 
+        evidence.read()
+        evidence.is_stopping = True
+
         def is_wanted() -> bool:
             evidence.read()
             is_futile = self._context.discards_files or evidence.is_on_trial
@@ -172,6 +177,10 @@ class ResumingHook(Hook):
             if now() > began + graces * grace:
                 return
             await asyncio.sleep(ANSWER_SECONDS)
+        if evidence.is_answering and not evidence.listeners:
+            self._workspace.log.say(
+                "it has saved, and is now stopped so that it can go on elsewhere"
+            )
 
     def before_signal(self) -> None:
         with suppress(OSError):
@@ -190,9 +199,11 @@ class ResumingHook(Hook):
             ending.outcome = pb.OUTCOME_INTERRUPTED
             ending.message = endings.text(f"{declined.why}, so gpuq tries the next way to resume")
             ending.declined.CopyFrom(declined)
-            for name in ("reason", "signal", "exit_code") if exit.asked else ("reason",):
-                ending.ClearField(name)
+            ending.ClearField("reason")
             self._workspace.log.say(ending.message)
+        if exit.asked and (self._is_rehearsed or ending.HasField("declined")):
+            for name in ("signal", "exit_code"):  # They are those of gpuq's own kill.
+                ending.ClearField(name)
         is_cut_short = exit.asked and (self._is_rehearsed or evidence.is_on_trial)
         context.discards_files = ending.HasField("declined") or is_cut_short
         return False
