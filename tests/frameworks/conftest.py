@@ -50,11 +50,13 @@ class Lab:
 
         return until(holds, 200)
 
-    def lose_node_after(self, job, text):
-        """Kills the worker once the job has printed this, and a save has been stored since."""
-        self.until(job, lambda found: text in self.rig.output(job))
-        seen = self.rig.job(job).checkpoint
-        self.until(job, lambda found: found.resumes and found.checkpoint not in (None, seen))
+    def lose_node_after(self, job, file):
+        """Kills the worker once the job's checkpoint has a file with this in its path."""
+
+        def is_stored(found):
+            return found.checkpoint and any(file in each for each in self.rig.client.files(job))
+
+        self.until(job, is_stored)
         self.lose_node()
 
     def lose_node(self):

@@ -21,7 +21,7 @@ def drain(lab, job, attempt):
 
 def test_a_trainer_that_never_saves_is_lost_and_drained_and_ends_with_the_same_weights(lab):
     job = lab.submit("python bare_trainer.py")
-    lab.lose_node_after(job, "step 1 done")
+    lab.lose_node_after(job, "trainer_state.json")
     drain(lab, job, 2)
     ended = lab.end(job)
     assert verdicts(ended) == [None, ("whole",), ("whole",)]
@@ -34,9 +34,7 @@ def test_a_trainer_that_never_saves_is_lost_and_drained_and_ends_with_the_same_w
 
 def test_a_finished_trainer_takes_no_further_step_unless_a_rerun_gives_it_more(lab):
     job = lab.submit("python best_trainer.py 4")
-    last = "runs/checkpoint-4/trainer_state.json"
-    lab.until(job, lambda found: found.checkpoint and last in lab.rig.client.files(job))
-    lab.lose_node()
+    lab.lose_node_after(job, "runs/checkpoint-4/trainer_state.json")
     assert verdicts(lab.end(job)) == [None, ("whole",)]
     assert "ended at step 4" in lab.rig.output(job, attempt=2)
     (longer,) = lab.rig.client.rerun(job, ["8"], resume_from=job)
@@ -49,11 +47,11 @@ def test_lightning_is_drained_in_mid_epoch_and_keeps_its_best_score_and_its_mlfl
 
     store = f"sqlite:///{lab.rig.folder}/mlflow.db"
     job = lab.submit(f"python bare_lightning.py {store}")
-    lab.lose_node_after(job, "step 45 done")
+    lab.lose_node_after(job, ".gpuq-saves/")
     drain(lab, job, 2)
     ended = lab.end(job)
     assert verdicts(ended) == [None, ("whole",), ("whole",)]
-    assert ended.attempts[1].resume.step in (40, 60, 80)
+    assert ended.attempts[1].resume.step in range(40, 160, 20)
     assert (
         steps_in(lab, job, 3)[0] >= steps_in(lab, job, 2)[-1] and steps_in(lab, job, 3)[-1] == 160
     )
@@ -66,7 +64,7 @@ def test_lightning_is_drained_in_mid_epoch_and_keeps_its_best_score_and_its_mlfl
 
 def test_keras_goes_on_with_its_history_its_log_and_its_best_score(lab):
     job = lab.submit("python keras_fit.py")
-    lab.lose_node_after(job, "epoch 3 done")
+    lab.lose_node_after(job, "progress.json")
     assert verdicts(lab.end(job)) == [None, ("whole",)]
     resumed = lab.rig.output(job, attempt=2)
     assert "epoch 1 done" not in resumed and "20 epochs, 40 steps, best 0.0" in resumed
@@ -94,8 +92,7 @@ def test_each_run_in_a_tracker_goes_on_under_its_own_id(lab):
 
     store = f"sqlite:///{lab.rig.folder}/mlflow.db"
     job = lab.submit(f"python tracked.py {store}")
-    lab.until(job, lambda found: found.checkpoint and "progress.json" in lab.rig.client.files(job))
-    lab.lose_node()
+    lab.lose_node_after(job, "progress.json")
     lab.end(job)
     first, second, again = re.findall(r"(?:first|second) is (\w+)", lab.rig.output(job))
     assert first != second == again

@@ -37,14 +37,13 @@ def test_the_first_save_is_stored_at_once_under_the_default_interval(lab):
 
 def test_a_loop_that_counts_its_steps_from_zero_again_is_told_by_its_next_save(lab):
     job = lab.submit("python loop.py --forget count --steps 150", on_resume="--ckpt {checkpoint}")
-    lab.until(job, lambda found: found.checkpoint and "at-40.dat" in lab.rig.client.files(job))
-    lab.lose_node()
+    lab.lose_node_after(job, "at-40.dat")
     assert verdicts(lab.end(job)) == [None, ("partial", "step count")]
 
 
 def test_folds_in_a_spawned_process_get_the_switch_of_its_parent(lab):
     job = lab.submit("python folds.py")
-    lab.lose_node_after(job, "fold 1 has saved")
+    lab.lose_node_after(job, "fold1.pt")
     ended = lab.end(job)
     assert verdicts(ended) == [None, ("whole",)]
     assert f"fold 1 starts at step {ended.attempts[1].resume.step}\n" in lab.rig.output(
@@ -54,7 +53,7 @@ def test_folds_in_a_spawned_process_get_the_switch_of_its_parent(lab):
 
 def test_wrong_guesses_cost_no_retry_and_no_state_and_the_right_one_is_kept(lab):
     job = lab.submit("python loop.py --misleading --steps 100")
-    lab.lose_node_after(job, "starts at")
+    lab.lose_node_after(job, "last-0.pt")
     lab.until(job, lambda found: found.attempt == 5 and found.checkpoint.attempt == 5)
     lab.lose_node()
     ended = lab.end(job)
@@ -62,7 +61,7 @@ def test_wrong_guesses_cost_no_retry_and_no_state_and_the_right_one_is_kept(lab)
     assert len(ended.attempts) == 6
     assert "--resume-from=last-0.pt, it lacked its optimizer" in messages[0]
     assert "--restore-model=last-0.pt, it ended without training on" in messages[1]
-    assert "--restore-format=last-0.pt, it exited with code 1" in messages[2]
+    assert "--restore-file=last-0.pt, it exited with code 1" in messages[2]
     resume = ended.attempts[-1].resume
     assert (resume.verdict, resume.how) == ("whole", "with --ckpt=last-0.pt") and resume.step
     sentence = f"resumed at step {resume.step}; weights, optimizer and learning rate match"
@@ -71,7 +70,7 @@ def test_wrong_guesses_cost_no_retry_and_no_state_and_the_right_one_is_kept(lab)
 
 def test_a_loop_that_no_way_resumes_whole_starts_over_and_says_why(lab):
     job = lab.submit("python loop.py --forget optimizer")
-    lab.lose_node_after(job, "starts at")
+    lab.lose_node_after(job, "last-0.pt")
     ended = lab.end(job)
     assert [each.outcome for each in ended.attempts] == ["LOST", "INTERRUPTED", "COMPLETED"]
     first, _, last = ended.attempts
@@ -86,7 +85,7 @@ def test_a_loop_that_no_way_resumes_whole_starts_over_and_says_why(lab):
 def test_each_run_of_a_shell_loop_gets_its_own_save_and_ends_as_if_undisturbed(lab):
     line = ["bash", "-c", "export PYTHONPATH=.; for s in 1 2; do python loop.py --seed $s; done"]
     job = lab.submit(line)
-    lab.lose_node_after(job, "seed 2 starts")
+    lab.lose_node_after(job, "last-2.pt")
     assert verdicts(lab.end(job)) == [None, ("whole",)]
     first, second = (lab.rig.output(job, attempt=number) for number in (1, 2))
     assert "seed 1 starts at step 60" in second and "seed 2 starts at step 0" not in second

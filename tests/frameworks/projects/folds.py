@@ -26,7 +26,6 @@ def train(rank, arguments):
             if step % 10 == 0:
                 state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
                 torch.save({**state, "step": step}, f"fold{fold}.pt")
-                print(f"fold {fold} has saved")
 
 
 if __name__ == "__main__":

@@ -16,14 +16,14 @@ parser.add_argument("--misleading", action="store_true")
 if "--misleading" in sys.argv:
     parser.add_argument("--resume-from", help="Loads only the weights, for fine-tuning.")
     parser.add_argument("--restore-model", help="Only evaluates.")
-    parser.add_argument("--restore-format", help="Takes no path.")
+    parser.add_argument("--restore-file", help="Restores the data.")
 parser.add_argument("--ckpt")
 arguments = parser.parse_args()
 
 if getattr(arguments, "restore_model", None):
     sys.exit(print("evaluated"))
-if getattr(arguments, "restore_format", None):
-    sys.exit("no such format")
+if getattr(arguments, "restore_file", None):
+    sys.exit("that is no data")
 with open("hparams.yaml", "w") as settings:
     print(arguments, file=settings)
 torch.manual_seed(arguments.seed)

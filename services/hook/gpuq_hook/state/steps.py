@@ -17,8 +17,10 @@ FIRST_RATES = 3
 class _Training:
     """The optimizers that train together, as a GAN's two do. A script may train several models in turn."""
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, number: int) -> None:
         self.index = index
+        self.number = number
+        """Like `index`, but it also counts the trainings that this attempt has skipped."""
         self.call = calls.current()
         self.earlier_steps = 0
         self.unfollowed: dict[str, Any] | None = None
@@ -114,7 +116,7 @@ class Steps:
             step = training.earlier_steps + max(self._known[each].steps for each in members)
             view = [self._describe(each) for each in members]
             training.described = [weakref.ref(each) for each in members]
-            training.unfollowed = fingerprints.record(view, step, training.index)
+            training.unfollowed = fingerprints.record(view, step, training.number)
         if own is not None or training.call is None:
             has_state = any(each["has_state"] for each in training.unfollowed["views"][0])
             lacks = has_state and not training.has_saved_optimizer
@@ -156,15 +158,19 @@ class Steps:
         return training
 
     def _begin(self, own: _Optimizer) -> _Training:
-        training = _Training(len(self._trainings))
+        training = _Training(
+            len(self._trainings), self._trainings[-1].number + 1 if self._trainings else 0
+        )
         self._trainings.append(training)
         self._stepper = os.getpid(), threading.get_ident()
         if verdicts.has_records():
             fresh = [each for each, known in self._known.items() if known is own or not known.steps]
             training.resumed = verdicts.judge(
-                [*map(self._describe, fresh)], training.index, is_final=False
+                [*map(self._describe, fresh)], training.number, is_final=False
             )
-            training.earlier_steps = training.resumed.fingerprint["step"] if training.resumed else 0
+            if training.resumed is not None:
+                training.earlier_steps = training.resumed.fingerprint["step"]
+                training.number = max(training.number, training.resumed.fingerprint["training"])
         self._loaded = []
         verdicts.note_training()
         return training

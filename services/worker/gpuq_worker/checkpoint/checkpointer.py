@@ -24,6 +24,7 @@ from gpuq_worker.checkpoint.capture.watch import differences
 from gpuq_worker.checkpoint.capturer import Capturer
 from gpuq_worker.checkpoint.resumption import Resumption
 from gpuq_worker.checkpoint.rounds import Rounds
+from gpuq_worker.checkpoint.selection import OWN_SAVES
 from gpuq_worker.checkpoint.uploader import AbandonedError, NoRoomError, Uploader
 from gpuq_worker.checkpoint.verdict import Verdict
 from gpuq_worker.checkpoint.written import Written
@@ -83,6 +84,7 @@ class Checkpointer:
         self._stored = origin.captured
         """The files of the last checkpoint that was stored."""
         self._trouble = ""
+        self._first_written_ns = 0
         self.started_at = time.time()
         """When the job's command started, by the wall clock."""
 
@@ -158,6 +160,12 @@ class Checkpointer:
             layout.removed[:] = start.nodes.keys() - tree.nodes.keys()
         return layout
 
+    @property
+    def last_capture_was_asked_for(self) -> bool:
+        """It is of a save that gpuq has asked for, and no peer needs it."""
+        is_own = (path.startswith(OWN_SAVES + b"/") for path in self.capturer.last_copies)
+        return not self._rounds.has_peers and any(is_own)
+
     def outdates_last_capture(self, tree: Tree) -> bool:
         """Most of the bytes that the last capture copied have been replaced, and no peer needs them."""
         copies = self.capturer.last_copies
@@ -221,14 +229,25 @@ class Checkpointer:
         save = saves.latest(files := {path: nodes[path] for path in newest})
         evidence = self._evidence
         written_ns = files[save.alike[0]].mtime_ns if save else 0
-        if save is not None and evidence.is_training_state(
-            save.is_model, saves.is_likely_data(save.path), written_ns / 1e9
-        ):
+        if save is not None and self._is_training_state(save, written_ns):
             evidence.note_stored_save(StoredSave(save.path, save.step, written_ns))
         return Snapshot(
             run_seconds=max(written_ns / 1e9 - self.started_at, 0),
             holds_save=evidence.first_save is not None or self.origin.holds_save,
         )
+
+    def _is_training_state(self, save: saves.Save, written_ns: int) -> bool:
+        """Whether it is no download and no note of the job's settings."""
+        evidence = self._evidence
+        if (known := evidence.is_training_state(save.is_model, written_ns / 1e9)) is not None:
+            return known
+        if save.is_model or saves.is_named_like_a_save(save.path):
+            return True
+        if saves.is_likely_data(save.path):
+            return False
+        # Any other file shows progress only by being followed by a later one.
+        self._first_written_ns = self._first_written_ns or written_ns
+        return written_ns > self._first_written_ns
 
     def _set_trouble(self, trouble: str) -> None:
         if trouble != self._trouble:

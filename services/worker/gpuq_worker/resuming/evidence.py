@@ -117,15 +117,12 @@ class Evidence:
         self.first_save = self.first_save or save
         self._is_stored_whole = not self.is_plan_a_warning
 
-    def is_training_state(self, is_model: bool, is_data: bool, written_at: float) -> bool:
-        """Whether a file that was written then is no download, and was not saved before any training.
-
-        `is_model` and `is_data` are what its name suggests.
-        """
+    def is_training_state(self, is_model: bool, written_at: float) -> bool | None:
+        """Whether a file that was written then was saved by the training. None if the hook cannot tell."""
         if self.training_at:
             return written_at >= (self.training_at if is_model else self._first_saving_at) - TICK
         is_awaited = self.framework_at and time.time() - self.framework_at < FIRST_STEP_SECONDS
-        return (is_model or not is_data) and not is_awaited
+        return False if is_awaited else None
 
     def _take(self, event: Event) -> None:
         at = min(event.at / 1e9, time.time())

@@ -16,7 +16,7 @@ from gpuq_sdk.snapshot.remote import StoppedError
 from gpuq_sdk.snapshot.tree import FileStat, Tree
 from gpuq_sdk.snapshot.writer import Stored
 from gpuq_sdk.v1.handover_pb2 import RunningAttempt
-from gpuq_sdk.v1.job_pb2 import OUTCOME_FAILED, Snapshot
+from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED, OUTCOME_FAILED, Snapshot
 from gpuq_sdk.v1.manifest_pb2 import Manifest
 from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, VERDICT_RESULTS, VERDICT_SAVED
 from gpuq_sdk.v1.worker_service_pb2 import STOP_CANCEL, Assignment, AttemptReport
@@ -194,8 +194,10 @@ class SavesHook(Hook):
             self._resumption.close()
         self._advisor.advice = []
         # The node may be about to vanish, so a newer save does not wait for an older one.
+        is_outdated = exit.asked and record.resumable and self._has_newer_save
+        is_complete = record.ending.outcome == OUTCOME_COMPLETED
         checkpointer.end_checkpoints(
-            abandon=exit.asked and record.resumable and self._has_newer_save
+            abandon=is_outdated or (is_complete and checkpointer.last_capture_was_asked_for)
         )
 
     def _list_own_files(self) -> None:
