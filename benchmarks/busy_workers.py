@@ -15,6 +15,7 @@ from typing import Any
 
 import aiohttp
 import grpc
+from yarl import URL
 
 from gpuq_sdk import join as joins
 from gpuq_sdk.contract.limits import LOG_BLOCK
@@ -102,7 +103,7 @@ class BusyWorker(SimulatedWorker):
         for name, body in objects.items():
             sign = api.SignUploadRequest(scope=scope, upload_id=upload_id, names=[name])
             (url,) = (await self._call(self._snapshots.SignUpload, sign)).urls
-            async with self._http.put(url, data=body, raise_for_status=True):
+            async with self._http.put(URL(url, encoded=True), data=body, raise_for_status=True):
                 pass
         commit = api.CommitUploadRequest(
             scope=scope,
