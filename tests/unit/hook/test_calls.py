@@ -66,3 +66,13 @@ def test_the_training_that_was_lost_gets_its_save_and_none_gets_anothers(
     _, records = attempt(tmp_path, 1, [], GPUQ_LOST_IN="b")
     given, _ = attempt(tmp_path, 2, records, GPUQ_DONE=skipped)
     assert (given["b"], given["c"]) == ("b", "None") and given.get("a") in (None, "None", "a")
+
+
+@pytest.mark.parametrize("program", ["while", "variable"])
+def test_a_training_that_had_not_saved_does_not_get_the_save_of_the_one_that_is_skipped(
+    tmp_path, program
+):
+    (tmp_path / "train.py").write_text(SCRIPT + PROGRAMS[program])
+    _, records = attempt(tmp_path, 1, [], GPUQ_DONE="bc")
+    given, _ = attempt(tmp_path, 2, records, GPUQ_DONE="a")
+    assert given == {"b": "None", "c": "None"}
