@@ -50,8 +50,7 @@ test-checker: $(ENV) ## Take out one guard at a time, and see the chaos run's ch
 	$(BIN)/pytest -n 2 -m checker
 
 test-frameworks: $(FRAMEWORKS_ENV) ## Resume the jobs of real frameworks, and check the verdicts
-	.venv-frameworks/bin/python $(COMPILE)
-	.venv-frameworks/bin/pytest -n 3 --dist worksteal -m frameworks
+	env -u PYTHONDONTWRITEBYTECODE .venv-frameworks/bin/pytest -n 3 --dist worksteal -m frameworks
 
 test-newest: $(NEWEST_ENV) ## Run part of the tests on the newest Python that gpuq supports
 	.venv-newest/bin/python $(COMPILE)
@@ -153,10 +152,11 @@ $(PROTO_ENV):
 	.venv-proto/bin/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0 protobuf==5.29.5
 	touch $@
 
+# Most of its files are never imported, so Python compiles the others on first use.
 $(FRAMEWORKS_ENV): pyproject.toml constraints.txt examples/trainers/requirements.txt \
 		tests/frameworks/requirements.txt
 	$(PYTHON) -m venv .venv-frameworks
-	.venv-frameworks/bin/pip install --quiet -c constraints.txt -e '.[dev]' \
+	.venv-frameworks/bin/pip install --quiet --no-compile -c constraints.txt -e '.[dev]' \
 		-r tests/frameworks/requirements.txt
 	touch $@
 

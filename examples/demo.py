@@ -13,7 +13,9 @@ import torch
 from showing import BIN, gpuqctl, heading, run
 
 PROJECT = os.path.relpath(Path(__file__).with_name("trainers") / "plain_torch")
-SUBMIT = ["submit", "--workdir", PROJECT, "--", "python", "src/tinygpt/train.py"]
+SUBMIT = ["submit", "--workdir", PROJECT, "--", "python", "src/tinygpt/train.py", "--steps", "120"]
+# The model is tiny, and threads that spin would only slow each other down.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def start(stack: ExitStack, *command: str | Path, **options: object) -> subprocess.Popen[bytes]:

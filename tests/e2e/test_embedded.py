@@ -159,6 +159,7 @@ def test_any_s3_store_will_do(home):
     home.terminate("garage")
 
 
+@pytest.mark.frameworks
 def test_the_demo_runs(home):
     done = home.ctl(ROOT / "examples" / "demo.py", program=sys.executable)
     assert "resumed from step" in done.stdout and "The weights are identical." in done.stdout

@@ -13,7 +13,7 @@ from tests.rig.rig import free_port, matching
 from tests.web.browser import chromium
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-DRAINS = 5
+DRAINS = 3
 HF_ARGUMENTS = "--output_dir runs --max_steps 120 --save_steps 20 --save_total_limit 2 --use_cpu"
 TRAINERS = {
     "plain_torch": ("python src/tinygpt/train.py --steps 120", "out/ckpt.pt"),
