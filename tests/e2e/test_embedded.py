@@ -162,7 +162,7 @@ def test_any_s3_store_will_do(home):
 @pytest.mark.frameworks
 def test_the_demo_runs(home):
     done = home.ctl(ROOT / "examples" / "demo.py", program=sys.executable)
-    assert "resumed from step" in done.stdout and "The weights are identical." in done.stdout
+    assert "learning rate match" in done.stdout and "The weights are identical." in done.stdout
     assert not home.marked()
 
 
