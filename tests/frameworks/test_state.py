@@ -14,8 +14,9 @@ pytestmark = pytest.mark.frameworks
 SAVED_AT = 12
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def adapter():
+    """PyTorch stays patched, and a second patch would count every step twice."""
     import torch
 
     from gpuq_hook.adapters import torch as found
