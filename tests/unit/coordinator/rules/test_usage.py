@@ -3,11 +3,12 @@
 import os
 
 import pytest
+from google.protobuf.timestamp_pb2 import Timestamp
 from pytest import approx
 
 from gpuq_coordinator.pools.rules import views as pools
 from gpuq_coordinator.rules.events import commands, uploads, workers
-from gpuq_coordinator.rules.model.records import Caller, Table
+from gpuq_coordinator.rules.model.records import Caller, Table, seconds_of, set_time
 from gpuq_coordinator.rules.views import series, usage
 from gpuq_sdk.errors import FencedError
 from gpuq_sdk.models import losses
@@ -264,3 +265,10 @@ def test_steps_that_were_done_again_appear_once(world, is_counted, resumes, join
     }
     (found,) = series.join(world.state.jobs[1], stored, [])
     assert dict(zip(found.steps, found.values, strict=True)) == joined
+
+
+def test_a_time_that_is_read_from_a_record_and_stored_again_stays_the_same():
+    for milliseconds in range(1000):
+        stamp = Timestamp(seconds=1_800_000_000, nanos=milliseconds * 1_000_000)
+        set_time(again := Timestamp(), seconds_of(stamp))
+        assert again == stamp

@@ -59,8 +59,9 @@ class Caller:
 
 
 def set_time(timestamp: Timestamp, seconds: float) -> None:
-    timestamp.seconds = int(seconds)
-    timestamp.nanos = int(seconds % 1 * 1000) * 1_000_000
+    """Cuts it to milliseconds. A float lies a hair beside the stamp that it was read from."""
+    timestamp.seconds, milliseconds = divmod(round(seconds * 1_000_000) // 1000, 1000)
+    timestamp.nanos = milliseconds * 1_000_000
 
 
 def seconds_of(timestamp: Timestamp) -> float:
