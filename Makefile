@@ -15,7 +15,7 @@ RENTALS ?= 500
 
 .PHONY: help demo demo-pool chaos-pools bench-nodes test test-quick test-faults test-web screenshots test-slow test-checker test-frameworks test-newest simulate chaos bench bench-goodput bench-scale \
 	bench-recovery bench-links bench-overhead bench-checkpoint bench-scheduler bench-projects \
-	bench-inside bench-groups bench-results bench-privacy bench-hook \
+	bench-inside bench-groups bench-results bench-privacy bench-hook bench-market \
 	check proto generate docs fmt
 
 help: ## List the targets
@@ -96,6 +96,9 @@ bench-privacy: $(ENV) ## Measure what the front takes of a fast link, and confin
 
 bench-hook: $(FRAMEWORKS_ENV) ## Measure what the hook adds to Python's start and to a training step
 	.venv-frameworks/bin/python -m benchmarks.hook
+
+bench-market: $(ENV) ## Add up the bill for 1,000 jobs on a simulated market, beside two other ways to choose
+	$(BIN)/python -m benchmarks.market
 
 bench-links: $(ENV) ## Measure how much of a long, fast link uploads and downloads fill
 	$(BIN)/python -m benchmarks.links

@@ -16,14 +16,20 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from gpuq_coordinator.etcd.election import LEADER_TTL
+from gpuq_coordinator.pools.rules.views import LIST_SECONDS
 from gpuq_coordinator.releases.archives import Archives
 from gpuq_sdk import Jobs
 from tests.rig import Rig, Servers, until
 from tests.rig.providers import Ec2, Moto, Vast
 from tests.rig.providers.cloud import LOST_ANSWERS, OF_MACHINES, REFUSALS
+from tests.rig.providers.vast import THRESHOLDS
 
 LIMITS = {"max_nodes": 4, "max_price": 0.25, "idle": 1, "join_timeout": 10}
 WAVE = 8
+JOB = ["sh", "-c", "head -c $((MB * 1000000)) /dev/urandom > output/model.pt; sleep 1"]
+TOLERANCE = 0.05
+# It pays for the ten minutes that a new machine needs, and for little more.
+LAST_DOLLARS = 0.06
 FAULTS = {
     "offers": (0.03, [*REFUSALS]),
     "create": (0.25, [*REFUSALS, *LOST_ANSWERS, *OF_MACHINES, "hang before"]),
@@ -47,30 +53,63 @@ def run(folder, seed, rentals):
         variables = clouds["vast"].variables | clouds["ec2"].variables
         rig = closed(Rig(folder, servers, dict.fromkeys("ab", variables), worker_ttl=5)).ready()
         for name, cloud in clouds.items():
+            cloud.store_port = rig.config.store_port
             rig.client.add_pool(name, **LIMITS, **cloud.pool)
             cloud.usual_fault = fault_source(f"{seed} {name}")
             cloud.page_size, cloud.hang_seconds = 3, 12
 
+        clouds["vast"].thresholds = {name: each / 5 for name, each in THRESHOLDS.items()}
+        for row in clouds["vast"].asks:
+            row["inet_up_cost"] = max(row["inet_up_cost"], 0.05)
         # A run that has stopped renting must end too, and is then reported.
         deadline = time.monotonic() + 120 + 6 * rentals
         while (rented := sum(len(cloud.rentals) for cloud in clouds.values())) < rentals:
             if time.monotonic() > deadline:
                 break
             if rig.client.cluster().queued_jobs < WAVE and dice.random() < 0.3:
-                rig.client.submit_many(["sleep", "1"], params={"n": f"1..{WAVE}"}, lost_after=5)
+                rig.client.submit_many(JOB, params={"n": f"1..{WAVE}"}, env={"MB": 4}, lost_after=5)
+            events["resume"] += _resume_pools(rig)
             events[_disturb(rig, clouds[dice.choice(sorted(clouds))], dice)] += 1
             time.sleep(0.5)
 
-        jobs = rig.client.wait_all(Jobs(all_users=True), timeout=600)
+        until(lambda: not (_resume_pools(rig) or rig.client.jobs(rig.unfinished)), 600)
+        jobs = rig.client.jobs(Jobs(all_users=True))
         until(lambda: not any(pool.machines for pool in rig.client.pools()), 120)
+        budgets = _spend_the_last_dollars(rig, clouds)
         counted = {pool.name: pool.spent for pool in rig.client.pools()}
         violations = [f"job {job.id} is {job.state}" for job in jobs if job.state != "COMPLETED"]
         violations += [f"only {rented} rentals were made"] if rented < rentals else []
         for name, cloud in clouds.items():
             violations += (f"{name}: {each}" for each in judge(cloud, counted[name], LIMITS))
+            billed = sum(each.cost for each in cloud.rentals)
+            if abs(counted[name] - billed) > TOLERANCE * billed or billed > budgets[name]:
+                said = f"the count {counted[name]}, and the budget {budgets[name]}"
+                violations.append(f"{name}: the bill is {billed}, {said}")
         violations += [f"the worker {each.name} is still listed" for each in rig.client.workers()]
         figures = {name: _figures(cloud, counted[name]) for name, cloud in clouds.items()}
     return violations, {"jobs": len(jobs), "events": dict(events), **figures}
+
+
+def _resume_pools(rig):
+    """With so many faults, five machines in a row do fail now and then."""
+    return len([rig.client.resume_pool(each.name) for each in rig.client.pools() if each.stopped])
+
+
+def _spend_the_last_dollars(rig, clouds):
+    """Gives each pool a budget, and runs jobs whose traffic uses that up."""
+    budgets = {pool.name: pool.spent + LAST_DOLLARS for pool in rig.client.pools()}
+    for name, cloud in clouds.items():
+        rig.client.add_pool(name, **LIMITS, **cloud.pool, budget=budgets[name])
+    *_, last = rig.client.submit_many(JOB, params={"n": "1..200"}, env={"MB": 40}, lost_after=5)
+
+    def is_spent():
+        _resume_pools(rig)
+        is_empty = not any(pool.machines for pool in rig.client.pools())
+        return is_empty and rig.job(last.id).message.count("budget") == len(clouds)
+
+    until(is_spent, 600)
+    rig.client.cancel(rig.unfinished)
+    return budgets
 
 
 def fault_source(seed):
@@ -110,7 +149,9 @@ def judge(cloud, counted, limits):
         yield f"it had {cloud.peak} machines at one time"
     if (dearest := max((each.price for each in cloud.rentals), default=0)) > limits["max_price"]:
         yield f"a machine cost {dearest} an hour"
-    if (billed := sum(each.cost for each in cloud.rentals)) > counted:
+    # A machine that vanishes is counted until it was last seen, which may be one list ago.
+    slack = limits["max_price"] * LIST_SECONDS / 3600
+    if (billed := sum(each.cost for each in cloud.rentals)) > (1 + TOLERANCE) * counted + slack:
         yield f"the bill is {billed}, and the budget was charged only {counted}"
 
 
@@ -119,6 +160,7 @@ def _figures(cloud, counted):
         "rentals": len(cloud.rentals),
         "most at one time": cloud.peak,
         "billed": round(sum(each.cost for each in cloud.rentals), 4),
+        "of which traffic": round(sum(each.traffic_cost for each in cloud.rentals), 4),
         "counted": round(counted, 4),
         "faults": dict(sorted(cloud.injected.items())),
     }

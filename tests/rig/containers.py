@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from gpuq_host.supervision import Part
+from tests.rig.gpus import uuid
 from tests.rig.rig import Processes, free_port, is_listening, until
 
 PATH = f"{os.environ['PATH']}:/usr/sbin"
@@ -144,10 +145,10 @@ class Registry(Processes):
 
 @contextmanager
 def stand_in_devices(count):
-    """Describes GPU-0 and so on to podman, each as a device /dev/gpuN."""
+    """Describes the stand-in GPUs to podman, each as a device /dev/gpuN."""
     devices = [
         {
-            "name": f"GPU-{index}",
+            "name": uuid(index),
             "containerEdits": {
                 "deviceNodes": [{"path": f"/dev/gpu{index}", "hostPath": "/dev/zero"}]
             },

@@ -26,16 +26,16 @@ class Link:
         self._listeners, self._connections = [], []
         self.mend()
 
-    def to(self, port):
+    def to(self, port, host="127.0.0.1"):
         """An address that leads to this port."""
         listener = socket.socket()
         # Small buffers, or a slow link would swallow megabytes at full speed.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
-        listener.bind(("127.0.0.1", 0))
+        listener.bind((host, 0))
         listener.listen(64)
         self._listeners.append(listener)
         threading.Thread(target=self._accept, args=(listener, port), daemon=True).start()
-        return f"127.0.0.1:{listener.getsockname()[1]}"
+        return f"{host}:{listener.getsockname()[1]}"
 
     def cut(self):
         """Nothing passes, and nobody is told."""

@@ -209,7 +209,7 @@ class Cluster:
     def submit(self, program, *arguments, **options):
         """`program` takes a fakes.programs.Job and the arguments. Returns the job's id."""
         name = f"program{len(programs.registry)}"
-        programs.registry[name] = lambda job: program(job, *arguments)
+        programs.registry[name] = lambda job, *on_resume: program(job, *arguments)
         return self.client.submit([name], **options).id
 
     def running(self, job_id=None):

@@ -110,6 +110,8 @@ class _Run:
 
     def _break_rental(self, dice):
         time.sleep(dice.uniform(1, 20))
+        if self._cluster.client.pools()[0].stopped:
+            self._cluster.client.resume_pool("node")
         if not self.cloud.billed or self._faults_left <= 0:
             return
         machine = dice.choice(self.cloud.billed)

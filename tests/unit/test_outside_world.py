@@ -8,7 +8,8 @@ import pytest
 from minio.credentials.providers import StaticProvider
 
 from gpuq_cli.local import programs
-from gpuq_coordinator.store.bucket import Store, StoreSettings, region_in
+from gpuq_coordinator.store.bucket import Store, StoreSettings
+from gpuq_sdk.contract.regions import region_in
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.v1.job_pb2 import OUTCOME_LOST
 from gpuq_worker.attempt import endings
@@ -21,6 +22,7 @@ from gpuq_worker.checkpoint.capture import writers
         ("s3.eu-west-1.amazonaws.com", "eu-west-1"),
         ("s3.dualstack.us-gov-east-1.amazonaws.com", "us-gov-east-1"),
         ("s3.us-west-004.backblazeb2.com", "us-west-004"),
+        ("fsn1.your-objectstorage.com", "fsn1"),
         ("s3.amazonaws.com", ""),
         ("s3.example.org:9000", ""),
     ],

@@ -18,7 +18,7 @@ from gpuq_sdk.contract import install, values
 from gpuq_sdk.contract.limits import MAX_POOL_NODES, ROLES
 from gpuq_sdk.contract.options import Duration, Options, PathLike, SweepOptions
 from gpuq_sdk.contract.selection import Ids, Jobs, one_id, selector, utf8
-from gpuq_sdk.contract.units import format_duration, parse_duration, parse_size
+from gpuq_sdk.contract.units import format_duration, parse_dollars, parse_duration, parse_size
 from gpuq_sdk.errors import InvalidArgumentError, NotFoundError, StateError, WaitTimeoutError
 from gpuq_sdk.models.fleet import Cluster, Finding, Secret, Token, Worker
 from gpuq_sdk.models.jobs import Job
@@ -248,10 +248,12 @@ class Client:
         worker: str | None = None,
         exclude: Sequence[str] = (),
         share: bool | None = None,
+        max_cost: float | str | None = None,
         dry_run: bool = False,
     ) -> list[Job]:
         """`classes` or `worker` replaces both old values; worker="" lets a job run anywhere.
-        `exclude` adds to the job's patterns. `share` alone also changes finished jobs.
+        `exclude` adds to the job's patterns. `share` alone also changes finished jobs. `max_cost`
+        holds for all jobs of the same submit.
         """
         request = api.UpdateJobsRequest(
             selector=selector(jobs),
@@ -261,6 +263,7 @@ class Client:
             target=worker and utf8(worker),
             exclude=exclude and values.EXCLUDED.parse(exclude),
             share=share,
+            max_cost=None if max_cost is None else parse_dollars(max_cost),
             dry_run=dry_run,
         )
         response = self._connection.call(lambda to: to.jobs.UpdateJobs, request)
@@ -490,6 +493,7 @@ class Client:
         max_price: float,
         gpu: Sequence[str] = (),
         on_demand: bool = False,
+        on_demand_after: str | float = 0,
         shared_network: bool = False,
         trusted: bool | None = None,
         idle: str | float = "5m",
@@ -499,10 +503,13 @@ class Client:
         image: str = "",
         options: Mapping[str, str] | None = None,
     ) -> "Pool":
-        """Makes a pool, or replaces the limits and filters of the one with this name."""
+        """Makes a pool, or replaces the limits and filters of the one with this name.
+
+        A pool keeps its budget unless another is given, and math.inf lifts it.
+        """
         if not 1 <= max_nodes <= MAX_POOL_NODES:
             raise InvalidArgumentError(f"--max-nodes must be from 1 to {MAX_POOL_NODES:,}")
-        # On the wire, 0 stands for the default, and for no budget.
+        # On the wire, 0 stands for the default.
         if budget == 0 or not (parse_duration(idle) and parse_duration(join_timeout)):
             raise InvalidArgumentError("--budget, --idle and --join-timeout must be more than 0")
         spec = pool_pb2.PoolSpec(
@@ -512,6 +519,7 @@ class Client:
             max_price=max_price,
             gpu_models=map(utf8, [gpu] if isinstance(gpu, str) else gpu),
             on_demand=on_demand,
+            on_demand_after_seconds=parse_duration(on_demand_after),
             shared_network=shared_network,
             trusted=trusted,
             idle_seconds=parse_duration(idle),
@@ -533,12 +541,17 @@ class Client:
         return _pools(self._connection.call(lambda to: to.fleet.ListPools, request).pools)
 
     def offers(self, pool: str) -> "list[Offer]":
-        """What the pool would rent now, the cheapest GPU-hour first."""
+        """What the pool would rent now, the best first."""
         from gpuq_sdk.models.pools import Offer
 
         request = fleet.ListOffersRequest(pool=utf8(pool))
         response = self._connection.call(lambda to: to.fleet.ListOffers, request)
         return [Offer.of(offer) for offer in response.offers]
+
+    def resume_pool(self, name: str) -> "Pool":
+        """Lets a pool rent again that has stopped, or that waits for the keys of its machines."""
+        request = fleet.ResumePoolRequest(pool=utf8(name))
+        return _pools([self._connection.call(lambda to: to.fleet.ResumePool, request).pool])[0]
 
     def remove_pool(self, name: str, *, now: bool = False) -> None:
         """Drains and releases its machines. The pool is listed until the provider has none."""

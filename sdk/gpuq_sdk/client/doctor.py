@@ -60,6 +60,10 @@ def examine(client: Examined, connection: Connection) -> Iterator[Finding]:
 
 def check_store(connection: Connection) -> None:
     signed = connection.call(lambda to: to.snapshots.SignProbe, SignProbeRequest())
+    if signed.obstacle:
+        raise UnavailableError(
+            f"{signed.obstacle}; check the bucket's name, its region and the keys"
+        )
     with closing(Http(connection.join.store_address, timeout=DIAL_SECONDS)) as http:
         if http.get(signed.url, signed.access.ca, 64) is None:
             raise UnavailableError("the coordinator cannot write to the bucket; check its keys")

@@ -41,5 +41,10 @@ def holdings(attempts: Iterable[Attempt], now: float) -> Iterator[Holding]:
         is_restart = attempt.HasField("unsaved_since")
 
 
+def cost_of(attempt: Attempt) -> float:
+    """What a closed attempt has cost, with its traffic."""
+    return sum(each.price * each.seconds / 3600 + each.traffic_cost for each in attempt.shares)
+
+
 def _seconds(stamp: Timestamp) -> float:
     return stamp.seconds + stamp.nanos / 1e9

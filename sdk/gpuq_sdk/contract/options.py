@@ -119,7 +119,7 @@ class Options(TypedDict, total=False):
         "Begin every attempt in a clean folder.")]
     checkpoint_every: Annotated[Duration, Option(
         "--checkpoint-every D", values.INTERVAL, "spec.checkpoint_every_seconds", Group.SAVING,
-        "Least time between checkpoints (60s), or off.")]
+        "Least time between checkpoints, or off. Default: auto, which is 60s where traffic is free.")]
     keep_checkpoints: Annotated[int, Option(
         "--keep-checkpoints N", values.whole_number(1, 100), "spec.keep_checkpoints", Group.SAVING,
         "How many checkpoints to keep (3).")]
@@ -142,6 +142,9 @@ class Options(TypedDict, total=False):
     disk: Annotated[Size, Option(
         "--disk S", values.SIZE, "spec.disk_bytes", Group.PLACEMENT,
         "Least free disk space of the node.")]
+    cuda: Annotated[str, Option(
+        "--cuda VERSION", values.CUDA, "spec.cuda", Group.PLACEMENT,
+        "Least CUDA version of the driver; 0: any GPU. Default: what its packages or image need.")]
     classes: Annotated[Sequence[str], Option(
         "--class C", values.NAMES, "spec.classes", Group.PLACEMENT,
         "Run on the next idle member of C.")]
@@ -170,6 +173,12 @@ class Options(TypedDict, total=False):
     silence_limit: Annotated[Duration, Option(
         "--silence-limit D", values.DURATION, "spec.silence_limit_seconds", Group.FAILURES,
         "End an attempt that neither prints nor saves for this long; 0: no limit.")]
+    idle_limit: Annotated[Duration, Option(
+        "--idle-limit D", values.DURATION, "spec.idle_limit_seconds", Group.FAILURES,
+        "End an attempt that does nothing for this long; 0: no limit. Default: 1h on a rented machine.")]
+    max_cost: Annotated[float | str, Option(
+        "--max-cost DOLLARS", values.DOLLARS, "spec.max_cost", Group.FAILURES,
+        "For the whole submit. At this limit its jobs are checkpointed and held.")]
     keep_failed: Annotated[Duration, Option(
         "--keep-failed D", values.DURATION, "spec.keep_failed_seconds", Group.FAILURES,
         "How long its folder stays open to exec after a failure (1h).")]

@@ -79,5 +79,5 @@ def _assign(request: SubmitJobRequest, option: Option, value: Any) -> None:
         getattr(message, field).update(value)
     elif isinstance(value, list):
         getattr(message, field).extend(value)
-    else:
+    elif value is not None:
         setattr(message, field, value)

@@ -16,10 +16,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+from gpuq_sdk.contract.cuda import parse_version
 from gpuq_sdk.contract.images import parse_image
 from gpuq_sdk.contract.patterns import compile_pattern
 from gpuq_sdk.contract.selection import id_list, utf8
-from gpuq_sdk.contract.units import parse_duration, parse_size
+from gpuq_sdk.contract.units import parse_dollars, parse_duration, parse_size
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
 
 MAX_VALUES = 100_000
@@ -66,13 +67,13 @@ def whole_number(least: int, most: int) -> ValueType:
     return ValueType(parse, int, description)
 
 
-def parse_interval(value: str | float) -> float:
-    """Parses a duration, or `off` as 0. A typed 0 is refused, as it could mean never or always."""
-    if isinstance(value, str) and value.strip().lower() == "off":
-        return 0
+def parse_interval(value: str | float) -> float | None:
+    """A duration, 0 for `off`, or None for `auto`. A typed 0 is refused, as it could mean never or always."""
+    if (word := str(value).strip().lower()) in ("off", "auto"):
+        return 0 if word == "off" else None
     if seconds := parse_duration(value):
         return seconds
-    raise InvalidArgumentError("the time between checkpoints must be more than 0, or `off`")
+    raise InvalidArgumentError("the time between checkpoints must be more than 0, `auto` or `off`")
 
 
 def parse_stop_signal(value: str) -> str:
@@ -250,7 +251,9 @@ SWITCH = ValueType(_switch, bool, "true or false", Shape.SWITCH)
 COUNT = whole_number(0, 10**6)
 JOB = whole_number(0, 10**12)
 DURATION = ValueType(parse_duration, str | float, 'seconds, or text like "5m"')
-INTERVAL = ValueType(parse_interval, str | float, 'seconds, or text like "5m" or "off"')
+INTERVAL = ValueType(parse_interval, str | float, 'seconds, or text like "5m", "auto" or "off"')
+DOLLARS = ValueType(parse_dollars, str | float, "an amount in dollars")
+CUDA = ValueType(parse_version, str | float, 'a version, like "12.4"')
 SIZE = ValueType(parse_size, str | int, 'bytes, or text like "24G"')
 SIGNAL = ValueType(parse_stop_signal, str, 'a signal\'s name, like "USR1"')
 IMAGE = ValueType(parse_image, str, 'an image, like "python:3.12"')

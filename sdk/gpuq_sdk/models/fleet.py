@@ -1,6 +1,6 @@
 """The cluster, with its workers, tokens and secrets."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from gpuq_sdk.models.wire import OpenEnum, name_of, optional, time_of
@@ -31,6 +31,9 @@ class Gpu:
     memory_used_bytes: int | None
     utilization: int | None
     temperature: int | None
+    cuda_version: str | None = None
+    """The newest that its driver supports."""
+    compute_capability: float | None = None
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,13 @@ class Worker:
         measured = (
             optional(readings, n) for n in ("memory_used_bytes", "utilization", "temperature")
         )
-        gpu = Gpu(info.gpu.index, info.gpu.uuid, info.gpu.model, info.gpu.memory_bytes, *measured)
+        card = info.gpu
+        gpu = Gpu(card.index, card.uuid, card.model, card.memory_bytes, *measured)
+        gpu = replace(
+            gpu,
+            cuda_version=card.cuda_version or None,
+            compute_capability=card.compute_capability or None,
+        )
         return cls(
             name=info.name,
             node=info.node,

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from gpuq_sdk.contract import resumes
+from gpuq_sdk.contract.holdings import cost_of
 from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.contract.options import set_in
 from gpuq_sdk.contract.units import plural
@@ -95,7 +96,7 @@ class Attempt:
     """How long the job then had no GPU. It is 0 until that wait is over."""
     gpu_seconds: float = 0
     cost: float = 0
-    """In dollars. This and `gpu_seconds` are 0 until the attempt has ended."""
+    """In dollars, with its traffic. This and `gpu_seconds` are 0 until the attempt has ended."""
     resume: Resume | None = None
     """None for a first attempt that was given no checkpoint, and while the verdict is awaited."""
     stored: pb.Attempt = field(default_factory=pb.Attempt, repr=False, metadata={"json": False})
@@ -144,7 +145,7 @@ class Attempt:
             resume=Resume.of(attempt.resume) if attempt.HasField("resume") else None,
             stored=attempt,
             gpu_seconds=round(sum(each.gpus * each.seconds for each in attempt.shares), 3),
-            cost=sum(each.price * each.seconds for each in attempt.shares) / 3600,
+            cost=cost_of(attempt) if attempt.outcome else 0,
         )
 
 

@@ -26,7 +26,11 @@ def cost_of(job: Job) -> str:
     held = [(each.share, max(each.end - each.start, 0)) for each in _holdings(job)]
     cost = sum(share.price * seconds for share, seconds in held) / 3600
     gpu_time = format_duration(sum(share.gpus * seconds for share, seconds in held))
-    return f"{format_dollars(cost)} for {gpu_time} of GPU time" if cost else ""
+    traffic = sum(share.traffic_cost for share, _ in held)
+    if not cost + traffic:
+        return ""
+    text = f"{format_dollars(cost + traffic)} for {gpu_time} of GPU time"
+    return f"{text}, of which {format_dollars(traffic)} for traffic" if traffic >= 0.001 else text
 
 
 def describe(job: Job) -> str:

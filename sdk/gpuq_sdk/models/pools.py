@@ -17,10 +17,32 @@ class Offer:
     vram_bytes: int
     price: float
     """For an hour of the whole machine."""
+    price_per_gb_out: float = 0
+    price_per_gb_in: float = 0
+    mbit_out: float | None = None
+    mbit_in: float | None = None
+    ram_bytes: int | None = None
+    cuda_version: str | None = None
+    compute_capability: float | None = None
+    on_demand: bool = False
 
     @classmethod
     def of(cls, offer: pool_pb2.Offer) -> "Offer":
-        return cls(offer.id, offer.gpu_model, offer.gpus, offer.vram_bytes, offer.price)
+        return cls(
+            id=offer.id,
+            gpu_model=offer.gpu_model,
+            gpus=offer.gpus,
+            vram_bytes=offer.vram_bytes,
+            price=offer.price,
+            price_per_gb_out=offer.price_per_gb_out,
+            price_per_gb_in=offer.price_per_gb_in,
+            mbit_out=offer.mbit_out or None,
+            mbit_in=offer.mbit_in or None,
+            ram_bytes=offer.ram_bytes or None,
+            cuda_version=offer.cuda_version or None,
+            compute_capability=offer.compute_capability or None,
+            on_demand=offer.on_demand,
+        )
 
 
 @dataclass(frozen=True)
@@ -34,6 +56,7 @@ class Machine:
     message: str
     offer: Offer
     created_at: datetime
+    cost: float = 0
 
     @classmethod
     def of(cls, machine: pool_pb2.Machine) -> "Machine":
@@ -45,6 +68,7 @@ class Machine:
             message=machine.message,
             offer=Offer.of(machine.offer),
             created_at=machine.created_at.ToDatetime(UTC),
+            cost=machine.cost,
         )
 
 
@@ -66,6 +90,8 @@ class Pool:
     removing: bool
     trusted: bool = False
     """Its machines may get jobs that have secrets."""
+    stopped: bool = False
+    """It rents nothing until `resume_pool`, since its machines did no useful work."""
 
     @classmethod
     def of(cls, pool: pool_pb2.Pool) -> "Pool":
@@ -83,6 +109,7 @@ class Pool:
             error=pool.error or None,
             removing=pool.removing,
             trusted=spec.trusted,
+            stopped=pool.stopped,
         )
 
 
@@ -97,6 +124,10 @@ class Node:
     cost: float | None
     departed_at: datetime | None
     message: str
+    traffic_cost: float = 0
+    """The part of `cost` that traffic came to."""
+    last_lines: str = ""
+    """What a machine that failed to start printed last. Only admins get it."""
 
     @classmethod
     def of(cls, node: fleet_pb2.Node) -> "Node":
@@ -108,4 +139,6 @@ class Node:
             cost=node.cost if node.pool else None,
             departed_at=time_of(node, "departed_at"),
             message=node.message,
+            traffic_cost=node.traffic_cost,
+            last_lines=node.last_lines,
         )

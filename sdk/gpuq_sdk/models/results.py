@@ -58,6 +58,8 @@ class Usage:
     """How long jobs waited for a GPU before those restarts."""
     stored_bytes: int = 0
     """What the jobs' checkpoints and results take in the store now."""
+    traffic_cost: float = 0
+    """The part of `cost` that traffic came to."""
 
     @classmethod
     def of(cls, row: api.UsageRow) -> "Usage":
@@ -75,6 +77,7 @@ class Usage:
             restarts=row.restarts,
             waiting_seconds=round(row.waiting_seconds, 3),
             stored_bytes=row.stored_bytes,
+            traffic_cost=row.traffic_cost,
         )
 
 

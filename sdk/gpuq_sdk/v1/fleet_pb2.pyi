@@ -102,6 +102,8 @@ class Gpu(google.protobuf.message.Message):
     UUID_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    CUDA_VERSION_FIELD_NUMBER: builtins.int
+    COMPUTE_CAPABILITY_FIELD_NUMBER: builtins.int
     index: builtins.int
     """Its index in PCI bus order."""
     uuid: builtins.str
@@ -110,6 +112,10 @@ class Gpu(google.protobuf.message.Message):
     """Its product name."""
     memory_bytes: builtins.int
     """Its memory, or the system's if it shares that."""
+    cuda_version: builtins.str
+    """The newest CUDA that its driver supports, such as "13.0"; empty if that is not known."""
+    compute_capability: builtins.float
+    """Such as 8.9; 0 if it is not known."""
     def __init__(
         self,
         *,
@@ -117,8 +123,10 @@ class Gpu(google.protobuf.message.Message):
         uuid: builtins.str = ...,
         model: builtins.str = ...,
         memory_bytes: builtins.int = ...,
+        cuda_version: builtins.str = ...,
+        compute_capability: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["index", b"index", "memory_bytes", b"memory_bytes", "model", b"model", "uuid", b"uuid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compute_capability", b"compute_capability", "cuda_version", b"cuda_version", "index", b"index", "memory_bytes", b"memory_bytes", "model", b"model", "uuid", b"uuid"]) -> None: ...
 
 global___Gpu = Gpu
 
@@ -238,6 +246,7 @@ class Readings(google.protobuf.message.Message):
     SHM_FREE_BYTES_FIELD_NUMBER: builtins.int
     UPTIME_SECONDS_FIELD_NUMBER: builtins.int
     DISK_RECLAIMABLE_BYTES_FIELD_NUMBER: builtins.int
+    TRAFFIC_FIELD_NUMBER: builtins.int
     utilization: builtins.int
     """GPU load in percent."""
     memory_used_bytes: builtins.int
@@ -252,6 +261,10 @@ class Readings(google.protobuf.message.Message):
     """Time since the node booted."""
     disk_reclaimable_bytes: builtins.int
     """Space that cached checkpoints and results take, and give up when a job needs it."""
+    @property
+    def traffic(self) -> global___Traffic:
+        """What the node has moved."""
+
     def __init__(
         self,
         *,
@@ -262,9 +275,10 @@ class Readings(google.protobuf.message.Message):
         shm_free_bytes: builtins.int = ...,
         uptime_seconds: builtins.int = ...,
         disk_reclaimable_bytes: builtins.int = ...,
+        traffic: global___Traffic | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_memory_used_bytes", b"_memory_used_bytes", "_temperature", b"_temperature", "_utilization", b"_utilization", "memory_used_bytes", b"memory_used_bytes", "temperature", b"temperature", "utilization", b"utilization"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_memory_used_bytes", b"_memory_used_bytes", "_temperature", b"_temperature", "_utilization", b"_utilization", "disk_free_bytes", b"disk_free_bytes", "disk_reclaimable_bytes", b"disk_reclaimable_bytes", "memory_used_bytes", b"memory_used_bytes", "shm_free_bytes", b"shm_free_bytes", "temperature", b"temperature", "uptime_seconds", b"uptime_seconds", "utilization", b"utilization"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_memory_used_bytes", b"_memory_used_bytes", "_temperature", b"_temperature", "_utilization", b"_utilization", "memory_used_bytes", b"memory_used_bytes", "temperature", b"temperature", "traffic", b"traffic", "utilization", b"utilization"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_memory_used_bytes", b"_memory_used_bytes", "_temperature", b"_temperature", "_utilization", b"_utilization", "disk_free_bytes", b"disk_free_bytes", "disk_reclaimable_bytes", b"disk_reclaimable_bytes", "memory_used_bytes", b"memory_used_bytes", "shm_free_bytes", b"shm_free_bytes", "temperature", b"temperature", "traffic", b"traffic", "uptime_seconds", b"uptime_seconds", "utilization", b"utilization"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memory_used_bytes", b"_memory_used_bytes"]) -> typing.Literal["memory_used_bytes"] | None: ...
     @typing.overload
@@ -378,6 +392,8 @@ class Node(google.protobuf.message.Message):
     RENTED_AT_FIELD_NUMBER: builtins.int
     JOINED_AT_FIELD_NUMBER: builtins.int
     RENTED_GPUS_FIELD_NUMBER: builtins.int
+    TRAFFIC_COST_FIELD_NUMBER: builtins.int
+    LAST_LINES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name."""
     message: builtins.str
@@ -388,6 +404,10 @@ class Node(google.protobuf.message.Message):
     """What that rental has cost, in dollars."""
     rented_gpus: builtins.int
     """How many GPUs were rented, or 1 if it had none."""
+    traffic_cost: builtins.float
+    """The part of `cost` that its traffic came to."""
+    last_lines: builtins.str
+    """What a machine that failed to start printed last. Only admins can read it."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerInfo]:
         """Its workers, as they last joined."""
@@ -416,9 +436,11 @@ class Node(google.protobuf.message.Message):
         rented_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         joined_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         rented_gpus: builtins.int = ...,
+        traffic_cost: builtins.float = ...,
+        last_lines: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["departed_at", b"departed_at", "joined_at", b"joined_at", "rented_at", b"rented_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cost", b"cost", "departed_at", b"departed_at", "joined_at", b"joined_at", "message", b"message", "name", b"name", "pool", b"pool", "rented_at", b"rented_at", "rented_gpus", b"rented_gpus", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cost", b"cost", "departed_at", b"departed_at", "joined_at", b"joined_at", "last_lines", b"last_lines", "message", b"message", "name", b"name", "pool", b"pool", "rented_at", b"rented_at", "rented_gpus", b"rented_gpus", "traffic_cost", b"traffic_cost", "workers", b"workers"]) -> None: ...
 
 global___Node = Node
 
@@ -492,3 +514,33 @@ class Join(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "ca", b"ca", "server_name", b"server_name", "store_address", b"store_address", "token", b"token"]) -> None: ...
 
 global___Join = Join
+
+@typing.final
+class Traffic(google.protobuf.message.Message):
+    """The counters of the network interface through which a node reaches the coordinator."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SENT_FIELD_NUMBER: builtins.int
+    RECEIVED_FIELD_NUMBER: builtins.int
+    IS_LOOPBACK_FIELD_NUMBER: builtins.int
+    BOOT_ID_FIELD_NUMBER: builtins.int
+    sent: builtins.int
+    """Bytes that have left the node."""
+    received: builtins.int
+    """Bytes that have arrived."""
+    is_loopback: builtins.bool
+    """The interface is loopback, whose counters are those of the coordinator's host too."""
+    boot_id: builtins.str
+    """The counters begin anew when this changes."""
+    def __init__(
+        self,
+        *,
+        sent: builtins.int = ...,
+        received: builtins.int = ...,
+        is_loopback: builtins.bool = ...,
+        boot_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["boot_id", b"boot_id", "is_loopback", b"is_loopback", "received", b"received", "sent", b"sent"]) -> None: ...
+
+global___Traffic = Traffic

@@ -973,3 +973,42 @@ class ReleaseMachinesResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["pools", b"pools"]) -> None: ...
 
 global___ReleaseMachinesResponse = ReleaseMachinesResponse
+
+@typing.final
+class ResumePoolRequest(google.protobuf.message.Message):
+    """Names a pool."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: builtins.int
+    pool: builtins.str
+    """Its name."""
+    def __init__(
+        self,
+        *,
+        pool: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pool", b"pool"]) -> None: ...
+
+global___ResumePoolRequest = ResumePoolRequest
+
+@typing.final
+class ResumePoolResponse(google.protobuf.message.Message):
+    """The outcome of ResumePool."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: builtins.int
+    @property
+    def pool(self) -> gpuq_sdk.v1.pool_pb2.Pool:
+        """As it is now."""
+
+    def __init__(
+        self,
+        *,
+        pool: gpuq_sdk.v1.pool_pb2.Pool | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["pool", b"pool"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["pool", b"pool"]) -> None: ...
+
+global___ResumePoolResponse = ResumePoolResponse

@@ -130,6 +130,11 @@ class FleetServiceStub(object):
                 request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.ListOffersRequest.SerializeToString,
                 response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.ListOffersResponse.FromString,
                 _registered_method=True)
+        self.ResumePool = channel.unary_unary(
+                '/gpuq.v1.FleetService/ResumePool',
+                request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.ResumePoolRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.ResumePoolResponse.FromString,
+                _registered_method=True)
         self.RemovePool = channel.unary_unary(
                 '/gpuq.v1.FleetService/RemovePool',
                 request_serializer=gpuq_dot_v1_dot_fleet__service__pb2.RemovePoolRequest.SerializeToString,
@@ -279,6 +284,13 @@ class FleetServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ResumePool(self, request, context):
+        """Lets a pool that has stopped rent again. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RemovePool(self, request, context):
         """Drains and releases a pool's machines, and then deletes the pool. For admins.
         """
@@ -390,6 +402,11 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.ListOffers,
                     request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.ListOffersRequest.FromString,
                     response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.ListOffersResponse.SerializeToString,
+            ),
+            'ResumePool': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumePool,
+                    request_deserializer=gpuq_dot_v1_dot_fleet__service__pb2.ResumePoolRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_fleet__service__pb2.ResumePoolResponse.SerializeToString,
             ),
             'RemovePool': grpc.unary_unary_rpc_method_handler(
                     servicer.RemovePool,
@@ -916,6 +933,33 @@ class FleetService(object):
             '/gpuq.v1.FleetService/ListOffers',
             gpuq_dot_v1_dot_fleet__service__pb2.ListOffersRequest.SerializeToString,
             gpuq_dot_v1_dot_fleet__service__pb2.ListOffersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumePool(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.FleetService/ResumePool',
+            gpuq_dot_v1_dot_fleet__service__pb2.ResumePoolRequest.SerializeToString,
+            gpuq_dot_v1_dot_fleet__service__pb2.ResumePoolResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -135,6 +135,12 @@ class FleetServiceStub:
     ]
     """Asks a pool's provider for the offers that the pool would take. For admins."""
 
+    ResumePool: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.ResumePoolRequest,
+        gpuq_sdk.v1.fleet_service_pb2.ResumePoolResponse,
+    ]
+    """Lets a pool that has stopped rent again. For admins."""
+
     RemovePool: grpc.UnaryUnaryMultiCallable[
         gpuq_sdk.v1.fleet_service_pb2.RemovePoolRequest,
         gpuq_sdk.v1.fleet_service_pb2.RemovePoolResponse,
@@ -263,6 +269,12 @@ class FleetServiceAsyncStub:
         gpuq_sdk.v1.fleet_service_pb2.ListOffersResponse,
     ]
     """Asks a pool's provider for the offers that the pool would take. For admins."""
+
+    ResumePool: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.fleet_service_pb2.ResumePoolRequest,
+        gpuq_sdk.v1.fleet_service_pb2.ResumePoolResponse,
+    ]
+    """Lets a pool that has stopped rent again. For admins."""
 
     RemovePool: grpc.aio.UnaryUnaryMultiCallable[
         gpuq_sdk.v1.fleet_service_pb2.RemovePoolRequest,
@@ -430,6 +442,14 @@ class FleetServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.ListOffersResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.ListOffersResponse]]:
         """Asks a pool's provider for the offers that the pool would take. For admins."""
+
+    @abc.abstractmethod
+    def ResumePool(
+        self,
+        request: gpuq_sdk.v1.fleet_service_pb2.ResumePoolRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.fleet_service_pb2.ResumePoolResponse, collections.abc.Awaitable[gpuq_sdk.v1.fleet_service_pb2.ResumePoolResponse]]:
+        """Lets a pool that has stopped rent again. For admins."""
 
     @abc.abstractmethod
     def RemovePool(

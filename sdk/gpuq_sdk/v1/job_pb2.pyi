@@ -126,6 +126,10 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """Another job of its submit is rehearsing a resume."""
     REASON_REHEARSAL_FAILED: _Reason.ValueType  # 29
     """The rehearsal has shown that it would not resume whole."""
+    REASON_MAX_COST: _Reason.ValueType  # 30
+    """Its submit has cost as much as it may."""
+    REASON_IDLE_LIMIT: _Reason.ValueType  # 31
+    """It did nothing for its idle limit."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """Why a job waits, what it is doing besides running, or why it failed. More may be added."""
@@ -190,6 +194,10 @@ REASON_REHEARSAL: Reason.ValueType  # 28
 """Another job of its submit is rehearsing a resume."""
 REASON_REHEARSAL_FAILED: Reason.ValueType  # 29
 """The rehearsal has shown that it would not resume whole."""
+REASON_MAX_COST: Reason.ValueType  # 30
+"""Its submit has cost as much as it may."""
+REASON_IDLE_LIMIT: Reason.ValueType  # 31
+"""It did nothing for its idle limit."""
 global___Reason = Reason
 
 class _Outcome:
@@ -368,6 +376,9 @@ class JobSpec(google.protobuf.message.Message):
     SHARE_FIELD_NUMBER: builtins.int
     NO_HOOK_FIELD_NUMBER: builtins.int
     REHEARSE_FIELD_NUMBER: builtins.int
+    CUDA_FIELD_NUMBER: builtins.int
+    MAX_COST_FIELD_NUMBER: builtins.int
+    IDLE_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Shown in lists, at most 128 characters. Default: the script's or the program's name."""
     workdir: builtins.bool
@@ -399,7 +410,9 @@ class JobSpec(google.protobuf.message.Message):
     grace_seconds: builtins.float
     """Time from the stop signal to SIGKILL. Default: 30."""
     checkpoint_every_seconds: builtins.float
-    """Least time between checkpoints; 0 keeps only the final output. Default: 60."""
+    """Least time between checkpoints; 0 keeps only the final output. Default: 60, or longer
+    where traffic makes a checkpoint cost more than the work that it protects.
+    """
     lost_after_seconds: builtins.float
     """How long the worker may be silent. With 0: a tenth of the run time since the last
     checkpoint, between one and five worker TTLs.
@@ -441,6 +454,16 @@ class JobSpec(google.protobuf.message.Message):
     rehearse: builtins.bool
     """After its first save has been stored, the job is killed and resumed once, and fails if that goes
     badly. Of several jobs, one does that while the others wait.
+    """
+    cuda: builtins.str
+    """The least CUDA version of the node's driver, such as "12.4". Default: what its packages or its image
+    need. With "0", gpuq does not compare its PyTorch with its GPU.
+    """
+    max_cost: builtins.float
+    """Dollars for all jobs of the submit. At this limit they are checkpointed and held. 0 is no limit."""
+    idle_limit_seconds: builtins.float
+    """An attempt that neither uses its GPU or a core, prints nor writes for this long is ended; 0 is no
+    limit. Default: an hour on a rented machine, and no limit elsewhere.
     """
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -549,13 +572,18 @@ class JobSpec(google.protobuf.message.Message):
         share: builtins.bool = ...,
         no_hook: builtins.bool = ...,
         rehearse: builtins.bool = ...,
+        cuda: builtins.str = ...,
+        max_cost: builtins.float = ...,
+        idle_limit_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "grace_seconds", b"grace_seconds", "keep_failed_seconds", b"keep_failed_seconds", "script", b"script"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "exclude", b"exclude", "extras", b"extras", "git_commit", b"git_commit", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "image", b"image", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "keep_failed_seconds", b"keep_failed_seconds", "lost_after_seconds", b"lost_after_seconds", "metrics", b"metrics", "name", b"name", "no_hook", b"no_hook", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "nodes", b"nodes", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "rehearse", b"rehearse", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "share", b"share", "silence_limit_seconds", b"silence_limit_seconds", "start_over", b"start_over", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_idle_limit_seconds", b"_idle_limit_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "grace_seconds", b"grace_seconds", "idle_limit_seconds", b"idle_limit_seconds", "keep_failed_seconds", b"keep_failed_seconds", "script", b"script"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_idle_limit_seconds", b"_idle_limit_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "cuda", b"cuda", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "exclude", b"exclude", "extras", b"extras", "git_commit", b"git_commit", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "idle_limit_seconds", b"idle_limit_seconds", "image", b"image", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "keep_failed_seconds", b"keep_failed_seconds", "lost_after_seconds", b"lost_after_seconds", "max_cost", b"max_cost", "metrics", b"metrics", "name", b"name", "no_hook", b"no_hook", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "nodes", b"nodes", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "rehearse", b"rehearse", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "share", b"share", "silence_limit_seconds", b"silence_limit_seconds", "start_over", b"start_over", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds"]) -> typing.Literal["checkpoint_every_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_grace_seconds", b"_grace_seconds"]) -> typing.Literal["grace_seconds"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_idle_limit_seconds", b"_idle_limit_seconds"]) -> typing.Literal["idle_limit_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_keep_failed_seconds", b"_keep_failed_seconds"]) -> typing.Literal["keep_failed_seconds"] | None: ...
 
@@ -860,6 +888,7 @@ class Share(google.protobuf.message.Message):
     GPUS_FIELD_NUMBER: builtins.int
     PRICE_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
+    TRAFFIC_COST_FIELD_NUMBER: builtins.int
     node: builtins.str
     """The node."""
     gpus: builtins.int
@@ -868,6 +897,8 @@ class Share(google.protobuf.message.Message):
     """Dollars for an hour of all of them."""
     seconds: builtins.float
     """How long it held them, which does not include the upload of its result. 0 while it is open."""
+    traffic_cost: builtins.float
+    """Dollars for what a rented node sent and received meanwhile. The jobs of one node share that equally."""
     def __init__(
         self,
         *,
@@ -875,8 +906,9 @@ class Share(google.protobuf.message.Message):
         gpus: builtins.int = ...,
         price: builtins.float = ...,
         seconds: builtins.float = ...,
+        traffic_cost: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["gpus", b"gpus", "node", b"node", "price", b"price", "seconds", b"seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gpus", b"gpus", "node", b"node", "price", b"price", "seconds", b"seconds", "traffic_cost", b"traffic_cost"]) -> None: ...
 
 global___Share = Share
 
@@ -1135,3 +1167,29 @@ class Job(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "finished_at", b"finished_at", "id", b"id", "kept_until", b"kept_until", "message", b"message", "metrics", b"metrics", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "redacted", b"redacted", "result", b"result", "result_is_unstored", b"result_is_unstored", "resumes", b"resumes", "shared", b"shared", "spare_results", b"spare_results", "spec", b"spec", "state", b"state", "stored_bytes", b"stored_bytes", "submitted_at", b"submitted_at", "unstored_ranks", b"unstored_ranks", "user", b"user", "workdir", b"workdir"]) -> None: ...
 
 global___Job = Job
+
+@typing.final
+class GpuNeeds(google.protobuf.message.Message):
+    """What a job's software needs of a GPU and its driver. What is not set is not needed."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CUDA_VERSION_FIELD_NUMBER: builtins.int
+    LEAST_CAPABILITY_FIELD_NUMBER: builtins.int
+    MOST_CAPABILITY_FIELD_NUMBER: builtins.int
+    cuda_version: builtins.str
+    """The least CUDA version."""
+    least_capability: builtins.float
+    """The least compute capability."""
+    most_capability: builtins.float
+    """The highest."""
+    def __init__(
+        self,
+        *,
+        cuda_version: builtins.str = ...,
+        least_capability: builtins.float = ...,
+        most_capability: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cuda_version", b"cuda_version", "least_capability", b"least_capability", "most_capability", b"most_capability"]) -> None: ...
+
+global___GpuNeeds = GpuNeeds

@@ -598,6 +598,7 @@ class UpdateJobsRequest(google.protobuf.message.Message):
     EXCLUDE_FIELD_NUMBER: builtins.int
     SHARE_FIELD_NUMBER: builtins.int
     FETCHED_FIELD_NUMBER: builtins.int
+    MAX_COST_FIELD_NUMBER: builtins.int
     dry_run: builtins.bool
     """Only return the jobs that would change."""
     priority: builtins.int
@@ -610,6 +611,8 @@ class UpdateJobsRequest(google.protobuf.message.Message):
     """The new JobSpec.share. If nothing else is to change, finished jobs change too."""
     fetched: builtins.bool
     """The files that could not be stored have been fetched, so they no longer hold their node."""
+    max_cost: builtins.float
+    """The new limit of these jobs' submits; 0 lifts it."""
     @property
     def selector(self) -> global___Selector:
         """Must not be empty."""
@@ -634,9 +637,12 @@ class UpdateJobsRequest(google.protobuf.message.Message):
         exclude: collections.abc.Iterable[builtins.str] | None = ...,
         share: builtins.bool | None = ...,
         fetched: builtins.bool = ...,
+        max_cost: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_priority", b"_priority", "_share", b"_share", "_target", b"_target", "_time_limit_seconds", b"_time_limit_seconds", "priority", b"priority", "selector", b"selector", "share", b"share", "target", b"target", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_priority", b"_priority", "_share", b"_share", "_target", b"_target", "_time_limit_seconds", b"_time_limit_seconds", "classes", b"classes", "dry_run", b"dry_run", "exclude", b"exclude", "fetched", b"fetched", "priority", b"priority", "selector", b"selector", "share", b"share", "target", b"target", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_cost", b"_max_cost", "_priority", b"_priority", "_share", b"_share", "_target", b"_target", "_time_limit_seconds", b"_time_limit_seconds", "max_cost", b"max_cost", "priority", b"priority", "selector", b"selector", "share", b"share", "target", b"target", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_cost", b"_max_cost", "_priority", b"_priority", "_share", b"_share", "_target", b"_target", "_time_limit_seconds", b"_time_limit_seconds", "classes", b"classes", "dry_run", b"dry_run", "exclude", b"exclude", "fetched", b"fetched", "max_cost", b"max_cost", "priority", b"priority", "selector", b"selector", "share", b"share", "target", b"target", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_cost", b"_max_cost"]) -> typing.Literal["max_cost"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_priority", b"_priority"]) -> typing.Literal["priority"] | None: ...
     @typing.overload
@@ -1148,6 +1154,7 @@ class UsageRow(google.protobuf.message.Message):
     RESTARTS_FIELD_NUMBER: builtins.int
     WAITING_SECONDS_FIELD_NUMBER: builtins.int
     STORED_BYTES_FIELD_NUMBER: builtins.int
+    TRAFFIC_COST_FIELD_NUMBER: builtins.int
     user: builtins.str
     """Set in a row for a user or a job."""
     node: builtins.str
@@ -1165,7 +1172,7 @@ class UsageRow(google.protobuf.message.Message):
     lost_seconds: builtins.float
     """The part of that which was lost, as in Attempt."""
     cost: builtins.float
-    """What gpu_seconds cost."""
+    """What gpu_seconds and the traffic cost."""
     lost_cost: builtins.float
     """What lost_seconds cost."""
     restarts: builtins.int
@@ -1174,6 +1181,8 @@ class UsageRow(google.protobuf.message.Message):
     """How long their jobs then waited for a GPU. This counts once, however many GPUs a job has."""
     stored_bytes: builtins.int
     """What the jobs' checkpoints and results take in the store now. Not set in a row for a node."""
+    traffic_cost: builtins.float
+    """The part of `cost` that traffic came to."""
     def __init__(
         self,
         *,
@@ -1190,8 +1199,9 @@ class UsageRow(google.protobuf.message.Message):
         restarts: builtins.int = ...,
         waiting_seconds: builtins.float = ...,
         stored_bytes: builtins.int = ...,
+        traffic_cost: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cost", b"cost", "gpu_seconds", b"gpu_seconds", "job_id", b"job_id", "lost_cost", b"lost_cost", "lost_seconds", b"lost_seconds", "name", b"name", "node", b"node", "pool", b"pool", "restarts", b"restarts", "stored_bytes", b"stored_bytes", "unused", b"unused", "user", b"user", "waiting_seconds", b"waiting_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cost", b"cost", "gpu_seconds", b"gpu_seconds", "job_id", b"job_id", "lost_cost", b"lost_cost", "lost_seconds", b"lost_seconds", "name", b"name", "node", b"node", "pool", b"pool", "restarts", b"restarts", "stored_bytes", b"stored_bytes", "traffic_cost", b"traffic_cost", "unused", b"unused", "user", b"user", "waiting_seconds", b"waiting_seconds"]) -> None: ...
 
 global___UsageRow = UsageRow
 

@@ -89,6 +89,7 @@ class PoolSpec(google.protobuf.message.Message):
     SHARED_NETWORK_FIELD_NUMBER: builtins.int
     TRUSTED_FIELD_NUMBER: builtins.int
     CONTAINER_IMAGE_FIELD_NUMBER: builtins.int
+    ON_DEMAND_AFTER_SECONDS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """In lower case. The pool's workers have this class."""
     provider: builtins.str
@@ -104,7 +105,9 @@ class PoolSpec(google.protobuf.message.Message):
     join_timeout_seconds: builtins.float
     """A machine is released if it has not joined after this long. Default: 10 minutes."""
     budget: builtins.float
-    """The most that the pool may ever spend; 0 for no limit."""
+    """The most that the pool may ever spend; 0 for no limit. In AddPool, 0 keeps the budget that the
+    pool has, and infinity lifts it.
+    """
     disk_bytes: builtins.int
     """Each machine's disk. Default: the provider's."""
     image: builtins.str
@@ -115,6 +118,10 @@ class PoolSpec(google.protobuf.message.Message):
     """Its machines may get jobs that have secrets. Default: only if the provider is ec2."""
     container_image: builtins.str
     """Set by the coordinator, if the machines are containers of this image and can start no other."""
+    on_demand_after_seconds: builtins.float
+    """A job that has waited this long, or has lost three machines without progress, gets a machine that
+    cannot be interrupted. 0 for never.
+    """
     @property
     def gpu_models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """If any, only these GPU models are rented."""
@@ -141,9 +148,10 @@ class PoolSpec(google.protobuf.message.Message):
         shared_network: builtins.bool = ...,
         trusted: builtins.bool | None = ...,
         container_image: builtins.str = ...,
+        on_demand_after_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_trusted", b"_trusted", "trusted", b"trusted"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_trusted", b"_trusted", "budget", b"budget", "container_image", b"container_image", "disk_bytes", b"disk_bytes", "gpu_models", b"gpu_models", "idle_seconds", b"idle_seconds", "image", b"image", "join_timeout_seconds", b"join_timeout_seconds", "max_nodes", b"max_nodes", "max_price", b"max_price", "name", b"name", "on_demand", b"on_demand", "options", b"options", "provider", b"provider", "shared_network", b"shared_network", "trusted", b"trusted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_trusted", b"_trusted", "budget", b"budget", "container_image", b"container_image", "disk_bytes", b"disk_bytes", "gpu_models", b"gpu_models", "idle_seconds", b"idle_seconds", "image", b"image", "join_timeout_seconds", b"join_timeout_seconds", "max_nodes", b"max_nodes", "max_price", b"max_price", "name", b"name", "on_demand", b"on_demand", "on_demand_after_seconds", b"on_demand_after_seconds", "options", b"options", "provider", b"provider", "shared_network", b"shared_network", "trusted", b"trusted"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_trusted", b"_trusted"]) -> typing.Literal["trusted"] | None: ...
 
 global___PoolSpec = PoolSpec
@@ -162,6 +170,13 @@ class Offer(google.protobuf.message.Message):
     RAM_BYTES_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
     BID_FIELD_NUMBER: builtins.int
+    PRICE_PER_GB_OUT_FIELD_NUMBER: builtins.int
+    PRICE_PER_GB_IN_FIELD_NUMBER: builtins.int
+    MBIT_OUT_FIELD_NUMBER: builtins.int
+    MBIT_IN_FIELD_NUMBER: builtins.int
+    CUDA_VERSION_FIELD_NUMBER: builtins.int
+    COMPUTE_CAPABILITY_FIELD_NUMBER: builtins.int
+    ON_DEMAND_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The provider's name for it."""
     gpu_model: builtins.str
@@ -171,13 +186,27 @@ class Offer(google.protobuf.message.Message):
     vram_bytes: builtins.int
     """The memory of each GPU."""
     price: builtins.float
-    """For an hour of the whole machine, with its disk and an allowance for traffic."""
+    """For an hour of the whole machine, with its disk."""
     ram_bytes: builtins.int
     """The machine's memory; 0 if the provider does not say."""
     host: builtins.str
     """Offers of one host tend to fail together."""
     bid: builtins.float
-    """The part of the price that is bid for an interruptible machine."""
+    """The part of the price that is for the machine without its disk."""
+    price_per_gb_out: builtins.float
+    """For each 10^9 bytes that leave the machine."""
+    price_per_gb_in: builtins.float
+    """And for those that arrive."""
+    mbit_out: builtins.float
+    """The speed of its link; 0 if the provider does not say."""
+    mbit_in: builtins.float
+    """Likewise."""
+    cuda_version: builtins.str
+    """As in Gpu."""
+    compute_capability: builtins.float
+    """As in Gpu."""
+    on_demand: builtins.bool
+    """It cannot be interrupted."""
     def __init__(
         self,
         *,
@@ -189,8 +218,15 @@ class Offer(google.protobuf.message.Message):
         ram_bytes: builtins.int = ...,
         host: builtins.str = ...,
         bid: builtins.float = ...,
+        price_per_gb_out: builtins.float = ...,
+        price_per_gb_in: builtins.float = ...,
+        mbit_out: builtins.float = ...,
+        mbit_in: builtins.float = ...,
+        cuda_version: builtins.str = ...,
+        compute_capability: builtins.float = ...,
+        on_demand: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bid", b"bid", "gpu_model", b"gpu_model", "gpus", b"gpus", "host", b"host", "id", b"id", "price", b"price", "ram_bytes", b"ram_bytes", "vram_bytes", b"vram_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bid", b"bid", "compute_capability", b"compute_capability", "cuda_version", b"cuda_version", "gpu_model", b"gpu_model", "gpus", b"gpus", "host", b"host", "id", b"id", "mbit_in", b"mbit_in", "mbit_out", b"mbit_out", "on_demand", b"on_demand", "price", b"price", "price_per_gb_in", b"price_per_gb_in", "price_per_gb_out", b"price_per_gb_out", "ram_bytes", b"ram_bytes", "vram_bytes", b"vram_bytes"]) -> None: ...
 
 global___Offer = Offer
 
@@ -207,6 +243,7 @@ class Machine(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     OFFER_FIELD_NUMBER: builtins.int
     CREATED_AT_FIELD_NUMBER: builtins.int
+    COST_FIELD_NUMBER: builtins.int
     node: builtins.str
     """Its node's name."""
     id: builtins.str
@@ -217,6 +254,8 @@ class Machine(google.protobuf.message.Message):
     """How far it has come."""
     message: builtins.str
     """Why it is being released, and any failure to destroy it."""
+    cost: builtins.float
+    """What it has cost so far, with its traffic."""
     @property
     def offer(self) -> global___Offer:
         """What was rented."""
@@ -235,9 +274,10 @@ class Machine(google.protobuf.message.Message):
         message: builtins.str = ...,
         offer: global___Offer | None = ...,
         created_at: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        cost: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["created_at", b"created_at", "offer", b"offer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "id", b"id", "label", b"label", "message", b"message", "node", b"node", "offer", b"offer", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cost", b"cost", "created_at", b"created_at", "id", b"id", "label", b"label", "message", b"message", "node", b"node", "offer", b"offer", "state", b"state"]) -> None: ...
 
 global___Machine = Machine
 
@@ -253,14 +293,17 @@ class Pool(google.protobuf.message.Message):
     SPENT_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     REMOVING_FIELD_NUMBER: builtins.int
+    STOPPED_FIELD_NUMBER: builtins.int
     rate: builtins.float
     """What they cost an hour."""
     spent: builtins.float
-    """What the pool has cost so far, by the offers' prices."""
+    """What the pool has cost so far, with its traffic."""
     error: builtins.str
     """The provider's last failure, until it has answered well again."""
     removing: builtins.bool
     """The pool rents no more, and is deleted once it has no machine."""
+    stopped: builtins.bool
+    """It rents nothing until ResumePool, since its machines did no useful work."""
     @property
     def spec(self) -> global___PoolSpec:
         """With its defaults filled in."""
@@ -278,8 +321,9 @@ class Pool(google.protobuf.message.Message):
         spent: builtins.float = ...,
         error: builtins.str = ...,
         removing: builtins.bool = ...,
+        stopped: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "machines", b"machines", "rate", b"rate", "removing", b"removing", "spec", b"spec", "spent", b"spent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "machines", b"machines", "rate", b"rate", "removing", b"removing", "spec", b"spec", "spent", b"spent", "stopped", b"stopped"]) -> None: ...
 
 global___Pool = Pool

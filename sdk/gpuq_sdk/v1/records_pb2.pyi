@@ -47,6 +47,7 @@ class ClusterRecord(google.protobuf.message.Message):
     FEATURES_FIELD_NUMBER: builtins.int
     RESTORED_LAST_JOB_ID_FIELD_NUMBER: builtins.int
     SEALED_WITH_FIELD_NUMBER: builtins.int
+    EARLIER_IDS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Random; a restored backup gets a new one."""
     last_job_id: builtins.int
@@ -73,6 +74,10 @@ class ClusterRecord(google.protobuf.message.Message):
     def sealed_with(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """The ids of the coordinator's keys when all records were last sealed with the first of them."""
 
+    @property
+    def earlier_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids that it had before it was restored, which its machines may have in their labels."""
+
     def __init__(
         self,
         *,
@@ -83,9 +88,10 @@ class ClusterRecord(google.protobuf.message.Message):
         features: collections.abc.Iterable[builtins.str] | None = ...,
         restored_last_job_id: builtins.int | None = ...,
         sealed_with: collections.abc.Iterable[builtins.bytes] | None = ...,
+        earlier_ids: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_restored_last_job_id", b"_restored_last_job_id", "restored_last_job_id", b"restored_last_job_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_restored_last_job_id", b"_restored_last_job_id", "features", b"features", "id", b"id", "last_job_id", b"last_job_id", "recently_finished", b"recently_finished", "restored_last_job_id", b"restored_last_job_id", "sealed_with", b"sealed_with", "user_areas", b"user_areas"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_restored_last_job_id", b"_restored_last_job_id", "earlier_ids", b"earlier_ids", "features", b"features", "id", b"id", "last_job_id", b"last_job_id", "recently_finished", b"recently_finished", "restored_last_job_id", b"restored_last_job_id", "sealed_with", b"sealed_with", "user_areas", b"user_areas"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_restored_last_job_id", b"_restored_last_job_id"]) -> typing.Literal["restored_last_job_id"] | None: ...
 
 global___ClusterRecord = ClusterRecord
@@ -145,6 +151,9 @@ class SubmissionRecord(google.protobuf.message.Message):
     SEALED_FIELD_NUMBER: builtins.int
     REHEARSER_FIELD_NUMBER: builtins.int
     HAS_FOREIGN_SAVES_FIELD_NUMBER: builtins.int
+    GPU_NEEDS_FIELD_NUMBER: builtins.int
+    SPENT_FIELD_NUMBER: builtins.int
+    IS_AT_MAX_COST_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id of its first job."""
     count: builtins.int
@@ -161,6 +170,10 @@ class SubmissionRecord(google.protobuf.message.Message):
     """The job that rehearses while its other jobs wait, or 0."""
     has_foreign_saves: builtins.bool
     """It resumes from a job of another user, or from one that has done so."""
+    spent: builtins.float
+    """What its closed attempts have cost."""
+    is_at_max_cost: builtins.bool
+    """Its jobs are held, since they have reached their --max-cost."""
     @property
     def spec(self) -> gpuq_sdk.v1.job_pb2.JobSpec:
         """Without its script, and before parameters are filled in."""
@@ -183,6 +196,10 @@ class SubmissionRecord(google.protobuf.message.Message):
         if the coordinator lacks its key.
         """
 
+    @property
+    def gpu_needs(self) -> gpuq_sdk.v1.job_pb2.GpuNeeds:
+        """What its attempts have shown their software to need."""
+
     def __init__(
         self,
         *,
@@ -199,9 +216,12 @@ class SubmissionRecord(google.protobuf.message.Message):
         sealed: global___Sealed | None = ...,
         rehearser: builtins.int = ...,
         has_foreign_saves: builtins.bool = ...,
+        gpu_needs: gpuq_sdk.v1.job_pb2.GpuNeeds | None = ...,
+        spent: builtins.float = ...,
+        is_at_max_cost: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["sealed", b"sealed", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "has_foreign_saves", b"has_foreign_saves", "id", b"id", "inputs", b"inputs", "max_parallel", b"max_parallel", "rehearser", b"rehearser", "request_key", b"request_key", "scripts", b"scripts", "sealed", b"sealed", "spec", b"spec", "user", b"user", "versions", b"versions"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["gpu_needs", b"gpu_needs", "sealed", b"sealed", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "gpu_needs", b"gpu_needs", "has_foreign_saves", b"has_foreign_saves", "id", b"id", "inputs", b"inputs", "is_at_max_cost", b"is_at_max_cost", "max_parallel", b"max_parallel", "rehearser", b"rehearser", "request_key", b"request_key", "scripts", b"scripts", "sealed", b"sealed", "spec", b"spec", "spent", b"spent", "user", b"user", "versions", b"versions"]) -> None: ...
 
 global___SubmissionRecord = SubmissionRecord
 
@@ -351,6 +371,9 @@ class JobRecord(google.protobuf.message.Message):
     TRACKED_FIELD_NUMBER: builtins.int
     RESUMES_FIELD_NUMBER: builtins.int
     REHEARSED_ATTEMPT_FIELD_NUMBER: builtins.int
+    HAS_BLAMED_WORKER_FIELD_NUMBER: builtins.int
+    CAN_RESUME_FIELD_NUMBER: builtins.int
+    HOMECOMING_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id."""
     submission_id: builtins.int
@@ -425,6 +448,10 @@ class JobRecord(google.protobuf.message.Message):
     """As in Job."""
     rehearsed_attempt: builtins.int
     """The attempt that was killed for its rehearsal, or 0."""
+    has_blamed_worker: builtins.bool
+    """A failure of it has been put down to its worker, which happens only once."""
+    can_resume: builtins.bool
+    """Its worker has reason to expect that it would go on from its save."""
     @property
     def params(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """As in Job."""
@@ -493,6 +520,10 @@ class JobRecord(google.protobuf.message.Message):
     def tracked(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.worker_service_pb2.TrackedRun]:
         """As in Launch."""
 
+    @property
+    def homecoming(self) -> global___Homecoming:
+        """Set once it has been moved from a rented machine to one of the cluster's own."""
+
     def __init__(
         self,
         *,
@@ -550,9 +581,12 @@ class JobRecord(google.protobuf.message.Message):
         tracked: collections.abc.Iterable[gpuq_sdk.v1.worker_service_pb2.TrackedRun] | None = ...,
         resumes: builtins.str = ...,
         rehearsed_attempt: builtins.int = ...,
+        has_blamed_worker: builtins.bool = ...,
+        can_resume: builtins.bool = ...,
+        homecoming: global___Homecoming | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "result", b"result", "stored_bytes", b"stored_bytes", "upload", b"upload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "area", b"area", "attempts", b"attempts", "bulk", b"bulk", "checkpoints", b"checkpoints", "classes", b"classes", "declined", b"declined", "dependants_failed", b"dependants_failed", "exclude", b"exclude", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "has_noted_clash", b"has_noted_clash", "id", b"id", "is_shared", b"is_shared", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rehearsed_attempt", b"rehearsed_attempt", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "result_is_unstored", b"result_is_unstored", "resumes", b"resumes", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "spare_results", b"spare_results", "starts_clean", b"starts_clean", "state", b"state", "stop", b"stop", "stored_bytes", b"stored_bytes", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "tracked", b"tracked", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "homecoming", b"homecoming", "result", b"result", "stored_bytes", b"stored_bytes", "upload", b"upload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "area", b"area", "attempts", b"attempts", "bulk", b"bulk", "can_resume", b"can_resume", "checkpoints", b"checkpoints", "classes", b"classes", "declined", b"declined", "dependants_failed", b"dependants_failed", "exclude", b"exclude", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "has_blamed_worker", b"has_blamed_worker", "has_noted_clash", b"has_noted_clash", "homecoming", b"homecoming", "id", b"id", "is_shared", b"is_shared", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rehearsed_attempt", b"rehearsed_attempt", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "result_is_unstored", b"result_is_unstored", "resumes", b"resumes", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "spare_results", b"spare_results", "starts_clean", b"starts_clean", "state", b"state", "stop", b"stop", "stored_bytes", b"stored_bytes", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "tracked", b"tracked", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stored_bytes", b"_stored_bytes"]) -> typing.Literal["stored_bytes"] | None: ...
 
 global___JobRecord = JobRecord
@@ -916,6 +950,11 @@ class PoolRecord(google.protobuf.message.Message):
     SPENT_FIELD_NUMBER: builtins.int
     REMOVING_FIELD_NUMBER: builtins.int
     FAILURES_FIELD_NUMBER: builtins.int
+    WASTED_FIELD_NUMBER: builtins.int
+    STOPPED_FIELD_NUMBER: builtins.int
+    ACCOUNT_FIELD_NUMBER: builtins.int
+    SPOT_SECONDS_FIELD_NUMBER: builtins.int
+    SPOT_LOSSES_FIELD_NUMBER: builtins.int
     label_prefix: builtins.str
     """The start of its machines' labels. It keeps the cluster's id from when the pool was made."""
     spent: builtins.float
@@ -923,7 +962,17 @@ class PoolRecord(google.protobuf.message.Message):
     removing: builtins.bool
     """As in Pool."""
     failures: builtins.int
-    """How many rentals in a row have ended without running a job."""
+    """How many rentals in a row have failed before they ran a job."""
+    wasted: builtins.int
+    """How many machines in a row have failed or been lost without any useful work."""
+    stopped: builtins.str
+    """Why it has stopped renting, if it has."""
+    account: builtins.str
+    """Whose keys its machines were rented with: the provider's id, or a digest of the keys."""
+    spot_seconds: builtins.float
+    """How long its ended rentals that could be interrupted have run."""
+    spot_losses: builtins.int
+    """How many of those were lost."""
     @property
     def spec(self) -> gpuq_sdk.v1.pool_pb2.PoolSpec:
         """With its defaults filled in."""
@@ -936,9 +985,14 @@ class PoolRecord(google.protobuf.message.Message):
         spent: builtins.float = ...,
         removing: builtins.bool = ...,
         failures: builtins.int = ...,
+        wasted: builtins.int = ...,
+        stopped: builtins.str = ...,
+        account: builtins.str = ...,
+        spot_seconds: builtins.float = ...,
+        spot_losses: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failures", b"failures", "label_prefix", b"label_prefix", "removing", b"removing", "spec", b"spec", "spent", b"spent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["account", b"account", "failures", b"failures", "label_prefix", b"label_prefix", "removing", b"removing", "spec", b"spec", "spent", b"spent", "spot_losses", b"spot_losses", "spot_seconds", b"spot_seconds", "stopped", b"stopped", "wasted", b"wasted"]) -> None: ...
 
 global___PoolRecord = PoolRecord
 
@@ -960,6 +1014,15 @@ class RentalRecord(google.protobuf.message.Message):
     JOINED_AT_FIELD_NUMBER: builtins.int
     USED_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
+    PRICED_FROM_FIELD_NUMBER: builtins.int
+    EARLIER_COST_FIELD_NUMBER: builtins.int
+    GONE_AT_FIELD_NUMBER: builtins.int
+    TRAFFIC_COST_FIELD_NUMBER: builtins.int
+    TRAFFIC_FIELD_NUMBER: builtins.int
+    IS_USEFUL_FIELD_NUMBER: builtins.int
+    HAS_FAILED_FIELD_NUMBER: builtins.int
+    LAST_LINES_FIELD_NUMBER: builtins.int
+    IS_COMING_HOME_FIELD_NUMBER: builtins.int
     node: builtins.str
     """The name of its node, and of the token that only it has."""
     pool: builtins.str
@@ -975,11 +1038,27 @@ class RentalRecord(google.protobuf.message.Message):
     listed: builtins.bool
     """One of the provider's lists has shown it."""
     created_at: builtins.float
-    """When it was stored. Its cost counts from then."""
+    """When it was stored."""
     joined_at: builtins.float
     """When its first worker joined, or 0."""
     used: builtins.bool
     """It has been given a job."""
+    priced_from: builtins.float
+    """The offer's price counts from then. With 0, it counts from `created_at`."""
+    earlier_cost: builtins.float
+    """What it cost before that, at earlier prices."""
+    gone_at: builtins.float
+    """When its machine went, as far as is known, or 0."""
+    traffic_cost: builtins.float
+    """What its traffic has cost."""
+    is_useful: builtins.bool
+    """A job has saved progress on it, or has run to an end there."""
+    has_failed: builtins.bool
+    """It has failed, or a job was lost on it."""
+    last_lines: builtins.str
+    """As in Node."""
+    is_coming_home: builtins.bool
+    """It is drained so that its jobs can move to the cluster's own GPUs."""
     @property
     def offer(self) -> gpuq_sdk.v1.pool_pb2.Offer:
         """What was rented."""
@@ -987,6 +1066,10 @@ class RentalRecord(google.protobuf.message.Message):
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.fleet_pb2.WorkerInfo]:
         """Its workers, once they have left the cluster."""
+
+    @property
+    def traffic(self) -> gpuq_sdk.v1.fleet_pb2.Traffic:
+        """Its node's counters as they were last charged."""
 
     def __init__(
         self,
@@ -1003,9 +1086,18 @@ class RentalRecord(google.protobuf.message.Message):
         joined_at: builtins.float = ...,
         used: builtins.bool = ...,
         workers: collections.abc.Iterable[gpuq_sdk.v1.fleet_pb2.WorkerInfo] | None = ...,
+        priced_from: builtins.float = ...,
+        earlier_cost: builtins.float = ...,
+        gone_at: builtins.float = ...,
+        traffic_cost: builtins.float = ...,
+        traffic: gpuq_sdk.v1.fleet_pb2.Traffic | None = ...,
+        is_useful: builtins.bool = ...,
+        has_failed: builtins.bool = ...,
+        last_lines: builtins.str = ...,
+        is_coming_home: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["offer", b"offer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "joined_at", b"joined_at", "label", b"label", "listed", b"listed", "machine_id", b"machine_id", "message", b"message", "node", b"node", "offer", b"offer", "pool", b"pool", "state", b"state", "used", b"used", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["offer", b"offer", "traffic", b"traffic"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "earlier_cost", b"earlier_cost", "gone_at", b"gone_at", "has_failed", b"has_failed", "is_coming_home", b"is_coming_home", "is_useful", b"is_useful", "joined_at", b"joined_at", "label", b"label", "last_lines", b"last_lines", "listed", b"listed", "machine_id", b"machine_id", "message", b"message", "node", b"node", "offer", b"offer", "pool", b"pool", "priced_from", b"priced_from", "state", b"state", "traffic", b"traffic", "traffic_cost", b"traffic_cost", "used", b"used", "workers", b"workers"]) -> None: ...
 
 global___RentalRecord = RentalRecord
 
@@ -1182,3 +1274,37 @@ class Sealed(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["ciphertext", b"ciphertext", "key_id", b"key_id", "nonce", b"nonce"]) -> None: ...
 
 global___Sealed = Sealed
+
+@typing.final
+class Homecoming(google.protobuf.message.Message):
+    """A job's last move off a rented machine."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AT_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    VRAM_BYTES_FIELD_NUMBER: builtins.int
+    RAM_BYTES_FIELD_NUMBER: builtins.int
+    HAS_FAILED_FIELD_NUMBER: builtins.int
+    at: builtins.float
+    """When it was decided."""
+    attempt: builtins.int
+    """The attempt that was moved."""
+    vram_bytes: builtins.int
+    """The most GPU memory that the job had used, which its next GPUs must have."""
+    ram_bytes: builtins.int
+    """Likewise of RAM."""
+    has_failed: builtins.bool
+    """The job failed at home before it had saved, so it is not moved again."""
+    def __init__(
+        self,
+        *,
+        at: builtins.float = ...,
+        attempt: builtins.int = ...,
+        vram_bytes: builtins.int = ...,
+        ram_bytes: builtins.int = ...,
+        has_failed: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["at", b"at", "attempt", b"attempt", "has_failed", b"has_failed", "ram_bytes", b"ram_bytes", "vram_bytes", b"vram_bytes"]) -> None: ...
+
+global___Homecoming = Homecoming

@@ -440,8 +440,11 @@ class SignProbeResponse(google.protobuf.message.Message):
 
     URL_FIELD_NUMBER: builtins.int
     ACCESS_FIELD_NUMBER: builtins.int
+    OBSTACLE_FIELD_NUMBER: builtins.int
     url: builtins.str
     """The URL."""
+    obstacle: builtins.str
+    """Why the coordinator has not been able to write that object, if it has not."""
     @property
     def access(self) -> global___StoreAccess:
         """How to reach it."""
@@ -451,8 +454,9 @@ class SignProbeResponse(google.protobuf.message.Message):
         *,
         url: builtins.str = ...,
         access: global___StoreAccess | None = ...,
+        obstacle: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["access", b"access"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["access", b"access", "url", b"url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["access", b"access", "obstacle", b"obstacle", "url", b"url"]) -> None: ...
 
 global___SignProbeResponse = SignProbeResponse

@@ -250,6 +250,7 @@ class Report(google.protobuf.message.Message):
     CACHED_FIELD_NUMBER: builtins.int
     UPGRADE_FIELD_NUMBER: builtins.int
     KEPT_FIELD_NUMBER: builtins.int
+    TRAFFIC_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Rises with each report of a process; a lower one is ignored."""
     unhealthy: builtins.str
@@ -274,6 +275,10 @@ class Report(google.protobuf.message.Message):
     def kept(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Fence]:
         """The failed attempts whose folders it keeps."""
 
+    @property
+    def traffic(self) -> gpuq_sdk.v1.fleet_pb2.Traffic:
+        """Set while an attempt is done, so that the upload of its result is charged to it."""
+
     def __init__(
         self,
         *,
@@ -285,9 +290,10 @@ class Report(google.protobuf.message.Message):
         cached: collections.abc.Iterable[builtins.bytes] | None = ...,
         upgrade: gpuq_sdk.v1.fleet_pb2.Upgrade | None = ...,
         kept: collections.abc.Iterable[global___Fence] | None = ...,
+        traffic: gpuq_sdk.v1.fleet_pb2.Traffic | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["upgrade", b"upgrade"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "cached", b"cached", "kept", b"kept", "leaving", b"leaving", "occupied", b"occupied", "sequence", b"sequence", "unhealthy", b"unhealthy", "upgrade", b"upgrade"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["traffic", b"traffic", "upgrade", b"upgrade"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "cached", b"cached", "kept", b"kept", "leaving", b"leaving", "occupied", b"occupied", "sequence", b"sequence", "traffic", b"traffic", "unhealthy", b"unhealthy", "upgrade", b"upgrade"]) -> None: ...
 
 global___Report = Report
 
@@ -315,6 +321,9 @@ class AttemptReport(google.protobuf.message.Message):
     RESUME_FIELD_NUMBER: builtins.int
     RESUMES_FIELD_NUMBER: builtins.int
     TRACKED_FIELD_NUMBER: builtins.int
+    CAN_RESUME_FIELD_NUMBER: builtins.int
+    PEAK_RAM_BYTES_FIELD_NUMBER: builtins.int
+    PEAK_VRAM_BYTES_FIELD_NUMBER: builtins.int
     phase: global___Phase.ValueType
     """How far it has come."""
     trouble: builtins.str
@@ -331,6 +340,12 @@ class AttemptReport(google.protobuf.message.Message):
     """How long ago that command ended, if that is known."""
     resumes: builtins.str
     """As in Job."""
+    can_resume: builtins.bool
+    """As in JobRecord."""
+    peak_ram_bytes: builtins.int
+    """The most RAM that its processes have used together."""
+    peak_vram_bytes: builtins.int
+    """The most memory that one of its GPUs has had in use."""
     @property
     def fence(self) -> global___Fence:
         """Which one."""
@@ -392,9 +407,12 @@ class AttemptReport(google.protobuf.message.Message):
         resume: gpuq_sdk.v1.job_pb2.Resume | None = ...,
         resumes: builtins.str = ...,
         tracked: collections.abc.Iterable[global___TrackedRun] | None = ...,
+        can_resume: builtins.bool = ...,
+        peak_ram_bytes: builtins.int = ...,
+        peak_vram_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "resume", b"resume", "resumed_from", b"resumed_from", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "damaged", b"damaged", "ended_seconds", b"ended_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "note", b"note", "notes", b"notes", "phase", b"phase", "resume", b"resume", "resumed_from", b"resumed_from", "resumes", b"resumes", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start", "tracked", b"tracked", "trouble", b"trouble", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "can_resume", b"can_resume", "damaged", b"damaged", "ended_seconds", b"ended_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "note", b"note", "notes", b"notes", "peak_ram_bytes", b"peak_ram_bytes", "peak_vram_bytes", b"peak_vram_bytes", "phase", b"phase", "resume", b"resume", "resumed_from", b"resumed_from", "resumes", b"resumes", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start", "tracked", b"tracked", "trouble", b"trouble", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_running_seconds", b"_running_seconds"]) -> typing.Literal["running_seconds"] | None: ...
     @typing.overload
@@ -468,6 +486,7 @@ class MemberReport(google.protobuf.message.Message):
     REFUSED_FIELD_NUMBER: builtins.int
     EXIT_FIELD_NUMBER: builtins.int
     EXIT_AGE_SECONDS_FIELD_NUMBER: builtins.int
+    PASSED_LIMITS_FIELD_NUMBER: builtins.int
     port: builtins.int
     """The port at which the other nodes can test their way to it."""
     is_ready: builtins.bool
@@ -486,6 +505,10 @@ class MemberReport(google.protobuf.message.Message):
     def exit(self) -> global___Ending:
         """How its processes have ended, while its output may still be on its way."""
 
+    @property
+    def passed_limits(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[gpuq_sdk.v1.job_pb2.Reason.ValueType]:
+        """Of REASON_SILENCE_LIMIT and REASON_IDLE_LIMIT, the limits that it has passed, as things stand."""
+
     def __init__(
         self,
         *,
@@ -497,9 +520,10 @@ class MemberReport(google.protobuf.message.Message):
         refused: builtins.int = ...,
         exit: global___Ending | None = ...,
         exit_age_seconds: builtins.float = ...,
+        passed_limits: collections.abc.Iterable[gpuq_sdk.v1.job_pb2.Reason.ValueType] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exit", b"exit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["confirmed", b"confirmed", "exit", b"exit", "exit_age_seconds", b"exit_age_seconds", "is_ready", b"is_ready", "port", b"port", "refused", b"refused", "requests", b"requests", "staged", b"staged"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["confirmed", b"confirmed", "exit", b"exit", "exit_age_seconds", b"exit_age_seconds", "is_ready", b"is_ready", "passed_limits", b"passed_limits", "port", b"port", "refused", b"refused", "requests", b"requests", "staged", b"staged"]) -> None: ...
 
 global___MemberReport = MemberReport
 
@@ -517,6 +541,7 @@ class Group(google.protobuf.message.Message):
     CONFIRMED_ROUND_FIELD_NUMBER: builtins.int
     IS_ENDING_FIELD_NUMBER: builtins.int
     IS_URGENT_FIELD_NUMBER: builtins.int
+    PASSED_LIMITS_FIELD_NUMBER: builtins.int
     may_start: builtins.bool
     """All have been prepared."""
     round: builtins.int
@@ -537,6 +562,10 @@ class Group(google.protobuf.message.Message):
     def ports(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Each one's MemberReport.port, once all have reported theirs. That of rank 0 becomes MASTER_PORT."""
 
+    @property
+    def passed_limits(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[gpuq_sdk.v1.job_pb2.Reason.ValueType]:
+        """The limits that every node which still runs has passed."""
+
     def __init__(
         self,
         *,
@@ -548,8 +577,9 @@ class Group(google.protobuf.message.Message):
         confirmed_round: builtins.int = ...,
         is_ending: builtins.bool = ...,
         is_urgent: builtins.bool = ...,
+        passed_limits: collections.abc.Iterable[gpuq_sdk.v1.job_pb2.Reason.ValueType] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "confirmed_round", b"confirmed_round", "is_confirming", b"is_confirming", "is_ending", b"is_ending", "is_urgent", b"is_urgent", "may_start", b"may_start", "ports", b"ports", "round", b"round"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "confirmed_round", b"confirmed_round", "is_confirming", b"is_confirming", "is_ending", b"is_ending", "is_urgent", b"is_urgent", "may_start", b"may_start", "passed_limits", b"passed_limits", "ports", b"ports", "round", b"round"]) -> None: ...
 
 global___Group = Group
 
@@ -592,6 +622,8 @@ class Ending(google.protobuf.message.Message):
     FAILED_ON_RESTORED_FILES_FIELD_NUMBER: builtins.int
     HAS_UNSTORED_FILES_FIELD_NUMBER: builtins.int
     DECLINED_FIELD_NUMBER: builtins.int
+    GPU_NEEDS_FIELD_NUMBER: builtins.int
+    HAS_GPU_ERROR_FIELD_NUMBER: builtins.int
     outcome: gpuq_sdk.v1.job_pb2.Outcome.ValueType
     """The worker's verdict."""
     exit_code: builtins.int
@@ -612,9 +644,15 @@ class Ending(google.protobuf.message.Message):
     """It failed before it saved anything, and may have done so because of the restored files."""
     has_unstored_files: builtins.bool
     """Its folder has files that could not be stored."""
+    has_gpu_error: builtins.bool
+    """Its log ends with an error that a broken GPU can cause."""
     @property
     def declined(self) -> global___DeclinedWay:
         """It was ended for this, and has stored nothing. The job runs again at no cost."""
+
+    @property
+    def gpu_needs(self) -> gpuq_sdk.v1.job_pb2.GpuNeeds:
+        """Its software cannot use this node's GPU, and needs such a one. The job runs again at no cost."""
 
     def __init__(
         self,
@@ -630,9 +668,11 @@ class Ending(google.protobuf.message.Message):
         failed_on_restored_files: builtins.bool = ...,
         has_unstored_files: builtins.bool = ...,
         declined: global___DeclinedWay | None = ...,
+        gpu_needs: gpuq_sdk.v1.job_pb2.GpuNeeds | None = ...,
+        has_gpu_error: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "declined", b"declined", "exit_code", b"exit_code"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "declined", b"declined", "exit_code", b"exit_code", "failed_on_restored_files", b"failed_on_restored_files", "has_unstored_files", b"has_unstored_files", "message", b"message", "node_fault", b"node_fault", "outcome", b"outcome", "read_checkpoint", b"read_checkpoint", "reason", b"reason", "signal", b"signal", "started", b"started"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "declined", b"declined", "exit_code", b"exit_code", "gpu_needs", b"gpu_needs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "declined", b"declined", "exit_code", b"exit_code", "failed_on_restored_files", b"failed_on_restored_files", "gpu_needs", b"gpu_needs", "has_gpu_error", b"has_gpu_error", "has_unstored_files", b"has_unstored_files", "message", b"message", "node_fault", b"node_fault", "outcome", b"outcome", "read_checkpoint", b"read_checkpoint", "reason", b"reason", "signal", b"signal", "started", b"started"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
 
 global___Ending = Ending
@@ -715,6 +755,7 @@ class Assignments(google.protobuf.message.Message):
     PAID_SECONDS_FIELD_NUMBER: builtins.int
     TUNNELS_FIELD_NUMBER: builtins.int
     KEPT_FIELD_NUMBER: builtins.int
+    IS_RENTED_FIELD_NUMBER: builtins.int
     revision: builtins.int
     """The etcd revision that this reflects; a lower one than already seen is ignored."""
     upgrade_request_id: builtins.str
@@ -725,6 +766,8 @@ class Assignments(google.protobuf.message.Message):
     """How much longer the pool's budget pays for this machine. If it is out of touch by then, it
     releases itself. Absent if no budget applies.
     """
+    is_rented: builtins.bool
+    """A pool pays for its node."""
     @property
     def assignments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Assignment]:
         """Open attempts."""
@@ -752,9 +795,10 @@ class Assignments(google.protobuf.message.Message):
         paid_seconds: builtins.float | None = ...,
         tunnels: collections.abc.Iterable[global___Tunnel] | None = ...,
         kept: collections.abc.Iterable[global___KeptFolder] | None = ...,
+        is_rented: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_paid_seconds", b"_paid_seconds", "next", b"next", "paid_seconds", b"paid_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_paid_seconds", b"_paid_seconds", "assignments", b"assignments", "dismissed", b"dismissed", "kept", b"kept", "next", b"next", "paid_seconds", b"paid_seconds", "revision", b"revision", "tunnels", b"tunnels", "upgrade_request_id", b"upgrade_request_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_paid_seconds", b"_paid_seconds", "assignments", b"assignments", "dismissed", b"dismissed", "is_rented", b"is_rented", "kept", b"kept", "next", b"next", "paid_seconds", b"paid_seconds", "revision", b"revision", "tunnels", b"tunnels", "upgrade_request_id", b"upgrade_request_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_paid_seconds", b"_paid_seconds"]) -> typing.Literal["paid_seconds"] | None: ...
 
 global___Assignments = Assignments
@@ -872,6 +916,7 @@ class Assignment(google.protobuf.message.Message):
     GROUP_FIELD_NUMBER: builtins.int
     EXCLUDE_FIELD_NUMBER: builtins.int
     STORES_AGAIN_FIELD_NUMBER: builtins.int
+    CHECKPOINT_SECONDS_FIELD_NUMBER: builtins.int
     stop: global___Stop.ValueType
     """Whether to stop it."""
     followed: builtins.bool
@@ -884,6 +929,8 @@ class Assignment(google.protobuf.message.Message):
     """It waits for the approval of the node's owner."""
     stores_again: builtins.bool
     """The attempt had ended, and is open again only to store the folder that it left."""
+    checkpoint_seconds: builtins.float
+    """If it is longer than the job's own interval, the time from one periodic checkpoint to the next."""
     @property
     def fence(self) -> global___Fence:
         """Which one."""
@@ -913,9 +960,10 @@ class Assignment(google.protobuf.message.Message):
         group: global___Group | None = ...,
         exclude: collections.abc.Iterable[builtins.str] | None = ...,
         stores_again: builtins.bool = ...,
+        checkpoint_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fence", b"fence", "group", b"group", "launch", b"launch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exclude", b"exclude", "fence", b"fence", "followed", b"followed", "group", b"group", "in_review", b"in_review", "launch", b"launch", "lost_after_seconds", b"lost_after_seconds", "stop", b"stop", "stores_again", b"stores_again", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_seconds", b"checkpoint_seconds", "exclude", b"exclude", "fence", b"fence", "followed", b"followed", "group", b"group", "in_review", b"in_review", "launch", b"launch", "lost_after_seconds", b"lost_after_seconds", "stop", b"stop", "stores_again", b"stores_again", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
 
 global___Assignment = Assignment
 

@@ -16,7 +16,7 @@ from gpuq_coordinator.etcd.sealing import Keyring
 from gpuq_coordinator.rules.model.records import Settings
 from gpuq_coordinator.server import Server
 from gpuq_coordinator.settings import Config, ConfiguredToken, WebSettings
-from gpuq_coordinator.store.bucket import StoreSettings, region_in
+from gpuq_coordinator.store.bucket import StoreSettings
 from gpuq_host import program
 from gpuq_host.logs import start_logging
 from gpuq_host.program import DURATION, SIZE, setting
@@ -28,6 +28,7 @@ from gpuq_sdk.contract.limits import (
     check_name,
     version,
 )
+from gpuq_sdk.contract.regions import region_in
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.join import home, read_ca, split_address, with_port
 from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, ROLE_WORKER

@@ -8,6 +8,8 @@ from __future__ import annotations
 import os
 import sys
 
+from gpuq_hook import devices
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -26,6 +28,7 @@ _LAUNCHERS = ("accelerate", "accelerate-launch", "deepspeed", "ds", "torchrun", 
 
 
 def start() -> None:
+    devices.keep_to_own()
     names = os.listdir(os.path.join(os.path.dirname(__file__), "adapters"))
     finder: Any = _Finder({name[:-3] for name in names if not name.startswith("_")})
     sys.meta_path.insert(0, finder)

@@ -1,4 +1,4 @@
-"""The names that the hook and the worker share. All but the last are in the attempt's folder."""
+"""The names that the hook and the worker share. All but the last two are in the attempt's folder."""
 
 ORDERS = "hook-orders.json"
 SAVE_REQUEST = "save-request"
@@ -7,3 +7,5 @@ WRITABLE = "hook"
 EVENTS = f"{WRITABLE}/events"
 OWN_SAVES = ".gpuq-saves"
 """The folder in the job's own that holds the saves that gpuq has asked for."""
+OWN_GPUS = "GPUQ_HOOK_GPUS"
+"""The variable that keeps what gpuq has set CUDA_VISIBLE_DEVICES to."""

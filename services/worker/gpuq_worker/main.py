@@ -110,16 +110,21 @@ _FOR_THE_SUPERVISOR = {
 )
 @setting("--log-json", is_flag=True, help="Log as JSON lines.")
 @setting("--log-debug", is_flag=True, help="Log each retry and wait too.")
+@click.option(
+    "--check", is_flag=True, help="Only test this machine as a node. It needs no cluster."
+)
 @click.option("--list-gpus", is_flag=True, hidden=True)
 @click.option("--trial", is_flag=True, hidden=True)
-def command(list_gpus: bool, trial: bool, **flags: Any) -> None:
+def command(check: bool, list_gpus: bool, trial: bool, **flags: Any) -> int:
     """Runs gpuq jobs on this machine: one worker for each GPU, unless given --gpu or --cpu.
 
     SIGTERM checkpoints the running jobs, hands them back and exits.
     """
     if list_gpus:
         click.echo(" ".join(str(gpu.index) for gpu in gpus.visible(gpus.discover())))
-        return
+        return 0
+    if check:
+        return _test_machine(flags)
     start_logging(flags["log_json"], flags["log_debug"])
     earlier, given_python = handover.receive(), flags["python"]
     try:
@@ -134,10 +139,24 @@ def command(list_gpus: bool, trial: bool, **flags: Any) -> None:
         _work(flags, join, node, workers, earlier)
     else:
         _start(flags, join, node, workers, given_python)
+    return 0
 
 
 def main() -> None:
     program.run(command)
+
+
+def _test_machine(flags: dict[str, Any]) -> int:
+    from gpuq_worker.selftest import checks
+
+    state_dir = (flags["state_dir"] or joins.home()).expanduser().resolve()
+    python = find_python(flags["python"]) or own_python()
+    faults = 0
+    for finding in checks.run(state_dir, python, index=flags["gpu"], is_cpu=flags["cpu"]):
+        text = "; ".join(filter(None, [finding.detail, finding.remedy]))
+        click.echo(f"{finding.grade.value:<8} {finding.subject}: {text}")
+        faults += finding.grade is checks.Grade.FAULT
+    return program.REFUSED if faults else 0
 
 
 def _start(

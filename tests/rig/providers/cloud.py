@@ -13,15 +13,17 @@ import psutil
 
 from gpuq_cli.local import parts
 from gpuq_host.supervision import Part
+from tests.rig.providers.uplink import Uplink
 from tests.rig.rig import Processes
 
 REFUSALS = {"429": 429, "bad keys": 401, "error": 500}
 """With these faults, a request is not carried out."""
 LOST_ANSWERS = ("error after", "drop after", "hang after")
 """With these it is, but the caller does not learn that. With "hang before", it is carried out late."""
-OF_MACHINES = ("unlisted", "never joins", "stopped")
+OF_MACHINES = ("unlisted", "never joins", "stopped", "does not start")
 """With these a create works, and its machine is at fault."""
 UNLISTED_SECONDS = 3
+MBIT = 400
 STRANGERS = ("", "my-experiment", "gpuq-0123456789abcdef-spot-0a1b2c3d")
 
 
@@ -35,6 +37,12 @@ class Machine:
     listed_from: float = 0
     ended_at: float | None = None
     is_stopped: bool = False
+    has_failed: bool = False
+    """Its host could not start it. It is billed all the same."""
+    started_at: float = field(default_factory=time.time)
+    traffic_prices: tuple = (0, 0)
+    """For a GB out, and a GB in."""
+    uplink: Uplink | None = None
 
     @property
     def node(self):
@@ -42,7 +50,15 @@ class Machine:
 
     @property
     def cost(self):
-        return self.price * ((self.ended_at or time.monotonic()) - self.created_at) / 3600
+        rent = self.price * ((self.ended_at or time.monotonic()) - self.created_at) / 3600
+        return rent + self.traffic_cost
+
+    @property
+    def traffic_cost(self):
+        moved = self.uplink.moved() if self.uplink else (0, 0)
+        return (
+            sum(size * price for size, price in zip(moved, self.traffic_prices, strict=True)) / 1e9
+        )
 
 
 class Cloud(Processes):
@@ -55,6 +71,8 @@ class Cloud(Processes):
         """The faults of the next requests, by operation: offers, create, list or destroy."""
         self.usual_fault = lambda operation: None
         self.requests, self.injected, self.peak = Counter(), Counter(), 0
+        self.store_port = None
+        """If set, each machine has a link of its own to the cluster, and is billed for its traffic."""
         self.go_on = threading.Event()
         """Requests that hang go on once this is set, or after `hang_seconds`."""
         self.hang_seconds, self._is_closed = 600, False
@@ -91,6 +109,8 @@ class Cloud(Processes):
                 machine.listed_from = time.monotonic() + UNLISTED_SECONDS
             if fault == "stopped":
                 self.stop(machine)
+            elif fault == "does not start":
+                machine.has_failed = True
             elif machine.script and fault != "never joins":
                 self.boot(machine)
 
@@ -100,7 +120,12 @@ class Cloud(Processes):
         _, variable, *words = shlex.split(line.removesuffix("; do"))
         flags = [word for word in words if word.startswith(("--node=", "--class=", "--price="))]
         env = {"GPUQ_JOIN": variable.partition("=")[2], "GPUQ_PYTHON": sys.executable}
-        self.run(machine, [*parts.WORKER, "--cpu", *flags], env)
+        prefix = []
+        if self.store_port:
+            machine.uplink = machine.uplink or Uplink(MBIT)
+            env |= machine.uplink.lead_through(env["GPUQ_JOIN"], self.store_port)
+            prefix = machine.uplink.prefix
+        self.run(machine, [*prefix, *parts.WORKER, "--cpu", *flags], env)
 
     def run(self, machine, command, env):
         with self.lock:
@@ -120,6 +145,8 @@ class Cloud(Processes):
         with self.lock:
             machine.ended_at = machine.ended_at or time.monotonic()
             self._cut_power(machine)
+            if machine.uplink:
+                machine.uplink.close()
 
     def close(self):
         with self.lock:
@@ -140,6 +167,8 @@ class Cloud(Processes):
             fault = scripted.popleft() if scripted else self.usual_fault(operation)
             if fault:
                 self.injected[f"{operation}: {fault}"] += 1
+        if isinstance(fault, tuple):  # A status and a body.
+            return fault
         if fault in REFUSALS:
             return self.refusal(REFUSALS[fault])
         if fault == "hang before":

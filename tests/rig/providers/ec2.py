@@ -1,6 +1,7 @@
 """EC2 as moto plays it, behind a proxy that adds faults and starts each instance's worker."""
 
 import base64
+import json
 import os
 import re
 import sys
@@ -10,7 +11,13 @@ from urllib.parse import parse_qsl, urlencode
 import boto3
 import urllib3
 
-from gpuq_coordinator.pools.providers.ec2 import IMAGE, TAG
+from gpuq_coordinator.pools.providers.ec2 import (
+    ADDRESS_PRICE,
+    DISK_PRICE,
+    IMAGE,
+    TAG,
+    TRAFFIC_PRICE,
+)
 from gpuq_host.supervision import Part
 from tests.rig.providers.cloud import STRANGERS, Cloud, Machine
 from tests.rig.rig import Processes, free_port, is_listening, until
@@ -22,6 +29,11 @@ _OPERATIONS = {
     "TerminateInstances": "destroy",
 }
 _CODES = {401: "AuthFailure", 429: "RequestLimitExceeded", 500: "InternalError"}
+
+
+def error(code, status=400):
+    inner = f"<Error><Code>{code}</Code><Message>no</Message></Error>"
+    return status, f"<Response><Errors>{inner}</Errors><RequestID>1</RequestID></Response>".encode()
 
 
 class Moto(Processes):
@@ -55,6 +67,7 @@ class Ec2(Cloud):
         self._moto, self._http = moto.url, urllib3.PoolManager(retries=False)
         self._http.request("POST", f"{moto.url}/moto-api/reset")
         self.page_size, self.creates = 1000, []
+        self.spot_price, self.quota = 0.1, 64
         self.variables = {
             "AWS_ENDPOINT_URL_EC2": self.url,
             "AWS_CONFIG_FILE": os.devnull,
@@ -89,15 +102,18 @@ class Ec2(Cloud):
         self._http.clear()
 
     def refusal(self, status):
-        error = f"<Error><Code>{_CODES[status]}</Code><Message>no</Message></Error>"
-        body = f"<Response><Errors>{error}</Errors><RequestID>1</RequestID></Response>"
-        return 503 if status == 429 else status, body.encode()
+        return error(_CODES[status], 503 if status == 429 else status)
 
     def route(self, request, body):
         form, signature = dict(parse_qsl(body.decode())), request.headers["Authorization"]
         if f"Credential={KEY}/" not in signature:
             return "refused", lambda fault: self.refusal(401)
-        operation = _OPERATIONS.get(form["Action"], "offers")
+        if "GetServiceQuota" in request.headers.get("X-Amz-Target", ""):
+            return "quota", lambda fault: (
+                200,
+                json.dumps({"Quota": {"Value": self.quota}}).encode(),
+            )
+        operation = "dry run" if "DryRun" in form else _OPERATIONS.get(form["Action"], "offers")
         return operation, partial(self._forward, operation, form, signature)
 
     def _forward(self, operation, form, signature, fault):
@@ -109,12 +125,15 @@ class Ec2(Cloud):
         if answer.status == 200 and operation == "create":
             self.creates.append(form)
             machine_id = re.search(r"<instanceId>(.*?)<", answer.data.decode())[1]
-            price = float(form.get("InstanceMarketOptions.SpotOptions.MaxPrice", 0))
+            disk = int(form["BlockDeviceMapping.1.Ebs.VolumeSize"]) * DISK_PRICE / 720
             script = base64.b64decode(form["UserData"]).decode()
-            self.add(
-                Machine(machine_id, form["TagSpecification.1.Tag.1.Value"], price, script), fault
-            )
+            label = form["TagSpecification.1.Tag.1.Value"]
+            machine = Machine(machine_id, label, self.spot_price + disk + ADDRESS_PRICE, script)
+            machine.traffic_prices = TRAFFIC_PRICE, 0
+            self.add(machine, "stopped" if fault == "does not start" else fault)
         elif answer.status == 200 and operation == "destroy":
             self.end(self.machines[form["InstanceId.1"]])
         # moto's spot price is next to nothing, which would leave no bill to check.
-        return answer.status, re.sub(rb"<spotPrice>[^<]*", b"<spotPrice>0.1", answer.data)
+        return answer.status, re.sub(
+            rb"<spotPrice>[^<]*", b"<spotPrice>%f" % self.spot_price, answer.data
+        )

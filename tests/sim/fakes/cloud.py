@@ -12,8 +12,8 @@ from gpuq_coordinator.pools.rules.market import Failure, Listed
 from gpuq_sdk.v1.pool_pb2 import Offer
 from tests.rig.providers.cloud import LOST_ANSWERS, REFUSALS, STRANGERS, UNLISTED_SECONDS
 from tests.sim import journal
-from tests.sim.fakes import threads
-from tests.sim.fakes.kernel import dice, loop, world
+from tests.sim.fakes import store, threads
+from tests.sim.fakes.kernel import EPOCH, dice, loop, world
 
 PRICES = (0.1, 0.2, 0.9)
 BOOT_SECONDS = (0.5, 3)
@@ -29,6 +29,8 @@ class Machine:
     listed_from: float = 0
     ended_at: float | None = None
     is_stopped: bool = False
+    on_demand: bool = False
+    price_per_gb_out: float = 0
 
     @property
     def node(self):
@@ -40,7 +42,8 @@ class Machine:
 
     @property
     def cost(self):
-        return self.price * ((self.ended_at or loop.now) - self.created_at) / 3600
+        traffic = store.counters(self.node).bytes_sent * self.price_per_gb_out / 1e9
+        return self.price * ((self.ended_at or loop.now) - self.created_at) / 3600 + traffic
 
 
 class Cloud:
@@ -52,6 +55,7 @@ class Cloud:
         self.usual_fault = lambda operation: None
         self.requests, self.injected, self.peak = Counter(), Counter(), 0
         self.hang_seconds = 12
+        self.price_per_gb_out, self.account = 0, "ours"
         self.pool = {"provider": "simulated", "options": {"check_address": "no"}}
         providers._BUILT_IN["simulated"] = type("Simulated", (_Client,), {"cloud": self})
 
@@ -87,6 +91,7 @@ class Cloud:
 
     def add(self, offer, label, script, fault):
         machine = Machine(f"m{len(self.machines)}", label, offer.price, script, loop.now)
+        machine.on_demand, machine.price_per_gb_out = offer.on_demand, offer.price_per_gb_out
         journal.note(f"creates {machine.id} for {machine.node}, with the fault {fault}")
         self.machines[machine.id] = machine
         self.peak = max(self.peak, len(self.billed))
@@ -100,7 +105,10 @@ class Cloud:
     def listed(self):
         present = (each for each in self.machines.values() if each.ended_at is None)
         shown = (each for each in present if each.listed_from <= loop.now)
-        return [Listed(each.id, each.label, each.is_stopped) for each in shown]
+        found = [
+            Listed(e.id, e.label, e.is_stopped, started_at=EPOCH + e.created_at) for e in shown
+        ]
+        return found if self.account == "ours" else []
 
     def stop(self, machine):
         """As when it is outbid. It stays listed and billed."""
@@ -144,8 +152,13 @@ class _Client(Provider):
     async def is_remote(self):
         return False
 
+    async def account(self):
+        return self.cloud.account
+
     async def offers(self, wishes):
-        offers = [Offer(id=f"offer{number}", price=price) for number, price in enumerate(PRICES)]
+        terms = {"on_demand": self.spec.on_demand, "price_per_gb_out": self.cloud.price_per_gb_out}
+        prices = [price * (2 if self.spec.on_demand else 1) for price in PRICES]
+        offers = [Offer(id=f"offer{n}", price=price, **terms) for n, price in enumerate(prices)]
         return await self.cloud.ask("offers", lambda fault: offers)
 
     async def create(self, offer, label, script):

@@ -24,7 +24,7 @@ from gpuq_worker.agent import settings
 from gpuq_worker.attempt.hooks import group
 from gpuq_worker.checkpoint import reads
 from gpuq_worker.keeper import tree
-from gpuq_worker.node import cache, gpu, pieces
+from gpuq_worker.node import cache, gpu, health, pieces, usage
 from gpuq_worker.node.python import hook_code, interpreter
 from tests.sim.fakes import disk, keeper, kernel, peers, rpc, store, threads
 from tests.sim.fakes.kernel import EPOCH, current, loop
@@ -110,6 +110,10 @@ def _machine():
     psutil.disk_partitions, psutil.net_if_addrs = lambda all: [], dict
     settings.ram_bytes = lambda: 64 * GIB
     gpu.read = lambda card: gpu.Reading()
+    gpu.prove, gpu.users = lambda card: gpu.Proof("", needs_uuid=False), list
+    usage.measure = lambda pids: (0, GIB)
+    health.own_address, health.interface_with = lambda towards: "", lambda address: "eth0"
+    psutil.net_io_counters = lambda *_, **__: {"eth0": store.counters(current().machine)}
     hook_code.HookCode.provide = lambda code: False
     interpreter.probe = lambda python, variables: None
     server.Archives = _Archives

@@ -23,6 +23,14 @@ _REFUSALS = {
 }
 
 
+_counters = {}
+
+
+def counters(machine):
+    """What a machine has sent to the store and got from it, as psutil would say."""
+    return _counters.setdefault(machine, SimpleNamespace(bytes_sent=0, bytes_recv=0))
+
+
 class _Bucket:
     def __init__(self):
         self.objects, self.process = {}, None
@@ -35,6 +43,8 @@ class _Bucket:
 
     def ask(self, method, key, body, timeout):
         """Returns the status and the content, which is the error's code unless the status is 200."""
+        moved = counters(current().machine)
+        moved.bytes_sent += len(body) if method == "PUT" else 0
         process, answer = self.process, loop.create_future()
         back = Wire(process, current())
 
@@ -54,6 +64,7 @@ class _Bucket:
             raise TimeoutError("timed out")
         if answer.result() is None:
             raise ConnectionRefusedError("Connection refused")
+        moved.bytes_recv += len(answer.result()[1]) if method == "GET" else 0
         return answer.result()
 
     def _serve(self, method, key, body):

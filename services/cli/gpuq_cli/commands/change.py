@@ -8,7 +8,7 @@ from gpuq_cli import completion
 from gpuq_cli.session import CHECKPOINT, connect, require_some, selects_jobs
 from gpuq_cli.views import jobs as job_views
 from gpuq_cli.views.output import Format, formatted, say
-from gpuq_host.program import DURATION
+from gpuq_host.program import DOLLARS, DURATION
 from gpuq_sdk.contract.selection import Jobs
 from gpuq_sdk.contract.units import format_ids
 from gpuq_sdk.models.jobs import Job
@@ -49,6 +49,7 @@ def retry(format: Format, jobs: Jobs, dry_run: bool, fresh: bool, checkpoint: in
     "--priority", type=click.IntRange(-(10**9), 10**9), metavar="N", help="Higher runs first."
 )
 @click.option("--time-limit", type=DURATION, help="Also for a running attempt; 0 lifts it.")
+@click.option("--max-cost", type=DOLLARS, help="For all jobs of their submits; 0 lifts it.")
 @click.option(
     "--class",
     "classes",

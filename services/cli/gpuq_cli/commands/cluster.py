@@ -1,5 +1,6 @@
 """gpuqctl up, down and login."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from gpuq_host.program import DURATION, setting
 from gpuq_sdk import Client
 from gpuq_sdk import join as joins
 from gpuq_sdk.contract.limits import DEFAULT_PORT
+from gpuq_sdk.contract.regions import region_in
 from gpuq_sdk.models.wire import to_json
 from gpuq_sdk.project import documents
 from gpuq_sdk.v1.fleet_pb2 import Join
@@ -44,6 +46,11 @@ option = click.option
     "--trust-users/--no-trust-users",
     default=None,
     help="Run every user's jobs here as an admin's, without confinement.",
+)
+@option(
+    "--ignore-occupied/--no-ignore-occupied",
+    default=None,
+    help="Take jobs here although something else uses the GPU.",
 )
 @option(
     "--pass-env",
@@ -103,6 +110,9 @@ def up(format: Format, foreground: bool, **flags: Any) -> None:
         given["mount"] = [str(Path(each).expanduser().resolve()) for each in given["mount"] if each]
     source = click.get_current_context().get_parameter_source
     from_variables = {name for name in given if source(name) is ParameterSource.ENVIRONMENT}
+    if "store_region" in from_variables and not os.environ.get("GPUQ_STORE_REGION"):
+        # A shell's AWS_REGION may be for anything, so the region that the URL names comes first.
+        given["store_region"] = region_in(given.get("store", "")) or given["store_region"]
     config = control.up(cluster, given, note, from_variables)
     summary = control.summary(cluster, config)
 

@@ -84,6 +84,8 @@ def list_nodes(format: Format, departed: bool) -> None:
     ]
     header = ("NODE", "WORKERS", "GPU", "POOL", "COST", "LEFT", "DETAIL")
     format.listing(found, header, rows, "No nodes.")
+    if any(each.last_lines for each in found) and not (format.json or format.quiet):
+        note("--json has the last lines of the machines that did not start")
 
 
 @node.command()

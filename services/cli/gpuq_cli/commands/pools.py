@@ -1,19 +1,19 @@
 """gpuqctl pool."""
 
-import time
+import math
 from typing import Any
 
 import click
 
 from gpuq_cli import completion
+from gpuq_cli.nodes import first_try, waiting
 from gpuq_cli.session import connect
 from gpuq_cli.views import output
 from gpuq_cli.views import pools as pool_views
 from gpuq_cli.views.output import Format, formatted, note, say
-from gpuq_host.program import DOLLARS, DURATION, SIZE
-from gpuq_sdk.contract.units import format_dollars, format_size, plural
+from gpuq_host.program import DOLLARS, DURATION, REFUSED, SIZE, Parsed
+from gpuq_sdk.contract.units import format_dollars, format_size, parse_dollars, plural
 
-POLL_SECONDS = 0.25
 OFFERS_SHOWN = 20
 option = click.option
 NAME = click.argument("name", shell_complete=completion.pools)
@@ -29,9 +29,19 @@ def pool() -> None:
 @option("--provider", required=True, metavar="P", help="vast, ec2, or NAME for gpuq-provider-NAME.")
 @option("--max-nodes", required=True, type=int, metavar="N", help="The most machines at one time.")
 @option("--max-price", required=True, type=DOLLARS, help="The most for each GPU-hour.")
-@option("--budget", type=DOLLARS, help="The most that the pool may ever spend. Default: no limit.")
+@option(
+    "--budget",
+    type=Parsed("dollars", lambda text: math.inf if text == "none" else parse_dollars(text)),
+    help="The most that the pool may ever spend, or none. Default: what it had.",
+)
 @option("--gpu", multiple=True, metavar="MODEL", help="Rent only this model; may be repeated.")
 @option("--on-demand", is_flag=True, help="Rent machines that cannot be interrupted.")
+@option(
+    "--on-demand-after",
+    type=DURATION,
+    default="0",
+    help="Rent such a one for a job that has waited so long, or keeps losing machines.",
+)
 @option("--shared-network", is_flag=True, help="Its machines reach each other, as --nodes needs.")
 @option(
     "--trusted/--no-trusted",
@@ -48,14 +58,8 @@ def pool() -> None:
 @formatted
 def add(format: Format, name: str, pairs: tuple[str, ...], **settings: Any) -> None:
     """Makes a pool, or replaces the settings of the one with this name. Money is in dollars."""
-    if not all("=" in pair for pair in pairs):
-        raise click.UsageError("write each --option as KEY=VALUE")
-    options = dict(pair.split("=", 1) for pair in pairs)
     with connect() as client:
-        budgets = [each.budget for each in client.pools() if each.name == name.lower()]
-        made = client.add_pool(name, options=options, **settings)
-    if any(budgets) and not made.budget:
-        note("this has removed the pool's budget; to keep one, run it again with --budget")
+        made = client.add_pool(name, options=_options(pairs), **settings)
     if made.error:
         note(f"the pool {made.error}")
 
@@ -71,6 +75,40 @@ def add(format: Format, name: str, pairs: tuple[str, ...], **settings: Any) -> N
     format.show(made, [made.name], tell)
 
 
+@pool.command("try")
+@option("--provider", required=True, metavar="P", help="vast, ec2, or NAME for gpuq-provider-NAME.")
+@option("--max-price", required=True, type=DOLLARS, help="The most for each GPU-hour.")
+@option("--budget", type=DOLLARS, default="1", help="The most that the try may cost ($1).")
+@option("--gpu", multiple=True, metavar="MODEL", help="Rent only this model; may be repeated.")
+@option("--disk", type=SIZE, default="0", help="The machine's disk. Default: the provider's.")
+@option("--image", default="", metavar="I", help="The machine's image. Default: the provider's.")
+@option("--option", "pairs", multiple=True, metavar="K=V", help="A setting of the provider.")
+@option("--no-torch", is_flag=True, help="Install nothing, and train in plain Python.")
+def try_pool(pairs: tuple[str, ...], no_torch: bool, **settings: Any) -> int:
+    """Rents one machine, tests it, trains through a forced loss, releases it, and prints the cost."""
+    with connect() as client:
+        is_good = first_try.run(
+            client, {"options": _options(pairs), **settings}, with_torch=not no_torch
+        )
+    return 0 if is_good else REFUSED
+
+
+def _options(pairs: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in pair for pair in pairs):
+        raise click.UsageError("write each --option as KEY=VALUE")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+@pool.command()
+@NAME
+@formatted
+def resume(format: Format, name: str) -> None:
+    """Lets a pool rent again that has stopped, since its machines did no useful work."""
+    with connect() as client:
+        resumed = client.resume_pool(name)
+    format.show(resumed, [resumed.name], lambda: say(f"The pool {resumed.name} rents again."))
+
+
 @pool.command("list")
 @formatted
 def list_pools(format: Format) -> None:
@@ -84,7 +122,7 @@ def list_pools(format: Format) -> None:
 @NAME
 @formatted
 def offers(format: Format, name: str) -> None:
-    """Shows what the pool would rent now, the cheapest GPU-hour first. It rents nothing."""
+    """Shows what the pool would rent now, the best for a usual job first. It rents nothing."""
     with connect() as client:
         found = client.offers(name)
 
@@ -99,10 +137,23 @@ def offers(format: Format, name: str) -> None:
                 format_size(each.vram_bytes) if each.vram_bytes else "",
                 format_dollars(each.price / max(each.gpus, 1)),
                 format_dollars(each.price),
+                format_dollars(each.price_per_gb_out) if each.price_per_gb_out else "",
+                f"{each.mbit_out:,.0f}" if each.mbit_out else "",
+                each.cuda_version,
             )
             for each in found[:OFFERS_SHOWN]
         )
-        output.table(("OFFER", "GPUS", "VRAM", "A GPU-HOUR", "AN HOUR"), rows)
+        header = (
+            "OFFER",
+            "GPUS",
+            "VRAM",
+            "A GPU-HOUR",
+            "AN HOUR",
+            "A GB OUT",
+            "MBIT/S OUT",
+            "CUDA",
+        )
+        output.table(header, rows)
         if found[OFFERS_SHOWN:]:
             say(f"... and {len(found) - OFFERS_SHOWN} more; --json lists all")
 
@@ -116,13 +167,11 @@ def offers(format: Format, name: str) -> None:
 @formatted
 def rm(format: Format, name: str, now: bool, wait: bool) -> None:
     """Stops renting, lets the running jobs finish, destroys the machines and deletes the pool."""
-    name, told = name.lower(), ""
+    name = name.lower()
     with connect() as client:
         client.remove_pool(name, now=now)
-        while wait and (left := [each for each in client.pools() if each.name == name]):
-            if told != (told := pool_views.awaited(left)) and told:
-                note(told)
-            time.sleep(POLL_SECONDS)
+        if wait:
+            waiting.remove_pool(client, name)
     message = (
         f"Removed {name}" if wait else f"Removing {name}; `gpuqctl pool list` shows what is left"
     )

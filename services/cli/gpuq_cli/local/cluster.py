@@ -37,6 +37,7 @@ class Config:
     gpus: list[int] = field(default_factory=list)
     python: str = ""
     trust_users: bool = False
+    ignore_occupied: bool = False
     pass_env: list[str] = field(default_factory=list)
     mount: list[str] = field(default_factory=list)
     etcd_program: str = ""

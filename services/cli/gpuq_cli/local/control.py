@@ -142,7 +142,7 @@ def _remember_provider_variables(cluster: Cluster, note: Note) -> None:
     if changed and cluster.rented.exists():
         note(
             f"{', '.join(changed)} changed while machines are rented; if the new keys are another "
-            "account's, gpuq cannot destroy those machines, so check them at the provider"
+            "account's, the pool refuses them until those machines have gone"
         )
 
 

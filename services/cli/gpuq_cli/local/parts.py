@@ -134,6 +134,7 @@ def workers(cluster: Cluster, config: Config) -> list[Part]:
     }
     later = {
         "GPUQ_TRUST_USERS": "1" if config.trust_users else "",
+        "GPUQ_IGNORE_OCCUPIED": "1" if config.ignore_occupied else "",
         "GPUQ_PASS_ENV": " ".join(config.pass_env),
         "GPUQ_MOUNT": os.pathsep.join(config.mount),
     }

@@ -27,6 +27,13 @@ _REMEDIES = {
 }
 
 
+_ELSEWHERE = {
+    "etcd": _REMEDIES["etcd"],
+    "minio": "build it (`go install github.com/minio/minio@latest`), or give `--store URL --bucket B`",
+}
+"""The remedies on another processor than x86-64."""
+
+
 def find(program: str, note: Callable[[str], None], package: str = "") -> str:
     """Returns the program's path. If PATH has none that will do, one is installed in the user's cache."""
     if found := _on_path(program):
@@ -66,9 +73,10 @@ def _release(path: str, program: str) -> etcd_releases.Release:
 
 def _install(program: str, package: str, prefix: Path, note: Callable[[str], None]) -> None:
     remedy = _REMEDIES.get(program, "install it")
-    if program == "etcd" and platform.machine() != "x86_64":
+    if program in _ELSEWHERE and platform.machine() != "x86_64":
         raise StateError(
-            f"etcd 3.4 or later is not on PATH, and conda-forge has none for {platform.machine()}; {remedy}"
+            f"no {program} that will do is on PATH, and conda-forge has none for {platform.machine()}; "
+            f"{_ELSEWHERE[program]}"
         )
     note(f"installing {program} from conda-forge into {prefix}")
     remove_tree(prefix)

@@ -2,6 +2,7 @@
 
 import time
 
+from gpuq_cli.views import pools as pool_views
 from gpuq_cli.views.output import note
 from gpuq_sdk import Client, Jobs, WorkerState
 from gpuq_sdk.contract.units import format_ids
@@ -52,3 +53,12 @@ def upgrade(client: Client, target: str, names: set[str], version: str) -> dict[
         waiting -= failures.keys()
         time.sleep(POLL_SECONDS if waiting else 0)
     return failures
+
+
+def remove_pool(client: Client, name: str) -> None:
+    """Waits for a pool that is being removed, until its provider lists none of its machines."""
+    told = ""
+    while left := [each for each in client.pools() if each.name == name]:
+        if told != (told := pool_views.awaited(left)) and told:
+            note(told)
+        time.sleep(POLL_SECONDS)

@@ -30,6 +30,7 @@ _NOT_LISTED = {
 }
 _PHRASES = {
     "retries": "{} retries",
+    "max_cost": "its submit may cost ${:,.2f}",
     "keep_checkpoints": "keeps {} checkpoints",
     "start_over": "starts over",
     "rehearse": "rehearses",
@@ -197,6 +198,8 @@ def _take_needs(options: dict[str, Any]) -> Iterator[str]:
     for name, what in (("vram", "GPU memory"), ("ram", "RAM"), ("disk", "disk")):
         if name in options:
             yield f"{format_size(options.pop(name))} {what}"
+    if cuda := options.pop("cuda", ""):
+        yield f"CUDA {cuda}"
     yield from (f"class {name}" for name in options.pop("classes", ()))
     if "worker" in options:
         yield f"on {options.pop('worker')}"

@@ -36,7 +36,7 @@ def tables(pools: "list[Pool]") -> None:
     )
     if machines := [machine for pool in pools for machine in pool.machines]:
         click.echo()
-        header = ("NODE", "ID", "STATE", "GPUS", "RATE", "AGE", "DETAIL")
+        header = ("NODE", "ID", "STATE", "GPUS", "RATE", "COST", "AGE", "DETAIL")
         output.table(header, map(_machine_row, machines))
 
 
@@ -49,8 +49,12 @@ def _row(pool: "Pool") -> tuple[str, ...]:
 def _machine_row(machine: "Machine") -> tuple[object, ...]:
     offer = machine.offer
     gpus = f"{offer.gpus} x {offer.gpu_model}" if offer.gpus else ""
-    rate = f"{format_dollars(offer.price)}/h" if machine.node else ""
-    rest = (age(machine.created_at), machine.message)
+    rate = f"{format_dollars(offer.price)}/h" if offer.price else ""
+    rest = (
+        format_dollars(machine.cost) if machine.node else "",
+        age(machine.created_at),
+        machine.message,
+    )
     return (machine.node, machine.id, machine.state, gpus, rate, *rest)
 
 

@@ -127,13 +127,14 @@ def usage_table(rows: list[Usage], by: str) -> None:
         lines.append([label, row.name, row.job and row.user, *_sums([row])])
     if len(rows) > 1:
         lines.append(["total", "", "", *_sums(rows)])
-    sums = ("GPU TIME", "COST", "RESTARTS", "LOST", "LOST COST", "WAITED", "STORED")
+    sums = ("GPU TIME", "COST", "TRAFFIC", "RESTARTS", "LOST", "LOST COST", "WAITED", "STORED")
     output.table((by.upper(), "NAME", "USER", *sums), ([c or "" for c in line] for line in lines))
 
 
 def _sums(rows: list[Usage]) -> list[object]:
     held = sum(row.gpu_seconds for row in rows)
     cost = sum(row.cost for row in rows)
+    traffic = sum(row.traffic_cost for row in rows)
     lost = sum(row.lost_seconds for row in rows)
     lost_cost = sum(row.lost_cost for row in rows)
     waited = sum(row.waiting_seconds for row in rows)
@@ -141,6 +142,7 @@ def _sums(rows: list[Usage]) -> list[object]:
     return [
         _hours(held),
         cost and format_dollars(cost),
+        format_dollars(traffic) if traffic >= 0.001 else "",
         sum(row.restarts for row in rows),
         lost and f"{_hours(lost)} ({lost / held:.0%})",
         lost_cost and format_dollars(lost_cost),

@@ -45,6 +45,7 @@ async def restore(call: Call, requests: AsyncIterator[api.RestoreRequest]) -> ap
     records = await _read_backup(call, requests)
     cluster = records.pop(key_names.key(Table.CLUSTER, ""))
     # Job ids and generations go back in time. With a new cluster id, workers drop what they hold.
+    cluster.earlier_ids.append(cluster.id)
     cluster.id = secrets.token_hex(8)
     cluster.restored_last_job_id = cluster.last_job_id
     locked = _open_secrets(call, cluster, records)

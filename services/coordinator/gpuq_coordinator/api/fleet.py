@@ -82,6 +82,7 @@ ROUTES: Routes = {
     "AddPool": (ADMINS, pools.add_pool),
     "ListPools": (USERS, pools.list_pools),
     "ListOffers": (ADMINS, pools.list_offers),
+    "ResumePool": (ADMINS, pools.resume_pool),
     "RemovePool": (ADMINS, pools.remove_pool),
     "ReleaseMachines": (ADMINS, pools.release_machines),
 }

@@ -13,6 +13,8 @@ async def list_nodes(call: Call, request: api.ListNodesRequest) -> api.ListNodes
         return await call.engine.ask(views.list_nodes, request.page_token)
     found = await call.term.database.departed_nodes(request.page_token[:256], roster.MAX_PAGE)
     token = max(found) if len(found) == roster.MAX_PAGE else ""
+    for node in () if call.caller.admin else found.values():
+        node.last_lines = ""
     return api.ListNodesResponse(nodes=found.values(), next_page_token=token)
 
 

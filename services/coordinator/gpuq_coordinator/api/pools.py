@@ -8,10 +8,11 @@ from urllib.parse import urlsplit
 
 from gpuq_coordinator.api.gate import Call
 from gpuq_coordinator.pools.providers import completed, provider_of
-from gpuq_coordinator.pools.providers.base import CHECK_ADDRESS, Provider, ProviderError, ask
+from gpuq_coordinator.pools.providers.base import Provider, ProviderError, ask
 from gpuq_coordinator.pools.providers.start_script import start_script
 from gpuq_coordinator.pools.rules import events, pool_specs, views
 from gpuq_coordinator.pools.rules.market import Wish
+from gpuq_coordinator.pools.rules.pool_specs import CHECK_ADDRESS
 from gpuq_coordinator.settings import Config
 from gpuq_sdk import join as joins
 from gpuq_sdk.contract.gpu_models import model_class
@@ -29,15 +30,17 @@ _OPEN_IT = "run `gpuqctl up --advertise HOST` on a host that they can dial"
 
 async def add_pool(call: Call, request: api.AddPoolRequest) -> api.AddPoolResponse:
     term = call.term
-    spec = completed(request.spec)
+    spec = completed(request.spec, term.config.store.public_url or term.config.store.url)
     await term.engine.ask(views.check_change, spec)
     provider = provider_of(spec)
     # A provider's outage must not keep an admin from lowering a limit.
     if await term.engine.ask(views.changes_only_limits, spec):
-        return api.AddPoolResponse(pool=await term.engine.apply(events.on_add, spec))
+        pool = await term.engine.apply(events.on_add, spec)
+        return api.AddPoolResponse(pool=pool, warnings=_about_release(provider))
     _check_script(provider, term.config)
     await _answer(provider, provider.check())
     warnings = [*await _check_addresses(provider, term.config), *await _check_offers(provider)]
+    warnings += _about_release(provider)
     try:
         async with asyncio.timeout(BUILD_WAIT_SECONDS):
             await term.archives.prepare(pool_specs.ARCHITECTURE)
@@ -52,9 +55,15 @@ async def list_pools(call: Call, request: api.ListPoolsRequest) -> api.ListPools
 
 
 async def list_offers(call: Call, request: api.ListOffersRequest) -> api.ListOffersResponse:
-    spec = (await call.engine.ask(views.known, request.pool)).spec
-    offers = await _offers(provider_of(spec))
-    return api.ListOffersResponse(offers=[o for o in offers if pool_specs.is_affordable(spec, o)])
+    pool = await call.engine.ask(views.known, request.pool)
+    offers = [
+        o for o in await _offers(provider_of(pool.spec)) if pool_specs.is_affordable(pool.spec, o)
+    ]
+    return api.ListOffersResponse(offers=views.best_first(pool, offers))
+
+
+async def resume_pool(call: Call, request: api.ResumePoolRequest) -> api.ResumePoolResponse:
+    return api.ResumePoolResponse(pool=await call.engine.apply(events.on_resume, request.pool))
 
 
 async def remove_pool(call: Call, request: api.RemovePoolRequest) -> api.RemovePoolResponse:
@@ -79,7 +88,7 @@ async def _offers(provider: Provider) -> list[Offer]:
     """The offers of the pool's GPU models at any price, the cheapest GPU-hour first."""
     spec = provider.spec
     found = await _answer(provider, provider.offers([Wish(models=frozenset(spec.gpu_models))]))
-    wanted = (offer for offer in found if pool_specs.has_wanted_model(spec, offer))
+    wanted = (offer for offer in found if pool_specs.is_wanted(spec, offer))
     return sorted(wanted, key=pool_specs.unit_price)
 
 
@@ -92,15 +101,26 @@ async def _check_offers(provider: Provider) -> list[str]:
         cheapest, most = map(format_dollars, (pool_specs.unit_price(offers[0]), spec.max_price))
         return [f"no offer is under {most} a GPU-hour now; the cheapest is {cheapest}"]
     others = await _answer(provider, provider.offers([Wish()])) if spec.gpu_models else []
-    if not others:
+    models = sorted({model_class(offer.gpu_model) for offer in others})
+    if not models or not set(spec.gpu_models).isdisjoint(models):
+        floors = ", ".join(f"{name}={pool_specs.floor(spec, name):g}" for name in pool_specs.FLOORS)
         raise InvalidArgumentError(
-            f"{spec.provider} offers no machine with these settings; check --disk and each --option"
+            f"{spec.provider} offers no machine with these settings; check --disk and each --option, "
+            f"among them {floors}"
         )
-    models = sorted({model_class(offer.gpu_model) for offer in others})[:MODELS_NAMED]
     raise InvalidArgumentError(
         f"{spec.provider} offers no {' or '.join(spec.gpu_models)}; give --gpu a model that it has, "
-        f"such as {', '.join(models)}"
+        f"such as {', '.join(models[:MODELS_NAMED])}"
     )
+
+
+def _about_release(provider: Provider) -> list[str]:
+    if provider.self_release:
+        return []
+    return [
+        "these machines cannot release themselves, so while the coordinator is away they are billed "
+        "past any budget; give --option on_exit= a line of sh that ends a machine's bill"
+    ]
 
 
 def _check_script(provider: Provider, config: Config) -> None:

@@ -95,7 +95,9 @@ async def end_download(call: Call, request: api.EndDownloadRequest) -> api.EndDo
 
 async def sign_probe(call: Call, request: api.SignProbeRequest) -> api.SignProbeResponse:
     store = call.term.store
-    return api.SignProbeResponse(url=store.sign("GET", PROBE), access=store.access)
+    return api.SignProbeResponse(
+        url=store.sign("GET", PROBE), access=store.access, obstacle=store.obstacle
+    )
 
 
 def download_id_of(call: Call, chosen: str) -> str:

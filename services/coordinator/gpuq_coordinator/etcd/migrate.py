@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from gpuq_coordinator.rules.model.records import OPEN, seconds_of
 from gpuq_coordinator.rules.model.snapshots import snapshots_of
+from gpuq_sdk.contract.gpu_models import model_class
 from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.v1.job_pb2 import JOB_STATE_PENDING_REVIEW, OUTCOME_REJECTED, Attempt
 from gpuq_sdk.v1.records_pb2 import JobRecord, PartRecord, PoolRecord
@@ -50,12 +51,13 @@ def job(record: JobRecord, nodes: Mapping[str, str]) -> JobRecord:
 
 
 def pool(record: PoolRecord) -> PoolRecord:
-    """Before format 3, what follows from a pool's provider was not stored."""
+    """Before format 3, what follows from a pool's provider was not stored, and models had other names."""
     spec = record.spec
     if not spec.HasField("trusted"):
         spec.trusted = spec.provider == "ec2"
     if spec.provider == "vast" and not spec.container_image:
         spec.container_image = spec.image or "nvidia/cuda:12.8.1-base-ubuntu24.04"
+    spec.gpu_models[:] = sorted(set(map(model_class, spec.gpu_models)))
     return record
 
 

@@ -12,11 +12,11 @@ from contextlib import suppress
 from gpuq_coordinator.etcd.election import Leadership
 from gpuq_coordinator.leader.engine import Engine
 from gpuq_coordinator.pools.providers import provider_of
-from gpuq_coordinator.pools.providers.base import ProviderError, ask
+from gpuq_coordinator.pools.providers.base import Provider, ProviderError, ask, without_secrets
 from gpuq_coordinator.pools.providers.start_script import start_script
 from gpuq_coordinator.pools.rules import events, views
 from gpuq_coordinator.pools.rules.market import Failure, PoolState, Wish
-from gpuq_coordinator.pools.rules.pool_specs import ARCHITECTURE
+from gpuq_coordinator.pools.rules.pool_specs import ARCHITECTURE, for_offer
 from gpuq_coordinator.releases.archives import Archives
 from gpuq_coordinator.rules.model.tables.tokens import hash_secret
 from gpuq_coordinator.settings import Config
@@ -32,7 +32,7 @@ POLL_SECONDS = 0.25
 CREATE_SECONDS = 120
 # A create that takes longer than this goes on beside the next one.
 CREATE_TURN_SECONDS = 10
-DESTROYS_AT_ONCE = 8
+LAST_LINES_SECONDS = 8
 MAX_DESTROY_PAUSE = 30
 
 
@@ -95,14 +95,19 @@ class Renter:
             # No machine is rented that would then find nothing to install.
             self._config.required_installer()
             await self._archives.prepare(ARCHITECTURE)
-            offers = await ask(provider_of(spec).offers(wishes))
+            offers = []
+            for on_demand in sorted({wish.on_demand for wish in wishes}):
+                provider = provider_of(for_offer(spec, on_demand=on_demand))
+                offers += await ask(
+                    provider.offers([w for w in wishes if w.on_demand == on_demand])
+                )
         except (ProviderError, StateError) as error:
             self._engine.post(events.on_no_offers, spec.name, wishes, str(error))
         else:
             self._engine.post(events.on_offers, spec, wishes, offers)
 
     async def _create(self, spec: PoolSpec, rental: RentalRecord, secret: str) -> None:
-        provider = provider_of(spec)
+        provider = provider_of(for_offer(spec, on_demand=rental.offer.on_demand))
         node = rental.node
         offer = rental.offer
         log.info("renting %s as %s", views.describe_offer(offer), node)
@@ -135,43 +140,54 @@ class Renter:
             destroying.cancel()
 
     async def _list(self, spec: PoolSpec) -> None:
-        asked_at = clock.now()
         try:
-            machines = await ask(provider_of(spec).machines())
+            provider = provider_of(spec)
+            account = await ask(provider.account())
+            asked_at = clock.now()
+            machines = await ask(provider.machines())
         except ProviderError as error:
             log.debug("the pool %s could not list its machines: %s", spec.name, error)
             self._engine.post(events.on_list_failed, spec.name, str(error))
             return
         await self._leadership.prove()
-        await self._engine.apply(events.on_listed, spec.name, asked_at, machines)
+        await self._engine.apply(events.on_listed, spec.name, asked_at, machines, account)
 
     async def _keep_destroying(self, name: str) -> None:
-        turns = asyncio.Semaphore(DESTROYS_AT_ONCE)
-        tasks = dict[str, asyncio.Task[None]]()
-        async with asyncio.TaskGroup() as group:
-            while True:
-                await asyncio.sleep(POLL_SECONDS)
-                tasks = {machine_id: task for machine_id, task in tasks.items() if not task.done()}
-                for machine_id in views.to_destroy(self._state, name) - tasks.keys():
-                    tasks[machine_id] = group.create_task(self._destroy(name, machine_id, turns))
+        """Destroys together the machines that are due together, and tries again for as long as it takes."""
+        pauses: dict[str, float] = {}
+        due_at: dict[str, float] = {}
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            wanted = views.to_destroy(self._state, name)
+            pauses = {each: pauses.get(each, 1) for each in wanted}
+            due_at = {each: due_at.get(each, 0) for each in wanted}
+            if due := {each for each in wanted if due_at[each] <= clock.now()}:
+                with suppress(UnavailableError):
+                    for machine_id in await self._destroy(name, due):
+                        due_at[machine_id] = clock.now() + pauses[machine_id]
+                        pauses[machine_id] = min(2 * pauses[machine_id], MAX_DESTROY_PAUSE)
 
-    async def _destroy(self, name: str, machine_id: str, turns: asyncio.Semaphore) -> None:
-        """Tries for as long as the rules want the machine destroyed."""
-        pause = 1
-        with suppress(UnavailableError):
-            # Asking through the engine makes sure that the decision has been committed.
-            while spec := await self._engine.ask(views.destroyer_of, name, machine_id):
-                try:
-                    async with turns:
-                        await ask(provider_of(spec).destroy(machine_id))
-                except ProviderError as error:
-                    log.error(
-                        "machine %s of the pool %s is not destroyed: %s", machine_id, name, error
-                    )
-                    await self._engine.apply(events.on_destroyed, name, machine_id, str(error))
-                    await asyncio.sleep(pause)
-                    pause = min(2 * pause, MAX_DESTROY_PAUSE)
-                else:
-                    log.info("destroyed machine %s of the pool %s", machine_id, name)
-                    await self._engine.apply(events.on_destroyed, name, machine_id)
-                    return
+    async def _destroy(self, name: str, ids: set[str]) -> list[str]:
+        """Returns the machines that may not have been destroyed."""
+        # Asking through the engine makes sure that the decision has been committed.
+        if (doomed := await self._engine.ask(views.doomed, name, ids)) is None:
+            return []
+        provider = provider_of(doomed.spec)
+        await asyncio.gather(
+            *(self._keep_last_lines(provider, *e) for e in doomed.unexplained.items())
+        )
+        errors = await provider.destroy_all(doomed.ids)
+        for machine_id in doomed.ids:
+            if error := errors.get(machine_id):
+                log.error("machine %s of the pool %s is not destroyed: %s", machine_id, name, error)
+            else:
+                log.info("destroyed machine %s of the pool %s", machine_id, name)
+            await self._engine.apply(events.on_destroyed, name, machine_id, error)
+        return list(errors)
+
+    async def _keep_last_lines(self, provider: Provider, machine_id: str, node: str) -> None:
+        try:
+            printed = await ask(provider.last_lines(machine_id), LAST_LINES_SECONDS)
+        except ProviderError as error:
+            printed = f"its last lines could not be read: {error}"
+        self._engine.post(events.on_last_lines, node, without_secrets(printed))

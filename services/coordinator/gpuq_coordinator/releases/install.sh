@@ -8,12 +8,21 @@ fail() {
     exit 1
 }
 
+# For a fault that another try would meet again. A rented machine tells its pool, which gives it up.
+give_up() {
+    [ -n "${GPUQ_RENTED:-}" ] || fail "$@"
+    echo "error: $*" >&2
+    printf 'Authorization: Bearer %s\n' "$GPUQ_JOIN" |
+        from_cluster -H @- --max-time 30 -o /dev/null --data-raw "error: $*" "$url/failure"
+    exit 3
+}
+
 check_machine() {
-    [ "$(uname -s)" = Linux ] || fail "a gpuq node must run Linux, and this is $(uname -s)"
+    [ "$(uname -s)" = Linux ] || give_up "a gpuq node must run Linux, and this is $(uname -s)"
     case $(uname -m) in
         x86_64) machine=x86_64 base=$base_x86_64 code=$code_x86_64 ;;
         aarch64 | arm64) machine=aarch64 base=$base_aarch64 code=$code_aarch64 ;;
-        *) fail "gpuq has builds for x86_64 and aarch64, and this machine is $(uname -m)" ;;
+        *) give_up "gpuq has builds for x86_64 and aarch64, and this machine is $(uname -m)" ;;
     esac
     found=$(getconf GNU_LIBC_VERSION 2> /dev/null) || found="another C library"
     case $found in
@@ -21,9 +30,9 @@ check_machine() {
         *) minor=0 ;;
     esac
     [ "${minor%%.*}" -ge "${glibc#2.}" ] ||
-        fail "gpuq needs glibc $glibc or later, as in Ubuntu 20.04, and this machine has $found"
+        give_up "gpuq needs glibc $glibc or later, as in Ubuntu 20.04, and this machine has $found"
     for tool in tar gzip; do
-        command -v $tool > /dev/null || fail "$tool is missing; install it, and run the line again"
+        command -v $tool > /dev/null || give_up "$tool is missing; install it, and run the line again"
     done
     [ -n "${GPUQ_JOIN:-}" ] || fail "GPUQ_JOIN is not set; paste the whole line"
 }
@@ -52,7 +61,7 @@ main() {
     home=${GPUQ_HOME:-${XDG_DATA_HOME:-$HOME/.local/share}/gpuq}
     releases=$home/releases
     scratch=$(umask 077 && mkdir -p "$releases" && mktemp -d "$releases/.unpack-XXXXXX") ||
-        fail "cannot write in $home; set GPUQ_HOME to a folder of your own"
+        give_up "cannot write in $home; set GPUQ_HOME to a folder of your own"
     trap 'rm -rf "$scratch"' EXIT
     trap 'exit 130' HUP INT TERM
     [ -d "$releases/$base" ] ||
@@ -60,9 +69,13 @@ main() {
     unpack base "$base"
     unpack code "$code"
     "$releases/$code/bin/python" -I -c '' ||
-        fail "programs in $releases do not run; set GPUQ_HOME to a folder that allows them"
+        give_up "programs in $releases do not run; set GPUQ_HOME to a folder that allows them"
     ln -sfn "releases/$code/bin" "$home/bin"
-    "$releases/$code/bin/gpuq-worker" --detach "$@"
+    "$releases/$code/bin/gpuq-worker" --detach "$@" 2> "$scratch/said"
+    status=$?
+    [ $status = 0 ] || [ -z "${GPUQ_RENTED:-}" ] || give_up "$(tail -n 20 "$scratch/said" | sed 's/^error: //')"
+    cat "$scratch/said" >&2
+    return $status
 }
 
 main "$@"

@@ -4,7 +4,6 @@ import asyncio
 import io
 import logging
 import math
-import re
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -30,8 +29,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 PROBE = "probe"
 THREADS = 8
+# A store that asks for a slower pace is tried again after 0, 0.4, 0.8 and 1.6 s.
+BUSY_RETRIES = 4
 VERSIONING_SECONDS = 600
-_REGION_IN_HOST = re.compile(r"s3(?:-fips)?[.-](?:dualstack\.)?([a-z]{2}(?:-[a-z]+)+-\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,23 @@ class Store:
         self._bucket = settings.bucket
         self._root = f"{settings.prefix}/v1/"
         self._url = settings.url
+        self.obstacle = ""
+        """Why the bucket could not be prepared, until it has been."""
         self._versioned = False
         self._versioning_read_at = -math.inf
         pool = urllib3.PoolManager(
             maxsize=THREADS,
             timeout=urllib3.Timeout(connect=3, read=15),
-            retries=urllib3.Retry(total=1, status_forcelist=[429, 500, 502, 503, 504]),
+            retries=urllib3.Retry(
+                total=None,
+                connect=1,
+                read=1,
+                other=1,
+                status=BUSY_RETRIES,
+                status_forcelist=[429, 500, 502, 503, 504],
+                backoff_factor=0.2,
+                respect_retry_after_header=False,
+            ),
             ca_certs=str(settings.ca) if settings.ca else None,
         )
         self._client = _client(settings, settings.url, pool)
@@ -72,13 +83,16 @@ class Store:
 
     async def prepare(self) -> None:
         """Makes the bucket and the probe object, as soon as the store allows."""
-        complaint = ""
         while True:
             try:
-                return await self.run(self._prepare)
+                await self.run(self._prepare)
             except UnavailableError as error:
-                if str(error) != complaint:
-                    log.warning("%s", complaint := str(error))
+                if str(error) != self.obstacle:
+                    log.warning("%s", error)
+                self.obstacle = str(error)
+            else:
+                self.obstacle = ""
+                return
             await asyncio.sleep(0.25)
 
     def sign(self, method: str, key: str) -> str:
@@ -180,9 +194,3 @@ def _client(settings: StoreSettings, url: str, pool: urllib3.PoolManager) -> Min
         )
     except ValueError:
         raise wrong from None
-
-
-def region_in(url: str) -> str:
-    """The region that a URL such as https://s3.eu-west-1.amazonaws.com names, if any."""
-    match = _REGION_IN_HOST.match(urlsplit(url).netloc)
-    return match[1] if match else ""

@@ -1,8 +1,10 @@
-"""Serves the install script, which anyone may read, and the archives, which need a join string."""
+"""The routes of the install script. Anyone may read that, and the others need a join string."""
 
 from aiohttp import web
 
 from gpuq_coordinator.api.gate import WORKERS, Call, Gate
+from gpuq_coordinator.pools.providers.base import without_secrets
+from gpuq_coordinator.pools.rules import events
 from gpuq_coordinator.rules.model.tables.tokens import hash_secret
 from gpuq_coordinator.web.exchange import Stream
 from gpuq_sdk import join as joins
@@ -28,8 +30,23 @@ def add_routes(app: web.Application, gate: Gate) -> None:
                 await stream.send(data)
             return await stream.end()
 
-        join = joins.decode(request.headers.get("Authorization", "").partition(" ")[2])
-        return await gate.run(hash_secret(join.token), WORKERS, send)
+        return await gate.run(_secret_hash(request), WORKERS, send)
+
+    async def failure(request: web.Request) -> web.StreamResponse:
+        async def note(call: Call) -> web.StreamResponse:
+            printed = without_secrets((await request.read()).decode(errors="replace"))
+            call.outlive_term()  # The machine's token is revoked by this.
+            await call.engine.apply(events.on_start_failed, call.token.name, printed)
+            return web.json_response({})
+
+        return await gate.run(_secret_hash(request), WORKERS, note)
 
     app.router.add_get("/join", script)
     app.router.add_get("/join/{machine}/{kind:base|code}", archive)
+    app.router.add_post("/join/failure", failure)
+
+
+def _secret_hash(request: web.Request) -> bytes:
+    return hash_secret(
+        joins.decode(request.headers.get("Authorization", "").partition(" ")[2]).token
+    )

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpuq_hook import channel, program
 from gpuq_hook.patching import Invocation, wrap
-from gpuq_hook.state import fingerprints, tensors, verdicts
+from gpuq_hook.state import builds, fingerprints, tensors, verdicts
 from gpuq_hook.state.steps import Steps
 
 steps = Steps()
@@ -32,6 +32,8 @@ def before_save(optimizer: Any = None) -> None:
 
 def patch(torch: Any) -> None:
     from importlib import import_module
+
+    channel.carefully(builds.check, torch)
 
     optimizers = import_module("torch.optim.optimizer")
     register = optimizers.register_optimizer_step_pre_hook

@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 from gpuq_hook import calls, channel
-from gpuq_hook.state import compare, fingerprints, tensors, verdicts
+from gpuq_hook.state import builds, compare, fingerprints, tensors, verdicts
 from gpuq_hook.state.compare import Description, Match
 
 FIRST_RATES = 3
@@ -173,6 +173,7 @@ class Steps:
                 training.number = max(training.number, training.resumed.fingerprint["training"])
         self._loaded = []
         verdicts.note_training()
+        channel.carefully(builds.note_first_step)
         return training
 
     def _check_rate_again(self, training: _Training) -> None:

@@ -122,6 +122,7 @@ class Agent:
         self._reclaimable = 0
         self._busy_at = earlier.busy_at or now()
         self._paid_until: float | None = None
+        self._is_rented = False
         self._leaving = asyncio.Event()
         self._exit_code = 0
         self._group = asyncio.TaskGroup()
@@ -207,6 +208,8 @@ class Agent:
             group.create_task(resources.keeper.keep_alive())
             await resources.keeper.ready.wait()
             await resources.health.check_node()
+            if self._settings.gpu is not None and self._inherited is None:
+                await resources.health.prove([self._settings.gpu])
             for job_id, generation in sorted(left_behind):
                 rank = journal.rank_in(resources.attempts / f"{job_id}.{generation}")
                 fence = wire.Fence(job_id=job_id, generation=generation, rank=rank)
@@ -254,9 +257,12 @@ class Agent:
         if (count := self._resources.cache.changes) != self._cache_count:
             self._cache_count = count
             self._note_cached(self._resources.cache.digests()[:MAX_CACHED])
+        attempts = [attempt.report() for attempt in self._held()]
+        is_done = any(each.phase == wire.PHASE_DONE for each in attempts)
         return wire.Report(
             sequence=self._sequence,
-            attempts=[attempt.report() for attempt in self._held()],
+            attempts=attempts,
+            traffic=self._resources.health.traffic() if is_done and self._is_rented else None,
             unhealthy=self._resources.health.fault,
             occupied=self._resources.health.occupied,
             leaving=self._leaving.is_set(),
@@ -292,6 +298,7 @@ class Agent:
         if message.revision < self._revision:
             return
         self._revision = message.revision
+        self._is_rented = message.is_rented
         wanted = {(a.fence.job_id, a.fence.generation): a for a in message.assignments}
         self._kept.want(message.kept)
         for key, attempt in self._attempts.items():
@@ -343,7 +350,12 @@ class Agent:
             raise StateError(f"the owner of {self._settings.node_name} lets nobody inside its jobs")
         attempt = self._attempts.get(key)
         if attempt is not None and not attempt.will_be_kept and key not in self._kept:
-            yield attempt.place()
+            place = attempt.place()
+            attempt.context.visitors += 1
+            try:
+                yield place
+            finally:
+                attempt.context.visitors -= 1
             return
         if attempt is not None:
             await attempt.removed.wait()

@@ -15,7 +15,7 @@ from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.handover_pb2 import RunningAttempt
 from gpuq_sdk.v1.records_pb2 import EndingRecord
-from gpuq_worker.attempt import endings, journal, states
+from gpuq_worker.attempt import endings, journal, limits, states
 from gpuq_worker.attempt.chores import Chores
 from gpuq_worker.attempt.hooks import HOOKS
 from gpuq_worker.attempt.hooks.base import Context, Keep
@@ -304,7 +304,12 @@ class Attempt:
     def _limits(self) -> Oversight:
         return Oversight(
             on_limit=partial(self._handle, states.StopRequested(pb.OUTCOME_TIMED_OUT)),
-            signs_of_life=[hook.activity for hook in self._hooks],
+            limits=limits.of_job(
+                self._runner.spec,
+                self.context.rounds,
+                [hook.activity for hook in self._hooks],
+                [hook.work for hook in self._hooks],
+            ),
         )
 
     def _oversight(self) -> Oversight:

@@ -5,9 +5,11 @@ import os
 import re
 import signal
 
-from gpuq_sdk.contract.units import format_duration, format_size
+from gpuq_sdk.contract import cuda
+from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.v1 import job_pb2 as pb
+from gpuq_sdk.v1.fleet_pb2 import Gpu
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 from gpuq_worker.keeper.container import DID_NOT_START
 from gpuq_worker.keeper.run import Exit
@@ -74,9 +76,10 @@ def of_setup(ending: Ending) -> Ending:
     return found
 
 
-def silent_for(seconds: float) -> Ending:
-    why = f"neither printed nor saved for {format_duration(seconds)}, which is its --silence-limit"
-    return Ending(reason=pb.REASON_SILENCE_LIMIT, message=why)
+def unfit_gpu(worker: str, needs: pb.GpuNeeds, gpu: Gpu) -> Ending:
+    has = cuda.describe(cuda.version_of(gpu.cuda_version), gpu.compute_capability)
+    why = f"its software needs {cuda.Needs.of(needs)}, and {worker} has {has}"
+    return Ending(outcome=pb.OUTCOME_INTERRUPTED, message=why, gpu_needs=needs)
 
 
 def with_likely_cause(ending: Ending, workspace: Workspace) -> Ending:

@@ -13,7 +13,7 @@ from gpuq_sdk.snapshot.remote import StoppedError
 from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 from gpuq_worker.attempt import endings
-from gpuq_worker.attempt.hooks.base import Context, Hook
+from gpuq_worker.attempt.hooks.base import Context, Hook, UnfitGpu
 from gpuq_worker.attempt.runner import Oversight, Runner
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.prepare import launch as launches
@@ -77,6 +77,8 @@ async def prepare(context: Context, hooks: Sequence[Hook], limits: Oversight) ->
         raise NotStarted(Ending(outcome=context.runner.stop_outcome)) from None
     except FencedError:
         raise
+    except UnfitGpu as unfit:
+        raise NotStarted(unfit.ending) from None
     except (GpuqError, OSError) as error:
         # A job with a uv.lock records no versions, so its checkpoints also count as proof of a run.
         launch = workspace.launch

@@ -6,15 +6,17 @@ import math
 import re
 import signal
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from gpuq_sdk.contract import cuda
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.worker_service_pb2 import STOP_PEER_FAILED, Assignment, Ending
 from gpuq_worker.attempt import endings
-from gpuq_worker.keeper import tree as processes
+from gpuq_worker.attempt.limits import Limit
+from gpuq_worker.keeper import tree as trees
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.keeper.container import DID_NOT_START
 from gpuq_worker.keeper.run import Exit, Order
@@ -27,12 +29,13 @@ from gpuq_worker.threads import blocking
 OVERLAP_MARGIN = 0.85
 # A command's helper tasks start after this delay, so a very short command needs none.
 UNWATCHED_SECONDS = 0.02
-MAX_SILENCE_CHECK_SECONDS = 30
 # When another node has failed, nothing can be saved. The job gets only the time to say why it ends.
 GRACE_AFTER_PEER = 1.0
 # After a notice, the stop signal of a job without a handler is put off by this many quiet periods.
 WAIT_AFTER_NOTICE = 1.2
 _NO_SHELL = re.compile(rb"executable file .*not found|exec format error", re.I)
+_NEEDS_CUDA = re.compile(rb"unsatisfied condition: cuda>=(\d\d\.\d)")
+
 Task = Coroutine[Any, Any, None]
 
 
@@ -45,9 +48,8 @@ class Oversight:
     """What goes on around one command. An installer needs none of it."""
 
     on_limit: Callable[[], None] | None = None
-    """If it is given, the time limit and the silence limit apply. It must call Runner.stop()."""
-    signs_of_life: Sequence[Callable[[], Awaitable[object]]] = ()
-    """Each returns something that changes as the command works. The cheapest comes first."""
+    """If it is given, the time limit and `limits` apply. It must call Runner.stop()."""
+    limits: Sequence[Limit] = ()
     stop_signal: int = signal.SIGTERM
     log_times: str = ""
     on_start: Callable[[], None] = lambda: None
@@ -74,7 +76,7 @@ class Runner:
         self.assignment = Assignment()
         self.stop_outcome = pb.OUTCOME_UNSPECIFIED
         """Why the attempt has been asked to end, if it has."""
-        self._was_silent = False
+        self._passed_limit: Limit | None = None
         self.has_notice = False
         """The node is shutting down, and may have little time."""
         self.tree: asyncio.Future[Exit] | None = None
@@ -154,13 +156,7 @@ class Runner:
         if tree.done():
             return tree.result()
         tasks = [*oversight.beside(), self._steer(oversight)]
-        # Many jobs print and save only on rank 0.
-        if (
-            oversight.on_limit
-            and self.spec.silence_limit_seconds
-            and not self._workspace.fence.rank
-        ):
-            tasks.append(self._limit_silence(oversight.signs_of_life, oversight.on_limit))
+        tasks += (self._enforce(limit, oversight) for limit in oversight.limits)
         helpers = [self._spawn(task) for task in tasks]
         try:
             return await asyncio.shield(tree)
@@ -175,9 +171,12 @@ class Runner:
         """
         if not (self.has_notice or self.assignment.group.is_urgent):
             return True
-        root = self.command.runtime.first_process() or self._resources.keeper.pid
-        has_handler = processes.has_handler(processes.descendants(root), self.stop_signal)
+        has_handler = trees.has_handler(self.processes(), self.stop_signal)
         return not has_handler and quiet_periods < WAIT_AFTER_NOTICE
+
+    def processes(self) -> list[trees.Process]:
+        """Those of the command that runs."""
+        return trees.descendants(self.command.runtime.first_process() or self._resources.keeper.pid)
 
     async def ending_of(self, exit: Exit, command: Command) -> Ending:
         """Returns the command's ending. A failure on a faulty node counts as LOST, not FAILED."""
@@ -185,21 +184,27 @@ class Runner:
         fault = ""
         filled = 0
         if exit.status != 0 and not exit.asked:
-            fault = await resources.health.check_node()
+            gpus = self._workspace.launch.gpus
+            printed = self._workspace.log.tail() if exit.errno == DID_NOT_START else b""
+            if gpus and (image := _NEEDS_CUDA.search(printed)):
+                needs = pb.GpuNeeds(cuda_version=image[1].decode())
+                if self.spec.cuda == "" and not cuda.is_met(needs, gpus[0]):
+                    return endings.unfit_gpu(resources.name, needs, gpus[0])
+            fault = await resources.health.check_node() or await resources.health.prove(gpus)
             if exit.disk_was_full and not fault:
                 fault = "its disk was full"
             if exit.disk_was_full or resources.health.is_disk_full:
                 filled = await blocking(self._room_taken)
                 fault = "" if filled else fault
-            if exit.errno == DID_NOT_START and not _NO_SHELL.search(self._workspace.log.tail()):
+            if exit.errno == DID_NOT_START and not _NO_SHELL.search(printed):
                 fault = fault or "it could not start the job's container; the log says why"
         ending = endings.of_exit(
             exit, self.stop_outcome, command.arguments[0], resources.name, fault
         )
         if filled and ending.outcome == pb.OUTCOME_FAILED:
             ending.MergeFrom(endings.filled_disk(resources.name, filled))
-        if self._was_silent and ending.outcome == pb.OUTCOME_TIMED_OUT:
-            ending.MergeFrom(endings.silent_for(self.spec.silence_limit_seconds))
+        if self._passed_limit and ending.outcome == pb.OUTCOME_TIMED_OUT:
+            ending.MergeFrom(self._passed_limit.ending)
         return ending
 
     def _room_taken(self) -> int:
@@ -251,22 +256,11 @@ class Runner:
             settling.cancel()
             await asyncio.wait([settling])
 
-    async def _limit_silence(
-        self, signs: Sequence[Callable[[], Awaitable[object]]], on_limit: Callable[[], None]
-    ) -> None:
-        limit = self.spec.silence_limit_seconds
-        seen = [await sign() for sign in signs]
-        active_at = now()
-        while now() - active_at < limit:
-            await asyncio.sleep(min(limit / 10, MAX_SILENCE_CHECK_SECONDS))
-            for index, sign in enumerate(signs):
-                if (state := await sign()) != seen[index]:
-                    seen[index] = state
-                    active_at = now()
-                    break
-        if not self.stop_outcome:
-            self._was_silent = True
-            on_limit()
+    async def _enforce(self, limit: Limit, oversight: Oversight) -> None:
+        await limit.wait_until_passed()
+        if not self.stop_outcome and oversight.on_limit:
+            self._passed_limit = limit
+            oversight.on_limit()
 
     def _may_start(self) -> bool:
         """A --no-overlap job needs time left, or a short --lost-after could pass before it has started.

@@ -100,6 +100,13 @@ def plan(workspace: Workspace, evidence: Evidence, resumption: Resumption) -> st
     )
 
 
+def is_likely_to_resume(workspace: Workspace, evidence: Evidence, resumption: Resumption) -> bool:
+    """Whether a move that nothing forces would cost the job no more than its unsaved work."""
+    if workspace.spec.start_over or evidence.is_plan_a_warning or resumption.why_started_over:
+        return False
+    return bool(evidence.plan or workspace.spec.on_resume or resumption.was_read)
+
+
 def _of_hook(workspace: Workspace, evidence: Evidence, restored: Save | None) -> pb.Resume:
     resume = pb.Resume()
     resume.CopyFrom(evidence.verdict or resume)

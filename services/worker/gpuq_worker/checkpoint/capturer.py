@@ -88,6 +88,8 @@ class Capturer:
         self.backlog = 0
         """How many captures have not been uploaded yet."""
         self.due_at = 0.0
+        self.paid_interval = 0.0
+        """Where traffic costs money, the longer interval that the coordinator has worked out."""
         self.is_paused = False
         """No periodic capture begins, since the worker is about to be upgraded."""
         self.is_staging = False
@@ -134,6 +136,7 @@ class Capturer:
         """Takes the periodic checkpoints, until it is cancelled."""
         waiting_since, pause = math.inf, CRASH_SECONDS
         taken_at, hurried = 0.0, 0
+        last_began = now()
         patience = max(2 * self._every, 5)
         while self._every:
             # The jitter keeps the polls from falling in step with the job's saves.
@@ -141,15 +144,15 @@ class Capturer:
             began = now()
             # A checkpoint of settings and logs must not hold up that of the job's first save.
             is_first_save = hurried < MAX_HURRIED and self._evidence.has_first_save_since(taken_at)
-            is_due = (began >= self.due_at or is_first_save) and not (
-                self.backlog or self.is_paused
-            )
+            due_at = max(self.due_at, last_began + self.paid_interval) if taken_at else self.due_at
+            is_due = (began >= due_at or is_first_save) and not (self.backlog or self.is_paused)
             found = await self._look(is_due=is_due)
             pause = self.watch.poll_seconds
             if not isinstance(found, Blocked):  # A job with a long interval is scanned less often.
                 pause = max(pause, min(self._every / 200, 1))
             if isinstance(found, Taken):
-                hurried += began < self.due_at
+                hurried += began < due_at
+                last_began = began
                 taken_at = time.time()
                 self.due_at = began + self._every
                 waiting_since = math.inf

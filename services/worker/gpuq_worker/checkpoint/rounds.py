@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from gpuq_sdk.v1.job_pb2 import Reason
 from gpuq_sdk.v1.worker_service_pb2 import Group, MemberReport
 
 
@@ -37,6 +38,13 @@ class Rounds:
     def say(self, **fields: Any) -> None:
         self.said.MergeFrom(MemberReport(**fields))
         self._report()
+
+    def agree(self, limit: Reason.ValueType, *, is_passed: bool) -> bool:
+        """Tells the other nodes whether this one has passed a limit, and returns whether all have."""
+        if self.has_peers and is_passed != (limit in self.said.passed_limits):
+            self.said.passed_limits[:] = sorted({*self.said.passed_limits} ^ {limit})
+            self._report()
+        return is_passed and (not self.has_peers or limit in self.group.passed_limits)
 
     async def wait_for_news(self, seconds: float) -> None:
         with suppress(TimeoutError):

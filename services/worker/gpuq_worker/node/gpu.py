@@ -4,8 +4,9 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pynvml
 
@@ -13,12 +14,15 @@ from gpuq_sdk.contract.limits import MIG_PREFIX
 from gpuq_sdk.contract.units import GIB, format_size
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.v1.fleet_pb2 import Gpu
+from gpuq_worker.node import cuda_proof
 from gpuq_worker.node.state_folder import ram_bytes
 
 T = TypeVar("T")
 HANG_SECONDS = 5
 FOREIGN_MEMORY = GIB
 FOREIGN_LOAD = 15
+# A desktop with a browser takes up to this share of its card's memory, and leaves it usable.
+DESKTOP_SHARE = 1 / 3
 # NVML gives MIG instances no index, so those of GPU 0 get 100, 101 and so on.
 MIG_STRIDE = 100
 _UNSUPPORTED = (
@@ -32,6 +36,9 @@ _OF_ONE_GPU = (
     pynvml.NVML_ERROR_GPU_IS_LOST,
     pynvml.NVML_ERROR_UNKNOWN,
     pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_INSUFFICIENT_POWER,
+    pynvml.NVML_ERROR_IRQ_ISSUE,
+    pynvml.NVML_ERROR_RESET_REQUIRED,
 )
 
 
@@ -45,6 +52,10 @@ class Reading:
     processes: int = 0
     """How many processes compute on it. In a container their ids mean nothing, so none are kept."""
     fault: str = ""
+    spare_memory: int = FOREIGN_MEMORY
+    """So much may be in use without a sign that anyone needs the GPU."""
+    has_gaps: bool = False
+    """A card of this node cannot be reached, so CUDA numbers the others differently from NVML."""
 
     @property
     def use(self) -> str:
@@ -52,11 +63,19 @@ class Reading:
         signs = []
         if self.processes:
             signs.append(f"{self.processes} other process(es)")
-        if (self.memory_used or 0) > FOREIGN_MEMORY:
+        if (self.memory_used or 0) > self.spare_memory:
             signs.append(f"{format_size(self.memory_used or 0)} of memory in use")
         if (self.utilization or 0) >= FOREIGN_LOAD:
             signs.append(f"{self.utilization}% load")
         return ", ".join(signs)
+
+
+class Proof(NamedTuple):
+    """The outcome of making a CUDA context on a GPU."""
+
+    fault: str
+    needs_uuid: bool
+    """It works, but its index leads CUDA to another card."""
 
 
 def in_background(call: Callable[[], T]) -> Future[T]:
@@ -99,9 +118,40 @@ def _card_of(gpu: Gpu) -> int:
     return gpu.index // MIG_STRIDE - 1 if gpu.uuid.startswith(MIG_PREFIX) else gpu.index
 
 
-def cuda_name(gpu: Gpu) -> str:
-    """Returns the name of this GPU in CUDA_VISIBLE_DEVICES."""
-    return gpu.uuid if gpu.uuid.startswith(MIG_PREFIX) else str(gpu.index)
+def cuda_name(gpu: Gpu, *, by_uuid: bool = False) -> str:
+    """Returns the name of this GPU in CUDA_VISIBLE_DEVICES. Some libraries take only numbers."""
+    return gpu.uuid if by_uuid or gpu.uuid.startswith(MIG_PREFIX) else str(gpu.index)
+
+
+def prove(gpu: Gpu, run: cuda_proof.Run = cuda_proof.run_plainly) -> Proof:
+    """Blocks for about a second."""
+    fault = cuda_proof.prove(cuda_name(gpu), gpu.uuid, run)
+    if fault and cuda_name(gpu) != gpu.uuid and fault != cuda_proof.NO_ANSWER:
+        fault = cuda_proof.prove(gpu.uuid, gpu.uuid, run)
+        return Proof(fault, needs_uuid=not fault)
+    return Proof(fault, needs_uuid=False)
+
+
+def users() -> list[tuple[Gpu, set[int]]]:
+    """Each GPU with the ids of the processes that compute on it. In a container those may be 0."""
+    found = []
+    with suppress(pynvml.NVMLError):
+        for gpu in _discover():
+            handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+            computing = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
+            found.append((gpu, {process.pid for process in computing}))
+    return found
+
+
+def unreachable() -> dict[int, str]:
+    """The cards that discover() has to skip, each with NVML's error."""
+    found = {}
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            pynvml.nvmlDeviceGetHandleByIndex(index)
+        except pynvml.NVMLError as error:
+            found[index] = str(error)
+    return found
 
 
 def read(gpu: Gpu) -> Reading:
@@ -110,7 +160,10 @@ def read(gpu: Gpu) -> Reading:
         load, memory = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle), _memory(handle)
         kinds = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
         ecc_errors = _optional(pynvml.nvmlDeviceGetTotalEccErrors, handle, *kinds)
+        is_desktop = bool(_optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle))
         return Reading(
+            spare_memory=max(FOREIGN_MEMORY, int(DESKTOP_SHARE * gpu.memory_bytes) * is_desktop),
+            has_gaps=bool(unreachable()),
             utilization=load.gpu if load else None,
             memory_used=memory.used if memory else None,
             temperature=_temperature(handle),
@@ -139,9 +192,13 @@ def _discover() -> list[Gpu]:
     return found
 
 
-def _describe(index: int, handle: Any) -> Gpu:
+def _describe(index: int, handle: Any, card: Any = None) -> Gpu:
     memory = _memory(handle)
+    driver = _optional(pynvml.nvmlSystemGetCudaDriverVersion) or 0
+    major, minor = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, card or handle) or (0, 0)
     return Gpu(
+        cuda_version=f"{driver // 1000}.{driver % 1000 // 10}" if driver else "",
+        compute_capability=(10 * major + minor) / 10,
         index=index,
         uuid=pynvml.nvmlDeviceGetUUID(handle),
         model=pynvml.nvmlDeviceGetName(handle),
@@ -164,7 +221,7 @@ def _mig_instances(index: int, handle: Any) -> list[Gpu]:
             if error.value not in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_NO_PERMISSION):
                 raise
         else:
-            found.append(_describe(MIG_STRIDE * (index + 1) + slot, instance))
+            found.append(_describe(MIG_STRIDE * (index + 1) + slot, instance, handle))
     return found
 
 

@@ -124,10 +124,14 @@ class Guests:
             hidden |= {*self._own, *owners_keys("/etc", depth=8)}
             found = (path for top in ("/", *self._given) for path in _around(top, hidden))
             self._readable = list(dict.fromkeys(found))
-            # Root owns the disks' devices too, so /dev is not given whole.
-            self.devices = [path for pattern in _DEVICES for path in glob.glob(pattern)]
+            self.devices = reachable_devices()
             self._is_surveyed.set()
             time.sleep(SURVEY_SECONDS)
+
+
+def reachable_devices() -> list[str]:
+    """Root owns the disks' devices too, so /dev is not given whole."""
+    return [path for pattern in _DEVICES for path in glob.glob(pattern)]
 
 
 def _owners_pip_settings() -> dict[str, str]:

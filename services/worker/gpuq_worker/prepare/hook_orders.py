@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuq_hook import names
+from gpuq_sdk.contract import cuda
 from gpuq_sdk.snapshot.tree import FileStat
 from gpuq_sdk.v1.manifest_pb2 import HookRecord
 from gpuq_worker.node.python import hook_code
@@ -37,6 +38,7 @@ def write(workspace: Workspace, setting: Setting, records: Sequence[HookRecord])
         "added": launch.resume_arguments(workspace, setting),
         "save_every": spec.checkpoint_every_seconds if may_ask else 0,
         "trusts_saves": workspace.launch.trusts_saves,
+        "gpu": _about_gpu(workspace),
         "records": parsed,
         "saves": _saves_by_run(workspace, setting, records),
         "declined": [each.way for each in workspace.launch.declined],
@@ -48,6 +50,7 @@ def write(workspace: Workspace, setting: Setting, records: Sequence[HookRecord])
     (workspace.folder / names.ORDERS).write_text(json.dumps(orders))
     code = str(workspace.resources.hook_code.folder)
     variables = {"GPUQ_HOOK": str(workspace.folder), hook_code.VARIABLE: code}
+    variables[names.OWN_GPUS] = given["CUDA_VISIBLE_DEVICES"]
     # Only these programs pay at their start for a look at the orders.
     if programs := {str(each.get("entry"))[:255] for each in parsed if each.get("ways")}:
         variables["GPUQ_HOOK_PROGRAMS"] = "/".join(sorted(filter(str.isprintable, programs))[:50])
@@ -57,6 +60,15 @@ def write(workspace: Workspace, setting: Setting, records: Sequence[HookRecord])
     elif not any(map(_DEFAULT_PATH.search, launch.program_texts(workspace))):
         variables |= {"PYTHONPATH": code, "GPUQ_HOOK_NO_PYTHONPATH": "1"}
     return variables
+
+
+def _about_gpu(workspace: Workspace) -> dict[str, float]:
+    """What the hook is to compare PyTorch's needs with. It leaves alone what is 0 or missing."""
+    if not workspace.launch.gpus or workspace.spec.cuda == cuda.UNCHECKED:
+        return {}
+    gpu = workspace.launch.gpus[0]
+    version = () if workspace.spec.cuda else cuda.version_of(gpu.cuda_version)
+    return {"cuda_major": version[0] if version else 0, "capability": gpu.compute_capability}
 
 
 def _saves_by_run(

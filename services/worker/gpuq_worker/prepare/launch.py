@@ -4,6 +4,7 @@ import math
 import os
 import re
 import shlex
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -105,6 +106,7 @@ def variables(workspace: Workspace, setting: Setting, folder: str = "") -> dict[
         # torchrun otherwise kills its ranks 30 s after it has passed on the signal.
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(spec.grace_seconds)),
         "GPUQ_JOB_NAME": spec.name,
+        "GPUQ_WORKER_PYTHON": sys.executable,
     }
     defaults |= _about_nodes(workspace, setting)
     if spec.git_commit:
@@ -119,8 +121,9 @@ def variables(workspace: Workspace, setting: Setting, folder: str = "") -> dict[
         env["GPUQ_DATASET_REF"] = spec.dataset_ref
     for name, value in launch.params.items():
         env[f"GPUQ_PARAM_{name.upper()}"] = value
+    by_uuid = workspace.resources.health.names_gpus_by_uuid
     return env | {
-        "CUDA_VISIBLE_DEVICES": ",".join(setting.runtime.cuda_names(launch.gpus)),
+        "CUDA_VISIBLE_DEVICES": ",".join(setting.runtime.cuda_names(launch.gpus, by_uuid=by_uuid)),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "GPUQ_JOB_ID": str(workspace.fence.job_id),
         "GPUQ_ATTEMPT": str(workspace.fence.generation),

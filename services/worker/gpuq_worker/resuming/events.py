@@ -15,6 +15,7 @@ MAX_LINE = 256 * KIB
 MAX_LINES = 500
 Name = Annotated[str, msgspec.Meta(max_length=100)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Capability = Annotated[float, msgspec.Meta(ge=0, lt=100)]
 Parts = Annotated[
     list[Literal["weights", "optimizer", "learning rate"]], msgspec.Meta(max_length=3)
 ]
@@ -41,6 +42,9 @@ class Event(msgspec.Struct):
     fingerprint: Name = ""
     owner: Name = ""
     settings: Name = ""
+    cuda_version: Name = ""
+    least_capability: Capability = 0
+    most_capability: Capability = 0
     needs_step: bool = False
     is_final: bool = False
     is_on: bool = False

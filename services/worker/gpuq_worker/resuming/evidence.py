@@ -21,6 +21,8 @@ SAVING_SECONDS = 60
 TICK = TICK_NS / 1e9
 MAX_HELD = 256
 MAX_TEXT = 300
+MAX_GPU_NOTES = 3
+MAX_READS_AT_END = 16
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,10 @@ class Evidence:
         """The processes that will save on request, and have not done so for the last time yet."""
         self.is_answering = False
         self.first_save: StoredSave | None = None
+        self.gpu_needs: pb.GpuNeeds | None = None
+        """What its PyTorch needs, if the hook has found that the job's GPU lacks that."""
+        self.gpu_notes: list[str] = []
+        self.is_on_cpu = False
         self._is_stored_whole = False
         self._first_saving_at = math.inf
         self._saving: dict[int, float] = {}
@@ -84,6 +90,11 @@ class Evidence:
         for event in self._file.read():
             self._take(event)
         return self._file.has_more
+
+    def read_to_end(self) -> None:
+        for _ in range(MAX_READS_AT_END):
+            if not self.read():
+                return
 
     def close(self) -> None:
         if self._file is not None:
@@ -152,6 +163,17 @@ class Evidence:
             case "tracked" if len(self.tracked) < MAX_HELD:
                 run = TrackedRun(owner=event.owner, settings=event.settings, id=event.id)
                 self.tracked[event.id] = run
+            case "unfit":
+                self.gpu_needs = pb.GpuNeeds(
+                    cuda_version=event.cuda_version,
+                    least_capability=event.least_capability,
+                    most_capability=event.most_capability,
+                )
+            case "on_cpu" | "moved":
+                self.is_on_cpu |= event.event == "on_cpu"
+                note = event.text[:MAX_TEXT]
+                if note not in self.gpu_notes and len(self.gpu_notes) < MAX_GPU_NOTES:
+                    self.gpu_notes.append(note)
             case "framework":
                 self.framework_at = self.framework_at or at
             case "training":

@@ -110,9 +110,10 @@ class ContainerRuntime(Runtime):
         enter = [self._container.runtime, "exec", *flags, "--", self._container.name]
         return replace(base, command=[*enter, "sh", str(file)], env=inherited())
 
-    def cuda_names(self, gpus: Sequence[Gpu]) -> list[str]:
+    def cuda_names(self, gpus: Sequence[Gpu], *, by_uuid: bool) -> list[str]:
         """A container has only the job's GPUs, so they are numbered from 0."""
-        return super().cuda_names([Gpu(index=i, uuid=gpu.uuid) for i, gpu in enumerate(gpus)])
+        numbered = [Gpu(index=i, uuid=gpu.uuid) for i, gpu in enumerate(gpus)]
+        return super().cuda_names(numbered, by_uuid=False)
 
     def root(self) -> str | None:
         first = self._container.has_started() and self._container.first_process()

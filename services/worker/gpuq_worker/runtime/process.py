@@ -29,8 +29,8 @@ class Runtime:
         """The same for a user's command that is to run beside the job."""
         return replace(base, command=list(command.arguments), env=dict(command.variables))
 
-    def cuda_names(self, gpus: Sequence[Gpu]) -> list[str]:
-        return [cuda_name(gpu) for gpu in gpus]
+    def cuda_names(self, gpus: Sequence[Gpu], *, by_uuid: bool) -> list[str]:
+        return [cuda_name(gpu, by_uuid=by_uuid) for gpu in gpus]
 
     def root(self) -> str | None:
         """What to put before the job's absolute paths to reach them, or None if that is not known yet."""

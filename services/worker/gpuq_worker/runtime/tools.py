@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 TOOLS = ("podman", "docker")
 PROBE_SECONDS = 10
 COMMAND_SECONDS = 300
+INFINIBAND = "/dev/infiniband"
 CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 # podman lowers its own limit on processes to the kernel's highest process id, and then cannot give more.
 MAX_PROCESSES = 32768
@@ -74,6 +75,8 @@ class ContainerTool:
         flags += ["--cap-add=SYS_PTRACE", "--security-opt=label=disable"]
         if self.name == "podman":  # It would pass on the node's proxies, with their passwords.
             flags.append("--http-proxy=false")
+        if os.path.isdir(INFINIBAND):  # Without it, NCCL falls back to TCP without a word.
+            flags += [f"--device={INFINIBAND}", "--cap-add=IPC_LOCK"]
         if gpus and self.name == "docker":
             return [*flags, f'--gpus="device={",".join(gpu.uuid for gpu in gpus)}"']
         # CUDA's images set this to "all", and NVIDIA's hook would then add every GPU of the node.

@@ -51,6 +51,7 @@ def test_an_ec2_instance_is_a_tagged_one_time_spot_instance_that_ends_with_its_s
     assert request["InstanceMarketOptions.SpotOptions.SpotInstanceType"] == "one-time"
     assert request["InstanceInitiatedShutdownBehavior"] == "terminate"
     assert request["BlockDeviceMapping.1.Ebs.DeleteOnTermination"] == "true"
+    assert "InstanceMarketOptions.SpotOptions.MaxPrice" not in request
     assert "--on-exit=poweroff" in machine.script and "--spot-notice=http" in machine.script
 
 
@@ -81,7 +82,7 @@ def test_a_pool_that_could_not_work_is_refused_before_anything_is_rented(make_ri
 
     assert "offers no h1000; give --gpu a model that it has, such as " in refusal(gpu=["H1000"])
     assert "has no option 'regoin'" in refusal(options=options | {"regoin": "x"})
-    assert "must be a number" in refusal(options=options | {"traffic": "nan"})
+    assert "must be a number" in refusal(options=options | {"mbit": "nan"})
     assert "the providers are vast, ec2" in refusal(provider="vats")
     assert "not a valid provider name" in refusal(provider="../sh")
     restart(**{key: "not-the-right-key"})
@@ -110,7 +111,7 @@ def test_lowering_a_limit_works_while_the_provider_is_down_and_moves_the_job(ren
     until(lambda: rig.client.cluster().running_jobs == 2)
     assert "pool spot has its limit of 2 machines" in rig.job(jobs[2]).message
     with pytest.raises(StateError, match="has machines, so its provider and options must stay"):
-        rig.client.add_pool("spot", **rig.settings, options={"traffic": "2"})
+        rig.client.add_pool("spot", **rig.settings, options={"hours": "2"})
     vast.usual_fault = {"list": "error", "offers": "error"}.get
     rig.client.add_pool("spot", **rig.settings | {"max_nodes": 1})
     until(lambda: len(vast.billed) == 1)
@@ -125,7 +126,8 @@ def test_a_provider_program_gets_options_as_data_and_its_machines_join(make_rig,
     assert "give --option folder=PATH" in rig.ctl(*add, *LIMITS, expect=1).stderr
     assert "KEY=VALUE" in rig.ctl(*add, *LIMITS, "--option", "folder", expect=2).stderr
     try:
-        assert "on loopback" in rig.ctl(*add, *LIMITS, "--option", f"folder={folder}").stderr
+        said = rig.ctl(*add, *LIMITS, "--option", f"folder={folder}").stderr
+        assert "on loopback" in said and "--option on_exit=" in said
         assert rig.ctl("pool", "offers", "home", "-q").stdout == "small\n"
         job = rig.sh(f"env; {rig.gate()}")
         until(lambda: "PATH=" in rig.output(job), 90)

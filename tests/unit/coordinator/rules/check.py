@@ -58,6 +58,7 @@ def _runs(state: State) -> Iterator[Comparison]:
         yield "the open attempts", open_attempts, [len(job.attempts)] if job.id in runs else []
     in_review = {i for i in runs if state.jobs[i].state == JOB_STATE_PENDING_REVIEW}
     yield "runs.in_review", runs.in_review, in_review
+    yield "runs.stopping", runs.stopping, {i for i in runs if state.jobs[i].stop}
     yield "runs.moved less the runs", runs.moved - runs.keys(), set()
     on_gpu = [state.jobs[i] for i, run in runs.items() if not run.released]
     preemptible = [(job.priority, job.id) for job in on_gpu if state.spec(job).preemptible]

@@ -37,6 +37,7 @@ class Renting(World):
     def __init__(self, **limits):
         super().__init__()
         self.machines, self.rented, self.bill, self._suffixes = {}, [], 0, itertools.count()
+        self.offers, self.account = OFFERS, ""
         self.apply(events.on_add, settings_of(**limits))
 
     def committed(self, changes):
@@ -53,7 +54,7 @@ class Renting(World):
             self.machines.pop(machine_id, None)
             self.apply(events.on_destroyed, "spot", machine_id)
         listed = [Listed(node, rental.label, False) for node, rental in self.machines.items()]
-        self.apply(events.on_listed, "spot", self.now, listed)
+        self.apply(events.on_listed, "spot", self.now, listed, self.account)
         while chosen := self._rent():
             rental = self.machines[chosen[1].node] = chosen[1]
             self.rented.append(rental.offer.id)
@@ -70,6 +71,7 @@ class Renting(World):
                     classes,
                     network=pool_specs.network_of(chosen[0]),
                 )
+                self._infos[name].gpu.cuda_version = rental.offer.cuda_version
                 self.apply(workers.on_hello, rental.node, self.hello(name))
         for job_id in self.running():
             if self.state.jobs[job_id].stop:
@@ -79,7 +81,7 @@ class Renting(World):
 
     def _rent(self):
         for spec, wishes in self.apply(views.searches_due) or ():
-            self.apply(events.on_offers, spec, wishes, OFFERS)
+            self.apply(events.on_offers, spec, wishes, self.offers)
         suffix = f"{next(self._suffixes):08x}"
         return self.apply(events.on_rent, suffix, suffix.encode())
 

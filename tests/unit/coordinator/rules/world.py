@@ -161,7 +161,8 @@ class World:
     def save(self, job_id, verdict=snapshots.VERDICT_SAVED, start=None, **fields):
         """Commits a checkpoint. `fields` are its snapshot's."""
         fence = wire.Fence(job_id=job_id, generation=self.job(job_id).attempt)
-        scope, nodes = snapshots.Scope(fence=fence), Caller("nodes")
+        token = self.state.runs[job_id].members[0].lead.record.token
+        scope, nodes = snapshots.Scope(fence=fence), Caller(token)
         begin, entropy = snapshots.BeginUploadRequest(scope=scope), f"{self.revision:016x}" * 3
         upload = self.apply(uploads.on_begin_upload, nodes, begin, entropy).upload
         snapshot = pb.Snapshot(id=upload.id, manifest_hash=bytes(32), digest=bytes(32), **fields)

@@ -1,6 +1,6 @@
-"""The companies that rent out machines, each behind the same four calls.
+"""The companies that rent out machines, each behind the same calls.
 
-A provider keeps no state, and decides nothing. Its keys come from the coordinator's environment.
+A provider decides nothing. Its keys come from the coordinator's environment.
 """
 
 from gpuq_coordinator.pools.providers.base import Provider
@@ -18,8 +18,10 @@ def provider_of(spec: PoolSpec) -> Provider:
     return _BUILT_IN.get(spec.provider, Program)(spec)
 
 
-def completed(given: PoolSpec) -> PoolSpec:
+def completed(given: PoolSpec, store_url: str = "") -> PoolSpec:
     """Checks a pool's settings, and returns them with all their defaults."""
     spec = pool_specs.checked(given)
-    _BUILT_IN.get(spec.provider, Program).fill_defaults(spec)
+    kind = _BUILT_IN.get(spec.provider, Program)
+    kind.fill_defaults(spec)
+    kind.note_store(spec, store_url)
     return spec

@@ -1,6 +1,7 @@
 """What every provider offers to the renter, and how its failures are reported."""
 
 import asyncio
+import hashlib
 import logging
 import math
 import os
@@ -10,6 +11,7 @@ from collections.abc import Awaitable, Sequence
 from typing import ClassVar, TypeVar
 
 from gpuq_coordinator.pools.rules.market import Failure, Listed, Wish
+from gpuq_coordinator.pools.rules.pool_specs import COMMON_OPTIONS
 from gpuq_sdk.contract.limits import is_provider_variable
 from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.errors import InvalidArgumentError
@@ -22,8 +24,7 @@ T = TypeVar("T")
 CALL_SECONDS = 45
 MAX_MESSAGE = 300
 MIN_SECRET = 8
-CHECK_ADDRESS = "check_address"
-"""An option of every pool. With the value "no", `pool add` does not try the cluster's address."""
+DESTROYS_AT_ONCE = 8
 
 
 class ProviderError(Exception):
@@ -31,15 +32,7 @@ class ProviderError(Exception):
 
     def __init__(self, message: str, failure: Failure = Failure.UNCLEAR, code: str = "") -> None:
         """`code` is the provider's own name for the error."""
-        for name, value in os.environ.items():
-            if (
-                is_provider_variable(name)
-                and re.search("KEY|TOKEN|SECRET", name)
-                and len(value) >= MIN_SECRET
-            ):
-                message = message.replace(value, "...")
-        message = re.sub(rf"{PREFIX}[\w-]+", f"{PREFIX}...", " ".join(message.split()))
-        super().__init__(message.encode(errors="replace").decode()[:MAX_MESSAGE])
+        super().__init__(without_secrets(" ".join(message.split()))[:MAX_MESSAGE])
         self.failure = failure
         self.code = code
 
@@ -64,9 +57,10 @@ class Provider(ABC):
         self.spot_notice = ""
         """The URL at which a machine learns that it is about to be taken away."""
         known = self.OPTIONS
-        if known is not None and (unknown := set(spec.options) - {*known, CHECK_ADDRESS}):
+        if known is not None and (unknown := set(spec.options) - {*known, *COMMON_OPTIONS}):
+            names = ", ".join([*known, *COMMON_OPTIONS])
             raise InvalidArgumentError(
-                f"{spec.provider} has no option {min(unknown)[:40]!r}; it has {', '.join(known)}"
+                f"{spec.provider} has no option {min(unknown)[:40]!r}; it has {names}"
             )
 
     @classmethod
@@ -81,6 +75,11 @@ class Provider(ABC):
                 f"{spec.provider}'s machines cannot reach each other; leave out --shared-network"
             )
 
+    @classmethod
+    def note_store(cls, spec: PoolSpec, url: str) -> None:
+        """Adds to the pool's settings what follows from where its machines will send checkpoints."""
+        return
+
     @abstractmethod
     async def is_remote(self) -> bool | None:
         """Whether its machines are out on the internet, or None if that is not known."""
@@ -88,6 +87,10 @@ class Provider(ABC):
     async def check(self) -> None:
         """Raises if the keys are refused, or the pool's settings cannot work. It rents nothing."""
         await self.machines()
+
+    @abstractmethod
+    async def account(self) -> str:
+        """Something that differs between accounts, and seldom between the keys of one."""
 
     @abstractmethod
     async def offers(self, wishes: Sequence[Wish]) -> list[Offer]:
@@ -105,13 +108,37 @@ class Provider(ABC):
     async def destroy(self, machine_id: str) -> None:
         """Also returns if the machine has already gone."""
 
-    def number(self, option: str, default: float) -> float:
-        try:
-            if 0 <= (value := float(self.spec.options.get(option, default))) < math.inf:
-                return value
-        except ValueError:
-            pass
-        raise InvalidArgumentError(f"the option {option} must be a number, 0 or more")
+    async def destroy_all(self, ids: Sequence[str]) -> dict[str, str]:
+        """Returns why, for each machine that may not have been destroyed."""
+        turns = asyncio.Semaphore(DESTROYS_AT_ONCE)
+        errors = {}
+
+        async def destroy(machine_id: str) -> None:
+            try:
+                async with turns:
+                    await ask(self.destroy(machine_id))
+            except ProviderError as error:
+                errors[machine_id] = str(error)
+
+        await asyncio.gather(*map(destroy, ids))
+        return errors
+
+    async def last_lines(self, machine_id: str) -> str:
+        """What the machine has printed last, if the provider can tell."""
+        return ""
+
+
+def without_secrets(text: str) -> str:
+    for name, value in os.environ.items():
+        is_key = is_provider_variable(name) and re.search("KEY|TOKEN|SECRET", name)
+        if is_key and len(value) >= MIN_SECRET:
+            text = text.replace(value, "...")
+    return re.sub(rf"{PREFIX}[\w-]+", f"{PREFIX}...", text).encode(errors="replace").decode()
+
+
+def digest(*keys: str) -> str:
+    """Stands for an account whose provider names none. It is too short to lead back to a key."""
+    return hashlib.sha256(os.fsencode("\0".join(keys))).hexdigest()[:8]
 
 
 async def ask(call: Awaitable[T], seconds: float = CALL_SECONDS) -> T:
@@ -129,6 +156,13 @@ async def ask(call: Awaitable[T], seconds: float = CALL_SECONDS) -> T:
         raise ProviderError(f"its answer was not understood ({kind}: {error})") from None
 
 
-def usable(offers: list[Offer]) -> list[Offer]:
+def usable(offers: list[Offer], *, on_demand: bool) -> list[Offer]:
     """Leaves out repeated offers, and those whose price could not be counted against a limit."""
-    return list({each.id: each for each in offers if 0 <= each.price < math.inf}.values())
+    found = {}
+    for offer in offers:
+        prices = (offer.price, offer.price_per_gb_out, offer.price_per_gb_in)
+        others = (offer.mbit_out, offer.mbit_in, offer.compute_capability)
+        if all(0 <= each < math.inf for each in (*prices, *others)):
+            offer.on_demand = on_demand
+            found[offer.id] = offer
+    return list(found.values())

@@ -7,7 +7,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gpuq_coordinator.pools.providers.base import Provider, ProviderError, usable
+from gpuq_coordinator.pools.providers.base import (
+    MAX_MESSAGE,
+    Provider,
+    ProviderError,
+    digest,
+    usable,
+    without_secrets,
+)
 from gpuq_coordinator.pools.rules.market import Failure, Listed, Wish
 from gpuq_host.commands import run_command
 from gpuq_sdk.contract.limits import PROVIDER_PATH, is_provider_variable
@@ -22,12 +29,20 @@ class _Offer(msgspec.Struct):
     price: float
     gpu_model: str | None = None
     vram_bytes: float | None = None
+    ram_bytes: float | None = None
+    price_per_gb_out: float | None = None
+    price_per_gb_in: float | None = None
+    mbit_out: float | None = None
+    mbit_in: float | None = None
+    cuda_version: str | float | None = None
+    compute_capability: float | None = None
 
 
 class _Machine(msgspec.Struct):
     id: str | int
     state: str
     label: str | None = None
+    message: str | None = None
 
 
 class _Created(msgspec.Struct):
@@ -46,6 +61,12 @@ class Program(Provider):
     async def is_remote(self) -> None:
         return None
 
+    async def account(self) -> str:
+        names = (
+            n for n in sorted(os.environ) if n.startswith("GPUQ_PROVIDER_") and n != PROVIDER_PATH
+        )
+        return digest(*(f"{name}={os.environ[name]}" for name in names))
+
     async def offers(self, wishes: Sequence[Wish]) -> list[Offer]:
         found = self._read(await self._run("offers"), list[_Offer])
         return usable(
@@ -56,9 +77,17 @@ class Program(Provider):
                     gpus=each.gpus,
                     vram_bytes=int(each.vram_bytes or 0),
                     price=each.price,
+                    ram_bytes=int(each.ram_bytes or 0),
+                    price_per_gb_out=each.price_per_gb_out or 0,
+                    price_per_gb_in=each.price_per_gb_in or 0,
+                    mbit_out=each.mbit_out or 0,
+                    mbit_in=each.mbit_in or 0,
+                    cuda_version=str(each.cuda_version or "")[:16],
+                    compute_capability=each.compute_capability or 0,
                 )
                 for each in found
-            ]
+            ],
+            on_demand=self.spec.on_demand,
         )
 
     async def create(self, offer: Offer, label: str, script: str) -> str:
@@ -67,7 +96,15 @@ class Program(Provider):
 
     async def machines(self) -> list[Listed]:
         found = self._read(await self._run("list"), list[_Machine])
-        return [Listed(str(each.id), each.label or "", each.state == "stopped") for each in found]
+        return [
+            Listed(
+                str(each.id),
+                each.label or "",
+                is_stopped=each.state in ("stopped", "failed"),
+                message=without_secrets(" ".join((each.message or "").split()))[-MAX_MESSAGE:],
+            )
+            for each in found
+        ]
 
     async def destroy(self, machine_id: str) -> None:
         await self._run("destroy", id=machine_id)

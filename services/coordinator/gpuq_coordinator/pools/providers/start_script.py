@@ -12,13 +12,20 @@ from gpuq_sdk.v1.pool_pb2 import Offer
 UNREACHABLE = "10m"
 """An idle machine releases itself after this long without the coordinator."""
 
+HOPELESS = 3
+"""The status with which install.sh says that this machine will never do."""
+# torch.compile and Triton need one, and CUDA's small images have none.
+_COMPILER = (
+    "command -v cc > /dev/null || { apt-get update -q && apt-get install -qy gcc libc6-dev; }\n"
+)
 # The coordinator may be away for a moment, so the line is tried until the pool would give up too.
 _SCRIPT = """\
 #!/bin/sh
 command -v curl > /dev/null || {{ apt-get update -q && apt-get install -qy curl ca-certificates; }}
+{compiler}export GPUQ_RENTED=1
 give_up_at=$(($(date +%s) + {seconds}))
 until {line}; do
-    if [ "$(date +%s)" -ge $give_up_at ]; then
+    if [ $? = {hopeless} ] || [ "$(date +%s)" -ge $give_up_at ]; then
         {release}
         exit 1
     fi
@@ -50,4 +57,6 @@ def start_script(
         seconds=math.ceil(spec.join_timeout_seconds),
         line=install.line(installer, join, flags),
         release=provider.self_release,
+        compiler=_COMPILER if spec.container_image else "",
+        hopeless=HOPELESS,
     )

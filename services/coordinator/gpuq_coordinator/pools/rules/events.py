@@ -2,7 +2,7 @@
 
 import math
 
-from gpuq_coordinator.pools.rules import pool_specs, rentals, renting, views
+from gpuq_coordinator.pools.rules import bills, pool_specs, rentals, renting, views
 from gpuq_coordinator.pools.rules.market import (
     Failure,
     Listed,
@@ -24,6 +24,11 @@ from gpuq_sdk.v1.records_pb2 import PoolRecord, RentalRecord
 PAUSE_AFTER_RELEASE_SECONDS = 60
 OFFERS_SECONDS = 20
 RETRY_SECONDS = 3
+SOLD_OUT_SECONDS = 900
+SOLD_OUT_PAUSE = 30
+# If a machine was seen this shortly before a list lacked it, its bill is taken to have ended then.
+RECENT_SECONDS = 30
+MAX_LAST_LINES = 2000
 # A machine that has never been listed may still appear for this long, or for the --join-timeout.
 ABSENCE_SECONDS = 300
 # A machine that is still listed this long after it was destroyed is destroyed again.
@@ -35,7 +40,7 @@ def on_offers(
 ) -> None:
     if spec.name in state.pools and state.pools[spec.name].spec == spec:
         market = state.markets[spec.name]
-        market.offers = [offer for offer in offers if pool_specs.has_wanted_model(spec, offer)]
+        market.offers = [offer for offer in offers if pool_specs.is_wanted(spec, offer)]
         market.wishes = wishes
         market.offers_due_at = now + OFFERS_SECONDS
         market.avoided = {host: until for host, until in market.avoided.items() if until > now}
@@ -100,11 +105,33 @@ def on_create_failed(state: PoolState, now: float, node: str, failure: Failure, 
     if failure is Failure.TAKEN:
         market.avoided[host_of(rental.offer)] = now + OFFERS_SECONDS
         market.paused_until = max(market.paused_until, now + 1)
+    elif failure is Failure.NO_CAPACITY:
+        # An offer that has failed is chosen again only once every other has failed too.
+        has_tried_all = market.avoided.get(host_of(rental.offer), 0) > now
+        market.avoided[host_of(rental.offer)] = now + SOLD_OUT_SECONDS
+        market.paused_until = max(
+            market.paused_until, now + (SOLD_OUT_PAUSE if has_tried_all else 1)
+        )
+        market.errors[Step.CREATE] = why, now
     else:
         market.errors[Step.CREATE] = why, now
         rentals.note_failure(state, now, rental)
     if failure is not Failure.UNCLEAR and not (rental.machine_id or rental.joined_at):
         rentals.end(state, now, rental)
+
+
+def on_start_failed(state: PoolState, now: float, node: str, printed: str) -> None:
+    """The machine's own script has given up."""
+    if (rental := state.rentals.get(node)) is not None and rental.state == rentals.STARTING:
+        on_last_lines(state, now, node, printed)
+        why = rental.last_lines.rpartition("\n")[2].removeprefix("error: ")[:300]
+        rentals.fail(state, now, rental, f"it could not start gpuq: {why}")
+
+
+def on_last_lines(state: PoolState, now: float, node: str, printed: str) -> None:
+    if (rental := state.rentals.get(node)) is not None:
+        rental.last_lines = printed.strip()[-MAX_LAST_LINES:]
+        state.touch(Table.RENTALS, node)
 
 
 def on_list_failed(state: PoolState, now: float, pool: str, why: str) -> None:
@@ -113,7 +140,12 @@ def on_list_failed(state: PoolState, now: float, pool: str, why: str) -> None:
 
 
 def on_listed(
-    state: PoolState, now: float, name: str, asked_at: float, machines: list[Listed]
+    state: PoolState,
+    now: float,
+    name: str,
+    asked_at: float,
+    machines: list[Listed],
+    account: str = "",
 ) -> None:
     """Takes a whole list. The caller must have proved its lead after the list had arrived.
 
@@ -123,17 +155,23 @@ def on_listed(
         return  # The list is from the provider that the pool had before.
     pool = state.pools[name]
     market = state.markets[name]
-    own = rentals.of_pool(state, name)
+    own = state.rentals_of(name)
+    ours = [each for each in machines if _is_ours(state, pool, each.label)]
+    if not _is_own_account(state, now, pool, account, ours):
+        return
+    _charge_strays(state, pool, asked_at, ours)
     market.listed_at = asked_at
     market.errors.pop(Step.LIST, None)
-    ours = [each for each in machines if _is_ours(state, pool, each.label)]
-    for rental in own:
+    # The cluster that made the backup may still run, and its machines may not have joined this one.
+    for rental in () if state.is_restored else own:
         if rental.created_at <= asked_at:
             _judge(state, now, rental, [each for each in ours if each.label == rental.label])
     rented = {rental.machine_id for rental in own}
     unjudged = {rental.label for rental in own if rental.created_at > asked_at}
-    market.strays = {each.id for each in ours if each.label not in unjudged} - rented
-    _forget_destroys(market, market.strays | rented, {each.id for each in ours})
+    market.strays = {
+        each.id: each for each in ours if each.label not in unjudged and each.id not in rented
+    }
+    _forget_destroys(market, market.strays.keys() | rented, {each.id for each in ours})
     if pool.removing and not (own or market.strays):
         del state.pools[name], state.markets[name]
         state.touch(Table.POOLS, name)
@@ -148,13 +186,51 @@ def on_destroyed(
         else:
             market.destroyed[machine_id] = now
             market.undestroyed.pop(machine_id, None)
+            for rental in state.rentals_of(pool):
+                if rental.machine_id == machine_id and not rental.gone_at:
+                    rental.gone_at = now
+                    state.touch(Table.RENTALS, rental.node)
 
 
 def _is_ours(state: PoolState, pool: PoolRecord, label: str) -> bool:
     """Whether the label is this pool's, or that of a pool of this cluster which has been removed."""
-    owner = label.removeprefix(pool.label_prefix).rpartition("-")[0]
-    is_of_cluster = label.startswith(pool.label_prefix)
-    return is_of_cluster and (owner == pool.spec.name or owner not in state.pools)
+    ids = (state.cluster.id, *state.cluster.earlier_ids)
+    for prefix in (pool.label_prefix, *map(_label_prefix, ids)):
+        if label.startswith(prefix):
+            owner = label.removeprefix(prefix).rpartition("-")[0]
+            return owner == pool.spec.name or owner not in state.pools
+    return False
+
+
+def _label_prefix(cluster_id: str) -> str:
+    return f"gpuq-{cluster_id}-"
+
+
+def _is_own_account(
+    state: PoolState, now: float, pool: PoolRecord, account: str, ours: list[Listed]
+) -> bool:
+    """Another account's list lacks the pool's machines, which would then be taken for gone."""
+    market = state.markets[pool.spec.name]
+    has_machines = bool(state.rentals_of(pool.spec.name) or market.strays)
+    market.wants_other_keys = pool.account not in ("", account) and has_machines and not ours
+    if market.wants_other_keys:
+        market.errors[Step.LIST] = (
+            "the coordinator's keys have changed, and show none of the rented machines; give it "
+            f"the earlier keys, or destroy those at the provider and run `gpuqctl pool resume "
+            f"{pool.spec.name}`",
+            now,
+        )
+    elif pool.account != account:
+        pool.account = account
+        state.touch(Table.POOLS, pool.spec.name)
+    return not market.wants_other_keys
+
+
+def _charge_strays(state: PoolState, pool: PoolRecord, asked_at: float, ours: list[Listed]) -> None:
+    market = state.markets[pool.spec.name]
+    if price := sum(each.price or 0 for each in ours if each.id in market.strays):
+        pool.spent += price * max(asked_at - market.listed_at, 0) / 3600
+        state.touch(Table.POOLS, pool.spec.name)
 
 
 def _judge(state: PoolState, now: float, rental: RentalRecord, labelled: list[Listed]) -> None:
@@ -165,9 +241,11 @@ def _judge(state: PoolState, now: float, rental: RentalRecord, labelled: list[Li
         rental.listed = any(each.id == rental.machine_id for each in labelled)
         state.touch(Table.RENTALS, rental.node)
     machine = next((each for each in labelled if each.id == rental.machine_id), None)
+    _follow_bill(state, now, rental, machine, is_heard=is_heard)
     if machine is not None:
         if machine.is_stopped and not is_heard:
-            rentals.fail(state, now, rental, "the provider has stopped it")
+            what = "the provider has stopped it" if rental.joined_at else "it did not start"
+            rentals.fail(state, now, rental, ": ".join(filter(None, [what, machine.message])))
     elif rental.state != rentals.RELEASING:
         if rental.listed and not is_heard:
             rentals.fail(state, now, rental, "the provider no longer has it")
@@ -175,6 +253,24 @@ def _judge(state: PoolState, now: float, rental: RentalRecord, labelled: list[Li
             rentals.end(state, now, rental)
     elif not labelled and _is_gone(state, rental):
         rentals.end(state, now, rental)
+
+
+def _follow_bill(
+    state: PoolState, now: float, rental: RentalRecord, machine: Listed | None, *, is_heard: bool
+) -> None:
+    listed_at = state.markets[rental.pool].listed_at
+    meter = state.meter(rental)
+    before = rental.gone_at
+    if machine is not None:
+        meter.seen_at = max(meter.seen_at, listed_at)
+        if listed_at > rental.gone_at + DESTROY_AGAIN_SECONDS:
+            rental.gone_at = 0
+        bills.note_listed(state, now, rental, machine)
+    elif rental.listed and not (is_heard or rental.gone_at):
+        is_recent = rental.state != rentals.RELEASING and listed_at - meter.seen_at < RECENT_SECONDS
+        rental.gone_at = min(meter.seen_at + 0.5, listed_at) if is_recent else listed_at
+    if rental.gone_at != before:
+        state.touch(Table.RENTALS, rental.node)
 
 
 def _is_gone(state: PoolState, rental: RentalRecord) -> bool:
@@ -209,11 +305,14 @@ def _forget_destroys(market: Market, known: set[str], listed: set[str]) -> None:
 def on_add(state: PoolState, now: float, spec: pool_pb2.PoolSpec) -> pool_pb2.Pool:
     """`spec` must have been checked. Machines that its limits no longer allow are released."""
     views.check_change(state, now, spec)
-    prefix = f"gpuq-{state.cluster.id}-"
-    pool = state.pools.setdefault(spec.name, PoolRecord(label_prefix=prefix))
+    pool = state.pools.setdefault(
+        spec.name, PoolRecord(label_prefix=_label_prefix(state.cluster.id))
+    )
+    budget = spec.budget or pool.spec.budget
     if not pool_specs.is_same_account(pool.spec, spec):
-        state.markets[spec.name] = Market(now)
+        state.markets[spec.name] = Market(now, wanted_since=now)
     pool.spec.CopyFrom(spec)
+    pool.spec.budget = 0 if budget == math.inf else budget
     pool.failures = 0
     state.touch(Table.POOLS, spec.name)
     market = state.markets[spec.name]
@@ -222,11 +321,11 @@ def on_add(state: PoolState, now: float, spec: pool_pb2.PoolSpec) -> pool_pb2.Po
     market.offers_due_at = 0
     market.paused_until = 0
 
-    for rental in rentals.of_pool(state, spec.name):
+    for rental in state.rentals_of(spec.name):
         for worker in list(state.workers.nodes.get(rental.node, ())):
             state.workers.set_record(worker, worker.record)  # The pool's trust may have changed.
     kept = 0
-    for rental in sorted(rentals.of_pool(state, spec.name), key=lambda rental: rental.created_at):
+    for rental in sorted(state.rentals_of(spec.name), key=lambda rental: rental.created_at):
         if rental.state >= rentals.DRAINING:
             continue
         if kept < spec.max_nodes and pool_specs.is_affordable(spec, rental.offer):
@@ -237,11 +336,25 @@ def on_add(state: PoolState, now: float, spec: pool_pb2.PoolSpec) -> pool_pb2.Po
     return views.describe(state, now, pool)
 
 
+def on_resume(state: PoolState, now: float, name: str) -> pool_pb2.Pool:
+    pool = views.known(state, now, name)
+    market = state.markets[pool.spec.name]
+    pool.stopped = ""
+    pool.wasted = pool.failures = 0
+    if market.wants_other_keys:
+        pool.account = ""
+    market.paused_until = 0
+    market.unserved.clear()
+    market.errors.pop(Step.CREATE, None)
+    state.touch(Table.POOLS, pool.spec.name)
+    return views.describe(state, now, pool)
+
+
 def on_remove(state: PoolState, now: float, name: str, *, move_jobs: bool) -> None:
     pool = views.known(state, now, name)
     pool.removing = True
     state.touch(Table.POOLS, pool.spec.name)
-    for rental in rentals.of_pool(state, pool.spec.name):
+    for rental in state.rentals_of(pool.spec.name):
         rentals.drain(state, now, rental, "its pool was removed", move_jobs=move_jobs)
 
 

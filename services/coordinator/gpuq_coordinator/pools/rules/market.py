@@ -8,8 +8,11 @@ from typing import NamedTuple
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.records import Settings, Table
 from gpuq_coordinator.rules.model.state import State
+from gpuq_sdk.contract import cuda
 from gpuq_sdk.v1.pool_pb2 import Offer
-from gpuq_sdk.v1.records_pb2 import ClusterRecord, PoolRecord, RentalRecord
+from gpuq_sdk.v1.records_pb2 import ClusterRecord, JobRecord, PoolRecord, RentalRecord
+
+_ANY_GPU = cuda.Needs()
 
 
 class Wish(NamedTuple):
@@ -19,6 +22,10 @@ class Wish(NamedTuple):
     vram: int = 0
     models: frozenset[str] = frozenset()
     """If any, the class of the GPU's model must be one of these."""
+    ram: int = 0
+    software: cuda.Needs = _ANY_GPU
+    on_demand: bool = False
+    """It cannot be interrupted, although the pool's machines usually can."""
 
 
 class Listed(NamedTuple):
@@ -27,6 +34,12 @@ class Listed(NamedTuple):
     id: str
     label: str
     is_stopped: bool
+    """It has been stopped, or has failed to start."""
+    message: str = ""
+    price: float | None = None
+    """What it costs an hour now, if the provider says."""
+    started_at: float = 0
+    """When its bill began by the provider's clock, if the provider says."""
 
 
 class Failure(Enum):
@@ -37,6 +50,8 @@ class Failure(Enum):
     REFUSED = auto()
     TAKEN = auto()
     """Someone else has rented that offer, which is no fault."""
+    NO_CAPACITY = auto()
+    """The provider has no such machine now, although it goes on offering one."""
 
 
 class Step(Enum):
@@ -46,6 +61,21 @@ class Step(Enum):
     LIST = "list the machines"
     CREATE = "rent a machine"
     OFFERS = "get offers"
+
+
+@dataclass
+class Meter:
+    """What this term has seen of one rental."""
+
+    seen_at: float = 0
+    """When its machine was last listed or heard from."""
+    charged_at: float = 0
+    peak_rate: float = 0
+    """The most that its traffic has cost in a second."""
+    unstored: float = 0
+    """The cost of the traffic that etcd does not know of yet."""
+    unfit_since: float = 0
+    """Since when none of its workers has been fit for a job, or 0."""
 
 
 @dataclass
@@ -60,8 +90,8 @@ class Market:
     offers_due_at: float = 0
     listed_at: float = 0
     """When the last whole list was asked for."""
-    strays: set[str] = field(default_factory=set)
-    """The ids of machines that have one of the pool's labels, but belong to no rental."""
+    strays: dict[str, Listed] = field(default_factory=dict)
+    """By id, the machines that have one of the pool's labels, but belong to no rental."""
     destroyed: dict[str, float] = field(default_factory=dict)
     """When the provider agreed to destroy each machine that may still be listed."""
     undestroyed: dict[str, str] = field(default_factory=dict)
@@ -77,6 +107,14 @@ class Market:
     errors: dict[Step, tuple[str, float]] = field(default_factory=dict)
     """The last failure of each step with its time, until that step has worked again."""
     paused_until: float = 0
+    full_at: float = 0
+    """When the pool last had as many working machines as it may. Waiting behind those is no bad luck."""
+    wanted_since: float = 0
+    """Since when some job has been ready, and has had no worker."""
+    meters: dict[str, Meter] = field(default_factory=dict)
+    """By rental."""
+    wants_other_keys: bool = False
+    """The coordinator's keys are not those of the account that has the pool's machines."""
 
 
 class PoolState(State):
@@ -90,6 +128,19 @@ class PoolState(State):
         self.rentals: dict[str, RentalRecord] = {}
         self.markets: dict[str, Market] = {}
         """None of this is stored, so each term asks anew."""
+        self.idle_since: dict[str, float] = {}
+        """Since when each of the cluster's own workers has been idle."""
+
+    def meter(self, rental: RentalRecord) -> Meter:
+        return self.markets[rental.pool].meters.setdefault(rental.node, Meter())
+
+    def rentals_of(self, pool: str) -> list[RentalRecord]:
+        return [rental for rental in self.rentals.values() if rental.pool == pool]
+
+    def jobs_on(self, node: str) -> list[JobRecord]:
+        """Those that only upload are among them."""
+        held = {job_id for worker in self.workers.nodes.get(node, ()) for job_id in worker.holding}
+        return [self.jobs[job_id] for job_id in sorted(held)]
 
 
 def host_of(offer: Offer) -> str:

@@ -2,10 +2,13 @@
 
 import math
 import re
+from contextlib import suppress
 from copy import deepcopy
 
 from gpuq_coordinator.rules.model.lanes import Needs, WorkerShape
 from gpuq_coordinator.rules.model.specs import check_seconds
+from gpuq_coordinator.rules.model.supplier import Terms
+from gpuq_sdk.contract import cuda
 from gpuq_sdk.contract.gpu_models import model_class
 from gpuq_sdk.contract.images import full_name
 from gpuq_sdk.contract.limits import MAX_POOL_NODES
@@ -21,6 +24,12 @@ _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,23}")
 # The system and the image take part of a machine's disk.
 FREE_SHARE = 0.8
 _UNLIMITED = 1 << 62
+CHECK_ADDRESS = "check_address"
+"""With the value "no", `pool add` does not try the cluster's address."""
+# Today's PyTorch needs the first two.
+FLOORS = {"cuda": 13.0, "compute_capability": 7.5, "mbit": 200}
+"""The options that say what a machine must have at least, wherever its offer tells."""
+COMMON_OPTIONS = (*FLOORS, "traffic", CHECK_ADDRESS)
 
 
 def checked(given: PoolSpec) -> PoolSpec:
@@ -38,10 +47,15 @@ def checked(given: PoolSpec) -> PoolSpec:
         raise InvalidArgumentError("--disk is under 1G; give it a unit, as in 100G")
     if not 1 <= spec.max_nodes <= MAX_POOL_NODES:
         raise InvalidArgumentError(f"--max-nodes must be from 1 to {MAX_POOL_NODES:,}")
-    if not (0 < spec.max_price < math.inf and 0 <= spec.budget < math.inf):
+    if not (0 < spec.max_price < math.inf and spec.budget >= 0):
         raise InvalidArgumentError("--max-price and --budget must be more than 0")
     check_seconds("--idle", spec.idle_seconds)
     check_seconds("--join-timeout", spec.join_timeout_seconds)
+    check_seconds("--on-demand-after", spec.on_demand_after_seconds)
+    if spec.on_demand and spec.on_demand_after_seconds:
+        raise InvalidArgumentError("--on-demand contradicts --on-demand-after; leave one out")
+    for option in (*FLOORS, "traffic"):
+        number(spec, option, 0)
     if spec.ByteSize() > 16 * KIB:
         raise LimitError("the pool's settings are over 16 KiB; shorten its options")
     spec.idle_seconds = spec.idle_seconds or DEFAULT_IDLE
@@ -53,7 +67,46 @@ def checked(given: PoolSpec) -> PoolSpec:
 
 def is_same_account(one: PoolSpec, other: PoolSpec) -> bool:
     """With another provider or region, a list would no longer show the same machines."""
-    return (one.provider, one.options) == (other.provider, other.options)
+    differing = {name for name, _ in {*one.options.items()} ^ {*other.options.items()}}
+    return one.provider == other.provider and differing <= {*COMMON_OPTIONS}
+
+
+def number(spec: PoolSpec, option: str, default: float) -> float:
+    with suppress(ValueError):
+        if 0 <= (value := float(spec.options.get(option, default))) < math.inf:
+            return value
+    raise InvalidArgumentError(f"the option {option} must be a number, 0 or more")
+
+
+def floor(spec: PoolSpec, option: str) -> float:
+    return number(spec, option, FLOORS[option])
+
+
+def is_wanted(spec: PoolSpec, offer: Offer) -> bool:
+    """Whether the pool would take the offer at a low enough price."""
+    if spec.gpu_models and model_class(offer.gpu_model) not in spec.gpu_models:
+        return False
+    if any(0 < mbit < floor(spec, "mbit") for mbit in (offer.mbit_out, offer.mbit_in)):
+        return False
+    least = cuda.Needs(
+        cuda.version_of(f"{floor(spec, 'cuda'):g}"), floor(spec, "compute_capability")
+    )
+    return least.met_by(cuda.version_of(offer.cuda_version), offer.compute_capability)
+
+
+def terms(spec: PoolSpec, offer: Offer) -> Terms:
+    return Terms(
+        is_rented=True,
+        untrusted_class="" if spec.trusted else spec.name,
+        refuses_unlucky=bool(spec.on_demand_after_seconds) and not offer.on_demand,
+    )
+
+
+def for_offer(spec: PoolSpec, *, on_demand: bool) -> PoolSpec:
+    """The settings with which a provider is asked for machines of this kind."""
+    copy = deepcopy(spec)
+    copy.on_demand |= on_demand
+    return copy
 
 
 def slots(offer: Offer) -> int:
@@ -63,10 +116,6 @@ def slots(offer: Offer) -> int:
 
 def unit_price(offer: Offer) -> float:
     return offer.price / slots(offer)
-
-
-def has_wanted_model(spec: PoolSpec, offer: Offer) -> bool:
-    return not spec.gpu_models or model_class(offer.gpu_model) in spec.gpu_models
 
 
 def is_affordable(spec: PoolSpec, offer: Offer) -> bool:
@@ -94,7 +143,9 @@ def fits(spec: PoolSpec, offer: Offer, needs: Needs) -> bool:
         runs_containers=not spec.container_image,
         image=full_name(spec.container_image),
         network=network_of(spec),
-        untrusted_class="" if spec.trusted else spec.name,
+        cuda_version=cuda.version_of(offer.cuda_version),
+        capability=offer.compute_capability,
+        **terms(spec, offer)._asdict(),
     )
     has_room = (
         needs.nodes <= spec.max_nodes

@@ -1,4 +1,4 @@
-"""A rental, from its machine's start to its end, and what it costs.
+"""A rental, from its machine's start to its end.
 
     STARTING -> RUNNING -> DRAINING -> RELEASING -> deleted
 
@@ -6,16 +6,14 @@ A state may be skipped, but none is ever returned to. So a leader that has been 
 destroys a RELEASING machine, does no harm.
 """
 
-import math
-
-from gpuq_coordinator.pools.rules import pool_specs
+from gpuq_coordinator.pools.rules import bills, pool_specs
 from gpuq_coordinator.pools.rules.market import PoolState, Step, host_of
 from gpuq_coordinator.rules.lifecycle import nodes
 from gpuq_coordinator.rules.model.lanes import Needs
-from gpuq_coordinator.rules.model.records import Table, set_time
+from gpuq_coordinator.rules.model.records import Table
+from gpuq_coordinator.rules.scheduler.demand import leaving_jobs
 from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.v1 import pool_pb2
-from gpuq_sdk.v1.fleet_pb2 import Node
 from gpuq_sdk.v1.records_pb2 import PoolRecord, RentalRecord
 
 STARTING = pool_pb2.RENTAL_STATE_STARTING
@@ -23,64 +21,18 @@ RUNNING = pool_pb2.RENTAL_STATE_RUNNING
 DRAINING = pool_pb2.RENTAL_STATE_DRAINING
 RELEASING = pool_pb2.RENTAL_STATE_RELEASING
 
-# How long the rest of the budget must last, at the pool's rate, for each of these:
-PAID_TO_RENT = 600
-PAID_TO_RUN_JOBS = 300
-PAID_TO_KEEP = 120
-
 # However short --idle is, a machine has this long to become ready for the jobs that wait.
 READY_SECONDS = 30
 AVOID_SECONDS = 3600
 FAILURES_WITHOUT_PAUSE = 2
 FIRST_PAUSE = 2
 MAX_PAUSE = 900
-
-
-def of_pool(state: PoolState, name: str) -> list[RentalRecord]:
-    return [rental for rental in state.rentals.values() if rental.pool == name]
-
-
-def cost(rental: RentalRecord, now: float) -> float:
-    return rental.offer.price * max(now - rental.created_at, 0) / 3600
-
-
-def as_node(rental: RentalRecord, now: float) -> Node:
-    """The record that the machine would leave if it departed now."""
-    node = Node(name=rental.node, workers=rental.workers, message=rental.message, pool=rental.pool)
-    node.cost = cost(rental, now)
-    node.rented_gpus = pool_specs.slots(rental.offer)
-    set_time(node.rented_at, rental.created_at)
-    set_time(node.departed_at, now)
-    if rental.joined_at:
-        set_time(node.joined_at, rental.joined_at)
-    return node
-
-
-def spent(state: PoolState, now: float, pool: PoolRecord) -> float:
-    return pool.spent + sum(cost(rental, now) for rental in of_pool(state, pool.spec.name))
-
-
-def rate(state: PoolState, pool: PoolRecord) -> float:
-    return sum(rental.offer.price for rental in of_pool(state, pool.spec.name))
-
-
-def paid_seconds(state: PoolState, now: float, pool: PoolRecord) -> float:
-    """How long the rest of the budget pays for the pool's machines."""
-    if not (pool.spec.budget and (per_hour := rate(state, pool))):
-        return math.inf
-    return (pool.spec.budget - spent(state, now, pool)) / per_hour * 3600
-
-
-def highest_new_price(state: PoolState, now: float, pool: PoolRecord) -> float:
-    """The most that the budget allows one more machine to cost an hour."""
-    if not pool.spec.budget:
-        return math.inf
-    return (pool.spec.budget - spent(state, now, pool)) * 3600 / PAID_TO_RENT - rate(state, pool)
+MAX_WASTED = 5
 
 
 def announce_budget(state: PoolState, pool: PoolRecord) -> None:
     """Tells the pool's workers again how long they are paid for."""
-    for rental in of_pool(state, pool.spec.name):
+    for rental in state.rentals_of(pool.spec.name):
         for worker in state.workers.nodes.get(rental.node, ()):
             state.dispatch(worker.name)
 
@@ -102,15 +54,38 @@ def drain(state: PoolState, now: float, rental: RentalRecord, why: str, *, move_
 
 def release(state: PoolState, now: float, rental: RentalRecord, why: str) -> None:
     """Cuts the machine off from the cluster, and marks it to be destroyed."""
+    read_meter(state, now, rental)
     if rental.state != RELEASING:
         rental.state = RELEASING
         rental.message = why
         state.touch(Table.RENTALS, rental.node)
+        if rental.has_failed:
+            _note_loss(state, rental)
     workers = state.workers.nodes.get(rental.node, [])
     rental.workers.extend(nodes.remove_workers(state, now, workers, f"{rental.node}: {why}"))
     if rental.node in state.tokens:
         state.tokens.remove(rental.node)
         state.touch(Table.TOKENS, rental.node)
+
+
+def _note_loss(state: PoolState, rental: RentalRecord) -> None:
+    """Stops the pool after too many machines in a row that have cost money and done nothing for it."""
+    pool = state.pools[rental.pool]
+    state.touch(Table.POOLS, rental.pool)
+    pool.spot_losses += rental.used and not rental.offer.on_demand
+    pool.wasted += not rental.is_useful
+    if pool.wasted >= MAX_WASTED and not pool.stopped:
+        pool.stopped = f"{rental.node}: {rental.message}"
+
+
+def read_meter(state: PoolState, now: float, rental: RentalRecord) -> None:
+    """Takes in what the machine's workers have told with their last beats."""
+    meter = state.meter(rental)
+    if workers := state.workers.nodes.get(rental.node):
+        last = max(workers, key=lambda worker: worker.heard_at)
+        meter.seen_at = max(meter.seen_at, last.heard_at)
+        if last.readings.HasField("traffic"):
+            bills.note_traffic(state, now, rental, last.readings.traffic)
 
 
 def note_failure(state: PoolState, now: float, rental: RentalRecord) -> None:
@@ -130,6 +105,7 @@ def fail(state: PoolState, now: float, rental: RentalRecord, why: str) -> None:
         note_failure(state, now, rental)
         if rental.machine_id:  # Otherwise the create's own failure says more.
             state.markets[rental.pool].errors[Step.CREATE] = f"{rental.node} ran no job: {why}", now
+    rental.has_failed = True
     release(state, now, rental, why)
 
 
@@ -139,31 +115,44 @@ def end(state: PoolState, now: float, rental: RentalRecord) -> None:
     pool = state.pools[rental.pool]
     market = state.markets[rental.pool]
     if rental.machine_id or rental.joined_at:
-        node = as_node(rental, now)
+        node = bills.as_node(rental, now)
         pool.spent += node.cost
+        if rental.used and not rental.offer.on_demand:
+            pool.spot_seconds += max(now - rental.joined_at, 0)
         state.touch(Table.POOLS, rental.pool)
         nodes.record_departure(state, now, node)
     del state.rentals[rental.node]
     state.touch(Table.RENTALS, rental.node)
     market.creates.pop(rental.node, None)
     market.needed_at.pop(rental.node, None)
+    market.meters.pop(rental.node, None)
     if pool.spec.budget:
         announce_budget(state, pool)
 
 
 def review(state: PoolState, now: float, pool: PoolRecord) -> None:
     """Releases the pool's machines that are late, idle, drained, or no longer paid for."""
-    paid = paid_seconds(state, now, pool)
-    unserved = state.markets[pool.spec.name].unserved
-    for needs in unserved.keys() - state.lanes.by_needs.keys():
-        del unserved[needs]
-    for rental in of_pool(state, pool.spec.name):
+    market = state.markets[pool.spec.name]
+    own = state.rentals_of(pool.spec.name)
+    for rental in own:
+        read_meter(state, now, rental)
+    if sum(rental.used and rental.state == RUNNING for rental in own) >= pool.spec.max_nodes:
+        market.full_at = now
+    if not state.lanes.by_needs:
+        market.wanted_since = now
+    paid = bills.paid_seconds(state, now, pool)
+    paid_to_move = bills.paid_seconds(state, now, pool, to_move=True)
+    for needs in market.unserved.keys() - state.lanes.by_needs.keys():
+        del market.unserved[needs]
+    for rental in own:
         if rental.state == RELEASING:
             continue
-        if paid <= PAID_TO_KEEP:
+        if paid <= bills.PAID_TO_KEEP:
             release(state, now, rental, "the pool's budget is spent")
-        elif paid <= PAID_TO_RUN_JOBS:
+        elif paid_to_move <= bills.PAID_TO_RUN_JOBS:
             drain(state, now, rental, "the pool's budget is spent", move_jobs=True)
+        elif not pool_specs.is_affordable(pool.spec, rental.offer):
+            drain(state, now, rental, "it costs more than the pool's --max-price", move_jobs=True)
         elif rental.state == DRAINING:
             drain(state, now, rental, rental.message, move_jobs=False)
         else:
@@ -186,6 +175,8 @@ def _review_use(state: PoolState, now: float, pool: PoolRecord, rental: RentalRe
         fail(state, now, rental, f"it did not join within {limit}")
     elif workers and all(worker.record.left for worker in workers):
         fail(state, now, rental, "its workers shut down")
+    elif fault := _lasting_fault(state, now, rental):
+        fail(state, now, rental, fault)
     elif idle_for >= spec.idle_seconds:
         if rental.state == STARTING:
             release(state, now, rental, "no job waits for it any more")
@@ -201,16 +192,29 @@ def _review_use(state: PoolState, now: float, pool: PoolRecord, rental: RentalRe
             release(state, now, rental, f"it was idle for {format_duration(spec.idle_seconds)}")
 
 
+def _lasting_fault(state: PoolState, now: float, rental: RentalRecord) -> str:
+    """What has kept all of the machine's workers from taking a job for a while, if anything has."""
+    meter = state.meter(rental)
+    workers = state.workers.nodes.get(rental.node, [])
+    faults = [each.connected and (each.unhealthy or each.occupied) for each in workers]
+    if not (faults and all(faults)):
+        meter.unfit_since = 0
+        return ""
+    meter.unfit_since = meter.unfit_since or now
+    return f"it is unfit for a job: {faults[0]}" if now - meter.unfit_since >= READY_SECONDS else ""
+
+
 def _is_awaited(state: PoolState, pool: PoolRecord, rental: RentalRecord) -> bool:
     """Whether a job waits for this machine to start, or for the others that it is to run with."""
     if rental.state == STARTING:
         return bool(_awaiting(state, pool, rental))
     if not pool.spec.shared_network:
         return False
-    is_growing = any(each.state == STARTING for each in of_pool(state, pool.spec.name))
+    is_growing = any(each.state == STARTING for each in state.rentals_of(pool.spec.name))
     return is_growing and any(needs.is_group for needs in _awaiting(state, pool, rental))
 
 
 def _awaiting(state: PoolState, pool: PoolRecord, rental: RentalRecord) -> list[Needs]:
     """The lanes whose waiting jobs the machine was expected to fit."""
-    return [each for each in state.lanes.by_needs if pool_specs.fits(pool.spec, rental.offer, each)]
+    wanted = dict.fromkeys([*state.lanes.by_needs, *leaving_jobs(state)])
+    return [each for each in wanted if pool_specs.fits(pool.spec, rental.offer, each)]

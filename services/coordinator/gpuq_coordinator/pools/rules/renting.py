@@ -1,17 +1,18 @@
-"""Decides which machine to rent next: the cheapest for the first waiting job that nothing will serve."""
+"""Decides which machine to rent next: the one that will cost least for the first job that none will serve."""
 
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
-from gpuq_coordinator.pools.rules import pool_specs, rentals
+from gpuq_coordinator.pools.rules import bills, estimates, pool_specs, rentals
 from gpuq_coordinator.pools.rules.market import PoolState, Step, Wish, host_of
 from gpuq_coordinator.rules.model.lanes import Needs
+from gpuq_coordinator.rules.model.records import seconds_of
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_coordinator.rules.scheduler.demand import Demand, Spare, unserved
+from gpuq_coordinator.rules.scheduler.demand import Demand, Spare, Wanted, unserved
 from gpuq_sdk.contract.units import format_dollars, format_duration, plural
 from gpuq_sdk.v1.pool_pb2 import Offer
-from gpuq_sdk.v1.records_pb2 import PoolRecord, RentalRecord
+from gpuq_sdk.v1.records_pb2 import JobRecord, PoolRecord, RentalRecord
 
 MAX_WISHES = 4
 MAX_UNSERVED = 3
@@ -62,9 +63,11 @@ def obstacle(state: PoolState, now: float, pool: PoolRecord) -> str:
         return "is on hold until `gpuqctl adopt-store`"
     if pool.removing:
         return "is being removed"
-    if len(rentals.of_pool(state, spec.name)) + len(market.strays) >= spec.max_nodes:
+    if pool.stopped:
+        return "has stopped"
+    if len(state.rentals_of(spec.name)) + len(market.strays) >= spec.max_nodes:
         return f"has its limit of {plural(spec.max_nodes, 'machine')}"
-    if rentals.highest_new_price(state, now, pool) <= 0:
+    if bills.highest_new_price(state, now, pool) <= 0:
         return f"has too little left of its budget of {format_dollars(spec.budget)}"
     # Without a list, it cannot know how many machines it has.
     if Step.LIST in market.errors or not market.listed_at:
@@ -74,35 +77,94 @@ def obstacle(state: PoolState, now: float, pool: PoolRecord) -> str:
     return ""
 
 
-def wishes(state: PoolState, pool: PoolRecord, wanted: Demand) -> tuple[Wish, ...]:
+def may_serve(state: PoolState, pool: PoolRecord, needs: Needs) -> bool:
+    """Whether the job's classes leave it any machine of this pool."""
+    models = _models(pool, needs)
+    allowed = frozenset(pool.spec.gpu_models)
+    return len(models) <= 1 and models.isdisjoint(state.pools) and models <= (allowed or models)
+
+
+def _models(pool: PoolRecord, needs: Needs) -> frozenset[str]:
+    return frozenset(needs.classes) - {pool.spec.name, pool_specs.ARCHITECTURE}
+
+
+def wishes(state: PoolState, now: float, pool: PoolRecord, demand: Demand) -> tuple[Wish, ...]:
     """What to search the pool's offers by. It is empty if no waiting job could run in this pool."""
     found: dict[Wish, None] = {}
-    for needs, _ in wanted:
-        models = frozenset(needs.classes) - {pool.spec.name, pool_specs.ARCHITECTURE}
-        allowed = frozenset(pool.spec.gpu_models)
-        if len(models) > 1 or models & state.pools.keys() or (allowed and not models <= allowed):
-            continue
-        found[Wish(needs.gpus, needs.vram, models or allowed)] = None
-    # Lanes beyond the limit share one search that rules nothing out.
-    rest = [Wish(models=frozenset(pool.spec.gpu_models))] if len(found) > MAX_WISHES else []
-    return (*list(found)[:MAX_WISHES], *rest)
+    allowed = frozenset(pool.spec.gpu_models)
+    for wanted in demand:
+        needs = wanted.needs
+        if may_serve(state, pool, needs):
+            wish = Wish(
+                needs.gpus, needs.vram, _models(pool, needs) or allowed, needs.ram, needs.software
+            )
+            if _is_due_on_demand(state, now, pool, wanted):
+                found[wish._replace(on_demand=True)] = None
+            found[wish] = None
+    # Lanes beyond the limit share a search that rules nothing out.
+    rest = {Wish(models=allowed, on_demand=each.on_demand) for each in list(found)[MAX_WISHES:]}
+    return (*list(found)[:MAX_WISHES], *sorted(rest))
+
+
+def _is_due_on_demand(state: PoolState, now: float, pool: PoolRecord, wanted: Wanted) -> bool:
+    if not (patience := pool.spec.on_demand_after_seconds):
+        return False
+    job = wanted.first
+    market = state.markets[pool.spec.name]
+    queued_at = (seconds_of(job.attempts[-1].finished_at) or now) if job.attempts else 0
+    # A job may have waited for another, or for its turn in a sweep, before a machine was wanted.
+    since = max(job.submitted_at, queued_at, market.full_at, market.wanted_since)
+    return wanted.needs.is_unlucky or now - since >= patience
 
 
 def choose(state: PoolState, now: float) -> tuple[PoolRecord, Offer] | None:
     options = []
     for name, pool in sorted(state.pools.items()):
         if now < state.markets[name].offers_due_at and not obstacle(state, now, pool):
-            most = rentals.highest_new_price(state, now, pool)
-            offers = (each for each in state.markets[name].offers if each.price <= most)
+            offers = state.markets[name].offers
             options += [(pool, o) for o in offers if pool_specs.is_affordable(pool.spec, o)]
-    for needs, jobs in demand(state, now) if options else ():
-        hopeful = (each for each in options if not has_given_up(state, each[0], needs))
-        fitting = [each for each in hopeful if pool_specs.fits(each[0].spec, each[1], needs)]
+    for wanted in demand(state, now) if options else ():
+        needs = wanted.needs
+        fitting = []
+        for _, pool in sorted(state.pools.items()):
+            offers = [offer for each, offer in options if each is pool]
+            if not has_given_up(state, pool, needs):
+                fitting += [(pool, offer) for offer in _fitting(state, now, pool, wanted, offers)]
         if needs.is_group:
             fitting = _that_complete_a_group(state, now, needs, fitting)
         if fitting:
-            return min(fitting, key=partial(_preference, state, now, needs, jobs))
+            return _best(state, now, wanted, fitting)
     return None
+
+
+def _fitting(
+    state: PoolState, now: float, pool: PoolRecord, wanted: Wanted, offers: list[Offer]
+) -> list[Offer]:
+    """The offers that could run the job, and for which the budget leaves room."""
+    is_due = _is_due_on_demand(state, now, pool, wanted)
+    paid = affordable_for(state, now, pool, wanted.first, offers)
+    fitting = [offer for offer in paid if pool_specs.fits(pool.spec, offer, wanted.needs)]
+    steady = [offer for offer in fitting if offer.on_demand]
+    if pool.spec.on_demand or (is_due and steady):
+        return steady
+    return [offer for offer in fitting if not offer.on_demand]
+
+
+def affordable_for(
+    state: PoolState, now: float, pool: PoolRecord, job: JobRecord, offers: list[Offer]
+) -> list[Offer]:
+    """The budget must also pay for bringing the job to the machine, and for taking it away again."""
+    if not (pool.spec.budget and offers):
+        return offers
+    download = estimates.profile_of(state, pool.spec, job).download
+    upload = bills.LAST_CHECKPOINTS * estimates.checkpoint_gb(job)
+    most = bills.highest_new_price(state, now, pool)
+
+    def price_with_traffic(offer: Offer) -> float:
+        traffic = download * offer.price_per_gb_in + upload * offer.price_per_gb_out
+        return offer.price + traffic * estimates.HOUR / bills.PAID_TO_RENT
+
+    return [offer for offer in offers if price_with_traffic(offer) <= most]
 
 
 def _that_complete_a_group(
@@ -116,18 +178,29 @@ def _that_complete_a_group(
     able = []
     for pool, offer in options:
         lacking = needs.nodes - present[pool_specs.network_of(pool.spec)] % needs.nodes
-        has_room = len(rentals.of_pool(state, pool.spec.name)) + lacking <= pool.spec.max_nodes
-        if has_room and lacking * offer.price <= rentals.highest_new_price(state, now, pool):
+        has_room = len(state.rentals_of(pool.spec.name)) + lacking <= pool.spec.max_nodes
+        if has_room and lacking * offer.price <= bills.highest_new_price(state, now, pool):
             able.append((lacking, pool, offer))
     fewest = min((lacking for lacking, _, _ in able), default=0)
     return [(pool, offer) for lacking, pool, offer in able if lacking == fewest]
 
 
-def _preference(
-    state: PoolState, now: float, needs: Needs, jobs: int, option: tuple[PoolRecord, Offer]
-) -> tuple[bool, float, float]:
-    """Hosts that have not failed come first, and then the lowest price for each job that would run."""
-    pool, offer = option
-    is_avoided = now < state.markets[pool.spec.name].avoided.get(host_of(offer), 0)
-    served = min(jobs, pool_specs.slots(offer) // needs.team_size)
-    return is_avoided, offer.price / served, offer.price
+def _best(
+    state: PoolState, now: float, wanted: Wanted, options: list[tuple[PoolRecord, Offer]]
+) -> tuple[PoolRecord, Offer]:
+    """Hosts that have not failed come first, then those that failed longest ago, and then the cost."""
+    pools = {pool.spec.name: pool for pool, _ in options}
+    profiles = {
+        n: estimates.profile_of(state, pool.spec, wanted.first) for n, pool in pools.items()
+    }
+
+    def rank(option: tuple[PoolRecord, Offer]) -> tuple[float, float, float]:
+        pool, offer = option
+        name = pool.spec.name
+        avoided_for = max(state.markets[name].avoided.get(host_of(offer), 0) - now, 0)
+        served = min(wanted.jobs, pool_specs.slots(offer) // wanted.needs.team_size)
+        loss_hours = estimates.hours_between_losses(pool, offer)
+        cost = estimates.expected_cost(offer, profiles[name], loss_hours, served)
+        return avoided_for, cost, offer.price
+
+    return min(options, key=rank)

@@ -2,13 +2,14 @@
 
 import math
 
-from gpuq_coordinator.pools.rules import pool_specs, rentals, views
+from gpuq_coordinator.pools.rules import bills, estimates, homecoming, pool_specs, rentals, views
 from gpuq_coordinator.pools.rules.market import Market, PoolState
 from gpuq_coordinator.rules.model import requirements
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.records import Settings, Table
-from gpuq_coordinator.rules.model.supplier import Supplier
+from gpuq_coordinator.rules.model.supplier import Supplier, Terms
 from gpuq_sdk.errors import AlreadyExistsError
+from gpuq_sdk.v1.fleet_pb2 import Traffic
 from gpuq_sdk.v1.records_pb2 import ClusterRecord, JobRecord, WorkerRecord
 
 
@@ -27,15 +28,30 @@ class _Pools(Supplier):
     def owns(self, node: str) -> bool:
         return node in self._state.rentals
 
-    def untrusted_class(self, token: str) -> str:
-        rental = self._state.rentals.get(token)
-        return rental.pool if rental and not self._state.pools[rental.pool].spec.trusted else ""
+    def terms(self, token: str) -> Terms:
+        if (rental := self._state.rentals.get(token)) is None:
+            return Terms()
+        return pool_specs.terms(self._state.pools[rental.pool].spec, rental.offer)
 
     def seconds_left(self, now: float, node: str) -> float | None:
         if (rental := self._state.rentals.get(node)) is None:
             return None
-        paid = rentals.paid_seconds(self._state, now, self._state.pools[rental.pool])
-        return paid - rentals.PAID_TO_KEEP if paid < math.inf else None
+        paid = bills.paid_seconds(self._state, now, self._state.pools[rental.pool])
+        return paid - bills.PAID_TO_KEEP if paid < math.inf else None
+
+    def checkpoint_cost(self, job: JobRecord) -> float:
+        return bills.checkpoint_cost(self._state, job)
+
+    def checkpoint_seconds(self, job: JobRecord) -> float:
+        state = self._state
+        if not (state.rentals and (cost := bills.checkpoint_cost(state, job))):
+            return 0
+        shares = job.attempts[-1].shares
+        rented = (state.rentals[each.node] for each in shares if each.node in state.rentals)
+        losses = sum(
+            1 / estimates.hours_between_losses(state.pools[r.pool], r.offer) for r in rented
+        )
+        return estimates.interval(cost, sum(each.price for each in shares), 1 / losses)
 
     def explain(self, now: float, needs: Needs) -> list[str]:
         return views.explain(self._state, now, needs)
@@ -70,9 +86,32 @@ class _Pools(Supplier):
             state.touch(Table.RENTALS, node)
             state.touch(Table.POOLS, rental.pool)
 
+    def note_traffic(self, now: float, node: str, traffic: Traffic) -> None:
+        if (rental := self._state.rentals.get(node)) is not None:
+            bills.note_traffic(self._state, now, rental, traffic)
+
+    def note_upload(self, now: float, job: JobRecord, rank: int, size: int) -> None:
+        if (rental := self._state.rentals.get(job.attempts[-1].shares[rank].node)) is not None:
+            dollars = size / estimates.GB * rental.offer.price_per_gb_out
+            bills.charge(self._state, now, rental, [job], dollars)
+
+    def note_work(self, node: str, *, is_lost: bool) -> None:
+        state = self._state
+        if (rental := state.rentals.get(node)) is None:
+            return
+        if is_lost and not rental.has_failed:
+            rental.has_failed = True
+            state.touch(Table.RENTALS, node)
+        elif not (is_lost or rental.is_useful):
+            rental.is_useful = True
+            state.pools[rental.pool].wasted = 0
+            state.touch(Table.RENTALS, node)
+            state.touch(Table.POOLS, rental.pool)
+
     def begin_term(self, now: float) -> None:
-        self._state.markets = {name: Market(known_since=now) for name in self._state.pools}
+        self._state.markets = {name: Market(now, wanted_since=now) for name in self._state.pools}
 
     def review(self, now: float) -> None:
         for pool in self._state.pools.values():
             rentals.review(self._state, now, pool)
+        homecoming.review(self._state, now)

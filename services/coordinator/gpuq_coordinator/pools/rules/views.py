@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
+from typing import NamedTuple
 
-from gpuq_coordinator.pools.rules import pool_specs, rentals, renting
+from gpuq_coordinator.pools.rules import bills, estimates, pool_specs, rentals, renting
 from gpuq_coordinator.pools.rules.market import Market, PoolState, Step, Wish
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.records import seconds_of, set_time
@@ -15,7 +16,7 @@ from gpuq_sdk.errors import LimitError, NotFoundError, StateError
 from gpuq_sdk.v1 import fleet_service_pb2 as api
 from gpuq_sdk.v1.fleet_pb2 import Node
 from gpuq_sdk.v1.job_service_pb2 import UsageRow
-from gpuq_sdk.v1.pool_pb2 import Machine, Offer, Pool, PoolSpec
+from gpuq_sdk.v1.pool_pb2 import Offer, Pool, PoolSpec
 from gpuq_sdk.v1.records_pb2 import PoolRecord, RentalRecord
 
 MAX_POOLS = 64
@@ -26,6 +27,9 @@ URGENT_LIST_SECONDS = 2
 _ON_HOLD = (
     "this cluster was restored, and its pools rent and destroy nothing until `gpuqctl adopt-store`"
 )
+
+
+_FOUND = "it was rented after the backup, and `gpuqctl adopt-store` destroys it"
 
 
 def known(state: PoolState, now: float, name: str) -> PoolRecord:
@@ -45,7 +49,7 @@ def check_change(state: PoolState, now: float, spec: PoolSpec) -> None:
             f"the pool {spec.name} is being removed; wait for that, or use another name"
         )
     is_elsewhere = not pool_specs.is_same_account(pool.spec, spec)
-    if is_elsewhere and (rentals.of_pool(state, spec.name) or state.markets[spec.name].strays):
+    if is_elsewhere and (state.rentals_of(spec.name) or state.markets[spec.name].strays):
         raise StateError(
             f"the pool {spec.name} has machines, so its provider and options must stay as they "
             f"are; give them again, or first run `gpuqctl pool rm {spec.name} --wait`"
@@ -55,7 +59,14 @@ def check_change(state: PoolState, now: float, spec: PoolSpec) -> None:
 def changes_only_limits(state: PoolState, now: float, spec: PoolSpec) -> bool:
     if (pool := state.pools.get(spec.name)) is None:
         return False
-    wanted = ("gpu_models", "on_demand", "disk_bytes", "image")
+    wanted = (
+        "gpu_models",
+        "on_demand",
+        "on_demand_after_seconds",
+        "disk_bytes",
+        "image",
+        "options",
+    )
     is_same = all(getattr(spec, name) == getattr(pool.spec, name) for name in wanted)
     return is_same and pool_specs.is_same_account(pool.spec, spec)
 
@@ -76,12 +87,13 @@ def describe(state: PoolState, now: float, pool: PoolRecord) -> Pool:
     market = state.markets[pool.spec.name]
     view = Pool(
         spec=pool.spec,
-        rate=rentals.rate(state, pool),
-        spent=rentals.spent(state, now, pool),
+        rate=bills.rate(state, pool),
+        spent=bills.spent(state, now, pool),
         error=error_of(state, now, pool.spec.name),
         removing=pool.removing,
+        stopped=bool(pool.stopped),
     )
-    for rental in sorted(rentals.of_pool(state, pool.spec.name), key=lambda each: each.created_at):
+    for rental in sorted(state.rentals_of(pool.spec.name), key=lambda each: each.created_at):
         machine = view.machines.add(
             node=rental.node,
             id=rental.machine_id,
@@ -89,12 +101,16 @@ def describe(state: PoolState, now: float, pool: PoolRecord) -> Pool:
             state=rental.state,
             message=market.undestroyed.get(rental.machine_id, rental.message),
             offer=rental.offer,
+            cost=bills.cost(rental, now),
         )
         set_time(machine.created_at, rental.created_at)
-    for machine_id in sorted(market.strays):
-        why = market.undestroyed.get(machine_id, "it has the pool's label, but no rental")
-        view.machines.append(Machine(id=machine_id, state=rentals.RELEASING, message=why))
-        set_time(view.machines[-1].created_at, market.listed_at)
+    why = _FOUND if state.is_restored else "it has the pool's label, but no rental"
+    for machine_id, stray in sorted(market.strays.items()):
+        machine = view.machines.add(id=machine_id, label=stray.label, state=rentals.RELEASING)
+        machine.message = market.undestroyed.get(machine_id, why)
+        machine.offer.price = stray.price or 0
+        view.rate += machine.offer.price
+        set_time(machine.created_at, stray.started_at or market.listed_at)
     return view
 
 
@@ -103,12 +119,13 @@ def list_nodes(state: PoolState, now: float, after: str) -> api.ListNodesRespons
     for node in response.nodes:
         if rental := state.rentals.get(node.name):
             node.pool = rental.pool
-            node.cost = rentals.cost(rental, now)
+            node.cost = bills.cost(rental, now)
+            node.traffic_cost = rental.traffic_cost
     return response
 
 
 def rented_nodes(state: PoolState, now: float) -> dict[str, Node]:
-    return {name: rentals.as_node(rental, now) for name, rental in state.rentals.items()}
+    return {name: bills.as_node(rental, now) for name, rental in state.rentals.items()}
 
 
 def unused_rows(tally: Tally, machines: Iterable[Node]) -> list[UsageRow]:
@@ -123,11 +140,13 @@ def unused_rows(tally: Tally, machines: Iterable[Node]) -> list[UsageRow]:
         for kind, span in (("start-up", (start, joined)), ("idle", (joined, end))):
             row = rows.setdefault((node.pool, kind), UsageRow(pool=node.pool, unused=kind))
             row.gpu_seconds += tally.counted(*span) * node.rented_gpus
-            row.cost += node.cost * tally.counted(*span) / (end - start)
+            row.cost += (node.cost - node.traffic_cost) * tally.counted(*span) / (end - start)
+        traffic = node.traffic_cost * tally.counted(start, end) / (end - start)
         # A job may end a moment after the next has got its GPU, and both then count that moment.
         used = tally.by_node.pop(node.name, UsageRow())
         row.gpu_seconds = max(row.gpu_seconds - used.gpu_seconds, 0)
-        row.cost = max(row.cost - used.cost, 0)
+        row.cost = max(row.cost + traffic - used.cost, 0)
+        row.traffic_cost += max(traffic - used.traffic_cost, 0)
     return [row for _, row in sorted(rows.items()) if row.gpu_seconds or row.cost]
 
 
@@ -135,10 +154,16 @@ def error_of(state: PoolState, now: float, name: str) -> str:
     """The most serious of the pool's recent failures."""
     market = state.markets[name]
     if state.is_restored:
-        return _ON_HOLD
-    if market.undestroyed:
+        found = f"; {plural(len(market.strays), 'machine')} that the backup lacks may cost money"
+        return _ON_HOLD + (found if market.strays else "")
+    if market.undestroyed and not market.wants_other_keys:
         machine_id, why = min(market.undestroyed.items())
         return f"could not destroy machine {machine_id}, which may still cost money: {why}"
+    if (last := state.pools[name].stopped) and not market.wants_other_keys:
+        return (
+            f"has stopped, since {rentals.MAX_WASTED} machines in a row did no useful work (the last "
+            f"was {last}); mend the cause, and run `gpuqctl pool resume {name}`"
+        )
     for step in Step:
         why, failed_at = market.errors.get(step, ("", -math.inf))
         if now - failed_at < ERROR_SHOWN_SECONDS:
@@ -161,7 +186,7 @@ def findings(state: PoolState, now: float) -> Iterator[api.Finding]:
 def explain(state: PoolState, now: float, needs: Needs) -> list[str]:
     """What the pools that concern a waiting job are doing for it."""
     pools = [pool for _, pool in sorted(state.pools.items())] if not needs.target else []
-    pools = [pool for pool in pools if renting.wishes(state, pool, [(needs, 1)])]
+    pools = [pool for pool in pools if renting.may_serve(state, pool, needs)]
     texts = list(filter(None, (_starting(state, now, pool, needs) for pool in pools)))
     texts = texts or [_not_renting(state, now, pool, needs) for pool in pools]
     return texts[:POOLS_EXPLAINED]
@@ -170,7 +195,7 @@ def explain(state: PoolState, now: float, needs: Needs) -> list[str]:
 def _starting(state: PoolState, now: float, pool: PoolRecord, needs: Needs) -> str:
     offers = [
         rental.offer
-        for rental in rentals.of_pool(state, pool.spec.name)
+        for rental in state.rentals_of(pool.spec.name)
         if rental.state == rentals.STARTING
         and renting.is_expected(state, now, rental)
         and pool_specs.fits(pool.spec, rental.offer, needs)
@@ -203,8 +228,10 @@ def _not_renting(state: PoolState, now: float, pool: PoolRecord, needs: Needs) -
     if obstacle:
         return f"pool {spec.name} {obstacle}"
     fitting = [offer for offer in market.offers if pool_specs.fits(spec, offer, needs)]
-    affordable = [offer.price for offer in fitting if pool_specs.is_affordable(spec, offer)]
-    if affordable and min(affordable) > rentals.highest_new_price(state, now, pool):
+    affordable = [offer for offer in fitting if pool_specs.is_affordable(spec, offer)]
+    lane = state.lanes.by_needs.get(needs)
+    job = state.jobs[lane.first] if lane else None
+    if affordable and job and not renting.affordable_for(state, now, pool, job, affordable):
         return (
             f"pool {spec.name} has too little left of its budget of {format_dollars(spec.budget)}"
         )
@@ -227,7 +254,7 @@ def searches_due(state: PoolState, now: float) -> list[tuple[PoolSpec, tuple[Wis
     searches = []
     for pool in able:
         market = state.markets[pool.spec.name]
-        wishes = renting.wishes(state, pool, wanted)
+        wishes = renting.wishes(state, now, pool, wanted)
         if wishes and (now >= market.offers_due_at or not {*wishes} <= {*market.wishes}):
             searches.append((spec_of(state, pool.spec.name), wishes))
     return searches
@@ -236,12 +263,12 @@ def searches_due(state: PoolState, now: float) -> list[tuple[PoolSpec, tuple[Wis
 def seconds_between_lists(state: PoolState, name: str) -> float:
     """Lists are frequent only while one could end a rental or a wait."""
     market = state.markets[name]
-    if state.is_restored:
-        return math.inf
     if not market.listed_at and Step.LIST not in market.errors:
         return 0
+    if state.is_restored:
+        return LIST_SECONDS
     is_urgent = state.pools[name].removing or market.strays or Step.LIST in market.errors
-    for rental in rentals.of_pool(state, name):
+    for rental in state.rentals_of(name):
         workers = state.workers.nodes.get(rental.node, ())
         is_unheard = any(worker.late or not worker.connected for worker in workers)
         if is_unheard or rental.state == rentals.RELEASING or not rental.listed:
@@ -253,13 +280,15 @@ def to_destroy(state: PoolState, name: str) -> set[str]:
     if name not in state.pools or state.is_restored:
         return set()
     market = state.markets[name]
-    own = rentals.of_pool(state, name)
+    if market.wants_other_keys:
+        return set()
+    own = state.rentals_of(name)
     released = {
         each.machine_id
         for each in own
         if each.state == rentals.RELEASING and each.machine_id and not _awaits_list(market, each)
     }
-    return (released | market.strays) - market.destroyed.keys()
+    return (released | market.strays.keys()) - market.destroyed.keys()
 
 
 def _awaits_list(market: Market, rental: RentalRecord) -> bool:
@@ -268,6 +297,30 @@ def _awaits_list(market: Market, rental: RentalRecord) -> bool:
     return is_new and not (rental.listed or rental.joined_at or Step.LIST in market.errors)
 
 
-def destroyer_of(state: PoolState, now: float, name: str, machine_id: str) -> PoolSpec | None:
-    """The settings with which to destroy this machine, or None if it is not to be destroyed."""
-    return spec_of(state, name) if machine_id in to_destroy(state, name) else None
+class Doomed(NamedTuple):
+    """Machines of one pool that are to be destroyed."""
+
+    spec: PoolSpec
+    ids: list[str]
+    unexplained: dict[str, str]
+    """The nodes of those that have failed before they joined, and whose last lines are not known."""
+
+
+def doomed(state: PoolState, now: float, name: str, ids: set[str]) -> Doomed | None:
+    """Those of these machines that are still to be destroyed."""
+    if not (due := to_destroy(state, name) & ids):
+        return None
+    failed = (each for each in state.rentals_of(name) if each.has_failed and each.machine_id in due)
+    unexplained = {e.machine_id: e.node for e in failed if not (e.joined_at or e.last_lines)}
+    return Doomed(spec_of(state, name), sorted(due), unexplained)
+
+
+def best_first(pool: PoolRecord, offers: list[Offer]) -> list[Offer]:
+    """By what a usual job would cost on each of a machine's GPUs."""
+    job = estimates.usual_job(pool.spec)
+
+    def cost(offer: Offer) -> float:
+        loss_hours = estimates.hours_between_losses(pool, offer)
+        return estimates.expected_cost(offer, job, loss_hours, pool_specs.slots(offer))
+
+    return sorted(offers, key=cost)

@@ -6,6 +6,7 @@ from gpuq_coordinator.rules.lifecycle import (
     accounting,
     attempts,
     checkpoints,
+    cost_limits,
     dependencies,
     jobs,
     kept,
@@ -59,7 +60,8 @@ def on_update(
     """`finished_ids` are those that the selector matched in etcd, if is_for_any_job()."""
     if {field.name for field, _ in request.ListFields()} <= {"selector", "dry_run"}:
         raise InvalidArgumentError(
-            "say what to change: --priority, --time-limit, --class, --worker, --exclude or --share"
+            "say what to change: --priority, --time-limit, --max-cost, --class, --worker, --exclude "
+            "or --share"
         )
     specs.check_pattern_count(len(request.exclude))
     request.exclude[:] = map(values.parse_excluded, request.exclude[:])
@@ -67,6 +69,7 @@ def on_update(
         raise InvalidArgumentError("give either --class or --worker, not both")
     specs.check_placement(request.classes, request.target)
     specs.check_seconds("--time-limit", request.time_limit_seconds)
+    specs.check_max_cost(request.max_cost)
     chosen = list(selection.unfinished(state, selection.for_change(caller, request.selector)))
     if is_for_any_job(request):
         chosen += selection.finished_among(state, list(finished_ids), FINAL)
@@ -90,6 +93,9 @@ def on_update(
         )
     for job in chosen:
         _change(state, now, job, request)
+    if request.HasField("max_cost"):
+        for submission in dict.fromkeys(map(state.submission, chosen)):
+            cost_limits.change(state, now, submission, request.max_cost)
     if _moves(request) and chosen:
         unmet = reasons.unmet(state, requirements.needs_of(state, chosen[0]))
         warnings += [unmet[1]] if unmet else []

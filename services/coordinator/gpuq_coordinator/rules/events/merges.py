@@ -133,6 +133,10 @@ def _record(state: State, now: float, job: JobRecord, due: Due, union: pb.Snapsh
         if due.verdict in checkpoints.PROGRESS:
             job.saved_at = now
             job.losses = 0
+            for member in run.members:
+                state.supplier.note_work(member.lead.node, is_lost=False)
+        if state.supplier.checkpoint_seconds(job):
+            attempts.redispatch(state, job)
         if due.verdict in checkpoints.NEW_SAVE:
             job.saved_at = now
             job.failed_resumes = 0

@@ -165,6 +165,7 @@ def _reset(state: State, job: JobRecord, *, fresh: bool) -> None:
     job.message = ""
     job.finished_at = job.not_before = 0
     job.failures = job.losses = 0
+    job.has_blamed_worker = False
     kept.end(state, job)
     resumes.reset(job, fresh=fresh)
     del job.dependants_failed[:], job.rejected_by[:]

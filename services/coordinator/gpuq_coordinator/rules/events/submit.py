@@ -14,6 +14,7 @@ from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.jobs import Submission
 from gpuq_coordinator.rules.views import describe, mistakes, privacy, reasons, secrets
+from gpuq_sdk.contract import cuda
 from gpuq_sdk.contract.checkpoints import find_checkpoint
 from gpuq_sdk.contract.limits import MAX_SPEC, WORKDIR
 from gpuq_sdk.contract.units import MIB, format_size
@@ -200,6 +201,8 @@ def _submission(
         source = state.submission(state.jobs[request.spec.resume_from]).record
         record.has_foreign_saves = source.user != origin.user or source.has_foreign_saves
     specs.normalize(record.spec)
+    if needed := cuda.needed_by_packages(origin.versions):
+        record.gpu_needs.cuda_version = cuda.format_version(needed)
     for name in request.stored_secrets:
         record.spec.secrets[name] = secrets.value_of(state, origin.user, name)
     if record.spec.secrets:

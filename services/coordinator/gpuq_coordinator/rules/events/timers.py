@@ -1,6 +1,13 @@
 """What happens because time has passed: losses, the grace after an outage, and time-outs."""
 
-from gpuq_coordinator.rules.lifecycle import attempts, jobs, liveness, nodes, quarantine
+from gpuq_coordinator.rules.lifecycle import (
+    attempts,
+    cost_limits,
+    jobs,
+    liveness,
+    nodes,
+    quarantine,
+)
 from gpuq_coordinator.rules.lifecycle.liveness import STALL_SECONDS
 from gpuq_coordinator.rules.model.records import seconds_of
 from gpuq_coordinator.rules.model.state import State
@@ -41,6 +48,7 @@ def on_tick(state: State, now: float) -> None:
         for node in [node for node, until in state.workers.doubted_nodes.items() if until <= now]:
             del state.workers.doubted_nodes[node]
         state.supplier.review(now)
+        cost_limits.review(state, now)
     if now // 60 != (now - gap) // 60:
         nodes.depart_long_lost(state, now)
 

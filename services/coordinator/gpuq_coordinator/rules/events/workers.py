@@ -15,6 +15,7 @@ from gpuq_coordinator.rules.lifecycle import (
     rehearsals,
     resumes,
     rounds,
+    second_chances,
     unstored,
 )
 from gpuq_coordinator.rules.model.changes import Measure
@@ -22,6 +23,7 @@ from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.specs import check_seconds
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
+from gpuq_sdk.contract import cuda
 from gpuq_sdk.contract.limits import BEATS_PER_TTL, MAX_REQUEST_ID, WORKER_PROTOCOLS, check_name
 from gpuq_sdk.contract.members import worker_of
 from gpuq_sdk.contract.series import MAX_NAME, MAX_POINTS, MAX_SERIES
@@ -120,6 +122,8 @@ def on_report(state: State, now: float, name: str, process_id: str, message: wir
         leaving=message.leaving,
         discarding=any(held.phase in _HAS_PROCESSES for held in closed),
     )
+    if message.HasField("traffic"):
+        state.supplier.note_traffic(now, worker.node, message.traffic)
     for held in message.attempts:
         if fencing.is_open(state, held.fence, name):
             _observe(state, now, state.jobs[held.fence.job_id], held)
@@ -181,6 +185,8 @@ def _check_hello(state: State, now: float, token: str, message: wire.Hello) -> N
     check_seconds("--approval-timeout", info.approval_timeout_seconds)
     if info.ByteSize() + len(message.process_id) + len(message.node_id) > 16 * KIB:
         raise LimitError("the worker's description is over 16 KiB; give it fewer classes or users")
+    if not math.isfinite(info.gpu.compute_capability):
+        raise InvalidArgumentError("the GPU's compute capability is no number")
     if not 0 <= info.price < math.inf:
         raise InvalidArgumentError("--price must be 0 or more")
     state.supplier.check_hello(token, info.node)
@@ -263,6 +269,13 @@ def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport)
     if not submission.versions and 0 < len(held.versions.encode()) <= MAX_VERSIONS:
         submission.versions = held.versions
         state.touch(Table.SUBMISSIONS, submission.id)
+        needed = cuda.format_version(cuda.needed_by_packages(held.versions))
+        if needed:
+            second_chances.learn(state, now, job, pb.GpuNeeds(cuda_version=needed))
+    if held.ending.HasField("gpu_needs"):
+        second_chances.learn(state, now, job, held.ending.gpu_needs)
+    member.peak_ram = held.peak_ram_bytes
+    member.peak_vram = held.peak_vram_bytes
     for snapshot_id in held.damaged:
         _mark_damaged(state, job, snapshot_id)
     resumes.observe(state, job, held)

@@ -12,7 +12,7 @@ from gpuq_coordinator.rules.model.records import Table, held_until, seconds_of, 
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.runs import Run
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_sdk.contract.holdings import holdings
+from gpuq_sdk.contract.holdings import cost_of, holdings
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import AttemptReport
@@ -80,6 +80,17 @@ def end(now: float, run: Run, attempt: pb.Attempt) -> None:
         del attempt.shares[:]
     for share, member in zip(attempt.shares, run.members, strict=False):
         share.seconds = max((member.released_at or now) - seconds_of(attempt.started_at), MOMENT)
+
+
+def add_cost(state: State, job: JobRecord, sign: int) -> None:
+    """Adds the last attempt's cost to its submit's when it is closed, or takes it off when it is reopened."""
+    if cost := cost_of(job.attempts[-1]):
+        record = state.submission(job).record
+        record.spent += sign * cost
+        # Jobs that each end within a second are never seen running by cost_limits.py.
+        if 0 < record.spec.max_cost <= record.spent:
+            record.is_at_max_cost = True
+        state.touch(Table.SUBMISSIONS, record.id)
 
 
 def note_loss(job: JobRecord) -> None:

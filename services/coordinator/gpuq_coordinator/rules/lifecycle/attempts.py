@@ -11,6 +11,7 @@ from gpuq_coordinator.rules.lifecycle import (
     quarantine,
     rehearsals,
     resumes,
+    second_chances,
     unstored,
 )
 from gpuq_coordinator.rules.model import snapshots
@@ -120,6 +121,7 @@ def request_stop(
     if job.stop == stop or (job.stop and not is_cancel):
         return
     job.stop = stop
+    state.runs.stopping.add(job.id)
     job.attempts[-1].message = why
     state.save(job)
     redispatch(state, job)
@@ -189,6 +191,7 @@ def close(
     if first is not None and is_group(job.attempts[-1]):
         job.attempts[-1].first_rank = first.rank
     accounting.end(now, run, job.attempts[-1])
+    _note_cost_and_work(state, now, job, ending, worker)
     job.metrics.update(run.metrics)
     checkpoints.give_back(state, run)
     has_declined = resumes.close(job, ending)
@@ -199,7 +202,10 @@ def close(
     if ending.outcome != pb.OUTCOME_COMPLETED:
         checkpoints.undo_false_start(state, job)
     state.runs.close(job, state.submission(job))
-    quarantine.judge(state, now, worker, job, ending)
+    is_blamed = quarantine.judge(state, now, worker, job, ending)
+    is_free = runs_clean or has_declined
+    if not (is_free or was_cancelled):
+        is_free = second_chances.grant(state, job, worker, ending, is_blamed=is_blamed)
     job.stop = wire.STOP_UNSPECIFIED
     job.faulty_node = worker.node if ending.node_fault else ""
     state.save(job)
@@ -213,9 +219,7 @@ def close(
         jobs.finish(state, now, job, pb.JOB_STATE_COMPLETED)
     elif was_cancelled:
         jobs.finish(state, now, job, pb.JOB_STATE_CANCELLED, message=why_stopped)
-    elif failure := budgets.spend(
-        now, job, state.spec(job), ending, is_free=runs_clean or has_declined
-    ):
+    elif failure := budgets.spend(now, job, state.spec(job), ending, is_free=is_free):
         jobs.finish(state, now, job, pb.JOB_STATE_FAILED, failure.reason, failure.message)
         if ending.outcome in FAILURES and not unstored.holders(state, job):
             kept.begin(state, now, job, worker)
@@ -226,6 +230,21 @@ def close(
     is_requeued = job.state == pb.JOB_STATE_QUEUED and ending.outcome != pb.OUTCOME_REJECTED
     if is_requeued or (ending.outcome == pb.OUTCOME_LOST and not was_cancelled):
         accounting.note_loss(job)
+
+
+def _note_cost_and_work(
+    state: State, now: float, job: JobRecord, ending: wire.Ending, worker: Worker
+) -> None:
+    submission = state.submission(job)
+    was_held = submission.record.is_at_max_cost
+    accounting.add_cost(state, job, 1)
+    if submission.record.is_at_max_cost != was_held:
+        jobs.update_submission(state, now, submission)
+    if ending.outcome == pb.OUTCOME_LOST:
+        state.supplier.note_work(worker.node, is_lost=True)
+    elif ending.outcome in (pb.OUTCOME_COMPLETED, pb.OUTCOME_FAILED):
+        for member in state.runs[job.id].members:
+            state.supplier.note_work(member.lead.node, is_lost=False)
 
 
 def _record_ending(
@@ -292,6 +311,7 @@ def reopen_to_store(state: State, job: JobRecord) -> None:
 
 
 def _undo_close(state: State, job: JobRecord) -> None:
+    accounting.add_cost(state, job, -1)
     for name in ("outcome", "message", "finished_at", "first_rank"):
         job.attempts[-1].ClearField(name)
     job.state = pb.JOB_STATE_RUNNING

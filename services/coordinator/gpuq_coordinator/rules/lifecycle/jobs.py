@@ -1,6 +1,7 @@
 """A job outside its attempts: it enters the queue, becomes ready, and in the end it finishes."""
 
 from collections import deque
+from collections.abc import Iterable
 
 from gpuq_coordinator.rules.lifecycle import accounting, dependencies
 from gpuq_coordinator.rules.model import requirements, snapshots
@@ -159,6 +160,8 @@ def hold(state: State, now: float, job: JobRecord) -> pb.Reason.ValueType:
         return pb.REASON_DEPENDENCY
     if state.submission(job).record.rehearser not in (0, job.id):
         return pb.REASON_REHEARSAL
+    if state.submission(job).record.is_at_max_cost:
+        return pb.REASON_MAX_COST
     if job.not_before > now:
         return pb.REASON_BACKOFF
     return pb.REASON_UNSPECIFIED
@@ -181,8 +184,12 @@ def update_submission(state: State, now: float, submission: Submission) -> None:
 
 def update_needs_of(state: State, now: float, user: str) -> None:
     """Call when a user has become an admin or has ceased to be one, which decides where jobs may run."""
-    for job in [state.jobs[job_id] for job_id in state.jobs.unfinished]:
-        if job.user == user and job.state == pb.JOB_STATE_QUEUED:
+    update_needs(state, now, [i for i in state.jobs.unfinished if state.jobs[i].user == user])
+
+
+def update_needs(state: State, now: float, job_ids: Iterable[int]) -> None:
+    for job in [state.jobs[job_id] for job_id in job_ids]:
+        if job.state == pb.JOB_STATE_QUEUED:
             state.queue.set_unready(job, state.submission(job))
             update_readiness(state, now, job)
 

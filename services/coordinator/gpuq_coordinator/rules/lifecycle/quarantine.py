@@ -1,7 +1,6 @@
-"""Keeps jobs away, for a while, from a worker that breaks every job.
+"""Quarantines a worker that fails job after job, so that it does not fail the whole queue.
 
-A broken program also fails at once, so a worker is blamed only if another runs the same program
-well.
+A user's typo also fails every job, so a worker is blamed only if another runs the same program well.
 """
 
 from gpuq_coordinator.rules.model.records import seconds_of
@@ -12,46 +11,48 @@ from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 
-QUICK_SECONDS = 10
-STRIKES = 3
+STRIKES = 2
+# Another worker runs a program well once it has run it this many times as long as the failures took.
+OUTLASTED = 1.5
 FIRST_PAUSE_AFTER_FAULT = 2
 FIRST_PAUSE_AFTER_STRIKES = 30
 MAX_PAUSE = 1800
 
 
-def judge(state: State, now: float, worker: Worker, job: JobRecord, ending: Ending) -> None:
-    """Weighs an attempt that has just ended on this worker."""
+def judge(state: State, now: float, worker: Worker, job: JobRecord, ending: Ending) -> bool:
+    """Weighs an attempt that has just ended on this worker. Returns whether the worker is to blame."""
     if ending.node_fault:
         _begin(state, now, worker, FIRST_PAUSE_AFTER_FAULT, ending.message)
-        return
+        return False
     if ending.outcome not in (pb.OUTCOME_COMPLETED, pb.OUTCOME_FAILED):
-        return
+        return False
     program = _program(state, job)
-    quick = now - seconds_of(job.attempts[-1].started_at) < QUICK_SECONDS
-    if ending.outcome == pb.OUTCOME_COMPLETED or not quick:
-        worker.quick_failures.clear()
+    if ending.outcome == pb.OUTCOME_COMPLETED:
+        worker.failures.clear()
         worker.good_program = program
         worker.quarantine_count = 0
-        return
+        return False
     worker.good_program = ""
-    worker.quick_failures[job.id] = program
-    while len(worker.quick_failures) > STRIKES:
-        del worker.quick_failures[next(iter(worker.quick_failures))]
-
+    worker.failures[job.id] = program
+    while len(worker.failures) > STRIKES:
+        del worker.failures[next(iter(worker.failures))]
     peers = [peer for peer in state.workers.present if peer is not worker]
-    others = [peer for peer in peers if program in peer.quick_failures.values()]
-    if others:
-        # The program fails on several workers, so it is the likelier cause.
+    # A program that fails on several workers is the likelier cause.
+    if others := [peer for peer in peers if program in peer.failures.values()]:
         for peer in others:
             if peer.quarantined_until:
                 lift(state, peer)
-    elif len(worker.quick_failures) == STRIKES:
-        programs = set(worker.quick_failures.values())
-        witness = next((peer for peer in peers if _runs_well(state, peer, programs)), None)
-        if witness is not None:
-            failed = format_ids(list(worker.quick_failures))
-            why = f"failed {failed} within seconds, while {witness.name} runs their like"
-            _begin(state, now, worker, FIRST_PAUSE_AFTER_STRIKES, why)
+        return False
+    if len(worker.failures) < STRIKES and not ending.has_gpu_error:
+        return False
+    began_by = now - OUTLASTED * (now - seconds_of(job.attempts[-1].started_at))
+    # With a GPU's error, the first failure counts, when no other job can have run for longer yet.
+    began_by = now if ending.has_gpu_error else began_by
+    witness = next((peer for peer in peers if _runs_well(state, peer, program, began_by)), None)
+    if witness is not None:
+        why = f"failed {format_ids(list(worker.failures))}, while {witness.name} runs their like"
+        _begin(state, now, worker, FIRST_PAUSE_AFTER_STRIKES, why)
+    return witness is not None
 
 
 def lift(state: State, worker: Worker) -> None:
@@ -65,11 +66,12 @@ def _begin(state: State, now: float, worker: Worker, first_pause: float, why: st
     state.workers.set_quarantine(worker, until=now + pause, reason=why)
 
 
-def _runs_well(state: State, peer: Worker, programs: set[str]) -> bool:
-    if peer.quick_failures or not peer.usable:
+def _runs_well(state: State, peer: Worker, program: str, began_by: float) -> bool:
+    if peer.failures or not peer.usable:
         return False
-    running = (_program(state, state.jobs[job_id]) for job_id in peer.on_gpu)
-    return peer.good_program in programs or not programs.isdisjoint(running)
+    running = (state.jobs[job_id] for job_id in peer.on_gpu)
+    lasting = (job for job in running if seconds_of(job.attempts[-1].started_at) <= began_by)
+    return peer.good_program == program or any(_program(state, job) == program for job in lasting)
 
 
 def _program(state: State, job: JobRecord) -> str:

@@ -28,6 +28,8 @@ def observe(state: State, job: JobRecord, held: AttemptReport) -> None:
     if not held.fence.rank and held.resumes[:MAX_TEXT] not in ("", job.resumes):
         job.resumes = held.resumes[:MAX_TEXT]
         state.save(job)
+    if not held.fence.rank and held.resumes:
+        job.can_resume = held.can_resume
     known = {each.id for each in job.tracked} if held.tracked else set()
     for tracked in held.tracked[:MAX_TRACKED]:
         has_room = len(job.tracked) < MAX_TRACKED and tracked.ByteSize() <= MAX_TRACKED_BYTES

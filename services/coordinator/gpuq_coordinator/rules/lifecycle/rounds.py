@@ -33,6 +33,9 @@ def observe(state: State, now: float, run: Run, member: Member, said: wire.Membe
     group.is_ending = not (reports and all(map(_has_completed, ended)))
     group.is_urgent = any(each.lead.leaving for each in run.unfinished)
 
+    # A node that waits for the others to be prepared has no command whose silence it could tell of.
+    passed = [{*each.passed_limits} for each in reports if group.may_start or not each.is_ready]
+    group.passed_limits[:] = sorted(set.intersection(*passed)) if passed else []
     if group.round and reports and all(each.confirmed == group.round for each in reports):
         group.confirmed_round, group.round = group.round, 0
     elif group.is_ending or any(each.refused == group.round for each in reports if each.refused):

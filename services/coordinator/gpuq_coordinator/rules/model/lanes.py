@@ -10,19 +10,23 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
+from gpuq_sdk.contract import cuda
+
 # Drivers and firmware keep some memory back: an "80 GB" H100 reports 81,559 MiB.
 MEMORY_SLACK = 0.93
+_ANY_GPU = cuda.Needs()
 
 
 class WorkerShape(NamedTuple):
     """What a worker offers.
 
     The fields are in the order of preference, so the best shape sorts first: one with a GPU, with
-    no review, and then the smallest.
+    no review, one that is not rented, and then the smallest.
     """
 
     cpu_only: bool
     reviewed: bool
+    is_rented: bool
     vram: int
     ram: int
     classes: tuple[str, ...]
@@ -38,6 +42,10 @@ class WorkerShape(NamedTuple):
     """If its host is a stranger, the class that a job with secrets must ask for to run on it."""
     is_outdated: bool = False
     """It runs another release than the coordinator. It finishes its job, and takes no other."""
+    cuda_version: cuda.Version = ()
+    capability: float = 0
+    refuses_unlucky: bool = False
+    """It can be interrupted, and its pool rents steadier machines for jobs that keep losing theirs."""
 
 
 class Needs(NamedTuple):
@@ -56,6 +64,8 @@ class Needs(NamedTuple):
     nodes: int = 1
     is_admins: bool = True
     has_secrets: bool = False
+    software: cuda.Needs = _ANY_GPU
+    is_unlucky: bool = False
 
     @property
     def is_group(self) -> bool:
@@ -83,6 +93,8 @@ class Needs(NamedTuple):
             and (not shape.allowed_users or self.user in shape.allowed_users)
             and (self.is_admins or not shape.admins_only)
             and self.may_go_to(shape.untrusted_class)
+            and self.software.met_by(shape.cuda_version, shape.capability)
+            and not (self.is_unlucky and shape.refuses_unlucky)
         )
 
     def may_go_to(self, untrusted_class: str) -> bool:

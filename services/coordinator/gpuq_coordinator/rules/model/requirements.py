@@ -2,10 +2,14 @@
 
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.state import State
+from gpuq_sdk.contract import cuda
 from gpuq_sdk.contract.images import full_name
 from gpuq_sdk.contract.limits import holds_credential, holds_login
 from gpuq_sdk.v1.job_pb2 import JobSpec
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
+
+UNLUCKY_LOSSES = 3
+_ANY_GPU = cuda.Needs()
 
 
 def needs_of(state: State, job: JobRecord) -> Needs:
@@ -14,10 +18,11 @@ def needs_of(state: State, job: JobRecord) -> Needs:
 
 def needs_from(state: State, job: JobRecord, record: SubmissionRecord) -> Needs:
     spec = record.spec
+    vram = max(spec.vram_bytes, job.homecoming.vram_bytes)
     return Needs(
-        max(spec.gpus, 1) if spec.vram_bytes else spec.gpus,
-        spec.vram_bytes,
-        spec.ram_bytes,
+        max(spec.gpus, 1) if vram else spec.gpus,
+        vram,
+        max(spec.ram_bytes, job.homecoming.ram_bytes),
         spec.disk_bytes,
         tuple(job.classes[:]),
         job.target,
@@ -28,7 +33,19 @@ def needs_from(state: State, job: JobRecord, record: SubmissionRecord) -> Needs:
         max(spec.nodes, 1),
         state.is_admin(job.user),
         _has_secrets(spec),
+        _software(record),
+        job.losses >= UNLUCKY_LOSSES,
     )
+
+
+def _software(record: SubmissionRecord) -> cuda.Needs:
+    """The user's --cuda wins over what gpuq has found out."""
+    given = record.spec.cuda
+    if given == cuda.UNCHECKED or not (given or record.spec.image or record.HasField("gpu_needs")):
+        return _ANY_GPU
+    shown = cuda.Needs.of(record.gpu_needs)
+    found = max(shown.version, cuda.needed_by_image(record.spec.image))
+    return shown._replace(version=cuda.version_of(given) or found)
 
 
 def _has_secrets(spec: JobSpec) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 
 from gpuq_hook import launchers
-from gpuq_sdk.contract import values
+from gpuq_sdk.contract import cuda, values
 from gpuq_sdk.contract.images import parse_image
 from gpuq_sdk.contract.limits import (
     MAX_NAME,
@@ -67,6 +67,8 @@ def check_request(request: SubmitJobRequest) -> None:
     if len(spec.metrics) > MAX_PATTERNS:
         raise LimitError(f"--metric can be given at most {MAX_PATTERNS} times")
     values.PATTERNS.parse(spec.metrics)
+    if spec.cuda:
+        cuda.parse_version(spec.cuda)
     sizes = {"--vram": spec.vram_bytes, "--ram": spec.ram_bytes, "--disk": spec.disk_bytes}
     for option, size in sizes.items():
         if 0 < size < MIB:
@@ -75,6 +77,8 @@ def check_request(request: SubmitJobRequest) -> None:
             )
     check_seconds("--time-limit", spec.time_limit_seconds)
     check_seconds("--silence-limit", spec.silence_limit_seconds)
+    check_seconds("--idle-limit", spec.idle_limit_seconds)
+    check_max_cost(spec.max_cost)
     check_seconds("--keep-failed", spec.keep_failed_seconds)
     check_seconds("--grace", spec.grace_seconds)
     check_seconds("--checkpoint-every", spec.checkpoint_every_seconds)
@@ -115,6 +119,11 @@ def check_pin(spec: JobSpec, target: str) -> None:
 def check_seconds(option: str, seconds: float) -> None:
     if not (math.isfinite(seconds) and 0 <= seconds <= MAX_SECONDS):
         raise InvalidArgumentError(f"{option} must be between 0 and ten years")
+
+
+def check_max_cost(dollars: float) -> None:
+    if not 0 <= dollars < math.inf:
+        raise InvalidArgumentError("--max-cost must be an amount in dollars, or 0 for no limit")
 
 
 def check_job_name(name: str) -> str:
@@ -176,6 +185,7 @@ def normalize(spec: JobSpec) -> None:
     spec.exclude[:] = map(values.parse_excluded, spec.exclude[:])
     spec.stop_signal = values.parse_stop_signal(spec.stop_signal)
     spec.image = parse_image(spec.image)
+    spec.cuda = spec.cuda and cuda.parse_version(spec.cuda)
 
 
 def apply_updates(spec: JobSpec, job: JobRecord) -> None:

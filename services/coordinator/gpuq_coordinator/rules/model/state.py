@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from gpuq_coordinator.rules.model.changes import Changes, Measure
 from gpuq_coordinator.rules.model.lanes import Lanes
 from gpuq_coordinator.rules.model.records import FINAL, Key, NotInMemory, Settings, Table
-from gpuq_coordinator.rules.model.supplier import Supplier
+from gpuq_coordinator.rules.model.supplier import Supplier, Terms
 from gpuq_coordinator.rules.model.tables.downloads import DownloadTable
 from gpuq_coordinator.rules.model.tables.inputs import InputTable
 from gpuq_coordinator.rules.model.tables.jobs import JobTable, Submission
@@ -64,9 +64,7 @@ class State:
         self.ledger: dict[int, JobRecord] = {}
         """What the jobs that were removed since the last commit have used. Rules never read it."""
         self.lanes = Lanes()
-        self.workers = WorkerTable(
-            settings, self.targets, self.lanes, self.dispatch, self._untrusted_class
-        )
+        self.workers = WorkerTable(settings, self.targets, self.lanes, self.dispatch, self._terms)
 
         # These exist only in memory, as the lanes do.
         self.queue = QueueTable(self.lanes, self.workers)
@@ -85,8 +83,8 @@ class State:
     def is_admin(self, user: str) -> bool:
         return user in self.tokens and self.tokens[user].token.role == ROLE_ADMIN
 
-    def _untrusted_class(self, token: str) -> str:
-        return self.supplier.untrusted_class(token)
+    def _terms(self, token: str) -> Terms:
+        return self.supplier.terms(token)
 
     def job(self, job_id: int) -> JobRecord:
         """Any job that exists, finished or not."""

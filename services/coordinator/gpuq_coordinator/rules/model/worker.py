@@ -69,7 +69,7 @@ class Worker:
     """The job ids and generations of the attempts that it has."""
 
     # The evidence for a quarantine.
-    quick_failures: dict[int, str] = field(default_factory=dict)
+    failures: dict[int, str] = field(default_factory=dict)
     """The programs of the jobs that it has failed in a row, by job."""
     good_program: str = ""
     """The program of the worker's last job, if that job ran well."""

@@ -4,13 +4,26 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
+from gpuq_coordinator.rules.model import requirements
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.scheduler.assign import rank
+from gpuq_sdk.v1.records_pb2 import JobRecord
+from gpuq_sdk.v1.worker_service_pb2 import STOP_INTERRUPT
 
-Demand = list[tuple[Needs, int]]
-"""How many jobs of each lane would have no worker, in the order in which the lanes are served."""
+
+class Wanted(NamedTuple):
+    """Jobs with equal needs that would have no worker."""
+
+    needs: Needs
+    jobs: int
+    first: JobRecord
+
+
+Demand = list[Wanted]
+"""In the order in which they are served."""
 
 
 @dataclass
@@ -25,16 +38,47 @@ class Spare:
 def unserved(state: State, supplied: Iterable[Spare]) -> Demand:
     """`supplied` are the spare workers of the supplier's nodes."""
     lanes = [lane for needs, lane in state.lanes.by_needs.items() if not needs.target]
-    if not lanes:
+    moving = leaving_jobs(state)
+    if not (lanes or moving):
         return []
     spares = [spare for spare in chain(supplied, _returning(state)) if spare.count > 0]
     found = []
+    idle = list(_idle(state)) if moving else []
+    for needs, jobs in moving.items():
+        if (left := _serve(needs, len(jobs), [*idle, *spares])) > 0:
+            found.append(Wanted(needs, left, jobs[-left]))
     for lane in sorted(lanes, key=partial(rank, state)):
         needs = lane.needs
-        jobs = len(lane.jobs) - len(lane.vacating) // (needs.team_size * needs.nodes)
-        if (left := _serve(needs, jobs, spares)) > 0:
-            found.append((needs, left))
+        count = len(lane.jobs) - len(lane.vacating) // (needs.team_size * needs.nodes)
+        if (left := _serve(needs, count, spares)) > 0:
+            found.append(Wanted(needs, left, state.jobs[lane.jobs[count - left]]))
     return found
+
+
+def leaving_jobs(state: State) -> dict[Needs, list[JobRecord]]:
+    """The jobs that are being stopped because their node is going, and will then need another."""
+    found: dict[Needs, list[JobRecord]] = {}
+    for job_id in sorted(state.runs.stopping):
+        job = state.jobs[job_id]
+        record = state.submission(job).record
+        runs_again = not (record.spec.no_requeue or record.is_at_max_cost)
+        is_going = any(each.leaving or each.drained for each in state.runs[job_id].workers)
+        if job.stop == STOP_INTERRUPT and runs_again and is_going and not job.target:
+            found.setdefault(requirements.needs_of(state, job), []).append(job)
+    return found
+
+
+def _idle(state: State) -> Iterator[Spare]:
+    """The cluster's own idle workers, and those that a job on several nodes is about to leave."""
+    for node, workers in state.workers.nodes.items():
+        free = [
+            each
+            for each in workers
+            if (state.workers.is_idle(each) and not state.supplier.owns(node))
+            or (each.usable and each.on_gpu and each.on_gpu <= state.runs.stopping)
+        ]
+        if free:
+            yield Spare(free[0].suits, len(free), free[0].shape.network)
 
 
 def _serve(needs: Needs, jobs: int, spares: list[Spare]) -> int:

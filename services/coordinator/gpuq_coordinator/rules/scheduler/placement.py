@@ -157,7 +157,7 @@ def _by_preference(state: State, lane: Lane) -> Iterator[Worker]:
     shapes = [shape for shape in lane.shapes if shape in state.workers.idle]
     if not shapes:
         return
-    # Cached bytes can justify a larger GPU, but not a worker without a GPU or with a review.
+    # Cached bytes can justify a larger GPU, but not a worker without a GPU, with a review or for rent.
     best = shapes[0]
     held = _bytes_held(state, lane)
     near = [
@@ -166,6 +166,7 @@ def _by_preference(state: State, lane: Lane) -> Iterator[Worker]:
         if size
         and state.workers.is_idle(worker)
         and (worker.shape.cpu_only, worker.shape.reviewed) == (best.cpu_only, best.reviewed)
+        and worker.shape.is_rented == best.is_rented
     ]
     # Among equals, the job's own successor comes first, and another job's last.
     yield from sorted(
@@ -213,6 +214,7 @@ def _idle_nodes(state: State, lane: Lane, skip: Skip) -> Iterator[Team]:
             needs.is_group and node not in familiar,
             _is_last_resort(state, lane, team[0]),
             team[-1].shape.reviewed,
+            team[-1].shape.is_rented,
             -max(held.get(worker, 0) for worker in idle),
             team[-1].shape,
             len(idle),  # Filling the fullest node keeps whole nodes free for larger jobs.

@@ -8,6 +8,7 @@ from gpuq_coordinator.rules.model import snapshots, specs
 from gpuq_coordinator.rules.model.records import Caller, Table, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import access, privacy, reasons
+from gpuq_sdk.contract.units import format_dollars, format_duration
 from gpuq_sdk.errors import NotFoundError
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
@@ -48,6 +49,7 @@ def with_reasons(state: State, now: float, records: Iterable[JobRecord]) -> list
         if run := state.runs.get(job.id):
             warnings = [each for member in run.members for each in member.warnings]
             view.notes.extend(each for each in warnings[:MAX_NOTES] if each not in job.notes)
+            view.notes.extend(_about_interval(state, job))
             view.metrics.update(run.metrics)
             if run.last_output_at:
                 set_time(view.attempts[-1].last_output_at, run.last_output_at)
@@ -58,6 +60,17 @@ def with_reasons(state: State, now: float, records: Iterable[JobRecord]) -> list
                 set_time(view.kept_until, kept_until)
         described.append(view)
     return described
+
+
+def _about_interval(state: State, job: JobRecord) -> list[str]:
+    seconds = state.supplier.checkpoint_seconds(job)
+    is_auto = not state.spec(job).HasField("checkpoint_every_seconds")
+    if not is_auto or seconds < 2 * specs.DEFAULT_CHECKPOINT_EVERY:
+        return []
+    cost = format_dollars(state.supplier.checkpoint_cost(job))
+    return [
+        f"a checkpoint costs {cost} in traffic, so one is taken every {format_duration(seconds)}"
+    ]
 
 
 def job_by_id(state: State, now: float, job_id: int, *, with_spec: bool = False) -> pb.Job:

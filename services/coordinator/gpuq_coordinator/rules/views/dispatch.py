@@ -10,13 +10,17 @@ from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
+RENTED_IDLE_LIMIT = 3600
+
 
 def assignments(
     state: State, now: float, worker: Worker, followed: Container[int]
 ) -> wire.Assignments:
     """The attempts that the worker should hold."""
     seconds_left = state.supplier.seconds_left(now, worker.node)
-    message = wire.Assignments(dismissed=worker.dismissed, paid_seconds=seconds_left)
+    message = wire.Assignments(
+        dismissed=worker.dismissed, paid_seconds=seconds_left, is_rented=worker.shape.is_rented
+    )
     if worker.upgrade_request and not worker.why_not_upgradable:
         message.upgrade_request_id = worker.upgrade_request
     for job_id in sorted(worker.holding):
@@ -35,6 +39,8 @@ def assignments(
             stores_again=bool(worker.record.unstored)
             and member.rank in unstored.holders(state, job),
         )
+        if not state.spec(job).HasField("checkpoint_every_seconds"):
+            assignment.checkpoint_seconds = state.supplier.checkpoint_seconds(job)
         known = (job_id, len(job.attempts)) in worker.reported
         is_locked = state.submission(job).record.HasField("sealed")
         needs_none = known or assignment.stores_again or member.ending is not None
@@ -77,6 +83,8 @@ def _fill_next(state: State, job: JobRecord, worker: Worker, message: wire.NextJ
 
 def _fill_launch(state: State, job: JobRecord, team: list[Worker], launch: wire.Launch) -> None:
     launch.spec.CopyFrom(specs.resolve(job, state.submission(job).record))
+    if team[0].shape.is_rented and not launch.spec.HasField("idle_limit_seconds"):
+        launch.spec.idle_limit_seconds = RENTED_IDLE_LIMIT
     launch.params.update(job.params)
     launch.confined_user = "" if state.is_admin(job.user) else job.user
     launch.is_clean = job.starts_clean

@@ -11,9 +11,10 @@ from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.scheduler import placement
 from gpuq_coordinator.rules.views import access
 from gpuq_coordinator.rules.views.secrets import KEY_REMEDY
+from gpuq_sdk.contract import cuda
 from gpuq_sdk.contract.limits import WORKDIR
 from gpuq_sdk.contract.members import is_group
-from gpuq_sdk.contract.units import format_duration, format_ids, format_size, plural
+from gpuq_sdk.contract.units import format_dollars, format_duration, format_ids, format_size, plural
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
@@ -152,6 +153,18 @@ def _tests(needs: Needs) -> Iterable[_Test]:
         lambda pool: f"needs {needs.gpus} GPUs, and CUDA cannot join MIG instances in one job",
     )
     yield at_least(needs.vram, "GPU memory", lambda w: w.shape.vram, MEMORY_SLACK)
+    yield (
+        lambda worker: needs.software.met_by(worker.shape.cuda_version, worker.shape.capability),
+        lambda pool: (
+            f"its software needs {needs.software}, and {pool[0].name} has "
+            f"{cuda.describe(pool[0].shape.cuda_version, pool[0].shape.capability)}; update the "
+            "driver or take a build for that GPU, or give --cuda 0 if the job does without it"
+        ),
+    )
+    yield (
+        lambda worker: not (needs.is_unlucky and worker.shape.refuses_unlucky),
+        lambda pool: "it keeps losing machines, so it waits for one that cannot be interrupted",
+    )
     yield at_least(needs.ram, "RAM", lambda w: w.shape.ram, MEMORY_SLACK)
     yield at_least(needs.disk, "free disk", lambda w: w.disk_for_jobs, 1)
     yield (
@@ -249,6 +262,12 @@ def _explain_hold(state: State, now: float, job: JobRecord, memo: Memo) -> Expla
         return memo[submission]
     if reason == pb.REASON_REHEARSAL:
         return reason, f"waits for job {submission.record.rehearser} to rehearse a resume"
+    if reason == pb.REASON_MAX_COST:
+        spent, limit = map(format_dollars, (submission.record.spent, state.spec(job).max_cost))
+        return reason, (
+            f"its submit has cost {spent} of its --max-cost of {limit}; to go on, run "
+            f"`gpuqctl update {job.id} --max-cost DOLLARS`"
+        )
     pause = format_duration(job.not_before - now)
     if job.faulty_node:
         return pb.REASON_BACKOFF, f"starts again in {pause}; {job.attempts[-1].message}"

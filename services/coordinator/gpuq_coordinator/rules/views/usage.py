@@ -77,10 +77,12 @@ class Tally:
         if not (held or waited):
             return
         ended_at = seconds_of(attempt.finished_at) or self._now
+        traffic = share.traffic_cost * held / (holding.end - holding.start) if held else 0
         for row in (self._row(job, share.node), self.by_node[share.node]):
             row.gpu_seconds += held * share.gpus
             row.lost_seconds += lost * share.gpus
-            row.cost += held * share.price / 3600
+            row.cost += held * share.price / 3600 + traffic
+            row.traffic_cost += traffic
             row.lost_cost += lost * share.price / 3600
             row.restarts += is_to_blame and ended_at > self._since
             row.waiting_seconds += waited

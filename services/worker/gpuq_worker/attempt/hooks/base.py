@@ -31,6 +31,14 @@ Keep = Callable[[Workspace, Setting, Mapping[str, str], EndingRecord], None]
 """Takes over an attempt's folder, with the variables that its job had."""
 
 
+class UnfitGpu(Exception):
+    """The job's software cannot use this node's GPU, so its command is not started."""
+
+    def __init__(self, ending: Ending) -> None:
+        super().__init__(ending.message)
+        self.ending = ending
+
+
 @dataclass
 class Context:
     """The driver makes it once."""
@@ -58,6 +66,8 @@ class Context:
     """Nothing more of what the job has written is to be stored."""
     unstored: Ending | None = None
     """The ending to report instead of the record's, if the result could not be stored."""
+    visitors: int = 0
+    """How many connections into the job are open."""
     keep: Keep | None = None
     """What takes the folder over when the attempt is dropped. Otherwise that is deleted."""
 
@@ -157,6 +167,10 @@ class Hook:
 
     async def activity(self) -> object:
         """Something that changes whenever the job shows life, for its --silence-limit."""
+        return None
+
+    async def work(self) -> object:
+        """Something that changes while the job is busy in any other way, for its --idle-limit."""
         return None
 
     def pause(self) -> str:

@@ -27,13 +27,12 @@ from gpuq_worker.threads import blocking
 
 READ_SECONDS = 0.5
 ANSWER_SECONDS = 0.05
-MAX_READS_AT_END = 16
 # A save that has begun on request may take this many times the job's --grace, unless the node is going.
 GRACES_TO_SAVE = 10
 
 
 class ResumingHook(Hook):
-    """It comes first, since it may change the attempt's ending, and the others act on that."""
+    """It comes early, since it may change the attempt's ending, and the others act on that."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -188,12 +187,11 @@ class ResumingHook(Hook):
 
     def exited(self, exit: Exit) -> bool:
         context, evidence = self._context, self._evidence
-        for _ in range(MAX_READS_AT_END):
-            if not evidence.read():
-                break
+        evidence.read_to_end()
         ending = context.record.ending
         declined = evidence.declined or self._declined_by(ending)
-        if declined is not None and ending.outcome != pb.OUTCOME_LOST:
+        is_nodes_fault = ending.outcome == pb.OUTCOME_LOST or ending.HasField("gpu_needs")
+        if declined is not None and not is_nodes_fault:
             evidence.declined = declined
             declined.checkpoint = self._resumption.number
             ending.outcome = pb.OUTCOME_INTERRUPTED
@@ -205,7 +203,8 @@ class ResumingHook(Hook):
             for name in ("signal", "exit_code"):  # They are those of gpuq's own kill.
                 ending.ClearField(name)
         is_cut_short = exit.asked and (self._is_rehearsed or evidence.is_on_trial)
-        context.discards_files = ending.HasField("declined") or is_cut_short
+        is_void = ending.HasField("declined") or (evidence.is_on_trial and is_nodes_fault)
+        context.discards_files = is_void or is_cut_short
         return False
 
     def _declined_by(self, ending: wire.Ending) -> wire.DeclinedWay | None:
@@ -258,6 +257,9 @@ class ResumingHook(Hook):
         if self._resume is not None:
             report.resume.CopyFrom(self._resume)
         report.resumes = endings.text(self._plan())
+        report.can_resume = verdicts.is_likely_to_resume(
+            self._workspace, evidence, self._resumption
+        )
         report.tracked.extend(evidence.tracked.values())
         report.warnings.extend(map(endings.text, self._warnings()))
 

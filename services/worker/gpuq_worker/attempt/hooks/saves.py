@@ -133,6 +133,9 @@ class SavesHook(Hook):
 
     def started(self) -> None:
         self._checkpointer.started_at = self._context.started_at
+        self._checkpointer.capturer.paid_interval = (
+            self._context.runner.assignment.checkpoint_seconds
+        )
 
     def beside(self) -> list[Task]:
         checkpointer, chores = self._checkpointer, self._context.chores
@@ -316,6 +319,8 @@ class SavesHook(Hook):
         workspace = self._workspace
         if list(assignment.exclude) != workspace.selection.exclude:
             workspace.selection = Selection(workspace.spec.save, assignment.exclude)
+        if self._made is not None:
+            self._made.capturer.paid_interval = assignment.checkpoint_seconds
         if assignment.stop == STOP_CANCEL:
             self._cancelled.set()
 

@@ -35,6 +35,8 @@ class Member:
     ended_at: float = 0
     """When its processes ended."""
     released_at: float = 0
+    peak_ram: int = 0
+    peak_vram: int = 0
 
 
 @dataclass(slots=True)
@@ -101,6 +103,8 @@ class RunTable(dict[int, Run]):
         self._lanes = lanes
         self._workers = workers
         self._queue = queue
+        self.stopping: set[int] = set()
+        """The jobs whose attempts have been asked to end."""
         self.in_review: set[int] = set()
         self.preemptible: dict[int, set[int]] = {}
         """The preemptible jobs that have a GPU, by priority."""
@@ -119,6 +123,8 @@ class RunTable(dict[int, Run]):
         self.gpus_in_use[job.user] += len(run.workers)
         if job.state == JOB_STATE_PENDING_REVIEW:
             self.in_review.add(job.id)
+        if job.stop:
+            self.stopping.add(job.id)
         if spec.preemptible:
             self._list_as_preemptible(job)
         for worker in run.workers:
@@ -167,6 +173,7 @@ class RunTable(dict[int, Run]):
             self.dismiss(job, submission, member)
         del self[job.id]
         self.in_review.discard(job.id)
+        self.stopping.discard(job.id)
         if job.id in self.moved:
             self.moved.remove(job.id)
             self._queue.wake_pinned(job.target)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 
 from gpuq_coordinator.rules.model.lanes import Lane, Lanes, WorkerShape
 from gpuq_coordinator.rules.model.records import Settings
+from gpuq_coordinator.rules.model.supplier import Terms
 from gpuq_coordinator.rules.model.worker import Hold, Worker
+from gpuq_sdk.contract import cuda
 from gpuq_sdk.contract.images import full_name
 from gpuq_sdk.contract.limits import MIG_PREFIX
 from gpuq_sdk.contract.units import MIB
@@ -28,13 +30,13 @@ class WorkerTable(dict[str, Worker]):
         targets: Mapping[str, TargetRecord],
         lanes: Lanes,
         dispatch: Callable[[str], None],
-        untrusted_class: Callable[[str], str],
+        terms: Callable[[str], Terms],
     ) -> None:
         """`dispatch` is given the name of a worker that must be sent its assignments again.
 
-        `untrusted_class` is given the name of a worker's token.
+        `terms` is given the name of a worker's token.
         """
-        self._untrusted_class = untrusted_class
+        self._terms = terms
         self._ttl = settings.worker_ttl
         self._version = settings.version
         self._targets = targets
@@ -86,8 +88,10 @@ class WorkerTable(dict[str, Worker]):
             image=full_name(info.image),
             network=info.network,
             admins_only=info.admins_only,
-            untrusted_class=self._untrusted_class(record.token),
+            cuda_version=cuda.version_of(info.gpu.cuda_version),
+            capability=info.gpu.compute_capability,
             is_outdated=info.version != self._version,
+            **self._terms(record.token)._asdict(),
         )
 
     def add(self, record: WorkerRecord) -> Worker:
