@@ -163,5 +163,5 @@ if __name__ == "__main__":
         print(
             f"A market {market}: gpuq ${found['gpuq']:,.0f}, which is "
             f"{found['gpuq'] / found['hindsight']:.2f} times hindsight's ${found['hindsight']:,.0f} "
-            f"(target: {TARGET}); the cheapest by the hour with a checkpoint each minute ${found['hour']:,.0f}"
+            f"(target: {TARGET}); cheapest by the hour, a checkpoint each minute: ${found['hour']:,.0f}"
         )
