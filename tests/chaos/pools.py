@@ -116,6 +116,8 @@ def fault_source(seed):
     dice = {operation: random.Random(f"{seed} {operation}") for operation in FAULTS}
 
     def draw(operation):
+        if operation not in FAULTS:
+            return None
         share, faults = FAULTS[operation]
         return dice[operation].choice(faults) if dice[operation].random() < share else None
 
