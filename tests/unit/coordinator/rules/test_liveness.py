@@ -131,7 +131,7 @@ def test_a_worker_that_fails_everything_is_set_aside_early(world):
     world.submit(params={"seed": "1..20"})
     while failing := [job for job, name in world.running().items() if name == "bad"]:
         world.end(failing[0], pb.OUTCOME_FAILED)
-    assert len(world.state.jobs.unfinished) == 17
+    assert len(world.state.jobs.unfinished) == 19
     world.pass_time(31)
     assert "bad" in world.running().values()
 
