@@ -96,6 +96,8 @@ class Client:
 
         What is given here overrides the job file.
         """
+        if options.get("image") == "" and file is None:
+            raise InvalidArgumentError("--image is empty; name an image, or leave the option out")
         if file is not None:
             from gpuq_sdk.project import job_file
 
@@ -153,7 +155,7 @@ class Client:
         found = self.jobs(jobs)
         for index, job in enumerate(found):
             try:
-                if not job.state.final:
+                if not job.is_settled:
                     *_, found[index] = self._watch(pb.Job(id=job.id), until)
             except WaitTimeoutError:
                 waited = format_duration(parse_duration(timeout or 0))
@@ -249,11 +251,12 @@ class Client:
         exclude: Sequence[str] = (),
         share: bool | None = None,
         max_cost: float | str | None = None,
+        export: str | None = None,
         dry_run: bool = False,
     ) -> list[Job]:
         """`classes` or `worker` replaces both old values; worker="" lets a job run anywhere.
-        `exclude` adds to the job's patterns. `share` alone also changes finished jobs. `max_cost`
-        holds for all jobs of the same submit.
+        `exclude` adds to the job's patterns. `share` and `export` alone also change finished jobs,
+        and export="" gives one up. `max_cost` holds for all jobs of the same submit.
         """
         request = api.UpdateJobsRequest(
             selector=selector(jobs),
@@ -263,6 +266,7 @@ class Client:
             target=worker and utf8(worker),
             exclude=exclude and values.EXCLUDED.parse(exclude),
             share=share,
+            export=export and utf8(export),
             max_cost=None if max_cost is None else parse_dollars(max_cost),
             dry_run=dry_run,
         )

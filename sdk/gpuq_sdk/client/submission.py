@@ -47,7 +47,9 @@ def gather(
     _add_inputs(submission, options, note)
     _add_scripts(submission.request, scripts, root, note)
     if "requirements" in options:
-        _add_requirements(spec, Path(options["requirements"]), submission.uploads.get(WORKDIR))
+        _add_requirements(
+            spec, Path(options["requirements"]), submission.uploads.get(WORKDIR), note
+        )
     return submission
 
 
@@ -126,6 +128,7 @@ def _add_workdir(submission: Submission, options: Mapping[str, Any], note: Note)
         note(hint)
     spec.workdir = True
     spec.git_commit = spec.git_commit or git.commit_of(root)
+    spec.git_describe = git.describe(root)
     return root
 
 
@@ -167,14 +170,20 @@ def _add_scripts(
         note(f"scripts go in file-name order: {', '.join(names[:9])}{more}")
 
 
-def _add_requirements(spec: JobSpec, file: Path, workdir: "Input | None") -> None:
+def _add_requirements(spec: JobSpec, file: Path, workdir: "Input | None", note: Note) -> None:
     from gpuq_sdk.project import requirements
 
     file = file.expanduser()
     root = Path(os.fsdecode(workdir.root)) if workdir else None
     relative = _relative(file, root)
     base = root if root and relative else file.parent
-    found = requirements.read(base, relative or file.name, spec.extras)
+
+    def travels(path: str) -> bool:
+        return workdir is not None and os.fsencode(path) in workdir.tree.nodes
+
+    found = requirements.read(base, relative or file.name, spec.extras, travels=travels)
+    for path, where in found.absolute_paths.items():
+        _check_absolute(Path(path), where, root, note)
     if not found.needed:
         # The file needs no others, so its text is sent.
         spec.requirements = found.text.removesuffix("\n") + "\n"
@@ -187,12 +196,27 @@ def _add_requirements(spec: JobSpec, file: Path, workdir: "Input | None") -> Non
             f"that holds it, such as --workdir {file.parent}"
         )
     for path, where in {relative: "--requirements", **found.needed}.items():
-        if path != "." and os.fsencode(path) not in workdir.tree.nodes:
+        if path != "." and not travels(path):
             raise InvalidArgumentError(
                 f"{where}: {path} is ignored in the workdir, and would not travel; add the line "
                 f"!{path} to .gpuqignore"
             )
     spec.requirements_file = relative
+
+
+def _check_absolute(path: Path, where: str, root: Path | None, note: Note) -> None:
+    """`pip freeze` writes such paths, which mean nothing on another machine."""
+    if not path.exists():
+        raise InvalidArgumentError(
+            f"{where}: there is no {path}. If `pip freeze` has written this line, give the output of "
+            "`pip list --format=freeze` instead. If only the nodes have the path, write it with a "
+            "${VARIABLE}"
+        )
+    if inside := _relative(path, root):
+        raise InvalidArgumentError(
+            f"{where}: the node has the workdir at another path than {root}; write ./{inside}"
+        )
+    note(f"{where}: {path} does not travel with the job, so each node must have it")
 
 
 def _relative(file: Path, root: Path | None) -> str:

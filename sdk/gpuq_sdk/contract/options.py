@@ -63,7 +63,7 @@ class Options(TypedDict, total=False):
         "Upload this folder, less what git ignores and what .gpuqignore names.")]
     requirements: Annotated[PathLike, Option(
         "--requirements FILE", values.FILE, "spec.requirements_file", Group.COMMON,
-        "Run in an environment built from a list, pyproject.toml, uv.lock or environment.yml.")]
+        "Run in an environment built from a list, pyproject.toml, lock file or environment.yml.")]
     gpus: Annotated[int, Option(
         "--gpus N", values.COUNT, "spec.gpus", Group.COMMON,
         "GPUs, on each of the job's nodes.")]
@@ -71,8 +71,8 @@ class Options(TypedDict, total=False):
         "--rehearse", values.SWITCH, "spec.rehearse", Group.COMMON,
         "Kill and resume it once after its first save, and fail if that goes badly. A sweep waits.")]
     inputs: Annotated[Mapping[str, PathLike | int], Option(
-        "--input NAME=PATH|job:ID", values.INPUTS, "spec.inputs", Group.COMMON,
-        "Appears at input/NAME.")]
+        "--input NAME=PATH|URL|job:ID", values.INPUTS, "spec.inputs", Group.COMMON,
+        "Appears at input/NAME. The node fetches an s3://, https:// or hf:// URL itself.")]
     env: Annotated[Mapping[str, str], Option(
         "--env K[=V]", values.VARIABLES, "spec.env", Group.COMMON,
         "A variable; without =V, its value here.")]
@@ -96,8 +96,11 @@ class Options(TypedDict, total=False):
         "--setup COMMAND", values.TEXT, "spec.setup", Group.PROJECT,
         "Run by bash in the job's folder and environment, before each attempt.")]
     dataset: Annotated[PathLike, Option(
-        "--dataset PATH", values.UPLOAD, "", Group.PROJECT,
+        "--dataset PATH|URL", values.DATASET, "", Group.PROJECT,
         "The same as --input dataset=PATH.")]
+    export: Annotated[str, Option(
+        "--export s3://BUCKET/PREFIX", values.TEXT, "spec.export", Group.PROJECT,
+        "Copy the result there as plain files. {id}, {name} and parameters are filled in.")]
     dataset_ref: Annotated[str, Option(
         "--dataset-ref TEXT", values.TEXT, "spec.dataset_ref", Group.PROJECT,
         "A name that the job loads itself: GPUQ_DATASET_REF.")]
@@ -247,7 +250,7 @@ def set_in(spec: JobSpec) -> dict[str, Any]:
         if field.name == "secrets":
             value = sorted(value)
         elif field.name == "inputs":
-            value = {each.name: f"job:{each.job_id}" if each.job_id else True for each in value}
+            value = {e.name: f"job:{e.job_id}" if e.job_id else e.url or True for e in value}
         elif isinstance(value, Mapping):
             value = dict(sorted(value.items()))
         elif not isinstance(value, str | int | float):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpuq_sdk.contract import values
+from gpuq_sdk.contract import sources, values
 from gpuq_sdk.contract.options import TABLE, Option, PathLike
 from gpuq_sdk.contract.selection import id_list, utf8
 from gpuq_sdk.errors import InvalidArgumentError
@@ -49,7 +49,10 @@ def rerun(job_id: int, changes: SubmitJobRequest, options: Mapping[str, Any]) ->
 
 
 def add_input(spec: JobSpec, name: str, source: object) -> bool:
-    """Adds an input, and says whether it is an upload rather than another job's output."""
+    """Adds an input, and says whether it is an upload rather than a URL or another job's output."""
+    if sources.is_url(source):
+        spec.inputs.add(name=utf8(name), url=utf8(str(source).strip()))
+        return False
     if type(source) is not int and not str(source).startswith("job:"):
         spec.inputs.add(name=utf8(name))
         return True

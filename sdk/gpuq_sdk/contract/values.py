@@ -278,11 +278,12 @@ PARAMS = ValueType(
 
 # These name files on the submitter's machine. Over HTTP, the body carries or announces the content.
 UPLOAD = ValueType(os.fspath, bool, "true, for one that you upload next")
+DATASET = ValueType(os.fspath, bool | str, "a URL, or true for one that you upload next")
 FILE = ValueType(os.fspath, str, "the file's text")
 INPUTS = ValueType(
     _mapping,
     dict[str, bool | int | str],
-    'an object like {"data": true, "model": "job:7"}',
+    'an object like {"data": true, "model": "job:7", "rows": "s3://lab/rows"}',
     Shape.MAP,
 )
-LOCAL = (UPLOAD, FILE, INPUTS)
+LOCAL = (UPLOAD, DATASET, FILE, INPUTS)

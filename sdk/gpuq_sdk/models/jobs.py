@@ -173,6 +173,26 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
+class Export:
+    """The copy of a job's result in its user's bucket."""
+
+    url: str
+    state: str
+    """One of "pending", "failing" or "done"."""
+    message: str
+
+    @classmethod
+    def of(cls, export: pb.Export) -> "Export":
+        state = (name_of(pb.ExportState, export.state, "EXPORT_STATE_") or "").lower()
+        return cls(export.url, state, export.message)
+
+    @property
+    def trouble(self) -> str:
+        is_failing = self.state == "failing"
+        return f"its export fails, and is tried again: {self.message}" if is_failing else ""
+
+
+@dataclass(frozen=True)
 class Job:
     """A job as it was at one moment."""
 
@@ -225,6 +245,13 @@ class Job:
     """Its result is among those files, so a fetch brings it from the node."""
     resumes: str = ""
     """How it would resume. Empty until it has saved."""
+    export: Export | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        """It has ended, and so has the first try at its export."""
+        is_exporting = self.export is not None and self.export.state == "pending"
+        return self.state.final and not (is_exporting and self.state is JobState.COMPLETED)
 
     @classmethod
     def of(cls, job: pb.Job) -> "Job":
@@ -265,6 +292,7 @@ class Job:
             result_is_unstored=job.result_is_unstored,
             has_unstored_files=bool(job.unstored_ranks),
             resumes=job.resumes,
+            export=Export.of(job.export) if job.HasField("export") else None,
         )
 
 

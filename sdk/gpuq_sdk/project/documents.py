@@ -11,7 +11,8 @@ from gpuq_sdk.errors import InvalidArgumentError, LimitError
 if TYPE_CHECKING:
     from yaml import Node
 
-MAX_SIZE = 32 * MIB
+MAX_SIZE = MIB
+MAX_LOCK_SIZE = 32 * MIB
 
 
 class LineError(InvalidArgumentError):
@@ -27,16 +28,16 @@ def decode(content: bytes) -> str:
     return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "replace").read()
 
 
-def read_text(path: Path, what: str) -> str:
+def read_text(path: Path, what: str, most: int = MAX_SIZE) -> str:
     try:
         with path.expanduser().open("rb") as file:
-            content = file.read(MAX_SIZE + 1)
+            content = file.read(most + 1)
     except OSError as error:
         raise InvalidArgumentError(
             f"cannot read the {what} {path}: {error.strerror}; check the path"
         ) from None
-    if len(content) > MAX_SIZE:
-        raise LimitError(f"the {what} {path} is over {format_size(MAX_SIZE)}; check the path")
+    if len(content) > most:
+        raise LimitError(f"the {what} {path} is over {format_size(most)}; check the path")
     return decode(content)
 
 

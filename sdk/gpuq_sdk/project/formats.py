@@ -6,16 +6,23 @@ from gpuq_sdk.errors import InvalidArgumentError
 
 
 class Format(Enum):
-    """A pip list, a pyproject.toml, a uv.lock or a conda environment.yml."""
+    """A pip list, a pyproject.toml, a uv.lock, a Poetry project or a conda environment.yml."""
 
     LIST = auto()
     PYPROJECT = auto()
     UV_LOCK = auto()
+    POETRY = auto()
     CONDA = auto()
 
 
+OF_PROJECTS = (Format.PYPROJECT, Format.UV_LOCK, Format.POETRY)
+_NAMED = {
+    "pyproject.toml": Format.PYPROJECT,
+    "uv.lock": Format.UV_LOCK,
+    "poetry.lock": Format.POETRY,
+}
+
 _UNSUPPORTED = {
-    "poetry.lock": "give its pyproject.toml, or a list from `poetry export`",
     "pdm.lock": "give its pyproject.toml, or a list from `pdm export`",
     "pipfile": "give a list from `pipenv requirements`",
     "pipfile.lock": "give a list from `pipenv requirements`",
@@ -32,4 +39,4 @@ def format_of(path: str) -> Format:
         raise InvalidArgumentError(f"gpuq cannot install from {path}; {_UNSUPPORTED[name]}")
     if name.endswith((".yml", ".yaml")):
         return Format.CONDA
-    return {"pyproject.toml": Format.PYPROJECT, "uv.lock": Format.UV_LOCK}.get(name, Format.LIST)
+    return _NAMED.get(name, Format.LIST)

@@ -1,13 +1,16 @@
 """What git says of a folder: what it ignores there, and which commit is checked out."""
 
 import os
+import re
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from gpuq_sdk.errors import InvalidArgumentError
 
 TIMEOUT_SECONDS = 120
+_VERSION_FROM_GIT = re.compile(rb"[-_]scm|[-_]vcs|dynamic[-_]versioning|dunamai")
 # These variables are removed, or in a git hook git would answer about the hook's repository.
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX")
 
@@ -23,13 +26,32 @@ def is_installed() -> bool:
 
 def commit_of(folder: Path) -> str:
     """The commit, such as 1a2b3c4d5e6f or 1a2b3c4d5e6f-dirty, or "" outside a checkout."""
-    if not (is_in_checkout(folder) and is_installed()):
-        return ""
-    try:
-        found = _git(folder, "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*")
-    except InvalidArgumentError:  # It has no commit yet.
-        return ""
+    found = _asked(folder, "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*")
     return found.decode().strip()
+
+
+def describe(folder: Path) -> str:
+    """Such as v1.2.0-3-g1a2b3c4, for a project whose build takes its version from git; else ""."""
+    files = (folder / name for name in ("pyproject.toml", "setup.py", "setup.cfg"))
+    if not any(file.is_file() and _VERSION_FROM_GIT.search(file.read_bytes()) for file in files):
+        return ""
+    flags = ("--tags", "--long", "--always", "--abbrev=40", "--match=*[0-9]*")
+    return _asked(folder, "describe", *flags).decode(errors="replace").strip()
+
+
+def empty_submodules(folder: Path) -> list[str]:
+    if not (folder / ".gitmodules").exists():
+        return []
+    lines = os.fsdecode(_asked(folder, "submodule", "status")).splitlines()
+    return [line.partition(" ")[2] for line in lines if line.startswith("-")]
+
+
+def _asked(folder: Path, *arguments: str) -> bytes:
+    """What git answers, or nothing outside a checkout and before its first commit."""
+    if is_in_checkout(folder) and is_installed():
+        with suppress(InvalidArgumentError):
+            return _git(folder, *arguments)
+    return b""
 
 
 def ignored_in(folder: Path) -> set[bytes] | None:
@@ -53,12 +75,7 @@ def ignored_in(folder: Path) -> set[bytes] | None:
 
 
 def is_tracked(file: Path) -> bool:
-    if not (is_in_checkout(file.parent) and is_installed()):
-        return False
-    try:
-        return bool(_git(file.parent, "--literal-pathspecs", "ls-files", "--", file.name))
-    except InvalidArgumentError:
-        return False
+    return bool(_asked(file.parent, "--literal-pathspecs", "ls-files", "--", file.name))
 
 
 def _git(folder: Path, *arguments: str) -> bytes:

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from gpuq_sdk.contract.units import GIB, MIB, format_size
-from gpuq_sdk.project import documents
+from gpuq_sdk.project import documents, git
 from gpuq_sdk.project.workdir import Workdir
 from gpuq_sdk.tool_folders import is_tool_folder
 
@@ -18,6 +18,8 @@ LARGE_IGNORED = MIB
 MOST_MEASURED = 2000
 _IMPORT = re.compile(r"^\s*(?:from|import)\s+([A-Za-z_]\w*)", re.M)
 _DATA_FILE = re.compile(rb"\.(bin|npy|npz|pt|pth|pkl|ckpt|safetensors|h5|parquet|arrow|csv|jsonl)$")
+_LFS_POINTER = b"version https://git-lfs"
+_LFS_POINTER_SIZES = range(120, 145)
 _BRING_BACK = "name it after a ! in .gpuqignore, or send it with --input"
 
 
@@ -31,12 +33,30 @@ def about_workdir(root: Path, workdir: Workdir) -> Iterator[str]:
             f"the workdir holds {format_size(tree.size)}, most of it in {_largest(sizes)}; every "
             "job copies it, so send data with --input, and list the rest in .gpuqignore"
         )
+    yield from _missing_from_clone(root, workdir)
     ignored = {path: _size(os.path.join(os.fsencode(root), path)) for path in workdir.left_out}
     notable = {
         p: s for p, s in ignored.items() if s >= LARGE_IGNORED or (s and _DATA_FILE.search(p))
     }
     if notable:
         yield f"ignored, and not sent: {_largest(Counter(notable))}; if the job needs one, {_BRING_BACK}"
+
+
+def _missing_from_clone(root: Path, workdir: Workdir) -> Iterator[str]:
+    if empty := git.empty_submodules(root):
+        yield (
+            f"the submodule {empty[0]} is empty here, and so on the node; if the job needs it, run "
+            "`git submodule update --init --recursive`"
+        )
+    attributes = root / ".gitattributes"
+    if attributes.is_file() and b"filter=lfs" in attributes.read_bytes():
+        small = (p for p, node in workdir.tree.nodes.items() if node.size in _LFS_POINTER_SIZES)
+        files = (root / os.fsdecode(path) for path in small)
+        if pointer := next((f for f in files if f.read_bytes().startswith(_LFS_POINTER)), None):
+            yield (
+                f"{pointer.relative_to(root)} is only a pointer of Git LFS; if the job needs the file "
+                "itself, run `git lfs pull`"
+            )
 
 
 def about_arguments(

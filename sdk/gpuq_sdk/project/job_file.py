@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuq_sdk.contract import values
-from gpuq_sdk.contract.limits import VARIABLE_NAME
+from gpuq_sdk.contract.limits import MAX_SPEC, VARIABLE_NAME
 from gpuq_sdk.contract.options import TABLE, PathLike
+from gpuq_sdk.contract.sources import is_url
 from gpuq_sdk.contract.values import Shape
 from gpuq_sdk.errors import GpuqError, InvalidArgumentError
 from gpuq_sdk.project import documents
@@ -67,7 +68,7 @@ class JobFile:
 def read(file: PathLike) -> JobFile:
     path = Path(file).expanduser()
     job = JobFile()
-    entries = documents.yaml_mapping(documents.read_text(path, "job file"), path)
+    entries = documents.yaml_mapping(documents.read_text(path, "job file", MAX_SPEC), path)
     lines: dict[str, int] = {}
     for typed, (line, node) in entries.items():
         key = typed.removeprefix("--").replace("_", "-")
@@ -112,7 +113,8 @@ def _option(kind: values.ValueType, node: "Node", file: Path) -> Any:
             raise InvalidArgumentError("list only the names, so that no value stands in this file")
         return [_variable_name(scalar(each, file)) for each in documents.items(node)]
     if kind in values.LOCAL:
-        return _beside(file, scalar(node, file))
+        text = scalar(node, file)
+        return text if is_url(text) else _beside(file, text)
     several = kind.shape is Shape.LIST or kind is values.ARGUMENTS
     value = _texts(node, file) if several else scalar(node, file)
     parsed = kind.parse(value)
@@ -126,7 +128,7 @@ def _map(kind: values.ValueType, node: "Node", file: Path) -> dict[str, Any]:
         try:
             if kind is not values.INPUTS:
                 kind.parse({name if kind is values.PATTERNS else _variable_name(name): given})
-            elif not str(given).startswith("job:"):
+            elif not (str(given).startswith("job:") or is_url(given)):
                 given = _beside(file, str(given))
         except GpuqError as error:
             raise error_at(file, line, error) from None

@@ -1,6 +1,7 @@
 """Snapshots to and from tar archives and plain bytes, as streams: nothing touches the disk."""
 
 import gzip
+import io
 import itertools
 import os
 import tarfile
@@ -9,7 +10,7 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import InvalidArgumentError, NotFoundError
@@ -44,7 +45,7 @@ def write_tar(
         if compress:
             stream = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", 1, stream)))
         for folder, reader in snapshots:
-            with closing(_pieces(reader, reader.entries)) as pieces:
+            with closing(pieces_of(reader, reader.entries)) as pieces:
                 for entry in reader.entries:
                     stream.write(_header(os.path.join(folder, entry.path), entry))
                     for piece in itertools.islice(pieces, len(entry.pieces)):
@@ -58,7 +59,7 @@ def write_file(reader: Reader, path: str, stream: IO[bytes]) -> None:
     found = [e for e in reader.entries if e.path == os.fsencode(path) and e.kind == ENTRY_KIND_FILE]
     if not found:
         raise NotFoundError(f"the output has no file {path[:200]!r}")
-    with closing(_pieces(reader, found)) as pieces:
+    with closing(pieces_of(reader, found)) as pieces:
         stream.writelines(pieces)
 
 
@@ -148,7 +149,7 @@ def _header(path: bytes, entry: Entry) -> bytes:
     return member.tobuf(tarfile.GNU_FORMAT)
 
 
-def _pieces(reader: Reader, entries: Sequence[Entry]) -> Generator[memoryview, None, None]:
+def pieces_of(reader: Reader, entries: Sequence[Entry]) -> Generator[memoryview, None, None]:
     """The files' pieces in order. The last few packs are kept, since pieces keep returning to them."""
     pieces = [piece for entry in entries for piece in entry.pieces]
     chunks = reader.manifest.chunks
@@ -172,3 +173,20 @@ def _pieces(reader: Reader, entries: Sequence[Entry]) -> Generator[memoryview, N
         plain = next(fetched) if fetch else kept[piece.chunk]
         keep(piece, plain)
         yield plain[piece.offset : piece.offset + piece.size]
+
+
+class Incoming(io.RawIOBase):
+    """Bytes that come in parts, as a file. An empty part ends it."""
+
+    def __init__(self, next_part: Callable[[], bytes]) -> None:
+        self._next_part = next_part
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(self._next_part())
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count

@@ -9,6 +9,7 @@ import zstandard
 from blake3 import blake3
 from google.protobuf.message import DecodeError
 
+from gpuq_sdk.contract import sources
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import DamagedError, LimitError, StateError
 from gpuq_sdk.v1 import manifest_pb2 as pb
@@ -34,6 +35,8 @@ def check_count(count: int) -> None:
 def digest(manifest: pb.Manifest) -> bytes:
     """Covers paths, modes and content, but neither times nor where the chunks are."""
     hasher = blake3(b"%d" % manifest.single_file)
+    if manifest.HasField("source"):
+        hasher.update(manifest.source.SerializeToString(deterministic=True))
     for entry in sorted(manifest.entries, key=lambda entry: entry.path):
         head = b"%s\0%s\0%d %d %d\0" % (
             entry.path,
@@ -58,6 +61,10 @@ def encode(manifest: pb.Manifest, upload_id: str) -> tuple[bytes, Snapshot]:
         open_files=sum(entry.was_open for entry in manifest.entries),
         jobs_folder=os.path.dirname(manifest.job_folder).decode(errors="replace"),
     )
+    if manifest.HasField("source"):
+        snapshot.source = sources.shown(manifest.source.url)
+        snapshot.files = len(manifest.source.files)
+        snapshot.bytes = sum(file.size for file in manifest.source.files)
     return zstandard.compress(plain, 1), snapshot
 
 
@@ -115,6 +122,17 @@ def validate(manifest: pb.Manifest) -> None:
         if not (placed and is_safe_path(path) and _is_whole(entry, sizes)):
             raise DamagedError(f"its manifest has a bad entry, {os.fsdecode(path)[:80]!r}")
         kinds[path] = kind
+
+
+def bad_path_in(source: pb.Source) -> str | None:
+    """A listed name that would lead outside the input, or that no disk could hold beside the others."""
+    paths = [file.path.encode() for file in source.files]
+    folders = with_ancestors(path.rpartition(b"/")[0] for path in paths)
+    for path in paths:
+        is_too_long = len(path) > 3072 or max(map(len, path.split(b"/"))) > 255
+        if is_too_long or path in folders or not is_safe_path(path):
+            return path.decode()
+    return None
 
 
 def _is_whole(entry: pb.Entry, chunk_sizes: list[int]) -> bool:

@@ -155,6 +155,7 @@ class WorkerInfo(google.protobuf.message.Message):
     ONLY_JOBS_FOLDER_FIELD_NUMBER: builtins.int
     CONFINES_FIELD_NUMBER: builtins.int
     ADMINS_ONLY_FIELD_NUMBER: builtins.int
+    DISK_BYTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique in the cluster."""
     node: builtins.str
@@ -183,6 +184,8 @@ class WorkerInfo(google.protobuf.message.Message):
     """The folder that it runs jobs in, if it cannot show a job's folder at a path of another node."""
     admins_only: builtins.bool
     """It runs beside the cluster's keys and cannot confine a job, so it takes only admins' jobs."""
+    disk_bytes: builtins.int
+    """The size of the disk that has its state folder."""
     @property
     def gpu(self) -> global___Gpu:
         """Absent on a CPU worker."""
@@ -227,9 +230,10 @@ class WorkerInfo(google.protobuf.message.Message):
         only_jobs_folder: builtins.str = ...,
         confines: collections.abc.Iterable[builtins.str] | None = ...,
         admins_only: builtins.bool = ...,
+        disk_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["gpu", b"gpu"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["admins_only", b"admins_only", "allowed_users", b"allowed_users", "approval_timeout_seconds", b"approval_timeout_seconds", "classes", b"classes", "confines", b"confines", "container_runtime", b"container_runtime", "features", b"features", "gpu", b"gpu", "image", b"image", "name", b"name", "network", b"network", "node", b"node", "only_jobs_folder", b"only_jobs_folder", "peer_address", b"peer_address", "pid", b"pid", "price", b"price", "ram_bytes", b"ram_bytes", "refuses_exec", b"refuses_exec", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admins_only", b"admins_only", "allowed_users", b"allowed_users", "approval_timeout_seconds", b"approval_timeout_seconds", "classes", b"classes", "confines", b"confines", "container_runtime", b"container_runtime", "disk_bytes", b"disk_bytes", "features", b"features", "gpu", b"gpu", "image", b"image", "name", b"name", "network", b"network", "node", b"node", "only_jobs_folder", b"only_jobs_folder", "peer_address", b"peer_address", "pid", b"pid", "price", b"price", "ram_bytes", b"ram_bytes", "refuses_exec", b"refuses_exec", "version", b"version"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 

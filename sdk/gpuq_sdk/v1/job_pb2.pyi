@@ -276,6 +276,34 @@ RESUME_VERDICT_UNCHECKED: ResumeVerdict.ValueType  # 4
 """gpuq could not compare its state."""
 global___ResumeVerdict = ResumeVerdict
 
+class _ExportState:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ExportStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ExportState.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    EXPORT_STATE_UNSPECIFIED: _ExportState.ValueType  # 0
+    """Not set."""
+    EXPORT_STATE_PENDING: _ExportState.ValueType  # 1
+    """The job has not completed, or the first try is under way."""
+    EXPORT_STATE_FAILING: _ExportState.ValueType  # 2
+    """The last try failed, and it will be tried again."""
+    EXPORT_STATE_DONE: _ExportState.ValueType  # 3
+    """The bucket has the files."""
+
+class ExportState(_ExportState, metaclass=_ExportStateEnumTypeWrapper):
+    """How far an export has come."""
+
+EXPORT_STATE_UNSPECIFIED: ExportState.ValueType  # 0
+"""Not set."""
+EXPORT_STATE_PENDING: ExportState.ValueType  # 1
+"""The job has not completed, or the first try is under way."""
+EXPORT_STATE_FAILING: ExportState.ValueType  # 2
+"""The last try failed, and it will be tried again."""
+EXPORT_STATE_DONE: ExportState.ValueType  # 3
+"""The bucket has the files."""
+global___ExportState = ExportState
+
 @typing.final
 class JobSpec(google.protobuf.message.Message):
     """What to run, and where. Only a command or a script is required."""
@@ -379,6 +407,8 @@ class JobSpec(google.protobuf.message.Message):
     CUDA_FIELD_NUMBER: builtins.int
     MAX_COST_FIELD_NUMBER: builtins.int
     IDLE_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
+    EXPORT_FIELD_NUMBER: builtins.int
+    GIT_DESCRIBE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Shown in lists, at most 128 characters. Default: the script's or the program's name."""
     workdir: builtins.bool
@@ -464,6 +494,12 @@ class JobSpec(google.protobuf.message.Message):
     idle_limit_seconds: builtins.float
     """An attempt that neither uses its GPU or a core, prints nor writes for this long is ended; 0 is no
     limit. Default: an hour on a rented machine, and no limit elsewhere.
+    """
+    export: builtins.str
+    """Where its result is copied as plain files, such as "s3://bucket/runs/{id}"."""
+    git_describe: builtins.str
+    """What `git describe --tags --long` says of the submitter's checkout, for builds that take their
+    version from it.
     """
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -575,9 +611,11 @@ class JobSpec(google.protobuf.message.Message):
         cuda: builtins.str = ...,
         max_cost: builtins.float = ...,
         idle_limit_seconds: builtins.float | None = ...,
+        export: builtins.str = ...,
+        git_describe: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_idle_limit_seconds", b"_idle_limit_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "grace_seconds", b"grace_seconds", "idle_limit_seconds", b"idle_limit_seconds", "keep_failed_seconds", b"keep_failed_seconds", "script", b"script"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_idle_limit_seconds", b"_idle_limit_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "cuda", b"cuda", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "exclude", b"exclude", "extras", b"extras", "git_commit", b"git_commit", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "idle_limit_seconds", b"idle_limit_seconds", "image", b"image", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "keep_failed_seconds", b"keep_failed_seconds", "lost_after_seconds", b"lost_after_seconds", "max_cost", b"max_cost", "metrics", b"metrics", "name", b"name", "no_hook", b"no_hook", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "nodes", b"nodes", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "rehearse", b"rehearse", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "share", b"share", "silence_limit_seconds", b"silence_limit_seconds", "start_over", b"start_over", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_idle_limit_seconds", b"_idle_limit_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "cuda", b"cuda", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "exclude", b"exclude", "export", b"export", "extras", b"extras", "git_commit", b"git_commit", "git_describe", b"git_describe", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "idle_limit_seconds", b"idle_limit_seconds", "image", b"image", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "keep_failed_seconds", b"keep_failed_seconds", "lost_after_seconds", b"lost_after_seconds", "max_cost", b"max_cost", "metrics", b"metrics", "name", b"name", "no_hook", b"no_hook", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "nodes", b"nodes", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "rehearse", b"rehearse", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "share", b"share", "silence_limit_seconds", b"silence_limit_seconds", "start_over", b"start_over", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds"]) -> typing.Literal["checkpoint_every_seconds"] | None: ...
     @typing.overload
@@ -619,19 +657,23 @@ class Input(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     JOB_ID_FIELD_NUMBER: builtins.int
+    URL_FIELD_NUMBER: builtins.int
     name: builtins.str
     """One path component."""
     job_id: builtins.int
-    """The job whose output this is, which must complete first. With 0, the job waits for an
-    upload: JobService.SendInput or SnapshotService.BeginUpload.
+    """The job whose output this is, which must complete first. With 0 and no URL, the job waits
+    for an upload: JobService.SendInput or SnapshotService.BeginUpload.
     """
+    url: builtins.str
+    """An s3://, https://, http:// or hf:// URL, which is pinned at the submit and fetched by the node."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         job_id: builtins.int = ...,
+        url: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "name", b"name", "url", b"url"]) -> None: ...
 
 global___Input = Input
 
@@ -934,6 +976,7 @@ class Snapshot(google.protobuf.message.Message):
     RUN_SECONDS_FIELD_NUMBER: builtins.int
     JOBS_FOLDER_FIELD_NUMBER: builtins.int
     HOLDS_SAVE_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The id of the upload that made it."""
     manifest_hash: builtins.bytes
@@ -964,6 +1007,8 @@ class Snapshot(google.protobuf.message.Message):
     """Of a job's output: the folder above the one that the job ran in."""
     holds_save: builtins.bool
     """The job had saved training state by then, and not only logs, settings or downloads."""
+    source: builtins.str
+    """Of an input by URL: that URL, without its query. The store then has only its listing."""
     @property
     def created_at(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it was committed."""
@@ -987,9 +1032,10 @@ class Snapshot(google.protobuf.message.Message):
         run_seconds: builtins.float | None = ...,
         jobs_folder: builtins.str = ...,
         holds_save: builtins.bool | None = ...,
+        source: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_holds_save", b"_holds_save", "_run_seconds", b"_run_seconds", "created_at", b"created_at", "holds_save", b"holds_save", "run_seconds", b"run_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_holds_save", b"_holds_save", "_run_seconds", b"_run_seconds", "attempt", b"attempt", "bytes", b"bytes", "created_at", b"created_at", "damaged", b"damaged", "digest", b"digest", "files", b"files", "holds_save", b"holds_save", "id", b"id", "jobs_folder", b"jobs_folder", "manifest_hash", b"manifest_hash", "number", b"number", "open_files", b"open_files", "outside_output", b"outside_output", "run_seconds", b"run_seconds", "unread", b"unread", "uploaded_bytes", b"uploaded_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_holds_save", b"_holds_save", "_run_seconds", b"_run_seconds", "attempt", b"attempt", "bytes", b"bytes", "created_at", b"created_at", "damaged", b"damaged", "digest", b"digest", "files", b"files", "holds_save", b"holds_save", "id", b"id", "jobs_folder", b"jobs_folder", "manifest_hash", b"manifest_hash", "number", b"number", "open_files", b"open_files", "outside_output", b"outside_output", "run_seconds", b"run_seconds", "source", b"source", "unread", b"unread", "uploaded_bytes", b"uploaded_bytes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_holds_save", b"_holds_save"]) -> typing.Literal["holds_save"] | None: ...
     @typing.overload
@@ -1059,6 +1105,7 @@ class Job(google.protobuf.message.Message):
     RESULT_IS_UNSTORED_FIELD_NUMBER: builtins.int
     SPARE_RESULTS_FIELD_NUMBER: builtins.int
     RESUMES_FIELD_NUMBER: builtins.int
+    EXPORT_FIELD_NUMBER: builtins.int
     id: builtins.int
     """A small integer, never reused."""
     name: builtins.str
@@ -1135,6 +1182,10 @@ class Job(google.protobuf.message.Message):
         numbered and fetched like checkpoints, and never resumed from.
         """
 
+    @property
+    def export(self) -> global___Export:
+        """Absent unless its result is to be exported."""
+
     def __init__(
         self,
         *,
@@ -1162,9 +1213,10 @@ class Job(google.protobuf.message.Message):
         result_is_unstored: builtins.bool = ...,
         spare_results: collections.abc.Iterable[global___Snapshot] | None = ...,
         resumes: builtins.str = ...,
+        export: global___Export | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["finished_at", b"finished_at", "kept_until", b"kept_until", "result", b"result", "spec", b"spec", "submitted_at", b"submitted_at", "workdir", b"workdir"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "finished_at", b"finished_at", "id", b"id", "kept_until", b"kept_until", "message", b"message", "metrics", b"metrics", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "redacted", b"redacted", "result", b"result", "result_is_unstored", b"result_is_unstored", "resumes", b"resumes", "shared", b"shared", "spare_results", b"spare_results", "spec", b"spec", "state", b"state", "stored_bytes", b"stored_bytes", "submitted_at", b"submitted_at", "unstored_ranks", b"unstored_ranks", "user", b"user", "workdir", b"workdir"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["export", b"export", "finished_at", b"finished_at", "kept_until", b"kept_until", "result", b"result", "spec", b"spec", "submitted_at", b"submitted_at", "workdir", b"workdir"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "export", b"export", "finished_at", b"finished_at", "id", b"id", "kept_until", b"kept_until", "message", b"message", "metrics", b"metrics", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "redacted", b"redacted", "result", b"result", "result_is_unstored", b"result_is_unstored", "resumes", b"resumes", "shared", b"shared", "spare_results", b"spare_results", "spec", b"spec", "state", b"state", "stored_bytes", b"stored_bytes", "submitted_at", b"submitted_at", "unstored_ranks", b"unstored_ranks", "user", b"user", "workdir", b"workdir"]) -> None: ...
 
 global___Job = Job
 
@@ -1193,3 +1245,29 @@ class GpuNeeds(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["cuda_version", b"cuda_version", "least_capability", b"least_capability", "most_capability", b"most_capability"]) -> None: ...
 
 global___GpuNeeds = GpuNeeds
+
+@typing.final
+class Export(google.protobuf.message.Message):
+    """The copy of a job's result in its user's bucket."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    URL_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    url: builtins.str
+    """With its placeholders filled in."""
+    state: global___ExportState.ValueType
+    """How far it has come."""
+    message: builtins.str
+    """Why it fails, or what it has left out."""
+    def __init__(
+        self,
+        *,
+        url: builtins.str = ...,
+        state: global___ExportState.ValueType = ...,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["message", b"message", "state", b"state", "url", b"url"]) -> None: ...
+
+global___Export = Export

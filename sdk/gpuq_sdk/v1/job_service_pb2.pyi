@@ -599,6 +599,7 @@ class UpdateJobsRequest(google.protobuf.message.Message):
     SHARE_FIELD_NUMBER: builtins.int
     FETCHED_FIELD_NUMBER: builtins.int
     MAX_COST_FIELD_NUMBER: builtins.int
+    EXPORT_FIELD_NUMBER: builtins.int
     dry_run: builtins.bool
     """Only return the jobs that would change."""
     priority: builtins.int
@@ -613,6 +614,8 @@ class UpdateJobsRequest(google.protobuf.message.Message):
     """The files that could not be stored have been fetched, so they no longer hold their node."""
     max_cost: builtins.float
     """The new limit of these jobs' submits; 0 lifts it."""
+    export: builtins.str
+    """As in JobSpec, for finished jobs too. Empty gives an export up."""
     @property
     def selector(self) -> global___Selector:
         """Must not be empty."""
@@ -638,9 +641,12 @@ class UpdateJobsRequest(google.protobuf.message.Message):
         share: builtins.bool | None = ...,
         fetched: builtins.bool = ...,
         max_cost: builtins.float | None = ...,
+        export: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_cost", b"_max_cost", "_priority", b"_priority", "_share", b"_share", "_target", b"_target", "_time_limit_seconds", b"_time_limit_seconds", "max_cost", b"max_cost", "priority", b"priority", "selector", b"selector", "share", b"share", "target", b"target", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_cost", b"_max_cost", "_priority", b"_priority", "_share", b"_share", "_target", b"_target", "_time_limit_seconds", b"_time_limit_seconds", "classes", b"classes", "dry_run", b"dry_run", "exclude", b"exclude", "fetched", b"fetched", "max_cost", b"max_cost", "priority", b"priority", "selector", b"selector", "share", b"share", "target", b"target", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_export", b"_export", "_max_cost", b"_max_cost", "_priority", b"_priority", "_share", b"_share", "_target", b"_target", "_time_limit_seconds", b"_time_limit_seconds", "export", b"export", "max_cost", b"max_cost", "priority", b"priority", "selector", b"selector", "share", b"share", "target", b"target", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_export", b"_export", "_max_cost", b"_max_cost", "_priority", b"_priority", "_share", b"_share", "_target", b"_target", "_time_limit_seconds", b"_time_limit_seconds", "classes", b"classes", "dry_run", b"dry_run", "exclude", b"exclude", "export", b"export", "fetched", b"fetched", "max_cost", b"max_cost", "priority", b"priority", "selector", b"selector", "share", b"share", "target", b"target", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_export", b"_export"]) -> typing.Literal["export"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_cost", b"_max_cost"]) -> typing.Literal["max_cost"] | None: ...
     @typing.overload

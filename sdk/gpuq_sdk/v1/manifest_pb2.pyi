@@ -97,6 +97,7 @@ class Manifest(google.protobuf.message.Message):
     REMOVED_FIELD_NUMBER: builtins.int
     EARLIER_FOLDERS_FIELD_NUMBER: builtins.int
     HOOK_RECORDS_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The format's version: 1. Any other is refused."""
     single_file: builtins.bool
@@ -135,6 +136,10 @@ class Manifest(google.protobuf.message.Message):
     def hook_records(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HookRecord]:
         """For a job's output: what the hook in the job's Python recorded about its saves, oldest first."""
 
+    @property
+    def source(self) -> global___Source:
+        """For an input by URL, in place of entries and chunks."""
+
     def __init__(
         self,
         *,
@@ -150,8 +155,10 @@ class Manifest(google.protobuf.message.Message):
         removed: collections.abc.Iterable[builtins.bytes] | None = ...,
         earlier_folders: collections.abc.Iterable[builtins.bytes] | None = ...,
         hook_records: collections.abc.Iterable[global___HookRecord] | None = ...,
+        source: global___Source | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "deleted", b"deleted", "earlier_folders", b"earlier_folders", "entries", b"entries", "found", b"found", "hook_records", b"hook_records", "is_part", b"is_part", "job_folder", b"job_folder", "removed", b"removed", "single_file", b"single_file", "untouched", b"untouched", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "deleted", b"deleted", "earlier_folders", b"earlier_folders", "entries", b"entries", "found", b"found", "hook_records", b"hook_records", "is_part", b"is_part", "job_folder", b"job_folder", "removed", b"removed", "single_file", b"single_file", "source", b"source", "untouched", b"untouched", "version", b"version"]) -> None: ...
 
 global___Manifest = Manifest
 
@@ -320,3 +327,85 @@ class Chunk(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["codec", b"codec", "hash", b"hash", "size", b"size", "upload_id", b"upload_id"]) -> None: ...
 
 global___Chunk = Chunk
+
+@typing.final
+class Source(google.protobuf.message.Message):
+    """What a URL led to when its job was submitted."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    URL_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    ENDPOINT_FIELD_NUMBER: builtins.int
+    REGION_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    LACKS_RANGES_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    url: builtins.str
+    """As the user gave it."""
+    revision: builtins.str
+    """For hf://, the commit."""
+    endpoint: builtins.str
+    """For s3://, the server."""
+    region: builtins.str
+    """For s3://, the bucket's region."""
+    owner: builtins.str
+    """The user whose keys it takes to read it, or empty if it is public."""
+    lacks_ranges: builtins.bool
+    """Its server can send only whole files."""
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SourceFile]:
+        """In the order of their paths."""
+
+    def __init__(
+        self,
+        *,
+        url: builtins.str = ...,
+        revision: builtins.str = ...,
+        endpoint: builtins.str = ...,
+        region: builtins.str = ...,
+        owner: builtins.str = ...,
+        lacks_ranges: builtins.bool = ...,
+        files: collections.abc.Iterable[global___SourceFile] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["endpoint", b"endpoint", "files", b"files", "lacks_ranges", b"lacks_ranges", "owner", b"owner", "region", b"region", "revision", b"revision", "url", b"url"]) -> None: ...
+
+global___Source = Source
+
+@typing.final
+class SourceFile(google.protobuf.message.Message):
+    """One file of a source. A download must match each of the marks that are set."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    ETAG_FIELD_NUMBER: builtins.int
+    MODIFIED_FIELD_NUMBER: builtins.int
+    SHA256_FIELD_NUMBER: builtins.int
+    GIT_ID_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    """Relative to the input."""
+    size: builtins.int
+    """Its length."""
+    etag: builtins.str
+    """Its ETag header, without quotes."""
+    modified: builtins.str
+    """Its Last-Modified header."""
+    sha256: builtins.str
+    """Its SHA-256, in hex."""
+    git_id: builtins.str
+    """Its object id in git, in hex."""
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        size: builtins.int = ...,
+        etag: builtins.str = ...,
+        modified: builtins.str = ...,
+        sha256: builtins.str = ...,
+        git_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["etag", b"etag", "git_id", b"git_id", "modified", b"modified", "path", b"path", "sha256", b"sha256", "size", b"size"]) -> None: ...
+
+global___SourceFile = SourceFile

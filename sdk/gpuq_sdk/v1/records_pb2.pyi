@@ -154,6 +154,7 @@ class SubmissionRecord(google.protobuf.message.Message):
     GPU_NEEDS_FIELD_NUMBER: builtins.int
     SPENT_FIELD_NUMBER: builtins.int
     IS_AT_MAX_COST_FIELD_NUMBER: builtins.int
+    PINNED_IMAGE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id of its first job."""
     count: builtins.int
@@ -174,6 +175,8 @@ class SubmissionRecord(google.protobuf.message.Message):
     """What its closed attempts have cost."""
     is_at_max_cost: builtins.bool
     """Its jobs are held, since they have reached their --max-cost."""
+    pinned_image: builtins.str
+    """As in Launch, and decided like `versions`."""
     @property
     def spec(self) -> gpuq_sdk.v1.job_pb2.JobSpec:
         """Without its script, and before parameters are filled in."""
@@ -219,9 +222,10 @@ class SubmissionRecord(google.protobuf.message.Message):
         gpu_needs: gpuq_sdk.v1.job_pb2.GpuNeeds | None = ...,
         spent: builtins.float = ...,
         is_at_max_cost: builtins.bool = ...,
+        pinned_image: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["gpu_needs", b"gpu_needs", "sealed", b"sealed", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "gpu_needs", b"gpu_needs", "has_foreign_saves", b"has_foreign_saves", "id", b"id", "inputs", b"inputs", "is_at_max_cost", b"is_at_max_cost", "max_parallel", b"max_parallel", "rehearser", b"rehearser", "request_key", b"request_key", "scripts", b"scripts", "sealed", b"sealed", "spec", b"spec", "spent", b"spent", "user", b"user", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "gpu_needs", b"gpu_needs", "has_foreign_saves", b"has_foreign_saves", "id", b"id", "inputs", b"inputs", "is_at_max_cost", b"is_at_max_cost", "max_parallel", b"max_parallel", "pinned_image", b"pinned_image", "rehearser", b"rehearser", "request_key", b"request_key", "scripts", b"scripts", "sealed", b"sealed", "spec", b"spec", "spent", b"spent", "user", b"user", "versions", b"versions"]) -> None: ...
 
 global___SubmissionRecord = SubmissionRecord
 
@@ -374,6 +378,7 @@ class JobRecord(google.protobuf.message.Message):
     HAS_BLAMED_WORKER_FIELD_NUMBER: builtins.int
     CAN_RESUME_FIELD_NUMBER: builtins.int
     HOMECOMING_FIELD_NUMBER: builtins.int
+    EXPORT_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id."""
     submission_id: builtins.int
@@ -524,6 +529,10 @@ class JobRecord(google.protobuf.message.Message):
     def homecoming(self) -> global___Homecoming:
         """Set once it has been moved from a rented machine to one of the cluster's own."""
 
+    @property
+    def export(self) -> gpuq_sdk.v1.job_pb2.Export:
+        """As in Job."""
+
     def __init__(
         self,
         *,
@@ -584,9 +593,10 @@ class JobRecord(google.protobuf.message.Message):
         has_blamed_worker: builtins.bool = ...,
         can_resume: builtins.bool = ...,
         homecoming: global___Homecoming | None = ...,
+        export: gpuq_sdk.v1.job_pb2.Export | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "homecoming", b"homecoming", "result", b"result", "stored_bytes", b"stored_bytes", "upload", b"upload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "area", b"area", "attempts", b"attempts", "bulk", b"bulk", "can_resume", b"can_resume", "checkpoints", b"checkpoints", "classes", b"classes", "declined", b"declined", "dependants_failed", b"dependants_failed", "exclude", b"exclude", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "has_blamed_worker", b"has_blamed_worker", "has_noted_clash", b"has_noted_clash", "homecoming", b"homecoming", "id", b"id", "is_shared", b"is_shared", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rehearsed_attempt", b"rehearsed_attempt", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "result_is_unstored", b"result_is_unstored", "resumes", b"resumes", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "spare_results", b"spare_results", "starts_clean", b"starts_clean", "state", b"state", "stop", b"stop", "stored_bytes", b"stored_bytes", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "tracked", b"tracked", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "export", b"export", "homecoming", b"homecoming", "result", b"result", "stored_bytes", b"stored_bytes", "upload", b"upload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "area", b"area", "attempts", b"attempts", "bulk", b"bulk", "can_resume", b"can_resume", "checkpoints", b"checkpoints", "classes", b"classes", "declined", b"declined", "dependants_failed", b"dependants_failed", "exclude", b"exclude", "export", b"export", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "has_blamed_worker", b"has_blamed_worker", "has_noted_clash", b"has_noted_clash", "homecoming", b"homecoming", "id", b"id", "is_shared", b"is_shared", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rehearsed_attempt", b"rehearsed_attempt", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "result_is_unstored", b"result_is_unstored", "resumes", b"resumes", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "spare_results", b"spare_results", "starts_clean", b"starts_clean", "state", b"state", "stop", b"stop", "stored_bytes", b"stored_bytes", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "tracked", b"tracked", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stored_bytes", b"_stored_bytes"]) -> typing.Literal["stored_bytes"] | None: ...
 
 global___JobRecord = JobRecord
@@ -1308,3 +1318,21 @@ class Homecoming(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["at", b"at", "attempt", b"attempt", "has_failed", b"has_failed", "ram_bytes", b"ram_bytes", "vram_bytes", b"vram_bytes"]) -> None: ...
 
 global___Homecoming = Homecoming
+
+@typing.final
+class ExportRecord(google.protobuf.message.Message):
+    """Marks a finished job whose export may be due, so that a new leader finds it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """The job."""
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
+
+global___ExportRecord = ExportRecord

@@ -460,3 +460,113 @@ class SignProbeResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["access", b"access", "obstacle", b"obstacle", "url", b"url"]) -> None: ...
 
 global___SignProbeResponse = SignProbeResponse
+
+@typing.final
+class SignSourceRequest(google.protobuf.message.Message):
+    """Asks for a run of the files that a source lists."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCOPE_FIELD_NUMBER: builtins.int
+    SNAPSHOT_ID_FIELD_NUMBER: builtins.int
+    FIRST_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    snapshot_id: builtins.str
+    """The input's."""
+    first: builtins.int
+    """The index of the first file."""
+    count: builtins.int
+    """At most 1000."""
+    @property
+    def scope(self) -> global___Scope:
+        """It must have a fence."""
+
+    def __init__(
+        self,
+        *,
+        scope: global___Scope | None = ...,
+        snapshot_id: builtins.str = ...,
+        first: builtins.int = ...,
+        count: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["scope", b"scope"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "first", b"first", "scope", b"scope", "snapshot_id", b"snapshot_id"]) -> None: ...
+
+global___SignSourceRequest = SignSourceRequest
+
+@typing.final
+class SignSourceResponse(google.protobuf.message.Message):
+    """Where those files are."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: builtins.int
+    REACH_FIELD_NUMBER: builtins.int
+    TROUBLE_FIELD_NUMBER: builtins.int
+    trouble: builtins.str
+    """In place of the rest: why the source cannot be asked just now."""
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Location]:
+        """In their order."""
+
+    @property
+    def reach(self) -> global___Reach:
+        """What may be dialled for the job's user."""
+
+    def __init__(
+        self,
+        *,
+        files: collections.abc.Iterable[global___Location] | None = ...,
+        reach: global___Reach | None = ...,
+        trouble: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["reach", b"reach"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["files", b"files", "reach", b"reach", "trouble", b"trouble"]) -> None: ...
+
+global___SignSourceResponse = SignSourceResponse
+
+@typing.final
+class Location(google.protobuf.message.Message):
+    """Where one file of a source is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    URL_FIELD_NUMBER: builtins.int
+    CONTENT_FIELD_NUMBER: builtins.int
+    url: builtins.str
+    """A URL that needs no key."""
+    content: builtins.bytes
+    """Without a URL: its bytes, which only the user's token could get."""
+    def __init__(
+        self,
+        *,
+        url: builtins.str = ...,
+        content: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "url", b"url"]) -> None: ...
+
+global___Location = Location
+
+@typing.final
+class Reach(google.protobuf.message.Message):
+    """Which private addresses may be dialled. Public ones always may."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IS_UNLIMITED_FIELD_NUMBER: builtins.int
+    HOSTS_FIELD_NUMBER: builtins.int
+    is_unlimited: builtins.bool
+    """Any, as for an admin."""
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those of these hosts, each as HOST or HOST:PORT."""
+
+    def __init__(
+        self,
+        *,
+        is_unlimited: builtins.bool = ...,
+        hosts: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hosts", b"hosts", "is_unlimited", b"is_unlimited"]) -> None: ...
+
+global___Reach = Reach

@@ -56,6 +56,11 @@ class SnapshotServiceStub(object):
                 request_serializer=gpuq_dot_v1_dot_snapshot__service__pb2.SignDownloadRequest.SerializeToString,
                 response_deserializer=gpuq_dot_v1_dot_snapshot__service__pb2.SignDownloadResponse.FromString,
                 _registered_method=True)
+        self.SignSource = channel.unary_unary(
+                '/gpuq.v1.SnapshotService/SignSource',
+                request_serializer=gpuq_dot_v1_dot_snapshot__service__pb2.SignSourceRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_snapshot__service__pb2.SignSourceResponse.FromString,
+                _registered_method=True)
         self.EndDownload = channel.unary_unary(
                 '/gpuq.v1.SnapshotService/EndDownload',
                 request_serializer=gpuq_dot_v1_dot_snapshot__service__pb2.EndDownloadRequest.SerializeToString,
@@ -101,6 +106,13 @@ class SnapshotServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SignSource(self, request, context):
+        """Tells a worker where to get files of an input by URL.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def EndDownload(self, request, context):
         """Lets a download's objects be collected.
         """
@@ -137,6 +149,11 @@ def add_SnapshotServiceServicer_to_server(servicer, server):
                     servicer.SignDownload,
                     request_deserializer=gpuq_dot_v1_dot_snapshot__service__pb2.SignDownloadRequest.FromString,
                     response_serializer=gpuq_dot_v1_dot_snapshot__service__pb2.SignDownloadResponse.SerializeToString,
+            ),
+            'SignSource': grpc.unary_unary_rpc_method_handler(
+                    servicer.SignSource,
+                    request_deserializer=gpuq_dot_v1_dot_snapshot__service__pb2.SignSourceRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_snapshot__service__pb2.SignSourceResponse.SerializeToString,
             ),
             'EndDownload': grpc.unary_unary_rpc_method_handler(
                     servicer.EndDownload,
@@ -259,6 +276,33 @@ class SnapshotService(object):
             '/gpuq.v1.SnapshotService/SignDownload',
             gpuq_dot_v1_dot_snapshot__service__pb2.SignDownloadRequest.SerializeToString,
             gpuq_dot_v1_dot_snapshot__service__pb2.SignDownloadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SignSource(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.SnapshotService/SignSource',
+            gpuq_dot_v1_dot_snapshot__service__pb2.SignSourceRequest.SerializeToString,
+            gpuq_dot_v1_dot_snapshot__service__pb2.SignSourceResponse.FromString,
             options,
             channel_credentials,
             insecure,

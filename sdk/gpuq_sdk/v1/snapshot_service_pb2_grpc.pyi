@@ -47,6 +47,12 @@ class SnapshotServiceStub:
     ]
     """Returns GET URLs for a snapshot's objects, and keeps those from collection for a while."""
 
+    SignSource: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.snapshot_service_pb2.SignSourceRequest,
+        gpuq_sdk.v1.snapshot_service_pb2.SignSourceResponse,
+    ]
+    """Tells a worker where to get files of an input by URL."""
+
     EndDownload: grpc.UnaryUnaryMultiCallable[
         gpuq_sdk.v1.snapshot_service_pb2.EndDownloadRequest,
         gpuq_sdk.v1.snapshot_service_pb2.EndDownloadResponse,
@@ -87,6 +93,12 @@ class SnapshotServiceAsyncStub:
         gpuq_sdk.v1.snapshot_service_pb2.SignDownloadResponse,
     ]
     """Returns GET URLs for a snapshot's objects, and keeps those from collection for a while."""
+
+    SignSource: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.snapshot_service_pb2.SignSourceRequest,
+        gpuq_sdk.v1.snapshot_service_pb2.SignSourceResponse,
+    ]
+    """Tells a worker where to get files of an input by URL."""
 
     EndDownload: grpc.aio.UnaryUnaryMultiCallable[
         gpuq_sdk.v1.snapshot_service_pb2.EndDownloadRequest,
@@ -136,6 +148,14 @@ class SnapshotServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gpuq_sdk.v1.snapshot_service_pb2.SignDownloadResponse, collections.abc.Awaitable[gpuq_sdk.v1.snapshot_service_pb2.SignDownloadResponse]]:
         """Returns GET URLs for a snapshot's objects, and keeps those from collection for a while."""
+
+    @abc.abstractmethod
+    def SignSource(
+        self,
+        request: gpuq_sdk.v1.snapshot_service_pb2.SignSourceRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.snapshot_service_pb2.SignSourceResponse, collections.abc.Awaitable[gpuq_sdk.v1.snapshot_service_pb2.SignSourceResponse]]:
+        """Tells a worker where to get files of an input by URL."""
 
     @abc.abstractmethod
     def EndDownload(

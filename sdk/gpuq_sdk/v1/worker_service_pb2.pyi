@@ -324,6 +324,7 @@ class AttemptReport(google.protobuf.message.Message):
     CAN_RESUME_FIELD_NUMBER: builtins.int
     PEAK_RAM_BYTES_FIELD_NUMBER: builtins.int
     PEAK_VRAM_BYTES_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
     phase: global___Phase.ValueType
     """How far it has come."""
     trouble: builtins.str
@@ -333,7 +334,7 @@ class AttemptReport(google.protobuf.message.Message):
     silent_seconds: builtins.float
     """How long ago it last printed; absent if it has not."""
     versions: builtins.str
-    """As in Launch, if that had none and the environment has been built."""
+    """No longer used."""
     running_seconds: builtins.float
     """How long ago the job's own command started; absent if it has not."""
     ended_seconds: builtins.float
@@ -346,6 +347,8 @@ class AttemptReport(google.protobuf.message.Message):
     """The most RAM that its processes have used together."""
     peak_vram_bytes: builtins.int
     """The most memory that one of its GPUs has had in use."""
+    progress: builtins.str
+    """How far its downloads have come, while it prepares."""
     @property
     def fence(self) -> global___Fence:
         """Which one."""
@@ -410,9 +413,10 @@ class AttemptReport(google.protobuf.message.Message):
         can_resume: builtins.bool = ...,
         peak_ram_bytes: builtins.int = ...,
         peak_vram_bytes: builtins.int = ...,
+        progress: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "resume", b"resume", "resumed_from", b"resumed_from", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "can_resume", b"can_resume", "damaged", b"damaged", "ended_seconds", b"ended_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "note", b"note", "notes", b"notes", "peak_ram_bytes", b"peak_ram_bytes", "peak_vram_bytes", b"peak_vram_bytes", "phase", b"phase", "resume", b"resume", "resumed_from", b"resumed_from", "resumes", b"resumes", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start", "tracked", b"tracked", "trouble", b"trouble", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "can_resume", b"can_resume", "damaged", b"damaged", "ended_seconds", b"ended_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "note", b"note", "notes", b"notes", "peak_ram_bytes", b"peak_ram_bytes", "peak_vram_bytes", b"peak_vram_bytes", "phase", b"phase", "progress", b"progress", "resume", b"resume", "resumed_from", b"resumed_from", "resumes", b"resumes", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start", "tracked", b"tracked", "trouble", b"trouble", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_running_seconds", b"_running_seconds"]) -> typing.Literal["running_seconds"] | None: ...
     @typing.overload
@@ -1018,6 +1022,9 @@ class Launch(google.protobuf.message.Message):
     DECLINED_FIELD_NUMBER: builtins.int
     TRACKED_FIELD_NUMBER: builtins.int
     TRUSTS_SAVES_FIELD_NUMBER: builtins.int
+    PINNED_IMAGE_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    SWEPT_VARIABLES_FIELD_NUMBER: builtins.int
     versions: builtins.str
     """The packages that an earlier attempt's environment had, one on a line, to be installed again."""
     is_clean: builtins.bool
@@ -1026,6 +1033,10 @@ class Launch(google.protobuf.message.Message):
     """The job's user, unless that is an admin. Such a job is confined."""
     trusts_saves: builtins.bool
     """It has resumed from no other user's job, so its saves may be loaded without restriction."""
+    pinned_image: builtins.str
+    """The image that an earlier attempt ran in: its id, and then its names by digest, between spaces."""
+    user: builtins.str
+    """The job's user."""
     @property
     def spec(self) -> gpuq_sdk.v1.job_pb2.JobSpec:
         """With parameters and defaults filled in, and the secrets' values."""
@@ -1054,6 +1065,10 @@ class Launch(google.protobuf.message.Message):
     def tracked(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TrackedRun]:
         """The runs that earlier attempts have opened in trackers."""
 
+    @property
+    def swept_variables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The variables that differ between the jobs of its sweep."""
+
     def __init__(
         self,
         *,
@@ -1068,9 +1083,12 @@ class Launch(google.protobuf.message.Message):
         declined: collections.abc.Iterable[global___DeclinedWay] | None = ...,
         tracked: collections.abc.Iterable[global___TrackedRun] | None = ...,
         trusts_saves: builtins.bool = ...,
+        pinned_image: builtins.str = ...,
+        user: builtins.str = ...,
+        swept_variables: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "confined_user", b"confined_user", "declined", b"declined", "gpus", b"gpus", "inputs", b"inputs", "is_clean", b"is_clean", "params", b"params", "spec", b"spec", "tracked", b"tracked", "trusts_saves", b"trusts_saves", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "confined_user", b"confined_user", "declined", b"declined", "gpus", b"gpus", "inputs", b"inputs", "is_clean", b"is_clean", "params", b"params", "pinned_image", b"pinned_image", "spec", b"spec", "swept_variables", b"swept_variables", "tracked", b"tracked", "trusts_saves", b"trusts_saves", "user", b"user", "versions", b"versions"]) -> None: ...
 
 global___Launch = Launch
 
@@ -1307,3 +1325,54 @@ class AnswerTunnelResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
 
 global___AnswerTunnelResponse = AnswerTunnelResponse
+
+@typing.final
+class AgreeEnvironmentRequest(google.protobuf.message.Message):
+    """What one attempt has. Either may be empty."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FENCE_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
+    PINNED_IMAGE_FIELD_NUMBER: builtins.int
+    versions: builtins.str
+    """As in Launch."""
+    pinned_image: builtins.str
+    """As in Launch."""
+    @property
+    def fence(self) -> global___Fence:
+        """Whose."""
+
+    def __init__(
+        self,
+        *,
+        fence: global___Fence | None = ...,
+        versions: builtins.str = ...,
+        pinned_image: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["fence", b"fence"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fence", b"fence", "pinned_image", b"pinned_image", "versions", b"versions"]) -> None: ...
+
+global___AgreeEnvironmentRequest = AgreeEnvironmentRequest
+
+@typing.final
+class AgreeEnvironmentResponse(google.protobuf.message.Message):
+    """What all attempts of the submit are to have."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSIONS_FIELD_NUMBER: builtins.int
+    PINNED_IMAGE_FIELD_NUMBER: builtins.int
+    versions: builtins.str
+    """As in Launch."""
+    pinned_image: builtins.str
+    """As in Launch."""
+    def __init__(
+        self,
+        *,
+        versions: builtins.str = ...,
+        pinned_image: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pinned_image", b"pinned_image", "versions", b"versions"]) -> None: ...
+
+global___AgreeEnvironmentResponse = AgreeEnvironmentResponse

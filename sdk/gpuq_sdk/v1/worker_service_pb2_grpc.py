@@ -50,6 +50,11 @@ class WorkerServiceStub(object):
                 request_serializer=gpuq_dot_v1_dot_worker__service__pb2.PutMetricsRequest.SerializeToString,
                 response_deserializer=gpuq_dot_v1_dot_worker__service__pb2.PutMetricsResponse.FromString,
                 _registered_method=True)
+        self.AgreeEnvironment = channel.unary_unary(
+                '/gpuq.v1.WorkerService/AgreeEnvironment',
+                request_serializer=gpuq_dot_v1_dot_worker__service__pb2.AgreeEnvironmentRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_worker__service__pb2.AgreeEnvironmentResponse.FromString,
+                _registered_method=True)
         self.ReadRelease = channel.unary_stream(
                 '/gpuq.v1.WorkerService/ReadRelease',
                 request_serializer=gpuq_dot_v1_dot_worker__service__pb2.ReadReleaseRequest.SerializeToString,
@@ -89,6 +94,13 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AgreeEnvironment(self, request, context):
+        """Offers what an attempt has installed or pulled. The first offer holds for all jobs of the submit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadRelease(self, request, context):
         """Streams one of the two archives of the coordinator's release, which is built first if need be.
         """
@@ -120,6 +132,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.PutMetrics,
                     request_deserializer=gpuq_dot_v1_dot_worker__service__pb2.PutMetricsRequest.FromString,
                     response_serializer=gpuq_dot_v1_dot_worker__service__pb2.PutMetricsResponse.SerializeToString,
+            ),
+            'AgreeEnvironment': grpc.unary_unary_rpc_method_handler(
+                    servicer.AgreeEnvironment,
+                    request_deserializer=gpuq_dot_v1_dot_worker__service__pb2.AgreeEnvironmentRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_worker__service__pb2.AgreeEnvironmentResponse.SerializeToString,
             ),
             'ReadRelease': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadRelease,
@@ -214,6 +231,33 @@ class WorkerService(object):
             '/gpuq.v1.WorkerService/PutMetrics',
             gpuq_dot_v1_dot_worker__service__pb2.PutMetricsRequest.SerializeToString,
             gpuq_dot_v1_dot_worker__service__pb2.PutMetricsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AgreeEnvironment(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.WorkerService/AgreeEnvironment',
+            gpuq_dot_v1_dot_worker__service__pb2.AgreeEnvironmentRequest.SerializeToString,
+            gpuq_dot_v1_dot_worker__service__pb2.AgreeEnvironmentResponse.FromString,
             options,
             channel_credentials,
             insecure,

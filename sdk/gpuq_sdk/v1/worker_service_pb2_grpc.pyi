@@ -42,6 +42,12 @@ class WorkerServiceStub:
     ]
     """Tells an open attempt's metrics. Only rank 0 calls it."""
 
+    AgreeEnvironment: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.worker_service_pb2.AgreeEnvironmentRequest,
+        gpuq_sdk.v1.worker_service_pb2.AgreeEnvironmentResponse,
+    ]
+    """Offers what an attempt has installed or pulled. The first offer holds for all jobs of the submit."""
+
     ReadRelease: grpc.UnaryStreamMultiCallable[
         gpuq_sdk.v1.worker_service_pb2.ReadReleaseRequest,
         gpuq_sdk.v1.worker_service_pb2.ReadReleaseResponse,
@@ -77,6 +83,12 @@ class WorkerServiceAsyncStub:
         gpuq_sdk.v1.worker_service_pb2.PutMetricsResponse,
     ]
     """Tells an open attempt's metrics. Only rank 0 calls it."""
+
+    AgreeEnvironment: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.worker_service_pb2.AgreeEnvironmentRequest,
+        gpuq_sdk.v1.worker_service_pb2.AgreeEnvironmentResponse,
+    ]
+    """Offers what an attempt has installed or pulled. The first offer holds for all jobs of the submit."""
 
     ReadRelease: grpc.aio.UnaryStreamMultiCallable[
         gpuq_sdk.v1.worker_service_pb2.ReadReleaseRequest,
@@ -119,6 +131,14 @@ class WorkerServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gpuq_sdk.v1.worker_service_pb2.PutMetricsResponse, collections.abc.Awaitable[gpuq_sdk.v1.worker_service_pb2.PutMetricsResponse]]:
         """Tells an open attempt's metrics. Only rank 0 calls it."""
+
+    @abc.abstractmethod
+    def AgreeEnvironment(
+        self,
+        request: gpuq_sdk.v1.worker_service_pb2.AgreeEnvironmentRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.worker_service_pb2.AgreeEnvironmentResponse, collections.abc.Awaitable[gpuq_sdk.v1.worker_service_pb2.AgreeEnvironmentResponse]]:
+        """Offers what an attempt has installed or pulled. The first offer holds for all jobs of the submit."""
 
     @abc.abstractmethod
     def ReadRelease(

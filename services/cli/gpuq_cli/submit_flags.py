@@ -22,7 +22,7 @@ _OWN_FLAGS = dict.fromkeys(("file", "wait", "follow_log"), Group.COMMON)
 _EXAMPLES = {
     "metrics": "'loss=loss ([0-9.e+-]+)'",
     "params": "seed=0..4 or lr=0.1,0.01",
-    "inputs": "data=./data or model=job:7",
+    "inputs": "data=./data, data=s3://bucket/prefix or model=job:7",
 }
 
 
@@ -82,7 +82,7 @@ def _form(name: str, option: Option) -> dict[str, Any]:
         "multiple": kind.shape is not Shape.ONE,
         "shell_complete": _COMPLETIONS.get(name),
     }
-    if kind in (values.UPLOAD, values.FILE):
+    if kind in (values.UPLOAD, values.DATASET, values.FILE):
         return form | {"type": click.Path(readable=False)}
     if kind.shape is Shape.MAP or kind is values.SECRETS:
         return form

@@ -29,6 +29,7 @@ from gpuq_sdk.contract.limits import (
     version,
 )
 from gpuq_sdk.contract.regions import region_in
+from gpuq_sdk.contract.sources import parse_hosts
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.join import home, read_ca, split_address, with_port
 from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, ROLE_WORKER
@@ -88,6 +89,11 @@ MIN_TOKEN = 24
     type=DURATION,
     default=f"{URL_SECONDS + 60}s",
     help="When to look again for abandoned uploads.",
+)
+@setting(
+    "--allow-host",
+    default="",
+    help="Private hosts that every user's URLs may name, as HOST or HOST:PORT, by commas.",
 )
 @setting("--rented-file", type=Path, hidden=True)
 @setting("--log-json", is_flag=True, help="Log as JSON lines.")
@@ -149,7 +155,13 @@ def _configure(flags: dict[str, Any]) -> Config:
         ),
         web=_web(flags, listen),
         tokens=[ConfiguredToken(n, role, _secret(flags[f])) for n, role, f in files if flags[f]],
-        rules=Settings(flags["worker_ttl"], flags["upload_timeout"], version(), bool(keys)),
+        rules=Settings(
+            flags["worker_ttl"],
+            flags["upload_timeout"],
+            version(),
+            bool(keys),
+            parse_hosts(flags["allow_host"]),
+        ),
         keep=flags["keep"],
         second_look=flags["second_look"],
         rented_file=flags["rented_file"],

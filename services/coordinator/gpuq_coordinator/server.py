@@ -14,7 +14,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from gpuq_coordinator.api import fleet, jobs, snapshots, workers
+from gpuq_coordinator.api import fleet, jobs, snapshots, sources, workers
 from gpuq_coordinator.api.gate import ANYONE, Call, Gate, Routes, Send
 from gpuq_coordinator.etcd.client import Etcd
 from gpuq_coordinator.etcd.database import Database
@@ -41,7 +41,10 @@ SERVICES: list[tuple[Any, Routes]] = [
     (job_service_pb2.DESCRIPTOR.services_by_name["JobService"], jobs.ROUTES),
     (fleet_service_pb2.DESCRIPTOR.services_by_name["FleetService"], fleet.ROUTES),
     (worker_service_pb2.DESCRIPTOR.services_by_name["WorkerService"], workers.ROUTES),
-    (snapshot_service_pb2.DESCRIPTOR.services_by_name["SnapshotService"], snapshots.ROUTES),
+    (
+        snapshot_service_pb2.DESCRIPTOR.services_by_name["SnapshotService"],
+        snapshots.ROUTES | sources.ROUTES,
+    ),
 ]
 _OPTIONS = [
     # With port reuse, a second coordinator could share the port unnoticed.

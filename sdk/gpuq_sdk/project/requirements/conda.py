@@ -1,5 +1,6 @@
 """Reads a conda environment.yml."""
 
+import re
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
@@ -37,6 +38,10 @@ def read(found: Requirements) -> None:
             found.conda_specs.append(_checked_spec(node, file))
         else:
             _read_pip_section(found, node)
+    with_builds = sum(
+        re.fullmatch(r"[^=<> ]+=[^=]+=[^=]+", e) is not None for e in found.conda_specs
+    )
+    found.is_export = "prefix" in entries or with_builds > len(found.conda_specs) / 2
 
 
 def _channels(names: list[str]) -> list[str]:
@@ -67,4 +72,4 @@ def _read_pip_section(found: Requirements, node: "Node") -> None:
         raise error_at(found.path, line_of(node), problem)
     lines = [(line_of(each), scalar(each, found.path)) for each in items(section["pip"][1])]
     pip_list.read(found, found.path, lines, start=found.folder)
-    found.lines = [line for _, line in lines]
+    found.listing += "".join(f"{line}\n" for _, line in lines)

@@ -1,8 +1,13 @@
 """What a requirements file asks for, whatever its format."""
 
 import posixpath
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.project.formats import Format
@@ -27,6 +32,14 @@ class Requirements:
     """The files whose content decides what is installed."""
     lines: list[str] = field(default_factory=list)
     """The lines of a pip file and of the files that it includes, or of a conda file's pip section."""
+    listing: str = ""
+    """For any file but a pip list: the list that stands for it, with paths relative to its folder."""
+    ready_made: list[str] = field(default_factory=list)
+    """The requirements that name a package of an index or a wheel, and no folder or repository."""
+    pins: list[str] = field(default_factory=list)
+    """The constraints that a lock file or a -c line sets."""
+    absolute_paths: dict[str, str] = field(default_factory=dict)
+    """The packages that are named by such a path, each with the line that does so."""
     index_options: list[str] = field(default_factory=list)
     """The lines that say where packages come from."""
     python: str = ""
@@ -37,6 +50,8 @@ class Requirements:
     """The project of a pyproject.toml is itself to be installed."""
     channels: list[str] = field(default_factory=list)
     conda_specs: list[str] = field(default_factory=list)
+    is_export: bool = False
+    """`conda env export` has written it, so it has the builds and system libraries of one machine."""
     variables: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -74,6 +89,20 @@ class Requirements:
                 )
             self.depend_on(path, *_PROJECT_FILES, *_PROJECT_LISTS)
         return path
+
+    def check_lock(self, wanted: Iterable[str], packages: Iterable[Any], command: str) -> None:
+        """A lock is installed as it stands, so one that is out of date would install the wrong thing."""
+        locked: dict[str, list[str]] = {}
+        for package in packages:
+            locked.setdefault(canonicalize_name(package["name"]), []).append(package.get("version"))
+        for each in map(Requirement, wanted):
+            versions = locked.get(canonicalize_name(each.name), [])
+            fits = (not v or each.specifier.contains(v, prereleases=True) for v in versions)
+            if each.marker is None and not any(fits):
+                raise InvalidArgumentError(
+                    f"{self.path} lacks {each.name}{each.specifier}, which pyproject.toml asks for; "
+                    f"run `{command}`"
+                )
 
     def depend_on(self, folder: str, *patterns: str) -> None:
         for pattern in patterns:

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
+from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
 
@@ -36,7 +37,14 @@ def logical_lines(text: str) -> Iterator[tuple[int, str]]:
             pending = ""
 
 
-def read(found: Requirements, file: str, lines: Iterable[tuple[int, str]], start: str) -> None:
+def read(
+    found: Requirements,
+    file: str,
+    lines: Iterable[tuple[int, str]],
+    start: str,
+    *,
+    only_constrains: bool = False,
+) -> None:
     """Reads a list. As in pip, an included list is relative to this one, and a project to `start`."""
     for number, line in lines:
         found.lines.append(line)
@@ -44,28 +52,42 @@ def read(found: Requirements, file: str, lines: Iterable[tuple[int, str]], start
         option = _OPTION.fullmatch(line)
         name, value = (option[1], option[2].strip("'\"")) if option else ("", line)
         if name in _INCLUDES:
-            _include(found, file, value, start, where)
+            is_constraint = only_constrains or name in ("-c", "--constraint")
+            _include(found, file, value, start, where, only_constrains=is_constraint)
         elif name in ("-f", "--find-links"):
             _find_links(found, file, value, start, where)
         elif name in ("", "-e", "--editable"):
-            if local := _local_path(value, editable=bool(name)):
-                found.refer_to_project(start, local, where)
+            location = _location(value, editable=bool(name))
+            if location.startswith("/"):
+                found.absolute_paths[unquote(location)] = where
+            elif location:
+                location = found.refer_to_project(start, location, where)
             elif problem := _problem_with(value):
                 raise error_at(file, number, problem)
+            plain = re.split(r"\s+--", value)[0]
+            if only_constrains:
+                found.pins.append(plain)
+            elif location.endswith(".whl"):
+                found.ready_made.append(posixpath.join(".", location))
+            elif not location and ("://" not in plain or ".whl" in plain):
+                found.ready_made.append(plain)
         elif name not in _OTHER_OPTIONS:
             raise error_at(file, number, f"pip has no option {name} for a list; remove the line")
         elif name in _INDEX_OPTIONS:
             found.index_options.append(line)
 
 
-def _include(found: Requirements, file: str, reference: str, start: str, where: str) -> None:
+def _include(
+    found: Requirements, file: str, reference: str, start: str, where: str, *, only_constrains: bool
+) -> None:
     if _REMOTE.match(reference):
         return
+    reference = reference.removeprefix("file:")
     known = {found.path, *found.inputs} & found.needed.keys()
     path = found.refer_to(posixpath.dirname(file), reference, where)
     if path not in known:
         text = documents.read_text(found.root / path, "requirements file")
-        read(found, path, logical_lines(text), start)
+        read(found, path, logical_lines(text), start, only_constrains=only_constrains)
 
 
 def _find_links(found: Requirements, file: str, reference: str, start: str, where: str) -> None:
@@ -79,14 +101,15 @@ def _find_links(found: Requirements, file: str, reference: str, start: str, wher
     found.depend_on(folder, "*.whl", "*.tar.gz", "*.zip")
 
 
-def _local_path(requirement: str, editable: bool) -> str:
-    """The relative path that a requirement names, or "" if it names none."""
+def _location(requirement: str, editable: bool) -> str:
+    """The path that a requirement names, or "" if it names none."""
     text = re.split(r"\s*;|\s+--", requirement)[0]
     named = re.match(r"[\w.-]+\s*(\[[^\]]*\])?\s*@\s*(.*)", text)
     location = named[2] if named else text
-    if _REMOTE.match(location):
+    location = re.sub(r"^file:(//(?=/))?", "", location.strip())
+    if VARIABLE.search(location) or (_REMOTE.match(location) and not location.startswith("/")):
         return ""
-    location = re.sub(r"(\[[^\]]*\])?(#.*)?$", "", location.removeprefix("file:"), count=1)
+    location = re.sub(r"(\[[^\]]*\])?(#.*)?$", "", location, count=1)
     is_path = location.startswith(".") or "/" in location or _ARCHIVE.search(location)
     return location if named or editable or is_path else ""
 

@@ -1,4 +1,4 @@
-"""Reads a pyproject.toml, and the uv.lock beside it."""
+"""Reads a pyproject.toml, and the lock file beside it."""
 
 import posixpath
 import tomllib
@@ -18,7 +18,7 @@ from gpuq_sdk.project.requirements.model import Requirements
 def read(found: Requirements, extras: Sequence[str]) -> None:
     try:
         _read(found, extras)
-    except (AttributeError, TypeError, KeyError):
+    except (AttributeError, TypeError, KeyError, RecursionError):
         raise InvalidArgumentError(
             f"{found.path} has a table or a list in the wrong place; `uv lock` there says where"
         ) from None
@@ -42,7 +42,14 @@ def _read(found: Requirements, extras: Sequence[str]) -> None:
     has_sources = (found.root / found.folder / "src").is_dir()
     looks_like_package = "build-system" in document or "scripts" in project or has_sources
     found.is_package = tools.get("uv", {}).get("package", looks_like_package or has_setup)
+    if found.format is Format.POETRY or (found.format is Format.PYPROJECT and _is_poetrys(tools)):
+        from gpuq_sdk.project.requirements import poetry
+
+        lock = _parse(found.text, found.path) if found.format is Format.POETRY else None
+        poetry.read(found, path, lock, extras)
+        return
     _sort_extras(found, extras, document, path)
+    _make_listing(found, document)
     for source in tools.get("uv", {}).get("sources", {}).values():
         for each in source if isinstance(source, list) else [source]:
             if not each.get("path", "/").startswith("/"):
@@ -50,7 +57,33 @@ def _read(found: Requirements, extras: Sequence[str]) -> None:
     for members in tools.get("uv", {}).get("workspace", {}).get("members", ()):
         found.depend_on(found.folder, f"{members}/pyproject.toml")
     if found.format is Format.UV_LOCK:
-        _read_lock(found, project)
+        # An override is meant to lock a version that the project itself does not allow.
+        _read_lock(found, {} if "override-dependencies" in tools.get("uv", {}) else project)
+
+
+def _is_poetrys(tools: dict[str, Any]) -> bool:
+    return "poetry" in tools and "uv" not in tools
+
+
+def _make_listing(found: Requirements, document: dict[str, Any]) -> None:
+    table = document.get("project", {})
+    extras = {canonicalize_name(n): v for n, v in table.get("optional-dependencies", {}).items()}
+    groups = {canonicalize_name(n): v for n, v in document.get("dependency-groups", {}).items()}
+    own = [*table.get("dependencies", ())]
+    own += (line for name in found.extras for line in extras.get(canonicalize_name(name), ()))
+    grouped = []
+    wanted = list(found.groups)
+    for name in wanted:
+        for item in groups.pop(canonicalize_name(name), ()):
+            if isinstance(item, str):
+                grouped.append(item)
+            else:
+                wanted.append(item["include-group"])
+    found.lines = [*own, *grouped]
+    found.ready_made = [line for line in found.lines if "://" not in line]
+    if found.is_package:
+        own = [f"-e .[{','.join(found.extras)}]" if found.extras else "-e ."]
+    found.listing = "\n".join([*own, *grouped])
 
 
 def _read_lock(found: Requirements, project: dict[str, Any]) -> None:
@@ -63,19 +96,14 @@ def _read_lock(found: Requirements, project: dict[str, Any]) -> None:
         local = source.get("editable") or source.get("directory") or source.get("path")
         if local and not posixpath.isabs(local):
             found.refer_to_project(found.folder, local, found.path)
-    # The lock is installed as it stands, so one that is out of date would leave a package out.
-    locked = {package["name"] for package in packages}
-    wanted = (Requirement(each) for each in project.get("dependencies", ()))
-    names = {canonicalize_name(each.name) for each in wanted if each.marker is None}
-    if missing := names - locked:
-        raise InvalidArgumentError(
-            f"{found.path} lacks {min(missing)}, which pyproject.toml asks for; run `uv lock`"
-        )
+    found.check_lock(project.get("dependencies", ()), packages, "uv lock")
 
 
 def _parse(text: str, path: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
+    except RecursionError:
+        raise InvalidArgumentError(f"{path} is nested too deeply to be read; check it") from None
     except tomllib.TOMLDecodeError as error:
         raise InvalidArgumentError(f"{path} is not valid TOML: {error}; correct it there") from None
 

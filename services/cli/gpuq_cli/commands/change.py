@@ -67,6 +67,7 @@ def retry(format: Format, jobs: Jobs, dry_run: bool, fresh: bool, checkpoint: in
 @click.option(
     "--exclude", multiple=True, metavar="GLOB", help="Stop storing this, even while they run."
 )
+@click.option("--export", metavar="URL", help="Copy their results there; '' gives an export up.")
 @click.option(
     "--share/--no-share", default=None, help="Let every user read their files and logs, or not."
 )
@@ -74,7 +75,7 @@ def retry(format: Format, jobs: Jobs, dry_run: bool, fresh: bool, checkpoint: in
 def update(format: Format, jobs: Jobs, dry_run: bool, **changes: Any) -> None:
     """Changes unfinished jobs. `update --on node2 --worker node3-gpu0` rescues a dead node's queue.
 
-    --share and --no-share also change finished jobs.
+    --export, --share and --no-share also change finished jobs.
     """
     require_some(jobs)
     with connect() as client:

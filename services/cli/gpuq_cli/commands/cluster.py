@@ -94,6 +94,11 @@ option = click.option
 @setting("--worker-ttl", type=DURATION, help="How long a worker may be silent (15s).")
 @setting("--upload-timeout", type=DURATION, help="How long an input's upload may stall (10m).")
 @setting("--keep", type=DURATION, help="Remove jobs this long after they end (0: never).")
+@setting(
+    "--allow-host",
+    metavar="HOSTS",
+    help="Private hosts that every user's URLs may name, by commas.",
+)
 @option("--foreground", is_flag=True, help="Stay attached; Ctrl-C is then `gpuqctl down`.")
 @formatted
 def up(format: Format, foreground: bool, **flags: Any) -> None:

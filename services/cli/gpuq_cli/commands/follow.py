@@ -130,7 +130,9 @@ def wait_for(
     if not (show_logs and format.quiet):
         format.jobs(ended, lambda: _summarise(ended))
     unsuccessful = [job for job in ended if job.state is not JobState.COMPLETED]
-    return (unsuccessful[0].exit_code or 1) if unsuccessful else 0
+    if unsuccessful:
+        return unsuccessful[0].exit_code or 1
+    return int(any(job.export and job.export.trouble for job in ended))
 
 
 def _with_specs(client: Client, jobs: list[Job]) -> list[Job]:
@@ -151,6 +153,7 @@ def _summarise(jobs: list[Job]) -> None:
     if completed := [job.id for job in jobs if job.state is JobState.COMPLETED]:
         note(f"{format_ids(completed)} COMPLETED")
     noted = [(job.id, text) for job in jobs for text in job.notes]
+    noted[:0] = [(job.id, job.export.trouble) for job in jobs if job.export and job.export.trouble]
     for job_id, text in noted[:MAX_NAMED]:
         note(f"job {job_id}: {text}")
     others = [job for job in jobs if job.state is not JobState.COMPLETED]

@@ -57,6 +57,7 @@ class Config:
     worker_ttl: float = 15
     upload_timeout: float = 600
     keep: float = 0
+    allow_host: str = ""
 
     @property
     def host(self) -> str:

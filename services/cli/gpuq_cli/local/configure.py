@@ -14,6 +14,7 @@ from gpuq_cli.local import parts, programs
 from gpuq_cli.local.cluster import LOOPBACK, Cluster, Config
 from gpuq_host import supervision
 from gpuq_sdk.contract.limits import MIN_WORKER_TTL, VARIABLE_NAME, check_name
+from gpuq_sdk.contract.sources import parse_hosts
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.join import default_node_name, split_address
 
@@ -85,6 +86,7 @@ def _check(config: Config, old: Config | None, flags: dict[str, Any]) -> None:
             f"--worker-ttl must be at least {MIN_WORKER_TTL}s, and --upload-timeout 1s"
         )
     check_name("prefix", config.prefix)
+    parse_hosts(config.allow_host)
     if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", config.bucket):
         raise InvalidArgumentError(
             "a bucket's name has 3 to 63 lower-case letters, digits, . and -"

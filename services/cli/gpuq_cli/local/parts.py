@@ -114,6 +114,7 @@ def coordinator(cluster: Cluster, config: Config) -> Part:
         "worker_ttl": f"{config.worker_ttl:f}",
         "upload_timeout": f"{config.upload_timeout:f}",
         "keep": f"{config.keep:f}",
+        "allow_host": config.allow_host,
         "rented_file": cluster.rented,
         "release": version(),
     }

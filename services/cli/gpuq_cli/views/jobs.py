@@ -22,6 +22,7 @@ _NOT_LISTED = {
     "name",
     "share",
     "dataset_ref",
+    "export",
     "after",
     "after_any",
     "checkpoint_every",
@@ -92,6 +93,8 @@ def _detail(job: Job) -> str:
     """The one thing most worth knowing about a job in a list."""
     if job.message:
         return job.message
+    if job.export and job.export.trouble:
+        return job.export.trouble
     if job.state is JobState.RUNNING:
         silent_since = job.last_output_at or job.attempts[-1].started_at
         if silent_since and datetime.now(UTC) - silent_since > NOTABLE_SILENCE:
@@ -130,6 +133,9 @@ def show_job(job: Job) -> None:
     elif has_saved_nothing(job):
         when = "" if job.state.final else " yet, or its files have not come to rest"
         lines.append(("output", f"nothing saved{when}; {WHAT_IS_KEPT}"))
+    if job.export:
+        state = ": ".join(filter(None, [job.export.state, job.export.message]))
+        lines.append(("export", f"{job.export.url}, {state}"))
     lines.append(("stored", format_size(job.stored_bytes) if job.stored_bytes else ""))
     if job.result_is_unstored:
         lines.append(("not stored", f"its node has files that `gpuqctl fetch {job.id}` brings"))
@@ -173,7 +179,7 @@ def _spec_lines(spec: JobSpec) -> list[tuple[str, str]]:
     variables += [f"{name}=(secret)" for name in take("secrets", ())]
     inputs = ["a workdir"] if take("workdir", None) else []
     for name, source in take("inputs", {}).items():
-        inputs.append(name if source is True else f"{name} ({source.replace(':', ' ')})")
+        inputs.append(name if source is True else f"{name} ({source.replace('job:', 'job ', 1)})")
     return [
         ("on resume", shlex.join(take("on_resume", ()))),
         ("image", take("image", "")),

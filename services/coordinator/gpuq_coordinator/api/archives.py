@@ -5,14 +5,14 @@ The snapshot code blocks, so each transfer runs in a thread that exchanges bytes
 
 import io
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from gpuq_coordinator.api import snapshots
 from gpuq_coordinator.api.bridge import Bridge
 from gpuq_coordinator.api.gate import Call, Send
 from gpuq_coordinator.rules.events import downloads, uploads
-from gpuq_coordinator.store.bucket import Store
+from gpuq_coordinator.store.bucket import Objects
 from gpuq_sdk.contract.limits import WORKDIR
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import InvalidArgumentError
@@ -56,8 +56,8 @@ async def store_input(
         return b""
 
     def write(bridge: Bridge) -> Snapshot:
-        stream = io.BufferedReader(_Incoming(lambda: bridge.wait(next_part())), MIB)
-        with Writer(upload_id, _Objects(call.term.store, f"{opened.area}/{upload_id}")) as writer:
+        stream = io.BufferedReader(archive.Incoming(lambda: bridge.wait(next_part())), MIB)
+        with Writer(upload_id, Objects(call.term.store, f"{opened.area}/{upload_id}")) as writer:
             if is_archive:
                 archive.read_tar(stream, writer)
             else:
@@ -92,7 +92,7 @@ async def stream_output(
         await send(part)
 
     def read(bridge: Bridge) -> None:
-        objects = _Objects(call.term.store, download.area)
+        objects = Objects(call.term.store, download.area)
         reader = (
             code.reader_of(job, objects) if request.code else Reader(download.snapshots[0], objects)
         )
@@ -112,37 +112,6 @@ async def stream_output(
         await Bridge().run(read)
     finally:
         call.engine.post(downloads.on_download_end, download_id)
-
-
-class _Objects:
-    """The ChunkSource and ChunkSink of the coordinator itself, which needs no signed URLs."""
-
-    def __init__(self, store: Store, prefix: str) -> None:
-        self._store = store
-        self._prefix = prefix
-
-    def put(self, name: str, data: bytes) -> None:
-        self._store.put(f"{self._prefix}/{name}", data)
-
-    def get(self, key: str, most: int, upcoming: Sequence[str] = ()) -> bytes | None:
-        return self._store.get(f"{self._prefix}/{key}", most)
-
-
-class _Incoming(io.RawIOBase):
-    """A request's stream as a file that a thread can read."""
-
-    def __init__(self, next_part: Callable[[], bytes]) -> None:
-        self._next_part = next_part
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(self._next_part())
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        return count
 
 
 class _Outgoing(io.RawIOBase):

@@ -3,8 +3,9 @@
 import asyncio
 import secrets
 from contextlib import suppress
+from functools import partial
 
-from gpuq_coordinator.api import archives, listing, logs, results, snapshots, tunnels
+from gpuq_coordinator.api import archives, listing, logs, results, snapshots, sources, tunnels
 from gpuq_coordinator.api.gate import REVIEWERS, USERS, Call, Routes, Send
 from gpuq_coordinator.rules.events import commands, downloads, rerun, retry, reviews, submit
 from gpuq_coordinator.rules.events import secrets as secret_events
@@ -12,7 +13,7 @@ from gpuq_coordinator.rules.model.records import FINAL
 from gpuq_coordinator.rules.views import describe, privacy, selection
 from gpuq_coordinator.rules.views.secrets import list_secrets
 from gpuq_sdk.v1 import job_service_pb2 as api
-from gpuq_sdk.v1.job_pb2 import Job
+from gpuq_sdk.v1.job_pb2 import EXPORT_STATE_PENDING, JOB_STATE_COMPLETED, Job
 
 RECORD_BYTES = 200
 # A watch also polls this often, since a job's reason can change without its record, as when a
@@ -22,12 +23,17 @@ REFRESH_SECONDS = 2
 
 async def submit_job(call: Call, request: api.SubmitJobRequest) -> api.SubmitJobResponse:
     _check_room(call, request)
-    return await call.engine.apply(submit.on_submit, call.caller, request, secrets.token_bytes(32))
+    make = partial(
+        call.engine.apply, submit.on_submit, call.caller, request, secrets.token_bytes(32)
+    )
+    return await sources.submit_pinned(call, call.caller.name, request.spec, make)
 
 
 async def rerun_job(call: Call, request: api.RerunJobRequest) -> api.RerunJobResponse:
     _check_room(call, request.changes)
-    made = await call.engine.apply(rerun.on_rerun, call.caller, request, secrets.token_bytes(32))
+    user = await call.engine.ask(rerun.user_of, call.caller, request.job_id)
+    make = partial(call.engine.apply, rerun.on_rerun, call.caller, request, secrets.token_bytes(32))
+    made = await sources.submit_pinned(call, user, request.changes.spec, make)
     return api.RerunJobResponse(submitted=made)
 
 
@@ -61,11 +67,15 @@ async def watch_job(
             if (seen := job.SerializeToString(deterministic=True)) != last:
                 last = seen
                 await send(api.WatchJobResponse(job=job))
-            if job.state in FINAL:
+            if job.state in FINAL and not _is_being_exported(job):
                 return
             with suppress(TimeoutError):
                 async with asyncio.timeout(REFRESH_SECONDS):
                     await changed.wait()
+
+
+def _is_being_exported(job: Job) -> bool:
+    return job.state == JOB_STATE_COMPLETED and job.export.state == EXPORT_STATE_PENDING
 
 
 async def cancel_job(call: Call, request: api.CancelJobRequest) -> api.CancelJobResponse:

@@ -68,6 +68,8 @@ async def sign_upload(call: Call, request: api.SignUploadRequest) -> api.SignUpl
 
 async def commit_upload(call: Call, request: api.CommitUploadRequest) -> api.CommitUploadResponse:
     _check_scope(call, request.scope)
+    if request.snapshot.source:  # A forged listing could put wrong files into the nodes' caches.
+        raise InvalidArgumentError("only the coordinator lists a URL; give it in the job's spec")
     migrate.commit(request)
     await call.engine.apply(uploads.on_commit_upload, call.caller, request)
     return api.CommitUploadResponse()

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from gpuq_coordinator.api import nodes, results, tunnels
 from gpuq_coordinator.api.gate import WORKERS, Call, Routes
 from gpuq_coordinator.leader.streams import Send
-from gpuq_coordinator.rules.events import workers
+from gpuq_coordinator.rules.events import environments, workers
 from gpuq_coordinator.store.logs import LogId
 from gpuq_sdk.v1 import worker_service_pb2 as wire
 
@@ -30,7 +30,14 @@ async def append_log(call: Call, request: wire.AppendLogRequest) -> wire.AppendL
     return wire.AppendLogResponse(next_offset=size, pause_seconds=pause)
 
 
+async def agree_environment(
+    call: Call, request: wire.AgreeEnvironmentRequest
+) -> wire.AgreeEnvironmentResponse:
+    return await call.engine.apply(environments.on_offer, call.token.name, request)
+
+
 ROUTES: Routes = {
+    "AgreeEnvironment": (WORKERS, agree_environment),
     "Connect": (WORKERS, connect),
     "AppendLog": (WORKERS, append_log),
     "PutMetrics": (WORKERS, results.put_metrics),

@@ -28,7 +28,10 @@ MAX_BYTES = MIB
 
 # A commit that is too large for one transaction is written in this order, in which each record comes
 # before those that point to it. A crash between two transactions then leaves no dangling pointer.
-_ORDER = (Table.POOLS, Table.RENTALS, Table.INPUTS, Table.SUBMISSIONS, Table.JOBS, Table.TRASH)
+_ORDER = (
+    *(Table.POOLS, Table.RENTALS, Table.INPUTS, Table.SUBMISSIONS),
+    *(Table.EXPORTS, Table.JOBS, Table.TRASH),
+)
 _ORDER_LAST = (Table.WORKERS, Table.TARGETS, Table.TOKENS, Table.SECRETS, Table.NODES, Table.LEDGER)
 
 

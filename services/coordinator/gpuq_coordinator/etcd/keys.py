@@ -16,6 +16,7 @@ RECORDS: dict[Table, type[Message]] = {
     Table.TARGETS: records.TargetRecord,
     Table.TOKENS: records.TokenRecord,
     Table.SECRETS: records.SecretRecord,
+    Table.EXPORTS: records.ExportRecord,
     Table.POOLS: records.PoolRecord,
     Table.RENTALS: records.RentalRecord,
     Table.NODES: Node,

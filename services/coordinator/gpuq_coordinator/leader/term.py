@@ -9,6 +9,7 @@ from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.etcd.quota import Quota
 from gpuq_coordinator.leader.collector import Collector
 from gpuq_coordinator.leader.engine import Engine, S
+from gpuq_coordinator.leader.exporter import Exporter
 from gpuq_coordinator.leader.merger import Merger
 from gpuq_coordinator.leader.sign_ins import SignIns
 from gpuq_coordinator.leader.streams import Streams
@@ -54,6 +55,7 @@ class Term(Generic[S]):
         self.store_probe = Probe(store)
         self.collector = Collector(self.engine, database, store, self.logs, config.second_look)
         self.merger = Merger(self.engine, store)
+        self.exporter = Exporter(self.engine, store)
         self.calls: dict[asyncio.Timeout, tuple[bytes, str]] = {}
         """The open calls, each with its token's hash and any cookie. Expiring its time-out ends one."""
         self._watchers: dict[int, set[asyncio.Event]] = {}
@@ -71,6 +73,7 @@ class Term(Generic[S]):
         group.create_task(self.logs.run())
         group.create_task(self.store_probe.run())
         group.create_task(self.merger.run())
+        group.create_task(self.exporter.run())
         group.create_task(self.collector.run())
         group.create_task(self.collector.sweep_after_last_leader())
         if self.config.keep:

@@ -5,7 +5,7 @@ import io
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -174,6 +174,20 @@ class Store:
         except (MinioException, urllib3.exceptions.HTTPError, OSError) as error:
             cause = type(getattr(error, "reason", None) or error).__name__
             raise UnavailableError(f"cannot reach the store at {self._url} ({cause})") from error
+
+
+class Objects:
+    """The ChunkSource and ChunkSink of the coordinator itself, which needs no signed URLs."""
+
+    def __init__(self, store: Store, prefix: str) -> None:
+        self._store = store
+        self._prefix = prefix
+
+    def put(self, name: str, data: bytes) -> None:
+        self._store.put(f"{self._prefix}/{name}", data)
+
+    def get(self, key: str, most: int, upcoming: Sequence[str] = ()) -> bytes | None:
+        return self._store.get(f"{self._prefix}/{key}", most)
 
 
 def _client(settings: StoreSettings, url: str, pool: urllib3.PoolManager) -> Minio:

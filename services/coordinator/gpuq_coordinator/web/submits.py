@@ -147,7 +147,7 @@ def _build(options: dict[str, Any], scripts: list[Script]) -> SubmitJobRequest:
     spec.requirements_file = utf8(options.get("requirements_file", ""))
     sources = list(options.get("inputs", {}).items())
     if options.get("dataset"):
-        sources.append(("dataset", True))
+        sources.append(("dataset", options["dataset"]))
     for name, source in sources:
         if requests.add_input(spec, name, source) and source is not True:
             raise InvalidArgumentError(f"inputs must be {values.INPUTS.description}")

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,6 +63,7 @@ class Settings:
             gpu=self.gpu,
             classes=sorted({*model, platform.machine().lower(), *self.classes}),
             ram_bytes=ram_bytes(),
+            disk_bytes=shutil.disk_usage(jobs_folder).total,
             approval_timeout_seconds=self.approval_timeout,
             allowed_users=self.allowed_users,
             pid=os.getpid(),

@@ -119,7 +119,7 @@ class Attempt:
         report = states.report_of(self.state, self.fence)
         report.damaged.extend(context.workspace.damaged)
         report.notes.extend(map(endings.text, context.workspace.log.notes))
-        report.versions = "\n".join(context.setting.versions)
+        report.progress = endings.text("; ".join(context.workspace.progress.copy().values()))
         if context.started_at:
             report.running_seconds = time.time() - context.started_at
         for hook in self._hooks:
@@ -196,7 +196,6 @@ class Attempt:
             context.setting,
             paths=list(state.paths) or context.setting.paths,
             runtime=container.left_in(workspace.folder),
-            versions=state.report.versions.splitlines(),
         )
         variables = {name: os.fsdecode(value) for name, value in state.variables.items()}
         runner.command = Command([state.program], variables, context.setting.runtime)

@@ -15,6 +15,7 @@ from gpuq_worker.keeper.container import DID_NOT_START
 from gpuq_worker.keeper.run import Exit
 from gpuq_worker.prepare.environments.installer import IndexAwayError
 from gpuq_worker.prepare.image import ImageError
+from gpuq_worker.prepare.ranges import SourceAwayError
 from gpuq_worker.prepare.restore import RestoreError
 from gpuq_worker.prepare.workspace import Workspace
 from gpuq_worker.runtime.tools import ToolError
@@ -39,7 +40,7 @@ def of_preparation(error: GpuqError | OSError, worker: str, *, has_run: bool = F
 
     `has_run` says that the job's environment was built before, so its requirements are valid.
     """
-    if isinstance(error, IndexAwayError | ImageError) and has_run:
+    if isinstance(error, IndexAwayError | ImageError | SourceAwayError) and has_run:
         return lost(f"on {worker}, {error}", node_fault=True, started=False)
     if isinstance(error, ToolError):
         return lost(f"on {worker}, {error}", node_fault=True, started=False)

@@ -25,6 +25,7 @@ from gpuq_worker.runtime.process import Command
 log = logging.getLogger(__name__)
 
 ALIVE_SECONDS = 0.2
+PROGRESS_SECONDS = 1
 
 
 class NotStarted(Exception):
@@ -60,6 +61,9 @@ def installer_of(runner: Runner) -> RunCommand:
 async def prepare(context: Context, hooks: Sequence[Hook], limits: Oversight) -> None:
     """Returns when the job's command can start. Otherwise it raises NotStarted."""
     workspace = context.workspace
+    # A job with a uv.lock records no versions, so its checkpoints also count as proof of a run.
+    launch = workspace.launch
+    has_run = bool(launch.versions) or any(each.attempt for each in launch.checkpoints)
     try:
         await context.take(partial(steps.make_folder, workspace))
         for hook in hooks:
@@ -80,9 +84,6 @@ async def prepare(context: Context, hooks: Sequence[Hook], limits: Oversight) ->
     except UnfitGpu as unfit:
         raise NotStarted(unfit.ending) from None
     except (GpuqError, OSError) as error:
-        # A job with a uv.lock records no versions, so its checkpoints also count as proof of a run.
-        launch = workspace.launch
-        has_run = bool(launch.versions) or any(each.attempt for each in launch.checkpoints)
         ending = endings.of_preparation(error, workspace.resources.name, has_run=has_run)
         raise NotStarted(ending) from None
 
@@ -119,6 +120,7 @@ async def _take_side_by_side(context: Context, code: list[Step]) -> tuple[list[o
     ends = [0.0]
     results: list[object] = []
     errors: list[Exception] = []
+    told: dict[str, str] = {}
 
     async def take(sequence: list[Step]) -> None:
         try:
@@ -131,8 +133,11 @@ async def _take_side_by_side(context: Context, code: list[Step]) -> tuple[list[o
             ends.append(now() - began)
 
     async with asyncio.TaskGroup() as group:
-        for sequence in (code, *downloads):
-            group.create_task(take(sequence))
+        tasks = [group.create_task(take(sequence)) for sequence in (code, *downloads)]
+        while (await asyncio.wait(tasks, timeout=PROGRESS_SECONDS))[1]:
+            if context.workspace.progress != told:
+                told = context.workspace.progress.copy()
+                context.workspace.resources.report(urgent=False)
     if errors:
         raise errors[0]
     return results, max(ends)

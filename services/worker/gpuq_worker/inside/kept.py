@@ -52,6 +52,8 @@ class _Marker:
     paths: Sequence[str] = ()
     readable: Sequence[str] = ()
     installs: bool = False
+    pinned_image: str = ""
+    user: str = ""
 
 
 @dataclass
@@ -132,6 +134,8 @@ class KeptFolders:
             setting.paths if setting.is_moved else [],
             [*map(str, {*workspace.cell.readable, *workspace.cell.writable})],
             steps.has_environment(workspace.launch),
+            workspace.launch.pinned_image,
+            workspace.launch.user,
         )
         is_only_copy = not ending.stored or ending.ending.has_unstored_files
         folder = _Folder(workspace, marker, ending, is_only_copy)
@@ -219,9 +223,12 @@ class KeptFolders:
         variables = {**marker.variables, "CUDA_VISIBLE_DEVICES": ""}
         setting = Setting(site.cell.variables(), marker.paths or [str(site.job_dir)])
         if self._resources.needs_container(marker.image):
-            await container.remove_from(site.folder)
-            pulled = await blocking(image.pull, site, marker.image, self._resources.remote())
-            folder.opened.push_async_callback(container.remove_from, site.folder)
+            await container.remove_from(site.folder, self._resources.node)
+            finder = await blocking(image.Finder, site, marker.image, self._resources.remote())
+            pulled = await blocking(finder.as_pinned, marker.pinned_image)
+            folder.opened.push_async_callback(
+                container.remove_from, site.folder, self._resources.node
+            )
             create = partial(image.create_container, installs=marker.installs)
             setting = await blocking(create, site, setting, pulled, [])
         elif site.cell.user:
@@ -232,7 +239,9 @@ class KeptFolders:
         site, node = folder.site, self._resources.node
         # If its keeper was killed while a user was inside, the job's files are gone.
         site.work.mkdir(exist_ok=True)
-        site.cell.furnish(folder.opened.enter_context(ExitStack()))
+        site.cell.furnish(
+            folder.opened.enter_context(ExitStack()), folder.marker.user or site.cell.user
+        )
         command = await self._idle_command(folder)
         keeper = KeeperClient(node.root, node.run_dir)
         serving = asyncio.create_task(_without_failing(keeper.serve()))
@@ -256,7 +265,7 @@ class KeptFolders:
         async with folder.turn:
             folder.is_removed = True
             await folder.opened.aclose()
-        await container.remove_from(site.folder)
+        await container.remove_from(site.folder, self._resources.node)
         if folder.is_only_copy:
             # The cluster knows nothing of it, as after a restored backup. So it is left to the owner.
             aside = resources.node.root / f"unstored-{site.folder.name}-{os.urandom(2).hex()}"

@@ -62,17 +62,22 @@ class Container:
         if first := self.first_process():
             tree.send([first], signal.SIGKILL)
 
-    def remove(self) -> None:
-        """Also works if the container is still starting, or the runtime's client has been killed."""
+    def remove(self) -> bool:
+        """Also works if the container is still starting, or the runtime's client has been killed.
+
+        Returns False if the runtime did not answer.
+        """
         if first := self.first_process():
             # The GPU is not free until they have gone, even if the runtime cannot be reached.
             tree.kill_until_gone(
                 lambda process: (process.pid, process.born) == (first.pid, first.born)
             )
         with suppress(OSError, subprocess.TimeoutExpired):
-            subprocess.run(
+            done = subprocess.run(
                 [self.runtime, "rm", "--force", "--volumes", "--", self.name],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=REMOVE_SECONDS,
             )
+            return done.returncode == 0
+        return False

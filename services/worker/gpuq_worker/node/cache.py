@@ -16,7 +16,7 @@ import stat
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from blake3 import blake3
@@ -28,11 +28,14 @@ from gpuq_worker.node.state_folder import DISK_RESERVE, Node
 
 INPUT = "input-"
 SAVED = "saved-"
+ENVIRONMENT = "env-"
 MAX_SAVED_ENTRIES = 32
 # A builder that shows no sign of life for this long is frozen, and is no longer waited for.
 STALL_SECONDS = 30
 Build = Callable[[Path, Callable[[], None]], None]
 """Fills a folder. It must call its callback often, to show other workers that it is not frozen."""
+Suits = Callable[[Path], bool]
+"""Tells whether a folder will do, of several that have one key."""
 
 
 class Cache:
@@ -41,6 +44,8 @@ class Cache:
     def __init__(self, node: Node, limit: int) -> None:
         self._node, self._folder = node, node.cache
         self._built = 0
+        self._grown: set[Path] = set()
+        self._counting = threading.Lock()
         self.changes = 0
         """It rises when an entry is handed out or sealed, and the agent then lists the digests again."""
         disk = shutil.disk_usage(node.root).total
@@ -76,14 +81,25 @@ class Cache:
         return copies
 
     def get(
-        self, key: str, size: int, build: Build, check: Callable[[], None], uses: ExitStack
+        self,
+        key: str,
+        size: int,
+        build: Build,
+        check: Callable[[], None],
+        uses: ExitStack,
+        suits: Suits = lambda folder: True,
     ) -> Path:
         """Returns the entry's folder, which is built if need be, and is not evicted until `uses`
         closes.
 
         `check` is called during the wait and the build, and may raise an error to call them off.
         """
-        folder = self.find(key, uses) or self._build_once(key, size, build, check, uses)
+        if (folder := self.find(key, uses, suits)) is None:
+            # If this build breaks off, its entry is freed before the lock, so the next builder can
+            # resume it.
+            with self.building(key, check) as alive, ExitStack() as claim:
+                folder = self.find(key, claim, suits) or self._build(key, size, build, alive, claim)
+                uses.push(claim.pop_all())
         self.changes += 1
         return folder
 
@@ -98,14 +114,37 @@ class Cache:
                 if self._built != built_before:  # Only a build downloads much.
                     self.recount(entry)
 
+    def of_user(self, user_key: str) -> AbstractContextManager[Path]:
+        """A user's GPUQ_CACHE_DIR."""
+        return self._filled_by_jobs(f"user{user_key}")
+
+    def bytecode(self, user_key: str) -> AbstractContextManager[Path]:
+        """What Python has compiled of the environments' packages."""
+        return self._filled_by_jobs(f"bytecode{user_key}")
+
     @contextmanager
-    def of_user(self, user_key: str) -> Iterator[Path]:
-        """A confined user's ~/.cache."""
-        with self._open_entry(f"user{user_key}") as entry:
-            try:
+    def _filled_by_jobs(self, key: str) -> Iterator[Path]:
+        entry = None
+        try:
+            with self._open_entry(key) as entry:
                 yield entry / "data"
+        finally:
+            if entry is not None and _has_entries(entry / "data"):
+                self._grown.add(entry)
+                threading.Thread(target=self._count_grown, daemon=True).start()
+
+    def _count_grown(self) -> None:
+        """One thread at a time walks the folders, however quickly jobs end."""
+        if self._counting.acquire(blocking=False):
+            try:
+                with suppress(OSError):
+                    while self._grown:
+                        began = time.monotonic()
+                        self.recount(self._grown.pop())
+                        self.trim()
+                        time.sleep(10 * (time.monotonic() - began))
             finally:
-                threading.Thread(target=self.recount, args=[entry], daemon=True).start()
+                self._counting.release()
 
     @contextmanager
     def _open_entry(self, key: str) -> Iterator[Path]:
@@ -141,15 +180,6 @@ class Cache:
             alive()
             yield alive
 
-    def _build_once(
-        self, key: str, size: int, build: Build, check: Callable[[], None], uses: ExitStack
-    ) -> Path:
-        # If this build breaks off, its entry is freed before the lock, so the next builder can resume it.
-        with self.building(key, check) as alive, ExitStack() as claim:
-            folder = self.find(key, claim) or self._build(key, size, build, alive, claim)
-            uses.push(claim.pop_all())
-            return folder
-
     def create(self, key: str, uses: ExitStack) -> Path:
         """Returns a new entry with an empty folder `data`. It is not evicted until `uses` closes."""
         while True:
@@ -164,6 +194,10 @@ class Cache:
         """Records an entry's size after its files have changed."""
         with suppress(OSError):
             (entry / "size").write_text(str(disk_use(entry)))
+
+    def spoil(self, folder: Path) -> None:
+        """Has the entry with this folder evicted once nobody uses it."""
+        folder.with_name("spoiled").touch()
 
     def seal_saved(self, entry: Path) -> None:
         """Marks an entry of saved files as complete, so that its digest is reported."""
@@ -209,7 +243,7 @@ class Cache:
             if (spoiled or not fits) and self._evict(entry):
                 total -= size
 
-    def find(self, key: str, uses: ExitStack) -> Path | None:
+    def find(self, key: str, uses: ExitStack, suits: Suits = lambda folder: True) -> Path | None:
         """Returns the entry's folder as get() does, or None if it would have to be built."""
         for seal in self._folder.glob(f"{key}.*/seal"):
             entry = seal.parent
@@ -217,12 +251,20 @@ class Cache:
                 if (lock := try_lock(entry / "use", shared=True)) is None:
                     continue
                 claim.callback(os.close, lock)
-                if seal.read_text() == _fingerprint(entry / "data"):
+                if not suits(entry / "data"):
+                    continue
+                if self._is_as_sealed(entry):
                     os.utime(seal)
                     uses.push(claim.pop_all())
                     return entry / "data"
                 seal.rename(entry / "spoiled")
         return None
+
+    def _is_as_sealed(self, entry: Path) -> bool:
+        with suppress(FileNotFoundError):  # A power cut may have left a seal on incomplete files.
+            if (entry / "unsynced").read_text() != self._node.boot_id:
+                return False
+        return (entry / "seal").read_text() == _fingerprint(entry)
 
     def _build(
         self, key: str, size: int, build: Build, alive: Callable[[], None], uses: ExitStack
@@ -236,14 +278,15 @@ class Cache:
         root = os.fsencode(entry / "data")
         tree = trees.scan(root)
         for path, node in tree.nodes.items():
-            if not stat.S_ISLNK(node.mode):
+            if not stat.S_ISLNK(node.mode) and node.mode & 0o7222:
                 os.chmod(os.path.join(root, path), node.mode & 0o555)
         os.chmod(root, 0o555)
-        sync_disk(root)
+        write_private(entry / "unsynced", self._node.boot_id)
         # File times are coarse. After one tick, any write changes a time that the seal has recorded.
         time.sleep(trees.CLOCK_TICK_NS / 1e9)
         (entry / "size").write_text(str(tree.size))
-        write_private(entry / "seal", _fingerprint(entry / "data"))
+        write_private(entry / "seal", _fingerprint(entry, tree))
+        threading.Thread(target=_sync, args=[entry], daemon=True).start()
         self.trim()
         return entry / "data"
 
@@ -294,19 +337,41 @@ def claim_alone(entry: Path, uses: ExitStack) -> bool:
     return False
 
 
-def _fingerprint(folder: Path) -> str:
-    # __pycache__ is left out: Python writes it by itself, and checks it against the sources.
-    tree = trees.scan(
-        os.fsencode(folder), lambda path, is_folder: not path.endswith(b"__pycache__")
-    )
+def _fingerprint(entry: Path, tree: trees.Tree | None = None) -> str:
+    """`tree` is a scan from before the files were made read-only.
+
+    An environment's files are hard links. Their ctime changes whenever another environment links them,
+    so it does not count.
+    """
+    is_linked = entry.name.startswith(ENVIRONMENT)
+    if tree is None or not is_linked:
+        tree = trees.scan(os.fsencode(entry / "data"), _is_sealed)
     hasher = blake3()
     for path, node in tree.nodes.items():
-        hasher.update(b"%s\0%d\0" % (path, node.mode if stat.S_ISDIR(node.mode) else node.stamp))
+        if not is_linked:
+            hasher.update(
+                b"%s\0%d\0" % (path, node.mode if stat.S_ISDIR(node.mode) else node.stamp)
+            )
+        elif b"__pycache__" not in path:
+            marks = (0, 0) if stat.S_ISDIR(node.mode) else (node.size, node.mtime_ns)
+            hasher.update(b"%s\0%d %d %d\0" % (path, node.inode, *marks))
     return hasher.hexdigest()
 
 
+def _is_sealed(path: bytes, is_folder: bool) -> bool:
+    """Python writes __pycache__ by itself, and checks it against the sources."""
+    return not path.endswith(b"__pycache__")
+
+
+def _sync(entry: Path) -> None:
+    """This runs beside the job, which need not wait for the disk."""
+    with suppress(OSError):
+        sync_disk(os.fsencode(entry))
+        (entry / "unsynced").unlink()
+
+
 def sync_disk(folder: bytes) -> None:
-    """Flushes the files to disk. Otherwise a power cut could leave a valid seal on incomplete files."""
+    """Flushes all files of the folder's file system to disk."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         ctypes.CDLL(None).syncfs(descriptor)
@@ -330,6 +395,12 @@ def disk_use(folder: Path, since: float = 0) -> int:
                 found = os.lstat(os.path.join(parent, name))
                 total += found.st_size if found.st_ctime >= since else 0
     return total
+
+
+def _has_entries(folder: Path) -> bool:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return any(entries)
+    return False
 
 
 def _size(entry: Path) -> int:

@@ -26,8 +26,18 @@ class Downloads:
     def run(self, restore: Restore, check: Callable[[], None]) -> None:
         """Runs an attempt's restore. `check` may raise an error to end it."""
         restore.turn = lambda: self._slot(check)
-        with _shared_lock(self._busy_file):
+        with self.for_attempt():
             restore.run()
+
+    def for_attempt(self) -> AbstractContextManager[None]:
+        """Makes the node's warmings pause."""
+        return _shared_lock(self._busy_file)
+
+    def wait_for_attempts(self, check: Callable[[], None], digest: bytes) -> None:
+        """Returns once no attempt on the node downloads, or one needs this input."""
+        while _is_locked(self._busy_file) and not _is_locked(self._need_file(digest)):
+            check()
+            time.sleep(0.05)
 
     def needing(self, digest: bytes) -> AbstractContextManager[None]:
         """Tells the node that an attempt needs this input now, which a warming may be fetching."""
@@ -36,12 +46,13 @@ class Downloads:
     def run_ahead(self, restore: Restore, check: Callable[[], None], digest: bytes = b"") -> None:
         """Runs a restore that pauses while any attempt on the node downloads, unless one needs it."""
 
+        def check_alive() -> None:
+            check()
+            restore.advance(0)
+
         @contextmanager
         def turn() -> Iterator[None]:
-            while _is_locked(self._busy_file) and not _is_locked(self._need_file(digest)):
-                check()
-                restore.advance(0)
-                time.sleep(0.05)
+            self.wait_for_attempts(check_alive, digest)
             with self._slot(check):
                 yield
 

@@ -30,6 +30,8 @@ class Node:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.cache, self.trash = root / "cache", root / "trash"
+        self.left_containers = root / "left-containers"
+        """Names the containers that could not be removed, since their daemon was down."""
         self.run_dir = root
         """Holds the folders of the jobs that run, and the keepers' locks."""
         self.locks: list[int] = []

@@ -33,9 +33,11 @@ class Cell:
         """`folder` is the attempt's."""
         self._resources, self._guests = resources, resources.guests
         self.user = "" if self._guests.trusts_users else user
-        self.key = "-" + sha256(self.user.encode()).hexdigest()[:12] if self.user else ""
+        self.key = _key_of(self.user)
         """It ends the keys of the cache's entries that only this user's jobs may use."""
         self.home, self.tmp = folder / "home", folder / "tmp"
+        self.cache = self.home / ".cache"
+        """The user's folder that outlasts the job. A confined job has it as ~/.cache too."""
         self._work = (folder / "work", job_dir)
         self.readable = [folder, resources.hook_code.folder]
         self.writable = [self.home, self.tmp, folder / "env", folder / "save.lock"]
@@ -53,13 +55,13 @@ class Cell:
         own = {"HOME": str(self.home), "TMPDIR": str(self._short_tmp)}
         return own | self._guests.variables(self._resources.job_env)
 
-    def furnish(self, uses: ExitStack) -> None:
-        """Makes the job's home and its temporary folder. ~/.cache outlasts the job."""
+    def furnish(self, uses: ExitStack, owner: str) -> None:
+        """Opens the owner's cache, and makes a confined job's home and its temporary folder."""
+        cache = self.cache = uses.enter_context(self._resources.cache.of_user(_key_of(owner)))
         if not self.user:
             return
         for folder in (self.home, self.tmp, self.tmp.with_name("env")):
             folder.mkdir(exist_ok=True)
-        cache = uses.enter_context(self._resources.cache.of_user(self.key))
         self.writable.append(cache)
         if not os.path.lexists(self.home / ".cache"):
             (self.home / ".cache").symlink_to(cache)
@@ -124,3 +126,7 @@ class Cell:
         real = Path(os.path.realpath(os.fsdecode(path)))
         places = (*self._work, *self.writable, *(self.readable if to_read else ()))
         return any(real.is_relative_to(place) for place in places)
+
+
+def _key_of(user: str) -> str:
+    return "-" + sha256(user.encode()).hexdigest()[:12] if user else ""

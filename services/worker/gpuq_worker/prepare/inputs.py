@@ -12,6 +12,7 @@ from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_worker.node import pieces
 from gpuq_worker.node.cache import INPUT, SAVED
 from gpuq_worker.node.pieces import Indexed
+from gpuq_worker.prepare import sources
 from gpuq_worker.prepare.workspace import Workspace
 
 
@@ -24,8 +25,27 @@ def fetch(workspace: Workspace, snapshot: Snapshot) -> Path:
 
 
 def _build(workspace: Workspace, snapshot: Snapshot, key: str) -> Path:
-    cache, saves = workspace.resources.cache, workspace.resources.saves
     reader = Reader(snapshot, workspace.remote.download(workspace.scope, snapshot.id))
+    build = _from_source if snapshot.source else _from_store
+    downloads = workspace.resources.downloads
+    with nullcontext() if workspace.is_ahead else downloads.needing(snapshot.digest):
+        return build(workspace, snapshot, key, reader)
+
+
+def _from_source(workspace: Workspace, snapshot: Snapshot, key: str, reader: Reader) -> Path:
+    source = reader.manifest.source
+
+    def download(folder: Path, alive: Callable[[], None]) -> None:
+        sources.download(workspace, snapshot, source, folder, alive)
+        if reader.manifest.single_file:
+            folder.with_name("file").write_bytes(source.files[0].path.encode())
+
+    cache = workspace.resources.cache
+    return cache.get(key, snapshot.bytes, download, workspace.check, workspace.uses)
+
+
+def _from_store(workspace: Workspace, snapshot: Snapshot, key: str, reader: Reader) -> Path:
+    cache, saves = workspace.resources.cache, workspace.resources.saves
     # A job on this node may have made the snapshot. Its files are then moved, and not copied.
     as_saved = f"{SAVED}*-{snapshot.digest.hex()}"
     originals = cache.entries(as_saved)
@@ -45,6 +65,4 @@ def _build(workspace: Workspace, snapshot: Snapshot, key: str) -> Path:
             cache.discard(entry)
 
     growth = max(snapshot.bytes - cache.size_of(as_saved), 0)
-    downloads = workspace.resources.downloads
-    with nullcontext() if workspace.is_ahead else downloads.needing(snapshot.digest):
-        return cache.get(key, growth, download, workspace.check, workspace.uses)
+    return cache.get(key, growth, download, workspace.check, workspace.uses)

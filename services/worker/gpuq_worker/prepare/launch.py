@@ -13,6 +13,7 @@ from gpuq_hook import launchers
 from gpuq_sdk.contract.limits import CHECKPOINT_PLACEHOLDER
 from gpuq_sdk.v1.job_pb2 import Script
 from gpuq_worker.node.network import interface_with
+from gpuq_worker.prepare import caches
 from gpuq_worker.prepare.workspace import Setting, Workspace
 from gpuq_worker.runtime.process import Command
 
@@ -113,6 +114,8 @@ def variables(workspace: Workspace, setting: Setting, folder: str = "") -> dict[
         defaults["GPUQ_GIT_COMMIT"] = spec.git_commit
     if checkpoint := _checkpoint_path(setting):
         defaults["GPUQ_CHECKPOINT"] = checkpoint
+    moved = caches.own_places(spec.env, lambda folder: False)
+    defaults |= {name: place for name, place in setting.caches.items() if name not in moved}
     env = {**setting.inherited, **defaults, **environment.variables, **spec.env, **spec.secrets}
     # A job that sets PATH means to choose its programs, unless it also asked for an environment.
     if "PATH" not in spec.env or spec.requirements or spec.requirements_file:

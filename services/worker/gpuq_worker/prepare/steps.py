@@ -18,10 +18,11 @@ from gpuq_sdk.errors import DamagedError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.project.formats import Format, format_of
 from gpuq_sdk.v1.worker_service_pb2 import Launch
-from gpuq_worker.prepare import earlier_paths, image, inputs, restore
+from gpuq_worker.prepare import caches, earlier_paths, git_archive, image, inputs, restore
 from gpuq_worker.prepare.environments import in_image, project
 from gpuq_worker.prepare.site import CONFINED_USER
 from gpuq_worker.prepare.workspace import Restored, RunCommand, Setting, Workspace
+from gpuq_worker.runtime.tools import Image
 
 T = TypeVar("T")
 Step = Callable[[], object]
@@ -67,7 +68,7 @@ def downloads(workspace: Workspace) -> list[list[Step]]:
     launch = workspace.launch
     found: list[Step] = []
     if workspace.resources.needs_container(launch.spec.image):
-        found.append(partial(image.pull, workspace, launch.spec.image, workspace.remote))
+        found.append(partial(image.pull, workspace))
     if launch.checkpoints:
         found.append(partial(restore.fetch_checkpoint, workspace))
     wanted = (name for name, snapshot in launch.inputs.items() if snapshot.id and name != WORKDIR)
@@ -99,11 +100,12 @@ def assemble(
 
     launch = workspace.launch
     base = result(project.Base)
-    pulled = result(image.Image)
+    pulled = result(Image)
     adds_to_image = has_environment(launch) and base is None
     if restored := result(Restored):
         setting = earlier_paths.lead_here(workspace, setting, restored.stored.manifest)
         setting = replace(setting, restored=restore.restore_named(workspace, restored))
+    setting = replace(setting, caches=_caches_on_node(workspace, setting))
     _link_inputs(workspace, {each.name: each.path for each in results if isinstance(each, Input)})
     yield setting
     if base is not None:
@@ -135,7 +137,7 @@ def make_folder(workspace: Workspace) -> None:
         os.close(os.open(file, os.O_CREAT | os.O_WRONLY, 0o600))
     if workspace.cell.user:
         (workspace.folder / CONFINED_USER).write_text(workspace.cell.user)
-    workspace.cell.furnish(workspace.uses)
+    workspace.cell.furnish(workspace.uses, workspace.launch.user)
 
 
 def _copy_workdir(workspace: Workspace) -> None:
@@ -153,6 +155,7 @@ def _copy_workdir(workspace: Workspace) -> None:
     shutil.copytree(source, workspace.work, True, reserved, copy, dirs_exist_ok=True)
     for folder, _, _ in os.walk(workspace.work):
         os.chmod(folder, os.stat(folder).st_mode | 0o700)
+    git_archive.describe(workspace.work, workspace.spec.git_describe)
 
 
 def _write_script(workspace: Workspace) -> None:
@@ -179,6 +182,11 @@ def _link_inputs(workspace: Workspace, fetched: Mapping[str, Path]) -> None:
             place.symlink_to(fetched.get(name) or fetch_input(workspace, name).path)
         else:
             place.mkdir()
+
+
+def _caches_on_node(workspace: Workspace, setting: Setting) -> dict[str, str]:
+    of_node = caches.own_places(setting.inherited, caches.is_filled)
+    return caches.managed(workspace.cell.cache, of_node)
 
 
 def _use_nodes_python(workspace: Workspace, setting: Setting) -> Setting:

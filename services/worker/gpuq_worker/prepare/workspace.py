@@ -12,7 +12,7 @@ from gpuq_sdk.snapshot.tree import FileStat
 from gpuq_sdk.snapshot.writer import Stored
 from gpuq_sdk.v1.manifest_pb2 import Entry
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
-from gpuq_sdk.v1.worker_service_pb2 import Fence, Group, Launch
+from gpuq_sdk.v1.worker_service_pb2 import AgreeEnvironmentRequest, Fence, Group, Launch
 from gpuq_worker.checkpoint.saves import Save
 from gpuq_worker.checkpoint.selection import Selection
 from gpuq_worker.node.python.layer import Environment
@@ -57,7 +57,9 @@ class Setting:
     may_be_entered: bool = True
     environment: Environment = field(default_factory=Environment)
     versions: Sequence[str] = ()
-    """What was installed, if no earlier attempt had decided that."""
+    """What has been installed."""
+    caches: Mapping[str, str] = field(default_factory=dict)
+    """The variables that lead libraries to the user's cache on this node."""
     restored: Restored | None = None
     group: Group = field(default_factory=Group)
     """The attempt's nodes, once they have met."""
@@ -80,11 +82,25 @@ class Workspace(Site):
         self.downloaded: list[int] = []
         """The bytes that each download took from the store."""
         self.damaged: list[str] = []
+        self.progress: dict[str, str] = {}
+        """How far each download from a URL has come."""
 
     def bare_setting(self) -> Setting:
         """An installer that runs on the node is no way into a job that belongs in a container."""
         is_final = not self.resources.needs_container(self.spec.image)
         return Setting(self.cell.variables(), [str(self.job_dir)], may_be_entered=is_final)
+
+    def agree(self, *, versions: Sequence[str] = (), pinned_image: str = "") -> None:
+        """Offers what this attempt has. The launch then says what all of the submit's are to have."""
+        if not self.is_ahead:
+            offer = AgreeEnvironmentRequest(
+                fence=self.fence, versions="\n".join(versions), pinned_image=pinned_image
+            )
+            agreed = self.remote.call(lambda to: to.workers.AgreeEnvironment, offer)
+            if versions:
+                self.launch.versions = agreed.versions
+            if pinned_image:
+                self.launch.pinned_image = agreed.pinned_image
 
     def check(self) -> None:
         """Raises StoppedError if no more should be downloaded."""

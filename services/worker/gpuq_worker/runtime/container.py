@@ -24,7 +24,7 @@ from gpuq_worker.keeper.confinement import Confinement
 from gpuq_worker.keeper.container import COMMAND, STATUS, Container
 from gpuq_worker.keeper.run import Order
 from gpuq_worker.node.python.interpreter import inherited
-from gpuq_worker.node.state_folder import ram_bytes
+from gpuq_worker.node.state_folder import Node, ram_bytes
 from gpuq_worker.runtime.container_files import ContainerFiles
 from gpuq_worker.runtime.process import ON_NODE, Command, Runtime
 from gpuq_worker.runtime.tools import ContainerTool
@@ -128,8 +128,11 @@ class ContainerRuntime(Runtime):
         tool = ContainerTool(os.path.basename(program), program)
         return ContainerFiles(tool, self._container.name, self._own_folder / "job")
 
-    def close(self) -> None:
-        self._container.remove()
+    def close(self, left_containers: Path) -> None:
+        if not self._container.remove():
+            with suppress(OSError):
+                left_containers.mkdir(exist_ok=True)
+                (left_containers / self._container.name).touch()
         # A script that has never run still holds the job's secrets, and the folder may be kept.
         with suppress(OSError):
             for file in filter(Path.is_file, {*self._folder.iterdir(), self._own_folder / _RECORD}):
@@ -145,10 +148,10 @@ def left_in(attempt_folder: Path) -> Runtime:
         return ON_NODE
 
 
-async def remove_from(attempt_folder: Path) -> None:
+async def remove_from(attempt_folder: Path, node: Node) -> None:
     """Removes the attempt's container, if it has one. A create that has failed may have left one."""
     if isinstance(runtime := left_in(attempt_folder), ContainerRuntime):
-        await blocking(runtime.close)
+        await blocking(runtime.close, node.left_containers)
 
 
 def _script(command: Command) -> str:

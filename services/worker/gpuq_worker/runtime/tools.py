@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 TOOLS = ("podman", "docker")
 PROBE_SECONDS = 10
 COMMAND_SECONDS = 300
+RUN_SECONDS = 60
 INFINIBAND = "/dev/infiniband"
 CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 # podman lowers its own limit on processes to the kernel's highest process id, and then cannot give more.
@@ -30,6 +31,21 @@ MAX_PROCESSES = 32768
 
 class ToolError(GpuqError):
     """podman or docker has refused a command."""
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image that the node has."""
+
+    id: str
+    variables: dict[str, str]
+    digests: tuple[str, ...] = ()
+    """Its names in registries that never change, such as docker.io/library/python@sha256:1a2b."""
+
+    def is_as(self, pinned: str) -> bool:
+        """`pinned` is Launch.pinned_image."""
+        marks = {each.rpartition(":")[2] for each in pinned.split()}
+        return any(each.rpartition(":")[2] in marks for each in (self.id, *self.digests))
 
 
 @dataclass(frozen=True)
@@ -54,14 +70,22 @@ class ContainerTool:
             raise ToolError(f"`{self.name} {arguments[0]}` failed: {said}")
         return done.stdout.decode(errors="replace")
 
-    def find_image(self, *names: str) -> tuple[str, dict[str, str]] | None:
-        """The id and the variables of the first of these images that the node has."""
+    def find_image(self, *names: str) -> Image | None:
+        """The first of these images that the node has."""
         for name in names:
             with suppress(ToolError):
                 found = json.loads(self.run("image", "inspect", "--", name))[0]
                 pairs = (each.partition("=") for each in (found["Config"] or {}).get("Env") or ())
-                return found["Id"], {name: value for name, _, value in pairs}
+                variables = {name: value for name, _, value in pairs}
+                image_id = found["Id"].removeprefix("sha256:")
+                return Image(image_id, variables, tuple(found.get("RepoDigests") or ()))
         return None
+
+    def run_once(self, image_id: str, script: str) -> str:
+        """What a line of sh prints in a container that shares nothing with the node."""
+        flags = ["--rm", "--network=none", "--no-healthcheck", "--entrypoint=sh", *_limits()]
+        flags.append("--env=NVIDIA_VISIBLE_DEVICES=void")
+        return self.run("run", *flags, "--", image_id, "-c", script, seconds=RUN_SECONDS)
 
     def flags(self, name: str, gpus: Sequence[Gpu], shared_memory: int) -> list[str]:
         """The flags under which a job has what it would have outside a container."""

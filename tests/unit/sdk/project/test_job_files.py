@@ -170,6 +170,6 @@ def test_a_wrong_line_of_an_env_file_is_named_but_not_quoted(tmp_path, line):
 
 def test_every_field_of_a_spec_is_set_by_an_option_or_an_argument():
     by_options = {option.spec_field for option in TABLE.values()} - {""}
-    assert by_options | {"command", "script", "requirements"} == {
+    assert by_options | {"command", "script", "requirements", "git_describe"} == {
         *JobSpec.DESCRIPTOR.fields_by_name
     }

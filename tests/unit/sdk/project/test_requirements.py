@@ -83,7 +83,7 @@ def test_an_environment_depends_on_the_files_that_name_dependencies_and_not_on_c
             "version = 1",
             "uv.lock lacks kit, which pyproject.toml asks for; run `uv lock`",
         ),
-        ("poetry.lock", "", "give its pyproject.toml"),
+        ("pdm.lock", "", "give its pyproject.toml"),
     ],
 )
 def test_a_wrong_file_is_refused_with_the_place_and_the_remedy(tmp_path, file, content, says):

@@ -150,6 +150,6 @@ def fits(spec: PoolSpec, offer: Offer, needs: Needs) -> bool:
     has_room = (
         needs.nodes <= spec.max_nodes
         and needs.gpus <= slots(offer)
-        and needs.disk <= FREE_SHARE * (spec.disk_bytes or _UNLIMITED)
+        and max(needs.disk, needs.input_bytes) <= FREE_SHARE * (spec.disk_bytes or _UNLIMITED)
     )
     return has_room and not needs.target and needs.met_by(shape)

@@ -8,6 +8,7 @@ from gpuq_coordinator.rules.lifecycle import (
     checkpoints,
     cost_limits,
     dependencies,
+    exports,
     jobs,
     kept,
     unstored,
@@ -25,7 +26,7 @@ from gpuq_sdk.v1 import job_service_pb2 as api
 from gpuq_sdk.v1.records_pb2 import JobRecord, TrashRecord
 from gpuq_sdk.v1.worker_service_pb2 import STOP_CANCEL
 
-_OF_ANY_JOB = {"selector", "dry_run", "share", "fetched"}
+_OF_ANY_JOB = {"selector", "dry_run", "share", "fetched", "export"}
 
 
 def on_cancel(
@@ -60,8 +61,8 @@ def on_update(
     """`finished_ids` are those that the selector matched in etcd, if is_for_any_job()."""
     if {field.name for field, _ in request.ListFields()} <= {"selector", "dry_run"}:
         raise InvalidArgumentError(
-            "say what to change: --priority, --time-limit, --max-cost, --class, --worker, --exclude "
-            "or --share"
+            "say what to change: --priority, --time-limit, --max-cost, --class, --worker, --exclude, "
+            "--export or --share"
         )
     specs.check_pattern_count(len(request.exclude))
     request.exclude[:] = map(values.parse_excluded, request.exclude[:])
@@ -84,6 +85,8 @@ def on_update(
         specs.check_pin(spec, request.target)
         specs.check_pattern_count(len({*spec.exclude, *job.exclude, *request.exclude}))
 
+    if request.export:
+        exports.check_apart([exports.planned(job, request.export).url for job in chosen])
     warnings = []
     if request.classes and sum(job.target in state.workers for job in chosen) > 1:
         warnings.append("these jobs ran in order on one worker; in a class they run side by side")
@@ -109,6 +112,8 @@ def _moves(request: api.UpdateJobsRequest) -> bool:
 def _change(state: State, now: float, job: JobRecord, request: api.UpdateJobsRequest) -> None:
     if request.HasField("share"):
         job.is_shared = request.share
+    if request.HasField("export"):
+        exports.change(state, job, request.export)
     if request.fetched:
         unstored.note_fetched(state, job)
     state.save(job)
@@ -149,6 +154,11 @@ def on_remove(
         ]
     selection.check_owner(caller, chosen)
     for job in chosen:
+        if exports.is_due(job) and not request.checkpoints:
+            raise StateError(
+                f"the result of job {job.id} has not been exported yet; wait for that, or give it up "
+                f"with `gpuqctl update {job.id} --export ''`"
+            )
         if state.jobs.is_needed(job.id):
             sweeps = dependencies.submissions_naming(state, job.id)
             needers = [*state.jobs.successors.get(job.id, ()), *(min(s.unfinished) for s in sweeps)]
@@ -171,7 +181,8 @@ def on_expiry(state: State, now: float, ids: list[int], keep: float) -> None:
 
 def _has_expired(state: State, now: float, job: JobRecord, keep: float) -> bool:
     is_held = any(map(unstored.holds, unstored.holders(state, job).values()))
-    return job.finished_at <= now - keep and not (is_held or state.jobs.is_needed(job.id))
+    is_needed = state.jobs.is_needed(job.id) or exports.is_due(job)
+    return job.finished_at <= now - keep and not (is_held or is_needed)
 
 
 def _discard(state: State, job: JobRecord) -> None:

@@ -14,14 +14,15 @@ from gpuq_coordinator.rules.model.snapshots import Located
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.downloads import Download
 from gpuq_coordinator.rules.scheduler import prefetch
-from gpuq_coordinator.rules.views import describe, privacy
+from gpuq_coordinator.rules.views import describe, privacy, secrets
 from gpuq_sdk.contract.checkpoints import WHAT_IS_KEPT, find_checkpoint, private_to
-from gpuq_sdk.contract.limits import AHEAD
+from gpuq_sdk.contract.limits import AHEAD, MANIFEST
 from gpuq_sdk.errors import LimitError, NotFoundError, PermissionDeniedError, StateError
 from gpuq_sdk.v1.job_pb2 import Job
 from gpuq_sdk.v1.job_service_pb2 import ReceiveOutputRequest
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
+from gpuq_sdk.v1.worker_service_pb2 import Fence
 
 
 def on_get_job_to_read(
@@ -66,6 +67,18 @@ def on_sign_download(
     return download.area
 
 
+def on_sign_source(
+    state: State, now: float, caller: Caller, fence: Fence, snapshot_id: str
+) -> tuple[str, bytes, secrets.Account]:
+    """The key and the hash of an input's listing, and what its user may read it with."""
+    job = _job_of(state, now, caller, fence)
+    for snapshot in state.submission(job).record.inputs.values():
+        if snapshot.source and snapshot.id == snapshot_id:
+            key = f"{snapshots.user_area(state, job.user)}/{snapshot.id}/{MANIFEST}"
+            return key, snapshot.manifest_hash, secrets.account_of(state, now, job.user)
+    raise NotFoundError("the job has no such input by URL")
+
+
 def on_receive_output(
     state: State, now: float, caller: Caller, request: ReceiveOutputRequest, download_id: str
 ) -> tuple[Download, Job]:
@@ -103,10 +116,7 @@ def _readable(
 ) -> list[Located]:
     """The snapshots that the caller may read through this scope."""
     if scope.HasField("fence"):
-        if scope.fence.generation == AHEAD:
-            job = prefetch.check_next(state, caller.name, scope.fence.job_id)
-        else:
-            job = fencing.check_fence(state, now, caller.name, scope.fence)
+        job = _job_of(state, now, caller, scope.fence)
         return [*snapshots.restores_of(state, job), *snapshots.inputs_of(state, job).values()]
     if scope.input:
         record = uploads.note_progress(state, now, caller, scope).record
@@ -118,6 +128,12 @@ def _readable(
         _check_own_code(caller, job)
         return [(area, workdir)]
     return [(snapshots.job_area(job.area), each) for each in snapshots.snapshots_of(job)]
+
+
+def _job_of(state: State, now: float, caller: Caller, fence: Fence) -> JobRecord:
+    if fence.generation == AHEAD:
+        return prefetch.check_next(state, caller.name, fence.job_id)
+    return fencing.check_fence(state, now, caller.name, fence)
 
 
 def _output(job: JobRecord, checkpoint: int) -> Located:

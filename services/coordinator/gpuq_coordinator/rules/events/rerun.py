@@ -17,7 +17,7 @@ from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 _OUTDATED_BY = {
     "classes": ("target",),
     "target": ("classes",),
-    "workdir": ("git_commit",),
+    "workdir": ("git_commit", "git_describe"),
     "resume_from": ("resume_checkpoint", "start_over"),
     "on_resume": ("start_over",),
     "start_over": ("resume_from", "resume_checkpoint", "on_resume"),
@@ -25,7 +25,12 @@ _OUTDATED_BY = {
     "requirements_file": ("requirements", "extras"),
 }
 _MERGED = ("command", "env", "secrets", "inputs", "metrics")
-_DECIDE_VERSIONS = {"workdir", "requirements", "requirements_file", "extras"}
+_DECIDE_VERSIONS = {"workdir", "requirements", "requirements_file", "extras", "image"}
+
+
+def user_of(state: State, now: float, caller: Caller, job_id: int) -> str:
+    selection.check_owner(caller, [job := state.job(job_id)])
+    return job.user
 
 
 def on_rerun(
@@ -62,6 +67,7 @@ def on_rerun(
         user=job.user,
         inputs={name: each for name, each in stored.inputs.items() if name not in replaced},
         versions="" if changed & _DECIDE_VERSIONS else stored.versions,
+        pinned_image="" if "image" in changed else stored.pinned_image,
         asked=request,
     )
     return submit.on_submit(state, now, caller, merged, entropy, origin)

@@ -8,7 +8,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 
 from gpuq_coordinator.rules.events import commands
-from gpuq_coordinator.rules.lifecycle import jobs
+from gpuq_coordinator.rules.lifecycle import exports, jobs
 from gpuq_coordinator.rules.model import requirements, snapshots, specs
 from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State
@@ -35,6 +35,7 @@ class Origin:
     user: str
     inputs: Mapping[str, pb.Snapshot] = field(default_factory=dict)
     versions: str = ""
+    pinned_image: str = ""
     asked: RerunJobRequest | None = None
     """The rerun as it was asked for. A repeat is compared with this, since the old job may have changed."""
 
@@ -61,6 +62,7 @@ def on_submit(
     record, warnings = _submission(state, origin, request)
     made = list(_expand(state, now, request, record, entropy))
     record.count = len(made)
+    exports.check_apart([job.export.url for job in made] if request.spec.export else [])
     record.rehearser = made[0].id if request.spec.rehearse else 0
     warnings += _order_warnings(request) + list(mistakes.find(record, made[0]))
     if unmet := reasons.unmet(state, requirements.needs_from(state, made[0], record)):
@@ -100,6 +102,18 @@ def on_submit(
     return _response(state, now, record, made, warnings)
 
 
+def refreshed(state: State, now: float, response: SubmitJobResponse) -> SubmitJobResponse:
+    """The answer to a submit, once its URLs have been pinned."""
+    if not (ids := [job.id for job in response.jobs if job.id]):
+        return response
+    state.recall(Table.JOBS, ids)
+    made = describe.with_reasons(state, now, map(state.job, ids))
+    warnings = list(response.warnings)
+    if made[0].reason == pb.REASON_NO_MATCHING_WORKER and not warnings:
+        warnings.append(f"{made[0].message}; it waits until a worker that fits joins")
+    return SubmitJobResponse(jobs=made, warnings=warnings, awaited_inputs=response.awaited_inputs)
+
+
 def _response(
     state: State, now: float, record: SubmissionRecord, made: list[JobRecord], warnings: list[str]
 ) -> SubmitJobResponse:
@@ -114,7 +128,7 @@ def _fingerprint(request: SubmitJobRequest, origin: Origin) -> bytes:
     asked = origin.asked
     rerun_of = f"{asked.job_id} {sorted(asked.cleared)}".encode() if asked else b""
     essence = deepcopy(asked.changes if asked else request)
-    essence.spec.git_commit = ""
+    essence.spec.git_commit = essence.spec.git_describe = ""
     return hashlib.sha256(rerun_of + essence.SerializeToString(deterministic=True)).digest()[:16]
 
 
@@ -195,6 +209,7 @@ def _submission(
         max_parallel=request.max_parallel,
         inputs=origin.inputs,
         versions=origin.versions,
+        pinned_image=origin.pinned_image,
     )
     record.spec.ClearField("script")
     if request.spec.resume_from:
@@ -264,6 +279,8 @@ def _expand(
             for key, value in params.items():
                 job.params[key] = value
             specs.check_saved_paths(spec, job)
+            if spec.export:
+                job.export.CopyFrom(exports.planned(job, spec.export))
             yield job
             if request.chain:
                 previous = job.id

@@ -23,7 +23,6 @@ from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.specs import check_seconds
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_sdk.contract import cuda
 from gpuq_sdk.contract.limits import BEATS_PER_TTL, MAX_REQUEST_ID, WORKER_PROTOCOLS, check_name
 from gpuq_sdk.contract.members import worker_of
 from gpuq_sdk.contract.series import MAX_NAME, MAX_POINTS, MAX_SERIES
@@ -37,7 +36,6 @@ from gpuq_sdk.v1.records_pb2 import JobRecord, WorkerRecord
 METRICS_RECORD_SECONDS = 60
 MAX_CACHED = 64
 MAX_NOTE = 500
-MAX_VERSIONS = 64 * KIB
 _HAS_PROCESSES = (wire.PHASE_RUNNING, wire.PHASE_STOPPING, wire.PHASE_DISCARDING)
 
 
@@ -252,7 +250,9 @@ def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport)
     prefix = f"rank {member.rank}: " if member.rank else ""
     member.trouble = held.trouble and prefix + held.trouble[:MAX_NOTE]
     warnings = _bounded(prefix, [held.trouble, *held.warnings])
-    if (member.phase, member.warnings) != (held.phase, warnings):
+    progress = held.progress and prefix + held.progress[:MAX_NOTE]
+    if (member.phase, member.warnings, member.progress) != (held.phase, warnings, progress):
+        member.progress = progress
         member.phase = held.phase
         member.warnings = warnings
         state.changes.observed.add(job.id)
@@ -265,13 +265,6 @@ def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport)
     checkpoints.note_start(state, job, held.start)
     if not member.rank:
         accounting.note_start(state, now, job, held)
-    submission = state.submission(job).record
-    if not submission.versions and 0 < len(held.versions.encode()) <= MAX_VERSIONS:
-        submission.versions = held.versions
-        state.touch(Table.SUBMISSIONS, submission.id)
-        needed = cuda.format_version(cuda.needed_by_packages(held.versions))
-        if needed:
-            second_chances.learn(state, now, job, pb.GpuNeeds(cuda_version=needed))
     if held.ending.HasField("gpu_needs"):
         second_chances.learn(state, now, job, held.ending.gpu_needs)
     member.peak_ram = held.peak_ram_bytes

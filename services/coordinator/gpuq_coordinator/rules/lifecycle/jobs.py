@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 
-from gpuq_coordinator.rules.lifecycle import accounting, dependencies
+from gpuq_coordinator.rules.lifecycle import accounting, dependencies, exports
 from gpuq_coordinator.rules.model import requirements, snapshots
 from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.records import Table
@@ -75,6 +75,7 @@ def _end(state: State, now: float, job: JobRecord) -> None:
     accounting.end_wait(now, job)
     state.measure(Measure.JOB_ENDED, label=pb.JobState.Name(job.state).removeprefix("JOB_STATE_"))
     snapshots.drop_uploads(state, job)
+    exports.mark_if_due(state, job)
     state.save(job)
     submission = state.submission(job)
     state.jobs.mark_finished(job, submission)

@@ -46,6 +46,8 @@ class WorkerShape(NamedTuple):
     capability: float = 0
     refuses_unlucky: bool = False
     """It can be interrupted, and its pool rents steadier machines for jobs that keep losing theirs."""
+    disk: int = 0
+    """The size of its disk, or 0 if that is not known."""
 
 
 class Needs(NamedTuple):
@@ -66,6 +68,7 @@ class Needs(NamedTuple):
     has_secrets: bool = False
     software: cuda.Needs = _ANY_GPU
     is_unlucky: bool = False
+    input_bytes: int = 0
 
     @property
     def is_group(self) -> bool:
@@ -95,7 +98,11 @@ class Needs(NamedTuple):
             and self.may_go_to(shape.untrusted_class)
             and self.software.met_by(shape.cuda_version, shape.capability)
             and not (self.is_unlucky and shape.refuses_unlucky)
+            and self.has_room_on(shape)
         )
+
+    def has_room_on(self, shape: WorkerShape) -> bool:
+        return not shape.disk or self.input_bytes <= shape.disk
 
     def may_go_to(self, untrusted_class: str) -> bool:
         return not (self.has_secrets and untrusted_class) or untrusted_class in self.classes

@@ -23,6 +23,7 @@ class Table(Enum):
     TARGETS = "targets"
     TOKENS = "tokens"
     SECRETS = "secrets"
+    EXPORTS = "exports"
     POOLS = "pools"
     RENTALS = "rentals"
     NODES = "nodes"
@@ -48,6 +49,7 @@ class Settings:
     upload_timeout: float = 600
     version: str = ""
     has_secret_key: bool = True
+    allowed_hosts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

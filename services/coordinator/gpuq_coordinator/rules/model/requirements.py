@@ -5,6 +5,7 @@ from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.contract import cuda
 from gpuq_sdk.contract.images import full_name
 from gpuq_sdk.contract.limits import holds_credential, holds_login
+from gpuq_sdk.contract.units import GIB
 from gpuq_sdk.v1.job_pb2 import JobSpec
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 
@@ -35,6 +36,8 @@ def needs_from(state: State, job: JobRecord, record: SubmissionRecord) -> Needs:
         _has_secrets(spec),
         _software(record),
         job.losses >= UNLUCKY_LOSSES,
+        # Whole gigabytes keep jobs with small inputs in one lane.
+        sum(each.bytes for each in record.inputs.values()) // GIB * GIB if record.inputs else 0,
     )
 
 

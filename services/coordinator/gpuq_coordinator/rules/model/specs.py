@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 
 from gpuq_hook import launchers
-from gpuq_sdk.contract import cuda, values
+from gpuq_sdk.contract import cuda, sources, values
 from gpuq_sdk.contract.images import parse_image
 from gpuq_sdk.contract.limits import (
     MAX_NAME,
@@ -23,7 +23,7 @@ from gpuq_sdk.contract.options import TABLE
 from gpuq_sdk.contract.patterns import MAX_PATTERNS
 from gpuq_sdk.contract.units import KIB, MIB, format_size
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
-from gpuq_sdk.project.formats import Format, format_of
+from gpuq_sdk.project.formats import OF_PROJECTS, format_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.job_pb2 import JobSpec, Script
 from gpuq_sdk.v1.job_service_pb2 import SubmitJobRequest
@@ -32,6 +32,7 @@ from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 MAX_SCRIPTS = MIB
 MAX_PARAMS = 4 * KIB
 MAX_CLASSES = 16
+MAX_INPUTS = 64
 MAX_SAVED_PATHS = 64
 MAX_SECONDS = 10 * 365 * 86400
 MIN_LOST_AFTER = 1.0
@@ -55,11 +56,12 @@ def check_request(request: SubmitJobRequest) -> None:
     for name in (*spec.env, *spec.secrets, *request.stored_secrets):
         check_variable_name(name)
     texts = [*spec.command, *spec.on_resume, *spec.env.values(), *spec.secrets.values()]
-    texts += [spec.name, spec.setup, spec.dataset_ref, spec.git_commit]
+    texts += [spec.name, spec.setup, spec.dataset_ref, spec.git_commit, spec.git_describe]
     texts += (value for param in request.params for value in param.values)
     if any("\0" in text for text in texts):
         raise InvalidArgumentError("an argument or variable holds a NUL byte; remove it")
     check_placement(spec.classes, spec.target)
+    check_urls(spec)
     _check_inputs(request)
     _check_params(request)
     _check_saving(spec)
@@ -85,6 +87,18 @@ def check_request(request: SubmitJobRequest) -> None:
     check_seconds("--lost-after", spec.lost_after_seconds)
     if 0 < spec.lost_after_seconds < MIN_LOST_AFTER:
         raise InvalidArgumentError(f"--lost-after must be at least {MIN_LOST_AFTER:g}s")
+
+
+def check_urls(spec: JobSpec) -> None:
+    if len(spec.inputs) > MAX_INPUTS:
+        raise LimitError(f"a job can have at most {MAX_INPUTS} inputs; put them in one folder")
+    for each in spec.inputs:
+        if each.url and each.job_id:
+            raise InvalidArgumentError(f"the input {each.name[:40]} has a URL and a job; keep one")
+        if each.url:
+            sources.parse(each.url)
+    if spec.export:
+        sources.parse_bucket(PLACEHOLDER.sub("any", spec.export))
 
 
 def check_variable_name(name: str) -> None:
@@ -315,14 +329,14 @@ def _check_environment(spec: JobSpec) -> None:
     file = spec.requirements_file
     if file and not _is_relative_path(file):
         raise InvalidArgumentError(f"{file[:200]!r} is not a path inside the workdir")
-    is_project = bool(file) and format_of(file) in (Format.PYPROJECT, Format.UV_LOCK)
+    is_project = bool(file) and format_of(file) in OF_PROJECTS
     if (is_project and spec.requirements) or (file and not (spec.requirements or spec.workdir)):
         raise InvalidArgumentError(
             f"{file[:200]} must be a file of the job's workdir; add --workdir"
         )
     if spec.extras and not is_project:
         raise InvalidArgumentError(
-            "--extra needs --requirements with a pyproject.toml or a uv.lock"
+            "--extra needs --requirements with a pyproject.toml or its lock file"
         )
 
 
@@ -350,8 +364,6 @@ def _check_inputs(request: SubmitJobRequest) -> None:
                 f"{PREVIOUS}, --dataset one named dataset); rename one"
             )
         taken.add(each.name)
-    if len(taken) > 64:
-        raise LimitError("a job can have at most 64 inputs; put them in one folder")
 
 
 def _check_params(request: SubmitJobRequest) -> None:

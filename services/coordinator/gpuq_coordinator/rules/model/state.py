@@ -21,6 +21,7 @@ from gpuq_sdk.v1.fleet_pb2 import ROLE_ADMIN, Node
 from gpuq_sdk.v1.job_pb2 import JobSpec
 from gpuq_sdk.v1.records_pb2 import (
     ClusterRecord,
+    ExportRecord,
     JobRecord,
     RequestRecord,
     SecretRecord,
@@ -36,7 +37,7 @@ class State:
     and leave memory after the next commit. All other records stay.
     """
 
-    PLAIN_TABLES: ClassVar[tuple[Table, ...]] = (Table.TARGETS, Table.SECRETS)
+    PLAIN_TABLES: ClassVar[tuple[Table, ...]] = (Table.TARGETS, Table.SECRETS, Table.EXPORTS)
     """The tables that are always in memory, by their names in etcd and with no index."""
 
     def __init__(self, settings: Settings, cluster: ClusterRecord) -> None:
@@ -59,6 +60,8 @@ class State:
         self.tokens = TokenTable()
         self.secrets: dict[str, SecretRecord] = {}
         """By the user, a slash and the name."""
+        self.exports: dict[str, ExportRecord] = {}
+        """By the job's id in decimal."""
         self.nodes: dict[str, Node] = {}
         """The nodes that have departed since the last commit. Rules never read them."""
         self.ledger: dict[int, JobRecord] = {}

@@ -21,6 +21,8 @@ def as_stored(job: JobRecord) -> pb.Job:
     params = job.params
     for key in params:
         view.params[key] = params[key]
+    if job.HasField("export"):
+        view.export.CopyFrom(job.export)
     if job.attempts:
         view.attempts.extend(job.attempts)
         view.checkpoints.extend(job.checkpoints)

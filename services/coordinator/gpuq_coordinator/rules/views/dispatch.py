@@ -73,6 +73,7 @@ def _fill_next(state: State, job: JobRecord, worker: Worker, message: wire.NextJ
     if (spec.requirements or spec.requirements_file) and not worker.on_gpu:
         part.requirements = spec.requirements
         part.requirements_file = spec.requirements_file
+        part.git_describe = spec.git_describe
         part.extras.extend(spec.extras)
         part.env.update(spec.env)
         part.secrets.update(dict.fromkeys(spec.secrets, ""))
@@ -88,7 +89,13 @@ def _fill_launch(state: State, job: JobRecord, team: list[Worker], launch: wire.
     launch.params.update(job.params)
     launch.confined_user = "" if state.is_admin(job.user) else job.user
     launch.is_clean = job.starts_clean
-    launch.versions = state.submission(job).record.versions
+    launch.user = job.user
+    record = state.submission(job).record
+    launch.versions = record.versions
+    launch.pinned_image = record.pinned_image
+    if job.params:
+        swept = (name for name, value in record.spec.env.items() if value != launch.spec.env[name])
+        launch.swept_variables.extend(sorted(swept))
     launch.checkpoints.extend(snapshot for _, snapshot in snapshots.restores_of(state, job))
     if not job.checkpoints:  # Attempt 0 tells the worker that the checkpoints are another job's.
         for borrowed in launch.checkpoints:

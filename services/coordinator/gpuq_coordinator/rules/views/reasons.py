@@ -166,6 +166,13 @@ def _tests(needs: Needs) -> Iterable[_Test]:
         lambda pool: "it keeps losing machines, so it waits for one that cannot be interrupted",
     )
     yield at_least(needs.ram, "RAM", lambda w: w.shape.ram, MEMORY_SLACK)
+    yield (
+        lambda worker: needs.has_room_on(worker.shape),
+        lambda pool: (
+            f"its inputs take {format_size(needs.input_bytes)}, and the largest disk of "
+            f"{plural(len(pool), 'worker')} holds {format_size(max(w.shape.disk for w in pool))}"
+        ),
+    )
     yield at_least(needs.disk, "free disk", lambda w: w.disk_for_jobs, 1)
     yield (
         lambda worker: needs.may_go_to(worker.shape.untrusted_class),
@@ -242,7 +249,8 @@ def _explain_open(state: State, now: float, job: JobRecord) -> Explanation:
         late = [str(member.rank) for member in run.members if not member.said.is_ready]
         where = f", on rank {', '.join(late)}" if late and is_group(job.attempts[-1]) else ""
         doing = "fetching its checkpoint and inputs, and setting up its environment"
-        return pb.REASON_PREPARING, doing + where
+        progress = next((member.progress for member in run.members if member.progress), "")
+        return pb.REASON_PREPARING, progress or doing + where
     return pb.REASON_UNSPECIFIED, ""
 
 

@@ -1,10 +1,13 @@
 """Users' stored secrets, as their owners see them and as submits take them."""
 
+from dataclasses import dataclass, field
+
 from gpuq_coordinator.rules.model.records import Caller, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.v1.job_service_pb2 import ListSecretsResponse
 from gpuq_sdk.v1.records_pb2 import SecretRecord
+from gpuq_sdk.v1.snapshot_service_pb2 import Reach
 
 NO_KEY = "the coordinator has no key to encrypt secrets with"
 NO_KEY_REMEDY = (
@@ -15,6 +18,15 @@ KEY_REMEDY = (
     "add the old key as a line of its --secret-key-file (GPUQ_HOME/cluster/secrets/key for `gpuqctl "
     "up`) and restart it, or give the values again with `gpuqctl rerun` and `gpuqctl secret set`"
 )
+
+
+@dataclass(frozen=True)
+class Account:
+    """What the coordinator may use to reach one user's data."""
+
+    user: str
+    secrets: dict[str, str] = field(repr=False)
+    reach: Reach
 
 
 def of_user(state: State, user: str) -> list[SecretRecord]:
@@ -38,6 +50,16 @@ def value_of(state: State, user: str, name: str) -> str:
     if record.HasField("sealed"):
         raise StateError(f"the coordinator lacks the key to the stored secret {name}; {KEY_REMEDY}")
     return record.value
+
+
+def account_of(state: State, now: float, user: str) -> Account:
+    names = [each.name for each in of_user(state, user) if each.name.startswith(("AWS_", "HF_"))]
+    values = {name: value_of(state, user, name) for name in names}
+    return Account(user, values, reach_of(state, user))
+
+
+def reach_of(state: State, user: str) -> Reach:
+    return Reach(is_unlimited=state.is_admin(user), hosts=state.settings.allowed_hosts)
 
 
 def check_key(state: State) -> None:

@@ -41,7 +41,7 @@ class FolderHook(Hook):
             if context.keep is None and (stray := context.folder.stray_place()):
                 folders.discard(stray)
         context.folder.close()
-        await container.remove_from(workspace.folder)
+        await container.remove_from(workspace.folder, workspace.resources.node)
         workspace.uses.close()
         if context.keep is None:
             workspace.layer_use.close()

@@ -6,41 +6,111 @@ It is a process of its own so that the keeper can stop it, and log what it print
 import asyncio
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
-from rattler import ChannelPriority, Gateway, VirtualPackage, install, solve
+from rattler import ChannelPriority, Gateway, MatchSpec, Platform, VirtualPackage, install, solve
 from rattler.exceptions import SolverError
 
 from gpuq_worker.node.python.interpreter import added_variables
 from gpuq_worker.prepare.environments.contents import Contents
 
+_KEPT_AT_THEIR_VERSIONS = ("python", "cudatoolkit", "pytorch-cuda", "cuda-version")
+
 
 async def build(order: dict[str, Any]) -> None:
     prefix, downloads = Path(order["prefix"]), Path(order["downloads"])
     print(f"Solving {len(order['specs'])} conda packages from {', '.join(order['channels'])}")
-    records = await _solve(order, Gateway(cache_dir=downloads / "index"))
+    gateway = Gateway(cache_dir=downloads / "index")
+    specs = [MatchSpec(text) for text in order["specs"]]
+    notes = []
+    try:
+        records = await _solve(order, specs, gateway)
+    except SolverError:
+        if not order["is_export"]:
+            raise
+        records = await _solve_export(order, specs, gateway)
+        notes = _differences(specs, records)
     await install(
         records, prefix, downloads / "packages", execute_link_scripts=True, show_progress=False
     )
     for record in sorted(records, key=lambda each: each.name.normalized):
         print(f" + {record.name.normalized}={record.version}")
     _replace_hard_links(prefix)
-    Contents(variables=_activation(prefix)).save(prefix)
+    Contents(variables=_activation(prefix), notes=notes).save(prefix)
 
 
-async def _solve(order: dict[str, Any], gateway: Gateway) -> list[Any]:
+async def _solve_export(
+    order: dict[str, Any], specs: list[MatchSpec], gateway: Gateway
+) -> list[Any]:
+    """An export has the builds, and the system libraries, of its own machine and channels.
+
+    Python's packages and CUDA keep their versions, and the solver chooses the libraries below them.
+    """
+    names = [_name(spec) for spec in specs]
+    platforms = [Platform.current(), Platform("noarch")]
+    found = await gateway.query(order["channels"], platforms, names, recursive=False)
+    offered: dict[str, list[Any]] = {}
+    for record in (record for listed in found for record in listed):
+        offered.setdefault(record.name.normalized, []).append(record)
+    versions = {}
+    for name, spec in zip(names, specs, strict=True):
+        exact = (spec.version or "*").lstrip("=")
+        near = ".".join(exact.split(".")[:2]) + ".*"
+        for text in (f"{name} {spec.version or '*'}", f"{name} {near}", name):
+            if matching := list(filter(MatchSpec(text).matches, offered.get(name, ()))):
+                versions[name] = text, matching
+                break
+    needed = {
+        each.split()[0] for _, records in versions.values() for r in records for each in r.depends
+    }
+    loose = []
+    for name, (text, records) in versions.items():
+        is_pythons = any(each.split()[0] == "python" for each in records[0].depends)
+        if is_pythons or name in _KEPT_AT_THEIR_VERSIONS:
+            loose.append(text)
+        elif name not in needed and not name.startswith(("_", "lib")):
+            loose.append(name)
+    try:
+        return await _solve(order, [MatchSpec(text) for text, _ in versions.values()], gateway)
+    except SolverError:
+        return await _solve(order, [MatchSpec(text) for text in loose], gateway)
+
+
+def _differences(specs: list[MatchSpec], records: list[Any]) -> list[str]:
+    """Names Python's packages first, since those matter most."""
+    installed = {record.name.normalized: record for record in records}
+    changed = []
+    for spec in specs:
+        if (record := installed.get(name := _name(spec))) is None:
+            changed.append((1, f"no {name}"))
+        elif not MatchSpec(f"{name} {spec.version or '*'}").matches(record):
+            is_pythons = name == "python" or any(e.startswith("python ") for e in record.depends)
+            changed.append((0 if is_pythons else 2, f"{name} {record.version}"))
+    texts = [text for _, text in sorted(changed)]
+    print(*(f" ! {text}" for text in texts), sep="\n")
+    more = f" and {len(texts) - 8} more changes" if len(texts) > 8 else ""
+    listed = f": it has {', '.join(texts[:8])}{more}" if texts else ", at the same versions"
+    return [f"the exported conda builds cannot be had here, so it has others{listed}"]
+
+
+def _name(spec: MatchSpec) -> str:
+    return re.split(r"[\s=<>!~\[]", str(spec).rpartition("::")[2])[0].lower()
+
+
+async def _solve(order: dict[str, Any], specs: list[MatchSpec], gateway: Gateway) -> list[Any]:
     async def attempt(priority: ChannelPriority) -> list[Any]:
         return await solve(
             order["channels"],
-            order["specs"],
+            specs,
             gateway,
             virtual_packages=VirtualPackage.detect(),
             channel_priority=priority,
-            constraints=order["constraints"],
+            constraints=[MatchSpec(text) for text in order["constraints"]],
             add_pip_as_python_dependency=True,
         )
 

@@ -10,6 +10,9 @@ from packaging.utils import canonicalize_name
 
 CONDA = "conda "
 """Starts the line of a conda package in a list of versions."""
+CHECKOUT = "checkout "
+"""Starts the line of a repository that is installed as editable, in the folder CHECKOUTS."""
+CHECKOUTS = "src"
 _FILE = "gpuq.json"
 
 
@@ -24,6 +27,16 @@ class Contents:
     for each attempt, since their code changes from job to job."""
     variables: dict[str, str] = field(default_factory=dict)
     """The variables that activating the environment sets."""
+    asked: str = ""
+    """A hash of the versions that it was built for, or else of where the git branches were."""
+    built_with: str = ""
+    """If a package was built from source, a hash of the settings that the build saw."""
+    build_path: list[str] = field(default_factory=list)
+    """The folders that a build had to see beside its own packages, as one that imports torch does."""
+    bytecode: list[str] = field(default_factory=list)
+    """The folders in the cache of bytecode that its __pycache__ links lead to."""
+    notes: list[str] = field(default_factory=list)
+    """How it differs from what was asked for."""
 
     def save(self, prefix: Path) -> None:
         (prefix / _FILE).unlink(missing_ok=True)  # A package could have put a link there.
@@ -44,6 +57,8 @@ class Contents:
         for package in metadata.distributions(path=sorted(folders)):
             if (package.read_text("INSTALLER") or "").strip() in ("uv", "pip"):
                 self._add(package, job_folder)
+        for head in prefix.glob(f"{CHECKOUTS}/*/.git/HEAD"):
+            self.versions.append(f"{CHECKOUT}{head.parents[1].name} {_commit_at(head)}")
         self.versions.sort()
 
     def _add(self, package: metadata.Distribution, job_folder: Path) -> None:
@@ -60,3 +75,9 @@ class Contents:
         elif "dir_info" in origin and place.is_relative_to(job_folder):
             editable = "-e " if origin["dir_info"].get("editable") else ""
             self.projects[name] = f"{editable}./{quote(place.relative_to(job_folder).as_posix())}"
+
+
+def _commit_at(head: Path) -> str:
+    """A fresh clone has the branch that it has checked out as a file of its own."""
+    text = head.read_text().strip()
+    return (head.parent / text[5:]).read_text().strip() if text.startswith("ref: ") else text

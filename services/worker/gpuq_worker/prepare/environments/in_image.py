@@ -4,7 +4,6 @@ pip does it and not uv, since pip keeps the image's packages where they meet the
 """
 
 import json
-import tomllib
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -12,8 +11,8 @@ from packaging.utils import canonicalize_name
 from gpuq_sdk.project.formats import Format
 from gpuq_sdk.project.requirements.model import Requirements
 from gpuq_worker.node.python.layer import own_pip
-from gpuq_worker.prepare.environments import project
-from gpuq_worker.prepare.environments.installer import FAILED, InstallError
+from gpuq_worker.prepare.environments import builds, project
+from gpuq_worker.prepare.environments.installer import FAILED, Installer, InstallError
 from gpuq_worker.prepare.workspace import RunCommand, Setting, Workspace
 
 # Its arguments are the folder to run in, gpuq's own pip for an image without one, and pip's arguments.
@@ -37,26 +36,41 @@ def install(workspace: Workspace, setting: Setting, run: RunCommand) -> Setting:
     report = workspace.cell.tmp / "installed.json"
     folder = found.folder if found.format is not Format.LIST or found.needed else "."
     pip = ["sh", "-c", _PIP, "sh", folder, f"{own_pip()}/__pip-runner__.py", "install"]
-    pip += _wanted(workspace, found)
+    installed: dict[str, str] = {}
     with project.open_installer(workspace, setting, found, run) as installer:
         # These are variables and not flags, since an older pip passes over those that it does not know.
         variables = installer.variables | {
-            "PIP_CACHE_DIR": f"{installer.downloads}/pip",
+            "PIP_CACHE_DIR": f"{installer.downloads}/pip-{installer.settings}",
             "PIP_REPORT": str(report),
             "PIP_BREAK_SYSTEM_PACKAGES": "1",
             "PIP_ROOT_USER_ACTION": "ignore",
             "PIP_DISABLE_PIP_VERSION_CHECK": "1",
             "PIP_NO_INPUT": "1",
         }
-        installer.at_first_versions(
-            lambda versions: installer.run([*pip, *installer.constraints(versions)], variables)
-        )
-    if not (report.exists() and workspace.cell.holds(report)):
-        return setting
-    installed = json.loads(report.read_bytes())["install"]
-    packages = (each["metadata"] for each in installed if not each["is_direct"])
-    versions = (f"{canonicalize_name(each['name'])}=={each['version']}" for each in packages)
-    return project.with_versions(workspace, setting, found, sorted(versions))
+
+        def attempt(versions: list[str]) -> bool:
+            wanted = [*pip, *_wanted(workspace, found, installer), *installer.constraints(versions)]
+            if installer.run(wanted, variables):
+                return True
+            # An extension that imports torch to build is to see the image's.
+            return bool(builds.missing_module(installer.printed)) and installer.run(
+                [*wanted, "--no-build-isolation"], variables
+            )
+
+        def install_and_survey() -> list[str]:
+            installer.at_first_versions(attempt)
+            if report.exists() and workspace.cell.holds(report):
+                added = json.loads(report.read_bytes())["install"]
+                packages = (each["metadata"] for each in added if not each["is_direct"])
+                installed.update({canonicalize_name(e["name"]): e["version"] for e in packages})
+            return sorted(map("==".join, installed.items()))
+
+        versions = install_and_survey()
+        if versions and not workspace.launch.versions and found.format is not Format.UV_LOCK:
+            workspace.agree(versions=versions)
+            if workspace.launch.versions.splitlines() not in ([], versions):
+                versions = install_and_survey()
+    return project.with_versions(workspace, setting, versions)
 
 
 def _listing(workspace: Workspace) -> Path:
@@ -64,33 +78,15 @@ def _listing(workspace: Workspace) -> Path:
     return workspace.cell.tmp / "requirements.txt"
 
 
-def _wanted(workspace: Workspace, found: Requirements) -> list[str]:
+def _wanted(workspace: Workspace, found: Requirements, installer: Installer) -> list[str | Path]:
     """The arguments that tell pip what to install."""
-    listing = _listing(workspace)
-    if found.format is Format.PYPROJECT:
-        listing.write_text("\n".join(_project_lines(found)))
-    elif found.format is Format.LIST:
-        if not workspace.spec.requirements:
-            return ["-r", str(workspace.job_dir / found.path)]
-        listing.write_text(found.text)
-    return ["-r", str(listing)]
-
-
-def _project_lines(found: Requirements) -> list[str]:
-    document = tomllib.loads(found.text)
-    table = document.get("project", {})
-    extras = {canonicalize_name(n): v for n, v in table.get("optional-dependencies", {}).items()}
-    groups = {canonicalize_name(n): v for n, v in document.get("dependency-groups", {}).items()}
-    if found.is_package:
-        lines = [f"-e .[{','.join(found.extras)}]" if found.extras else "-e ."]
-    else:
-        lines = [*table.get("dependencies", ())]
-        lines += (line for name in found.extras for line in extras.get(canonicalize_name(name), ()))
-    wanted = list(found.groups)
-    for name in wanted:
-        for item in groups.pop(canonicalize_name(name), ()):
-            if isinstance(item, str):
-                lines.append(item)
-            else:
-                wanted.append(item["include-group"])
-    return lines
+    if found.format is Format.UV_LOCK:
+        return ["-r", _listing(workspace)]
+    if found.format is Format.LIST and not workspace.spec.requirements:
+        return ["-r", workspace.job_dir / found.path]
+    text = found.text if found.format is Format.LIST else found.listing
+    wanted: list[str | Path] = ["-r", installer.write_list("requirements", [text])]
+    if found.format is Format.POETRY:
+        wanted += ["-c", installer.write_list("pins", found.pins)]
+        wanted += ["-e", "."] if found.is_package else []
+    return wanted

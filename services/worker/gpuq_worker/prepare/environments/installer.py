@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.project.requirements.model import Requirements
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.prepare import launch
+from gpuq_worker.prepare.environments import builds
 from gpuq_worker.prepare.site import JobLog
 from gpuq_worker.prepare.workspace import RunCommand, Setting, Workspace
 from gpuq_worker.runtime.process import Command
@@ -74,13 +75,40 @@ class Installer:
         self.variables = launch.variables(workspace, setting)
         self._alive: Callable[[], None] = workspace.remote.check
         self._writable = [downloads]
+        self._link_mode = "copy"
+        self._is_cache_trusted = True
+        self.settings = builds.settings_hash(workspace, setting.inherited)
+        self.build_path: list[str] = []
+        """As in Contents."""
+        self.printed = b""
+        """The end of the last command's output."""
 
     def building_in(self, prefix: Path, alive: Callable[[], None]) -> Self:
         """An installer that may also write to `prefix`, and calls `alive` often while it runs."""
         builder = copy(self)
         builder._alive = alive
         builder._writable = [self.downloads, prefix]
+        builder._link_mode = "hardlink"  # See sharing.py.
         return builder
+
+    def activate(self, prefix: Path, variables: Mapping[str, str]) -> None:
+        """Builds then use the environment's own compilers and tools."""
+        own = launch.variables(self._workspace, self._setting)
+        path = os.pathsep.join([str(prefix / "bin"), own["PATH"]])
+        self.variables = {**own, **variables, **self._workspace.spec.env, "PATH": path}
+
+    def distrust_cache(self) -> None:
+        self._is_cache_trusted = False
+        self._workspace.resources.cache.spoil(self.downloads)
+
+    @cached_property
+    def uv_cache(self) -> Path:
+        find = partial(builds.uv_cache, self.downloads, self.settings)
+        return self._workspace.cell.call(find, [self.downloads])
+
+    def write_list(self, name: str, lines: Iterable[str]) -> Path:
+        (file := self._workspace.folder / f"{name}.txt").write_text("\n".join(lines))
+        return file
 
     def at_first_versions(self, install: Callable[[list[str]], bool]) -> None:
         """Installs the versions that the job's first attempt had, or else chooses them anew."""
@@ -98,8 +126,7 @@ class Installer:
         """The arguments that hold pip or uv to these versions."""
         if not (pinned := [line for line in versions if "==" in line and " " not in line]):
             return []
-        (file := self._workspace.folder / "versions.txt").write_text("\n".join(pinned))
-        return ["-c", file]
+        return ["-c", self.write_list("versions", pinned)]
 
     @property
     def chosen(self) -> list[str]:
@@ -119,17 +146,22 @@ class Installer:
         if settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
             arguments += ("--no-index",) if "install" in arguments or "sync" in arguments else ()
         flags = ["--no-progress", "--no-python-downloads", "--color=never"]
-        # uv must copy files, since a job that runs as root could alter the cache through a hard
-        # link.
-        ours = {"UV_CACHE_DIR": str(self.downloads / "uv"), "UV_LINK_MODE": "copy"}
+        flags += [] if self._is_cache_trusted else ["--no-cache"]
+        ours = {"UV_CACHE_DIR": str(self.uv_cache), "UV_LINK_MODE": self._link_mode}
+        if self.build_path:
+            ours |= {"PYTHONPATH": os.pathsep.join(self.build_path), "PYTHONDONTWRITEBYTECODE": "1"}
         if project_environment is not None:
             ours["UV_PROJECT_ENVIRONMENT"] = str(project_environment)
         return self.run([find_uv_bin(), *flags, *arguments], variables | self.variables | ours)
 
     def pip(self, python: str | Path, *arguments: str | Path, folder: str) -> bool:
         """`folder` is where it runs, relative to the job's."""
-        flags = [f"--python={python}", f"--cache-dir={self.downloads}/pip", "--no-input"]
-        command: list[str | Path] = ["env", "-C", folder, *OWN_PYTHON, "pip", *flags, *arguments]
+        flags = [f"--cache-dir={self.downloads}/pip-{self.settings}", "--no-input"]
+        # gpuq's own pip may be too new for an old Python, or for what an old list asks.
+        script = '"$0" -c "import pip" 2> /dev/null || "$0" -m ensurepip > /dev/null 2>&1'
+        has_pip = self.run(["sh", "-c", script, python], self.variables)
+        pip = [python, "-m", "pip"] if has_pip else [*OWN_PYTHON, "pip", f"--python={python}"]
+        command: list[str | Path] = ["env", "-C", folder, *pip, *flags, *arguments]
         return self.run(command, self.variables | {"PIP_DISABLE_PIP_VERSION_CHECK": "1"})
 
     def run(self, arguments: Sequence[str | Path], variables: Mapping[str, str]) -> bool:
@@ -144,7 +176,11 @@ class Installer:
             may_be_entered=self._setting.may_be_entered,
         )
         install = partial(self._run, command, self._alive)
-        return until_reachable(self._workspace.log, "a package index", install, self._alive)
+        log = self._workspace.log
+        start = log.path.stat().st_size
+        has_succeeded = until_reachable(log, "a package index", install, self._alive)
+        self.printed = log.tail(start)
+        return has_succeeded
 
     @cached_property
     def _pip_settings(self) -> dict[str, str]:

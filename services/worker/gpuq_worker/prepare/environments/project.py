@@ -17,11 +17,13 @@ from blake3 import blake3
 from packaging.specifiers import SpecifierSet
 
 from gpuq_sdk.project import requirements
-from gpuq_sdk.project.formats import Format
+from gpuq_sdk.project.formats import OF_PROJECTS, Format
 from gpuq_sdk.project.requirements import pip_list
 from gpuq_sdk.project.requirements.model import Requirements
+from gpuq_worker.node.cache import ENVIRONMENT, Suits
 from gpuq_worker.node.python import interpreter, layer
 from gpuq_worker.node.python.layer import Environment
+from gpuq_worker.prepare.environments import builds, sharing
 from gpuq_worker.prepare.environments.base import LIKE_PIP, BaseBuilder
 from gpuq_worker.prepare.environments.contents import Contents
 from gpuq_worker.prepare.environments.installer import FAILED, Installer, InstallError
@@ -60,15 +62,17 @@ def install(workspace: Workspace, setting: Setting, base: Base, run: RunCommand)
         contents = Contents.load(prefix)
         environment = _layer(workspace, prefix)
         if contents.projects:
-            _install_projects(workspace, found, contents, installer)
+            installer.activate(prefix, contents.variables)
+            installer.build_path = contents.build_path
+            _install_projects(workspace, found, prefix, contents, installer)
+    for note in contents.notes:
+        workspace.log.tell(note)
     # `uv run` then uses this environment, and a login shell's conda does not replace it.
     variables = {"CONDA_AUTO_ACTIVATE_BASE": "false", **contents.variables, **found.variables}
-    if found.format in (Format.PYPROJECT, Format.UV_LOCK):
+    if found.format in OF_PROJECTS:
         variables |= {"UV_PROJECT_ENVIRONMENT": str(workspace.folder / "env"), "UV_NO_SYNC": "1"}
     environment = replace(environment, variables=variables | environment.variables)
-    return with_versions(
-        workspace, replace(setting, environment=environment), found, contents.versions
-    )
+    return with_versions(workspace, replace(setting, environment=environment), contents.versions)
 
 
 @contextmanager
@@ -85,15 +89,8 @@ def read_requirements(workspace: Workspace) -> Requirements:
 
 def _read_requirements(workspace: Workspace) -> Requirements:
     spec = workspace.spec
-    if not spec.requirements_file:
-        # A plain list is not checked again, so that it may hold whatever uv accepts.
-        found = Requirements(Format.LIST, workspace.work, "requirements.txt", spec.requirements)
-        found.lines = [line for _, line in pip_list.logical_lines(spec.requirements)]
-        found.index_options = [line for line in found.lines if line.startswith("-")]
-        return found
-    found = requirements.read(
-        workspace.work, spec.requirements_file, spec.extras, spec.requirements or None
-    )
+    path = spec.requirements_file or "requirements.txt"
+    found = requirements.read(workspace.work, path, spec.extras, spec.requirements or None)
     if found.needed:
         found.depend_on(".", "pyproject.toml", "uv.toml")  # uv reads its settings from these.
     return found
@@ -104,30 +101,48 @@ def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Pa
     # A package runs code while it is built, so what a confined user has built serves only that user.
     cell = workspace.cell
 
-    def cached(key: str, build: Callable[[BaseBuilder, Path], None]) -> Path:
-        def build_alive(prefix: Path, alive: Callable[[], None]) -> None:
-            build(BaseBuilder(workspace, found, installer.building_in(prefix, alive)), prefix)
+    bytecode = workspace.uses.enter_context(cache.bytecode(cell.key))
+    cell.writable.append(bytecode)
 
-        prefix = cache.get(key + cell.key, 0, build_alive, workspace.remote.check, workspace.uses)
+    def cached(key: str, build: Callable[[BaseBuilder], None], suits: Suits) -> Path:
+        def build_alive(prefix: Path, alive: Callable[[], None]) -> None:
+            build(BaseBuilder(workspace, found, installer.building_in(prefix, alive), prefix))
+
+        check = workspace.remote.check
+        prefix = cache.get(key + cell.key, 0, build_alive, check, workspace.uses, suits)
         cell.readable.append(prefix)
         return prefix
 
     python = workspace.resources.python.program
     if version := _other_python(workspace, found):
         key = f"python-{version.replace('.', '-')}"
-        prefix = cached(key, lambda builder, prefix: builder.build_python(version, prefix))
+        prefix = cached(key, lambda builder: builder.build_python(version), lambda prefix: True)
         python = str(prefix / "bin" / "python")
     key = _key(workspace, found, python)
-    versions = workspace.launch.versions.splitlines()
-    if versions:
-        # An environment cached for the same files will do only if it has the first attempt's
-        # versions.
-        prefix_here = cache.find(key + cell.key, workspace.uses)
-        if prefix_here is not None and Contents.load(prefix_here).versions == versions:
-            cell.readable.append(prefix_here)
-            return prefix_here
-        key += "-" + blake3(workspace.launch.versions.encode()).hexdigest(8)
-    return cached(key, lambda builder, prefix: builder.build(python, prefix))
+
+    def environment() -> Path:
+        """The submit's first attempt takes one with today's commits, and the others one like that."""
+        first = workspace.launch.versions
+        asked = first or repr(builds.resolved_commits(workspace, found, installer.variables))
+        asked = blake3(asked.encode()).hexdigest(8)
+
+        def suits(prefix: Path) -> bool:
+            contents = Contents.load(prefix)
+            is_as_asked = contents.asked == asked or "\n".join(contents.versions) == first != ""
+            return is_as_asked and contents.built_with in ("", installer.settings)
+
+        return cached(key, lambda builder: builder.build(python, bytecode, asked), suits)
+
+    is_first = not workspace.launch.versions
+    prefix = environment()
+    versions = Contents.load(prefix).versions
+    if is_first and versions and found.format is not Format.UV_LOCK:
+        workspace.agree(versions=versions)
+        if workspace.launch.versions.splitlines() not in ([], versions):
+            workspace.log.say("another node has chosen other versions first; installing those")
+            prefix = environment()
+    sharing.provide_bytecode(prefix, bytecode, Contents.load(prefix).bytecode)
+    return prefix
 
 
 def _other_python(workspace: Workspace, found: Requirements) -> str:
@@ -165,7 +180,7 @@ def _key(workspace: Workspace, found: Requirements, python: str) -> str:
     for path in sorted(found.inputs):
         hasher.update(os.fsencode(path) + b"\0")
         hasher.update(blake3().update_mmap(workspace.work / path).digest())
-    return "env-" + hasher.hexdigest(16)
+    return ENVIRONMENT + hasher.hexdigest(16)
 
 
 def _layer(workspace: Workspace, prefix: Path) -> Environment:
@@ -180,32 +195,34 @@ def _layer(workspace: Workspace, prefix: Path) -> Environment:
 
 
 def _install_projects(
-    workspace: Workspace, found: Requirements, contents: Contents, installer: Installer
+    workspace: Workspace,
+    found: Requirements,
+    prefix: Path,
+    contents: Contents,
+    installer: Installer,
 ) -> None:
     """Installs the job's own projects, with the list's index options for their build packages."""
     listing = workspace.folder / "projects.txt"
     python = workspace.folder / "env/bin/python"
     listing.write_text("\n".join([*found.index_options, *contents.projects.values()]))
     arguments = ("--no-deps", "-r", listing)
-    if not (
-        installer.uv("pip", "install", LIKE_PIP, "--python", python, *arguments)
-        or installer.pip(python, "install", *arguments, folder=".")
-    ):
+    install = partial(installer.uv, "pip", "install", LIKE_PIP, "--python", python, *arguments)
+    if install():
+        return
+    if builds.missing_module(installer.printed) and not installer.build_path:
+        installer.build_path = sharing.site_folders(prefix)
+        if install():
+            return
+    if not installer.pip(python, "install", *arguments, folder="."):
         raise InstallError(FAILED)
 
 
-def with_versions(
-    workspace: Workspace, setting: Setting, found: Requirements, versions: list[str]
-) -> Setting:
-    """A first attempt's versions are recorded, and a later attempt's are compared with those."""
-    if found.format is Format.UV_LOCK:  # A lock file decides the versions itself.
-        return setting
-    if not (first := workspace.launch.versions.splitlines()):
-        return replace(setting, versions=versions)
-    if missing := sorted(set(first) - set(versions)):
+def with_versions(workspace: Workspace, setting: Setting, versions: list[str]) -> Setting:
+    """Says so if the environment is not the one that the submit's attempts have agreed on."""
+    if missing := sorted(set(workspace.launch.versions.splitlines()) - set(versions)):
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         workspace.log.tell(
             f"on {workspace.resources.name} the environment differs from the first attempt's, which had "
             f"{missing[0]}{more}"
         )
-    return setting
+    return replace(setting, versions=versions)

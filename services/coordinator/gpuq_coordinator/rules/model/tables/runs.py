@@ -28,6 +28,7 @@ class Member:
     trouble: str = ""
     """The worker's explanation of why the job's saves or log are not being stored, if they are not."""
     warnings: tuple[str, ...] = ()
+    progress: str = ""
     said: MemberReport = field(default_factory=MemberReport)
     resume: Resume | None = None
     ending: Ending | None = None

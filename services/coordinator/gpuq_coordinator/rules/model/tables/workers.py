@@ -90,6 +90,8 @@ class WorkerTable(dict[str, Worker]):
             admins_only=info.admins_only,
             cuda_version=cuda.version_of(info.gpu.cuda_version),
             capability=info.gpu.compute_capability,
+            # Two significant digits keep nodes with much the same disk in one shape.
+            disk=int(float(f"{info.disk_bytes:.2g}")),
             is_outdated=info.version != self._version,
             **self._terms(record.token)._asdict(),
         )

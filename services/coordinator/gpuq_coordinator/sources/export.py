@@ -1,0 +1,76 @@
+"""Copies a result from the store into its user's bucket, as plain files."""
+
+import io
+import posixpath
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
+
+from gpuq_coordinator.rules.views.secrets import Account
+from gpuq_coordinator.sources.access import about
+from gpuq_coordinator.sources.buckets import Bucket
+from gpuq_sdk.contract import sources
+from gpuq_sdk.contract.units import MIB
+from gpuq_sdk.snapshot.archive import Incoming, pieces_of
+from gpuq_sdk.snapshot.reader import Reader
+from gpuq_sdk.v1.manifest_pb2 import ENTRY_KIND_FILE, ENTRY_KIND_FOLDER, ENTRY_KIND_SYMLINK, Entry
+
+THREADS = 8
+SMALL = 4 * MIB
+MAX_LINKS_FOLLOWED = 8
+
+
+def copy(
+    account: Account, url: str, reader: Reader, done: set[bytes], check: Callable[[], None]
+) -> list[str]:
+    """Returns the paths that a bucket cannot hold. `done` are those that earlier tries have copied."""
+    files, left_out = _files(list(reader.entries))
+    due = {path: entry for path, entry in files.items() if path not in done}
+    sending: deque[Future[None]] = deque()
+    with (
+        about(url),
+        closing(Bucket(account, sources.parse_bucket(url))) as bucket,
+        closing(pieces_of(reader, list(due.values()))) as pieces,
+        ThreadPoolExecutor(THREADS, thread_name_prefix="export") as threads,
+    ):
+
+        def put(path: bytes, parts: Iterator[bytes]) -> None:
+            def next_part() -> bytes:
+                check()
+                return next(parts, b"")
+
+            bucket.put(path.decode(), io.BufferedReader(Incoming(next_part), MIB), due[path].size)
+            done.add(path)
+
+        for path, entry in due.items():
+            parts = map(bytes, islice(pieces, len(entry.pieces)))
+            if entry.size > SMALL:
+                put(path, parts)
+                continue
+            sending.append(threads.submit(put, path, iter(list(parts))))
+            if len(sending) > THREADS:
+                sending.popleft().result()
+        for each in sending:
+            each.result()
+    return left_out
+
+
+def _files(entries: list[Entry]) -> tuple[dict[bytes, Entry], list[str]]:
+    """A link to a file of the result, such as last.ckpt, becomes a copy of that file."""
+    by_path = {entry.path: entry for entry in entries}
+    files, left_out = {}, []
+    for path, entry in by_path.items():
+        if entry.kind == ENTRY_KIND_FOLDER:
+            continue
+        for _ in range(MAX_LINKS_FOLLOWED):
+            if entry.kind == ENTRY_KIND_SYMLINK:
+                target = posixpath.join(posixpath.dirname(entry.path), entry.target)
+                entry = by_path.get(posixpath.normpath(target), Entry())
+        name = path.decode(errors="replace")
+        if entry.kind == ENTRY_KIND_FILE and name.encode() == path:
+            files[path] = entry
+        else:
+            left_out.append(name)
+    return files, left_out
