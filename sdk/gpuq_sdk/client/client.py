@@ -20,7 +20,7 @@ from gpuq_sdk.contract.options import Duration, Options, PathLike, SweepOptions
 from gpuq_sdk.contract.selection import Ids, Jobs, one_id, selector, utf8
 from gpuq_sdk.contract.units import format_duration, parse_dollars, parse_duration, parse_size
 from gpuq_sdk.errors import InvalidArgumentError, NotFoundError, StateError, WaitTimeoutError
-from gpuq_sdk.models.fleet import Cluster, Finding, Secret, Token, Worker
+from gpuq_sdk.models.fleet import Cluster, Finding, Receiver, Secret, Token, Worker
 from gpuq_sdk.models.jobs import Job
 from gpuq_sdk.models.logs import LogPart
 from gpuq_sdk.transport.connection import PATIENCE, Connection, Stubs
@@ -182,15 +182,22 @@ class Client:
         )
         yield from logs.read(self._connection, request)
 
-    def metrics(self, jobs: Jobs | Ids, names: Sequence[str] = ()) -> list["Series"]:
-        """The jobs' series across their attempts: all of them, or those with these names."""
+    def metrics(
+        self, jobs: Jobs | Ids, names: Sequence[str] = (), *, with_readings: bool = False
+    ) -> list["Series"]:
+        """The jobs' series across their attempts: those with these names, or else all that they log.
+
+        `with_readings` adds the series that gpuq measures itself, such as gpu/utilization.
+        """
         from gpuq_sdk.models.results import Series
 
         wanted = [names] if isinstance(names, str) else names
         found = []
         for job in self.jobs(jobs):
-            if job.metrics:
-                request = api.GetSeriesRequest(job_id=job.id, names=map(utf8, wanted))
+            if job.metrics or job.readings:
+                request = api.GetSeriesRequest(
+                    job_id=job.id, names=map(utf8, wanted), with_readings=with_readings
+                )
                 answer = self._connection.call(lambda to: to.jobs.GetSeries, request)
                 found += [Series.of(job.id, each) for each in answer.series]
         return found
@@ -376,6 +383,27 @@ class Client:
         """Jobs that were submitted with it keep their copy."""
         request = api.RemoveSecretRequest(name=utf8(name))
         self._connection.call(lambda to: to.jobs.RemoveSecret, request)
+
+    def add_receiver(self, url: str, *, on: Sequence[str] = ()) -> Receiver:
+        """Has these events, or else all, sent to one of Apprise's URLs."""
+        events = [on] if isinstance(on, str) else on
+        request = api.AddReceiverRequest(url=utf8(url), events=map(utf8, events))
+        return Receiver.of(self._connection.call(lambda to: to.jobs.AddReceiver, request).receiver)
+
+    def receivers(self) -> list[Receiver]:
+        found = self._connection.call(lambda to: to.jobs.ListReceivers, api.ListReceiversRequest())
+        return [Receiver.of(each) for each in found.receivers]
+
+    def remove_receiver(self, receiver: int | str) -> None:
+        """Takes its id or its URL."""
+        request = api.RemoveReceiverRequest(receiver=utf8(str(receiver)))
+        self._connection.call(lambda to: to.jobs.RemoveReceiver, request)
+
+    def test_receivers(self, receiver: int | str = "") -> list[Receiver]:
+        """Sends a message now. Each receiver that has not taken it has `trouble`."""
+        request = api.TestReceiversRequest(receiver=utf8(str(receiver)))
+        found = self._connection.call(lambda to: to.jobs.TestReceivers, request)
+        return [Receiver.of(each) for each in found.receivers]
 
     def cluster(self) -> Cluster:
         found = self._summary()

@@ -230,6 +230,9 @@ class SweepOptions(Options, total=False):
     max_parallel: Annotated[int, Option(
         "--max-parallel N", values.COUNT, "max_parallel", Group.SWEEPS,
         "Run at most N at once.")]
+    stop_worst: Annotated[str, Option(
+        "--stop-worst [-]METRIC", values.TEXT, "spec.stop_worst", Group.SWEEPS,
+        "Stop the runs that fall behind, or log NaN. Lower is better; with a dash, higher.")]
     dry_run: Annotated[bool, Option(
         "--dry-run", values.SWITCH, "dry_run", Group.SWEEPS,
         "Only list the jobs that this would make.")]

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from gpuq_sdk.models.wire import OpenEnum, name_of, optional, time_of
-from gpuq_sdk.v1 import fleet_pb2
-from gpuq_sdk.v1.job_service_pb2 import StoredSecret
+from gpuq_sdk.v1 import fleet_pb2, job_service_pb2
 
 
 class WorkerState(OpenEnum):
@@ -165,5 +164,24 @@ class Secret:
     """The coordinator lacks the key that it was stored under."""
 
     @classmethod
-    def of(cls, secret: StoredSecret) -> "Secret":
+    def of(cls, secret: job_service_pb2.StoredSecret) -> "Secret":
         return cls(secret.name, secret.set_at.ToDatetime(UTC), secret.locked)
+
+
+@dataclass(frozen=True)
+class Receiver:
+    """Where a user's notifications go. Its URL is never shown."""
+
+    id: int
+    shown: str
+    events: list[str]
+    """Empty for all of them."""
+    waiting: int
+    dropped: int
+    """How many messages it has missed, since too many were waiting."""
+    trouble: str
+    """Why the last try to reach it failed, if it did."""
+
+    @classmethod
+    def of(cls, each: job_service_pb2.Receiver) -> "Receiver":
+        return cls(each.id, each.shown, list(each.events), each.waiting, each.dropped, each.trouble)

@@ -246,6 +246,12 @@ class Job:
     resumes: str = ""
     """How it would resume. Empty until it has saved."""
     export: Export | None = None
+    readings: dict[str, float] = field(default_factory=dict)
+    """The last value of each series that gpuq measures itself, such as gpu/utilization."""
+
+    @property
+    def was_stopped_early(self) -> bool:
+        return self.reason == "STOPPED_EARLY"
 
     @property
     def is_settled(self) -> bool:
@@ -292,6 +298,7 @@ class Job:
             result_is_unstored=job.result_is_unstored,
             has_unstored_files=bool(job.unstored_ranks),
             resumes=job.resumes,
+            readings=dict(sorted(job.readings.items())),
             export=Export.of(job.export) if job.HasField("export") else None,
         )
 

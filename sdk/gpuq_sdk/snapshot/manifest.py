@@ -113,7 +113,11 @@ def validate(manifest: pb.Manifest) -> None:
     sizes = [chunk.size for chunk in manifest.chunks]
     if any(size > MAX_CHUNK for size in sizes):
         raise DamagedError("its manifest names a chunk over the size limit")
-    if manifest.single_file and [e.kind for e in manifest.entries] != [pb.ENTRY_KIND_FILE]:
+    listed = [
+        *(e.kind for e in manifest.entries),
+        *(pb.ENTRY_KIND_FILE for _ in manifest.source.files[:2]),
+    ]
+    if manifest.single_file and listed != [pb.ENTRY_KIND_FILE]:
         raise DamagedError("its manifest should hold one file")
     kinds = {b"": pb.ENTRY_KIND_FOLDER}
     for entry in manifest.entries:

@@ -130,6 +130,8 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """Its submit has cost as much as it may."""
     REASON_IDLE_LIMIT: _Reason.ValueType  # 31
     """It did nothing for its idle limit."""
+    REASON_STOPPED_EARLY: _Reason.ValueType  # 32
+    """It was cancelled by --stop-worst."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """Why a job waits, what it is doing besides running, or why it failed. More may be added."""
@@ -198,6 +200,8 @@ REASON_MAX_COST: Reason.ValueType  # 30
 """Its submit has cost as much as it may."""
 REASON_IDLE_LIMIT: Reason.ValueType  # 31
 """It did nothing for its idle limit."""
+REASON_STOPPED_EARLY: Reason.ValueType  # 32
+"""It was cancelled by --stop-worst."""
 global___Reason = Reason
 
 class _Outcome:
@@ -409,6 +413,7 @@ class JobSpec(google.protobuf.message.Message):
     IDLE_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
     EXPORT_FIELD_NUMBER: builtins.int
     GIT_DESCRIBE_FIELD_NUMBER: builtins.int
+    STOP_WORST_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Shown in lists, at most 128 characters. Default: the script's or the program's name."""
     workdir: builtins.bool
@@ -500,6 +505,10 @@ class JobSpec(google.protobuf.message.Message):
     git_describe: builtins.str
     """What `git describe --tags --long` says of the submitter's checkout, for builds that take their
     version from it.
+    """
+    stop_worst: builtins.str
+    """In a sweep, stops the runs that fall behind in this metric, or whose value of it is NaN. Lower is
+    better, unless the name has a dash before it.
     """
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -613,9 +622,10 @@ class JobSpec(google.protobuf.message.Message):
         idle_limit_seconds: builtins.float | None = ...,
         export: builtins.str = ...,
         git_describe: builtins.str = ...,
+        stop_worst: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_idle_limit_seconds", b"_idle_limit_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "checkpoint_every_seconds", b"checkpoint_every_seconds", "grace_seconds", b"grace_seconds", "idle_limit_seconds", b"idle_limit_seconds", "keep_failed_seconds", b"keep_failed_seconds", "script", b"script"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_idle_limit_seconds", b"_idle_limit_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "cuda", b"cuda", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "exclude", b"exclude", "export", b"export", "extras", b"extras", "git_commit", b"git_commit", "git_describe", b"git_describe", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "idle_limit_seconds", b"idle_limit_seconds", "image", b"image", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "keep_failed_seconds", b"keep_failed_seconds", "lost_after_seconds", b"lost_after_seconds", "max_cost", b"max_cost", "metrics", b"metrics", "name", b"name", "no_hook", b"no_hook", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "nodes", b"nodes", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "rehearse", b"rehearse", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "share", b"share", "silence_limit_seconds", b"silence_limit_seconds", "start_over", b"start_over", "stop_signal", b"stop_signal", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds", "_grace_seconds", b"_grace_seconds", "_idle_limit_seconds", b"_idle_limit_seconds", "_keep_failed_seconds", b"_keep_failed_seconds", "after", b"after", "after_any", b"after_any", "checkpoint_every_seconds", b"checkpoint_every_seconds", "classes", b"classes", "command", b"command", "cuda", b"cuda", "dataset_ref", b"dataset_ref", "disk_bytes", b"disk_bytes", "env", b"env", "exclude", b"exclude", "export", b"export", "extras", b"extras", "git_commit", b"git_commit", "git_describe", b"git_describe", "gpus", b"gpus", "grace_seconds", b"grace_seconds", "idle_limit_seconds", b"idle_limit_seconds", "image", b"image", "inputs", b"inputs", "keep_checkpoints", b"keep_checkpoints", "keep_failed_seconds", b"keep_failed_seconds", "lost_after_seconds", b"lost_after_seconds", "max_cost", b"max_cost", "metrics", b"metrics", "name", b"name", "no_hook", b"no_hook", "no_overlap", b"no_overlap", "no_requeue", b"no_requeue", "nodes", b"nodes", "on_resume", b"on_resume", "preemptible", b"preemptible", "priority", b"priority", "ram_bytes", b"ram_bytes", "rehearse", b"rehearse", "requirements", b"requirements", "requirements_file", b"requirements_file", "resume_checkpoint", b"resume_checkpoint", "resume_from", b"resume_from", "retries", b"retries", "save", b"save", "script", b"script", "secrets", b"secrets", "setup", b"setup", "share", b"share", "silence_limit_seconds", b"silence_limit_seconds", "start_over", b"start_over", "stop_signal", b"stop_signal", "stop_worst", b"stop_worst", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "vram_bytes", b"vram_bytes", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_every_seconds", b"_checkpoint_every_seconds"]) -> typing.Literal["checkpoint_every_seconds"] | None: ...
     @typing.overload
@@ -1081,6 +1091,22 @@ class Job(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ReadingsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
@@ -1106,6 +1132,7 @@ class Job(google.protobuf.message.Message):
     SPARE_RESULTS_FIELD_NUMBER: builtins.int
     RESUMES_FIELD_NUMBER: builtins.int
     EXPORT_FIELD_NUMBER: builtins.int
+    READINGS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """A small integer, never reused."""
     name: builtins.str
@@ -1186,6 +1213,10 @@ class Job(google.protobuf.message.Message):
     def export(self) -> global___Export:
         """Absent unless its result is to be exported."""
 
+    @property
+    def readings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """The last value of each series that gpuq measures itself, such as gpu/utilization."""
+
     def __init__(
         self,
         *,
@@ -1214,9 +1245,10 @@ class Job(google.protobuf.message.Message):
         spare_results: collections.abc.Iterable[global___Snapshot] | None = ...,
         resumes: builtins.str = ...,
         export: global___Export | None = ...,
+        readings: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["export", b"export", "finished_at", b"finished_at", "kept_until", b"kept_until", "result", b"result", "spec", b"spec", "submitted_at", b"submitted_at", "workdir", b"workdir"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "export", b"export", "finished_at", b"finished_at", "id", b"id", "kept_until", b"kept_until", "message", b"message", "metrics", b"metrics", "name", b"name", "notes", b"notes", "params", b"params", "reason", b"reason", "redacted", b"redacted", "result", b"result", "result_is_unstored", b"result_is_unstored", "resumes", b"resumes", "shared", b"shared", "spare_results", b"spare_results", "spec", b"spec", "state", b"state", "stored_bytes", b"stored_bytes", "submitted_at", b"submitted_at", "unstored_ranks", b"unstored_ranks", "user", b"user", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "checkpoints", b"checkpoints", "export", b"export", "finished_at", b"finished_at", "id", b"id", "kept_until", b"kept_until", "message", b"message", "metrics", b"metrics", "name", b"name", "notes", b"notes", "params", b"params", "readings", b"readings", "reason", b"reason", "redacted", b"redacted", "result", b"result", "result_is_unstored", b"result_is_unstored", "resumes", b"resumes", "shared", b"shared", "spare_results", b"spare_results", "spec", b"spec", "state", b"state", "stored_bytes", b"stored_bytes", "submitted_at", b"submitted_at", "unstored_ranks", b"unstored_ranks", "user", b"user", "workdir", b"workdir"]) -> None: ...
 
 global___Job = Job
 

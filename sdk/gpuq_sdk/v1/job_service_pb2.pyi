@@ -85,6 +85,7 @@ class Selector(google.protobuf.message.Message):
     TARGET_FIELD_NUMBER: builtins.int
     ALL_USERS_FIELD_NUMBER: builtins.int
     SEARCH_FIELD_NUMBER: builtins.int
+    IN_ANY_ATTEMPT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A shell-style pattern for the name."""
     user: builtins.str
@@ -95,6 +96,8 @@ class Selector(google.protobuf.message.Message):
     """Without ids or a user, a call that changes jobs takes only the caller's, unless this is set."""
     search: builtins.str
     """Words that must all match, in any case: part of the name, a pattern for it, or PARAM=VALUE."""
+    in_any_attempt: builtins.bool
+    """`target` also matches the jobs that had any attempt there."""
     @property
     def ids(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___IdRange]:
         """Any of these ids."""
@@ -113,8 +116,9 @@ class Selector(google.protobuf.message.Message):
         target: builtins.str = ...,
         all_users: builtins.bool = ...,
         search: builtins.str = ...,
+        in_any_attempt: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["all_users", b"all_users", "ids", b"ids", "name", b"name", "search", b"search", "states", b"states", "target", b"target", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all_users", b"all_users", "ids", b"ids", "in_any_attempt", b"in_any_attempt", "name", b"name", "search", b"search", "states", b"states", "target", b"target", "user", b"user"]) -> None: ...
 
 global___Selector = Selector
 
@@ -1074,8 +1078,11 @@ class GetSeriesRequest(google.protobuf.message.Message):
 
     JOB_ID_FIELD_NUMBER: builtins.int
     NAMES_FIELD_NUMBER: builtins.int
+    WITH_READINGS_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
+    with_readings: builtins.bool
+    """Without `names`: also those that gpuq measures itself."""
     @property
     def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Only these metrics; empty for all."""
@@ -1085,8 +1092,9 @@ class GetSeriesRequest(google.protobuf.message.Message):
         *,
         job_id: builtins.int = ...,
         names: collections.abc.Iterable[builtins.str] | None = ...,
+        with_readings: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "names", b"names"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "names", b"names", "with_readings", b"with_readings"]) -> None: ...
 
 global___GetSeriesRequest = GetSeriesRequest
 
@@ -1355,3 +1363,188 @@ class RemoveSecretResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___RemoveSecretResponse = RemoveSecretResponse
+
+@typing.final
+class Receiver(google.protobuf.message.Message):
+    """Where a user's notifications go."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    SHOWN_FIELD_NUMBER: builtins.int
+    EVENTS_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    TROUBLE_FIELD_NUMBER: builtins.int
+    DROPPED_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """A small number, among that user's."""
+    shown: builtins.str
+    """The kind of service and perhaps its host, but nothing of the URL that could be a key."""
+    waiting: builtins.int
+    """How many messages wait for it."""
+    trouble: builtins.str
+    """Why the last try to reach it failed, if it did."""
+    dropped: builtins.int
+    """How many messages it has missed, since too many were waiting."""
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What it is told of. Empty for everything."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        shown: builtins.str = ...,
+        events: collections.abc.Iterable[builtins.str] | None = ...,
+        waiting: builtins.int = ...,
+        trouble: builtins.str = ...,
+        dropped: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dropped", b"dropped", "events", b"events", "id", b"id", "shown", b"shown", "trouble", b"trouble", "waiting", b"waiting"]) -> None: ...
+
+global___Receiver = Receiver
+
+@typing.final
+class AddReceiverRequest(google.protobuf.message.Message):
+    """A new receiver."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    URL_FIELD_NUMBER: builtins.int
+    EVENTS_FIELD_NUMBER: builtins.int
+    url: builtins.str
+    """One of Apprise's URLs. It is stored like a secret."""
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in Receiver."""
+
+    def __init__(
+        self,
+        *,
+        url: builtins.str = ...,
+        events: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events", "url", b"url"]) -> None: ...
+
+global___AddReceiverRequest = AddReceiverRequest
+
+@typing.final
+class AddReceiverResponse(google.protobuf.message.Message):
+    """The outcome of AddReceiver."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RECEIVER_FIELD_NUMBER: builtins.int
+    @property
+    def receiver(self) -> global___Receiver:
+        """As it is stored."""
+
+    def __init__(
+        self,
+        *,
+        receiver: global___Receiver | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["receiver", b"receiver"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["receiver", b"receiver"]) -> None: ...
+
+global___AddReceiverResponse = AddReceiverResponse
+
+@typing.final
+class ListReceiversRequest(google.protobuf.message.Message):
+    """Asks for the caller's receivers."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListReceiversRequest = ListReceiversRequest
+
+@typing.final
+class ListReceiversResponse(google.protobuf.message.Message):
+    """The outcome of ListReceivers."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RECEIVERS_FIELD_NUMBER: builtins.int
+    @property
+    def receivers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Receiver]:
+        """By id."""
+
+    def __init__(
+        self,
+        *,
+        receivers: collections.abc.Iterable[global___Receiver] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["receivers", b"receivers"]) -> None: ...
+
+global___ListReceiversResponse = ListReceiversResponse
+
+@typing.final
+class RemoveReceiverRequest(google.protobuf.message.Message):
+    """Names a receiver."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RECEIVER_FIELD_NUMBER: builtins.int
+    receiver: builtins.str
+    """Its id in decimal, or its URL."""
+    def __init__(
+        self,
+        *,
+        receiver: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["receiver", b"receiver"]) -> None: ...
+
+global___RemoveReceiverRequest = RemoveReceiverRequest
+
+@typing.final
+class RemoveReceiverResponse(google.protobuf.message.Message):
+    """The outcome of RemoveReceiver."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RemoveReceiverResponse = RemoveReceiverResponse
+
+@typing.final
+class TestReceiversRequest(google.protobuf.message.Message):
+    """Asks for a test message."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RECEIVER_FIELD_NUMBER: builtins.int
+    receiver: builtins.str
+    """As in RemoveReceiverRequest; empty for all."""
+    def __init__(
+        self,
+        *,
+        receiver: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["receiver", b"receiver"]) -> None: ...
+
+global___TestReceiversRequest = TestReceiversRequest
+
+@typing.final
+class TestReceiversResponse(google.protobuf.message.Message):
+    """The outcome of TestReceivers."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RECEIVERS_FIELD_NUMBER: builtins.int
+    @property
+    def receivers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Receiver]:
+        """Those that were tried. One without `trouble` has taken the message."""
+
+    def __init__(
+        self,
+        *,
+        receivers: collections.abc.Iterable[global___Receiver] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["receivers", b"receivers"]) -> None: ...
+
+global___TestReceiversResponse = TestReceiversResponse

@@ -51,6 +51,26 @@ class JobServiceStub(object):
                 request_serializer=gpuq_dot_v1_dot_job__service__pb2.RemoveSecretRequest.SerializeToString,
                 response_deserializer=gpuq_dot_v1_dot_job__service__pb2.RemoveSecretResponse.FromString,
                 _registered_method=True)
+        self.AddReceiver = channel.unary_unary(
+                '/gpuq.v1.JobService/AddReceiver',
+                request_serializer=gpuq_dot_v1_dot_job__service__pb2.AddReceiverRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_job__service__pb2.AddReceiverResponse.FromString,
+                _registered_method=True)
+        self.ListReceivers = channel.unary_unary(
+                '/gpuq.v1.JobService/ListReceivers',
+                request_serializer=gpuq_dot_v1_dot_job__service__pb2.ListReceiversRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_job__service__pb2.ListReceiversResponse.FromString,
+                _registered_method=True)
+        self.RemoveReceiver = channel.unary_unary(
+                '/gpuq.v1.JobService/RemoveReceiver',
+                request_serializer=gpuq_dot_v1_dot_job__service__pb2.RemoveReceiverRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_job__service__pb2.RemoveReceiverResponse.FromString,
+                _registered_method=True)
+        self.TestReceivers = channel.unary_unary(
+                '/gpuq.v1.JobService/TestReceivers',
+                request_serializer=gpuq_dot_v1_dot_job__service__pb2.TestReceiversRequest.SerializeToString,
+                response_deserializer=gpuq_dot_v1_dot_job__service__pb2.TestReceiversResponse.FromString,
+                _registered_method=True)
         self.SubmitJob = channel.unary_unary(
                 '/gpuq.v1.JobService/SubmitJob',
                 request_serializer=gpuq_dot_v1_dot_job__service__pb2.SubmitJobRequest.SerializeToString,
@@ -164,6 +184,34 @@ class JobServiceServicer(object):
 
     def RemoveSecret(self, request, context):
         """Deletes a stored secret of the caller's. Jobs that were submitted with it keep their copy.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddReceiver(self, request, context):
+        """Adds a receiver of the caller's notifications, or changes the events of the one with this URL.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListReceivers(self, request, context):
+        """Lists the caller's receivers, without their URLs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveReceiver(self, request, context):
+        """Deletes a receiver of the caller's, with the messages that wait for it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TestReceivers(self, request, context):
+        """Sends a message to the caller's receivers now, and says how each has taken it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -313,6 +361,26 @@ def add_JobServiceServicer_to_server(servicer, server):
                     servicer.RemoveSecret,
                     request_deserializer=gpuq_dot_v1_dot_job__service__pb2.RemoveSecretRequest.FromString,
                     response_serializer=gpuq_dot_v1_dot_job__service__pb2.RemoveSecretResponse.SerializeToString,
+            ),
+            'AddReceiver': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddReceiver,
+                    request_deserializer=gpuq_dot_v1_dot_job__service__pb2.AddReceiverRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_job__service__pb2.AddReceiverResponse.SerializeToString,
+            ),
+            'ListReceivers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListReceivers,
+                    request_deserializer=gpuq_dot_v1_dot_job__service__pb2.ListReceiversRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_job__service__pb2.ListReceiversResponse.SerializeToString,
+            ),
+            'RemoveReceiver': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveReceiver,
+                    request_deserializer=gpuq_dot_v1_dot_job__service__pb2.RemoveReceiverRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_job__service__pb2.RemoveReceiverResponse.SerializeToString,
+            ),
+            'TestReceivers': grpc.unary_unary_rpc_method_handler(
+                    servicer.TestReceivers,
+                    request_deserializer=gpuq_dot_v1_dot_job__service__pb2.TestReceiversRequest.FromString,
+                    response_serializer=gpuq_dot_v1_dot_job__service__pb2.TestReceiversResponse.SerializeToString,
             ),
             'SubmitJob': grpc.unary_unary_rpc_method_handler(
                     servicer.SubmitJob,
@@ -488,6 +556,114 @@ class JobService(object):
             '/gpuq.v1.JobService/RemoveSecret',
             gpuq_dot_v1_dot_job__service__pb2.RemoveSecretRequest.SerializeToString,
             gpuq_dot_v1_dot_job__service__pb2.RemoveSecretResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddReceiver(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.JobService/AddReceiver',
+            gpuq_dot_v1_dot_job__service__pb2.AddReceiverRequest.SerializeToString,
+            gpuq_dot_v1_dot_job__service__pb2.AddReceiverResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListReceivers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.JobService/ListReceivers',
+            gpuq_dot_v1_dot_job__service__pb2.ListReceiversRequest.SerializeToString,
+            gpuq_dot_v1_dot_job__service__pb2.ListReceiversResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveReceiver(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.JobService/RemoveReceiver',
+            gpuq_dot_v1_dot_job__service__pb2.RemoveReceiverRequest.SerializeToString,
+            gpuq_dot_v1_dot_job__service__pb2.RemoveReceiverResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TestReceivers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpuq.v1.JobService/TestReceivers',
+            gpuq_dot_v1_dot_job__service__pb2.TestReceiversRequest.SerializeToString,
+            gpuq_dot_v1_dot_job__service__pb2.TestReceiversResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,30 @@ class JobServiceStub:
     ]
     """Deletes a stored secret of the caller's. Jobs that were submitted with it keep their copy."""
 
+    AddReceiver: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.AddReceiverRequest,
+        gpuq_sdk.v1.job_service_pb2.AddReceiverResponse,
+    ]
+    """Adds a receiver of the caller's notifications, or changes the events of the one with this URL."""
+
+    ListReceivers: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.ListReceiversRequest,
+        gpuq_sdk.v1.job_service_pb2.ListReceiversResponse,
+    ]
+    """Lists the caller's receivers, without their URLs."""
+
+    RemoveReceiver: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.RemoveReceiverRequest,
+        gpuq_sdk.v1.job_service_pb2.RemoveReceiverResponse,
+    ]
+    """Deletes a receiver of the caller's, with the messages that wait for it."""
+
+    TestReceivers: grpc.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.TestReceiversRequest,
+        gpuq_sdk.v1.job_service_pb2.TestReceiversResponse,
+    ]
+    """Sends a message to the caller's receivers now, and says how each has taken it."""
+
     SubmitJob: grpc.UnaryUnaryMultiCallable[
         gpuq_sdk.v1.job_service_pb2.SubmitJobRequest,
         gpuq_sdk.v1.job_service_pb2.SubmitJobResponse,
@@ -173,6 +197,30 @@ class JobServiceAsyncStub:
         gpuq_sdk.v1.job_service_pb2.RemoveSecretResponse,
     ]
     """Deletes a stored secret of the caller's. Jobs that were submitted with it keep their copy."""
+
+    AddReceiver: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.AddReceiverRequest,
+        gpuq_sdk.v1.job_service_pb2.AddReceiverResponse,
+    ]
+    """Adds a receiver of the caller's notifications, or changes the events of the one with this URL."""
+
+    ListReceivers: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.ListReceiversRequest,
+        gpuq_sdk.v1.job_service_pb2.ListReceiversResponse,
+    ]
+    """Lists the caller's receivers, without their URLs."""
+
+    RemoveReceiver: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.RemoveReceiverRequest,
+        gpuq_sdk.v1.job_service_pb2.RemoveReceiverResponse,
+    ]
+    """Deletes a receiver of the caller's, with the messages that wait for it."""
+
+    TestReceivers: grpc.aio.UnaryUnaryMultiCallable[
+        gpuq_sdk.v1.job_service_pb2.TestReceiversRequest,
+        gpuq_sdk.v1.job_service_pb2.TestReceiversResponse,
+    ]
+    """Sends a message to the caller's receivers now, and says how each has taken it."""
 
     SubmitJob: grpc.aio.UnaryUnaryMultiCallable[
         gpuq_sdk.v1.job_service_pb2.SubmitJobRequest,
@@ -312,6 +360,38 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gpuq_sdk.v1.job_service_pb2.RemoveSecretResponse, collections.abc.Awaitable[gpuq_sdk.v1.job_service_pb2.RemoveSecretResponse]]:
         """Deletes a stored secret of the caller's. Jobs that were submitted with it keep their copy."""
+
+    @abc.abstractmethod
+    def AddReceiver(
+        self,
+        request: gpuq_sdk.v1.job_service_pb2.AddReceiverRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.job_service_pb2.AddReceiverResponse, collections.abc.Awaitable[gpuq_sdk.v1.job_service_pb2.AddReceiverResponse]]:
+        """Adds a receiver of the caller's notifications, or changes the events of the one with this URL."""
+
+    @abc.abstractmethod
+    def ListReceivers(
+        self,
+        request: gpuq_sdk.v1.job_service_pb2.ListReceiversRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.job_service_pb2.ListReceiversResponse, collections.abc.Awaitable[gpuq_sdk.v1.job_service_pb2.ListReceiversResponse]]:
+        """Lists the caller's receivers, without their URLs."""
+
+    @abc.abstractmethod
+    def RemoveReceiver(
+        self,
+        request: gpuq_sdk.v1.job_service_pb2.RemoveReceiverRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.job_service_pb2.RemoveReceiverResponse, collections.abc.Awaitable[gpuq_sdk.v1.job_service_pb2.RemoveReceiverResponse]]:
+        """Deletes a receiver of the caller's, with the messages that wait for it."""
+
+    @abc.abstractmethod
+    def TestReceivers(
+        self,
+        request: gpuq_sdk.v1.job_service_pb2.TestReceiversRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpuq_sdk.v1.job_service_pb2.TestReceiversResponse, collections.abc.Awaitable[gpuq_sdk.v1.job_service_pb2.TestReceiversResponse]]:
+        """Sends a message to the caller's receivers now, and says how each has taken it."""
 
     @abc.abstractmethod
     def SubmitJob(

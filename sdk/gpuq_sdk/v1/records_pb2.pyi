@@ -10,6 +10,7 @@ import google.protobuf.internal.containers
 import google.protobuf.message
 import gpuq_sdk.v1.fleet_pb2
 import gpuq_sdk.v1.job_pb2
+import gpuq_sdk.v1.job_service_pb2
 import gpuq_sdk.v1.manifest_pb2
 import gpuq_sdk.v1.pool_pb2
 import gpuq_sdk.v1.snapshot_service_pb2
@@ -138,6 +139,24 @@ class SubmissionRecord(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class StandingsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___Standing: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___Standing | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
@@ -155,6 +174,10 @@ class SubmissionRecord(google.protobuf.message.Message):
     SPENT_FIELD_NUMBER: builtins.int
     IS_AT_MAX_COST_FIELD_NUMBER: builtins.int
     PINNED_IMAGE_FIELD_NUMBER: builtins.int
+    STANDINGS_FIELD_NUMBER: builtins.int
+    FULL_STEPS_FIELD_NUMBER: builtins.int
+    TOLD_FIELD_NUMBER: builtins.int
+    HAS_FAILURE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The id of its first job."""
     count: builtins.int
@@ -177,6 +200,10 @@ class SubmissionRecord(google.protobuf.message.Message):
     """Its jobs are held, since they have reached their --max-cost."""
     pinned_image: builtins.str
     """As in Launch, and decided like `versions`."""
+    full_steps: builtins.int
+    """For --stop-worst: how many steps its longest completed run took, or 0."""
+    has_failure: builtins.bool
+    """One of its jobs has failed since its end was last told."""
     @property
     def spec(self) -> gpuq_sdk.v1.job_pb2.JobSpec:
         """Without its script, and before parameters are filled in."""
@@ -203,6 +230,14 @@ class SubmissionRecord(google.protobuf.message.Message):
     def gpu_needs(self) -> gpuq_sdk.v1.job_pb2.GpuNeeds:
         """What its attempts have shown their software to need."""
 
+    @property
+    def standings(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Standing]:
+        """For --stop-worst: how its runs stood at each mark, by the mark's step."""
+
+    @property
+    def told(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The events that its user has been told of lately, so that a sweep tells each only once."""
+
     def __init__(
         self,
         *,
@@ -223,9 +258,13 @@ class SubmissionRecord(google.protobuf.message.Message):
         spent: builtins.float = ...,
         is_at_max_cost: builtins.bool = ...,
         pinned_image: builtins.str = ...,
+        standings: collections.abc.Mapping[builtins.int, global___Standing] | None = ...,
+        full_steps: builtins.int = ...,
+        told: collections.abc.Iterable[builtins.str] | None = ...,
+        has_failure: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["gpu_needs", b"gpu_needs", "sealed", b"sealed", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "gpu_needs", b"gpu_needs", "has_foreign_saves", b"has_foreign_saves", "id", b"id", "inputs", b"inputs", "is_at_max_cost", b"is_at_max_cost", "max_parallel", b"max_parallel", "pinned_image", b"pinned_image", "rehearser", b"rehearser", "request_key", b"request_key", "scripts", b"scripts", "sealed", b"sealed", "spec", b"spec", "spent", b"spent", "user", b"user", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "count", b"count", "full_steps", b"full_steps", "gpu_needs", b"gpu_needs", "has_failure", b"has_failure", "has_foreign_saves", b"has_foreign_saves", "id", b"id", "inputs", b"inputs", "is_at_max_cost", b"is_at_max_cost", "max_parallel", b"max_parallel", "pinned_image", b"pinned_image", "rehearser", b"rehearser", "request_key", b"request_key", "scripts", b"scripts", "sealed", b"sealed", "spec", b"spec", "spent", b"spent", "standings", b"standings", "told", b"told", "user", b"user", "versions", b"versions"]) -> None: ...
 
 global___SubmissionRecord = SubmissionRecord
 
@@ -321,6 +360,22 @@ class JobRecord(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ReadingsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     SUBMISSION_ID_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
@@ -379,6 +434,9 @@ class JobRecord(google.protobuf.message.Message):
     CAN_RESUME_FIELD_NUMBER: builtins.int
     HOMECOMING_FIELD_NUMBER: builtins.int
     EXPORT_FIELD_NUMBER: builtins.int
+    READINGS_FIELD_NUMBER: builtins.int
+    ATTEMPT_NOTES_FIELD_NUMBER: builtins.int
+    WAS_STOPPED_EARLY_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id."""
     submission_id: builtins.int
@@ -457,6 +515,8 @@ class JobRecord(google.protobuf.message.Message):
     """A failure of it has been put down to its worker, which happens only once."""
     can_resume: builtins.bool
     """Its worker has reason to expect that it would go on from its save."""
+    was_stopped_early: builtins.bool
+    """--stop-worst has stopped it. Once it has been retried, that does not happen again."""
     @property
     def params(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """As in Job."""
@@ -533,6 +593,14 @@ class JobRecord(google.protobuf.message.Message):
     def export(self) -> gpuq_sdk.v1.job_pb2.Export:
         """As in Job."""
 
+    @property
+    def readings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """As in Job."""
+
+    @property
+    def attempt_notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in AttemptReport."""
+
     def __init__(
         self,
         *,
@@ -594,9 +662,12 @@ class JobRecord(google.protobuf.message.Message):
         can_resume: builtins.bool = ...,
         homecoming: global___Homecoming | None = ...,
         export: gpuq_sdk.v1.job_pb2.Export | None = ...,
+        readings: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        attempt_notes: collections.abc.Iterable[builtins.str] | None = ...,
+        was_stopped_early: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "export", b"export", "homecoming", b"homecoming", "result", b"result", "stored_bytes", b"stored_bytes", "upload", b"upload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "area", b"area", "attempts", b"attempts", "bulk", b"bulk", "can_resume", b"can_resume", "checkpoints", b"checkpoints", "classes", b"classes", "declined", b"declined", "dependants_failed", b"dependants_failed", "exclude", b"exclude", "export", b"export", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "has_blamed_worker", b"has_blamed_worker", "has_noted_clash", b"has_noted_clash", "homecoming", b"homecoming", "id", b"id", "is_shared", b"is_shared", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "reason", b"reason", "rehearsed_attempt", b"rehearsed_attempt", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "result_is_unstored", b"result_is_unstored", "resumes", b"resumes", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "spare_results", b"spare_results", "starts_clean", b"starts_clean", "state", b"state", "stop", b"stop", "stored_bytes", b"stored_bytes", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "tracked", b"tracked", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "area", b"area", "attempt_notes", b"attempt_notes", "attempts", b"attempts", "bulk", b"bulk", "can_resume", b"can_resume", "checkpoints", b"checkpoints", "classes", b"classes", "declined", b"declined", "dependants_failed", b"dependants_failed", "exclude", b"exclude", "export", b"export", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "has_blamed_worker", b"has_blamed_worker", "has_noted_clash", b"has_noted_clash", "homecoming", b"homecoming", "id", b"id", "is_shared", b"is_shared", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "readings", b"readings", "reason", b"reason", "rehearsed_attempt", b"rehearsed_attempt", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "result_is_unstored", b"result_is_unstored", "resumes", b"resumes", "retry_request_id", b"retry_request_id", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "spare_results", b"spare_results", "starts_clean", b"starts_clean", "state", b"state", "stop", b"stop", "stored_bytes", b"stored_bytes", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "tracked", b"tracked", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts", "was_stopped_early", b"was_stopped_early"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stored_bytes", b"_stored_bytes"]) -> typing.Literal["stored_bytes"] | None: ...
 
 global___JobRecord = JobRecord
@@ -965,6 +1036,7 @@ class PoolRecord(google.protobuf.message.Message):
     ACCOUNT_FIELD_NUMBER: builtins.int
     SPOT_SECONDS_FIELD_NUMBER: builtins.int
     SPOT_LOSSES_FIELD_NUMBER: builtins.int
+    TOLD_BUDGET_FIELD_NUMBER: builtins.int
     label_prefix: builtins.str
     """The start of its machines' labels. It keeps the cluster's id from when the pool was made."""
     spent: builtins.float
@@ -983,6 +1055,8 @@ class PoolRecord(google.protobuf.message.Message):
     """How long its ended rentals that could be interrupted have run."""
     spot_losses: builtins.int
     """How many of those were lost."""
+    told_budget: builtins.float
+    """The budget that admins have been told is nearly spent."""
     @property
     def spec(self) -> gpuq_sdk.v1.pool_pb2.PoolSpec:
         """With its defaults filled in."""
@@ -1000,9 +1074,10 @@ class PoolRecord(google.protobuf.message.Message):
         account: builtins.str = ...,
         spot_seconds: builtins.float = ...,
         spot_losses: builtins.int = ...,
+        told_budget: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["account", b"account", "failures", b"failures", "label_prefix", b"label_prefix", "removing", b"removing", "spec", b"spec", "spent", b"spent", "spot_losses", b"spot_losses", "spot_seconds", b"spot_seconds", "stopped", b"stopped", "wasted", b"wasted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["account", b"account", "failures", b"failures", "label_prefix", b"label_prefix", "removing", b"removing", "spec", b"spec", "spent", b"spent", "spot_losses", b"spot_losses", "spot_seconds", b"spot_seconds", "stopped", b"stopped", "told_budget", b"told_budget", "wasted", b"wasted"]) -> None: ...
 
 global___PoolRecord = PoolRecord
 
@@ -1231,6 +1306,7 @@ class SecretRecord(google.protobuf.message.Message):
     VALUE_FIELD_NUMBER: builtins.int
     SEALED_FIELD_NUMBER: builtins.int
     SET_AT_FIELD_NUMBER: builtins.int
+    RECEIVER_FIELD_NUMBER: builtins.int
     user: builtins.str
     """Whose it is."""
     name: builtins.str
@@ -1243,6 +1319,10 @@ class SecretRecord(google.protobuf.message.Message):
     def sealed(self) -> global___Sealed:
         """As in SubmissionRecord."""
 
+    @property
+    def receiver(self) -> gpuq_sdk.v1.job_service_pb2.Receiver:
+        """Set if it is a receiver of notifications, whose URL is the value."""
+
     def __init__(
         self,
         *,
@@ -1251,9 +1331,10 @@ class SecretRecord(google.protobuf.message.Message):
         value: builtins.str = ...,
         sealed: global___Sealed | None = ...,
         set_at: builtins.float = ...,
+        receiver: gpuq_sdk.v1.job_service_pb2.Receiver | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["sealed", b"sealed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "sealed", b"sealed", "set_at", b"set_at", "user", b"user", "value", b"value"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["receiver", b"receiver", "sealed", b"sealed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "receiver", b"receiver", "sealed", b"sealed", "set_at", b"set_at", "user", b"user", "value", b"value"]) -> None: ...
 
 global___SecretRecord = SecretRecord
 
@@ -1336,3 +1417,121 @@ class ExportRecord(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
 
 global___ExportRecord = ExportRecord
+
+@typing.final
+class Standing(google.protobuf.message.Message):
+    """The values that the runs of a sweep had at one step."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class ValuesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    VALUES_FIELD_NUMBER: builtins.int
+    @property
+    def values(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """By job. Lower is better."""
+
+    def __init__(
+        self,
+        *,
+        values: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["values", b"values"]) -> None: ...
+
+global___Standing = Standing
+
+@typing.final
+class NoticeRecord(google.protobuf.message.Message):
+    """A message that waits for one receiver. It is stored in the same commit as what it tells of."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    EVENT_FIELD_NUMBER: builtins.int
+    TITLE_FIELD_NUMBER: builtins.int
+    BODY_FIELD_NUMBER: builtins.int
+    JOB_ID_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """The same for all receivers, and for a repeat."""
+    event: builtins.str
+    """As in Receiver.events."""
+    title: builtins.str
+    """One line."""
+    body: builtins.str
+    """The rest."""
+    job_id: builtins.int
+    """The job that it is about, or the first of a sweep; else 0."""
+    count: builtins.int
+    """For the end of a sweep: how many jobs that has."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        event: builtins.str = ...,
+        title: builtins.str = ...,
+        body: builtins.str = ...,
+        job_id: builtins.int = ...,
+        count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "count", b"count", "event", b"event", "id", b"id", "job_id", b"job_id", "title", b"title"]) -> None: ...
+
+global___NoticeRecord = NoticeRecord
+
+@typing.final
+class BlockRecord(google.protobuf.message.Message):
+    """A summary of the finished and removed jobs in one run of ids. It is deleted whenever one of those
+    changes, and is in no backup.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_END_FIELD_NUMBER: builtins.int
+    LAST_END_FIELD_NUMBER: builtins.int
+    FIRST_REMOVED_END_FIELD_NUMBER: builtins.int
+    FIRST_START_FIELD_NUMBER: builtins.int
+    BY_USER_FIELD_NUMBER: builtins.int
+    BY_NODE_FIELD_NUMBER: builtins.int
+    first_end: builtins.float
+    """When the first of the finished jobs ended, or 0."""
+    last_end: builtins.float
+    """When the last of all ended, or 0."""
+    first_removed_end: builtins.float
+    """When the first of the removed jobs ended, or 0."""
+    first_start: builtins.float
+    """When the first attempt began, or 0."""
+    @property
+    def by_user(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.job_service_pb2.UsageRow]:
+        """What they have used."""
+
+    @property
+    def by_node(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpuq_sdk.v1.job_service_pb2.UsageRow]:
+        """Likewise."""
+
+    def __init__(
+        self,
+        *,
+        first_end: builtins.float = ...,
+        last_end: builtins.float = ...,
+        first_removed_end: builtins.float = ...,
+        first_start: builtins.float = ...,
+        by_user: collections.abc.Iterable[gpuq_sdk.v1.job_service_pb2.UsageRow] | None = ...,
+        by_node: collections.abc.Iterable[gpuq_sdk.v1.job_service_pb2.UsageRow] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_node", b"by_node", "by_user", b"by_user", "first_end", b"first_end", "first_removed_end", b"first_removed_end", "first_start", b"first_start", "last_end", b"last_end"]) -> None: ...
+
+global___BlockRecord = BlockRecord

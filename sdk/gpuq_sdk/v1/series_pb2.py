@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14gpuq/v1/series.proto\x12\x07gpuq.v1\"~\n\x06Series\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x03(\x12\x12\x0e\n\x06values\x18\x03 \x03(\x01\x12\r\n\x05times\x18\x04 \x03(\x01\x12\x10\n\x08\x61ttempts\x18\x05 \x03(\r\x12\x12\n\nis_counted\x18\x06 \x01(\x08\x12\x12\n\nis_thinned\x18\x07 \x01(\x08\"0\n\rAttemptSeries\x12\x1f\n\x06series\x18\x01 \x03(\x0b\x32\x0f.gpuq.v1.Seriesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14gpuq/v1/series.proto\x12\x07gpuq.v1\"\x92\x01\n\x06Series\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x03(\x12\x12\x0e\n\x06values\x18\x03 \x03(\x01\x12\r\n\x05times\x18\x04 \x03(\x01\x12\x10\n\x08\x61ttempts\x18\x05 \x03(\r\x12\x12\n\nis_counted\x18\x06 \x01(\x08\x12\x12\n\nis_thinned\x18\x07 \x01(\x08\x12\x12\n\nis_reading\x18\x08 \x01(\x08\"0\n\rAttemptSeries\x12\x1f\n\x06series\x18\x01 \x03(\x0b\x32\x0f.gpuq.v1.Seriesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpuq_sdk.v1.series_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SERIES']._serialized_start=33
-  _globals['_SERIES']._serialized_end=159
-  _globals['_ATTEMPTSERIES']._serialized_start=161
-  _globals['_ATTEMPTSERIES']._serialized_end=209
+  _globals['_SERIES']._serialized_start=34
+  _globals['_SERIES']._serialized_end=180
+  _globals['_ATTEMPTSERIES']._serialized_start=182
+  _globals['_ATTEMPTSERIES']._serialized_end=230
 # @@protoc_insertion_point(module_scope)

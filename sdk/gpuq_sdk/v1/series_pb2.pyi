@@ -25,12 +25,17 @@ class Series(google.protobuf.message.Message):
     ATTEMPTS_FIELD_NUMBER: builtins.int
     IS_COUNTED_FIELD_NUMBER: builtins.int
     IS_THINNED_FIELD_NUMBER: builtins.int
+    IS_READING_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The metric."""
     is_counted: builtins.bool
     """The job gave no steps."""
     is_thinned: builtins.bool
-    """Points have been left out, evenly. The last one never is."""
+    """Points have been left out: never the first or the last, the lowest or the highest, or all that are
+    not finite.
+    """
+    is_reading: builtins.bool
+    """gpuq has measured it. Its steps are seconds."""
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The steps that the job gave, or else the numbers of the matches, from 1."""
@@ -57,8 +62,9 @@ class Series(google.protobuf.message.Message):
         attempts: collections.abc.Iterable[builtins.int] | None = ...,
         is_counted: builtins.bool = ...,
         is_thinned: builtins.bool = ...,
+        is_reading: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "is_counted", b"is_counted", "is_thinned", b"is_thinned", "name", b"name", "steps", b"steps", "times", b"times", "values", b"values"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "is_counted", b"is_counted", "is_reading", b"is_reading", "is_thinned", b"is_thinned", "name", b"name", "steps", b"steps", "times", b"times", "values", b"values"]) -> None: ...
 
 global___Series = Series
 
@@ -71,7 +77,7 @@ class AttemptSeries(google.protobuf.message.Message):
     SERIES_FIELD_NUMBER: builtins.int
     @property
     def series(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Series]:
-        """At most 100, of at most 1000 points each."""
+        """At most 100 and the readings, of at most 1000 points each."""
 
     def __init__(
         self,

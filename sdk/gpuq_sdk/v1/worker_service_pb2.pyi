@@ -325,6 +325,8 @@ class AttemptReport(google.protobuf.message.Message):
     PEAK_RAM_BYTES_FIELD_NUMBER: builtins.int
     PEAK_VRAM_BYTES_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
+    ATTEMPT_NOTES_FIELD_NUMBER: builtins.int
+    IDLE_FIELD_NUMBER: builtins.int
     phase: global___Phase.ValueType
     """How far it has come."""
     trouble: builtins.str
@@ -349,6 +351,8 @@ class AttemptReport(google.protobuf.message.Message):
     """The most memory that one of its GPUs has had in use."""
     progress: builtins.str
     """How far its downloads have come, while it prepares."""
+    idle: builtins.str
+    """Set once it has wasted its GPU for so long that its user should be told: how."""
     @property
     def fence(self) -> global___Fence:
         """Which one."""
@@ -389,6 +393,10 @@ class AttemptReport(google.protobuf.message.Message):
     def tracked(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TrackedRun]:
         """The runs that it has opened in trackers."""
 
+    @property
+    def attempt_notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Notes that hold until the job runs again."""
+
     def __init__(
         self,
         *,
@@ -414,9 +422,11 @@ class AttemptReport(google.protobuf.message.Message):
         peak_ram_bytes: builtins.int = ...,
         peak_vram_bytes: builtins.int = ...,
         progress: builtins.str = ...,
+        attempt_notes: collections.abc.Iterable[builtins.str] | None = ...,
+        idle: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "resume", b"resume", "resumed_from", b"resumed_from", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "can_resume", b"can_resume", "damaged", b"damaged", "ended_seconds", b"ended_seconds", "ending", b"ending", "fence", b"fence", "member", b"member", "note", b"note", "notes", b"notes", "peak_ram_bytes", b"peak_ram_bytes", "peak_vram_bytes", b"peak_vram_bytes", "phase", b"phase", "progress", b"progress", "resume", b"resume", "resumed_from", b"resumed_from", "resumes", b"resumes", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start", "tracked", b"tracked", "trouble", b"trouble", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_running_seconds", b"_running_seconds", "_silent_seconds", b"_silent_seconds", "attempt_notes", b"attempt_notes", "can_resume", b"can_resume", "damaged", b"damaged", "ended_seconds", b"ended_seconds", "ending", b"ending", "fence", b"fence", "idle", b"idle", "member", b"member", "note", b"note", "notes", b"notes", "peak_ram_bytes", b"peak_ram_bytes", "peak_vram_bytes", b"peak_vram_bytes", "phase", b"phase", "progress", b"progress", "resume", b"resume", "resumed_from", b"resumed_from", "resumes", b"resumes", "running_seconds", b"running_seconds", "silent_seconds", b"silent_seconds", "start", b"start", "tracked", b"tracked", "trouble", b"trouble", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_running_seconds", b"_running_seconds"]) -> typing.Literal["running_seconds"] | None: ...
     @typing.overload
@@ -1025,6 +1035,7 @@ class Launch(google.protobuf.message.Message):
     PINNED_IMAGE_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
     SWEPT_VARIABLES_FIELD_NUMBER: builtins.int
+    HAS_METRICS_FIELD_NUMBER: builtins.int
     versions: builtins.str
     """The packages that an earlier attempt's environment had, one on a line, to be installed again."""
     is_clean: builtins.bool
@@ -1037,6 +1048,8 @@ class Launch(google.protobuf.message.Message):
     """The image that an earlier attempt ran in: its id, and then its names by digest, between spaces."""
     user: builtins.str
     """The job's user."""
+    has_metrics: builtins.bool
+    """An earlier attempt has logged metrics."""
     @property
     def spec(self) -> gpuq_sdk.v1.job_pb2.JobSpec:
         """With parameters and defaults filled in, and the secrets' values."""
@@ -1086,9 +1099,10 @@ class Launch(google.protobuf.message.Message):
         pinned_image: builtins.str = ...,
         user: builtins.str = ...,
         swept_variables: collections.abc.Iterable[builtins.str] | None = ...,
+        has_metrics: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "confined_user", b"confined_user", "declined", b"declined", "gpus", b"gpus", "inputs", b"inputs", "is_clean", b"is_clean", "params", b"params", "pinned_image", b"pinned_image", "spec", b"spec", "swept_variables", b"swept_variables", "tracked", b"tracked", "trusts_saves", b"trusts_saves", "user", b"user", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "confined_user", b"confined_user", "declined", b"declined", "gpus", b"gpus", "has_metrics", b"has_metrics", "inputs", b"inputs", "is_clean", b"is_clean", "params", b"params", "pinned_image", b"pinned_image", "spec", b"spec", "swept_variables", b"swept_variables", "tracked", b"tracked", "trusts_saves", b"trusts_saves", "user", b"user", "versions", b"versions"]) -> None: ...
 
 global___Launch = Launch
 
@@ -1173,12 +1187,30 @@ class PutMetricsRequest(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ReadingsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     FENCE_FIELD_NUMBER: builtins.int
     LATEST_FIELD_NUMBER: builtins.int
     POINTS_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
     REPLACES_FIELD_NUMBER: builtins.int
     IS_LAST_FIELD_NUMBER: builtins.int
+    READINGS_FIELD_NUMBER: builtins.int
+    RESUMED_FROM_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Of two calls with points, the one with the higher number holds."""
     replaces: builtins.int
@@ -1197,6 +1229,14 @@ class PutMetricsRequest(google.protobuf.message.Message):
     def points(self) -> gpuq_sdk.v1.series_pb2.AttemptSeries:
         """All their points. It is sent less often than `latest`, and replaces what was sent before."""
 
+    @property
+    def readings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """As in Job."""
+
+    @property
+    def resumed_from(self) -> gpuq_sdk.v1.job_pb2.SavePoint:
+        """As in AttemptReport."""
+
     def __init__(
         self,
         *,
@@ -1206,9 +1246,11 @@ class PutMetricsRequest(google.protobuf.message.Message):
         sequence: builtins.int = ...,
         replaces: builtins.int = ...,
         is_last: builtins.bool = ...,
+        readings: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        resumed_from: gpuq_sdk.v1.job_pb2.SavePoint | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["fence", b"fence", "points", b"points"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fence", b"fence", "is_last", b"is_last", "latest", b"latest", "points", b"points", "replaces", b"replaces", "sequence", b"sequence"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["fence", b"fence", "points", b"points", "resumed_from", b"resumed_from"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fence", b"fence", "is_last", b"is_last", "latest", b"latest", "points", b"points", "readings", b"readings", "replaces", b"replaces", "resumed_from", b"resumed_from", "sequence", b"sequence"]) -> None: ...
 
 global___PutMetricsRequest = PutMetricsRequest
 

@@ -23,6 +23,7 @@ _MODULES = {
     "pools": ("pool",),
     "tokens": ("token",),
     "secrets": ("secret",),
+    "notify": ("notify",),
     "operations": ("backup", "restore", "adopt-store", "doctor", "dashboard"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -35,7 +35,8 @@ def read(
         for each in locked
         if "resolved_reference" in each.get("source", ())
     }
-    dependencies = _chosen(package, extras, path)
+    found.extras = sorted({canonicalize_name(each) for text in extras for each in text.split(",")})
+    dependencies = _chosen(package, set(found.extras), path)
     lines = [_line(found, each, commits, path) for each in dependencies]
     found.ready_made = [
         line for each, line in zip(dependencies, lines, strict=True) if not each.is_direct_origin()
@@ -64,9 +65,8 @@ def _allowed_python(package: ProjectPackage) -> str:
         return ""
 
 
-def _chosen(package: ProjectPackage, given: Sequence[str], path: str) -> list[Dependency]:
+def _chosen(package: ProjectPackage, names: set[str], path: str) -> list[Dependency]:
     """Every group that is not optional, and the extras and groups that are asked for."""
-    names = {canonicalize_name(each) for text in given for each in text.split(",")}
     groups = package.dependency_group_names(include_optional=True)
     if unknown := names - {*groups, *package.extras}:
         known = ", ".join(sorted({*groups, *package.extras}))

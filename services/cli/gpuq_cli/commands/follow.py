@@ -91,8 +91,8 @@ def _print_several(
 def wait(format: Format, jobs: Jobs, timeout: float | None) -> int:
     """Waits for jobs to end.
 
-    Exits 0 if all completed, else with the first unsuccessful job's exit code (1 if it has none),
-    or 125 if gpuq itself failed.
+    Exits 0 if all completed or were stopped early, else with the first unsuccessful job's exit code
+    (1 if it has none, or if an export fails), or 125 if gpuq itself failed.
     """
     require_some(jobs)
     try:
@@ -129,10 +129,14 @@ def wait_for(
         return _failed(error)
     if not (show_logs and format.quiet):
         format.jobs(ended, lambda: _summarise(ended))
-    unsuccessful = [job for job in ended if job.state is not JobState.COMPLETED]
+    unsuccessful = [job for job in ended if _is_unsuccessful(job)]
     if unsuccessful:
         return unsuccessful[0].exit_code or 1
     return int(any(job.export and job.export.trouble for job in ended))
+
+
+def _is_unsuccessful(job: Job) -> bool:
+    return job.state is not JobState.COMPLETED and not job.was_stopped_early
 
 
 def _with_specs(client: Client, jobs: list[Job]) -> list[Job]:
@@ -156,7 +160,9 @@ def _summarise(jobs: list[Job]) -> None:
     noted[:0] = [(job.id, job.export.trouble) for job in jobs if job.export and job.export.trouble]
     for job_id, text in noted[:MAX_NAMED]:
         note(f"job {job_id}: {text}")
-    others = [job for job in jobs if job.state is not JobState.COMPLETED]
+    if stopped := [job.id for job in jobs if job.was_stopped_early]:
+        note(f"{format_ids(stopped)} stopped early")
+    others = [job for job in jobs if _is_unsuccessful(job)]
     for job in others[:MAX_NAMED]:
         note(f"job {job.id} {job.state}: {job.message}")
     if others[MAX_NAMED:]:

@@ -9,6 +9,7 @@ from gpuq_cli.views import results as result_views
 from gpuq_cli.views.output import Format, formatted, say
 from gpuq_host.program import DURATION
 from gpuq_sdk.contract.selection import Jobs
+from gpuq_sdk.contract.series import READINGS
 from gpuq_sdk.errors import NotFoundError
 from gpuq_sdk.models.results import GROUPINGS, csv_header, csv_rows
 
@@ -19,16 +20,16 @@ from gpuq_sdk.models.results import GROUPINGS, csv_header, csv_rows
 @click.option("--csv", "wants_csv", is_flag=True, help="Print CSV, with a row for each point.")
 @formatted
 def metrics(format: Format, jobs: Jobs, names: tuple[str, ...], wants_csv: bool) -> None:
-    """Plots the series that jobs have logged, across their attempts."""
+    """Plots the series that jobs have logged and what they have used, across their attempts."""
     if wants_csv and format.json:
         raise click.UsageError("give --csv or --json, not both")
     with connect() as client:
         if not (chosen := client.jobs(require_some(jobs))):
             raise NotFoundError("no job matches; `gpuqctl status --all` lists the jobs")
-        known = {name for job in chosen for name in job.metrics}
-        if known and (unknown := set(names) - known):
+        known = {name for job in chosen for name in (*job.metrics, *job.readings)}
+        if known - READINGS.keys() and (unknown := set(names) - known - READINGS.keys()):
             raise result_views.no_such_metric(min(unknown), known)
-        found = client.metrics(chosen, names)
+        found = client.metrics(chosen, names, with_readings=True)
     if wants_csv:
         by_id = {job.id: job for job in chosen}
         params = sorted({name for job in chosen for name in job.params})

@@ -92,7 +92,7 @@ def _show(client: Client, format: Format, jobs: Jobs, everything: bool) -> None:
 def _show_sorted(client: Client, format: Format, jobs: Jobs, sort: str, watch: bool) -> None:
     found = client.jobs(jobs, with_specs=format.json)
     name = sort.removeprefix("-")
-    having = [job for job in found if name in job.metrics or name in job.params]
+    having = [job for job in found if result_views.value_of(job, name) is not None]
     known = {each for job in found for each in job.metrics}
     # A job that has not ended may yet log the metric, unless the name looks like a slip.
     is_awaited = not all(job.state.final for job in found) and (watch or not known)

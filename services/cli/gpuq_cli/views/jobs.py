@@ -11,6 +11,7 @@ from gpuq_cli.views import output
 from gpuq_cli.views.output import age, say
 from gpuq_sdk.contract.checkpoints import WHAT_IS_KEPT
 from gpuq_sdk.contract.options import TABLE, set_in
+from gpuq_sdk.contract.series import READINGS
 from gpuq_sdk.contract.units import format_duration, format_number, format_size, plural
 from gpuq_sdk.contract.values import DURATION
 from gpuq_sdk.models import losses
@@ -35,6 +36,7 @@ _PHRASES = {
     "keep_checkpoints": "keeps {} checkpoints",
     "start_over": "starts over",
     "rehearse": "rehearses",
+    "stop_worst": "stops the worst by {}",
     "resume_from": "resumes from job {}",
     "resume_checkpoint": "its checkpoint {}",
 }
@@ -45,10 +47,14 @@ def job_table(jobs: list[Job]) -> None:
     rows = []
     for job in jobs:
         whose = (job.id, job.name, params(job), job.user if several_users else "")
-        progress = (job.state, _where(job), job.attempt, time_taken(job), saved(job))
+        progress = (state(job), _where(job), job.attempt, time_taken(job), saved(job))
         rows.append((*whose, *progress, _detail(job)))
     header = ("ID", "NAME", "PARAMS", "USER", "STATE", "WORKER", "TRY", "TIME", "SAVED", "DETAIL")
     output.table(header, rows)
+
+
+def state(job: Job) -> str:
+    return "STOPPED" if job.was_stopped_early else job.state
 
 
 def time_taken(job: Job) -> str:
@@ -125,6 +131,8 @@ def show_job(job: Job) -> None:
         lines.append(("will resume", job.resumes))
     lines += [("cost", losses.cost_of(job)), ("lost", losses.describe(job))]
     lines += [("metric", f"{name} = {format_number(last)}") for name, last in job.metrics.items()]
+    used = (f"{name} {value:.3g} {READINGS.get(name, '')}" for name, value in job.readings.items())
+    lines.append(("last used" if job.state.final else "uses", ", ".join(used).replace(" %", "%")))
     if job.attempts:
         lines.append(("last output", _when(job.last_output_at) or "nothing printed"))
     lines += [("checkpoint", _numbered(each)) for each in job.checkpoints]
@@ -134,8 +142,8 @@ def show_job(job: Job) -> None:
         when = "" if job.state.final else " yet, or its files have not come to rest"
         lines.append(("output", f"nothing saved{when}; {WHAT_IS_KEPT}"))
     if job.export:
-        state = ": ".join(filter(None, [job.export.state, job.export.message]))
-        lines.append(("export", f"{job.export.url}, {state}"))
+        how = ": ".join(filter(None, [job.export.state, job.export.message]))
+        lines.append(("export", f"{job.export.url}, {how}"))
     lines.append(("stored", format_size(job.stored_bytes) if job.stored_bytes else ""))
     if job.result_is_unstored:
         lines.append(("not stored", f"its node has files that `gpuqctl fetch {job.id}` brings"))

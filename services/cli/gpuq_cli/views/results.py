@@ -7,12 +7,14 @@ from collections import defaultdict
 from contextlib import suppress
 from difflib import get_close_matches
 from itertools import pairwise
+from operator import itemgetter
 
 from gpuq_cli.views import jobs as job_views
 from gpuq_cli.views import output
+from gpuq_sdk.contract.series import READINGS
 from gpuq_sdk.contract.units import format_dollars, format_duration, format_number, format_size
 from gpuq_sdk.errors import NotFoundError
-from gpuq_sdk.models.jobs import Job
+from gpuq_sdk.models.jobs import Job, JobState
 from gpuq_sdk.models.results import Series, Usage
 
 BARS = "▁▂▃▄▅▆▇█"
@@ -34,41 +36,53 @@ def no_such_metric(name: str, known: set[str]) -> NotFoundError:
 def value_of(job: Job, name: str) -> float | str | None:
     """The last value of the metric with this name, or else the parameter's value."""
     if name in job.metrics or name not in job.params:
-        return job.metrics.get(name)
+        return job.metrics.get(name, job.readings.get(name))
     with suppress(ValueError):
         return float(job.params[name])
     return job.params[name]
 
 
 def sort_jobs(jobs: list[Job], name: str, descending: bool) -> list[Job]:
-    """Jobs whose value is NaN or infinite come after the others either way, and those with none last."""
-    groups: list[list[tuple[float | str, Job]]] = [[], [], [], []]
+    """By a metric, completed runs come first, then unfinished ones, then those that broke off.
+
+    Jobs whose value is NaN or infinite come after all of these either way, and those with none last.
+    """
+    groups: dict[tuple[int, int], list[tuple[float | str, Job]]] = defaultdict(list)
     for job in jobs:
         value = value_of(job, name)
-        if isinstance(value, str) or (value is not None and math.isfinite(value)):
-            groups[isinstance(value, str)].append((value, job))
+        if isinstance(value, str):
+            groups[1, 0].append((value, job))
+        elif value is not None and math.isfinite(value):
+            progress = 0 if job.state is JobState.COMPLETED else 1 + job.state.final
+            groups[0, progress if name in job.metrics else 0].append((value, job))
         else:
-            groups[3 if value is None else 2].append((0, job))
-    ordered = (sorted(group, key=lambda pair: pair[0], reverse=descending) for group in groups)
+            groups[3 if value is None else 2, 0].append((0, job))
+    ordered = (sorted(groups[key], key=itemgetter(0), reverse=descending) for key in sorted(groups))
     return [job for group in ordered for _, job in group]
 
 
 def sweep_table(jobs: list[Job], first: str) -> None:
     """A column for each parameter and metric. The metric `first` is never left out to save room."""
     params = sorted({name for job in jobs for name in job.params})
-    metrics = sorted({name for job in jobs for name in job.metrics}, key=lambda n: (n != first, n))
+    names = {name for job in jobs for name in job.metrics} | ({first} & READINGS.keys())
+    metrics = sorted(names, key=lambda name: (name != first, name))
     output.table(
         ("ID", "NAME", "STATE", "TRY", "TIME", *params, *metrics),
         (
             (
-                *(job.id, job.name, job.state, job.attempt, job_views.time_taken(job)),
+                *(job.id, job.name, job_views.state(job), job.attempt, job_views.time_taken(job)),
                 *(job.params.get(name) for name in params),
-                *(format_number(job.metrics[n]) if n in job.metrics else "" for n in metrics),
+                *(_last(job, name) for name in metrics),
             )
             for job in jobs
         ),
         spare=max(len(metrics) - 1, 0),
     )
+
+
+def _last(job: Job, name: str) -> str:
+    value = job.metrics.get(name, job.readings.get(name))
+    return "" if value is None else format_number(value)
 
 
 def plots(jobs: list[Job], found: list[Series]) -> None:
@@ -78,7 +92,9 @@ def plots(jobs: list[Job], found: list[Series]) -> None:
     for series in found:
         by_name[series.name].append(series)
     width = min(max(shutil.get_terminal_size().columns - 56, 16), 60)
-    for index, (name, group) in enumerate(sorted(by_name.items())):
+    # The job's own series come last, where they stay on the screen.
+    for index, name in enumerate(sorted(by_name, key=lambda name: (name not in READINGS, name))):
+        group = by_name[name]
         steps = min(each.steps[0] for each in group), max(each.steps[-1] for each in group)
         columns = [_columns(each, *steps, width) for each in group]
         drawn = [v for each in columns for v in each if v is not None and math.isfinite(v)] or [0.0]
@@ -88,7 +104,10 @@ def plots(jobs: list[Job], found: list[Series]) -> None:
             drawn = [*map(math.log, drawn)]
         if index:
             output.say("")
-        output.say(f"{name}, steps {steps[0]:,} to {steps[1]:,}" + ", on a log scale" * is_log)
+        title = f"{name}, steps {steps[0]:,} to {steps[1]:,}"
+        if name in by_id[group[0].job].readings:
+            title = f"{name}, in {READINGS[name]}, over {format_duration(steps[1])}"
+        output.say(title + ", on a log scale" * is_log)
         rows = []
         for series, means in zip(group, columns, strict=True):
             job = by_id[series.job]

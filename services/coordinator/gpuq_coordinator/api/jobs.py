@@ -5,7 +5,16 @@ import secrets
 from contextlib import suppress
 from functools import partial
 
-from gpuq_coordinator.api import archives, listing, logs, results, snapshots, sources, tunnels
+from gpuq_coordinator.api import (
+    archives,
+    listing,
+    logs,
+    receivers,
+    results,
+    snapshots,
+    sources,
+    tunnels,
+)
 from gpuq_coordinator.api.gate import REVIEWERS, USERS, Call, Routes, Send
 from gpuq_coordinator.rules.events import commands, downloads, rerun, retry, reviews, submit
 from gpuq_coordinator.rules.events import secrets as secret_events
@@ -147,6 +156,7 @@ async def remove_secret(call: Call, request: api.RemoveSecretRequest) -> api.Rem
 
 
 ROUTES: Routes = {
+    **receivers.ROUTES,
     "SetSecret": (USERS, set_secret),
     "ListSecrets": (USERS, get_secrets),
     "RemoveSecret": (USERS, remove_secret),

@@ -3,8 +3,9 @@
 import asyncio
 
 from gpuq_coordinator.api.gate import Call
+from gpuq_coordinator.etcd.keys import BLOCK
 from gpuq_coordinator.pools.rules import views as pools
-from gpuq_coordinator.rules.events import workers
+from gpuq_coordinator.rules.events import metrics
 from gpuq_coordinator.rules.model.specs import check_seconds
 from gpuq_coordinator.rules.views import describe, selection, series, usage
 from gpuq_coordinator.store import series as stored_series
@@ -20,12 +21,20 @@ NODES_A_READ = 1000
 async def put_metrics(call: Call, request: wire.PutMetricsRequest) -> wire.PutMetricsResponse:
     term = call.term
     attempt = request.fence.generation
-    job, is_recorded = await term.engine.apply(workers.on_metrics, call.token.name, request)
+    job, is_recorded, wants_joined = await term.engine.apply(
+        metrics.on_metrics, call.token.name, request
+    )
     if request.HasField("points"):
         key = stored_series.key_of(job, attempt, request.sequence)
         await term.store.run(term.store.put, key, request.points.SerializeToString())
         if 0 < request.replaces < request.sequence:
             term.logs.supersede(stored_series.key_of(job, attempt, request.replaces))
+    if wants_joined:
+        stored = {attempt: request.points}
+        if attempt > 1:
+            stored = await term.store.run(stored_series.read, term.store, job)
+        joined = await asyncio.to_thread(series.join, job, stored, ())
+        await term.engine.apply(metrics.on_joined, call.token.name, request, joined)
     pause = len(term.engine.state.runs) / PUTS_A_SECOND
     return wire.PutMetricsResponse(pause_seconds=pause, is_recorded=is_recorded)
 
@@ -33,9 +42,9 @@ async def put_metrics(call: Call, request: wire.PutMetricsRequest) -> wire.PutMe
 async def get_series(call: Call, request: api.GetSeriesRequest) -> api.GetSeriesResponse:
     job = await call.engine.ask(describe.attempts_of, request.job_id)
     stored = await call.term.store.run(stored_series.read, call.term.store, job)
-    return api.GetSeriesResponse(
-        series=await asyncio.to_thread(series.join, job, stored, request.names)
-    )
+    joined = await asyncio.to_thread(series.join, job, stored, request.names)
+    has_all = request.names or request.with_readings
+    return api.GetSeriesResponse(series=[each for each in joined if has_all or not each.is_reading])
 
 
 async def get_usage(call: Call, request: api.GetUsageRequest) -> api.GetUsageResponse:
@@ -47,8 +56,17 @@ async def get_usage(call: Call, request: api.GetUsageRequest) -> api.GetUsageRes
     seen = {job.id for job in present.unfinished}
     for job in present.unfinished:
         tally.add_job(job)
-    for read in (call.term.database.finished_jobs, call.term.database.removed_jobs):
-        for span in present.spans:
+    database = call.term.database
+    is_whole = selection.is_empty(request.selector) and request.by != api.GROUPING_JOB
+    busy = {job_id // BLOCK for job_id in seen}
+    async for span, block in call.term.history.blocks(present.spans):
+        if block is not None and block.last_end <= since:
+            continue
+        may_be_summed = is_whole and span.start // BLOCK not in busy
+        if block is not None and may_be_summed and since <= block.first_start:
+            tally.add_block(block)
+            continue
+        for read in (database.finished_jobs, database.removed_jobs):
             async for job in read(span):
                 if job.finished_at > since and job.id not in seen and present.matches(job):
                     seen.add(job.id)

@@ -30,7 +30,7 @@ MAX_BYTES = MIB
 # before those that point to it. A crash between two transactions then leaves no dangling pointer.
 _ORDER = (
     *(Table.POOLS, Table.RENTALS, Table.INPUTS, Table.SUBMISSIONS),
-    *(Table.EXPORTS, Table.JOBS, Table.TRASH),
+    *(Table.RECEIVERS, Table.OUTBOX, Table.EXPORTS, Table.JOBS, Table.TRASH),
 )
 _ORDER_LAST = (Table.WORKERS, Table.TARGETS, Table.TOKENS, Table.SECRETS, Table.NODES, Table.LEDGER)
 
@@ -139,7 +139,7 @@ class Database:
         if not (ids and pairs) or cluster.sealed_with == ids:
             return
         stale = []
-        for table in (Table.SUBMISSIONS, Table.SECRETS):
+        for table in (Table.SUBMISSIONS, Table.SECRETS, Table.RECEIVERS):
             prefix = self.key_names.table(table)
             async for pair in self.etcd.scan(prefix, end_of(prefix)):
                 record: Any = RECORDS[table].FromString(pair.value)
@@ -205,6 +205,9 @@ class Database:
         steps = [_Transaction() for _ in records]
         for step, (key, record) in zip(steps, records, strict=True):
             step.write(key, self.keyring.seal(record))
+        steps.append(
+            _Transaction(writes=[ops.delete(self.key_names.blocks, end_of(self.key_names.blocks))])
+        )
         for transaction in _packed([_Transaction(writes=[self._mark_format()]), *steps]):
             await self.leadership.commit([], transaction.writes)
 
@@ -264,6 +267,8 @@ class Database:
                 if table is not Table.JOBS:
                     record = self.keyring.seal(state.record(table, name))
                     step.write(self.key_names.key(table, name), record)
+                    if table is Table.LEDGER:
+                        step.write(self.key_names.block_of(int(name)), None)
                 else:
                     self._write_job(step, int(name), state.jobs.get(int(name)))
                     # A removal is one step, so that no data is orphaned and no usage forgotten.
@@ -292,4 +297,6 @@ class Database:
         if revision and finished != was_finished:
             step.write(old_key, None)
         step.write(self.key_names.job(job_id, finished=finished), job)
+        if finished or was_finished:
+            step.write(self.key_names.block_of(job_id), None)
         step.jobs.append((job_id, finished))

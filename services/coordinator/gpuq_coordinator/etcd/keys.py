@@ -17,12 +17,17 @@ RECORDS: dict[Table, type[Message]] = {
     Table.TOKENS: records.TokenRecord,
     Table.SECRETS: records.SecretRecord,
     Table.EXPORTS: records.ExportRecord,
+    Table.RECEIVERS: records.SecretRecord,
+    Table.OUTBOX: records.NoticeRecord,
     Table.POOLS: records.PoolRecord,
     Table.RENTALS: records.RentalRecord,
     Table.NODES: Node,
     Table.LEDGER: records.JobRecord,
     Table.CLUSTER: records.ClusterRecord,
 }
+
+BLOCK = 500
+"""How many job ids one BlockRecord covers."""
 
 
 class Keys:
@@ -36,6 +41,10 @@ class Keys:
         self.alive = f"/{prefix}/live/workers/".encode()
         self.finished = self.root + b"finished/"
         """Finished jobs have a table of their own, so that a start need not read them."""
+        self.blocks = f"/{prefix}/blocks/".encode()
+
+    def block_of(self, job_id: int) -> bytes:
+        return self.blocks + b"%012d" % (job_id // BLOCK)
 
     def table(self, table: Table) -> bytes:
         return self.root + table.value.encode() + b"/"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.leader.deleter import Deleter, all_of
 from gpuq_coordinator.leader.engine import Engine
+from gpuq_coordinator.leader.history import History
 from gpuq_coordinator.rules.events import commands, garbage
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.state import State
@@ -48,6 +49,7 @@ class Collector:
         database: Database,
         store: Store,
         logs: Logs,
+        history: History,
         second_look: float,
     ) -> None:
         """`second_look` is how many seconds a signed PUT may still take to arrive."""
@@ -55,6 +57,7 @@ class Collector:
         self._database = database
         self._store = store
         self._logs = logs
+        self._history = history
         self._second_look = second_look
         self.deleter = Deleter(store, database.leadership)
         state = engine.state
@@ -94,10 +97,7 @@ class Collector:
     async def sweep(self, seconds: float) -> None:
         """Looks at every user and unfinished job, and at the jobs that ended in the last `seconds`."""
         state = self._engine.state
-        finished = self._database.finished_jobs(range(1, state.cluster.last_job_id + 1))
-        ended = {job.id: job.finished_at async for job in finished if job.attempts}
-        since = max(ended.values(), default=0) - seconds
-        self._due.update(dict.fromkeys(job_id for job_id, at in ended.items() if at >= since))
+        self._due.update(dict.fromkeys(await self._history.ended_last(seconds)))
         self._due.update(dict.fromkeys(job.id for job in state.jobs.values() if job.attempts))
         self._due.update(dict.fromkeys(state.cluster.user_areas))
 
@@ -105,12 +105,12 @@ class Collector:
         """Removes the jobs that ended more than `keep` seconds ago."""
         while True:
             await asyncio.sleep(min(max(keep / 10, 1), 3600))
-            everything = range(1, self._engine.state.cluster.last_job_id + 1)
             try:
-                finished = self._database.finished_jobs(everything)
-                old = [job.id async for job in finished if job.finished_at <= clock.now() - keep]
-                for start in range(0, len(old), BATCH):
-                    await self._engine.apply(commands.on_expiry, old[start : start + BATCH], keep)
+                async for old in self._history.ended_before(clock.now() - keep):
+                    for start in range(0, len(old), BATCH):
+                        await self._engine.apply(
+                            commands.on_expiry, old[start : start + BATCH], keep
+                        )
             except UnavailableError as error:
                 log.debug("expiry has to wait: %s", error)
 

@@ -10,7 +10,9 @@ from gpuq_coordinator.etcd.quota import Quota
 from gpuq_coordinator.leader.collector import Collector
 from gpuq_coordinator.leader.engine import Engine, S
 from gpuq_coordinator.leader.exporter import Exporter
+from gpuq_coordinator.leader.history import History
 from gpuq_coordinator.leader.merger import Merger
+from gpuq_coordinator.leader.notifier import Notifier
 from gpuq_coordinator.leader.sign_ins import SignIns
 from gpuq_coordinator.leader.streams import Streams
 from gpuq_coordinator.leader.timeline import Timeline
@@ -53,7 +55,11 @@ class Term(Generic[S]):
         self.timeline = Timeline(self.engine, database)
         self.logs = Logs(store)
         self.store_probe = Probe(store)
-        self.collector = Collector(self.engine, database, store, self.logs, config.second_look)
+        self.history = History(self.engine, database)
+        self.collector = Collector(
+            self.engine, database, store, self.logs, self.history, config.second_look
+        )
+        self.notifier = Notifier(self.engine, database, self.logs)
         self.merger = Merger(self.engine, store)
         self.exporter = Exporter(self.engine, store)
         self.calls: dict[asyncio.Timeout, tuple[bytes, str]] = {}
@@ -74,6 +80,8 @@ class Term(Generic[S]):
         group.create_task(self.store_probe.run())
         group.create_task(self.merger.run())
         group.create_task(self.exporter.run())
+        group.create_task(self.notifier.run())
+        group.create_task(self.history.run())
         group.create_task(self.collector.run())
         group.create_task(self.collector.sweep_after_last_leader())
         if self.config.keep:

@@ -1,6 +1,7 @@
 """Attempts' logs in the store, as blocks of a fixed size of which only the last one grows.
 
 A block's key ends in its length, so a PUT that timed out and lands late cannot shorten the log.
+An object that is shorter than that is compressed with zstd.
 The last block of a live log is also kept in memory, where followers read it.
 """
 
@@ -140,7 +141,7 @@ class Logs:
         data = await self._store.run(self._store.get, log_id.key(block, LOG_BLOCK))
         if data is None:
             data = b"\n[gpuq: this part of the log is missing from the store]".ljust(LOG_BLOCK)
-        return data[start:]
+        return _unpack(data, LOG_BLOCK)[start:]
 
     async def tail(self, log_id: LogId, size: int, count: int) -> Tail:
         """The last lines of the first `size` bytes, as a terminal would show them."""
@@ -223,7 +224,7 @@ class Logs:
         data = self._store.get(log_id.key(block, length))
         if data is None:
             raise UnavailableError("the log grew while it was being read; try again")
-        return _End(block, length, _pack(data))
+        return _End(block, length, _pack(_unpack(data, length)))
 
     async def _store_end(self, log_id: LogId, end: _End) -> None:
         async with end.lock:
@@ -234,8 +235,9 @@ class Logs:
 
     async def _flush(self, log_id: LogId, end: _End) -> None:
         def put() -> bytes:
-            self._store.put(key, data)
-            return _pack(data)
+            packed = _pack(data)
+            self._store.put(key, packed if len(packed) < len(data) else data)
+            return packed
 
         if not end.unstored:
             return
@@ -253,3 +255,12 @@ class Logs:
 def _pack(data: bytes) -> bytes:
     # The compressor's result keeps the memory of its whole buffer, so it is copied.
     return bytes(memoryview(zstandard.compress(data, 1)))
+
+
+def _unpack(stored: bytes, length: int) -> bytes:
+    if len(stored) >= length:
+        return stored
+    try:
+        return zstandard.decompress(stored, length)
+    except zstandard.ZstdError:
+        return b"\n[gpuq: this part of the log is damaged in the store]".ljust(length)[:length]

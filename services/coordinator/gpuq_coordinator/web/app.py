@@ -146,11 +146,15 @@ class _Application:
 
     async def _sign_in(self, request: web.Request) -> web.Response:
         response = web.Response(status=303, headers={"Location": "/"})
+        cookie = ""
         try:
-            cookie = self._gate.leading_term().sign_ins.redeem(request.query.get("code", ""))
+            sign_ins = self._gate.leading_term().sign_ins
+            cookie = sign_ins.redeem(request.query.get("code", ""))
+            sign_ins.check(cookie)
             await self._end_sign_in(request)
         except AuthenticationError:
-            return web.Response(status=303, headers={"Location": "/#/used-link"})
+            why = "revoked-link" if cookie else "used-link"
+            return web.Response(status=303, headers={"Location": f"/#/{why}"})
         except UnavailableError as error:
             # The link has not been used up, so this page tries it again by itself.
             text = f"Cannot sign in now: {error}. This page tries again every few seconds.\n"

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 # A transfer fails after stalling this long, since it holds one of only a few threads.
 STALL_SECONDS = 120
-FILTERS = ("ids", "name", "search", "state", "user", "on")
+FILTERS = ("ids", "name", "search", "state", "user", "on", "ever")
 STREAMING = web.RequestKey("streaming", bool)
 
 
@@ -45,6 +45,7 @@ def selector_of(request: web.Request) -> Selector:
     states = request.query.getall("state", [])
     chosen = selector(Jobs(ids, name, states, user.strip(), on.strip()))
     chosen.search = utf8(search.strip())
+    chosen.in_any_attempt = bool(chosen.target) and flag(request, "ever")
     return chosen
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from aiohttp import web
 from google.protobuf.json_format import MessageToDict
 
-from gpuq_coordinator.api import jobs
+from gpuq_coordinator.api import jobs, listing
 from gpuq_coordinator.api.gate import USERS, Call
 from gpuq_coordinator.leader.timeline import Bar
 from gpuq_coordinator.pools.rules.views import list_pools
@@ -18,6 +18,7 @@ from gpuq_coordinator.rules.views.selection import RETRIABLE
 from gpuq_coordinator.web import results
 from gpuq_coordinator.web.exchange import FILTERS, Route, flag, job_id, number, selector_of
 from gpuq_host import clock
+from gpuq_sdk.contract.series import READINGS
 from gpuq_sdk.contract.units import format_ids, id_runs
 from gpuq_sdk.errors import StateError, UnavailableError
 from gpuq_sdk.models import losses
@@ -26,7 +27,12 @@ from gpuq_sdk.models.jobs import Job
 from gpuq_sdk.models.pools import Pool
 from gpuq_sdk.models.wire import to_json
 from gpuq_sdk.v1.job_pb2 import JobState, Outcome
-from gpuq_sdk.v1.job_service_pb2 import CancelJobsRequest, GetJobRequest, RetryJobsRequest
+from gpuq_sdk.v1.job_service_pb2 import (
+    CancelJobsRequest,
+    GetJobRequest,
+    ListJobsRequest,
+    RetryJobsRequest,
+)
 
 BARS_A_ROW = 200
 MAX_RANGES = 300
@@ -48,6 +54,7 @@ async def summary(call: Call, request: web.Request) -> web.Response:
             "now": clock.now(),
             "caller": caller,
             "jobs": counts,
+            "worker_ttl": call.term.config.rules.worker_ttl,
             "store": call.term.store_probe.trouble(),
         }
     )
@@ -81,7 +88,8 @@ async def series(call: Call, request: web.Request) -> web.Response:
         curve = {"job": owner, "name": each.name, "steps": list(each.steps), "values": values}
         if not names:
             curve |= {"times": list(each.times), "attempts": list(each.attempts)}
-        found.append(curve | {"thinned": each.is_thinned, "counted": each.is_counted})
+        unit = READINGS.get(each.name) if each.is_reading else None
+        found.append(curve | {"thinned": each.is_thinned, "unit": unit})
     return web.json_response(found)
 
 
@@ -113,6 +121,21 @@ async def change(call: Call, request: web.Request, *, is_retry: bool) -> web.Res
     if waiting:
         question += f" This also fails {format_ids(waiting)}, which cannot start otherwise."
     return web.json_response({"question": question, "ids": _as_ranges(ids)})
+
+
+async def count(call: Call, request: web.Request) -> web.Response:
+    """How many jobs match, up to one page of a listing, and which states the caller's own are in."""
+    asked = ListJobsRequest(selector=selector_of(request), newest_first=True)
+    page = await listing.list_jobs(call, asked)
+    own = (job for job in page.jobs if call.caller.admin or job.user == call.caller.name)
+    states = {JobState.Name(job.state).removeprefix("JOB_STATE_") for job in own}
+    return web.json_response(
+        {
+            "count": len(page.jobs),
+            "is_cut": bool(page.next_page_token),
+            "own_states": sorted(states),
+        }
+    )
 
 
 def _as_ranges(ids: list[int]) -> str:
@@ -155,6 +178,7 @@ async def timeline(call: Call, request: web.Request) -> web.Response:
 ROUTES = [
     Route("GET", "/page/summary", USERS, summary),
     Route("GET", "/page/jobs/{id}", USERS, job),
+    Route("GET", "/page/count", USERS, count, FILTERS),
     Route("GET", "/page/series", USERS, series, ("ids", "metric")),
     Route("POST", "/page/retry", USERS, partial(change, is_retry=True), (*FILTERS, "dry_run")),
     Route("POST", "/page/cancel", USERS, partial(change, is_retry=False), (*FILTERS, "dry_run")),

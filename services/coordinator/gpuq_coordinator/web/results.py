@@ -73,12 +73,12 @@ async def read(
 
     async def of_job(job_id: int) -> Sequence[series_pb2.Series]:
         try:
-            asked = api.GetSeriesRequest(job_id=job_id, names=map(utf8, names))
+            asked = api.GetSeriesRequest(job_id=job_id, names=map(utf8, names), with_readings=True)
             return (await results.get_series(call, asked)).series
         except NotFoundError:  # The job has been removed since it was listed.
             return []
 
-    ids = [job.id for job in jobs if job.metrics]
+    ids = [job.id for job in jobs if job.metrics or job.readings]
     for start in range(0, len(ids), JOBS_AT_ONCE):
         batch = ids[start : start + JOBS_AT_ONCE]
         for job_id, found in zip(batch, await asyncio.gather(*map(of_job, batch)), strict=True):

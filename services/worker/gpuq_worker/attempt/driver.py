@@ -81,6 +81,7 @@ class Attempt:
             or journal.recover(workspace.folder, resources.node.boot_id, resources.name),
             on_checkpoint=self._on_checkpoint,
             files_cached=asyncio.Event(),
+            report=self.report,
         )
         self._hooks = [make(self.context) for make in HOOKS]
 

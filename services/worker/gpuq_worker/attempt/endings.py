@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import signal
+from itertools import chain
 
 from gpuq_sdk.contract import cuda
 from gpuq_sdk.contract.units import format_size
@@ -23,6 +24,9 @@ from gpuq_worker.runtime.tools import ToolError
 NOT_FOUND, NOT_RUNNABLE = 127, 126
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 DISK_BROKEN = (errno.EIO, errno.EROFS)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)(?:: .*)?)")
+_COMPLAINT = re.compile(r"error|exception|fatal|not found|no such|denied|cannot|failed", re.I)
 _MISSING_MODULE = re.compile(rb"^ModuleNotFoundError: No module named '([\w.]+)'", re.M)
 _MISSING_FILE = re.compile(
     rb"^FileNotFoundError: .*No such file or directory: '([^/'][^']*)'", re.M
@@ -102,7 +106,23 @@ def with_likely_cause(ending: Ending, workspace: Workspace) -> Ending:
                 "if git ignores that, name it after a ! in .gpuqignore, or send it with --input"
             )
         ending.message = text(f"it lacks {os.fsdecode(file[1][:200])}; {remedy}")
+    else:
+        ending.message = text(_error_in(printed))
     return ending
+
+
+def _error_in(printed: bytes) -> str:
+    """The last exception of a traceback, or else the last line if that speaks of an error."""
+    lines = _COLOUR.sub("", printed.decode(errors="replace")).replace("\r", "\n").split("\n")
+    lines = [line.strip() for line in lines if line.strip() and not line.startswith("[gpuq]")]
+    exceptions = (found[1] for line in reversed(lines) if (found := _EXCEPTION.fullmatch(line)))
+    # A launcher's own exception says only that a rank has failed.
+    own = (
+        each for each in exceptions if not re.search("ChildFailedError|CalledProcessError", each)
+    )
+    last = [line for line in lines[-1:] if _COMPLAINT.search(line)]
+    has_traceback = any("Traceback" in line or line.startswith('File "') for line in lines)
+    return next(chain(own if has_traceback else (), last), "")[:200]
 
 
 def output_failed(own: Ending, job_id: int, worker: str, cause: str) -> Ending:

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 
-from gpuq_sdk.contract.series import MAX_NAME, MAX_POINTS, MAX_SERIES, Point, pack
+from gpuq_sdk.contract.series import MAX_NAME, MAX_POINTS, MAX_SERIES, Point, pack, thin
 from gpuq_sdk.v1.series_pb2 import AttemptSeries
 
 MAX_STEP = 2**53
@@ -12,7 +12,7 @@ MAX_IN_SECTION = 50
 
 
 class Curve:
-    """One series. It keeps every point until it is full, then every second one, and so on."""
+    """One series. It keeps every point until it is full, and is then thinned to make room."""
 
     def __init__(self, is_counted: bool) -> None:
         self.is_counted, self.is_thinned = is_counted, False
@@ -23,7 +23,6 @@ class Curve:
         self._points: list[tuple[int, float, float]] = []
         self._last: tuple[int, float, float] | None = None
         self._source: object = None
-        self._count, self._stride = 0, 1
 
     def add(self, step: int, value: float, time: float, source: object = None) -> None:
         """A step that is not new replaces the points from there on, unless another source gave those."""
@@ -37,8 +36,6 @@ class Curve:
             elif step < self._last[0]:
                 self.went_back = True
                 del self._points[bisect_left(self._points, (step,)) :]
-                if not self._points:
-                    self._count, self._stride = 0, 1
         self._last, self._source = (step, value, time), source
 
     def add_event(self, step: int, value: float, time: float, source: object) -> None:
@@ -47,29 +44,24 @@ class Curve:
         if step == 0 and last is not None and (self.is_counted or last == 0):
             self.is_counted, step = True, last + 1
         elif self.is_counted:
-            self.is_counted, self._points, self._last, self._count, self._stride = (
-                False,
-                [],
-                None,
-                0,
-                1,
-            )
+            self.is_counted, self._points, self._last = False, [], None
         self.add(step, value, time, source)
 
     @property
     def latest(self) -> float | None:
         return None if self._last is None else self._last[1]
 
+    @property
+    def last_time(self) -> float:
+        return 0 if self._last is None else self._last[2]
+
     def points(self) -> list[Point]:
         return [Point(*each) for each in (*self._points, self._last) if each is not None]
 
     def _keep(self, point: tuple[int, float, float]) -> None:
-        if self._count % self._stride == 0:
-            self._points.append(point)
-            if len(self._points) == MAX_POINTS:
-                del self._points[1::2]
-                self._stride, self.is_thinned = 2 * self._stride, True
-        self._count += 1
+        self._points.append(point)
+        if len(self._points) == MAX_POINTS:
+            self._points, self.is_thinned = thin(self._points, MAX_POINTS // 4), True
 
 
 class Curves:
@@ -99,6 +91,9 @@ class Curves:
             for name, each in list(self._curves.items())
             if (last := each.latest) is not None
         }
+
+    def last_time(self) -> float:
+        return max((each.last_time for each in self._curves.values()), default=0)
 
     def rewound(self) -> list[str]:
         return [name for name, each in list(self._curves.items()) if each.went_back]

@@ -35,6 +35,10 @@ class Meter:
         self._cpu_seconds = 0.0
         self._pending: Future[list[gpus.Reading]] | None = None
 
+    def begin(self) -> None:
+        """The processes have just started, so all their time counts towards the first reading."""
+        self._read_at = now()
+
     def read(self, processes: Iterable[Process]) -> Usage:
         cpu_seconds, ram = measure(each.pid for each in processes)
         # A process that ends without a parent takes its time with it, which also shows work.

@@ -80,7 +80,8 @@ class Finder:
         name = self._name
         # podman finds an image that was built here by its short name, and pulls only by a full one.
         found = self._tool.find_image(name)
-        if found is None or (self._leftovers.was_pulled(found) and "@" not in name):
+        is_old = found and self._leftovers.was_pulled_for_another(found, self._site.fence.job_id)
+        if found is None or (is_old and "@" not in name):
             found = self._download(full_name(name), waits=found is None) or found
         if found is None:
             self._tool.run("ps", "--quiet")  # If the tool itself is down, this blames the node.
@@ -115,7 +116,7 @@ class Finder:
             else once()
         )
         if found := self._tool.find_image(name) if has_pulled else None:
-            self._leftovers.note_pull(found)
+            self._leftovers.note_pull(found, self._site.fence.job_id)
         return found
 
 

@@ -19,12 +19,14 @@ class Leftovers:
         self._node, self._tool = node, tool
         self._folder = node.root / "images"
 
-    def note_pull(self, image: Image) -> None:
+    def note_pull(self, image: Image, job_id: int) -> None:
         self._folder.mkdir(exist_ok=True)
-        (self._folder / image.id).touch()
+        (self._folder / image.id).write_text(str(job_id))
 
-    def was_pulled(self, image: Image) -> bool:
-        return (self._folder / image.id).exists()
+    def was_pulled_for_another(self, image: Image, job_id: int) -> bool:
+        with suppress(FileNotFoundError):
+            return (self._folder / image.id).read_text() != str(job_id)
+        return False
 
     def note_use(self, image: Image) -> None:
         with suppress(FileNotFoundError):

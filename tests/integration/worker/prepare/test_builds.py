@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from gpuq_sdk.errors import InvalidArgumentError
-from tests.rig.rig import matching, until
 from tests.rig.projects import BACKEND, Index, conda_package, git, make_files, src_project
+from tests.rig.rig import matching, until
 
 
 @pytest.fixture
@@ -50,8 +50,9 @@ def test_a_source_build_sees_the_listed_packages_and_follows_the_jobs_variables(
     index.publish("kit", "2")
     show = "python -c 'import lab'"
     assert last_line(node, show, "lab\nkit==1") == "None 1"
+    index.downloads.clear()
     assert last_line(node, show, "lab\nkit==1", env={"FAST": "on"}) == "on 1"
-    assert index.downloads.count("kit-1") == 1
+    assert not index.downloads
     options = {"requirements": node.folder / "r.txt", "env": {"FAST": "on", "SEED": "{seed}"}}
     for job in node.client.submit_many(["sh", "-c", show], params={"seed": "1,2"}, **options):
         node.wait(job.id)
@@ -93,9 +94,8 @@ def test_jobs_of_one_submit_that_start_together_get_the_same_versions(node, inde
 
 
 def test_environments_share_bytecode_and_none_gets_a_file_that_a_job_has_altered(node, index):
-    where = "python -c 'import kit, os; print(os.stat(kit.__cached__).st_ino)'"
+    where = "python -c 'import kit_parts.m0 as m, os; print(os.stat(m.__cached__).st_ino)'"
     index.publish("kit", modules=1)
-    where = where.replace("import kit,", "import kit_parts.m0 as kit,")
     assert last_line(node, where, "kit") == last_line(node, where, "kit\nplotter")
     alter = "import kit, os; os.chmod(kit.__file__, 0o644); open(kit.__file__, 'w').write('VERSION = 9')"
     last_line(node, f'python -c "{alter}"; echo', "kit")

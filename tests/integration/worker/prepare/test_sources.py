@@ -83,10 +83,9 @@ def test_an_export_that_fails_is_shown_keeps_its_job_and_is_finished_by_the_next
 ):
     buckets.give_keys(rig.client)
     rig.add_worker("a")
-    script = f"echo $GPUQ_ATTEMPT > output/by; echo x > {rig.flag('runs')}; {rig.gate()}"
+    script = f"echo $GPUQ_ATTEMPT > output/by; {rig.gate()}"
     job = rig.sh(script, export="s3://lab/late/{id}")
     failed = rig.sh("echo 1 > output/by; exit 1", export="s3://lab/late/{id}")
-    rig.read_flag("runs")
     rig.client.set_secret("AWS_SECRET_ACCESS_KEY", "a-key-that-has-expired")
     rig.flag("go").touch()
     assert "SignatureDoesNotMatch" in rig.ctl("wait", job, expect=1).stderr

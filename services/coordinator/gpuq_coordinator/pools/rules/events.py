@@ -13,8 +13,10 @@ from gpuq_coordinator.pools.rules.market import (
     host_of,
 )
 from gpuq_coordinator.rules.events import admin
+from gpuq_coordinator.rules.model import outbox
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.views import roster
+from gpuq_sdk.contract.events import UNDESTROYED
 from gpuq_sdk.v1 import pool_pb2
 from gpuq_sdk.v1.fleet_pb2 import ROLE_WORKER, Worker
 from gpuq_sdk.v1.fleet_service_pb2 import CreateTokenRequest, RemoveNodeRequest
@@ -33,6 +35,8 @@ MAX_LAST_LINES = 2000
 ABSENCE_SECONDS = 300
 # A machine that is still listed this long after it was destroyed is destroyed again.
 DESTROY_AGAIN_SECONDS = 5
+
+DESTROYS_BEFORE_TELLING = 4
 
 
 def on_offers(
@@ -183,9 +187,15 @@ def on_destroyed(
     if market := state.markets.get(pool):
         if error is not None:
             market.undestroyed[machine_id] = error
+            market.failed_destroys[machine_id] += 1
+            if market.failed_destroys[machine_id] == DESTROYS_BEFORE_TELLING:
+                title = f"Machine {machine_id} of pool {pool} cannot be destroyed"
+                body = f"{error}. It costs money until it has gone; gpuq goes on trying."
+                outbox.tell_admins(state, now, UNDESTROYED, title, body)
         else:
             market.destroyed[machine_id] = now
             market.undestroyed.pop(machine_id, None)
+            market.failed_destroys.pop(machine_id, None)
             for rental in state.rentals_of(pool):
                 if rental.machine_id == machine_id and not rental.gone_at:
                     rental.gone_at = now

@@ -94,6 +94,7 @@ class Market:
     """By id, the machines that have one of the pool's labels, but belong to no rental."""
     destroyed: dict[str, float] = field(default_factory=dict)
     """When the provider agreed to destroy each machine that may still be listed."""
+    failed_destroys: Counter[str] = field(default_factory=Counter)
     undestroyed: dict[str, str] = field(default_factory=dict)
     """Why the last try to destroy each machine failed."""
     creates: dict[str, float] = field(default_factory=dict)

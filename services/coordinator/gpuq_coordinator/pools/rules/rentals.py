@@ -9,10 +9,12 @@ destroys a RELEASING machine, does no harm.
 from gpuq_coordinator.pools.rules import bills, pool_specs
 from gpuq_coordinator.pools.rules.market import PoolState, Step, host_of
 from gpuq_coordinator.rules.lifecycle import nodes
+from gpuq_coordinator.rules.model import outbox
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.scheduler.demand import leaving_jobs
-from gpuq_sdk.contract.units import format_duration
+from gpuq_sdk.contract import events
+from gpuq_sdk.contract.units import format_dollars, format_duration
 from gpuq_sdk.v1 import pool_pb2
 from gpuq_sdk.v1.records_pb2 import PoolRecord, RentalRecord
 
@@ -28,6 +30,7 @@ FAILURES_WITHOUT_PAUSE = 2
 FIRST_PAUSE = 2
 MAX_PAUSE = 900
 MAX_WASTED = 5
+NEARLY_SPENT = 0.9
 
 
 def announce_budget(state: PoolState, pool: PoolRecord) -> None:
@@ -60,7 +63,7 @@ def release(state: PoolState, now: float, rental: RentalRecord, why: str) -> Non
         rental.message = why
         state.touch(Table.RENTALS, rental.node)
         if rental.has_failed:
-            _note_loss(state, rental)
+            _note_loss(state, now, rental)
     workers = state.workers.nodes.get(rental.node, [])
     rental.workers.extend(nodes.remove_workers(state, now, workers, f"{rental.node}: {why}"))
     if rental.node in state.tokens:
@@ -68,7 +71,7 @@ def release(state: PoolState, now: float, rental: RentalRecord, why: str) -> Non
         state.touch(Table.TOKENS, rental.node)
 
 
-def _note_loss(state: PoolState, rental: RentalRecord) -> None:
+def _note_loss(state: PoolState, now: float, rental: RentalRecord) -> None:
     """Stops the pool after too many machines in a row that have cost money and done nothing for it."""
     pool = state.pools[rental.pool]
     state.touch(Table.POOLS, rental.pool)
@@ -76,6 +79,11 @@ def _note_loss(state: PoolState, rental: RentalRecord) -> None:
     pool.wasted += not rental.is_useful
     if pool.wasted >= MAX_WASTED and not pool.stopped:
         pool.stopped = f"{rental.node}: {rental.message}"
+        body = (
+            f"{MAX_WASTED} machines in a row were of no use. The last was {pool.stopped}. "
+            f"`gpuqctl pool resume {rental.pool}` goes on."
+        )
+        outbox.tell_admins(state, now, events.POOL_STOPPED, f"Pool {rental.pool} has stopped", body)
 
 
 def read_meter(state: PoolState, now: float, rental: RentalRecord) -> None:
@@ -142,6 +150,7 @@ def review(state: PoolState, now: float, pool: PoolRecord) -> None:
         market.wanted_since = now
     paid = bills.paid_seconds(state, now, pool)
     paid_to_move = bills.paid_seconds(state, now, pool, to_move=True)
+    _warn_of_budget(state, now, pool, paid_to_move)
     for needs in market.unserved.keys() - state.lanes.by_needs.keys():
         del market.unserved[needs]
     for rental in own:
@@ -157,6 +166,22 @@ def review(state: PoolState, now: float, pool: PoolRecord) -> None:
             drain(state, now, rental, rental.message, move_jobs=False)
         else:
             _review_use(state, now, pool, rental)
+
+
+def _warn_of_budget(state: PoolState, now: float, pool: PoolRecord, paid_seconds: float) -> None:
+    budget = pool.spec.budget
+    if not budget or pool.told_budget == budget:
+        return
+    spent = bills.spent(state, now, pool)
+    if spent >= NEARLY_SPENT * budget or paid_seconds <= bills.PAID_TO_RUN_JOBS:
+        pool.told_budget = budget
+        state.touch(Table.POOLS, pool.spec.name)
+        body = (
+            f"It has spent {format_dollars(spent)} of {format_dollars(budget)}; `gpuqctl pool add` with a "
+            "higher --budget raises that."
+        )
+        title = f"Pool {pool.spec.name} has nearly spent its budget"
+        outbox.tell_admins(state, now, events.BUDGET, title, body)
 
 
 def _review_use(state: PoolState, now: float, pool: PoolRecord, rental: RentalRecord) -> None:

@@ -1,5 +1,6 @@
 """What admins do to the fleet: drains, class rosters, tokens, upgrades and removals."""
 
+from gpuq_coordinator.rules.events import receivers
 from gpuq_coordinator.rules.lifecycle import jobs, liveness, nodes, quarantine
 from gpuq_coordinator.rules.model.records import Table, set_time
 from gpuq_coordinator.rules.model.specs import check_seconds
@@ -137,6 +138,7 @@ def on_revoke_token(state: State, now: float, request: api.RevokeTokenRequest) -
     state.tokens.remove(request.name)
     state.touch(Table.TOKENS, request.name)
     # The name may be given to someone else.
+    receivers.on_remove(state, now, request.name)
     for secret in secrets.of_user(state, request.name):
         state.delete(Table.SECRETS, f"{secret.user}/{secret.name}")
     if record.token.role == fleet_pb2.ROLE_ADMIN:

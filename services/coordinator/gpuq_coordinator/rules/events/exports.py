@@ -3,10 +3,11 @@
 from copy import deepcopy
 from dataclasses import dataclass
 
-from gpuq_coordinator.rules.lifecycle import exports
+from gpuq_coordinator.rules.lifecycle import exports, notices
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
+from gpuq_sdk.contract import events
 from gpuq_sdk.v1 import job_pb2 as pb
 
 MAX_MESSAGE = 500
@@ -39,6 +40,8 @@ def on_end(state: State, now: float, order: Order, message: str, *, has_failed: 
     job = state.jobs.get(order.job_id)
     if job is None or job.export.url != order.url:
         return
+    if has_failed:
+        notices.once(state, now, job, events.UNSTORED, "cannot be exported", message, "export")
     outcome = pb.EXPORT_STATE_FAILING if has_failed else pb.EXPORT_STATE_DONE
     export = pb.Export(url=order.url, state=outcome, message=message[:MAX_MESSAGE])
     if export != job.export:

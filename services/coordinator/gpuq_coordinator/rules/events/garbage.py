@@ -37,3 +37,11 @@ def on_trash_emptied(state: State, now: float, job_ids: list[int], unused: list[
             state.delete(Table.REQUESTS, record.request_key)
     for job_id in job_ids:
         state.delete(Table.TRASH, job_id)
+
+
+def on_forgotten(state: State, now: float, job_ids: list[int], node_keys: list[str]) -> None:
+    """Drops what usage has kept of these removed jobs and departed nodes."""
+    for job_id in job_ids:
+        state.delete(Table.LEDGER, job_id)
+    for key in node_keys:
+        state.delete(Table.NODES, key)

@@ -175,6 +175,7 @@ def _reset(state: State, job: JobRecord, *, fresh: bool) -> None:
         job.failed_resumes = 0
         job.void_attempts = len(job.attempts)
         job.metrics.clear()
+        job.readings.clear()
         job.starts_clean = False
         state.changes.jobs_to_collect.add(job.id)
     state.save(job)

@@ -6,6 +6,7 @@ from gpuq_coordinator.rules.lifecycle import (
     jobs,
     liveness,
     nodes,
+    notices,
     quarantine,
 )
 from gpuq_coordinator.rules.lifecycle.liveness import STALL_SECONDS
@@ -49,6 +50,7 @@ def on_tick(state: State, now: float) -> None:
             del state.workers.doubted_nodes[node]
         state.supplier.review(now)
         cost_limits.review(state, now)
+        notices.review(state, now)
     if now // 60 != (now - gap) // 60:
         nodes.depart_long_lost(state, now)
 

@@ -1,7 +1,6 @@
-"""What a worker sends: its hello, its beats and its reports, and its jobs' logs and metrics."""
+"""What a worker sends: its hello, its beats and its reports, and its jobs' logs."""
 
 import math
-from typing import NamedTuple
 
 from gpuq_coordinator.rules.lifecycle import (
     accounting,
@@ -12,6 +11,7 @@ from gpuq_coordinator.rules.lifecycle import (
     kept,
     liveness,
     members,
+    notices,
     rehearsals,
     resumes,
     rounds,
@@ -25,7 +25,6 @@ from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_sdk.contract.limits import BEATS_PER_TTL, MAX_REQUEST_ID, WORKER_PROTOCOLS, check_name
 from gpuq_sdk.contract.members import worker_of
-from gpuq_sdk.contract.series import MAX_NAME, MAX_POINTS, MAX_SERIES
 from gpuq_sdk.contract.units import KIB
 from gpuq_sdk.errors import AlreadyExistsError, InvalidArgumentError, LimitError, StateError
 from gpuq_sdk.v1 import job_pb2 as pb
@@ -33,7 +32,6 @@ from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.fleet_pb2 import Readings, Upgrade
 from gpuq_sdk.v1.records_pb2 import JobRecord, WorkerRecord
 
-METRICS_RECORD_SECONDS = 60
 MAX_CACHED = 64
 MAX_NOTE = 500
 _HAS_PROCESSES = (wire.PHASE_RUNNING, wire.PHASE_STOPPING, wire.PHASE_DISCARDING)
@@ -260,6 +258,9 @@ def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport)
         checkpoints.give_back(state, run)
     for note in _bounded(prefix, [held.note, *held.notes]):
         jobs.add_note(state, job, note)
+    for note in _bounded(prefix, list(held.attempt_notes)):
+        if note not in job.attempt_notes and len(job.attempt_notes) < jobs.MAX_NOTES:
+            job.attempt_notes.append(note)
     if held.HasField("silent_seconds"):
         attempts.note_output(run, now, held.silent_seconds)
     checkpoints.note_start(state, job, held.start)
@@ -272,6 +273,7 @@ def _observe(state: State, now: float, job: JobRecord, held: wire.AttemptReport)
     for snapshot_id in held.damaged:
         _mark_damaged(state, job, snapshot_id)
     resumes.observe(state, job, held)
+    notices.observe(state, now, job, held)
     if rehearsals.observe(state, now, job):
         attempts.request_stop(state, now, job, wire.STOP_REHEARSAL, rehearsals.STOPPED)
     rounds.observe(state, now, run, member, held.member)
@@ -295,46 +297,3 @@ def _mark_damaged(state: State, job: JobRecord, snapshot_id: str) -> None:
         if checkpoint.id == snapshot_id and not checkpoint.damaged:
             checkpoint.damaged = True
             state.save(job)
-
-
-class AcceptedMetrics(NamedTuple):
-    """The job whose metrics were accepted, and whether etcd has them now."""
-
-    job: JobRecord
-    is_recorded: bool
-
-
-def on_metrics(
-    state: State, now: float, token: str, request: wire.PutMetricsRequest
-) -> AcceptedMetrics:
-    """Keeps the last values in memory. They reach etcd about once a minute."""
-    job = fencing.check_fence(state, now, token, request.fence)
-    _check_metrics(request)
-    run = state.runs[job.id]
-    # Earlier attempts may have logged other names, and the bound is on all of a job's.
-    names = {*job.metrics, *run.metrics}
-    for name in sorted(request.latest):
-        if name in names or len(names) < MAX_SERIES:
-            names.add(name)
-            run.metrics[name] = request.latest[name]
-    state.changes.observed.add(job.id)
-    if is_due := request.is_last or now - run.metrics_recorded_at >= METRICS_RECORD_SECONDS:
-        job.metrics.update(run.metrics)
-        run.metrics_recorded_at = now
-        state.save(job)
-    return AcceptedMetrics(job, is_due)
-
-
-def _check_metrics(request: wire.PutMetricsRequest) -> None:
-    series = request.points.series
-    if request.fence.rank:
-        raise InvalidArgumentError("only rank 0 tells a job's metrics")
-    if (
-        max(len(series), len(request.latest)) > MAX_SERIES
-        or any(len(name) > MAX_NAME for name in (*request.latest, *(each.name for each in series)))
-        or any(not 0 < len(each.steps) <= MAX_POINTS for each in series)
-    ):
-        raise LimitError(
-            f"an attempt can have {MAX_SERIES} series of {MAX_POINTS:,} points, with names of "
-            f"{MAX_NAME} characters"
-        )

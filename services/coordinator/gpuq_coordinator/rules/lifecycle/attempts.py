@@ -8,6 +8,7 @@ from gpuq_coordinator.rules.lifecycle import (
     checkpoints,
     jobs,
     kept,
+    notices,
     quarantine,
     rehearsals,
     resumes,
@@ -16,10 +17,11 @@ from gpuq_coordinator.rules.lifecycle import (
 )
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.changes import Measure
-from gpuq_coordinator.rules.model.records import seconds_of, set_time
+from gpuq_coordinator.rules.model.records import Table, seconds_of, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.runs import Member, Run
 from gpuq_coordinator.rules.model.worker import Worker
+from gpuq_sdk.contract import events
 from gpuq_sdk.contract.members import is_group, members_of, teams_of, workers_of
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import worker_service_pb2 as wire
@@ -59,6 +61,7 @@ def open_attempt(state: State, now: float, job: JobRecord, teams: list[list[Work
     job.saved_at = now
     job.reopenable = False
     job.message = ""
+    del job.attempt_notes[:]
     for lead in leads:
         job.members.add(is_approved=not lead.shape.reviewed)
     state.save(job)
@@ -193,6 +196,9 @@ def close(
     accounting.end(now, run, job.attempts[-1])
     _note_cost_and_work(state, now, job, ending, worker)
     job.metrics.update(run.metrics)
+    raced = state.spec(job).stop_worst.removeprefix("-")
+    if raced and raced not in job.metrics and ending.outcome == pb.OUTCOME_COMPLETED:
+        job.attempt_notes.append(f"it never logged {raced}, so --stop-worst could not compare it")
     checkpoints.give_back(state, run)
     has_declined = resumes.close(job, ending)
     runs_clean = not was_cancelled and checkpoints.should_run_clean(job, state.spec(job), ending)
@@ -216,9 +222,12 @@ def close(
     elif ending.outcome == pb.OUTCOME_COMPLETED:
         if job.result_is_earlier:
             snapshots.drop_result(state, job)
+        if run.steps > (record := state.submission(job).record).full_steps:
+            record.full_steps = run.steps
+            state.touch(Table.SUBMISSIONS, record.id)
         jobs.finish(state, now, job, pb.JOB_STATE_COMPLETED)
     elif was_cancelled:
-        jobs.finish(state, now, job, pb.JOB_STATE_CANCELLED, message=why_stopped)
+        jobs.finish(state, now, job, pb.JOB_STATE_CANCELLED, job.reason, why_stopped)
     elif failure := budgets.spend(now, job, state.spec(job), ending, is_free=is_free):
         jobs.finish(state, now, job, pb.JOB_STATE_FAILED, failure.reason, failure.message)
         if ending.outcome in FAILURES and not unstored.holders(state, job):
@@ -238,6 +247,12 @@ def _note_cost_and_work(
     submission = state.submission(job)
     was_held = submission.record.is_at_max_cost
     accounting.add_cost(state, job, 1)
+    notices.note_cost(state, now, job, submission.record.spent)
+    if ending.has_unstored_files:
+        why = (
+            ending.message or "Its node has files that could not be stored; its status says which."
+        )
+        notices.once(state, now, job, events.UNSTORED, "cannot store its files", why)
     if submission.record.is_at_max_cost != was_held:
         jobs.update_submission(state, now, submission)
     if ending.outcome == pb.OUTCOME_LOST:

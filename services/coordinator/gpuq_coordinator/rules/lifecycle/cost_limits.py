@@ -1,6 +1,6 @@
 """--max-cost: holds the jobs of a submit once they have cost nearly that much."""
 
-from gpuq_coordinator.rules.lifecycle import attempts, jobs
+from gpuq_coordinator.rules.lifecycle import attempts, jobs, notices
 from gpuq_coordinator.rules.model.records import Table, seconds_of
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.jobs import Submission
@@ -19,6 +19,7 @@ def review(state: State, now: float) -> None:
         if submission.record.spec.max_cost and not submission.record.is_at_max_cost:
             spent = committed.get(submission, submission.record.spent)
             committed[submission] = spent + _cost_if_stopped(state, now, job)
+            notices.note_cost(state, now, job, committed[submission])
     for submission, cost in committed.items():
         if cost >= submission.record.spec.max_cost:
             _hold(state, now, submission)

@@ -4,7 +4,7 @@ from gpuq_coordinator.rules.model import specs
 from gpuq_coordinator.rules.model.records import FINAL
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.jobs import Submission
-from gpuq_sdk.v1.job_pb2 import JOB_STATE_CANCELLED, JOB_STATE_FAILED
+from gpuq_sdk.v1.job_pb2 import JOB_STATE_CANCELLED, JOB_STATE_FAILED, REASON_STOPPED_EARLY
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
 
@@ -31,7 +31,7 @@ def recompute(state: State, submission: Submission) -> None:
     spec = submission.record.spec
     required = specs.must_succeed(spec)
     submission.pending = {i for i in (*required, *spec.after_any) if not _has_ended(state, i)}
-    submission.broken_by = next((i for i in required if _has_failed(state, i)), 0)
+    submission.broken_by = next((i for i in required if _breaks(state, i)), 0)
 
 
 def note_end(state: State, job: JobRecord) -> list[JobRecord]:
@@ -41,7 +41,7 @@ def note_end(state: State, job: JobRecord) -> list[JobRecord]:
         if job.id not in submission.pending:
             continue
         submission.pending.remove(job.id)
-        if _has_failed(state, job.id) and job.id in specs.must_succeed(submission.record.spec):
+        if _breaks(state, job.id) and job.id in specs.must_succeed(submission.record.spec):
             submission.broken_by = job.id
         if submission.broken_by or not submission.pending:
             affected |= submission.unfinished
@@ -56,3 +56,8 @@ def _has_ended(state: State, job_id: int) -> bool:
 def _has_failed(state: State, job_id: int) -> bool:
     job = state.jobs.get(job_id)
     return job is not None and job.state in (JOB_STATE_FAILED, JOB_STATE_CANCELLED)
+
+
+def _breaks(state: State, job_id: int) -> bool:
+    """What comes after a whole sweep does not fail for the runs that were stopped early."""
+    return _has_failed(state, job_id) and state.jobs[job_id].reason != REASON_STOPPED_EARLY

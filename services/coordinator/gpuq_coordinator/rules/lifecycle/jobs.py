@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 
-from gpuq_coordinator.rules.lifecycle import accounting, dependencies, exports
+from gpuq_coordinator.rules.lifecycle import accounting, dependencies, exports, notices
 from gpuq_coordinator.rules.model import requirements, snapshots
 from gpuq_coordinator.rules.model.changes import Measure
 from gpuq_coordinator.rules.model.records import Table
@@ -79,6 +79,7 @@ def _end(state: State, now: float, job: JobRecord) -> None:
     state.save(job)
     submission = state.submission(job)
     state.jobs.mark_finished(job, submission)
+    notices.ended(state, now, job, submission)
     if submission.record.awaited and not submission.unfinished:
         _abandon_uploads(state, submission)
     if submission.record.rehearser == job.id:

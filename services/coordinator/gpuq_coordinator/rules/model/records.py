@@ -24,6 +24,8 @@ class Table(Enum):
     TOKENS = "tokens"
     SECRETS = "secrets"
     EXPORTS = "exports"
+    RECEIVERS = "receivers"
+    OUTBOX = "outbox"
     POOLS = "pools"
     RENTALS = "rentals"
     NODES = "nodes"

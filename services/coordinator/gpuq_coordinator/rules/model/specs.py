@@ -6,9 +6,10 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from difflib import get_close_matches
 
 from gpuq_hook import launchers
-from gpuq_sdk.contract import cuda, sources, values
+from gpuq_sdk.contract import cuda, series, sources, values
 from gpuq_sdk.contract.images import parse_image
 from gpuq_sdk.contract.limits import (
     MAX_NAME,
@@ -69,6 +70,7 @@ def check_request(request: SubmitJobRequest) -> None:
     if len(spec.metrics) > MAX_PATTERNS:
         raise LimitError(f"--metric can be given at most {MAX_PATTERNS} times")
     values.PATTERNS.parse(spec.metrics)
+    _check_stop_worst(spec)
     if spec.cuda:
         cuda.parse_version(spec.cuda)
     sizes = {"--vram": spec.vram_bytes, "--ram": spec.ram_bytes, "--disk": spec.disk_bytes}
@@ -323,6 +325,14 @@ def _check_saving(spec: JobSpec) -> None:
         TABLE["keep_checkpoints"].type.parse(spec.keep_checkpoints)
     if spec.resume_checkpoint and not spec.resume_from:
         raise InvalidArgumentError("--resume-checkpoint needs --resume-from, to say whose it is")
+
+
+def _check_stop_worst(spec: JobSpec) -> None:
+    name = spec.stop_worst.removeprefix("-")
+    if spec.stop_worst and not (0 < len(name) <= series.MAX_NAME and name.isprintable()):
+        raise InvalidArgumentError("--stop-worst takes a metric's name, like loss or -accuracy")
+    if name not in spec.metrics and (near := get_close_matches(name, [*spec.metrics], 1, 0.85)):
+        raise InvalidArgumentError(f"no --metric is named {name}; did you mean {near[0]}?")
 
 
 def _check_environment(spec: JobSpec) -> None:

@@ -8,6 +8,7 @@ from gpuq_coordinator.rules.model.lanes import Lanes
 from gpuq_coordinator.rules.model.records import FINAL, Key, NotInMemory, Settings, Table
 from gpuq_coordinator.rules.model.supplier import Supplier, Terms
 from gpuq_coordinator.rules.model.tables.downloads import DownloadTable
+from gpuq_coordinator.rules.model.tables.folders import Folders
 from gpuq_coordinator.rules.model.tables.inputs import InputTable
 from gpuq_coordinator.rules.model.tables.jobs import JobTable, Submission
 from gpuq_coordinator.rules.model.tables.kept import KeptTable
@@ -23,6 +24,7 @@ from gpuq_sdk.v1.records_pb2 import (
     ClusterRecord,
     ExportRecord,
     JobRecord,
+    NoticeRecord,
     RequestRecord,
     SecretRecord,
     TargetRecord,
@@ -37,7 +39,10 @@ class State:
     and leave memory after the next commit. All other records stay.
     """
 
-    PLAIN_TABLES: ClassVar[tuple[Table, ...]] = (Table.TARGETS, Table.SECRETS, Table.EXPORTS)
+    PLAIN_TABLES: ClassVar[tuple[Table, ...]] = (
+        *(Table.TARGETS, Table.SECRETS, Table.EXPORTS),
+        *(Table.RECEIVERS, Table.OUTBOX),
+    )
     """The tables that are always in memory, by their names in etcd and with no index."""
 
     def __init__(self, settings: Settings, cluster: ClusterRecord) -> None:
@@ -62,6 +67,10 @@ class State:
         """By the user, a slash and the name."""
         self.exports: dict[str, ExportRecord] = {}
         """By the job's id in decimal."""
+        self.receivers = Folders[SecretRecord]()
+        """By the user, a slash and the name."""
+        self.outbox = Folders[NoticeRecord]()
+        """By the receiver's key, a slash and the message's id."""
         self.nodes: dict[str, Node] = {}
         """The nodes that have departed since the last commit. Rules never read them."""
         self.ledger: dict[int, JobRecord] = {}
@@ -75,6 +84,7 @@ class State:
         self.kept = KeptTable(self.dispatch)
         self.downloads = DownloadTable()
         self.ticked_at = 0.0
+        self.last_notice = 0
         self.blackout = False
         """Most remote nodes have fallen silent together, and none has returned yet."""
 

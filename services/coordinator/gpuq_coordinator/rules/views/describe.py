@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gpuq_coordinator.rules.lifecycle import dependencies, kept, unstored
+from gpuq_coordinator.rules.lifecycle import dependencies, halving, kept, unstored
 from gpuq_coordinator.rules.lifecycle.jobs import MAX_NOTES
 from gpuq_coordinator.rules.model import snapshots, specs
 from gpuq_coordinator.rules.model.records import Caller, Table, set_time
@@ -27,7 +27,8 @@ def as_stored(job: JobRecord) -> pb.Job:
         view.attempts.extend(job.attempts)
         view.checkpoints.extend(job.checkpoints)
         view.spare_results.extend(job.spare_results)
-        view.notes.extend(job.notes)
+        view.notes.extend([*job.notes, *job.attempt_notes])
+        view.readings.MergeFrom(job.readings)
         view.resumes = job.resumes
         view.stored_bytes = job.stored_bytes
         view.metrics.MergeFrom(job.metrics)
@@ -53,6 +54,8 @@ def with_reasons(state: State, now: float, records: Iterable[JobRecord]) -> list
             view.notes.extend(each for each in warnings[:MAX_NOTES] if each not in job.notes)
             view.notes.extend(_about_interval(state, job))
             view.metrics.update(run.metrics)
+            if lacking := halving.lacking_metric(state.spec(job), job, run):
+                view.notes.append(lacking)
             if run.last_output_at:
                 set_time(view.attempts[-1].last_output_at, run.last_output_at)
         elif job.finished_at:

@@ -90,6 +90,7 @@ def _fill_launch(state: State, job: JobRecord, team: list[Worker], launch: wire.
     launch.confined_user = "" if state.is_admin(job.user) else job.user
     launch.is_clean = job.starts_clean
     launch.user = job.user
+    launch.has_metrics = bool(job.metrics)
     record = state.submission(job).record
     launch.versions = record.versions
     launch.pinned_image = record.pinned_image

@@ -22,6 +22,11 @@ _SHORT_NAMES = {"-a": "--array", "-t": "--time", "-J": "--job-name", "-G": "--gp
 def find(record: SubmissionRecord, job: JobRecord) -> Iterator[str]:
     spec = record.spec
     yield from _about_placeholders(spec, job)
+    if (raced := spec.stop_worst.removeprefix("-")) and raced not in spec.metrics:
+        yield (
+            f"no --metric is named {raced}, so --stop-worst works only if the runs write that tag to "
+            "TensorBoard event files"
+        )
     if short := [
         name for name, value in sorted(spec.secrets.items()) if 0 < len(value) < MIN_SECRET
     ]:

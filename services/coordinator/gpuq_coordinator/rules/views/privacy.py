@@ -16,7 +16,7 @@ from gpuq_sdk.v1.records_pb2 import JobRecord
 
 _JOB = {
     *("id", "name", "user", "params", "state", "reason", "attempts", "submitted_at", "finished_at"),
-    *("spec", "metrics", "shared", "stored_bytes"),
+    *("spec", "metrics", "readings", "shared", "stored_bytes"),
 }
 _SHARED_JOB = _JOB | {"message", "notes", "checkpoints", "result", "spare_results"}
 _NEEDS = {

@@ -54,9 +54,17 @@ def matcher(state: State, selector: Selector) -> Match:
 
     words = selector.search.casefold().split()
 
+    def ran_there(attempt: pb.Attempt) -> bool:
+        """A node that has departed has no workers any more, and is known only from the shares."""
+        return not places.isdisjoint(
+            [*workers_of(attempt), *(each.node for each in attempt.shares)]
+        )
+
     def on_target(job: JobRecord) -> bool:
+        if selector.in_any_attempt and any(map(ran_there, job.attempts)):
+            return True
         if job.attempts and job.state in FINAL | OPEN:
-            return not places.isdisjoint(workers_of(job.attempts[-1]))
+            return ran_there(job.attempts[-1])
         return job.target in places
 
     return lambda job: (

@@ -1,6 +1,7 @@
 """Adds up what attempts have used."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from gpuq_coordinator.rules.views import selection
 from gpuq_sdk.contract.holdings import Holding, holdings
 from gpuq_sdk.contract.members import teams_of
 from gpuq_sdk.v1 import job_service_pb2 as api
-from gpuq_sdk.v1.records_pb2 import JobRecord
+from gpuq_sdk.v1.records_pb2 import BlockRecord, JobRecord
 
 
 class Present(NamedTuple):
@@ -58,6 +59,14 @@ class Tally:
         if self._by != api.GROUPING_NODE and not self._target and job.stored_bytes:
             self._row(job, "").stored_bytes += job.stored_bytes
 
+    def add_block(self, block: BlockRecord) -> None:
+        """For a tally by user or by node, which counts all of the block's time."""
+        for row in block.by_node:
+            _add(self.by_node[row.node], row)
+        for row in block.by_node if self._by == api.GROUPING_NODE else block.by_user:
+            empty = api.UsageRow(user=row.user, node=row.node)
+            _add(self._rows.setdefault(row.node or row.user, empty), row)
+
     def rows(self) -> list[api.UsageRow]:
         return [row for _, row in sorted(self._rows.items())]
 
@@ -102,3 +111,27 @@ class Tally:
 
     def counted(self, start: float, end: float) -> float:
         return max(min(end, self._now) - max(start, self._since), 0)
+
+
+def summarize(finished: Sequence[JobRecord], removed: Sequence[JobRecord]) -> BlockRecord:
+    jobs = [*finished, *removed]
+    starts = (seconds_of(job.attempts[0].started_at) for job in jobs if job.attempts)
+    last_end = max((job.finished_at for job in jobs), default=0)
+    by_user, by_node = (Tally(by, 0, last_end) for by in (api.GROUPING_USER, api.GROUPING_NODE))
+    for job in jobs:
+        by_user.add_job(job)
+        by_node.add_job(job)
+    return BlockRecord(
+        first_end=min((job.finished_at for job in finished), default=0),
+        last_end=last_end,
+        first_removed_end=min((job.finished_at for job in removed), default=0),
+        first_start=min(starts, default=0),
+        by_user=by_user.rows(),
+        by_node=by_node.rows(),
+    )
+
+
+def _add(total: api.UsageRow, part: api.UsageRow) -> None:
+    for field, value in part.ListFields():
+        if not isinstance(value, str):
+            setattr(total, field.name, getattr(total, field.name) + value)

@@ -16,7 +16,9 @@ export async function send(path, options = {}) {
   }
   if (!response.ok) {
     const body = await response.json().catch(() => null);
-    throw new Refusal(response.status, body?.error?.message ?? response.statusText);
+    // An answer without gpuq's own text is a proxy's. HTTP/2 has no words for a status.
+    const fromProxy = response.status >= 500 ? "the coordinator does not answer" : "the request was refused";
+    throw new Refusal(response.status, body?.error?.message || `${fromProxy} (HTTP ${response.status})`);
   }
   return response;
 }

@@ -17,7 +17,10 @@ import { usageView } from "./usage.js";
 const REFRESH_MS = 1500;
 const VIEWS = { fleet: fleetView, timeline: timelineView, jobs: jobsView, job: jobView, compare: compareView, usage: usageView };
 const TABS = { fleet: "Fleet", timeline: "Timeline", jobs: "Jobs", compare: "Compare", usage: "Usage" };
-const USED_LINK = "That link has been used, or has expired.";
+const BAD_LINKS = new Map([
+  ["used-link", "That link has been used, or has expired."],
+  ["revoked-link", "The token that made that link has been revoked."],
+]);
 const [header, main] = ["header", "main"].map((name) => document.querySelector(name));
 
 let turn = 0;
@@ -25,6 +28,7 @@ let timer;
 let shown = "";
 let drawn = null;
 let asking = null;
+let wasEmptied = false;
 // Where the reader was in each list, for the way back from a job.
 const left = new Map();
 
@@ -66,8 +70,8 @@ async function refresh() {
   }
   if (mine !== turn) return;
   if (content) show(here, summary, content);
-  if (summary && here.path === "used-link") {
-    notify(`${USED_LINK} You are still signed in as ${summary.caller.name}.`);
+  if (summary && BAD_LINKS.has(here.path)) {
+    notify(`${BAD_LINKS.get(here.path)} You are still signed in as ${summary.caller.name}.`);
     history.replaceState(null, "", "#/fleet");
   }
   noteView(outage);
@@ -117,7 +121,7 @@ function navigation(here, summary) {
 }
 
 function signInHelp(here) {
-  const why = here.path === "used-link" ? `${USED_LINK} ` : "";
+  const why = BAD_LINKS.has(here.path) ? `${BAD_LINKS.get(here.path)} ` : "";
   const how = [why, "Run ", h("code", {}, "gpuqctl dashboard"), " and open the link that it prints."];
   return h("div", { class: "empty" }, h("h1", {}, "Sign in"), h("p", {}, how));
 }
@@ -125,6 +129,7 @@ function signInHelp(here) {
 // A form replaces its own fields in the address, and what depends on them. Other choices stay.
 function applyFilters(event) {
   event.preventDefault();
+  wasEmptied = event.type === "input";
   const { path, query } = place();
   for (const name of ["before", "after"]) query.delete(name);
   if (event.target.name === "metric") query.delete("sort");
@@ -139,6 +144,7 @@ history.scrollRestoration = "manual";
 handleButtons(refresh);
 document.addEventListener("submit", applyFilters);
 document.addEventListener("change", (event) => event.target.matches("select") && applyFilters(event));
+document.addEventListener("input", (event) => event.target.matches("form input") && !event.target.value && applyFilters(event));
 document.addEventListener("visibilitychange", () => {
   followLog(main.querySelector("[data-log]"));
   refresh();
@@ -148,8 +154,11 @@ addEventListener("hashchange", () => {
   if (place().view === "job") left.set(drawn, { top: scrollY, link: location.href });
   else if (!shown.startsWith("jobs/")) left.clear();
   for (const field of main.querySelectorAll("form[data-own] [name]")) {
-    field.value = place().query.get(field.name) ?? "";
+    // What the reader has typed since emptying a field stays.
+    const value = place().query.get(field.name) ?? "";
+    if (value || field !== document.activeElement || !wasEmptied) field.value = value;
   }
+  wasEmptied = false;
   refresh();
 });
 setInterval(() => document.hidden || getSummary().catch(() => null), REFRESH_MS);

@@ -4,13 +4,16 @@ import { choices, h } from "./dom.js";
 import { number, printable } from "./format.js";
 import { colourOf, plots } from "./plots.js";
 
+const SAME_STEP_SECONDS = 0.02;
+
 export function curves(job, query) {
   const isLog = query.get("scale") === "log";
   const plot = (series) => ({
     title: printable(series.name),
-    note: `last ${number(series.values.at(-1))}${series.thinned ? " · thinned" : ""}`,
-    height: 190,
-    isLog,
+    isTimed: Boolean(series.unit),
+    note: `last ${number(series.values.at(-1))}${series.unit ? ` ${series.unit}` : ""}${series.thinned ? " · thinned" : ""}`,
+    height: series.unit ? 120 : 190,
+    isLog: isLog && !series.unit,
     curves: [{ ...series, label: "", colour: colourOf(0) }],
     marks: marksOf(job, series),
   });
@@ -24,16 +27,21 @@ export function curves(job, query) {
       job.sweep && h("a", { href: `#/compare?ids=${job.sweep}` }, "Compare its sweep"),
       h("a", { href: `/series?ids=${job.id}&csv`, download: true }, "Download CSV"),
     ),
-    plots(`/page/series?ids=${job.id}`, JSON.stringify([job.metrics, job.state, job.last_output_at, job.saves]), (found) => found.map(plot)),
+    plots(`/page/series?ids=${job.id}`, JSON.stringify([job.metrics, job.readings, job.state, job.last_output_at, job.saves]), (found) => found.map(plot)),
   ];
 }
 
-// A checkpoint is at the last point before it. A restart is where the points of the next attempt take over.
+// A checkpoint is at the last point that it holds, by the rule of count_before_save() in the coordinator.
+// A restart is where the points of the next attempt take over.
 function marksOf(job, { steps, times, attempts }) {
   const marks = [];
   job.attempts.forEach(({ number: attempt, unsaved_since: wasLost }, index) => {
     for (const time of job.saves[index]) {
-      const at = times.findLastIndex((each, i) => attempts[i] === attempt && each <= time + 0.05);
+      const isOwn = (i) => attempts[i] === attempt;
+      const before = times.findLastIndex((each, i) => isOwn(i) && each <= time);
+      const next = times.findIndex((each, i) => isOwn(i) && each > time);
+      const isBeside = next >= 0 && times[next] - time <= Math.min(SAME_STEP_SECONDS, before < 0 ? Infinity : (time - times[before]) / 2);
+      const at = isBeside ? next : before;
       if (at >= 0) marks.push({ kind: "save", step: steps[at] });
     }
     if (wasLost) marks.push({ kind: "restart", step: steps[Math.max(attempts.findLastIndex((each) => each <= attempt), 0)] });

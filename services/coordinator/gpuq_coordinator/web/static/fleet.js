@@ -2,13 +2,13 @@
 
 import { allWorkers, get, getAll } from "./api.js";
 import { addressWith, h } from "./dom.js";
-import { badge, dollars, duration, plural, printable, size, words, workerState } from "./format.js";
+import { age, badge, dollars, duration, now, plural, printable, sentence, size, words, workerState } from "./format.js";
 
 // With more workers than this on show, the tiles are smaller.
 const MOST_IN_FULL = 16;
 const ORDER = ["BUSY", "IDLE", "OCCUPIED", "DRAINING", "DRAINED", "UNHEALTHY", "LOST", "LEFT"];
 
-export async function fleetView({ query }) {
+export async function fleetView({ query }, { worker_ttl: ttl }) {
   const [workers, running, pools] = await Promise.all([
     allWorkers(),
     getAll("/jobs?state=RUNNING,PENDING_REVIEW&with_specs=false"),
@@ -18,7 +18,9 @@ export async function fleetView({ query }) {
   const jobs = new Map(running.map((job) => [job.id, job]));
   const shown = filtered(workers, query);
   const nodes = Map.groupBy(workers, (worker) => worker.node);
-  const sections = [...Map.groupBy(shown, (worker) => worker.node)].map(([name, members]) => node(name, nodes.get(name), members, jobs));
+  const rentals = new Map(pools.flatMap((each) => each.machines.map((machine) => [machine.node, { ...machine, pool: each.name }])));
+  const tileOf = (worker) => tile(worker, jobs.get(worker.job), ttl);
+  const sections = [...Map.groupBy(shown, (worker) => worker.node)].map(([name, members]) => node(name, nodes.get(name), members.map(tileOf), rentals.get(name)));
   return [
     h("h1", {}, "Fleet ", h("span", { class: "muted" }, `${plural(workers.length, "worker")} on ${plural(nodes.size, "node")}`)),
     workerFilters(workers, query),
@@ -78,12 +80,13 @@ function pool(each) {
     "section",
     { class: "node pool", "data-key": `pool ${each.name}` },
     h("h2", {}, `Pool ${each.name} `, h("span", { class: "muted" }, facts.filter(Boolean).join(" · "))),
+    each.stopped && h("p", { class: "danger" }, sentence(`It has stopped renting, after ${each.stopped}. \`gpuqctl pool resume ${each.name}\` goes on.`)),
     each.error && h("p", { class: "danger" }, printable(each.error)),
     h("ul", { class: "tiles" }, changing.map(machine)),
   );
 }
 
-function node(name, members, shown, jobs) {
+function node(name, members, tiles, rental) {
   const live = members.find((worker) => worker.state !== "LOST" && worker.uptime_seconds);
   const models = new Set(members.map((worker) => worker.gpu?.model.replace("NVIDIA ", "") ?? "no GPU"));
   const pinned = members.reduce((sum, worker) => sum + worker.pinned_jobs, members[0].node_pinned_jobs);
@@ -94,29 +97,33 @@ function node(name, members, shown, jobs) {
     pinned && `${plural(pinned, "pinned job")} waiting`,
   ];
   const about = facts.filter(Boolean).join(" · ");
-  const title = h("a", { href: `#/jobs?on=${encodeURIComponent(name)}` }, name);
+  const title = h("a", { href: `#/jobs?on=${encodeURIComponent(name)}&ever=1` }, name);
   return h(
     "section",
-    { class: `node ${members.length === 1 ? "single" : ""}`, style: `--tiles: ${shown.length}`, "data-key": name },
+    { class: `node ${members.length === 1 ? "single" : ""}`, style: `--tiles: ${tiles.length}`, "data-key": name },
     h("h2", { title: `${name}: ${about}` }, title, " ", h("span", { class: "muted" }, about)),
-    h("ul", { class: "tiles" }, shown.map((worker) => tile(worker, jobs.get(worker.job)))),
+    h("ul", { class: "tiles" }, tiles),
+    rental && h("p", { class: "rental" }, `rented by ${rental.pool} · ${dollars(rental.offer.price)}/h · for ${age(rental.created_at)} · ${dollars(rental.cost)} so far`),
   );
 }
 
-function tile(worker, job) {
+function tile(worker, job, ttl) {
+  // A frozen node counts as busy until it is given up, and its last readings are no longer true.
+  const isSilent = worker.state !== "LOST" && now() - Date.parse(worker.heartbeat_at) / 1000 > ttl / 2;
+  const message = isSilent ? `silent for ${age(worker.heartbeat_at)}` : worker.message;
   const label = worker.name.startsWith(`${worker.node}-`) ? worker.name.slice(worker.node.length + 1) : worker.name;
   const title = `${worker.job} ${printable(job?.name ?? "")}`;
-  const gpu = worker.state === "LOST" ? null : worker.gpu;
+  const gpu = worker.state === "LOST" || isSilent ? null : worker.gpu;
   const reviewing = job?.state === "PENDING_REVIEW";
   const gib = (bytes) => Math.round(bytes / 2 ** 30);
   return h(
     "li",
-    { class: `tile ${reviewing ? job.state : workerState(worker)}`, "data-key": worker.name },
+    { class: `tile ${isSilent ? "SILENT" : reviewing ? job.state : workerState(worker)}`, "data-key": worker.name },
     h("div", { class: "top" }, h("b", { title: `${worker.name}: ${worker.classes.join(", ")}` }, label), badge(workerState(worker))),
     h("div", { class: "job" }, worker.job && h("a", { href: `#/jobs/${worker.job}`, title }, title)),
     gpu && gauge("use", gpu.utilization, 100, `${gpu.utilization}%`),
     gpu && gauge("mem", gpu.memory_used_bytes, gpu.memory_bytes, `${gib(gpu.memory_used_bytes)}/${gib(gpu.memory_bytes)}G`),
-    (worker.message || reviewing) && h("div", { class: "message" }, printable(worker.message || "awaits review")),
+    (message || reviewing) && h("div", { class: "message" }, printable(message || "awaits review")),
   );
 }
 

@@ -60,6 +60,10 @@ export function sentence(text) {
   return printable(text).split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
 }
 
+export function jobState(job) {
+  return job.reason === "STOPPED_EARLY" ? job.reason : job.state;
+}
+
 export function params(job) {
   return printable(Object.entries(job.params).map((pair) => pair.join("=")).join(" "));
 }

@@ -3,7 +3,8 @@
 import { get } from "./api.js";
 import { curves } from "./curves.js";
 import { choices, h, table } from "./dom.js";
-import { age, badge, duration, params, printable, sentence, size, words } from "./format.js";
+import { age, badge, duration, jobState, params, printable, sentence, size, words } from "./format.js";
+import { exportTrouble } from "./jobs.js";
 
 const SHOWN_ATTEMPTS = 50;
 
@@ -13,7 +14,7 @@ export async function jobView({ id, query }, { caller }) {
   const isPrivate = job.redacted && !job.shared;
   const hasRun = job.attempts.length > 0 && job.state !== "PENDING_REVIEW" && !isPrivate;
   const parts = [
-    section("Metrics", Object.keys(job.metrics).length > 0 && curves(job, query)),
+    section("Metrics", Object.keys({ ...job.metrics, ...job.readings }).length > 0 && curves(job, query)),
     section("Attempts", job.attempts.length > 0 && attempts(job)),
     section("Checkpoints", hasRun && checkpoints(job)),
     section("Log", hasRun && log(job, query)),
@@ -21,12 +22,13 @@ export async function jobView({ id, query }, { caller }) {
   ];
   return [
     h("h1", {}, `Job ${job.id}: ${printable(job.name)}`),
-    h("div", { class: "toolbar", "data-key": "state" }, h("p", {}, badge(job.state), " ", sentence(job.message)), actions(job, caller)),
+    h("div", { class: "toolbar", "data-key": "state" }, h("p", {}, badge(jobState(job)), " ", sentence(job.message)), actions(job, caller)),
     h("p", { class: "muted" }, [params(job), `submitted by ${job.user}, ${age(job.submitted_at)} ago`, job.state === "RUNNING" && job.last_output_at && `last printed ${age(job.last_output_at)} ago`].filter(Boolean).join(" · ")),
     job.cost && h("p", { "data-key": "cost" }, `Cost ${job.cost}.`),
     job.lost && h("p", { "data-key": "lost" }, `Lost ${job.lost}.`),
     job.verdicts.at(-1) && h("p", { "data-key": "verdict" }, `Attempt ${job.attempt}: ${printable(job.verdicts.at(-1))}.`),
     job.resumes && job.state !== "COMPLETED" && h("p", { "data-key": "resumes" }, `Will resume: ${printable(job.resumes)}.`),
+    job.export && h("p", { "data-key": "export", class: exportTrouble(job) && "note" }, sentence(`Export to ${job.export.url}: ${[job.export.state, job.export.message].filter(Boolean).join("; ")}.`)),
     isPrivate && h("p", { "data-key": "private" }, `Its command, files and log are for ${job.user} and admins.`),
     job.has_unstored_files && h("p", { class: "note" }, `Its node has files that could not be stored. gpuqctl ${job.result_is_unstored ? "fetch" : "exec"} ${job.id} reaches them.`),
     job.notes.map((note) => h("p", { class: "note" }, printable(note))),
@@ -48,7 +50,7 @@ function actions(job, caller) {
       button("Approve", `POST ${path}/approve?attempt=${job.attempt}`, { class: "primary" }),
       button("Reject", `POST ${path}/reject?attempt=${job.attempt}`),
     ],
-    output && h("a", { class: "button", "data-key": "Download", href: `${path}/artifact`, download: true }, `Download ${which} (${size(output.bytes)})`),
+    output && h("a", { class: "button", "data-key": "Download", href: `${path}/artifact${result ? "" : `?checkpoint=${output.number}`}`, download: true }, `Download ${which} (${size(output.bytes)})`),
     mine && ["FAILED", "CANCELLED"].includes(job.state) && button("Retry", `POST ${path}/retry`),
     mine && !job.finished_at && button("Cancel", `POST /page/cancel?ids=${job.id}`, { class: "danger", "data-ask": true }),
   );
@@ -134,6 +136,6 @@ function describe(key, value) {
   if (key === "on_resume") return value.join(" ");
   if (key === "secrets") return Object.keys(value).join(", ");
   if (key === "env" || key === "metrics") return Object.entries(value).map((pair) => pair.join("=")).sort().join("\n");
-  if (key === "inputs") return value.map((each) => each.name + (each.job_id ? ` (job ${each.job_id})` : "")).join(", ");
+  if (key === "inputs") return value.map((each) => each.name + (each.job_id ? ` (job ${each.job_id})` : each.url ? ` (${each.url})` : "")).join(", ");
   return value === true ? "yes" : [value].flat().join(", ");
 }

@@ -1,8 +1,8 @@
 // The queue, and the jobs that have left it.
 
-import { getPage } from "./api.js";
+import { get, getPage } from "./api.js";
 import { h, table } from "./dom.js";
-import { badge, params, printable, saved, sentence, timeTaken, words } from "./format.js";
+import { badge, jobState, params, plural, printable, saved, sentence, timeTaken, words } from "./format.js";
 
 const PAGE = 50;
 const UNFINISHED = ["QUEUED", "PENDING_REVIEW", "RUNNING"];
@@ -10,7 +10,7 @@ const STATES = [...UNFINISHED, "COMPLETED", "FAILED", "CANCELLED"];
 const FILTERS = { search: "Name or param", user: "User", on: "Worker or node", ids: "Ids" };
 const HEADINGS = ["Id", "Name", "User", "State", "Worker", "Try", "Time", "Saved", "Detail"];
 
-export async function jobsView({ query }, { caller }) {
+export async function jobsView({ query }) {
   // The queue reads from its front, and history from its end.
   const ascending = (query.get("state") ?? "").split(",").every((state) => UNFINISHED.includes(state));
   const backwards = query.has("before");
@@ -19,9 +19,9 @@ export async function jobsView({ query }, { caller }) {
   asked.set("limit", PAGE + 1);
   asked.set("newest_first", ascending === backwards);
   asked.set("page_token", query.get("before") ?? query.get("after") ?? "");
-  let found;
+  let found, tally;
   try {
-    found = (await getPage(`/jobs?${asked}&with_specs=false`)).items;
+    [{ items: found }, tally] = await Promise.all([getPage(`/jobs?${asked}&with_specs=false`), get(`/page/count?${filters}`)]);
   } catch (error) {
     if (![400, 404].includes(error.status)) throw error;
     return [h("h1", {}, "Jobs"), form(query), h("p", { class: "empty" }, error.message)];
@@ -40,9 +40,9 @@ export async function jobsView({ query }, { caller }) {
   );
   const nothing = filters || paged ? "No job matches." : ["No jobs yet. Submit one with ", h("code", {}, "gpuqctl submit train.sh"), "."];
   return [
-    h("h1", {}, "Jobs"),
+    h("h1", {}, "Jobs ", h("span", { class: "muted" }, `${tally.is_cut ? "at least " : ""}${plural(tally.count, "job")}`)),
     form(query),
-    h("div", { class: "toolbar", "data-key": "bulk" }, filters ? bulk(jobs, filters, paged || more, caller) : h("span"), (paged || more) && pager),
+    h("div", { class: "toolbar", "data-key": "bulk" }, filters ? bulk(jobs, filters, tally) : h("span"), (paged || more) && pager),
     jobs.length ? table(HEADINGS, jobs.map(row)) : h("p", { class: "empty" }, nothing),
     (paged || more) && pager.cloneNode(true),
   ];
@@ -50,14 +50,13 @@ export async function jobsView({ query }, { caller }) {
 
 // The part of the address that chooses jobs.
 export function filtersIn(query) {
-  return new URLSearchParams([...query].filter(([name]) => ["state", "name", ...Object.keys(FILTERS)].includes(name)));
+  const names = ["state", "name", ...Object.keys(FILTERS), ...(query.get("on") ? ["ever"] : [])];
+  return new URLSearchParams([...query].filter(([name]) => names.includes(name)));
 }
 
 // These act on all that the filters match, and not only on this page.
-function bulk(jobs, filters, hasMore, caller) {
-  const mine = jobs.filter((job) => caller.role === "admin" || job.user === caller.name);
-  const chosen = new URLSearchParams(filters).get("state")?.split(",") ?? STATES;
-  const applies = (states) => (hasMore ? chosen : mine.map((job) => job.state)).some((state) => states.includes(state));
+function bulk(jobs, filters, tally) {
+  const applies = (states) => tally.own_states.some((state) => states.includes(state));
   const button = (label, route, extra) => h("button", { "data-key": label, "data-send": `POST /page/${route}?${filters}`, "data-ask": true, ...extra }, label);
   return h(
     "div",
@@ -83,6 +82,10 @@ export function form(query) {
   );
 }
 
+export function exportTrouble(job) {
+  return job.export?.state === "failing" ? `its export fails, and is tried again: ${job.export.message}` : "";
+}
+
 function row(job) {
   const link = h("a", { href: `#/jobs/${job.id}` }, printable(job.name));
   return h(
@@ -91,11 +94,11 @@ function row(job) {
     h("td", {}, h("a", { href: `#/jobs/${job.id}` }, job.id)),
     h("td", { class: "wide" }, link, " ", h("span", { class: "muted" }, params(job))),
     h("td", {}, job.user),
-    h("td", {}, badge(job.state)),
-    h("td", {}, job.worker),
+    h("td", {}, badge(jobState(job))),
+    h("td", { class: "wraps" }, job.worker && job.attempts.at(-1).members.map((each) => each.worker).join(" + ")),
     h("td", {}, job.attempt),
     h("td", {}, timeTaken(job)),
     h("td", {}, saved(job)),
-    h("td", { class: "wide muted" }, sentence(job.message || (job.notes.at(-1) ?? ""))),
+    h("td", { class: "wide muted" }, sentence(job.message || exportTrouble(job) || (job.notes.at(-1) ?? ""))),
   );
 }

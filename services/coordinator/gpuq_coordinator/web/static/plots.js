@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { number } from "./format.js";
+import { duration, number } from "./format.js";
 
 const RELOAD_MS = 3000;
 const HUES = [215, 25, 145, 350, 275, 45, 185, 315, 95, 5];
@@ -87,8 +87,10 @@ class Chart {
     if (shape === this.shape) {
       // New points leave a zoomed plot where it is.
       const [{ min, max }, steps] = [this.chart.scales.x, this.chart.data[0]];
-      this.chart.setData(data, !(min > steps[0] || max < steps.at(-1)));
-      this.chart.redraw();
+      const isZoomed = min > steps[0] || max < steps.at(-1);
+      this.chart.setData(data, !isZoomed);
+      // A redraw sets the axis to its present range, and would undo the new one.
+      if (isZoomed) this.chart.redraw();
     } else {
       this.chart?.destroy();
       [this.shape, this.chart] = [shape, new uPlot(this.options(), data, this.area)];
@@ -100,18 +102,20 @@ class Chart {
 
   options() {
     const axis = { stroke: () => this.colour("muted"), grid: { stroke: () => this.colour("line"), width: 1 }, ticks: { show: false } };
-    const labels = (chart, ticks) => ticks.map((tick) => (tick === null ? "" : short(tick)));
+    const labels = (chart, ticks) => ticks.map((tick) => (tick === null ? "" : short(tick, this.plot.isLog ? 4 : digitsFor(ticks))));
+    const steps = (chart, ticks) => (this.plot.isTimed ? ticks.map(duration) : ticks.map((tick) => short(tick, digitsFor(ticks))));
+    const width = (chart, texts) => Math.max(56, 16 + 7 * Math.max(...(texts ?? [""]).map((text) => text.length)));
     const line = ({ label, colour }) => ({ label, stroke: colour, width: 1.5, points: { size: 4, filter: lonePoints, show: true } });
     return {
       ...this.size(),
       legend: { show: false },
       cursor: { y: false, focus: { prox: 30 }, points: { one: true } },
       focus: { alpha: 0.25 },
-      scales: { x: { time: false }, y: { distr: this.plot.isLog ? 3 : 1 } },
-      axes: [{ ...axis, size: 28, values: labels, incrs: WHOLE_STEPS }, { ...axis, size: 56, values: labels }],
+      scales: { x: { time: false }, y: this.plot.isLog ? { distr: 3 } : { range: this.plot.isTimed ? fromZero : padded } },
+      axes: [{ ...axis, size: 28, values: steps, incrs: this.plot.isTimed ? SECONDS : WHOLE_STEPS }, { ...axis, size: width, values: labels }],
       series: [{}, ...this.plot.curves.map(line)],
       hooks: {
-        draw: [(chart) => this.drawMarks(chart)],
+        draw: [(chart) => this.drawMarks(chart), ({ scales }) => Object.assign(this.figure.dataset, { lastStep: scales.x.max, lowest: scales.y.min, highest: scales.y.max })],
         setCursor: [() => this.read()],
         setSeries: [(chart, index) => this.read(index)],
       },
@@ -126,7 +130,8 @@ class Chart {
     const curve = curves.length === 1 ? curves[0] : curves[focused - 1];
     if (at === null || !curve) return void (this.reading.textContent = note);
     const index = Math.max(curve.steps.findLastIndex((step) => step <= this.chart.data[0][at]), 0);
-    this.reading.textContent = `${curve.label} ${number(curve.values[index])} at step ${curve.steps[index].toLocaleString("en")}`;
+    const when = this.plot.isTimed ? `after ${duration(curve.steps[index])}` : `at step ${curve.steps[index].toLocaleString("en")}`;
+    this.reading.textContent = `${curve.label} ${number(curve.values[index])} ${when}`;
   }
 
   drawMarks({ ctx, bbox, scales, valToPos }) {
@@ -151,6 +156,7 @@ class Chart {
   }
 }
 
+const SECONDS = [1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, ...[1, 2, 6, 12, 24, 48, 168, 720, 8760].map((hours) => 3600 * hours)];
 const WHOLE_STEPS = Array.from({ length: 48 }, (_, i) => [1, 2, 5][i % 3] * 10 ** Math.floor(i / 3));
 
 // A curve of one point has no line, so only such a curve shows its point.
@@ -160,8 +166,26 @@ function lonePoints(chart, series) {
   return first >= 0 && first === values.findLastIndex(Number.isFinite) ? [first] : [];
 }
 
-function short(value) {
+// uPlot's own range takes values that differ only in their last digits for one.
+function padded(chart, low, high) {
+  if (low === null) return [0, 1];
+  const spread = high / 20 - low / 20;
+  const margin = spread > Math.abs(high) * 1e-14 ? spread : Math.abs(high) / 10 || 1;
+  return [low >= 0 ? Math.max(low - margin, 0) : low - margin, high + margin];
+}
+
+function fromZero(chart, low, high) {
+  return [0, 1.05 * high || 1];
+}
+
+// As many digits as tell the ticks apart.
+function digitsFor(ticks) {
+  const [largest, gap] = [Math.max(...ticks.map(Math.abs)), Math.abs(ticks[1] - ticks[0])];
+  return gap > 0 ? Math.min(Math.max(Math.ceil(Math.log10(largest / gap)) + 2, 4), 16) : 4;
+}
+
+function short(value, digits) {
   const size = Math.abs(value);
-  if (size >= 1e15 || (size > 0 && size < 1e-3)) return value.toExponential(1).replace(".0", "");
-  return value.toLocaleString("en", { notation: size >= 1e4 ? "compact" : "standard", maximumSignificantDigits: 4 });
+  if (size >= 1e15 || (size > 0 && size < 1e-3)) return (+value.toPrecision(digits)).toExponential();
+  return value.toLocaleString("en", { notation: size >= 1e4 && digits < 6 ? "compact" : "standard", maximumSignificantDigits: digits });
 }

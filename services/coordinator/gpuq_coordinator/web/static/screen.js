@@ -9,6 +9,8 @@ const KEPT_LINES = 2000;
 // While the reader has scrolled up, this many are kept, so that what they read stays.
 const MOST_LINES = 20_000;
 const LONGEST_LINE = 10_000;
+const MOST_COLUMNS = 2000;
+const [CR, LF] = [13, 10];
 const SIZE = { cols: 250, rows: 60, scrollback: 2 * KEPT_LINES };
 
 export class Screen {
@@ -35,8 +37,32 @@ export class Screen {
   }
 
   async write(bytes) {
+    this.makeRoomForBars(bytes);
     await new Promise((done) => this.terminal.write(bytes, done));
     this.drawSoon();
+  }
+
+  // A carriage return goes back only to the start of a row, so a bar that is wrapped would pile up.
+  makeRoomForBars(bytes) {
+    let widest = 0;
+    for (const byte of bytes) {
+      if (byte === CR || this.isRedrawing) widest = Math.max(widest, this.width);
+      if (byte === CR || byte === LF) [this.width, this.isRedrawing] = [0, byte === CR];
+      else if (byte >> 6 !== 2) this.width++;
+    }
+    const columns = Math.min(widest + 2, MOST_COLUMNS);
+    if (columns > this.terminal.cols) this.terminal.resize(Math.min(columns + 100, MOST_COLUMNS), SIZE.rows);
+  }
+
+  // A log is a record, so what a job clears from its screen stays in it.
+  keepScreen([mode]) {
+    const { cursorX, cursorY } = this.terminal.buffer.active;
+    if (mode === 2 || (!mode && !cursorX && !cursorY)) {
+      this.takeScrolledRows();
+      this.waiting.push(...this.liveLines());
+      this.begun = "";
+    }
+    return mode === 3;
   }
 
   // Each attempt gets a new terminal, since the last one may have died in the middle of a code.
@@ -50,6 +76,8 @@ export class Screen {
   start() {
     this.terminal?.dispose();
     this.terminal = new Terminal({ ...SIZE, convertEol: true, allowProposedApi: true, logLevel: "off" });
+    this.terminal.parser.registerCsiHandler({ final: "J" }, (parameters) => this.keepScreen(parameters));
+    [this.width, this.isRedrawing] = [0, false];
     // The start of a wrapped line whose end is still on the screen.
     this.begun = "";
   }

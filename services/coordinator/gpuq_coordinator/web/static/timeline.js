@@ -8,7 +8,6 @@ import { duration, now, printable, words, workerState } from "./format.js";
 const SPANS = [60, 300, 1800, 3 * 3600, 86400, 7 * 86400];
 const LEGEND = ["RUNNING", "COMPLETED", "FAILED", "LOST", "INTERRUPTED", "CANCELLED"];
 const USUAL_SPAN = 3 * 3600;
-const TICKS = 5;
 // With more rows than this, there are filters.
 const FEW_ROWS = 16;
 // Checkpoints closer together than this share of the width get one mark.
@@ -33,12 +32,13 @@ export async function timelineView({ query }) {
     h("span", {}, h("i", { class: "key save" }), "checkpoint"),
     h("span", {}, "↻ a later attempt"),
   ];
-  const ticks = Array.from({ length: TICKS }, (_, i) => h("span", {}, `−${duration(span * (1 - i / TICKS))}`));
+  const count = { 300: 5, [7 * 86400]: 7 }[span] ?? 6;
+  const ticks = Array.from({ length: count }, (_, i) => h("span", {}, `−${duration((span * (count - i)) / count)}`));
   const row = (worker, index) =>
     h(
       "div",
       { class: `row ${worker.node === shown[index - 1]?.node ? "" : "first"}`, "data-key": worker.name },
-      h("span", { class: `name ${workerState(worker)}`, title: words(workerState(worker)) }, worker.name),
+      h("a", { class: `name ${workerState(worker)}`, title: words(workerState(worker)), href: `#/jobs?on=${encodeURIComponent(worker.name)}&ever=1` }, worker.name),
       h("div", { class: "lane" }, (Object.hasOwn(rows, worker.name) ? rows[worker.name] : []).map((each) => bar(each, since, span))),
     );
   const longest = Math.max(...shown.map((worker) => worker.name.length), 8);
@@ -46,7 +46,8 @@ export async function timelineView({ query }) {
     h("h1", {}, "Timeline"),
     (workers.length > FEW_ROWS || shown.length < workers.length) && workerFilters(workers, query),
     h("div", { class: "toolbar", "data-key": "span" }, choices("Time shown", "seconds", SPANS.map((each) => [each, duration(each)]), span), h("div", { class: "legend" }, keys)),
-    h("div", { class: "timeline", style: `--longest: ${longest}`, "data-key": "rows" }, h("div", { class: "row axis" }, h("span"), h("div", {}, ticks)), shown.map(row)),
+    h("div", { class: "timeline", style: `--longest: ${longest}; --ticks: ${count}`, "data-key": "rows" }, h("div", { class: "row axis" }, h("span"), h("div", {}, ticks)), shown.map(row)),
+    !shown.length && h("p", { class: "empty" }, "No worker matches."),
   ];
 }
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from gpuq_worker.attempt.transfers import StoreTrouble, Transfers
 from gpuq_worker.checkpoint.resumption import Resumption
 from gpuq_worker.checkpoint.rounds import Rounds
 from gpuq_worker.keeper.run import Exit
+from gpuq_worker.metrics.curves import Curves
 from gpuq_worker.node.open_folder import OpenFolder
 from gpuq_worker.prepare import steps
 from gpuq_worker.prepare.workspace import Setting, Workspace
@@ -59,6 +60,10 @@ class Context:
     """Has every hook told of a new capture."""
     files_cached: asyncio.Event
     """Set once a later attempt of the job can find this one's saved files in the cache."""
+    report: Callable[[], AttemptReport]
+    """The attempt's report as it stands, for what another hook knows."""
+    readings: Curves = field(default_factory=Curves)
+    """What the job's processes have used, as series. Only the event loop touches them."""
     started_at: float = 0
     """When the job's command started, by the wall clock; 0 until it has."""
     is_record_saved: bool = True

@@ -20,6 +20,10 @@ from gpuq_worker.metrics.log_reader import LogReader
 from gpuq_worker.threads import blocking, yielding
 
 READ_SECONDS = 4.0
+# With --stop-worst, each second that a value is late is a second that a hopeless run goes on.
+RACE_READ_SECONDS = 1.0
+# The readings alone are sent after a tenth of the run so far, and at least this often.
+READINGS_SECONDS = 60
 # One reading of the log may take this much processor time, and so may one of the event files.
 WORK_SECONDS = 2.0
 # After a reading, the next waits for at least this many times as long as it took.
@@ -47,6 +51,8 @@ class MetricsHook(Hook):
         self._events: dict[bytes, EventReader] = {}
         self._has_news = self._has_unsent_points = self._has_ended = self._wants_points = False
         self._stored = 0
+        self._sent_readings_at = 0.0
+        self._read_seconds = RACE_READ_SECONDS if self._workspace.spec.stop_worst else READ_SECONDS
         self._send_at = self._points_at = 0.0
         self._resend_at: float | None = None
         self._wakeup = asyncio.Event()
@@ -63,7 +69,8 @@ class MetricsHook(Hook):
         self._wakeup.set()
 
     def exited(self, exit: Exit) -> bool:
-        return self._sending is not None and bool(self._workspace.spec.metrics)
+        has_series = self._workspace.spec.metrics or self._context.readings.latest()
+        return self._sending is not None and bool(has_series)
 
     async def store(self) -> None:
         if self._sending is not None:
@@ -75,7 +82,7 @@ class MetricsHook(Hook):
 
     def describe(self, report: AttemptReport) -> None:
         is_done = report.phase == PHASE_DONE
-        (report.notes if is_done else report.warnings).extend(self._notes(is_done=is_done))
+        (report.attempt_notes if is_done else report.warnings).extend(self._notes(is_done=is_done))
 
     def _notes(self, *, is_done: bool) -> list[str]:
         """What the job's user should know about metrics that are missing."""
@@ -111,14 +118,14 @@ class MetricsHook(Hook):
 
     async def _run(self) -> None:
         """Returns once _read_the_rest() has been called and everything is stored."""
-        rest = READ_SECONDS
+        rest = self._read_seconds
         while not self._has_ended:
             with suppress(TimeoutError):
                 async with asyncio.timeout(rest):
                     await self._wakeup.wait()
             self._wakeup.clear()
             if not self._has_ended:
-                rest = max(READ_SECONDS, REST * await self._read_on(is_last=False))
+                rest = max(self._read_seconds, REST * await self._read_on(is_last=False))
                 await self._send(is_last=False)
         while not await self._send(is_last=True):
             await asyncio.sleep(RETRY_SECONDS)
@@ -168,14 +175,18 @@ class MetricsHook(Hook):
 
     async def _send(self, is_last: bool) -> bool:
         """Tries once, so that an outage holds up no reading. Returns False if that try has failed."""
+        self._note_readings(is_last)
         is_urgent = is_last or self._wants_points
         with_points = self._has_unsent_points and (is_urgent or now() >= self._points_at)
         is_overdue = self._resend_at is not None and (is_last or now() >= self._resend_at)
+        # The coordinator must hear that a restart has ended, to drop the values of work that was lost.
+        is_overdue |= is_last and self._workspace.launch.has_metrics
         self._wants_points = False
         if not (with_points or is_overdue or (self._has_news and now() >= self._send_at)):
             return True
         async with self._turn:
             request = await blocking(self._request, with_points, is_last)
+            self._add_readings(request)
             self._has_news = False
             self._has_unsent_points &= not with_points
         answer = None
@@ -193,11 +204,30 @@ class MetricsHook(Hook):
                 self._wants_points = is_urgent
                 self._has_unsent_points |= with_points
         self._send_at = now() + answer.pause_seconds / VALUES_PER_PUT
-        self._resend_at = None if answer.is_recorded else now() + RESEND_SECONDS
+        self._resend_at = (
+            None if answer.is_recorded or not request.latest else now() + RESEND_SECONDS
+        )
         if with_points:
             self._stored = request.sequence
             self._points_at = now() + max(answer.pause_seconds, request.ByteSize() / BYTES_A_SECOND)
         return True
+
+    def _note_readings(self, is_last: bool) -> None:
+        read_at = self._context.readings.last_time()
+        pause = 0 if is_last else min(self._sent_readings_at / 10, READINGS_SECONDS)
+        if read_at > self._sent_readings_at + pause:
+            self._sent_readings_at = read_at
+            self._has_news = self._has_unsent_points = True
+
+    def _add_readings(self, request: PutMetricsRequest) -> None:
+        """A series of the job's own keeps its name."""
+        request.resumed_from.CopyFrom(self._context.report().resumed_from)
+        for series in self._context.readings.pack().series:
+            if series.name not in request.latest:
+                request.readings[series.name] = series.values[-1]
+                series.is_reading = True
+                if request.sequence:
+                    request.points.series.append(series)
 
     def _request(self, with_points: bool, is_last: bool) -> PutMetricsRequest:
         request = PutMetricsRequest(

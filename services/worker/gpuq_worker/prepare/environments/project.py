@@ -69,6 +69,8 @@ def install(workspace: Workspace, setting: Setting, base: Base, run: RunCommand)
         workspace.log.tell(note)
     # `uv run` then uses this environment, and a login shell's conda does not replace it.
     variables = {"CONDA_AUTO_ACTIVATE_BASE": "false", **contents.variables, **found.variables}
+    if "PYTHONDONTWRITEBYTECODE" in setting.inherited:  # Every job would compile its packages anew.
+        variables["PYTHONDONTWRITEBYTECODE"] = ""
     if found.format in OF_PROJECTS:
         variables |= {"UV_PROJECT_ENVIRONMENT": str(workspace.folder / "env"), "UV_NO_SYNC": "1"}
     environment = replace(environment, variables=variables | environment.variables)

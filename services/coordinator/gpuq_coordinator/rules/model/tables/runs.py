@@ -65,6 +65,11 @@ class Run:
     program_started_at: float = 0
     metrics: dict[str, float] = field(default_factory=dict)
     """The last values that the worker has sent, which may be newer than the record's."""
+    troubled_since: float = 0
+    has_settled_metrics: bool = False
+    """The last values of earlier attempts have been checked against the joined series."""
+    steps: int = 0
+    """For --stop-worst, how many steps its series spans."""
     metrics_recorded_at: float = 0
     sent_at: float = 0
     """When the attempt was dispatched. It is reset to 0 once the attempt has started."""
