@@ -87,6 +87,9 @@ def run(folder, seed, rentals):
                 violations.append(f"{name}: the bill is {billed}, {said}")
         violations += [f"the worker {each.name} is still listed" for each in rig.client.workers()]
         figures = {name: _figures(cloud, counted[name]) for name, cloud in clouds.items()}
+        for node in rig.client.nodes(departed=True):
+            own = figures[node.pool]
+            own["counted for traffic"] = own.get("counted for traffic", 0) + node.traffic_cost
     return violations, {"jobs": len(jobs), "events": dict(events), **figures}
 
 

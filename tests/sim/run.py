@@ -21,7 +21,7 @@ from tests.chaos.run import REFUSALS, STORE_TROUBLES, cache_counts
 from tests.rig.rig import contents, until
 from tests.sim import journal
 from tests.sim.cluster import ADMIN_SECRET, JOB_KEYS, Cluster
-from tests.sim.fakes import rpc
+from tests.sim.fakes import courier, rpc
 from tests.sim.fakes.cloud import Cloud
 from tests.sim.jobs import TABLE_BYTES, Jobs
 
@@ -50,7 +50,7 @@ def run(seed, faults, without=None, keep_in=None):
     simulation = _Run(seed, faults)
     simulation.run()
     history = simulation.history
-    violations = [*history.violations(), *simulation.judge_pool()]
+    violations = [*history.violations(), *simulation.judge_pool(), *simulation.untold()]
     violations += (f"a bug: {each}" for each in journal.bugs)
     (history.folder / "log").write_text("".join(journal.lines))
     if keep_in:
@@ -71,6 +71,7 @@ class _Run:
         for name in WORKERS:
             self._cluster.add_worker(name, node=name.partition("-")[0], wait=False)
         self._cluster.await_workers(*WORKERS)
+        self._cluster.client.add_receiver("json://flaky")
         self.cloud = Cloud(self._cluster)
         # The checker tells a worker by its name.
         self._cluster.client.add_pool("node", **POOL, **self.cloud.pool)
@@ -262,3 +263,16 @@ class _Run:
     def judge_pool(self):
         (pool,) = self._cluster.client.pools()
         return [f"the pool: {each}" for each in pools.judge(self.cloud, pool.spent, POOL)]
+
+    def untold(self):
+        """Every ending must have been told at least once."""
+        client = self._cluster.client
+        with suppress(AssertionError):
+            until(lambda: time.sleep(1) or not client.receivers()[0].waiting, 900)
+        words = {"COMPLETED": "has completed", "FAILED": "has failed", "CANCELLED": "was cancelled"}
+        told = set(courier.titles())
+        return [
+            f"nobody was told that job {job.id} is {job.state}"
+            for job in client.jobs()
+            if job.state.final and f"Job {job.id} ({job.name}) {words[job.state]}" not in told
+        ]

@@ -15,6 +15,7 @@ import grpc
 import psutil
 
 from gpuq_coordinator import server
+from gpuq_coordinator.leader import courier as real_courier
 from gpuq_coordinator.store import bucket
 from gpuq_host import clock
 from gpuq_sdk.contract.units import GIB, KIB
@@ -26,7 +27,7 @@ from gpuq_worker.checkpoint import reads
 from gpuq_worker.keeper import tree
 from gpuq_worker.node import cache, gpu, health, pieces, usage
 from gpuq_worker.node.python import hook_code, interpreter
-from tests.sim.fakes import disk, keeper, kernel, peers, rpc, store, threads
+from tests.sim.fakes import courier, disk, keeper, kernel, peers, rpc, store, threads
 from tests.sim.fakes.kernel import EPOCH, current, loop
 
 # Work takes no virtual time. Code that paces itself by its processor time is told that it took this.
@@ -78,6 +79,7 @@ def _transport():
     grpc.ssl_channel_credentials = lambda *certificates: None
     group._listen, group._try = peers.listen, peers.reach
     asyncio.start_server = peers.start_server
+    real_courier.send = courier.send
 
 
 def _store():

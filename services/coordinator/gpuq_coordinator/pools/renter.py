@@ -176,13 +176,17 @@ class Renter:
         await asyncio.gather(
             *(self._keep_last_lines(provider, *e) for e in doomed.unexplained.items())
         )
+        asked_at = clock.now()
         errors = await provider.destroy_all(doomed.ids)
         for machine_id in doomed.ids:
             if error := errors.get(machine_id):
                 log.error("machine %s of the pool %s is not destroyed: %s", machine_id, name, error)
             else:
                 log.info("destroyed machine %s of the pool %s", machine_id, name)
-            await self._engine.apply(events.on_destroyed, name, machine_id, error)
+            was_gone = machine_id in provider.found_gone
+            await self._engine.apply(
+                events.on_destroyed, name, machine_id, error, asked_at, was_gone
+            )
         return list(errors)
 
     async def _keep_last_lines(self, provider: Provider, machine_id: str, node: str) -> None:

@@ -7,7 +7,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from pytest import approx
 
 from gpuq_coordinator.pools.rules import views as pools
-from gpuq_coordinator.rules.events import commands, uploads, workers
+from gpuq_coordinator.rules.events import commands, metrics, uploads, workers
 from gpuq_coordinator.rules.model.records import Caller, Table, seconds_of, set_time
 from gpuq_coordinator.rules.views import series, usage
 from gpuq_sdk.errors import FencedError
@@ -225,7 +225,7 @@ def test_the_total_agrees_with_a_pools_spend_while_it_rents_and_afterwards():
 def test_last_values_show_at_once_and_reach_etcd_once_a_minute_and_at_the_end(world):
     def put(value, **fields):
         request = wire.PutMetricsRequest(fence=fence, latest={"loss": value}, **fields)
-        world.apply(workers.on_metrics, "nodes", request)
+        world.apply(metrics.on_metrics, "nodes", request)
 
     fence, before = world.fence(1), world.revision
     for value in range(100):

@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+import zstandard
 
 from gpuq_coordinator.store import logs as module
 from gpuq_coordinator.store.logs import FLUSHES_A_SECOND, IDLE_SECONDS, LogId, Logs
@@ -65,7 +66,7 @@ def test_a_log_reads_the_same_from_any_offset_of_its_stored_and_unstored_parts()
         await logs.append(log_id, len(text), b"step 2\n", store=False)
         for offset in (0, 3, len(text) - 1, len(text), len(text) + 2, len(text) + 7):
             assert await logs.read(log_id, offset) == (text + b"step 2\n")[offset:]
-        assert list(bucket.values()) == [text]
+        assert [zstandard.decompress(each) for each in bucket.values()] == [text]
         assert len(logs._ends[log_id].packed) < len(text) / 10
 
     asyncio.run(check())

@@ -52,6 +52,7 @@ class Provider(ABC):
 
     def __init__(self, spec: PoolSpec) -> None:
         self.spec = spec
+        self.found_gone: set[str] = set()
         self.self_release = ""
         """A line of sh with which a machine ends its own bill."""
         self.spot_notice = ""
@@ -106,7 +107,7 @@ class Provider(ABC):
 
     @abstractmethod
     async def destroy(self, machine_id: str) -> None:
-        """Also returns if the machine has already gone."""
+        """Also returns if the machine has already gone, and then adds it to `found_gone` if it can tell."""
 
     async def destroy_all(self, ids: Sequence[str]) -> dict[str, str]:
         """Returns why, for each machine that may not have been destroyed."""

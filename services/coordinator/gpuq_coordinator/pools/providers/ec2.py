@@ -213,10 +213,15 @@ class Ec2(Provider):
 
     async def destroy(self, machine_id: str) -> None:
         try:
-            await self._api.call("terminate_instances", InstanceIds=[machine_id])
+            answer = await self._api.call("terminate_instances", InstanceIds=[machine_id])
         except ProviderError as error:
             if error.code != "InvalidInstanceID.NotFound":
                 raise
+        else:
+            before = (each["PreviousState"]["Name"] for each in answer["TerminatingInstances"])
+            if {"shutting-down", "terminated"}.isdisjoint(before):
+                return
+        self.found_gone.add(machine_id)
 
     def _offer(self, kind: dict[str, Any], zone: str, bid: float) -> Offer:
         gpu = kind["GpuInfo"]["Gpus"][0]

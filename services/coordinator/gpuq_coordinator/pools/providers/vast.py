@@ -139,6 +139,7 @@ class Vast(Provider):
         except ProviderError as error:
             if error.code not in _GONE:  # A wrong key or address can give status 404 too.
                 raise
+            self.found_gone.add(machine_id)
 
     async def destroy_all(self, ids: Sequence[str]) -> dict[str, str]:
         """What one request for all does with a machine that has gone is not documented."""

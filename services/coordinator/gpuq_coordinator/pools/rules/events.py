@@ -182,9 +182,25 @@ def on_listed(
 
 
 def on_destroyed(
-    state: PoolState, now: float, pool: str, machine_id: str, error: str | None = None
+    state: PoolState,
+    now: float,
+    pool: str,
+    machine_id: str,
+    error: str | None = None,
+    asked_at: float = 0,
+    was_gone: bool = False,
 ) -> None:
     if market := state.markets.get(pool):
+        for rental in state.rentals_of(pool):
+            if rental.machine_id != machine_id or rental.gone_at:
+                continue
+            if error is not None:  # The request may have been carried out all the same.
+                state.meter(rental).doubted_destroy_at = asked_at
+            else:
+                rental.gone_at = (
+                    _likely_end(state, rental, asked_at) if was_gone else asked_at or now
+                )
+                state.touch(Table.RENTALS, rental.node)
         if error is not None:
             market.undestroyed[machine_id] = error
             market.failed_destroys[machine_id] += 1
@@ -196,10 +212,6 @@ def on_destroyed(
             market.destroyed[machine_id] = now
             market.undestroyed.pop(machine_id, None)
             market.failed_destroys.pop(machine_id, None)
-            for rental in state.rentals_of(pool):
-                if rental.machine_id == machine_id and not rental.gone_at:
-                    rental.gone_at = now
-                    state.touch(Table.RENTALS, rental.node)
 
 
 def _is_ours(state: PoolState, pool: PoolRecord, label: str) -> bool:
@@ -277,10 +289,16 @@ def _follow_bill(
             rental.gone_at = 0
         bills.note_listed(state, now, rental, machine)
     elif rental.listed and not (is_heard or rental.gone_at):
-        is_recent = rental.state != rentals.RELEASING and listed_at - meter.seen_at < RECENT_SECONDS
-        rental.gone_at = min(meter.seen_at + 0.5, listed_at) if is_recent else listed_at
+        rental.gone_at = _likely_end(state, rental, listed_at)
     if rental.gone_at != before:
         state.touch(Table.RENTALS, rental.node)
+
+
+def _likely_end(state: PoolState, rental: RentalRecord, missed_at: float) -> float:
+    """When a machine went that has been found gone. After a long gap, it is counted to the full."""
+    meter = state.meter(rental)
+    last_known = max(meter.seen_at + 0.5, meter.doubted_destroy_at)
+    return min(last_known, missed_at) if missed_at - last_known < RECENT_SECONDS else missed_at
 
 
 def _is_gone(state: PoolState, rental: RentalRecord) -> bool:

@@ -69,6 +69,8 @@ class Meter:
 
     seen_at: float = 0
     """When its machine was last listed or heard from."""
+    doubted_destroy_at: float = 0
+    """When a destroy was last asked for that then reported a failure."""
     charged_at: float = 0
     peak_rate: float = 0
     """The most that its traffic has cost in a second."""
