@@ -23,7 +23,9 @@ async def add_receiver(call: Call, request: api.AddReceiverRequest) -> api.AddRe
         )
     call.term.quota.check_room(request.ByteSize())
     reach = secrets.reach_of(call.engine.state, call.caller.name)
-    if (outcome := await courier.send(url, reach, [])).trouble:
+    async with call.term.notifier.turns[call.caller.name]:
+        outcome = await courier.send(url, reach, [])
+    if outcome.trouble:
         raise InvalidArgumentError(outcome.trouble)
     receiver = api.Receiver(shown=outcome.shown, events=wanted)
     return api.AddReceiverResponse(
@@ -57,7 +59,10 @@ async def test_receivers(
     )
     if not found:
         raise NotFoundError("you have no receiver; add one with `gpuqctl notify add URL`")
-    outcomes = await asyncio.gather(*(courier.send(each.url, each.reach, [TEST]) for each in found))
+    async with call.term.notifier.turns[call.caller.name]:
+        outcomes = await asyncio.gather(
+            *(courier.send(each.url, each.reach, [TEST]) for each in found)
+        )
     for each, outcome in zip(found, outcomes, strict=True):
         each.receiver.trouble = outcome.trouble
     return api.TestReceiversResponse(receivers=[each.receiver for each in found])

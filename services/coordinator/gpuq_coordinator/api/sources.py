@@ -34,8 +34,10 @@ async def submit_pinned(
     specs.check_urls(spec)
     account = await call.engine.ask(secrets.account_of, user)
     if spec.export and "{" not in spec.export.split("/")[2]:
-        await in_thread(pins.check_export, account, spec.export.partition("{")[0])
-    pinned = await asyncio.gather(*(in_thread(pins.pin, account, url) for url in urls.values()))
+        await in_thread("pin", user, pins.check_export, account, spec.export.partition("{")[0])
+    pinned = await asyncio.gather(
+        *(in_thread("pin", user, pins.pin, account, url) for url in urls.values())
+    )
     response = await make_jobs()
     store = call.term.store
     for name, manifest in zip(urls, pinned, strict=True):
@@ -43,7 +45,9 @@ async def submit_pinned(
             continue
         scope = api.Scope(job_id=response.jobs[0].id, input=name)
         opened = await snapshots.open_upload(call, api.BeginUploadRequest(scope=scope))
-        stored, snapshot = await in_thread(manifests.encode, manifest, opened.upload.id)
+        stored, snapshot = await in_thread(
+            "pin", user, manifests.encode, manifest, opened.upload.id
+        )
         await store.run(store.put, f"{opened.area}/{snapshot.id}/{MANIFEST}", stored)
         commit = api.CommitUploadRequest(scope=scope, upload_id=snapshot.id, snapshot=snapshot)
         await call.engine.apply(uploads.on_commit_upload, call.caller, commit)
@@ -60,7 +64,9 @@ async def sign_source(call: Call, request: api.SignSourceRequest) -> api.SignSou
     store = call.term.store
     manifest = await store.run(_listing, store, key, manifest_hash)
     try:
-        return await in_thread(pins.locate, account, manifest, request.first, request.count)
+        return await in_thread(
+            "locate", account.user, pins.locate, account, manifest, request.first, request.count
+        )
     except AwayError as error:
         return api.SignSourceResponse(trouble=str(error))
 

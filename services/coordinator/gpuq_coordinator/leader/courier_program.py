@@ -13,15 +13,16 @@ import sys
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
-from urllib.request import getproxies
 
 import apprise
+import requests
 
 from gpuq_sdk.errors import PermissionDeniedError
-from gpuq_sdk.transport.web import addresses_of, is_public
+from gpuq_sdk.transport.web import addresses_of, is_public, proxy_for
 from gpuq_sdk.v1.snapshot_service_pb2 import Reach
 
 _SYSTEM_FILES = ("/usr/share/zoneinfo/", "/usr/share/locale/", "/etc/localtime", "/etc/mime.types")
+_PORTS = {"http": 80, "https": 443}
 _PLAIN_HOST = re.compile(r"([a-z0-9-]+\.)+[a-z]{2,6}|\d+(\.\d+){3}|localhost")
 _UNKNOWN = (
     "Apprise does not know this URL, or it lacks a part; write it like ntfy://TOPIC, "
@@ -73,12 +74,11 @@ def main(order: dict[str, Any]) -> None:
 
 def _confine(reach: Reach, refusals: list[str]) -> None:
     allowed: set[tuple[str, int | None]] = set()
-    for each in (*reach.hosts, *getproxies().values()):
+    for each in (*reach.hosts, *filter(None, (proxy_for(each, "") for each in _PORTS))):
         with suppress(OSError, ValueError):
             parts = urlsplit(each if "://" in each else f"//{each}")
-            allowed |= {
-                (str(a[4][0]), parts.port) for a in socket.getaddrinfo(parts.hostname, None)
-            }
+            port = parts.port or _PORTS.get(parts.scheme)
+            allowed |= {(str(a[4][0]), port) for a in socket.getaddrinfo(parts.hostname, None)}
     libraries = tuple(os.path.join(os.path.realpath(each), "") for each in sys.path if each)
 
     def refuse(why: str) -> None:
@@ -100,6 +100,18 @@ def _confine(reach: Reach, refusals: list[str]) -> None:
         elif event in ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"):
             raise PermissionError("only an admin's receiver may run a program")
 
+    def send(session: requests.Session, request: requests.PreparedRequest, **options: Any) -> Any:
+        """The audit hook sees only a proxy's address, and not where a request goes from there."""
+        parts = urlsplit(request.url or "")
+        try:
+            with suppress(socket.gaierror):
+                addresses_of(reach, parts.hostname or "", parts.port or _PORTS[parts.scheme])
+        except PermissionDeniedError as error:
+            refuse(str(error))
+        return unchecked(session, request, **options)
+
+    unchecked = requests.Session.send
+    requests.Session.send = send  # type: ignore[method-assign, assignment]
     sys.addaudithook(audit)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -14,6 +13,7 @@ from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import secrets
 from gpuq_coordinator.sources import export
+from gpuq_coordinator.sources.access import in_thread
 from gpuq_coordinator.store.bucket import Objects, Store
 from gpuq_host import clock
 from gpuq_sdk.contract.units import plural
@@ -21,9 +21,7 @@ from gpuq_sdk.errors import GpuqError, UnavailableError
 from gpuq_sdk.snapshot.reader import Reader
 
 log = logging.getLogger(__name__)
-AT_ONCE = 4
 FIRST_PAUSE, MAX_PAUSE = 2, 600
-_threads = ThreadPoolExecutor(AT_ONCE, thread_name_prefix="export")
 
 
 @dataclass
@@ -61,10 +59,10 @@ class Exporter:
 
     def _start_due(self, group: asyncio.TaskGroup) -> float | None:
         """Returns how long it is until the next one is due."""
-        while len(self._busy) < AT_ONCE and (free := self._waiting.keys() - self._busy):
-            due_at, job_id = min((self._waiting[each].due_at, each) for each in free)
-            if due_at > clock.now():
-                return due_at - clock.now()
+        due_at = {each: self._waiting[each].due_at for each in self._waiting.keys() - self._busy}
+        for job_id in sorted(due_at, key=lambda each: (due_at[each], each)):
+            if (pause := due_at[job_id] - clock.now()) > 0:
+                return pause
             self._busy.add(job_id)
             group.create_task(self._try(job_id, self._waiting[job_id]))
         return None
@@ -99,6 +97,7 @@ class Exporter:
                 raise UnavailableError("the export was called off")
 
         def copy() -> list[str]:
+            check()
             reader = Reader(order.result, Objects(self._store, order.area))
             return export.copy(account, order.url, reader, progress.copied, check)
 
@@ -106,7 +105,7 @@ class Exporter:
             return "the job wrote no file", False
         try:
             account = await self._engine.ask(secrets.account_of, order.user)
-            left_out = await asyncio.get_running_loop().run_in_executor(_threads, copy)
+            left_out = await in_thread("export", order.user, copy)
         except GpuqError as error:
             return str(error), True
         except Exception:  # A user's server must not be able to end the term.

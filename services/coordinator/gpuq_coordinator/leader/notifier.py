@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 
 from gpuq_coordinator.etcd.database import Database
@@ -41,6 +41,8 @@ class Notifier:
         self._wakeup = asyncio.Event()
         self.troubles: dict[str, str] = {}
         """Why the last try failed, by the receiver's key."""
+        self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        """Each check of a receiver takes a process, so a user's checks take turns."""
         engine.listeners.append(self._note)
 
     async def run(self) -> None:

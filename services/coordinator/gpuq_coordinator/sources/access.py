@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import urllib3
@@ -17,15 +18,23 @@ T = TypeVar("T")
 TRIES = 3
 # A client waits two minutes for the answer to a submit.
 PIN_SECONDS = 90
-_threads = ThreadPoolExecutor(16, thread_name_prefix="source")
+THREADS = {"pin": 8, "locate": 8, "export": 4}
 
 
 class AwayError(StateError):
     """A source's server does not answer, or asks for patience."""
 
 
-async def in_thread(call: Callable[..., T], *arguments: Any) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_threads, call, *arguments)
+@cache
+def _threads(purpose: str, user: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(THREADS[purpose], thread_name_prefix=purpose)
+
+
+async def in_thread(purpose: str, user: str, call: Callable[..., T], *arguments: Any) -> T:
+    """Each user has threads of their own, so a server that hangs holds up nobody else."""
+    return await asyncio.get_running_loop().run_in_executor(
+        _threads(purpose, user), call, *arguments
+    )
 
 
 @contextmanager

@@ -1,11 +1,13 @@
 """Users' own S3 buckets, reached with their stored secrets."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import IO, BinaryIO, cast
+from typing import IO, Any, BinaryIO, cast
 from urllib.parse import urlsplit
 
+import urllib3
 from minio import Minio
 from minio.error import MinioException, S3Error
 
@@ -14,7 +16,7 @@ from gpuq_coordinator.sources.access import TRIES, AwayError, Limits
 from gpuq_sdk.contract.regions import region_in
 from gpuq_sdk.contract.sources import InBucket
 from gpuq_sdk.contract.units import MIB
-from gpuq_sdk.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
+from gpuq_sdk.errors import InvalidArgumentError, LimitError, NotFoundError, PermissionDeniedError
 from gpuq_sdk.transport.web import Web
 from gpuq_sdk.v1.manifest_pb2 import Manifest, Source, SourceFile
 
@@ -22,11 +24,33 @@ AMAZON = "https://s3.amazonaws.com"
 URL_LIFE = timedelta(hours=1)
 PART = 16 * MIB
 MAX_PARTS = 10_000
+MAX_ANSWER = 16 * MIB
 _KEYS = (
     "`gpuqctl secret set AWS_ACCESS_KEY_ID`, and likewise AWS_SECRET_ACCESS_KEY, and AWS_ENDPOINT_URL "
     "unless the bucket is at AWS"
 )
 _PASSING = ("SlowDown", "InternalError", "ServiceUnavailable", "RequestTimeout")
+
+
+class _Bounded(Web):
+    """The S3 client holds each answer in memory, and the server is any that a user names."""
+
+    def urlopen(  # type: ignore[override]
+        self, method: str, url: str, redirect: bool = False, **options: Any
+    ) -> urllib3.BaseHTTPResponse:
+        options |= {"preload_content": False, "decode_content": False}
+        with super().urlopen(method, url, **options) as response:
+            if len(body := response.read(MAX_ANSWER + 1)) > MAX_ANSWER:
+                raise LimitError(
+                    "its server's answer has no end; check the secret AWS_ENDPOINT_URL"
+                )
+        return urllib3.HTTPResponse(
+            io.BytesIO(body),
+            response.headers,
+            response.status,
+            decode_content=False,
+            request_method=method,
+        )
 
 
 class Bucket:
@@ -38,7 +62,7 @@ class Bucket:
         self._user, self._bucket, self._key = account.user, place.bucket, place.key
         self._prefix = place.key.rstrip("/") + "/" if place.key else ""
         self._has_keys = "AWS_ACCESS_KEY_ID" in secrets and "AWS_SECRET_ACCESS_KEY" in secrets
-        self._web = Web(account.reach, tries=TRIES)
+        self._web = _Bounded(account.reach, tries=TRIES)
         endpoint = secrets.get("AWS_ENDPOINT_URL_S3") or secrets.get("AWS_ENDPOINT_URL") or AMAZON
         self._endpoint = pinned.endpoint if pinned else _checked(endpoint)
         self._region = pinned.region if pinned else self._ask_region(secrets)

@@ -53,6 +53,7 @@ class Cell:
         if not self.user:
             return self._resources.job_env | self._guests.passed
         own = {"HOME": str(self.home), "TMPDIR": str(self._short_tmp)}
+        own["HF_TOKEN_PATH"] = str(self.home / ".hf-token")  # ~/.cache outlasts the job.
         return own | self._guests.variables(self._resources.job_env)
 
     def furnish(self, uses: ExitStack, owner: str) -> None:

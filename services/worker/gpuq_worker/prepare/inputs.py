@@ -18,7 +18,8 @@ from gpuq_worker.prepare.workspace import Workspace
 
 def fetch(workspace: Workspace, snapshot: Snapshot) -> Path:
     """The snapshot's file or folder, which stays in the cache for as long as the attempt lasts."""
-    key = INPUT + snapshot.digest.hex()
+    # A URL's digest comes from its listing, so to know it is no proof that one may read the files.
+    key = f"{INPUT}{'url-' if snapshot.source else ''}{snapshot.digest.hex()}"
     folder = workspace.resources.cache.find(key, workspace.uses) or _build(workspace, snapshot, key)
     single = folder.with_name("file")
     return folder / os.fsdecode(single.read_bytes()) if single.exists() else folder

@@ -137,7 +137,7 @@ def make_folder(workspace: Workspace) -> None:
         os.close(os.open(file, os.O_CREAT | os.O_WRONLY, 0o600))
     if workspace.cell.user:
         (workspace.folder / CONFINED_USER).write_text(workspace.cell.user)
-    workspace.cell.furnish(workspace.uses, workspace.launch.user)
+    workspace.cell.furnish(workspace.uses, workspace.launch.user or workspace.cell.user)
 
 
 def _copy_workdir(workspace: Workspace) -> None:

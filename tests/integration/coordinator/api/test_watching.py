@@ -107,3 +107,23 @@ def test_optuna_finds_the_best_of_its_trials(cluster):
     printed = subprocess.check_output(command, env=cluster.env, cwd=project, text=True)
     best = min(job.metrics["loss"] for job in cluster.client.jobs()[-4:])
     assert printed == f"best: lr={best} loss={best}\n"
+
+
+def test_nothing_runs_on_a_stopped_runs_files_or_after_a_sweep_that_was_stopped_whole(cluster):
+    script = f"echo x > output/model; echo loss 1; {cluster.gate()}; echo loss nan; sleep 600"
+    diverged = cluster.sh(script, metrics=LOSS, stop_worst="loss")
+    good = cluster.sh("true")
+    reader = cluster.sh("true", after=good, inputs={"model": f"job:{diverged}"})
+    follower = cluster.sh("true", after=diverged)
+    cluster.flag("go").touch()
+    assert cluster.wait(diverged).was_stopped_early
+    assert [cluster.wait(job).attempts for job in (reader, follower)] == [[], []]
+
+
+def test_a_value_that_every_run_has_yet_to_measure_stops_none(cluster):
+    script = f"echo loss nan; {cluster.gate()}; echo loss {{v}}"
+    options = {"params": {"v": "1,2"}, "metrics": LOSS, "stop_worst": "loss"}
+    jobs = cluster.client.submit_many(["sh", "-c", script], **options)
+    until(lambda: cluster.client.metrics(jobs[0].id))
+    cluster.flag("go").touch()
+    assert [cluster.wait(job.id).state for job in jobs] == ["COMPLETED"] * 2

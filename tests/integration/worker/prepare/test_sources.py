@@ -101,6 +101,8 @@ def test_an_export_that_fails_is_shown_keeps_its_job_and_is_finished_by_the_next
     assert buckets.read("late/") == {f"{job}/by": b"1\n"}
     rig.ctl("update", job, "--export", "s3://lab/again")
     assert rig.wait(job).export.state == "done" and buckets.read("again/") == {"by": b"1\n"}
+    with pytest.raises(GpuqError, match="overwrite each other's files in s3://lab/again"):
+        rig.client.rerun(job)
 
 
 def test_what_cannot_be_read_or_written_is_refused_at_the_submit(rig, buckets, site):
@@ -124,6 +126,9 @@ def test_what_cannot_be_read_or_written_is_refused_at_the_submit(rig, buckets, s
     rig.client.set_secret("AWS_SECRET_ACCESS_KEY", "wrong")
     for options in ({"dataset": "s3://lab/data"}, {"export": "s3://lab/out"}):
         assert "secret set AWS_ACCESS_KEY_ID" in refusal(rig, **options)
+    site.files["/lab"] = bytes(17 * MB)
+    rig.client.set_secret("AWS_ENDPOINT_URL", site.url)
+    assert "has no end" in refusal(rig, dataset="s3://lab")
 
 
 @pytest.mark.parametrize("has_ranges, has_marks", [(True, True), (False, True), (False, False)])

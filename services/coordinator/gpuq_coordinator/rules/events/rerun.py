@@ -3,13 +3,14 @@
 from copy import deepcopy
 
 from gpuq_coordinator.rules.events import submit
+from gpuq_coordinator.rules.lifecycle import exports
 from gpuq_coordinator.rules.model import specs
 from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import selection
 from gpuq_sdk.contract.limits import WORKDIR
 from gpuq_sdk.errors import InvalidArgumentError, StateError
-from gpuq_sdk.v1.job_pb2 import JobSpec
+from gpuq_sdk.v1.job_pb2 import JOB_STATE_CANCELLED, JOB_STATE_FAILED, JobSpec
 from gpuq_sdk.v1.job_service_pb2 import RerunJobRequest, SubmitJobRequest, SubmitJobResponse
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
 
@@ -63,11 +64,13 @@ def on_rerun(
         raise StateError(
             f"the {name} of job {job.id} has not arrived; give it again, or wait for it"
         )
+    has_no_result = job.state in (JOB_STATE_FAILED, JOB_STATE_CANCELLED)
     origin = submit.Origin(
         user=job.user,
         inputs={name: each for name, each in stored.inputs.items() if name not in replaced},
         versions="" if changed & _DECIDE_VERSIONS else stored.versions,
         pinned_image="" if "image" in changed else stored.pinned_image,
+        taken_export="" if "export" in changed or has_no_result else job.export.url,
         asked=request,
     )
     return submit.on_submit(state, now, caller, merged, entropy, origin)
@@ -78,6 +81,8 @@ def _spec_of(state: State, job: JobRecord, stored: SubmissionRecord) -> JobSpec:
     state.recall(Table.JOBS, [*stored.spec.after, *stored.spec.after_any])
     spec = deepcopy(stored.spec)
     specs.apply_updates(spec, job)
+    if not spec.export or exports.planned(job, spec.export).url != job.export.url:
+        spec.export = job.export.url
     for awaited in (spec.after, spec.after_any):
         # A job that has started has already waited, and a removed job cannot be waited for.
         awaited[:] = [] if job.attempts else [i for i in awaited if i in state.jobs]

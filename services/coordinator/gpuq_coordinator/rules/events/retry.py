@@ -152,7 +152,13 @@ def _check_retriable(state: State, job: JobRecord, chosen: dict[int, JobRecord])
         find_checkpoint(spec.resume_from, source_checkpoints, spec.resume_checkpoint)
     for source_id in (job.previous, *specs.must_succeed(submission.record.spec)):
         source = state.jobs.get(source_id)
-        if source is not None and source.state in RETRIABLE and source_id not in chosen:
+        is_needed = source_id == job.previous or dependencies.breaks(state, spec, source_id)
+        if (
+            source is not None
+            and source.state in RETRIABLE
+            and is_needed
+            and source_id not in chosen
+        ):
             raise StateError(
                 f"job {job.id} depends on job {source_id}, which is {describe.state_name(source)}; "
                 f"run `gpuqctl retry {source_id} {job.id}`"

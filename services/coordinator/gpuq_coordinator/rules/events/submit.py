@@ -36,6 +36,8 @@ class Origin:
     inputs: Mapping[str, pb.Snapshot] = field(default_factory=dict)
     versions: str = ""
     pinned_image: str = ""
+    taken_export: str = ""
+    """Where the old job's result goes, unless the rerun names its own place."""
     asked: RerunJobRequest | None = None
     """The rerun as it was asked for. A repeat is compared with this, since the old job may have changed."""
 
@@ -62,7 +64,9 @@ def on_submit(
     record, warnings = _submission(state, origin, request)
     made = list(_expand(state, now, request, record, entropy))
     record.count = len(made)
-    exports.check_apart([job.export.url for job in made] if request.spec.export else [])
+    exports.check_apart(
+        [url for url in (origin.taken_export, *(job.export.url for job in made)) if url]
+    )
     record.rehearser = made[0].id if request.spec.rehearse else 0
     warnings += _order_warnings(request) + list(mistakes.find(record, made[0]))
     if unmet := reasons.unmet(state, requirements.needs_from(state, made[0], record)):

@@ -4,7 +4,7 @@ from gpuq_coordinator.rules.model import specs
 from gpuq_coordinator.rules.model.records import FINAL
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.jobs import Submission
-from gpuq_sdk.v1.job_pb2 import JOB_STATE_CANCELLED, JOB_STATE_FAILED, REASON_STOPPED_EARLY
+from gpuq_sdk.v1.job_pb2 import JOB_STATE_CANCELLED, JOB_STATE_FAILED, REASON_STOPPED_EARLY, JobSpec
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
 
@@ -31,7 +31,8 @@ def recompute(state: State, submission: Submission) -> None:
     spec = submission.record.spec
     required = specs.must_succeed(spec)
     submission.pending = {i for i in (*required, *spec.after_any) if not _has_ended(state, i)}
-    submission.broken_by = next((i for i in required if _breaks(state, i)), 0)
+    broken_by = next((i for i in required if breaks(state, spec, i)), 0)
+    submission.broken_by = broken_by or _stopped_to_the_last(state, submission)
 
 
 def note_end(state: State, job: JobRecord) -> list[JobRecord]:
@@ -41,8 +42,10 @@ def note_end(state: State, job: JobRecord) -> list[JobRecord]:
         if job.id not in submission.pending:
             continue
         submission.pending.remove(job.id)
-        if _breaks(state, job.id) and job.id in specs.must_succeed(submission.record.spec):
+        spec = submission.record.spec
+        if breaks(state, spec, job.id) and job.id in specs.must_succeed(spec):
             submission.broken_by = job.id
+        submission.broken_by = submission.broken_by or _stopped_to_the_last(state, submission)
         if submission.broken_by or not submission.pending:
             affected |= submission.unfinished
     return [state.jobs[job_id] for job_id in sorted(affected)]
@@ -58,6 +61,17 @@ def _has_failed(state: State, job_id: int) -> bool:
     return job is not None and job.state in (JOB_STATE_FAILED, JOB_STATE_CANCELLED)
 
 
-def _breaks(state: State, job_id: int) -> bool:
-    """What comes after a whole sweep does not fail for the runs that were stopped early."""
-    return _has_failed(state, job_id) and state.jobs[job_id].reason != REASON_STOPPED_EARLY
+def breaks(state: State, spec: JobSpec, job_id: int) -> bool:
+    """What comes after a whole sweep does not fail for its stopped runs, unless it reads their files."""
+    if not _has_failed(state, job_id):
+        return False
+    is_read = any(each.job_id == job_id for each in spec.inputs)
+    return is_read or state.jobs[job_id].reason != REASON_STOPPED_EARLY
+
+
+def _stopped_to_the_last(state: State, submission: Submission) -> int:
+    """One of the jobs of --after, if all of them have ended and none has completed. Otherwise 0."""
+    after = submission.record.spec.after
+    if after and not submission.pending and all(_has_failed(state, i) for i in after):
+        return after[0]
+    return 0

@@ -27,8 +27,8 @@ def check_apart(urls: Sequence[str]) -> None:
     for url, count in Counter(urls).most_common(1):
         if count > 1:
             raise InvalidArgumentError(
-                f"{count:,} jobs would overwrite each other's files in {url[:200]}; put {{id}} in "
-                "--export"
+                f"{count:,} jobs would overwrite each other's files in {url[:200]}; give --export "
+                "with {id} in it"
             )
 
 

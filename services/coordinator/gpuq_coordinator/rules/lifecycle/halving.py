@@ -66,7 +66,7 @@ def judge(state: State, now: float, job: JobRecord, series: Series, *, has_ended
     if has_ended or job.was_stopped_early or job.stop or state.runs[job.id].released:
         return
     why = ""
-    if _has_diverged(values):
+    if _has_diverged(record, values, steps[-1]):
         why = f"its {series.name} is {format_number(series.values[-1])}"
     elif own and record.count > 1:
         mark = max(own)
@@ -103,14 +103,15 @@ def _enter(state: State, record: SubmissionRecord, job_id: int, own: Mapping[int
             state.touch(Table.SUBMISSIONS, record.id)
 
 
-def _has_diverged(values: list[float]) -> bool:
+def _has_diverged(record: SubmissionRecord, values: list[float], step: int) -> bool:
     """Mixed precision can give a NaN now and then, so a run that has come back from one gets longer."""
     is_finite = [math.isfinite(value) for value in values]
-    trailing = is_finite[::-1].index(True) if any(is_finite) else len(values)
-    has_recovered = not all(is_finite[: len(values) - trailing])
-    # A best value so far often starts at infinity.
-    is_unset = trailing == len(values) and not math.isnan(values[-1])
-    return trailing >= (NANS_AFTER_RECOVERY if has_recovered else 1) and not is_unset
+    if not any(is_finite):
+        # Scripts print NaN or infinity for what they have yet to measure, but then all runs do.
+        return any(mark <= step and each.values for mark, each in record.standings.items())
+    trailing = is_finite[::-1].index(True)
+    has_recovered = not all(is_finite[is_finite.index(True) : len(values) - trailing])
+    return trailing >= (NANS_AFTER_RECOVERY if has_recovered else 1)
 
 
 def _losing_place(

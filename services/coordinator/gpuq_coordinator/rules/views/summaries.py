@@ -15,7 +15,7 @@ from gpuq_sdk.v1.records_pb2 import JobRecord
 MAX_METRICS = 6
 MIN_SECRET = 4
 _HELD_OUT = re.compile(r"val|eval|test|dev", re.I)
-_IN_URL = re.compile(r"(?<=://)[^/\s]*@|(?<=\w\?)[\w%.-]+=\S*")
+_IN_URL = re.compile(r"(?<=://)[^/\s]*@|(?<=\S\?)[\w%.-]+=\S*")
 # Chat services turn these into calls for attention, or into links.
 _MARKUP = re.compile(r"@(?=everyone|here|channel|all\b)|<(?=[!@#]|https?:)|\](?=\()")
 
