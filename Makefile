@@ -15,7 +15,7 @@ RENTALS ?= 500
 
 .PHONY: help demo demo-pool chaos-pools bench-nodes test test-quick test-faults test-web screenshots test-slow test-checker test-frameworks test-newest simulate chaos bench bench-goodput bench-scale \
 	bench-recovery bench-links bench-overhead bench-checkpoint bench-scheduler bench-projects \
-	bench-inside bench-groups bench-results bench-privacy bench-hook bench-market \
+	bench-inside bench-groups bench-results bench-privacy bench-hook bench-market bench-data bench-watching \
 	check proto generate docs fmt
 
 help: ## List the targets
@@ -99,6 +99,12 @@ bench-hook: $(FRAMEWORKS_ENV) ## Measure what the hook adds to Python's start an
 
 bench-market: $(ENV) ## Add up the bill for 1,000 jobs on a simulated market, beside two other ways to choose
 	$(BIN)/python -m benchmarks.market
+
+bench-data: $(ENV) ## Time cold starts beside plain uv, and a resume and an S3 input over a long link
+	$(BIN)/python -m benchmarks.data
+
+bench-watching: $(FRAMEWORKS_ENV) ## Measure readings, notifications, --stop-worst, and a long history
+	.venv-frameworks/bin/python -m benchmarks.watching
 
 bench-links: $(ENV) ## Measure how much of a long, fast link uploads and downloads fill
 	$(BIN)/python -m benchmarks.links

@@ -14,10 +14,12 @@ nav:
   - How-to guides:
       - how-to/resuming.md
       - how-to/saving.md
+      - how-to/data.md
       - how-to/environments.md
       - how-to/images.md
       - how-to/experiments.md
       - how-to/results.md
+      - how-to/notifications.md
       - how-to/several-nodes.md
       - how-to/inside.md
       - how-to/nodes.md

@@ -97,10 +97,10 @@ def test_the_http_page_has_every_route_parameter_and_option():
 def test_every_reason_and_json_field_is_listed():
     reasons = {name.removeprefix("REASON_") for name in Reason.keys()[1:]}
     assert {*column(section("scheduling.md", "Reasons"), 0)} == reasons
-    kinds = (models.Job, models.Attempt, models.Resume, models.Snapshot)
+    kinds = (models.Job, models.Export, models.Attempt, models.Resume, models.Snapshot)
     kinds += (fleet_models.Worker, fleet_models.Gpu)
     kinds += (pool_models.Node, pool_models.Pool, pool_models.Machine, pool_models.Offer)
-    kinds += (result_models.Series, result_models.Usage)
+    kinds += (fleet_models.Receiver, result_models.Series, result_models.Usage)
     fields = [
         each.name
         for kind in kinds

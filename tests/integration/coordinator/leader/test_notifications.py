@@ -1,12 +1,16 @@
 """Notifications through the real Apprise, to receivers on loopback."""
 
+import asyncio
 from contextlib import closing
 
 import pytest
 
+from gpuq_coordinator.leader import courier
 from gpuq_sdk.errors import InvalidArgumentError
+from gpuq_sdk.v1.snapshot_service_pb2 import Reach
 from tests.rig import until
 from tests.rig.receiver import Receiver
+from tests.rig.sources import Site
 
 
 @pytest.fixture
@@ -66,3 +70,12 @@ def test_a_users_receiver_reaches_no_private_host_and_reads_no_file(make_rig, re
         assert with_file.trouble and not allowed.trouble and receiver.calls == 1
         rig.client.revoke_token("ann")
         assert not rig.etcd_count("receivers/")
+
+
+def test_a_proxy_leads_a_users_receiver_to_no_private_host(monkeypatch):
+    with closing(Site()) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        message = courier.Message("title", "body", is_good=True)
+        outcome = asyncio.run(courier.send("json://2130706433:1/x", Reach(), [message]))
+    assert "private address" in outcome.trouble

@@ -1,0 +1,119 @@
+"""What watching costs and saves: the readings, a message's delay, --stop-worst, and a long history.
+
+Name some of `readings`, `message`, `sweep` and `history` to run only those.
+"""
+
+import math
+import random
+import sys
+import time
+from contextlib import closing
+from itertools import product
+from pathlib import Path
+
+import psutil
+
+from benchmarks import sweep_trainer
+from benchmarks.bench import Stamps, cluster, medians, show, timed
+from tests.rig import until
+from tests.rig.gpus import A10
+from tests.rig.receiver import Receiver
+
+RATES = [0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0]
+WIDTHS = [8, 32, 128]
+SEEDS, AT_ONCE = 5, 2
+# The pause stands for a real model's epoch, so that a run lasts much longer than its start.
+PAUSE = 1.0
+
+
+def readings() -> None:
+    """All that a worker does beside a quiet job of nine processes, less what it does when idle."""
+    with cluster() as rig:
+        rig.add_node("box", A10)
+        worker = psutil.Process(rig.client.workers()[0].pid)
+
+        def share() -> float:
+            time.sleep(5)
+            worker.cpu_percent()
+            time.sleep(60)
+            return worker.cpu_percent()
+
+        idle = share()
+        job = rig.sh("for _ in $(seq 8); do sleep 600 & done; wait")
+        busy = share()
+        assert rig.job(job).readings
+        figures = f"{busy:.2f}% of a core, and {idle:.2f}% when idle"
+        show("a worker that takes readings", figures, busy - idle, most=0.5)
+
+
+def message() -> None:
+    with cluster() as rig, closing(Receiver()) as receiver:
+        rig.add_worker("w")
+        rig.client.add_receiver(receiver.url)
+        stamps, delays = Stamps(rig.folder), []
+        for _ in range(5):
+            stamps.reset()
+            job = rig.sh(f"{stamps.line}; exit 1")
+            until(lambda job=job: receiver.about(f"Job {job} "))
+            delays.append(time.time() - stamps.wait(1)[0])
+        show("from a job's exit to its message, at the slowest", "seconds", max(delays), most=5)
+
+
+def sweep() -> None:
+    """The true order comes from training every run to its end, outside gpuq and with no pause."""
+    with cluster() as rig:
+        rig.add_workers(*(f"w{n}" for n in range(SEEDS * AT_ONCE)), node="box")
+        sweeps = []
+        for seed in range(SEEDS):
+            shuffled = random.Random(seed).sample
+            sweeps.append(
+                rig.client.submit_many(
+                    [sys.executable, "sweep_trainer.py", "{lr}", "{width}", str(seed), str(PAUSE)],
+                    workdir=Path(__file__).parent,
+                    params={"lr": shuffled(RATES, 9), "width": shuffled(WIDTHS, 3)},
+                    metrics={"val_loss": r"val_loss (\S+)"},
+                    stop_worst="val_loss",
+                    max_parallel=AT_ONCE,
+                )
+            )
+        sweeps = [list(rig.client.wait_all(jobs, timeout=3600)) for jobs in sweeps]
+    for seed, jobs in enumerate(sweeps):
+        completed = [job for job in jobs if job.state == "COMPLETED"]
+        best = min(completed, key=lambda job: job.metrics["val_loss"])
+        last = {each: [*sweep_trainer.losses(*each, seed)][-1] for each in product(RATES, WIDTHS)}
+        order = sorted(last, key=lambda each: math.inf if math.isnan(last[each]) else last[each])
+        place = order.index((float(best.params["lr"]), int(best.params["width"]))) + 1
+        whole = len(jobs) * min(job.attempts[0].gpu_seconds for job in completed)
+        used = sum(job.attempts[0].gpu_seconds for job in jobs)
+        show(f"seed {seed}", "the place of the run that it has found", place, most=3)
+        figures = f"{len(completed)} of {len(jobs)} runs completed; the share of GPU time"
+        show(f"seed {seed}", figures, used / whole, most=0.4)
+
+
+def with_history(finished: int) -> dict[str, float]:
+    with cluster() as rig:
+        for _ in range(finished // 10_000):
+            jobs = rig.client.submit_many(["train", "{seed}"], params={"seed": "1..10000"})
+            rig.client.cancel([job.id for job in jobs])
+        first = timed(lambda: rig.ctl("usage"))
+
+        def restart() -> float:
+            rig.kill("coordinator")
+            return timed(lambda: rig.start("coordinator") or until(rig.client.cluster, 120))
+
+        found = medians(5, usage=lambda: timed(lambda: rig.ctl("usage")), start=restart)
+        return found | {"first": first}
+
+
+def history() -> None:
+    small, large = with_history(10_000), with_history(100_000)
+    titles = {"usage": "usage", "start": "a leader's start", "first": "usage after so many endings"}
+    for name, title in titles.items():
+        figures = f"{large[name]:.2f} s with 100,000 finished jobs, {small[name]:.2f} s with 10,000"
+        show(title, figures, None if name == "first" else large[name] / small[name], most=2)
+
+
+if __name__ == "__main__":
+    parts = {each.__name__: each for each in (readings, message, sweep, history)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
