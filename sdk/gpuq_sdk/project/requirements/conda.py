@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 DEFAULT_CHANNEL = "conda-forge"
 _KEYS = ("name", "channels", "dependencies", "variables", "prefix")
+_FROM_DEFAULTS = re.compile(r"^(defaults|main|pkgs/main)(/[\w-]+)?::")
+_SUBDIR = re.compile(r"/(noarch|linux-\w+)$")
 
 
 def read(found: Requirements) -> None:
@@ -38,6 +40,9 @@ def read(found: Requirements) -> None:
             found.conda_specs.append(_checked_spec(node, file))
         else:
             _read_pip_section(found, node)
+    # A package can name its own channel, which the file need not list.
+    named = (_SUBDIR.sub("", each.partition("::")[0]) for each in found.conda_specs if "::" in each)
+    found.channels = list(dict.fromkeys([*found.channels, *named]))
     with_builds = sum(
         re.fullmatch(r"[^=<> ]+=[^=]+=[^=]+", e) is not None for e in found.conda_specs
     )
@@ -62,7 +67,7 @@ def _checked_spec(node: "Node", file: str) -> str:
             f"{spec[:80]!r} is not a conda package; write it like numpy=2.1, or put it under pip:"
         )
         raise error_at(file, line_of(node), problem) from None
-    return spec
+    return _FROM_DEFAULTS.sub(f"{DEFAULT_CHANNEL}::", spec)
 
 
 def _read_pip_section(found: Requirements, node: "Node") -> None:

@@ -50,7 +50,7 @@ def read(
         found.lines.append(line)
         where = f"{file}, line {number}"
         option = _OPTION.fullmatch(line)
-        name, value = (option[1], option[2].strip("'\"")) if option else ("", line)
+        name, value = (_in_full(option[1]), option[2].strip("'\"")) if option else ("", line)
         if name in _INCLUDES:
             is_constraint = only_constrains or name in ("-c", "--constraint")
             _include(found, file, value, start, where, only_constrains=is_constraint)
@@ -74,7 +74,14 @@ def read(
         elif name not in _OTHER_OPTIONS:
             raise error_at(file, number, f"pip has no option {name} for a list; remove the line")
         elif name in _INDEX_OPTIONS:
-            found.index_options.append(line)
+            found.index_options.append(f"{name} {value}".strip())
+
+
+def _in_full(option: str) -> str:
+    """pip takes the start of an option's name, such as --extra-index, if only one starts so."""
+    known = (*_INCLUDES, *_OTHER_OPTIONS, "--find-links", "--editable")
+    fitting = [name for name in known if name.startswith(option)]
+    return fitting[0] if len(fitting) == 1 else option
 
 
 def _include(

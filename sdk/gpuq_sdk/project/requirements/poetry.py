@@ -8,6 +8,7 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
+from poetry.core.constraints.version import VersionRange, VersionUnion
 from poetry.core.factory import Factory
 from poetry.core.packages.dependency import Dependency
 from poetry.core.packages.path_dependency import PathDependency
@@ -95,6 +96,12 @@ def _line(found: Requirements, each: Dependency, commits: dict[Any, str], path: 
         url = url if "://" in url else "ssh://" + url.replace(":", "/", 1)
         inside = f"#subdirectory={each.source_subdirectory}" if each.source_subdirectory else ""
         return f"{each.name}{extras} @ git+{url}@{commits[each.name]}{inside}{condition}"
+    if isinstance(each.constraint, VersionUnion) and "||" in each.base_pep_508_name:
+        # A list cannot say "^1.2 || ^3", so it gets the range that spans them.
+        first, last = each.constraint.ranges[0], each.constraint.ranges[-1]
+        each = each.with_constraint(
+            VersionRange(first.min, last.max, first.include_min, last.include_max)
+        )
     return each.base_pep_508_name + condition
 
 

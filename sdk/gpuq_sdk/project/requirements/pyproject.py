@@ -31,7 +31,9 @@ def _read(found: Requirements, extras: Sequence[str]) -> None:
     text = documents.read_text(found.root / path, "file")
     document = _parse(text, path)
     project, tools = document.get("project", {}), document.get("tool", {})
-    has_setup = (found.root / found.folder / "setup.py").exists()
+    has_setup = (found.root / found.folder / "setup.py").exists() or (
+        "build-system" in document and (found.root / found.folder / "setup.cfg").exists()
+    )
     if not (project or has_setup or "poetry" in tools or "dependency-groups" in document):
         raise InvalidArgumentError(
             f"{path} has no [project] table, so it names nothing to install; give the project's "
@@ -54,11 +56,21 @@ def _read(found: Requirements, extras: Sequence[str]) -> None:
         for each in source if isinstance(source, list) else [source]:
             if not each.get("path", "/").startswith("/"):
                 found.refer_to_project(found.folder, each["path"], path)
+    _depend_on_dynamic_lists(found, tools.get("setuptools", {}).get("dynamic", {}))
     for members in tools.get("uv", {}).get("workspace", {}).get("members", ()):
         found.depend_on(found.folder, f"{members}/pyproject.toml")
     if found.format is Format.UV_LOCK:
         # An override is meant to lock a version that the project itself does not allow.
         _read_lock(found, {} if "override-dependencies" in tools.get("uv", {}) else project)
+
+
+def _depend_on_dynamic_lists(found: Requirements, dynamic: dict[str, Any]) -> None:
+    """setuptools can read the dependencies from files of any name."""
+    tables = (dynamic.get("dependencies", {}), *dynamic.get("optional-dependencies", {}).values())
+    for files in (table.get("file", ()) for table in tables):
+        for name in [files] if isinstance(files, str) else files:
+            if (found.root / found.folder / name).is_file():
+                found.refer_to(found.folder, name, found.path)
 
 
 def _is_poetrys(tools: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """Environments as the projects' own tools would make them, and what they share on a node."""
 
+import json
 import shutil
 import tarfile
 from contextlib import closing
@@ -157,6 +158,25 @@ def test_a_conda_export_of_another_machine_installs_and_says_what_differs(node):
         file = make_files(node.folder, {"environment.yml": head + text}) / "environment.yml"
         assert last_line(node, "tool", requirements=file) == "1.2.3"
     assert not node.job(2).notes and "no libcxx" in node.job(3).notes[0]
+
+
+def test_a_conda_export_gives_up_only_the_version_that_has_no_solution(node):
+    channel = node.folder / "channel"
+    for name in ("python", "vision", "images", "arrays"):
+        for version in ("1.0", "2.0"):
+            conda_package(channel, name, version, {f"bin/{name}-v": f"#!/bin/sh\necho {version}"})
+    conda_package(channel, "pip", "1", {"bin/pip-v": ""})
+    listing = json.loads((file := channel / "noarch/repodata.json").read_text())
+    for each in listing["packages"].values():
+        needs = {"vision": ["python", "images <2"], "images": ["python"], "arrays": ["python"]}
+        each["depends"] = needs.get(each["name"], [])
+    file.write_text(json.dumps(listing))
+    specs = "[python=1.0=h_0, vision=1.0=h_0, images=2.0=h_0, arrays=1.0=h_0, python]"
+    text = f"channels: [file://{channel}, nodefaults]\ndependencies: {specs}"
+    export = make_files(node.folder, {"environment.yml": text}) / "environment.yml"
+    show = "echo $(python-v; vision-v; images-v; arrays-v)"
+    assert last_line(node, show, requirements=export) == "1.0 1.0 1.0 1.0"
+    assert node.job(1).notes[0].endswith("it has images 1.0")
 
 
 def test_a_build_learns_the_checkouts_tag(cluster):

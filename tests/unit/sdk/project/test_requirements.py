@@ -93,6 +93,36 @@ def test_a_wrong_file_is_refused_with_the_place_and_the_remedy(tmp_path, file, c
     assert says in str(refusal.value)
 
 
+def test_a_list_may_shorten_an_option_as_pip_allows(tmp_path):
+    files = {"r.txt": "--extra-index https://a.example/simple\n--require base.txt"}
+    with pytest.raises(InvalidArgumentError, match="line 2: pip has no option --require "):
+        requirements.read(make_files(tmp_path, files), "r.txt")
+    found = requirements.read(tmp_path, "r.txt", text="--extra-index https://a.example/simple")
+    assert found.index_options == ["--extra-index-url https://a.example/simple"]
+
+
+def test_a_conda_package_may_name_a_channel_that_the_file_does_not_list(tmp_path):
+    text = "dependencies: [defaults::numpy, 'lab/linux-64::kit=1']"
+    found = requirements.read(tmp_path, "environment.yml", text=text)
+    assert found.channels == ["conda-forge", "lab"]
+    assert found.conda_specs == ["conda-forge::numpy", "lab/linux-64::kit=1"]
+
+
+def test_poetrys_alternatives_become_one_range(tmp_path):
+    project = '[tool.poetry]\npackage-mode = false\n[tool.poetry.dependencies]\nkit = "1.5 || ^3"'
+    files = {"pyproject.toml": project, "poetry.lock": '[[package]]\nname = "kit"\nversion = "1.5"'}
+    found = requirements.read(make_files(tmp_path, files), "pyproject.toml")
+    assert (found.listing, found.pins) == ("kit (>=1.5,<4)", ["kit==1.5"])
+
+
+def test_setuptools_may_keep_the_dependencies_in_other_files(tmp_path):
+    make_files(tmp_path, {"pyproject.toml": "[build-system]", "setup.cfg": "", "needs.list": ""})
+    assert requirements.read(tmp_path, "pyproject.toml").is_package
+    dynamic = "[build-system]\n[tool.setuptools.dynamic]\ndependencies.file = 'needs.list'"
+    make_files(tmp_path, {"pyproject.toml": dynamic})
+    assert "needs.list" in requirements.read(tmp_path, "pyproject.toml").inputs
+
+
 def test_a_projects_file_needs_its_workdir_and_extras_that_exist(tmp_path):
     src_project(tmp_path)
     with pytest.raises(InvalidArgumentError, match="add a --workdir"):

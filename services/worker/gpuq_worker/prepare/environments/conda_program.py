@@ -19,7 +19,8 @@ from rattler.exceptions import SolverError
 from gpuq_worker.node.python.interpreter import added_variables
 from gpuq_worker.prepare.environments.contents import Contents
 
-_KEPT_AT_THEIR_VERSIONS = ("python", "cudatoolkit", "pytorch-cuda", "cuda-version")
+_FRAMEWORKS = ("pytorch", "tensorflow", "jaxlib")
+_KEPT_AT_THEIR_VERSIONS = ("python", "cudatoolkit", "pytorch-cuda", "cuda-version", *_FRAMEWORKS)
 
 
 async def build(order: dict[str, Any]) -> None:
@@ -57,28 +58,49 @@ async def _solve_export(
     offered: dict[str, list[Any]] = {}
     for record in (record for listed in found for record in listed):
         offered.setdefault(record.name.normalized, []).append(record)
-    versions = {}
+    versions: dict[str, tuple[str, list[Any]]] = {}
     for name, spec in zip(names, specs, strict=True):
         exact = (spec.version or "*").lstrip("=")
         near = ".".join(exact.split(".")[:2]) + ".*"
         for text in (f"{name} {spec.version or '*'}", f"{name} {near}", name):
             if matching := list(filter(MatchSpec(text).matches, offered.get(name, ()))):
-                versions[name] = text, matching
+                # A pip section adds a bare `python`, which must not replace the file's own.
+                versions.setdefault(name, (text, matching))
                 break
     needed = {
         each.split()[0] for _, records in versions.values() for r in records for each in r.depends
     }
-    loose = []
+    loose = {}
     for name, (text, records) in versions.items():
         is_pythons = any(each.split()[0] == "python" for each in records[0].depends)
-        if is_pythons or name in _KEPT_AT_THEIR_VERSIONS:
-            loose.append(text)
+        # An older PyTorch allows any MKL, but cannot be imported with a new one.
+        if is_pythons or name in (*_KEPT_AT_THEIR_VERSIONS, "mkl"):
+            loose[name] = text
         elif name not in needed and not name.startswith(("_", "lib")):
-            loose.append(name)
+            loose[name] = name
     try:
         return await _solve(order, [MatchSpec(text) for text, _ in versions.values()], gateway)
     except SolverError:
-        return await _solve(order, [MatchSpec(text) for text in loose], gateway)
+        return await _solve_by_yielding(order, loose, gateway)
+
+
+async def _solve_by_yielding(
+    order: dict[str, Any], wanted: dict[str, str], gateway: Gateway
+) -> list[Any]:
+    """Frees the version of one package that the solver blames at a time, until there is a solution."""
+    while True:
+        try:
+            return await _solve(order, [MatchSpec(text) for text in wanted.values()], gateway)
+        except SolverError as error:
+            blamed = [
+                word
+                for word in re.findall(r"[\w.-]+", str(error))
+                if wanted.get(word, word) != word and word not in _KEPT_AT_THEIR_VERSIONS
+            ]
+            if not blamed:
+                raise
+            # The solver names a package before the ones that it needs.
+            wanted = wanted | {blamed[-1]: blamed[-1]}
 
 
 def _differences(specs: list[MatchSpec], records: list[Any]) -> list[str]:
