@@ -134,7 +134,10 @@ def test_any_s3_store_will_do(home):
         "runs",
     ]
     env = {"AWS_ACCESS_KEY_ID": key, "AWS_SECRET_ACCESS_KEY": secret, "AWS_REGION": "garage"}
-    assert "403" in home.ctl(*up, env=env | {"AWS_SECRET_ACCESS_KEY": "0" * 64}, expect=1).stderr
+    assert (
+        "AccessDenied"
+        in home.ctl(*up, env=env | {"AWS_SECRET_ACCESS_KEY": "0" * 64}, expect=1).stderr
+    )
     assert home.json(*up, env=env)["pids"]["store"] is None
 
     (home.folder / "data.bin").write_bytes(content := os.urandom(10 << 20))

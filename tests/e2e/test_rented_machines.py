@@ -55,4 +55,5 @@ def test_up_remembers_where_it_has_seen_a_provider_program(home, archive):
     home.ctl("down")
     home.ctl("up")
     assert home.ctl("pool", "offers", "spot", "-q").stdout == "small\n"
-    assert "removed the pool's budget" in home.ctl(*add).stderr
+    home.ctl(*add)
+    assert home.json("pool", "list")[0]["budget"] == 5

@@ -33,6 +33,8 @@ ALLOWED = {
         ["SendInput", "ReceiveOutput", "Diagnose", "CreateSignIn", "OpenTunnel"], PEOPLE
     ),
     **dict.fromkeys(["SetSecret", "ListSecrets", "RemoveSecret"], PEOPLE),
+    **dict.fromkeys(["AddReceiver", "ListReceivers", "RemoveReceiver", "TestReceivers"], PEOPLE),
+    **{name: {"worker"} for name in ["SignSource", "AgreeEnvironment"]},
     **{name: {"admin"} for name in ["SetDrain", "ForgetWorkers", "EditClass"]},
     **{
         name: {"admin"}
@@ -45,7 +47,7 @@ ALLOWED = {
     },
     **dict.fromkeys(["ListNodes", "ListPools", "GetSeries", "GetUsage"], PEOPLE),
     **{name: {"admin"} for name in ["UpgradeWorkers", "RemoveNode", "ReleaseMachines"]},
-    **{name: {"admin"} for name in ["AddPool", "ListOffers", "RemovePool"]},
+    **{name: {"admin"} for name in ["AddPool", "ListOffers", "ResumePool", "RemovePool"]},
     **dict.fromkeys(["BeginUpload", "SignUpload", "CommitUpload", "SignDownload"], EVERYONE),
     **dict.fromkeys(["EndDownload", "SignProbe", "GetCluster"], EVERYONE),
 }

@@ -10,7 +10,7 @@ from tests.rig import until
 from tests.rig.gpus import A10
 
 LOSS = {"loss": r"loss (\S+)"}
-OPTUNA = Path(__file__).parents[4] / "examples/clients/with_optuna.py"
+OPTUNA = Path(__file__).parents[4] / "examples/search_with_optuna.py"
 
 
 def test_every_job_has_readings_in_status_and_metrics(rig):

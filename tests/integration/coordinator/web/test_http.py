@@ -146,7 +146,7 @@ def test_pages_cover_each_matching_job_once(rig, newest_first):
         (b'{"script": "x", "vram": "lots"}', 400, "not a size"),
         (b'{"script": "\\ud800"}', 400, "not valid UTF-8"),
         (b'{"script": "x", "script_name": "../x"}', 400, "cannot be named"),
-        (b'{"script": "x", "dataset": "/etc/passwd"}', 400, "upload next"),
+        (b'{"script": "x", "dataset": "/etc/passwd"}', 400, "must be an object"),
         (b'{"script": "x", "inputs": {"a": "/etc/passwd"}}', 400, "inputs must be"),
         (b'{"script": "x", "after": 999999}', 404, "no job 999999"),
         (b'{"script": "x", "params": {"a": "1..999", "b": "1..999"}}', 413, "100,000"),

@@ -154,6 +154,9 @@ def test_a_job_sees_the_contract_and_none_of_gpuqs_settings(cluster):
         "GPUQ_DATASET_REF": "org/data",
         "GPUQ_SAVE_LOCK": env["GPUQ_SAVE_LOCK"],
         "GPUQ_TREE": env["GPUQ_TREE"],
+        "GPUQ_WORKER_PYTHON": env["GPUQ_WORKER_PYTHON"],
+        "GPUQ_CACHE_DIR": env["GPUQ_CACHE_DIR"],
+        "CUDA_CACHE_PATH": f"{env['GPUQ_CACHE_DIR']}/nv/ComputeCache",
     }
     assert (env["GREETING"], env["PYTHONUNBUFFERED"], env["PWD"]) == ("a b", "1", folder)
     assert lines[-2:] == ["input", "output"]

@@ -104,7 +104,7 @@ def test_a_cache_size_that_is_too_small_keeps_nothing_and_stops_no_job(rig):
     until(lambda: rig.job(job).checkpoint)
     rig.keeper("w").kill()
     assert rig.wait(job).state == "COMPLETED"
-    until(lambda: not list(rig.state_dir("w-node").glob("cache/*/data")))
+    until(lambda: not list(rig.state_dir("w-node").glob("cache/*/data/*")))
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Lets Optuna choose each run's learning rate, and gpuq run the trials.
 
-Usage: python with_optuna.py TRIALS -- COMMAND
+Usage: python search_with_optuna.py TRIALS -- COMMAND
 {lr} in the command is filled in, and the command prints lines like `loss 0.31`.
 """
 
