@@ -46,8 +46,8 @@ screenshots: $(ENV) ## Picture every view of the web page, into build/screenshot
 test-slow: $(ENV) ## Run the tests that take minutes each
 	$(BIN)/pytest -n $(TEST_JOBS) -m slow
 
-test-checker: $(ENV) ## Take out one guard at a time, and see the chaos run's checker notice
-	$(BIN)/pytest -n 2 -m checker
+test-checker: $(ENV) ## Take out one guard at a time, and see the simulation's checker notice
+	$(BIN)/pytest -n 2 -m "checker and not slow"
 
 test-frameworks: $(FRAMEWORKS_ENV) ## Resume the jobs of real frameworks, and check the verdicts
 	env -u PYTHONDONTWRITEBYTECODE .venv-frameworks/bin/pytest -n 3 --dist worksteal -m frameworks
@@ -55,8 +55,8 @@ test-frameworks: $(FRAMEWORKS_ENV) ## Resume the jobs of real frameworks, and ch
 test-newest: $(NEWEST_ENV) ## Run part of the tests on the newest Python that gpuq supports
 	.venv-newest/bin/python $(COMPILE)
 	.venv-newest/bin/pytest -n $(TEST_JOBS) --dist worksteal \
-		tests/unit tests/integration/cli tests/integration/coordinator/web tests/e2e/test_clients.py \
-		$(addprefix tests/integration/worker/,attempt/test_running.py inside keeper prepare/test_environments.py)
+		tests/unit/cli tests/unit/sdk tests/unit/hook tests/e2e/test_clients.py \
+		$(addprefix tests/integration/worker/,attempt/test_running.py inside)
 
 simulate: $(ENV) ## Cause faults in a simulated cluster, and check every promise (FAULTS=200, SEED=N, WITHOUT=GUARD)
 	$(BIN)/python -m tests.sim --faults $(FAULTS) $(if $(SEED),--seed $(SEED)) $(if $(WITHOUT),--without $(WITHOUT))

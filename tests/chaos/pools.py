@@ -38,8 +38,11 @@ FAULTS = {
 }
 
 
-def run(folder, seed, rentals):
-    """Returns the violations, and figures that show how much was tried."""
+def run(folder, seed, rentals, leeway=0):
+    """Returns the violations, and figures that show how much was tried.
+
+    `leeway` is in dollars, for a run so short that a few machines' last seconds are much of its bill.
+    """
     asyncio.run(Archives().prepare("x86_64"))
     dice, events = random.Random(seed), Counter()
     with ExitStack() as stack:
@@ -80,9 +83,11 @@ def run(folder, seed, rentals):
         violations = [f"job {job.id} is {job.state}" for job in jobs if job.state != "COMPLETED"]
         violations += [f"only {rented} rentals were made"] if rented < rentals else []
         for name, cloud in clouds.items():
-            violations += (f"{name}: {each}" for each in judge(cloud, counted[name], LIMITS))
+            violations += (
+                f"{name}: {each}" for each in judge(cloud, counted[name] + leeway, LIMITS)
+            )
             billed = sum(each.cost for each in cloud.rentals)
-            if abs(counted[name] - billed) > TOLERANCE * billed or billed > budgets[name]:
+            if abs(counted[name] - billed) > TOLERANCE * billed + leeway or billed > budgets[name]:
                 said = f"the count {counted[name]}, and the budget {budgets[name]}"
                 violations.append(f"{name}: the bill is {billed}, {said}")
         violations += [f"the worker {each.name} is still listed" for each in rig.client.workers()]

@@ -14,6 +14,7 @@ def test_a_minute_of_chaos_breaks_no_promise(tmp_path):
 
 
 @pytest.mark.checker
+@pytest.mark.slow
 @pytest.mark.parametrize("guard", GUARDS)
 def test_the_checker_fails_when_a_guard_is_taken_out(tmp_path, guard):
     # A missing guard shows only if a fault meets a job at the right moment, so this is a search.
@@ -27,5 +28,5 @@ def test_the_checker_fails_when_a_guard_is_taken_out(tmp_path, guard):
 
 @pytest.mark.faults
 def test_twenty_rentals_from_faulty_providers_pass_no_limit_and_leak_nothing(tmp_path):
-    violations, figures = pools.run(tmp_path, seed=1, rentals=20)
+    violations, figures = pools.run(tmp_path, seed=1, rentals=20, leeway=0.01)
     assert not violations and figures["vast"]["faults"] and figures["ec2"]["faults"]

@@ -82,7 +82,7 @@ def test_over_tls_the_views_and_a_sign_out_outlast_a_fail_over(make_rig, page):
     button(page, "Sign out").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("Sign in")
     sign_in(page, rig, f"jobs/{job}")
-    expect(page.locator("figcaption")).to_contain_text("last 2")
+    expect(page.locator("figcaption", has_text="loss")).to_contain_text("last 2")
 
     rig.kill(leader)
     until(lambda: rig.leader() == standby)
@@ -90,7 +90,7 @@ def test_over_tls_the_views_and_a_sign_out_outlast_a_fail_over(make_rig, page):
     expect(page.get_by_role("alert")).to_contain_text("standing by; the leader is")
     rig.flag("go").touch()
     rig.terminate(standby)
-    expect(page.locator("figcaption")).to_contain_text("last 1")
+    expect(page.locator("figcaption", has_text="loss")).to_contain_text("last 1")
     expect(page.locator(".log .line")).to_have_text(["attempt 1 began on w", "loss 2", "loss 1"])
     for view, first_cells in (("Compare", ["1"]), ("Usage", ["Total", "admin"])):
         page.get_by_role("navigation", name="Views").get_by_role("link", name=view).click()

@@ -28,17 +28,19 @@ def test_a_loss_shows_in_the_curve_the_timeline_and_the_usage(make_rig, sized):
     command = ["python", "-c", TRAINER, str(rig.flag("stamps"))]
     job = rig.client.submit(command, name="train", metrics=LOSS, checkpoint_every=1).id
     sign_in(page, rig, f"jobs/{job}")
-    expect(page.locator("figcaption")).to_have_text("losslast 45")
+    expect(page.locator("figcaption", has_text="loss")).to_have_text("losslast 45")
     until(lambda: rig.job(job).checkpoint)
     rig.add_worker(f"{second}-cpu", node=second)
     rig.signal_node(f"{first}-cpu", signal.SIGKILL)
     rig.kill(f"{first}-cpu")
     lost = rig.wait(job).attempts[0]
-    expect(page.locator("figcaption")).to_have_text("losslast 60")
-    expect(page.locator("figure[data-saves='1'][data-restarts='1']")).to_be_visible()
+    expect(page.locator("figcaption", has_text="loss")).to_have_text("losslast 60")
+    expect(
+        page.locator("figure[data-saves='1'][data-restarts='1']", has_text="loss")
+    ).to_be_visible()
     expect(page.locator("[data-key=lost]")).to_contain_text("in 1 restart")
     expect(page.locator("[data-key=verdict]")).to_contain_text("Attempt 2: unchecked (it has read")
-    assert page.locator("canvas").evaluate(HAS_A_CURVE) and fits(page)
+    assert page.locator("canvas").first.evaluate(HAS_A_CURVE) and fits(page)
 
     rig.client.forget(first)
     link(page, "Timeline").click()

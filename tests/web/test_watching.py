@@ -1,5 +1,6 @@
 """What the page shows of jobs while they run, and of what has gone wrong."""
 
+import os
 import re
 import signal
 from contextlib import closing
@@ -14,7 +15,7 @@ from tests.rig.rig import free_port, is_listening
 from tests.web.steps import button, fits, ids, link, sign_in
 
 pytestmark = pytest.mark.web
-PROXY = """daemon off; master_process off; pid {folder}/pid; events {{}}
+PROXY = """{user} daemon off; master_process off; pid {folder}/pid; events {{}}
 http {{
   access_log off; client_body_temp_path {folder}; proxy_temp_path {folder};
   fastcgi_temp_path {folder}; uwsgi_temp_path {folder}; scgi_temp_path {folder};
@@ -68,8 +69,10 @@ def test_compare_has_every_run_and_remembers_the_readers_choice(rig, page):
     expect(page.locator("figcaption b")).to_have_text("mAP")
     expect(ids(page).first).to_have_text("3")
 
-    sign_in(page, rig, "jobs?search=v%3D1", join=rig.client.create_token("ann", "user"))
+    page.goto(f"{rig.web}/#/jobs?ids=2")
     expect(page.locator("tbody")).to_contain_text("code 1: ZeroDivisionError")
+    sign_in(page, rig, "jobs?search=v%3D1", join=rig.client.create_token("ann", "user"))
+    expect(ids(page)).to_have_text(["2"])
     page.get_by_label("Name or param").fill("")
     expect(page.get_by_role("heading", level=1)).to_have_text("Jobs 54 jobs")
     page.goto(f"{rig.web}/#/jobs?ids=1-54")
@@ -114,7 +117,13 @@ def test_a_proxys_502_over_http2_is_an_outage_and_a_revoked_link_says_so(rig, pa
     cluster, port = rig.servers.cluster, free_port()
     files = {"certificate": cluster.certificate, "key": cluster.key}
     (settings := rig.folder / "proxy.conf").write_text(
-        PROXY.format(folder=rig.folder, port=port, target=rig.web, **files)
+        PROXY.format(
+            user="" if os.getuid() else "user root root;",
+            folder=rig.folder,
+            port=port,
+            target=rig.web,
+            **files,
+        )
     )
     rig.start(Part("proxy", [rig.config.nginx_program, "-e", "stderr", "-c", str(settings)], {}))
     until(lambda: is_listening(port))

@@ -45,7 +45,7 @@ class _Transaction:
     jobs: list[tuple[int, bool]] = field(default_factory=list)
 
     def write(self, key: bytes, record: Any) -> None:
-        value = b"" if record is None else record.SerializeToString()
+        value = b"" if record is None else record.SerializeToString(deterministic=True)
         self.writes.append(ops.delete(key) if record is None else ops.put(key, value))
         self.size += len(key) + len(value)
 

@@ -25,6 +25,8 @@ KEPT_REDRAWS = 3
 
 # Colours, and the control characters beyond ASCII.
 _COLOUR = re.compile(rb"\x1b\[[0-9;:]*m|\x1b\(B|\xc2[\x80-\x9f]")
+# A log is a record, so what a job clears from its screen stays in it.
+_CLEAR = re.compile(rb"\x1b\[H\x1b\[[02]?J|\x1b\[[23]J(?:\x1b\[H)?")
 _CONTROL = re.compile(rb"[\x00-\x08\x0b-\x1f\x7f]")
 _UP = re.compile(rb"\x1b\[([0-9]{0,3})[AF]")
 # How rich erases the rows of its last frame, from the lowest up.
@@ -43,7 +45,7 @@ _REDRAW = re.compile(
 
 def condense(data: bytes) -> bytes:
     """Drops the colours, and of each run of redraws all but the last few of each row."""
-    data = _COLOUR.sub(b"", data)
+    data = _CLEAR.sub(b"", _COLOUR.sub(b"", data))
     if b"\r" not in data:
         return data
     if b"\r\x1b[2K" in data:

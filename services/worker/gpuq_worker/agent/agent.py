@@ -258,11 +258,10 @@ class Agent:
             self._cache_count = count
             self._note_cached(self._resources.cache.digests()[:MAX_CACHED])
         attempts = [attempt.report() for attempt in self._held()]
-        is_done = any(each.phase == wire.PHASE_DONE for each in attempts)
         return wire.Report(
             sequence=self._sequence,
             attempts=attempts,
-            traffic=self._resources.health.traffic() if is_done and self._is_rented else None,
+            traffic=self._resources.health.traffic() if self._is_rented else None,
             unhealthy=self._resources.health.fault,
             occupied=self._resources.health.occupied,
             leaving=self._leaving.is_set(),

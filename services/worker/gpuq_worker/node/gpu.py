@@ -83,7 +83,8 @@ def in_background(call: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
 
     def work() -> None:
-        future.set_running_or_notify_cancel()
+        if not future.set_running_or_notify_cancel():
+            return
         try:
             future.set_result(call())
         except Exception as error:

@@ -19,7 +19,7 @@ UNCOUNTED_SECONDS = 8
 # A checkpoint may be on its way when a job is asked for its last.
 LAST_CHECKPOINTS = 2
 # The counters are stored with the cost, so a new leader charges what the old one had not stored.
-STORE_FROM_DOLLARS = 0.01
+STORE_FROM_DOLLARS = 0.001
 BOOT_SLACK_SECONDS = 60
 
 
