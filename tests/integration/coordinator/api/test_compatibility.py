@@ -21,6 +21,7 @@ from gpuq_sdk.v1.fleet_service_pb2 import BackupPart
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from tests.fixtures.stored import PREFIX, outline
 from tests.rig import Rig, Servers, until
+from tests.rig.providers import Vast
 from tests.rig.releases import LAST, build, why_first_cannot_run
 from tests.rig.rig import is_listening
 from tests.unit.sdk.snapshot.snapshots import Bucket, restore
@@ -70,13 +71,31 @@ def within(old, new):
     return old == new
 
 
+def check_data_and_pool(rig, expected):
+    (pool,) = rig.client.pools()
+    assert (pool.name, pool.provider, pool.max_nodes, pool.budget) == ("spot", "vast", 1, 25)
+    assert pool.spent >= expected["pool"]["spent"] > 0
+    known = {each.node for each in pool.machines}
+    known |= {each.name for each in rig.client.nodes(departed=True)}
+    assert expected["pool"]["machines"][0]["node"] in known
+    assert within(expected["receivers"], to_json(rig.client.receivers()))
+    assert "AWS_ACCESS_KEY_ID" in str(rig.client.secrets())
+    assert rig.files(10) == {"dataset": "rows\n"} and rig.output(10).endswith("logged\n" * 9999)
+
+
 @pytest.mark.parametrize("source", ["etcd", "backup"])
 def test_a_stored_cluster_shows_its_jobs_and_goes_on(release, expected, tmp_path, source):
-    with closing(Servers(tmp_path / "servers")) as servers:
+    with (
+        closing(Servers(tmp_path / "servers")) as servers,
+        closing(Vast(tmp_path / "vast")) as cloud,
+    ):
+        variables = dict(cloud.variables)
+        if (key := release / "key").exists():
+            variables["GPUQ_SECRET_KEY_FILE"] = str(key)
         if source == "etcd":
             until(lambda: is_listening(servers.config.etcd_port))
             fill_etcd(servers, release / "backup")
-        with closing(Rig(tmp_path, servers, prefix=PREFIX)) as rig:
+        with closing(Rig(tmp_path, servers, {"coordinator": variables}, prefix=PREFIX)) as rig:
             rig.ready()
             for key, data in members(release / "store.zip").items():
                 servers.minio.put_object("gpuq", key, io.BytesIO(data), len(data))
@@ -94,7 +113,10 @@ def test_a_stored_cluster_shows_its_jobs_and_goes_on(release, expected, tmp_path
                 assert within(expected["series"], to_json(rig.client.metrics(7)))
                 assert within(expected["usage"], to_json(rig.client.usage("7-8", by="node")))
                 assert rig.client.files(7) == {"ckpt/0": 6, "ckpt/1": 6}
-                assert [node.name for node in rig.client.nodes(departed=True)] == ["left-node"]
+                assert "left-node" in [node.name for node in rig.client.nodes(departed=True)]
+
+            if "pool" in expected:
+                check_data_and_pool(rig, expected)
 
             rig.add_worker("new", join=rig.client.create_token("new", "worker"))
             assert rig.wait(6).state == "COMPLETED"
