@@ -37,7 +37,7 @@ def on_metrics(state: State, now: float, token: str, request: PutMetricsRequest)
         if name in names or len(names) < MAX_SERIES:
             names.add(name)
             run.metrics[name] = request.latest[name]
-    job.readings.update(request.readings)  # They are stored with the job's next change.
+    run.readings.update(request.readings)
     state.changes.observed.add(job.id)
     is_due = request.is_last or now - run.metrics_recorded_at >= RECORD_SECONDS
     if is_due := is_due and bool(request.latest):

@@ -196,6 +196,7 @@ def close(
     accounting.end(now, run, job.attempts[-1])
     _note_cost_and_work(state, now, job, ending, worker)
     job.metrics.update(run.metrics)
+    job.readings.update(run.readings)
     raced = state.spec(job).stop_worst.removeprefix("-")
     if raced and raced not in job.metrics and ending.outcome == pb.OUTCOME_COMPLETED:
         job.attempt_notes.append(f"it never logged {raced}, so --stop-worst could not compare it")

@@ -46,7 +46,7 @@ def lacking_metric(spec: JobSpec, job: JobRecord, run: Run) -> str:
     if not name or name in job.metrics or name in run.metrics:
         return ""
     known = sorted({*job.metrics, *run.metrics})
-    if not (known or job.readings):
+    if not (known or run.readings):
         return ""
     logged = ", ".join(get_close_matches(name, known, 1) or known[:5]) or "no metric"
     return f"--stop-worst has nothing to compare: it has not logged {name} so far, but {logged}"

@@ -54,6 +54,7 @@ def with_reasons(state: State, now: float, records: Iterable[JobRecord]) -> list
             view.notes.extend(each for each in warnings[:MAX_NOTES] if each not in job.notes)
             view.notes.extend(_about_interval(state, job))
             view.metrics.update(run.metrics)
+            view.readings.update(run.readings)
             if lacking := halving.lacking_metric(state.spec(job), job, run):
                 view.notes.append(lacking)
             if run.last_output_at:

@@ -65,6 +65,7 @@ class Run:
     program_started_at: float = 0
     metrics: dict[str, float] = field(default_factory=dict)
     """The last values that the worker has sent, which may be newer than the record's."""
+    readings: dict[str, float] = field(default_factory=dict)
     troubled_since: float = 0
     has_settled_metrics: bool = False
     """The last values of earlier attempts have been checked against the joined series."""
