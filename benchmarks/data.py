@@ -128,7 +128,12 @@ def bucket() -> None:
             )
 
 
-PARTS = {"starts": starts, "torch": lambda: starts("torch"), "resume": resume, "bucket": bucket}
+PARTS = {
+    "starts": starts,
+    "torch": lambda: starts("torch", rounds=1),
+    "resume": resume,
+    "bucket": bucket,
+}
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:
