@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urljoin, urlsplit
 
-from huggingface_hub import HfApi, errors, hf_hub_url
+from huggingface_hub import HfApi, constants, errors, hf_hub_url
 from huggingface_hub.hf_api import DatasetInfo, ModelInfo
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
@@ -22,6 +22,9 @@ from gpuq_sdk.errors import (
 from gpuq_sdk.transport.web import MAX_REDIRECTS, PASSING_STATUSES, Web, whole_size
 from gpuq_sdk.v1.manifest_pb2 import Manifest, Source, SourceFile
 from gpuq_sdk.v1.snapshot_service_pb2 import Location, Reach
+
+# The library would otherwise tell the hub which packages and tools it finds on this machine.
+constants.HF_HUB_DISABLE_TELEMETRY = True
 
 # The hub itself serves only files of up to 10 MB, and redirects to signed URLs for the others.
 MAX_RELAYED = 32 * MIB
