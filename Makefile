@@ -104,7 +104,7 @@ bench-data: $(ENV) ## Time cold starts beside plain uv, and a resume and an S3 i
 	$(BIN)/python -m benchmarks.data
 
 bench-watching: $(FRAMEWORKS_ENV) ## Measure readings, notifications, --stop-worst, and a long history
-	.venv-frameworks/bin/python -m benchmarks.watching
+	env -u PYTHONDONTWRITEBYTECODE .venv-frameworks/bin/python -m benchmarks.watching
 
 bench-links: $(ENV) ## Measure how much of a long, fast link uploads and downloads fill
 	$(BIN)/python -m benchmarks.links

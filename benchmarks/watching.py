@@ -16,7 +16,7 @@ import psutil
 from benchmarks import sweep_trainer
 from benchmarks.bench import Stamps, cluster, medians, show, timed
 from tests.rig import until
-from tests.rig.gpus import A10
+from tests.rig.gpus import A10, Gpus
 from tests.rig.receiver import Receiver
 
 RATES = [0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0]
@@ -24,26 +24,32 @@ WIDTHS = [8, 32, 128]
 SEEDS, AT_ONCE = 5, 2
 # The pause stands for a real model's epoch, so that a run lasts much longer than its start.
 PAUSE = 1.0
+NO_READINGS = """
+import sys
+from gpuq_worker import main
+from gpuq_worker.attempt.hooks import usage
+usage.FIRST_SECONDS = 10**6
+del sys.argv[1 : sys.argv.index("--gpu")]
+main.main()
+"""
 
 
 def readings() -> None:
-    """All that a worker does beside a quiet job of nine processes, less what it does when idle."""
+    """Two workers run a quiet job of nine processes, and one of them never takes a reading."""
     with cluster() as rig:
-        rig.add_node("box", A10)
-        worker = psutil.Process(rig.client.workers()[0].pid)
-
-        def share() -> float:
-            time.sleep(5)
-            worker.cpu_percent()
-            time.sleep(60)
-            return worker.cpu_percent()
-
-        idle = share()
-        job = rig.sh("for _ in $(seq 8); do sleep 600 & done; wait")
-        busy = share()
-        assert rig.job(job).readings
-        figures = f"{busy:.2f}% of a core, and {idle:.2f}% when idle"
-        show("a worker that takes readings", figures, busy - idle, most=0.5)
+        workers, gpus = [], Gpus(rig.folder / "gpus", A10, A10)
+        for name, prefix in (("with", []), ("without", [sys.executable, "-c", NO_READINGS])):
+            rig.add_worker(
+                name, "--gpu", str(len(workers)), node="box", env=gpus.env, prefix=prefix
+            )
+            rig.sh("for _ in $(seq 8); do sleep 600 & done; wait", worker=name)
+            workers.append(psutil.Process(rig.pid(name)))
+        for seconds in (5, 90):
+            time.sleep(seconds)
+            ours, without = (each.cpu_percent() for each in workers)
+        assert rig.job(1).readings and not rig.job(2).readings
+        figures = f"{ours:.2f}% of a core, and {without:.2f}% without them"
+        show("a worker that takes readings", figures, ours - without, most=0.5)
 
 
 def message() -> None:

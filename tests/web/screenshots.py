@@ -1,4 +1,5 @@
-"""Pictures every view: with an empty fleet, with 4 GPUs that lose a node, with 64, and with 500.
+"""Pictures every view: with an empty fleet, with 4 GPUs that lose a node, with 64, with 500,
+and with a pool.
 
 The first 4 are real workers on stand-in GPUs, and the others are simulated. The manual's pictures are
 4-timeline-wide.png and 4-compare-wide.png.
@@ -8,13 +9,16 @@ import os
 import random
 import signal
 import sys
+import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 from benchmarks.bench import cluster
 from gpuq_sdk.contract.units import GIB
 from tests.rig import until
 from tests.rig.gpus import A10, H100
+from tests.rig.providers import Vast
 from tests.web.browser import chromium
 
 JOB = """
@@ -72,6 +76,19 @@ def train(rig):
     time.sleep(2)
 
 
+def picture_pool(browser, folder):
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        closing(Vast(Path(scratch, "vast"))) as cloud,
+        cluster(coordinators={"coordinator": cloud.variables}) as rig,
+    ):
+        rig.client.add_pool("spot", max_nodes=2, max_price=1, budget=25, **cloud.pool)
+        command = ["python", "-c", JOB, "{lr}", "2000"]
+        rig.client.submit_many(command, name="sweep", params={"lr": "0.01,0.1"}, metrics=METRICS)
+        until(lambda: all(job.metrics for job in rig.client.jobs()), 180)
+        picture(browser, rig, folder, "pool", VIEWS)
+
+
 if __name__ == "__main__":
     (folder := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
     with cluster(worker_ttl=5) as rig, chromium() as browser:
@@ -86,3 +103,5 @@ if __name__ == "__main__":
         rig.client.submit_many(["sleep", "600"], name="search", params={"seed": "51..470"})
         until(lambda: len(rig.client.workers()) == 500)
         picture(browser, rig, folder, "500", VIEWS[:5])
+    with chromium() as browser:
+        picture_pool(browser, folder)
