@@ -29,7 +29,7 @@ import sys
 from gpuq_worker import main
 from gpuq_worker.attempt.hooks import usage
 usage.FIRST_SECONDS = 10**6
-del sys.argv[1 : sys.argv.index("--gpu")]
+del sys.argv[1 : sys.argv.index("gpuq_worker") + 1]
 main.main()
 """
 

@@ -253,6 +253,8 @@ def _memory(handle: Any) -> Any:
 def _optional(call: Callable[..., Any], *args: Any) -> Any:
     try:
         return call(*args)
+    except pynvml.NVMLLibraryMismatchError:  # The driver lacks today's version of the function.
+        return None
     except pynvml.NVMLError as error:
         if error.value in _UNSUPPORTED:
             return None
