@@ -121,6 +121,7 @@ def test_the_line_joins_a_minimal_debian_as_an_ordinary_user(rig, line):
 
 @needs_namespaces
 @pytest.mark.skipif(not SSHD, reason="needs sshd")
+@pytest.mark.slow
 def test_a_tunnel_carries_a_node_with_no_route_back_and_returns_by_itself(home, archive):
     with ExitStack() as stack:
         network = Network(home, stack)
