@@ -25,8 +25,8 @@ KEPT_REDRAWS = 3
 
 # Colours, and the control characters beyond ASCII.
 _COLOUR = re.compile(rb"\x1b\[[0-9;:]*m|\x1b\(B|\xc2[\x80-\x9f]")
-# A log is a record, so what a job clears from its screen stays in it.
-_CLEAR = re.compile(rb"\x1b\[H\x1b\[[02]?J|\x1b\[[23]J(?:\x1b\[H)?")
+# What `clear` prints. A log is a record, so the lines before it stay.
+_CLEAR = re.compile(rb"\x1b\[H\x1b\[2J\x1b\[3J|\x1b\[3J\x1b\[H\x1b\[2J")
 _CONTROL = re.compile(rb"[\x00-\x08\x0b-\x1f\x7f]")
 _UP = re.compile(rb"\x1b\[([0-9]{0,3})[AF]")
 # How rich erases the rows of its last frame, from the lowest up.
