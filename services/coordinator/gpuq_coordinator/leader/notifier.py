@@ -79,7 +79,7 @@ class Notifier:
         self._busy.remove(key)
 
     async def _deliver(self, key: str, failures: Counter[str]) -> bool:
-        """Returns whether it has failed. A message that keeps being refused lets the others go first."""
+        """Returns whether none got through. One that keeps being refused lets the others go first."""
         mailbox = await self._engine.ask(receivers.mailbox, key)
         if mailbox is None or not mailbox.waiting:
             return False
@@ -93,7 +93,7 @@ class Notifier:
         await self._engine.apply(receivers.on_delivered, chosen[: outcome.sent])
         if len(mailbox.waiting) > outcome.sent:
             self._due.add(key)
-        return bool(outcome.trouble)
+        return bool(outcome.trouble) and not outcome.sent
 
     async def _compose(self, mailbox: Mailbox, notice: NoticeRecord) -> Message:
         stop_worst, hidden = await self._engine.ask(
