@@ -62,7 +62,7 @@ class Forwarder:
             try:
                 theirs, to_job = await self._connection.open_connection("localhost", port)
             except asyncssh.ChannelOpenError as error:
-                if error.code == asyncssh.OPEN_RESOURCE_SHORTAGE:
+                if "Connect call failed" not in error.reason:  # Only a refusal is worded so.
                     self._tell(
                         f"the worker of job {self._job_id} takes no more connections; close some"
                     )
