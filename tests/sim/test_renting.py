@@ -16,7 +16,7 @@ SIZE = 20_000
 
 
 def training(job, steps, fails_on=""):
-    if job.env["GPUQ_WORKER"] == fails_on:
+    if fails_on and job.env["GPUQ_WORKER"].startswith(fails_on):
         job.exit(1)
     saved = job.read("model.pt")
     for step in range(int(saved.split()[0]) + 1 if saved else 1, steps + 1):
@@ -69,8 +69,9 @@ def test_a_job_that_fails_at_home_goes_back_and_is_not_moved_again():
     cluster, _ = with_pool()
     job = start_rented(cluster, 22, "home", on_resume="--resume")
     cluster.add_worker("home")
+    cluster.add_worker("home2")
     wait_for(lambda: cluster.job(job).state.final, 900)
-    assert cluster.outcomes(job) == ["INTERRUPTED", "FAILED", "COMPLETED"]
+    assert cluster.outcomes(job) == ["INTERRUPTED", "FAILED", "FAILED", "COMPLETED"]
 
 
 @simulated

@@ -47,16 +47,21 @@ class Http:
                 on_step()
                 yield view[start : start + STEP]  # type: ignore[misc]
 
-        self._request("PUT", url, ca, steps(), len(data), lambda: None)
+        self._request("PUT", url, ca, steps(), len(data), lambda: None, self._timeout)
 
     def get(
-        self, url: str, ca: str, most: int, on_step: Callable[[], None] = lambda: None
+        self,
+        url: str,
+        ca: str,
+        most: int,
+        on_step: Callable[[], None] = lambda: None,
+        timeout: float = 0,
     ) -> bytes | None:
         """None only if the store itself says that there is no such object.
 
         `on_step` is called as the body arrives, and may raise an error to end the download.
         """
-        return self._request("GET", url, ca, None, most, on_step)
+        return self._request("GET", url, ca, None, most, on_step, timeout or self._timeout)
 
     def _request(
         self,
@@ -66,6 +71,7 @@ class Http:
         body: Iterator[bytes] | None,
         size: int,
         on_step: Callable[[], None],
+        timeout: float,
     ) -> bytes | None:
         parts = urlsplit(url)
         where = self._store_address or parts.netloc
@@ -78,6 +84,7 @@ class Http:
                 f"{parts.path}?{parts.query}",
                 body=body,
                 headers=headers,
+                timeout=timeout,
                 retries=False,
                 redirect=False,
                 preload_content=False,
@@ -116,7 +123,6 @@ class Http:
         with self._lock:
             if key not in self._pools:
                 options: dict[str, Any] = {
-                    "timeout": self._timeout,
                     "maxsize": CONNECTIONS,
                     "socket_options": _socket_options(),
                 }

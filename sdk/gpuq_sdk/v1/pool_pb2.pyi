@@ -177,6 +177,7 @@ class Offer(google.protobuf.message.Message):
     CUDA_VERSION_FIELD_NUMBER: builtins.int
     COMPUTE_CAPABILITY_FIELD_NUMBER: builtins.int
     ON_DEMAND_FIELD_NUMBER: builtins.int
+    ZONE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The provider's name for it."""
     gpu_model: builtins.str
@@ -207,6 +208,8 @@ class Offer(google.protobuf.message.Message):
     """As in Gpu."""
     on_demand: builtins.bool
     """It cannot be interrupted."""
+    zone: builtins.str
+    """Traffic between machines is free only within one zone."""
     def __init__(
         self,
         *,
@@ -225,8 +228,9 @@ class Offer(google.protobuf.message.Message):
         cuda_version: builtins.str = ...,
         compute_capability: builtins.float = ...,
         on_demand: builtins.bool = ...,
+        zone: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bid", b"bid", "compute_capability", b"compute_capability", "cuda_version", b"cuda_version", "gpu_model", b"gpu_model", "gpus", b"gpus", "host", b"host", "id", b"id", "mbit_in", b"mbit_in", "mbit_out", b"mbit_out", "on_demand", b"on_demand", "price", b"price", "price_per_gb_in", b"price_per_gb_in", "price_per_gb_out", b"price_per_gb_out", "ram_bytes", b"ram_bytes", "vram_bytes", b"vram_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bid", b"bid", "compute_capability", b"compute_capability", "cuda_version", b"cuda_version", "gpu_model", b"gpu_model", "gpus", b"gpus", "host", b"host", "id", b"id", "mbit_in", b"mbit_in", "mbit_out", b"mbit_out", "on_demand", b"on_demand", "price", b"price", "price_per_gb_in", b"price_per_gb_in", "price_per_gb_out", b"price_per_gb_out", "ram_bytes", b"ram_bytes", "vram_bytes", b"vram_bytes", "zone", b"zone"]) -> None: ...
 
 global___Offer = Offer
 

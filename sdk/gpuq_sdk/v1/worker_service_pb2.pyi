@@ -638,6 +638,7 @@ class Ending(google.protobuf.message.Message):
     DECLINED_FIELD_NUMBER: builtins.int
     GPU_NEEDS_FIELD_NUMBER: builtins.int
     HAS_GPU_ERROR_FIELD_NUMBER: builtins.int
+    LACKS_ENVIRONMENT_FIELD_NUMBER: builtins.int
     outcome: gpuq_sdk.v1.job_pb2.Outcome.ValueType
     """The worker's verdict."""
     exit_code: builtins.int
@@ -660,6 +661,8 @@ class Ending(google.protobuf.message.Message):
     """Its folder has files that could not be stored."""
     has_gpu_error: builtins.bool
     """Its log ends with an error that a broken GPU can cause."""
+    lacks_environment: builtins.bool
+    """This node cannot have the packages or the image that the submit's first attempt had."""
     @property
     def declined(self) -> global___DeclinedWay:
         """It was ended for this, and has stored nothing. The job runs again at no cost."""
@@ -684,9 +687,10 @@ class Ending(google.protobuf.message.Message):
         declined: global___DeclinedWay | None = ...,
         gpu_needs: gpuq_sdk.v1.job_pb2.GpuNeeds | None = ...,
         has_gpu_error: builtins.bool = ...,
+        lacks_environment: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "declined", b"declined", "exit_code", b"exit_code", "gpu_needs", b"gpu_needs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "declined", b"declined", "exit_code", b"exit_code", "failed_on_restored_files", b"failed_on_restored_files", "gpu_needs", b"gpu_needs", "has_gpu_error", b"has_gpu_error", "has_unstored_files", b"has_unstored_files", "message", b"message", "node_fault", b"node_fault", "outcome", b"outcome", "read_checkpoint", b"read_checkpoint", "reason", b"reason", "signal", b"signal", "started", b"started"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "declined", b"declined", "exit_code", b"exit_code", "failed_on_restored_files", b"failed_on_restored_files", "gpu_needs", b"gpu_needs", "has_gpu_error", b"has_gpu_error", "has_unstored_files", b"has_unstored_files", "lacks_environment", b"lacks_environment", "message", b"message", "node_fault", b"node_fault", "outcome", b"outcome", "read_checkpoint", b"read_checkpoint", "reason", b"reason", "signal", b"signal", "started", b"started"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
 
 global___Ending = Ending

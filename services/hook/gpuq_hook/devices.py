@@ -44,6 +44,11 @@ def _corrected(asked: str, own: str) -> str:
     words = words[:count]
     if set(words) <= set(names):
         return asked
+    # The ranks of one job may each name their place, and a place that is also a name was left alone.
+    for place in range(len(names)):
+        if str(place) in names:
+            other = names.index(str(place))
+            names[place], names[other] = names[other], names[place]
     places = (int(word) if word.isdecimal() else index for index, word in enumerate(words))
     given = ",".join(dict.fromkeys(names[place % len(names)] for place in places if names))
     if names or os.path.exists("/dev/nvidiactl"):

@@ -25,6 +25,7 @@ SELF_TEST = (
 def run(client: Client, settings: dict[str, Any], *, with_torch: bool) -> bool:
     """Returns whether all went well. The machine is released whatever happens, even on Ctrl-C."""
     name = f"try-{secrets.token_hex(3)}"
+    settings["options"]["only_by_class"] = "yes"
     # If this command is killed, the pool still releases the machine a minute after the job.
     client.add_pool(name, max_nodes=1, idle="1m", **settings)
     job = None

@@ -19,7 +19,7 @@ from gpuq_sdk.contract.gpu_models import model_class
 from gpuq_sdk.contract.units import format_dollars
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.v1 import fleet_service_pb2 as api
-from gpuq_sdk.v1.pool_pb2 import Offer
+from gpuq_sdk.v1.pool_pb2 import Offer, PoolSpec
 
 T = TypeVar("T")
 DIAL_SECONDS = 5
@@ -40,7 +40,7 @@ async def add_pool(call: Call, request: api.AddPoolRequest) -> api.AddPoolRespon
     _check_script(provider, term.config)
     await _answer(provider, provider.check())
     warnings = [*await _check_addresses(provider, term.config), *await _check_offers(provider)]
-    warnings += _about_release(provider)
+    warnings += [*await _check_steady_offers(spec), *_about_release(provider)]
     try:
         async with asyncio.timeout(BUILD_WAIT_SECONDS):
             await term.archives.prepare(pool_specs.ARCHITECTURE)
@@ -112,6 +112,15 @@ async def _check_offers(provider: Provider) -> list[str]:
         f"{spec.provider} offers no {' or '.join(spec.gpu_models)}; give --gpu a model that it has, "
         f"such as {', '.join(models[:MODELS_NAMED])}"
     )
+
+
+async def _check_steady_offers(spec: PoolSpec) -> list[str]:
+    if not spec.on_demand_after_seconds:
+        return []
+    offers = await _offers(provider_of(pool_specs.for_offer(spec, on_demand=True)))
+    if offers and pool_specs.is_affordable(spec, offers[0]):
+        return []
+    return ["no on-demand offer is within --max-price now, so --on-demand-after has no effect"]
 
 
 def _about_release(provider: Provider) -> list[str]:

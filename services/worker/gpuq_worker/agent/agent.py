@@ -216,7 +216,7 @@ class Agent:
                 self._hold(Attempt(resources, fence, None))
             chores = (
                 resources.health.watch_node,
-                resources.health.watch_store,
+                partial(resources.health.watch_store, resources.http),
                 resources.folders.run,
             )
             for chore in (*chores, self._watch_cache, self._do_chores, self._upgrader.run):

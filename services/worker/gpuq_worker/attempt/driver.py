@@ -304,6 +304,7 @@ class Attempt:
     def _limits(self) -> Oversight:
         return Oversight(
             on_limit=partial(self._handle, states.StopRequested(pb.OUTCOME_TIMED_OUT)),
+            is_timed=True,
             limits=limits.of_job(
                 self._runner.spec,
                 self.context.rounds,

@@ -18,7 +18,7 @@ from gpuq_worker.prepare.environments.installer import IndexAwayError
 from gpuq_worker.prepare.image import ImageError
 from gpuq_worker.prepare.ranges import SourceAwayError
 from gpuq_worker.prepare.restore import RestoreError
-from gpuq_worker.prepare.workspace import Workspace
+from gpuq_worker.prepare.workspace import NotAsAgreedError, Workspace
 from gpuq_worker.runtime.tools import ToolError
 
 NOT_FOUND, NOT_RUNNABLE = 127, 126
@@ -57,7 +57,9 @@ def of_preparation(error: GpuqError | OSError, worker: str, *, has_run: bool = F
             f"the disk of {worker} is failing ({error.strerror})", node_fault=True, started=False
         )
     reason = pb.REASON_RESTORE_FAILED if isinstance(error, RestoreError) else pb.REASON_START_FAILED
-    return Ending(outcome=pb.OUTCOME_FAILED, reason=reason, message=text(str(error)))
+    ending = Ending(outcome=pb.OUTCOME_FAILED, reason=reason, message=text(str(error)))
+    ending.lacks_environment = isinstance(error, NotAsAgreedError)
+    return ending
 
 
 def before_start(ending: Ending) -> Ending:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuq_sdk.contract.units import format_duration
 from gpuq_sdk.v1.job_pb2 import REASON_IDLE_LIMIT, REASON_SILENCE_LIMIT, JobSpec
@@ -24,14 +24,14 @@ class Limit:
     signs: Sequence[Sign]
     """The cheapest comes first."""
     ending: Ending
-    rounds: Rounds
+    rounds: Rounds | None
+    """None for a command that the other nodes have no part in."""
 
     async def wait_until_passed(self) -> None:
         seen = [await sign() for sign in self.signs]
         active_at = now()
-        reason = self.ending.reason
         try:
-            while not self.rounds.agree(reason, is_passed=now() - active_at >= self.seconds):
+            while not self._agree(is_passed=now() - active_at >= self.seconds):
                 await asyncio.sleep(min(self.seconds / 10, MAX_CHECK_SECONDS))
                 for index, sign in enumerate(self.signs):
                     if (state := await sign()) != seen[index]:
@@ -39,8 +39,19 @@ class Limit:
                         active_at = now()
                         break
         except asyncio.CancelledError:
-            self.rounds.agree(reason, is_passed=False)
+            self._agree(is_passed=False)
             raise
+
+    def _agree(self, *, is_passed: bool) -> bool:
+        if self.rounds is None:
+            return is_passed
+        return self.rounds.agree(self.ending.reason, is_passed=is_passed)
+
+
+def of_installer(limits: Sequence[Limit]) -> list[Limit]:
+    """A build can be silent for long, but one that does nothing at all has hung."""
+    idle = (each for each in limits if each.ending.reason == REASON_IDLE_LIMIT)
+    return [replace(each, rounds=None) for each in idle]
 
 
 def of_job(spec: JobSpec, rounds: Rounds, output: list[Sign], work: list[Sign]) -> list[Limit]:

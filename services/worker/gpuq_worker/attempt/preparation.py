@@ -14,6 +14,7 @@ from gpuq_sdk.v1.job_pb2 import OUTCOME_COMPLETED
 from gpuq_sdk.v1.worker_service_pb2 import Ending
 from gpuq_worker.attempt import endings
 from gpuq_worker.attempt.hooks.base import Context, Hook, UnfitGpu
+from gpuq_worker.attempt.limits import of_installer
 from gpuq_worker.attempt.runner import Oversight, Runner
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.prepare import launch as launches
@@ -36,12 +37,12 @@ class NotStarted(Exception):
         self.ending = ending
 
 
-def installer_of(runner: Runner) -> RunCommand:
+def installer_of(runner: Runner, oversight: Oversight) -> RunCommand:
     """Returns the function with which a step's thread runs an installer on this event loop."""
     loop = asyncio.get_running_loop()
 
     async def run(command: Command) -> bool:
-        exit = await runner.run(command, Oversight())
+        exit = await runner.run(command, oversight)
         if exit.asked or exit.cause or exit.errno:
             raise NotStarted(endings.before_start(await runner.ending_of(exit, command)))
         return exit.status == 0
@@ -68,7 +69,7 @@ async def prepare(context: Context, hooks: Sequence[Hook], limits: Oversight) ->
         await context.take(partial(steps.make_folder, workspace))
         for hook in hooks:
             await hook.begin()
-        await _take_steps(context)
+        await _take_steps(context, Oversight(limits.on_limit, limits=of_installer(limits.limits)))
         if workspace.spec.setup:
             for hook in hooks:
                 await hook.before_setup()
@@ -88,10 +89,10 @@ async def prepare(context: Context, hooks: Sequence[Hook], limits: Oversight) ->
         raise NotStarted(ending) from None
 
 
-async def _take_steps(context: Context) -> None:
+async def _take_steps(context: Context, oversight: Oversight) -> None:
     workspace = context.workspace
     began = now()
-    run = installer_of(context.runner)
+    run = installer_of(context.runner, oversight)
     code = steps.code_and_dependencies(workspace, context.setting, run)
     results, download_seconds = await _take_side_by_side(context, code)
 

@@ -45,10 +45,12 @@ async def _nothing() -> None:
 
 @dataclass(frozen=True)
 class Oversight:
-    """What goes on around one command. An installer needs none of it."""
+    """What goes on around one command."""
 
     on_limit: Callable[[], None] | None = None
-    """If it is given, the time limit and `limits` apply. It must call Runner.stop()."""
+    """If it is given, `limits` apply. It must call Runner.stop()."""
+    is_timed: bool = False
+    """The command counts towards the time limit."""
     limits: Sequence[Limit] = ()
     stop_signal: int = signal.SIGTERM
     log_times: str = ""
@@ -140,7 +142,7 @@ class Runner:
                 return Exit(errno=error.errno or errno.EIO)
             self.command = command
             self.tree = keeper.run(order, oversight.on_start)
-            if oversight.on_limit:
+            if oversight.is_timed:
                 self.limited_since = min(self.limited_since, now())
             return await self._watch(self.tree, oversight)
 

@@ -15,7 +15,7 @@ from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.v1.worker_service_pb2 import Fence, NextJob
 from gpuq_worker.attempt.preparation import NotStarted, installer_of
-from gpuq_worker.attempt.runner import Runner, Task
+from gpuq_worker.attempt.runner import Oversight, Runner, Task
 from gpuq_worker.prepare import steps
 from gpuq_worker.prepare.steps import Step
 from gpuq_worker.prepare.workspace import Workspace
@@ -109,7 +109,7 @@ class _Warming:
         code: list[Step] = []
         if steps.builds_environment(launch):
             code = steps.code_and_dependencies(
-                workspace, workspace.bare_setting(), installer_of(self.runner)
+                workspace, workspace.bare_setting(), installer_of(self.runner, Oversight())
             )
         elif WORKDIR in launch.inputs:
             code = [partial(steps.fetch_input, workspace, WORKDIR)]

@@ -21,7 +21,7 @@ from gpuq_sdk.v1.fleet_pb2 import Gpu, Readings, Traffic
 from gpuq_sdk.v1.snapshot_service_pb2 import SignProbeRequest
 from gpuq_worker.keeper.clock import now
 from gpuq_worker.node import gpu as gpus
-from gpuq_worker.node.network import interface_with, own_address
+from gpuq_worker.node.network import default_interface, interface_with, own_address
 from gpuq_worker.node.state_folder import DISK_RESERVE, Node
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ READ_SECONDS = 1.0
 # NVML's load is an average over its last sample, so it lags behind our own last job.
 LAG_SECONDS = 2.0
 PROBE_SECONDS = 60
+PROBE_TIMEOUT = 10
 PROOF_AGAIN_SECONDS = 30
 UNCHECKED = "has not reached the store yet"
 
@@ -55,7 +56,8 @@ class Health:
         self._is_in_use = False
         self._cuda_fault = ""
         self._proved_at = 0.0
-        self._needs_uuid = False
+        self._uuid_file = node.root / "locks" / f"by-uuid-{node.boot_id}"
+        """It tells all of the node's workers that CUDA numbers some card differently from NVML."""
         self._interface = ""
         self._announced = self.fault, self.occupied
 
@@ -69,7 +71,7 @@ class Health:
 
     @property
     def names_gpus_by_uuid(self) -> bool:
-        return self._needs_uuid or self._reading.has_gaps
+        return self._uuid_file.exists() or self._reading.has_gaps
 
     @property
     def is_disk_full(self) -> bool:
@@ -116,6 +118,9 @@ class Health:
         """Blocks, since the coordinator's name may have to be looked up."""
         with suppress(StateError):
             self._interface = interface_with(own_address(self._connection.join.addresses[0]))
+        # The coordinator may be behind a VPN or a proxy, which other traffic does not pass.
+        if self._interface != "lo":
+            self._interface = default_interface() or self._interface
 
     async def prove(self, cards: Sequence[Gpu]) -> str:
         """Makes a CUDA context on each of these GPUs, and returns the first fault.
@@ -132,11 +137,12 @@ class Health:
 
     async def _prove(self, gpu: Gpu) -> str:
         proof = await asyncio.wrap_future(gpus.in_background(lambda: gpus.prove(gpu)))
-        self._needs_uuid |= proof.needs_uuid
         fault = proof.fault and f"{proof.fault}; `gpuq-worker --check` says more"
         if gpu == self._gpu:
             self._cuda_fault = fault
         with suppress(OSError):
+            if proof.needs_uuid:
+                write_private(self._uuid_file, "")
             if fault:
                 write_private(self._fault_file(gpu), fault)
             else:
@@ -176,8 +182,8 @@ class Health:
         self._announce()
         return self._node_fault
 
-    async def watch_store(self) -> None:
-        http = Http(self._connection.join.store_address, timeout=10)
+    async def watch_store(self, http: Http) -> None:
+        """The probes also keep a connection open for the next download."""
         while True:
             self._doubt.clear()
             fault = await asyncio.to_thread(self._probe, http)
@@ -200,7 +206,7 @@ class Health:
         except GpuqError:
             return None
         try:
-            http.get(signed.url, signed.access.ca, 64)
+            http.get(signed.url, signed.access.ca, 64, timeout=PROBE_TIMEOUT)
         except UnavailableError as error:
             return str(error)
         return ""

@@ -16,6 +16,7 @@ from gpuq_sdk.contract.images import full_name
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.v1.fleet_pb2 import Gpu
+from gpuq_worker.keeper.clock import now
 from gpuq_worker.keeper.spool import Spool
 from gpuq_worker.node.python.layer import own_pip
 from gpuq_worker.prepare import caches
@@ -27,6 +28,7 @@ from gpuq_worker.runtime.leftovers import Leftovers
 from gpuq_worker.runtime.tools import ContainerTool, Image, ToolError
 
 CHECK_MILLISECONDS = 200
+PULL_SILENCE_SECONDS = 3600
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # The node's other variables describe its own files, which the container does not have.
 _PASSED_ON = re.compile(
@@ -59,10 +61,10 @@ def pull(workspace: Workspace) -> Image:
             return found
     found = finder.as_pinned(launch.pinned_image)
     if not found.is_as(launch.pinned_image):
-        workspace.log.tell(
-            f"on {workspace.resources.name}, {launch.spec.image} is another image than the first "
-            "attempt's; push that to a registry, so that every node can have it"
+        what = (
+            f"the {launch.spec.image} of the submit's first attempt, unless that is in its registry"
         )
+        raise workspace.not_as_agreed(what, "--image")
     return found
 
 
@@ -93,7 +95,7 @@ class Finder:
         return found
 
     def as_pinned(self, pinned: str) -> Image:
-        """Falls back on the name if that image cannot be had."""
+        """Otherwise it gives what the name stands for here, which the caller must compare."""
         # Only the job's own repository is asked, whatever another node has said.
         repository = re.sub(r"(:[\w.-]+)?(@.*)?$", "", full_name(self._name), count=1)
         marks = re.findall(r"[0-9a-f]{64}", pinned)
@@ -228,13 +230,16 @@ def _pull_once(site: Site, name: str, remote: Remote) -> bool:
     ) as process:
         assert process.stdout is not None
         (output := select.poll()).register(process.stdout, select.POLLIN)
+        printed_at = now()
         try:
-            while True:
+            while now() - printed_at < PULL_SILENCE_SECONDS:
                 remote.check()
                 if output.poll(CHECK_MILLISECONDS):
                     if not (data := os.read(process.stdout.fileno(), 1 << 16)):
                         return process.wait() == 0
                     spool.write(data)
+                    printed_at = now()
+            raise ToolError(f"the pull of {name} has hung")
         finally:
             process.kill()
             spool.close()

@@ -16,17 +16,17 @@ from gpuq_worker.prepare import sources
 from gpuq_worker.prepare.workspace import Workspace
 
 
-def fetch(workspace: Workspace, snapshot: Snapshot) -> Path:
+def fetch(workspace: Workspace, snapshot: Snapshot, reader: Reader | None = None) -> Path:
     """The snapshot's file or folder, which stays in the cache for as long as the attempt lasts."""
     # A URL's digest comes from its listing, so to know it is no proof that one may read the files.
     key = f"{INPUT}{'url-' if snapshot.source else ''}{snapshot.digest.hex()}"
-    folder = workspace.resources.cache.find(key, workspace.uses) or _build(workspace, snapshot, key)
+    folder = workspace.resources.cache.find(key, workspace.uses)
+    folder = folder or _build(workspace, snapshot, key, reader or workspace.reader_of(snapshot))
     single = folder.with_name("file")
     return folder / os.fsdecode(single.read_bytes()) if single.exists() else folder
 
 
-def _build(workspace: Workspace, snapshot: Snapshot, key: str) -> Path:
-    reader = Reader(snapshot, workspace.remote.download(workspace.scope, snapshot.id))
+def _build(workspace: Workspace, snapshot: Snapshot, key: str, reader: Reader) -> Path:
     build = _from_source if snapshot.source else _from_store
     downloads = workspace.resources.downloads
     with nullcontext() if workspace.is_ahead else downloads.needing(snapshot.digest):

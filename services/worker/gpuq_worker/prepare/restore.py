@@ -17,7 +17,6 @@ from gpuq_sdk.errors import DamagedError, GpuqError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot import layout, union
 from gpuq_sdk.snapshot.manifest import ancestors, with_ancestors
-from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.tree import FileStat, look_up
 from gpuq_sdk.snapshot.writer import Stored
 from gpuq_sdk.v1.job_pb2 import Snapshot
@@ -49,9 +48,9 @@ def fetch_checkpoint(workspace: Workspace) -> Restored:
 
 
 def _fetch(workspace: Workspace, snapshot: Snapshot) -> Restored:
+    reader = workspace.reader_of(snapshot)
     if not snapshot.attempt and _is_worth_sharing(workspace, snapshot):
-        inputs.fetch(workspace, snapshot)
-    reader = Reader(snapshot, workspace.remote.download(workspace.scope, snapshot.id))
+        inputs.fetch(workspace, snapshot, reader)
     _move_times_into_the_past(reader.manifest)
     entries = _wanted(workspace, reader.manifest)
     claim = workspace.uses.enter_context(ExitStack())

@@ -6,10 +6,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpuq_sdk.errors import GpuqError
+from gpuq_sdk.snapshot.reader import Reader
 from gpuq_sdk.snapshot.remote import Remote, StoppedError
 from gpuq_sdk.snapshot.restore import Restore
 from gpuq_sdk.snapshot.tree import FileStat
 from gpuq_sdk.snapshot.writer import Stored
+from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.manifest_pb2 import Entry
 from gpuq_sdk.v1.snapshot_service_pb2 import Scope
 from gpuq_sdk.v1.worker_service_pb2 import AgreeEnvironmentRequest, Fence, Group, Launch
@@ -23,6 +26,10 @@ from gpuq_worker.runtime.process import ON_NODE, Command, Runtime
 RunCommand = Callable[[Command, Callable[[], None]], bool]
 """Runs a command in the job's folder under the keeper, and says whether it succeeded. It calls the
 function often meanwhile, and raises if the attempt is stopped."""
+
+
+class NotAsAgreedError(GpuqError):
+    """This node cannot have the packages or the image of the submit's first attempt."""
 
 
 @dataclass(frozen=True)
@@ -102,11 +109,23 @@ class Workspace(Site):
             if pinned_image:
                 self.launch.pinned_image = agreed.pinned_image
 
+    def not_as_agreed(self, what: str, flag: str) -> NotAsAgreedError:
+        """`flag` is the option that chooses it anew."""
+        job = self.fence.job_id
+        resumes = f" --resume-from {job}" if self.launch.checkpoints else ""
+        return NotAsAgreedError(
+            f"{self.resources.name} cannot have {what}; to choose anew, run "
+            f"`gpuqctl rerun {job}{resumes}` with {flag}"
+        )
+
     def check(self) -> None:
         """Raises StoppedError if no more should be downloaded."""
         self.remote.check()
         if self.handed_over.is_set():
             raise StoppedError("the download was handed over")
+
+    def reader_of(self, snapshot: Snapshot) -> Reader:
+        return Reader(snapshot, self.remote.download(self.scope, snapshot.id))
 
     def download(self, restore: Restore, input_digest: bytes = b"") -> None:
         downloads = self.resources.downloads

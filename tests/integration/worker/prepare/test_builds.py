@@ -3,27 +3,14 @@
 import json
 import shutil
 import tarfile
-from contextlib import closing
 
 import pytest
 
 from gpuq_sdk.errors import InvalidArgumentError
-from tests.rig.projects import BACKEND, Index, conda_package, git, make_files, src_project
+from tests.rig.projects import BACKEND, conda_package, git, make_files, src_project
 from tests.rig.rig import matching, until
 
-
-@pytest.fixture
-def index(tmp_path):
-    with closing(Index(tmp_path / "index")) as served:
-        for name in ("kit", "plotter", "linter"):
-            served.publish(name)
-        yield served
-
-
-@pytest.fixture
-def node(rig, index):
-    rig.add_worker("a", env=index.env)
-    return rig
+REUSED = "[gpuq] its requirements are installed on this node already\n"
 
 
 def last_line(rig, script, text=None, **options):
@@ -57,7 +44,14 @@ def test_a_source_build_sees_the_listed_packages_and_follows_the_jobs_variables(
     options = {"requirements": node.folder / "r.txt", "env": {"FAST": "on", "SEED": "{seed}"}}
     for job in node.client.submit_many(["sh", "-c", show], params={"seed": "1,2"}, **options):
         node.wait(job.id)
-        assert node.output(job.id) == "on 1\n"  # Nothing was installed.
+        assert node.output(job.id) == f"{REUSED}on 1\n"
+
+
+def test_a_build_that_hangs_meets_the_idle_limit(node, index):
+    sdist(index, node.folder / "source", "import time; time.sleep(600)\n")
+    listing = make_files(node.folder, {"r.txt": "lab"}) / "r.txt"
+    job = node.wait(node.sh("true", requirements=listing, idle_limit=2))
+    assert (job.reason, job.attempts[0].outcome) == ("IDLE_LIMIT", "TIMED_OUT")
 
 
 def test_a_folder_of_the_project_whose_build_imports_a_listed_package_installs(node):

@@ -11,21 +11,6 @@ from tests.rig import is_alive, until
 from tests.rig.projects import Index, conda_package, make_files, src_project, wheel
 
 
-@pytest.fixture
-def index(tmp_path):
-    with closing(Index(tmp_path / "index")) as served:
-        for name in ("kit", "plotter", "linter"):
-            served.publish(name)
-        yield served
-
-
-@pytest.fixture
-def node(rig, index):
-    """A rig with one worker, whose pip is set to use the index."""
-    rig.add_worker("a", env=index.env)
-    return rig
-
-
 def run(rig, script, **options):
     """The job's log, once it has completed."""
     job = rig.sh(script, **options)
@@ -84,22 +69,37 @@ def test_local_wheels_and_a_project_that_is_not_editable_install(node):
         assert log.endswith(f"first 5\n{answer}\n")
 
 
-@pytest.mark.parametrize("still_there", [True, False])
-def test_a_later_attempt_gets_the_first_ones_versions_or_status_says_so(node, index, still_there):
+SHOW = "python -c 'import kit; print(\"has\", kit.VERSION)'"
+
+
+def test_a_later_attempt_gets_the_first_ones_versions(node, index):
     listing = make_files(node.folder, {"r.txt": "kit"}) / "r.txt"
-    show = "python -c 'import kit; print(\"has\", kit.VERSION)'"
-    job = node.sh(f"{show}; [ $GPUQ_ATTEMPT = 2 ] || sleep 600", requirements=listing)
+    job = node.sh(f"{SHOW}; [ $GPUQ_ATTEMPT = 2 ] || sleep 600", requirements=listing)
     until(lambda: "has 1" in node.output(job))
     index.publish("kit", "2")
     node.add_worker("b", env=index.env)
-    if still_there:  # The other node has built the same list already, with the newer version.
-        assert run(node, show, requirements=listing).endswith("has 2\n")
-    else:
-        next((index.folder / "kit").glob("kit-1-*")).unlink()
+    assert run(node, SHOW, requirements=listing).endswith("has 2\n")
     node.client.drain("a", now=True)
-    ended = node.wait(job)
-    assert node.output(job, attempt=2).endswith("has 1\n" if still_there else "has 2\n")
-    assert any("which had kit==1" in note for note in ended.notes) != still_there
+    assert not node.wait(job).notes and node.output(job, attempt=2).endswith("has 1\n")
+
+
+def test_a_node_that_cannot_have_the_first_versions_never_runs_the_job(node, index):
+    listing = make_files(node.folder, {"r.txt": "kit"}) / "r.txt"
+    first = node.sh(f"{SHOW}; [ $GPUQ_JOB_ID != 1 ] || {node.gate()}", requirements=listing)
+    until(lambda: "has 1" in node.output(first))
+    index.publish("kit", "2")
+    next((index.folder / "kit").glob("kit-1-*")).unlink()
+    node.add_worker("b", env=index.env)
+    (moved,) = node.client.rerun(first)
+    until(lambda: node.outcomes(moved.id) == ["FAILED"])
+    node.flag("go").touch()
+    assert node.wait(moved.id).attempts[-1].worker == "a"
+    assert node.output(moved.id).endswith("has 1\n")
+
+    (pinned,) = node.client.rerun(first, worker="b")
+    assert f"`gpuqctl rerun {pinned.id}` with --requirements" in node.wait(pinned.id).message
+    (anew,) = node.client.rerun(pinned.id, requirements=listing)
+    assert node.output(node.wait(anew.id).id).endswith("has 2\n")
 
 
 @pytest.mark.parametrize("with_requirements", [True, False])

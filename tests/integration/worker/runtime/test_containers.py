@@ -274,6 +274,38 @@ def test_a_pull_shows_in_the_log_waits_for_its_registry_and_is_warmed_ahead(rig,
         until(lambda: not engine.containers())
 
 
+def test_a_submit_keeps_its_image_when_the_tag_moves(rig, tmp_path):
+    small = build_image(tmp_path / "small.tar", with_python=False)
+    with ExitStack() as stack:
+        registry = stack.enter_context(closing(Registry(tmp_path / "registry")))
+        engine = stack.enter_context(closing(Engine(tmp_path / "engine", "podman", registry.port)))
+        registry.resume()
+        rig.add_worker("w", env=engine.variables)
+        pushed = f"{registry.address}/team/trainer"
+
+        def build(name, version):
+            engine.run("rmi", "--all", "--force")
+            engine.run("import", f"--change=ENV VERSION={version}", small, name)
+            if name == pushed:
+                engine.run("push", name)
+                engine.run("rmi", name)
+
+        def ended(job):
+            until(lambda: rig.wait(job) and not engine.containers())
+            return rig.job(job)
+
+        again = {}
+        for name in (pushed, IMAGE):
+            build(name, 1)
+            first = ended(sh(rig, "echo $VERSION", image=name))
+            build(name, 2)
+            again[name] = ended(rig.client.rerun(first.id)[0].id)
+        assert rig.output(again[pushed].id).endswith("\n1\n")
+        assert again[IMAGE].state == "FAILED" and "with --image" in again[IMAGE].message
+        anew = ended(rig.client.rerun(again[IMAGE].id, image=IMAGE)[0].id)
+        assert rig.output(anew.id) == "2\n"
+
+
 def test_an_engine_that_has_died_is_the_nodes_fault_and_an_image_without_sh_the_jobs(rig, tmp_path):
     with closing(Engine(tmp_path / "engine", "docker")) as engine:
         with tarfile.open(bare := tmp_path / "bare.tar", "w") as archive:

@@ -33,6 +33,16 @@ def test_it_costs_none_if_their_logs_end_with_a_gpus_error():
     assert sweep_with_a_bad_gpu(has_gpu_error=True) == ["COMPLETED"] * 6
 
 
+def test_a_failure_of_another_kind_on_the_good_gpu_does_not_clear_the_bad_one():
+    world = World()
+    world.join("good")
+    world.submit(params={"n": "1..3"})
+    world.end(1, OUTCOME_FAILED)
+    world.join("bad")
+    world.end(3, OUTCOME_FAILED, has_gpu_error=True)
+    assert world.job(3).state == "QUEUED" and world.state.workers["bad"].quarantined_until
+
+
 def test_a_program_that_fails_everywhere_runs_once_for_each_job():
     world = World()
     world.node("box", 2)

@@ -11,11 +11,14 @@ from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.views import dispatch
 from gpuq_sdk.contract.units import GIB
 from gpuq_sdk.v1.fleet_pb2 import Traffic
-from gpuq_sdk.v1.job_pb2 import OUTCOME_INTERRUPTED, GpuNeeds
+from gpuq_sdk.v1.job_pb2 import OUTCOME_FAILED, OUTCOME_INTERRUPTED, GpuNeeds
 from gpuq_sdk.v1.pool_pb2 import Offer
+from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, VERDICT_RESULTS
+from gpuq_sdk.v1.worker_service_pb2 import Ending
 from tests.unit.coordinator.rules.test_pools import Renting, settings_of
 
 GB = 10**9
+ZONES = (("a", 0.3), ("b", 0.4))
 
 
 def offer(name, price=0.3, **fields):
@@ -72,6 +75,7 @@ def test_the_size_of_a_jobs_checkpoints_decides_its_next_machine(state, chosen):
     job = world.submit()
     settle(world)
     world.save(job, uploaded_bytes=int(state))
+    world.save(job, VERDICT_LOGS, uploaded_bytes=100)
     world.offers = [offer("low rent", 0.25, price_per_gb_out=0.01), offer("free traffic")]
     lose_machines(world)
     settle(world)
@@ -180,6 +184,72 @@ def test_five_machines_in_a_row_without_useful_work_stop_the_pool_until_it_is_re
     assert job in world.running() and not pool(world).error
 
 
+@pytest.mark.parametrize("has_save", [True, False])
+def test_samples_beside_a_save_are_no_useful_work_but_results_alone_are(has_save):
+    world = renting(offer("a"), max_nodes=1)
+    job = world.submit()
+    for turn in range(7):
+        settle(world)
+        if has_save and not turn:
+            world.save(job, uploaded_bytes=GB)
+        if job in world.running():
+            world.save(job, VERDICT_RESULTS)
+        lose_machines(world)
+    assert (len(world.rented), pool(world).stopped) == ((6, True) if has_save else (7, False))
+
+
+def test_the_only_machine_of_a_pool_is_replaced_after_a_gpus_error_and_fails_no_job():
+    world = renting(offer("bad", 0.2), offer("good"), max_nodes=1)
+    job = world.submit()
+    settle(world)
+    world.end(job, OUTCOME_FAILED, has_gpu_error=True)
+    settle(world)
+    settle(world)
+    assert world.rented == ["bad", "good"] and job in world.running()
+
+
+def test_the_budget_leaves_the_time_for_a_slow_last_checkpoint():
+    world = renting(offer("a", 0.5, mbit_out=200), budget=0.3)
+    job = world.submit()
+    world.step()
+    world.save(job, uploaded_bytes=10 * GB)
+    while not world.state.jobs[job].stop:
+        world.pass_time(10)
+    world.pass_time(10 * GB * 8 / 200e6)
+    assert job in world.running()
+
+
+def test_a_group_stays_in_one_zone_and_the_uploads_of_a_job_beside_it_count():
+    offers = [offer(zone, price, zone=zone, price_per_gb_out=0.1) for zone, price in ZONES]
+    for each in offers:
+        each.gpus = 2
+    world = renting(*offers, shared_network=True, max_nodes=2)
+    world.submit(nodes=2, gpus=1)
+    world.apply(events.on_listed, "spot", world.now, [])
+    first = world._rent()[1]
+    world.offers[1].price = 0.1
+    assert world._rent()[1].offer.zone == first.offer.zone
+
+    world = renting(offers[0], shared_network=True)
+    world.submit(nodes=2, gpus=1)
+    settle(world)
+    single = world.submit(gpus=1)
+    before = pool(world).spent
+    world.save(single, uploaded_bytes=10 * GB)
+    assert pool(world).spent - before == pytest.approx(1)
+
+
+def test_a_pool_that_serves_only_its_class_leaves_other_jobs_alone():
+    world = renting(offer("a"), options={"only_by_class": "yes"})
+    other = world.submit()
+    settle(world)
+    assert not world.rented
+    world.submit(classes=["spot"])
+    settle(world)
+    world.end(other + 1)
+    assert not world.running() and "only jobs with --class spot" in world.job(other).message
+
+
 def test_a_machine_whose_gpu_does_not_work_is_given_up_with_the_reason():
     world = renting(offer("a"))
     job = world.submit()
@@ -209,15 +279,25 @@ def test_no_replacement_is_rented_if_an_own_worker_is_idle():
     assert not world._rent()
 
 
-def test_a_job_that_has_lost_three_machines_gets_one_that_cannot_be_interrupted():
-    steady = offer("steady", 0.6, on_demand=True)
+def give_notice(world):
+    for job, name in world.running().items():
+        world.tell(name, {job: Ending(outcome=OUTCOME_INTERRUPTED, started=True)}, leaving=True)
+    lose_machines(world)
+
+
+@pytest.mark.parametrize(
+    ("lose", "price", "last"),
+    [(lose_machines, 0.6, "steady"), (give_notice, 0.6, "steady"), (lose_machines, 2.5, "spot")],
+)
+def test_a_job_that_has_lost_three_machines_gets_a_steady_one_if_it_can(lose, price, last):
+    steady = offer("steady", price, on_demand=True)
     world = renting(offer("spot"), steady, on_demand_after_seconds=3600)
     job = world.submit()
     for _ in range(3):
         settle(world)
-        lose_machines(world)
+        lose(world)
     settle(world)
-    assert world.rented == ["spot"] * 3 + ["steady"] and job in world.running()
+    assert world.rented == ["spot"] * 3 + [last] and job in world.running()
 
 
 def test_so_does_one_that_has_waited_but_not_for_its_turn_in_a_full_pool():
@@ -265,6 +345,20 @@ def test_the_keys_of_another_account_forget_no_machine():
     world.account = "ours, with a new key"
     settle(world)
     assert world.rented == ["a", "a"] and len(world.machines) == 1
+
+
+def test_nor_do_keys_that_gpuq_cannot_see():
+    world = renting(offer("a"), idle_seconds=1)
+    job = world.submit()
+    settle(world)
+    for turn in range(20):
+        world.pass_time(15)
+        world.apply(events.on_listed, "spot", world.now, [], "the same digest")
+        if turn == 10:
+            world.end(job)
+    assert not views.to_destroy(world.state, "spot") and "keys have changed" in pool(world).error
+    settle(world)
+    assert not (world.machines or pool(world).machines)
 
 
 def test_a_restored_cluster_shows_the_machines_that_its_backup_lacks():

@@ -69,7 +69,7 @@ class Renting(World):
                     rental.node,
                     rental.offer.vram_bytes / GIB,
                     classes,
-                    network=pool_specs.network_of(chosen[0]),
+                    network=pool_specs.network_of(chosen[0], rental.offer),
                 )
                 self._infos[name].gpu.cuda_version = rental.offer.cuda_version
                 self.apply(workers.on_hello, rental.node, self.hello(name))

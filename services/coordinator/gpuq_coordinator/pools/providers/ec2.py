@@ -27,9 +27,10 @@ IMAGE = "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04)*"
 TYPES = "g4dn.*,g5.*,g6.*,g6e.*,p4d.*,p4de.*,p5.*,p5e.*,p5en.*"
 NOTICE_URL = "http://169.254.169.254/latest/meta-data/spot/instance-action"
 TAG = "gpuq-label"
-# These are the list prices in us-east-1, for a GB: of gp3 for a month, and of traffic out.
+# These are the list prices in us-east-1, for a GB: of gp3 for a month, of traffic out, and through a NAT.
 DISK_PRICE = 0.08
 TRAFFIC_PRICE = 0.09
+NAT_PRICE = 0.045
 ADDRESS_PRICE = 0.005
 HOURS_A_MONTH = 30 * 24
 _CAPABILITIES = {
@@ -165,10 +166,11 @@ class Ec2(Provider):
             return []
         subnet = await self._subnet()
         zone = subnet and subnet["AvailabilityZone"]
+        nat_price = NAT_PRICE if subnet and not subnet["MapPublicIpOnLaunch"] else 0
         bids = await (self._fixed_prices if self.spec.on_demand else self._spot_prices)([*by_name])
         return usable(
             [
-                self._offer(by_name[name], place, bid)
+                self._offer(by_name[name], place, bid, nat_price)
                 for (name, place), bid in bids.items()
                 if name in by_name and zone in (None, place)
             ],
@@ -223,7 +225,7 @@ class Ec2(Provider):
                 return
         self.found_gone.add(machine_id)
 
-    def _offer(self, kind: dict[str, Any], zone: str, bid: float) -> Offer:
+    def _offer(self, kind: dict[str, Any], zone: str, bid: float, nat_price: float) -> Offer:
         gpu = kind["GpuInfo"]["Gpus"][0]
         return Offer(
             id=f"{kind['InstanceType']}@{zone}",
@@ -233,7 +235,9 @@ class Ec2(Provider):
             ram_bytes=kind["MemoryInfo"]["SizeInMiB"] * MIB,
             price=bid + self._extras,
             bid=bid,
-            price_per_gb_out=self._traffic_price,
+            zone=zone,
+            price_per_gb_out=self._traffic_price + nat_price,
+            price_per_gb_in=nat_price,
             compute_capability=_CAPABILITIES.get(gpu["Name"], 0),
         )
 

@@ -45,7 +45,7 @@ def start_script(
     ]
     if not offer.gpus:
         flags.append("--cpu")
-    if network := pool_specs.network_of(spec):
+    if network := pool_specs.network_of(spec, offer):
         flags.append(f"--network={network}")
     if is_image(spec.container_image):  # vast also has tags of its own, with an @.
         flags.append(f"--image={spec.container_image}")

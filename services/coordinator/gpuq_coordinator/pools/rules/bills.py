@@ -53,7 +53,7 @@ def rate(state: PoolState, pool: PoolRecord) -> float:
 def paid_seconds(state: PoolState, now: float, pool: PoolRecord, *, to_move: bool = False) -> float:
     """How long the rest of the budget pays for the pool's machines.
 
-    With `to_move`, it must also pay for the last checkpoints of their jobs.
+    With `to_move`, it must also pay for their jobs' last checkpoints, and for the time that those take.
     """
     if not pool.spec.budget:
         return math.inf
@@ -84,10 +84,16 @@ def _left(state: PoolState, now: float, pool: PoolRecord, *, to_move: bool) -> f
     left = pool.spec.budget - spent(state, now, pool)
     left -= UNCOUNTED_SECONDS * sum(meter.peak_rate for meter in meters)
     if to_move:
-        nodes = (rental.node for rental in state.rentals_of(pool.spec.name))
-        jobs = {job.id: job for node in nodes for job in state.jobs_on(node)}
-        left -= LAST_CHECKPOINTS * sum(checkpoint_cost(state, job) for job in jobs.values())
+        own = state.rentals_of(pool.spec.name)
+        jobs = {job.id: job for rental in own for job in state.jobs_on(rental.node)}
+        sending = sum(checkpoint_cost(state, job) for job in jobs.values())
+        seconds = max((_upload_seconds(state, rental) for rental in own), default=0)
+        left -= LAST_CHECKPOINTS * (sending + rate(state, pool) * seconds / HOUR)
     return left
+
+
+def _upload_seconds(state: PoolState, rental: RentalRecord) -> float:
+    return sum(estimates.upload_seconds(job, rental.offer) for job in state.jobs_on(rental.node))
 
 
 def note_listed(state: PoolState, now: float, rental: RentalRecord, machine: Listed) -> None:
@@ -115,15 +121,25 @@ def note_traffic(state: PoolState, now: float, rental: RentalRecord, traffic: Tr
     received = max(traffic.received - last.received, 0)
     last.sent += sent
     last.received += received
-    jobs = state.jobs_on(rental.node)
-    # What the nodes of one job send each other stays in the provider's network, and is free.
-    if (sent or received) and not any(is_group(job.attempts[-1]) for job in jobs):
+    if (sent or received) and not _has_group(state, rental):
         offer = rental.offer
         dollars = (sent * offer.price_per_gb_out + received * offer.price_per_gb_in) / GB
-        charge(state, now, rental, jobs, dollars)
+        _charge(state, now, rental, state.jobs_on(rental.node), dollars)
 
 
-def charge(
+def note_upload(
+    state: PoolState, now: float, rental: RentalRecord, job: JobRecord, size: int
+) -> None:
+    if _has_group(state, rental):
+        _charge(state, now, rental, [job], size / GB * rental.offer.price_per_gb_out)
+
+
+def _has_group(state: PoolState, rental: RentalRecord) -> bool:
+    """The counters then have what the job's nodes send each other for free, so uploads count instead."""
+    return any(is_group(job.attempts[-1]) for job in state.jobs_on(rental.node))
+
+
+def _charge(
     state: PoolState, now: float, rental: RentalRecord, jobs: list[JobRecord], dollars: float
 ) -> None:
     meter = state.meter(rental)

@@ -84,8 +84,12 @@ def profile_of(state: PoolState, spec: PoolSpec, job: JobRecord) -> Profile:
 
 
 def checkpoint_gb(job: JobRecord) -> float:
-    """A checkpoint that adds only logs takes the place of a save's, so the last two are looked at."""
-    return max((each.uploaded_bytes for each in job.checkpoints[:2]), default=0) / GB
+    """The newest checkpoint may have added only logs."""
+    return max([job.save_bytes, *(each.uploaded_bytes for each in job.checkpoints[:1])]) / GB
+
+
+def upload_seconds(job: JobRecord, offer: Offer) -> float:
+    return HOUR * _hours_to_move(checkpoint_gb(job), offer.mbit_out)
 
 
 def hours_run(job: JobRecord, now: float = 0) -> float:

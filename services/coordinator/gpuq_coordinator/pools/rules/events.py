@@ -35,7 +35,9 @@ MAX_LAST_LINES = 2000
 ABSENCE_SECONDS = 300
 # A machine that is still listed this long after it was destroyed is destroyed again.
 DESTROY_AGAIN_SECONDS = 5
-
+# The workers of a machine that a provider has ended fall silent sooner than this after its last list.
+UNLISTED_SECONDS = 120
+_UNKNOWN_ACCOUNT = "unknown"
 DESTROYS_BEFORE_TELLING = 4
 
 
@@ -49,6 +51,8 @@ def on_offers(
         market.offers_due_at = now + OFFERS_SECONDS
         market.avoided = {host: until for host, until in market.avoided.items() if until > now}
         market.errors.pop(Step.OFFERS, None)
+        if any(each.on_demand for each in wishes):
+            renting.settle_for_spot(state, now)
 
 
 def on_no_offers(
@@ -233,6 +237,9 @@ def _is_own_account(
 ) -> bool:
     """Another account's list lacks the pool's machines, which would then be taken for gone."""
     market = state.markets[pool.spec.name]
+    if not ours and _hears_unlisted(state, now, pool):
+        pool.account = _UNKNOWN_ACCOUNT
+        state.touch(Table.POOLS, pool.spec.name)
     has_machines = bool(state.rentals_of(pool.spec.name) or market.strays)
     market.wants_other_keys = pool.account not in ("", account) and has_machines and not ours
     if market.wants_other_keys:
@@ -246,6 +253,18 @@ def _is_own_account(
         pool.account = account
         state.touch(Table.POOLS, pool.spec.name)
     return not market.wants_other_keys
+
+
+def _hears_unlisted(state: PoolState, now: float, pool: PoolRecord) -> bool:
+    """A provider's program can have keys that gpuq does not see, and so change its account unnoticed."""
+    for rental in state.rentals_of(pool.spec.name):
+        listed_at = state.meter(rental).listed_at or state.markets[rental.pool].known_since
+        workers = state.workers.nodes.get(rental.node, ()) if rental.listed else ()
+        if any(
+            each.heard_at > listed_at + UNLISTED_SECONDS and not each.leaving for each in workers
+        ):
+            return True
+    return False
 
 
 def _charge_strays(state: PoolState, pool: PoolRecord, asked_at: float, ours: list[Listed]) -> None:
@@ -284,6 +303,7 @@ def _follow_bill(
     meter = state.meter(rental)
     before = rental.gone_at
     if machine is not None:
+        meter.listed_at = listed_at
         meter.seen_at = max(meter.seen_at, listed_at)
         if listed_at > rental.gone_at + DESTROY_AGAIN_SECONDS:
             rental.gone_at = 0

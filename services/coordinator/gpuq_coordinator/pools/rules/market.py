@@ -69,6 +69,7 @@ class Meter:
 
     seen_at: float = 0
     """When its machine was last listed or heard from."""
+    listed_at: float = 0
     doubted_destroy_at: float = 0
     """When a destroy was last asked for that then reported a failure."""
     charged_at: float = 0

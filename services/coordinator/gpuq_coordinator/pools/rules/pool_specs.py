@@ -26,10 +26,12 @@ FREE_SHARE = 0.8
 _UNLIMITED = 1 << 62
 CHECK_ADDRESS = "check_address"
 """With the value "no", `pool add` does not try the cluster's address."""
+ONLY_BY_CLASS = "only_by_class"
+"""With the value "yes", the pool serves only the jobs that name its class."""
 # Today's PyTorch needs the first two.
 FLOORS = {"cuda": 13.0, "compute_capability": 7.5, "mbit": 200}
 """The options that say what a machine must have at least, wherever its offer tells."""
-COMMON_OPTIONS = (*FLOORS, "traffic", CHECK_ADDRESS)
+COMMON_OPTIONS = (*FLOORS, "traffic", CHECK_ADDRESS, ONLY_BY_CLASS)
 
 
 def checked(given: PoolSpec) -> PoolSpec:
@@ -99,7 +101,12 @@ def terms(spec: PoolSpec, offer: Offer) -> Terms:
         is_rented=True,
         untrusted_class="" if spec.trusted else spec.name,
         refuses_unlucky=bool(spec.on_demand_after_seconds) and not offer.on_demand,
+        required_class=required_class(spec),
     )
+
+
+def required_class(spec: PoolSpec) -> str:
+    return spec.name if spec.options.get(ONLY_BY_CLASS) == "yes" else ""
 
 
 def for_offer(spec: PoolSpec, *, on_demand: bool) -> PoolSpec:
@@ -127,8 +134,8 @@ def classes_of(spec: PoolSpec, offer: Offer) -> tuple[str, ...]:
     return (spec.name, model_class(offer.gpu_model)[:64]) if offer.gpus else (spec.name,)
 
 
-def network_of(spec: PoolSpec) -> str:
-    return f"pool-{spec.name}" if spec.shared_network else ""
+def network_of(spec: PoolSpec, offer: Offer) -> str:
+    return f"pool-{spec.name}-{offer.zone}".removesuffix("-") if spec.shared_network else ""
 
 
 def fits(spec: PoolSpec, offer: Offer, needs: Needs) -> bool:
@@ -142,7 +149,7 @@ def fits(spec: PoolSpec, offer: Offer, needs: Needs) -> bool:
         allowed_users=(),
         runs_containers=not spec.container_image,
         image=full_name(spec.container_image),
-        network=network_of(spec),
+        network=network_of(spec, offer),
         cuda_version=cuda.version_of(offer.cuda_version),
         capability=offer.compute_capability,
         **terms(spec, offer)._asdict(),

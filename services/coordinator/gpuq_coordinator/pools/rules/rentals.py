@@ -200,6 +200,9 @@ def _review_use(state: PoolState, now: float, pool: PoolRecord, rental: RentalRe
         fail(state, now, rental, f"it did not join within {limit}")
     elif workers and all(worker.record.left for worker in workers):
         fail(state, now, rental, "its workers shut down")
+    elif workers and all(each.failures and each.quarantined_until for each in workers):
+        market.avoided[host_of(rental.offer)] = now + AVOID_SECONDS
+        fail(state, now, rental, f"it {workers[0].quarantine_reason}")
     elif fault := _lasting_fault(state, now, rental):
         fail(state, now, rental, fault)
     elif idle_for >= spec.idle_seconds:

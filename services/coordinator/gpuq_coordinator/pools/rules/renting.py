@@ -9,7 +9,7 @@ from gpuq_coordinator.pools.rules.market import PoolState, Step, Wish, host_of
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.records import seconds_of
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_coordinator.rules.scheduler.demand import Demand, Spare, Wanted, unserved
+from gpuq_coordinator.rules.scheduler.demand import Demand, Spare, Wanted, forget_bad_luck, unserved
 from gpuq_sdk.contract.units import format_dollars, format_duration, plural
 from gpuq_sdk.v1.pool_pb2 import Offer
 from gpuq_sdk.v1.records_pb2 import JobRecord, PoolRecord, RentalRecord
@@ -32,7 +32,8 @@ def _spares(state: PoolState, now: float) -> Iterator[Spare]:
             taken = sum(_is_taken(worker, rental) for worker in workers)
             spec = state.pools[rental.pool].spec
             fits = partial(pool_specs.fits, spec, rental.offer)
-            yield Spare(fits, pool_specs.slots(rental.offer) - taken, pool_specs.network_of(spec))
+            network = pool_specs.network_of(spec, rental.offer)
+            yield Spare(fits, pool_specs.slots(rental.offer) - taken, network)
 
 
 def _is_taken(worker: Worker, rental: RentalRecord) -> bool:
@@ -79,6 +80,8 @@ def obstacle(state: PoolState, now: float, pool: PoolRecord) -> str:
 
 def may_serve(state: PoolState, pool: PoolRecord, needs: Needs) -> bool:
     """Whether the job's classes leave it any machine of this pool."""
+    if pool_specs.required_class(pool.spec) not in ("", *needs.classes):
+        return False
     models = _models(pool, needs)
     allowed = frozenset(pool.spec.gpu_models)
     return len(models) <= 1 and models.isdisjoint(state.pools) and models <= (allowed or models)
@@ -115,6 +118,19 @@ def _is_due_on_demand(state: PoolState, now: float, pool: PoolRecord, wanted: Wa
     # A job may have waited for another, or for its turn in a sweep, before a machine was wanted.
     since = max(job.submitted_at, queued_at, market.full_at, market.wanted_since)
     return wanted.needs.is_unlucky or now - since >= patience
+
+
+def settle_for_spot(state: PoolState, now: float) -> None:
+    """A job that could afford no steady machine must not go on refusing the others."""
+    steady = [
+        (pool.spec, offer)
+        for name, pool in state.pools.items()
+        for offer in state.markets[name].offers
+        if offer.on_demand and pool_specs.is_affordable(pool.spec, offer)
+    ]
+    for needs in list(state.lanes.by_needs):
+        if needs.is_unlucky and not any(pool_specs.fits(*each, needs) for each in steady):
+            forget_bad_luck(state, now, needs)
 
 
 def choose(state: PoolState, now: float) -> tuple[PoolRecord, Offer] | None:
@@ -170,14 +186,14 @@ def affordable_for(
 def _that_complete_a_group(
     state: PoolState, now: float, needs: Needs, options: list[tuple[PoolRecord, Offer]]
 ) -> list[tuple[PoolRecord, Offer]]:
-    """The offers of the pool that lacks the fewest machines, among those that may rent all they lack."""
+    """The offers in the network that lacks the fewest machines, among those that may rent all they lack."""
     spares = (
         each for each in _spares(state, now) if each.count >= needs.team_size and each.fits(needs)
     )
     present = Counter(spare.network for spare in spares)
     able = []
     for pool, offer in options:
-        lacking = needs.nodes - present[pool_specs.network_of(pool.spec)] % needs.nodes
+        lacking = needs.nodes - present[pool_specs.network_of(pool.spec, offer)] % needs.nodes
         has_room = len(state.rentals_of(pool.spec.name)) + lacking <= pool.spec.max_nodes
         if has_room and lacking * offer.price <= bills.highest_new_price(state, now, pool):
             able.append((lacking, pool, offer))

@@ -91,9 +91,9 @@ class _Pools(Supplier):
             bills.note_traffic(self._state, now, rental, traffic)
 
     def note_upload(self, now: float, job: JobRecord, rank: int, size: int) -> None:
-        if (rental := self._state.rentals.get(job.attempts[-1].shares[rank].node)) is not None:
-            dollars = size / estimates.GB * rental.offer.price_per_gb_out
-            bills.charge(self._state, now, rental, [job], dollars)
+        node = self._state.runs[job.id].members[rank].lead.node
+        if (rental := self._state.rentals.get(node)) is not None:
+            bills.note_upload(self._state, now, rental, job, size)
 
     def note_work(self, node: str, *, is_lost: bool) -> None:
         state = self._state

@@ -25,7 +25,13 @@ from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.snapshot.union import Clash
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord, UploadRecord
-from gpuq_sdk.v1.snapshot_service_pb2 import VERDICT_LOGS, CommitUploadRequest, Verdict
+from gpuq_sdk.v1.snapshot_service_pb2 import (
+    VERDICT_LOGS,
+    VERDICT_RESULTS,
+    VERDICT_SAVED,
+    CommitUploadRequest,
+    Verdict,
+)
 from gpuq_sdk.v1.worker_service_pb2 import STOP_REHEARSAL, Ending
 
 
@@ -133,17 +139,21 @@ def _record(state: State, now: float, job: JobRecord, due: Due, union: pb.Snapsh
         if due.verdict in checkpoints.PROGRESS:
             job.saved_at = now
             job.losses = 0
+        # Beside a save, samples and scores are written again after every loss.
+        if due.verdict == VERDICT_SAVED or (due.verdict == VERDICT_RESULTS and not job.save_bytes):
+            job.lost_rentals = 0
             for member in run.members:
                 state.supplier.note_work(member.lead.node, is_lost=False)
-        if state.supplier.checkpoint_seconds(job):
-            attempts.redispatch(state, job)
         if due.verdict in checkpoints.NEW_SAVE:
             job.saved_at = now
+            job.save_bytes = union.uploaded_bytes
             job.failed_resumes = 0
             run.has_saved = True
             accounting.note_save(run, job, union)
             if outdoes_earlier:
                 snapshots.drop_result(state, job)
+        if state.supplier.checkpoint_seconds(job):
+            attempts.redispatch(state, job)
         if not due.is_result and rehearsals.begins_with(state, job, union):
             attempts.request_stop(state, now, job, STOP_REHEARSAL, rehearsals.KILLED)
         elif not due.is_result and rehearsals.observe(state, now, job):

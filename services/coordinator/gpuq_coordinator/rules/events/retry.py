@@ -170,7 +170,7 @@ def _reset(state: State, job: JobRecord, *, fresh: bool) -> None:
     job.reason = pb.REASON_UNSPECIFIED
     job.message = ""
     job.finished_at = job.not_before = 0
-    job.failures = job.losses = 0
+    job.failures = job.losses = job.lost_rentals = 0
     job.has_blamed_worker = False
     kept.end(state, job)
     resumes.reset(job, fresh=fresh)

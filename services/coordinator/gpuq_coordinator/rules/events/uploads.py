@@ -15,7 +15,6 @@ from gpuq_coordinator.rules.model.records import Caller, Table, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.jobs import Submission
 from gpuq_coordinator.rules.views import selection
-from gpuq_sdk.contract.members import is_group
 from gpuq_sdk.errors import FencedError, InvalidArgumentError, StateError
 from gpuq_sdk.v1.job_pb2 import Snapshot
 from gpuq_sdk.v1.records_pb2 import InputRecord, JobRecord, UploadRecord
@@ -95,7 +94,7 @@ def on_commit_upload(
         if upload.id != request.upload_id and any(s.id == request.snapshot.id for s in stored):
             return
         snapshot = _accept(now, upload, request, attempt=len(job.attempts))
-        if is_group(job.attempts[-1]) and snapshot.id == upload.id:
+        if snapshot.id == upload.id:
             state.supplier.note_upload(now, job, request.scope.fence.rank, snapshot.uploaded_bytes)
         if request.scope.bulk:
             bulk = job.bulk[request.scope.fence.rank]

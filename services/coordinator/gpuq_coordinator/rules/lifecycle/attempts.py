@@ -256,9 +256,12 @@ def _note_cost_and_work(
         notices.once(state, now, job, events.UNSTORED, "cannot store its files", why)
     if submission.record.is_at_max_cost != was_held:
         jobs.update_submission(state, now, submission)
+    has_had_notice = ending.outcome == pb.OUTCOME_INTERRUPTED and worker.leaving
+    if worker.shape.is_rented and (has_had_notice or ending.outcome == pb.OUTCOME_LOST):
+        job.lost_rentals += 1
     if ending.outcome == pb.OUTCOME_LOST:
         state.supplier.note_work(worker.node, is_lost=True)
-    elif ending.outcome in (pb.OUTCOME_COMPLETED, pb.OUTCOME_FAILED):
+    elif ending.outcome in (pb.OUTCOME_COMPLETED, pb.OUTCOME_FAILED) and not ending.has_gpu_error:
         for member in state.runs[job.id].members:
             state.supplier.note_work(member.lead.node, is_lost=False)
 
@@ -304,6 +307,7 @@ def reopen(state: State, job: JobRecord, returning: Worker) -> bool:
     job.reopenable = False
     job.not_before = 0
     job.losses = max(job.losses - 1, 0)
+    job.lost_rentals = max(job.lost_rentals - 1, 0)
     occupy(state, job, teams)
     return True
 

@@ -1,6 +1,7 @@
 """Quarantines a worker that fails job after job, so that it does not fail the whole queue.
 
 A user's typo also fails every job, so a worker is blamed only if another runs the same program well.
+A rented one is blamed for a GPU's error in any case, since its pool can get another.
 """
 
 from gpuq_coordinator.rules.model.records import seconds_of
@@ -24,7 +25,7 @@ def judge(state: State, now: float, worker: Worker, job: JobRecord, ending: Endi
     if ending.node_fault:
         _begin(state, now, worker, FIRST_PAUSE_AFTER_FAULT, ending.message)
         return False
-    if ending.outcome not in (pb.OUTCOME_COMPLETED, pb.OUTCOME_FAILED):
+    if ending.outcome not in (pb.OUTCOME_COMPLETED, pb.OUTCOME_FAILED) or ending.lacks_environment:
         return False
     program = _program(state, job)
     if ending.outcome == pb.OUTCOME_COMPLETED:
@@ -33,12 +34,12 @@ def judge(state: State, now: float, worker: Worker, job: JobRecord, ending: Endi
         worker.quarantine_count = 0
         return False
     worker.good_program = ""
-    worker.failures[job.id] = program
+    failure = worker.failures[job.id] = program, ending.has_gpu_error
     while len(worker.failures) > STRIKES:
         del worker.failures[next(iter(worker.failures))]
     peers = [peer for peer in state.workers.present if peer is not worker]
-    # A program that fails on several workers is the likelier cause.
-    if others := [peer for peer in peers if program in peer.failures.values()]:
+    # A program that fails in the same way on several workers is the likelier cause.
+    if others := [peer for peer in peers if failure in peer.failures.values()]:
         for peer in others:
             if peer.quarantined_until:
                 lift(state, peer)
@@ -46,13 +47,22 @@ def judge(state: State, now: float, worker: Worker, job: JobRecord, ending: Endi
     if len(worker.failures) < STRIKES and not ending.has_gpu_error:
         return False
     began_by = now - OUTLASTED * (now - seconds_of(job.attempts[-1].started_at))
-    # With a GPU's error, the first failure counts, when no other job can have run for longer yet.
-    began_by = now if ending.has_gpu_error else began_by
-    witness = next((peer for peer in peers if _runs_well(state, peer, program, began_by)), None)
-    if witness is not None:
-        why = f"failed {format_ids(list(worker.failures))}, while {witness.name} runs their like"
-        _begin(state, now, worker, FIRST_PAUSE_AFTER_STRIKES, why)
-    return witness is not None
+    if ending.has_gpu_error:
+        # The first failure counts, when no other job can have run for longer yet.
+        began_by = now
+    else:
+        peers = [peer for peer in peers if not peer.failures]
+    why = f"failed {format_ids(list(worker.failures))}"
+    if witness := next(
+        (each for each in peers if _runs_well(state, each, program, began_by)), None
+    ):
+        why += f", while {witness.name} runs their like"
+    elif ending.has_gpu_error and worker.shape.is_rented:
+        why += " with a GPU's error"
+    else:
+        return False
+    _begin(state, now, worker, FIRST_PAUSE_AFTER_STRIKES, why)
+    return True
 
 
 def lift(state: State, worker: Worker) -> None:
@@ -67,7 +77,7 @@ def _begin(state: State, now: float, worker: Worker, first_pause: float, why: st
 
 
 def _runs_well(state: State, peer: Worker, program: str, began_by: float) -> bool:
-    if peer.failures or not peer.usable:
+    if not peer.usable:
         return False
     running = (state.jobs[job_id] for job_id in peer.on_gpu)
     lasting = (job for job in running if seconds_of(job.attempts[-1].started_at) <= began_by)

@@ -17,29 +17,38 @@ MAX_CAPABILITY = 100
 
 def grant(state: State, job: JobRecord, worker: Worker, ending: Ending, *, is_blamed: bool) -> bool:
     """Whether the attempt that has just been closed is free. `is_blamed` is the quarantine's verdict."""
-    if ending.outcome != pb.OUTCOME_FAILED or state.spec(job).no_requeue or job.result_is_unstored:
+    if ending.outcome != pb.OUTCOME_FAILED or job.result_is_unstored:
         return False
+    if state.spec(job).no_requeue and ending.started:
+        return False
+    node = [each.name for each in state.workers.nodes[worker.node]]
     attempt = job.attempts[-1]
     home = job.homecoming
     has_just_come_home = 0 < home.attempt < attempt.number and not any(
         each.saves for each in job.attempts[home.attempt :]
     )
-    if has_just_come_home and not (home.has_failed or worker.shape.is_rented):
+    can_be_replaced = worker.shape.is_rented and not job.target
+    if has_just_come_home and not worker.shape.is_rented:
         home.has_failed = True
-        job.rejected_by.extend(each.name for each in state.workers.nodes[worker.node])
+        job.rejected_by.extend(node)
         why = f"it failed on {worker.name} when it had been moved there to save rent"
-    elif is_blamed and not job.has_blamed_worker and _fits_another(state, job, worker):
+    elif ending.lacks_environment and _fits_another(state, job, node):
+        job.rejected_by.extend(node)
+        why = f"{worker.node} cannot have the environment of the submit's first attempt"
+    elif is_blamed and not job.has_blamed_worker:
+        if not (can_be_replaced or _fits_another(state, job, [worker.name])):
+            return False
         job.has_blamed_worker = True
         job.rejected_by.append(worker.name)
-        why = f"its failure is put down to {worker.name}, which fails where others do not"
+        why = f"its failure is put down to {worker.name}"
     else:
         return False
     jobs.add_note(state, job, f"{why}, so attempt {attempt.number} spends no retry")
     return True
 
 
-def _fits_another(state: State, job: JobRecord, worker: Worker) -> bool:
-    needs = requirements.needs_of(state, job)._replace(rejected_by=(*job.rejected_by, worker.name))
+def _fits_another(state: State, job: JobRecord, left_out: list[str]) -> bool:
+    needs = requirements.needs_of(state, job)._replace(rejected_by=(*job.rejected_by, *left_out))
     able = Counter(each.node for each in state.workers.present if each.usable and each.suits(needs))
     nodes = sum(count >= needs.team_size for count in able.values())
     return nodes >= needs.nodes and not needs.target

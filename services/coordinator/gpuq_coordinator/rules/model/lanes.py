@@ -48,6 +48,8 @@ class WorkerShape(NamedTuple):
     """It can be interrupted, and its pool rents steadier machines for jobs that keep losing theirs."""
     disk: int = 0
     """The size of its disk, or 0 if that is not known."""
+    required_class: str = ""
+    """If any, it takes only the jobs that ask for this class."""
 
 
 class Needs(NamedTuple):
@@ -99,6 +101,7 @@ class Needs(NamedTuple):
             and self.software.met_by(shape.cuda_version, shape.capability)
             and not (self.is_unlucky and shape.refuses_unlucky)
             and self.has_room_on(shape)
+            and (not shape.required_class or shape.required_class in self.classes)
         )
 
     def has_room_on(self, shape: WorkerShape) -> bool:

@@ -35,7 +35,7 @@ def needs_from(state: State, job: JobRecord, record: SubmissionRecord) -> Needs:
         state.is_admin(job.user),
         _has_secrets(spec),
         _software(record),
-        job.losses >= UNLUCKY_LOSSES,
+        job.lost_rentals >= UNLUCKY_LOSSES,
         # Whole gigabytes keep jobs with small inputs in one lane.
         sum(each.bytes for each in record.inputs.values()) // GIB * GIB if record.inputs else 0,
     )

@@ -13,6 +13,7 @@ class Terms(NamedTuple):
     is_rented: bool = False
     untrusted_class: str = ""
     refuses_unlucky: bool = False
+    required_class: str = ""
 
 
 class Supplier:
@@ -59,7 +60,7 @@ class Supplier:
         """A worker has sent its node's counters."""
 
     def note_upload(self, now: float, job: JobRecord, rank: int, size: int) -> None:
-        """One node of a job on several has stored so many bytes."""
+        """One node of a job has stored so many bytes."""
 
     def note_work(self, node: str, *, is_lost: bool) -> None:
         """A job has saved progress or come to an end there, or else has been lost."""

@@ -69,8 +69,8 @@ class Worker:
     """The job ids and generations of the attempts that it has."""
 
     # The evidence for a quarantine.
-    failures: dict[int, str] = field(default_factory=dict)
-    """The programs of the jobs that it has failed in a row, by job."""
+    failures: dict[int, tuple[str, bool]] = field(default_factory=dict)
+    """By job, the programs that it has failed in a row, and whether each had a GPU's error."""
     good_program: str = ""
     """The program of the worker's last job, if that job ran well."""
     quarantine_count: int = 0

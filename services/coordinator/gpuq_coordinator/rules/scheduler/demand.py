@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+from gpuq_coordinator.rules.lifecycle import jobs
 from gpuq_coordinator.rules.model import requirements
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.state import State
@@ -44,9 +45,9 @@ def unserved(state: State, supplied: Iterable[Spare]) -> Demand:
     spares = [spare for spare in chain(supplied, _returning(state)) if spare.count > 0]
     found = []
     idle = list(_idle(state)) if moving else []
-    for needs, jobs in moving.items():
-        if (left := _serve(needs, len(jobs), [*idle, *spares])) > 0:
-            found.append(Wanted(needs, left, jobs[-left]))
+    for needs, leaving in moving.items():
+        if (left := _serve(needs, len(leaving), [*idle, *spares])) > 0:
+            found.append(Wanted(needs, left, leaving[-left]))
     for lane in sorted(lanes, key=partial(rank, state)):
         needs = lane.needs
         count = len(lane.jobs) - len(lane.vacating) // (needs.team_size * needs.nodes)
@@ -104,3 +105,12 @@ def _returning(state: State) -> Iterator[Spare]:
         away = [w for w in workers if not (w.connected or w.lost or w.on_gpu or w.drained)]
         if away and not state.supplier.owns(node):
             yield Spare(away[0].suits, len(away), away[0].shape.network)
+
+
+def forget_bad_luck(state: State, now: float, needs: Needs) -> None:
+    """Has a lane's jobs take machines that can be interrupted again."""
+    waiting = list(state.lanes.by_needs[needs].jobs)
+    for job in (state.jobs[job_id] for job_id in waiting):
+        job.lost_rentals = 0
+        state.save(job)
+    jobs.update_needs(state, now, waiting)

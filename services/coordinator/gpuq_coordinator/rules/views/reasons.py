@@ -165,6 +165,10 @@ def _tests(needs: Needs) -> Iterable[_Test]:
         lambda worker: not (needs.is_unlucky and worker.shape.refuses_unlucky),
         lambda pool: "it keeps losing machines, so it waits for one that cannot be interrupted",
     )
+    yield (
+        lambda worker: worker.shape.required_class in ("", *needs.classes),
+        lambda pool: f"{pool[0].name} takes only jobs with --class {pool[0].shape.required_class}",
+    )
     yield at_least(needs.ram, "RAM", lambda w: w.shape.ram, MEMORY_SLACK)
     yield (
         lambda worker: needs.has_room_on(worker.shape),

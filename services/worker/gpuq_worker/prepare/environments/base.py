@@ -46,7 +46,7 @@ class BaseBuilder:
     def build_python(self, version: str) -> None:
         """Installs only a Python interpreter, for a project that the node's Python does not suit."""
         if not self._conda([DEFAULT_CHANNEL], [f"python={version}"], []):
-            raise InstallError(
+            raise self._installer.failure(
                 f"it needs Python {version}, which could not be installed from {DEFAULT_CHANNEL}; "
                 "the log has the installer's output"
             )

@@ -1,9 +1,12 @@
 """What a built environment holds, as the installers have recorded it."""
 
 import json
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from packaging.utils import canonicalize_name
@@ -13,7 +16,10 @@ CONDA = "conda "
 CHECKOUT = "checkout "
 """Starts the line of a repository that is installed as editable, in the folder CHECKOUTS."""
 CHECKOUTS = "src"
+PYTHON = "python "
+"""Starts the line with the Python of an environment that is not conda's, such as `python 3.12`."""
 _FILE = "gpuq.json"
+_PYTHON_FOLDER = re.compile(r"/python(3\.\d+)/site-packages$")
 
 
 @dataclass
@@ -54,6 +60,9 @@ class Contents:
             name, version, _ = record.stem.rsplit("-", 2)
             self.versions.append(f"{CONDA}{name}={version}")
         folders = {str(each.resolve()) for each in prefix.glob("lib/python*/site-packages")}
+        if not self.versions:
+            pythons = {each for folder in folders for each in _PYTHON_FOLDER.findall(folder)}
+            self.versions += (PYTHON + each for each in pythons)
         for package in metadata.distributions(path=sorted(folders)):
             if (package.read_text("INSTALLER") or "").strip() in ("uv", "pip"):
                 self._add(package, job_folder)
@@ -67,14 +76,28 @@ class Contents:
         place = Path(unquote(urlsplit(origin.get("url", "")).path))
         if not origin:
             self.versions.append(f"{name}=={package.version}")
-        elif vcs := origin.get("vcs_info"):
-            inside = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
-            self.versions.append(
-                f"{name} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}{inside}"
-            )
+        elif "vcs_info" in origin:
+            self.versions.append(commit_line(name, origin))
         elif "dir_info" in origin and place.is_relative_to(job_folder):
             editable = "-e " if origin["dir_info"].get("editable") else ""
             self.projects[name] = f"{editable}./{quote(place.relative_to(job_folder).as_posix())}"
+
+
+def commit_line(name: str, origin: Mapping[str, Any]) -> str:
+    """`origin` is the direct_url.json of a package that comes from a repository."""
+    vcs = origin["vcs_info"]
+    inside = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
+    return f"{name} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}{inside}"
+
+
+def at_other_versions(wanted: Iterable[str], installed: Iterable[str]) -> list[str]:
+    """The wanted lines whose package is there in another version. Some platforms need fewer packages."""
+    lines = {_package_of(line): line for line in installed}
+    return [line for line in wanted if lines.get(_package_of(line), line) != line]
+
+
+def _package_of(line: str) -> str:
+    return re.split("=| @ | (?=[^ =]+$)", line)[0]
 
 
 def _commit_at(head: Path) -> str:

@@ -4,7 +4,9 @@ pip does it and not uv, since pip keeps the image's packages where they meet the
 """
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from packaging.utils import canonicalize_name
 
@@ -12,6 +14,7 @@ from gpuq_sdk.project.formats import Format
 from gpuq_sdk.project.requirements.model import Requirements
 from gpuq_worker.node.python.layer import own_pip
 from gpuq_worker.prepare.environments import builds, project
+from gpuq_worker.prepare.environments.contents import at_other_versions, commit_line
 from gpuq_worker.prepare.environments.installer import FAILED, Installer, InstallError
 from gpuq_worker.prepare.workspace import RunCommand, Setting, Workspace
 
@@ -57,13 +60,17 @@ def install(workspace: Workspace, setting: Setting, run: RunCommand) -> Setting:
                 [*wanted, "--no-build-isolation"], variables
             )
 
+        def survey() -> list[str]:
+            if report.exists() and workspace.cell.holds(report):
+                installed.update(_lines_of(json.loads(report.read_bytes())["install"]))
+            return sorted(installed.values())
+
         def install_and_survey() -> list[str]:
             installer.at_first_versions(attempt)
-            if report.exists() and workspace.cell.holds(report):
-                added = json.loads(report.read_bytes())["install"]
-                packages = (each["metadata"] for each in added if not each["is_direct"])
-                installed.update({canonicalize_name(e["name"]): e["version"] for e in packages})
-            return sorted(map("==".join, installed.items()))
+            # A constraints file cannot pin a commit.
+            if moved := at_other_versions(workspace.launch.versions.splitlines(), survey()):
+                installer.run([*pip, "--no-deps", "--force-reinstall", *moved], variables)
+            return survey()
 
         versions = install_and_survey()
         if versions and not workspace.launch.versions and found.format is not Format.UV_LOCK:
@@ -71,6 +78,16 @@ def install(workspace: Workspace, setting: Setting, run: RunCommand) -> Setting:
             if workspace.launch.versions.splitlines() not in ([], versions):
                 versions = install_and_survey()
     return project.with_versions(workspace, setting, versions)
+
+
+def _lines_of(added: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    """The name and the line of versions for each package in pip's report, except the job's own."""
+    for each in added:
+        name = canonicalize_name(each["metadata"]["name"])
+        if "vcs_info" in each["download_info"]:
+            yield name, commit_line(name, each["download_info"])
+        elif not each["is_direct"]:
+            yield name, f"{name}=={each['metadata']['version']}"
 
 
 def _listing(workspace: Workspace) -> Path:

@@ -111,16 +111,16 @@ class Installer:
         return file
 
     def at_first_versions(self, install: Callable[[list[str]], bool]) -> None:
-        """Installs the versions that the job's first attempt had, or else chooses them anew."""
-        first = self._workspace.launch.versions.splitlines()
-        if install(first):
-            return
-        if first:
-            self._workspace.log.say(
-                "the versions of the first attempt cannot be installed here; choosing anew"
-            )
-        if not (first and install([])):
-            raise InstallError(FAILED)
+        """Installs the versions that the submit's first attempt had, or chooses them if this is that."""
+        if not install(self._workspace.launch.versions.splitlines()):
+            raise self.failure(FAILED)
+
+    def failure(self, message: str) -> GpuqError:
+        """Requirements that have been installed once are valid, so then the node is the cause."""
+        if not self._workspace.launch.versions:
+            return InstallError(message)
+        what = "the versions of the submit's first attempt (the log has the installer's output)"
+        return self._workspace.not_as_agreed(what, "--requirements")
 
     def constraints(self, versions: list[str]) -> list[str | Path]:
         """The arguments that hold pip or uv to these versions."""

@@ -25,7 +25,7 @@ from gpuq_worker.node.python import interpreter, layer
 from gpuq_worker.node.python.layer import Environment
 from gpuq_worker.prepare.environments import builds, sharing
 from gpuq_worker.prepare.environments.base import LIKE_PIP, BaseBuilder
-from gpuq_worker.prepare.environments.contents import Contents
+from gpuq_worker.prepare.environments.contents import PYTHON, Contents, at_other_versions
 from gpuq_worker.prepare.environments.installer import FAILED, Installer, InstallError
 from gpuq_worker.prepare.workspace import RunCommand, Setting, Workspace
 
@@ -106,8 +106,11 @@ def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Pa
     bytecode = workspace.uses.enter_context(cache.bytecode(cell.key))
     cell.writable.append(bytecode)
 
+    built = []
+
     def cached(key: str, build: Callable[[BaseBuilder], None], suits: Suits) -> Path:
         def build_alive(prefix: Path, alive: Callable[[], None]) -> None:
+            built.append(prefix)
             build(BaseBuilder(workspace, found, installer.building_in(prefix, alive), prefix))
 
         check = workspace.remote.check
@@ -115,15 +118,17 @@ def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Pa
         cell.readable.append(prefix)
         return prefix
 
-    python = workspace.resources.python.program
-    if version := _other_python(workspace, found):
+    def find_python() -> str:
+        if not (version := _other_python(workspace, found)):
+            return workspace.resources.python.program
         key = f"python-{version.replace('.', '-')}"
         prefix = cached(key, lambda builder: builder.build_python(version), lambda prefix: True)
-        python = str(prefix / "bin" / "python")
-    key = _key(workspace, found, python)
+        return str(prefix / "bin" / "python")
 
     def environment() -> Path:
         """The submit's first attempt takes one with today's commits, and the others one like that."""
+        python = find_python()
+        key = _key(workspace, found, python)
         first = workspace.launch.versions
         asked = first or repr(builds.resolved_commits(workspace, found, installer.variables))
         asked = blake3(asked.encode()).hexdigest(8)
@@ -137,6 +142,8 @@ def _base(workspace: Workspace, found: Requirements, installer: Installer) -> Pa
 
     is_first = not workspace.launch.versions
     prefix = environment()
+    if not built:
+        workspace.log.say("its requirements are installed on this node already")
     versions = Contents.load(prefix).versions
     if is_first and versions and found.format is not Format.UV_LOCK:
         workspace.agree(versions=versions)
@@ -151,6 +158,11 @@ def _other_python(workspace: Workspace, found: Requirements) -> str:
     """The version to install, such as "3.12", or "" if the node's own Python will do."""
     allowed = SpecifierSet(found.python)
     own = workspace.resources.python.interpreter
+    for line in workspace.launch.versions.splitlines():
+        # A save that holds pickled code loads only in the version that wrote it.
+        if line.startswith(PYTHON):
+            first = line.removeprefix(PYTHON)
+            return "" if own is not None and own.version.startswith(f"{first}.") else first
     if not found.python or (own is not None and allowed.contains(own.version)):
         return ""
     pin = workspace.work / found.folder / ".python-version"
@@ -220,11 +232,8 @@ def _install_projects(
 
 
 def with_versions(workspace: Workspace, setting: Setting, versions: list[str]) -> Setting:
-    """Says so if the environment is not the one that the submit's attempts have agreed on."""
-    if missing := sorted(set(workspace.launch.versions.splitlines()) - set(versions)):
-        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        workspace.log.tell(
-            f"on {workspace.resources.name} the environment differs from the first attempt's, which had "
-            f"{missing[0]}{more}"
-        )
+    """Raises an error if the environment is not the one that the submit's attempts have agreed on."""
+    if differing := at_other_versions(workspace.launch.versions.splitlines(), versions):
+        what = f"{differing[0]}, which the submit's first attempt had"
+        raise workspace.not_as_agreed(what, "--requirements")
     return replace(setting, versions=versions)
