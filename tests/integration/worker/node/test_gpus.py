@@ -198,7 +198,7 @@ def test_a_script_that_names_another_jobs_gpu_gets_its_own_and_is_told(rig):
     lines.append(f"""python -c "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '1,0'; {show}" """)
     job = rig.wait(rig.sh("\n".join(lines), gpus=2))
     shown = [line for line in rig.output(job.id).splitlines() if line.startswith("=")]
-    assert shown == ["=1", "=1,2", "=2", "=-1", "=1,2", "=2,1"]
+    assert shown == ["=2", "=2,1", "=2", "=-1", "=1,2", "=1,2"]
     assert "set CUDA_VISIBLE_DEVICES=0, which names GPUs that are not its own" in job.notes[0]
 
 

@@ -208,6 +208,16 @@ def test_the_only_machine_of_a_pool_is_replaced_after_a_gpus_error_and_fails_no_
     assert world.rented == ["bad", "good"] and job in world.running()
 
 
+def test_a_spent_budget_is_the_reason_and_not_the_failure_of_the_last_create():
+    world = renting(offer("a"), budget=1)
+    job = world.submit()
+    world.apply(events.on_listed, "spot", world.now, [])
+    world.apply(events.on_create_failed, world._rent()[1].node, Failure.REFUSED, "no")
+    world.apply(events.on_add, settings_of(budget=0.01))
+    settle(world)
+    assert "too little left of its budget" in world.job(job).message
+
+
 def test_the_budget_leaves_the_time_for_a_slow_last_checkpoint():
     world = renting(offer("a", 0.5, mbit_out=200), budget=0.3)
     job = world.submit()

@@ -201,9 +201,8 @@ def on_destroyed(
             if error is not None:  # The request may have been carried out all the same.
                 state.meter(rental).doubted_destroy_at = asked_at
             else:
-                rental.gone_at = (
-                    _likely_end(state, rental, asked_at) if was_gone else asked_at or now
-                )
+                ended_at = ((asked_at or now) + now) / 2
+                rental.gone_at = _likely_end(state, rental, ended_at) if was_gone else ended_at
                 state.touch(Table.RENTALS, rental.node)
         if error is not None:
             market.undestroyed[machine_id] = error

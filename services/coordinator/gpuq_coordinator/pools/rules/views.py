@@ -223,18 +223,17 @@ def _not_renting(state: PoolState, now: float, pool: PoolRecord, needs: Needs) -
             f"pool {spec.name} has stopped renting for it, since {renting.MAX_UNSERVED} machines could "
             "not take it; lower the job's --disk or --ram, or change the pool with `gpuqctl pool add`"
         )
+    fitting = [offer for offer in market.offers if pool_specs.fits(spec, offer, needs)]
+    affordable = [offer for offer in fitting if pool_specs.is_affordable(spec, offer)]
+    # A pool that cannot pay tries no other create, so the last one's failure would be shown for long.
+    if _lacks_budget(state, now, pool, needs, affordable):
+        return (
+            f"pool {spec.name} has too little left of its budget of {format_dollars(spec.budget)}"
+        )
     if error and not state.is_restored:
         return f"pool {spec.name} {error}"
     if obstacle:
         return f"pool {spec.name} {obstacle}"
-    fitting = [offer for offer in market.offers if pool_specs.fits(spec, offer, needs)]
-    affordable = [offer for offer in fitting if pool_specs.is_affordable(spec, offer)]
-    lane = state.lanes.by_needs.get(needs)
-    job = state.jobs[lane.first] if lane else None
-    if affordable and job and not renting.affordable_for(state, now, pool, job, affordable):
-        return (
-            f"pool {spec.name} has too little left of its budget of {format_dollars(spec.budget)}"
-        )
     if affordable or not market.offers_due_at:
         return f"pool {spec.name} is looking for a machine"
     if not fitting:
@@ -244,6 +243,16 @@ def _not_renting(state: PoolState, now: float, pool: PoolRecord, needs: Needs) -
         f"pool {spec.name} has no offer under {format_dollars(spec.max_price)} a GPU-hour; "
         f"the cheapest is {cheapest}"
     )
+
+
+def _lacks_budget(
+    state: PoolState, now: float, pool: PoolRecord, needs: Needs, offers: list[Offer]
+) -> bool:
+    if bills.highest_new_price(state, now, pool) <= 0:
+        return True
+    if not (offers and (lane := state.lanes.by_needs.get(needs))):
+        return False
+    return not renting.affordable_for(state, now, pool, state.jobs[lane.first], offers)
 
 
 def searches_due(state: PoolState, now: float) -> list[tuple[PoolSpec, tuple[Wish, ...]]] | None:
