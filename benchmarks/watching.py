@@ -4,7 +4,6 @@ Name some of `readings`, `message`, `sweep` and `history` to run only those.
 """
 
 import math
-import random
 import sys
 import time
 from contextlib import closing
@@ -66,17 +65,16 @@ def message() -> None:
 
 
 def sweep() -> None:
-    """The true order comes from training every run to its end, outside gpuq and with no pause."""
+    """The values rise, as people type them. The true order comes from whole runs outside gpuq."""
     with cluster() as rig:
         rig.add_workers(*(f"w{n}" for n in range(SEEDS * AT_ONCE)), node="box")
         sweeps = []
         for seed in range(SEEDS):
-            shuffled = random.Random(seed).sample
             sweeps.append(
                 rig.client.submit_many(
                     [sys.executable, "sweep_trainer.py", "{lr}", "{width}", str(seed), str(PAUSE)],
                     workdir=Path(__file__).parent,
-                    params={"lr": shuffled(RATES, 9), "width": shuffled(WIDTHS, 3)},
+                    params={"lr": RATES, "width": WIDTHS},
                     metrics={"val_loss": r"val_loss (\S+)"},
                     stop_worst="val_loss",
                     max_parallel=AT_ONCE,

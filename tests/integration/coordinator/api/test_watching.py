@@ -40,19 +40,19 @@ def test_stop_worst_stops_the_runs_that_fall_behind_and_a_retry_goes_on(cluster)
     script += (
         "[ $i = 3 ] && [ $GPUQ_ATTEMPT = 1 ] && case {v} in 1|nan) sleep 600; esac; done; true"
     )
-    options = {"params": {"v": "8,9,1,nan,10"}, "metrics": {"acc": r"acc (\S+)"}, "max_parallel": 1}
+    options = {"params": {"v": "8,nan,9,10,1"}, "metrics": {"acc": r"acc (\S+)"}, "max_parallel": 1}
     jobs = cluster.client.submit_many(["sh", "-c", script], stop_worst="-acc", **options)
     ids = f"{jobs[0].id}-{jobs[-1].id}"
     after = cluster.sh("true", after=ids)
     assert "stopped early" in cluster.ctl("wait", ids).stderr
     ended = cluster.client.jobs(ids)
-    assert [job.was_stopped_early for job in ended] == [False, False, True, True, False]
-    assert "its acc was 1 at step 3, which is place 3 of 3" in ended[2].message
-    assert "its acc is nan" in ended[3].message and cluster.wait(after).state == "COMPLETED"
-    assert cluster.ctl("status", ids, "--sort=-acc", "-q").stdout.split()[0] == str(jobs[4].id)
-    cluster.client.retry(ended[2].id)
-    assert cluster.wait(ended[2].id).state == "COMPLETED"
-    assert cluster.files(ended[2].id) == {"runs": "x\nx\n"}
+    assert [job.was_stopped_early for job in ended] == [False, True, False, False, True]
+    assert "its acc was 1 at step 3, which is place 3 of 3" in ended[4].message
+    assert "its acc is nan" in ended[1].message and cluster.wait(after).state == "COMPLETED"
+    assert cluster.ctl("status", ids, "--sort=-acc", "-q").stdout.split()[0] == str(jobs[3].id)
+    cluster.client.retry(ended[4].id)
+    assert cluster.wait(ended[4].id).state == "COMPLETED"
+    assert cluster.files(ended[4].id) == {"runs": "x\nx\n"}
 
 
 def test_a_metric_that_no_run_logs_is_said_and_a_note_goes_when_it_stops_being_true(cluster):

@@ -106,6 +106,7 @@ def _queue(state: State) -> Iterator[Comparison]:
     pinned = _grouped((job.target, job.id) for job in queued if job.target)
     yield "queue.pinned", _as_sets(state.queue.pinned), pinned
     yield "the lanes' jobs less the queued", lanes.by_job.keys() - {job.id for job in queued}, set()
+    yield "the turns less the queued", lanes.turns.keys() - {job.id for job in queued}, set()
     by_needs = {needs: set(lane.jobs) for needs, lane in lanes.by_needs.items()}
     in_lanes = [(requirements.needs_of(state, state.jobs[i]), i) for i in lanes.by_job]
     yield "lanes.by_needs", by_needs, _grouped(in_lanes)
@@ -122,7 +123,8 @@ def _queue(state: State) -> Iterator[Comparison]:
         if submission.throttle is not None:
             free_places = max(submission.record.max_parallel - submission.running, 0)
             for ready in _grouped((n, i) for i, n in submission.throttle.needs.items()).values():
-                yield "a throttle", ready & lanes.by_job.keys(), set(sorted(ready)[:free_places])
+                admitted = sorted(ready, key=lanes.turn_of)[:free_places]
+                yield "a throttle", ready & lanes.by_job.keys(), set(admitted)
 
 
 def _inputs_and_tokens(state: State) -> Iterator[Comparison]:

@@ -89,6 +89,18 @@ def test_losing_any_worker_of_a_team_ends_the_attempt(world):
     assert world.job(job).attempts[0].outcome == "LOST"
 
 
+@pytest.mark.parametrize("options", [{}, {"max_parallel": 1}])
+def test_a_sweep_that_stops_its_worst_samples_its_grid_and_keeps_its_place(world, options):
+    world.submit(params={"n": "1..9"}, stop_worst="loss", **options)
+    later = world.submit()
+    world.join("w")
+    started = []
+    while running := [*world.running()]:
+        started += running
+        world.end(*running)
+    assert {(job - 1) // 3 for job in started[:4]} == {0, 1, 2} and started[9:] == [later]
+
+
 def test_jobs_pinned_to_a_worker_keep_submit_order_whatever_else_differs(world):
     world.join("other")
     gate = world.submit(worker="other")

@@ -2,7 +2,7 @@
 
 Runs are compared at equal *marks*, which are steps that lie a fixed ratio apart. Once a run has
 completed, its length is known, and the marks at a ninth and at a third of it are the *rungs*. A run goes
-on past a rung only if it is in the best third of those that have come so far.
+on past a rung only if it is in the best quarter of those that have come so far.
 
 Until then nobody knows how early it is. So a run is stopped only after ten minutes, and only if it is
 also behind where the best run was at a third of its steps.
@@ -26,6 +26,7 @@ from gpuq_sdk.v1.worker_service_pb2 import STOP_CANCEL
 
 FACTOR = 3
 MARKS = sorted({round(FACTOR ** (index / 4)) for index in range(4 * 33)})
+KEPT_SHARE = 1 / 4
 MIN_RUNS = 3
 MAX_COMPARED = 100
 BLIND_SECONDS = 600
@@ -120,7 +121,7 @@ def _losing_place(
     """Such as "place 5 of 9 runs", if the run is to be stopped for its value at this mark."""
     field = {**record.standings[mark].values, job_id: value}
     better = sum(other < value for other in field.values())
-    if len(field) < MIN_RUNS or better < math.ceil(len(field) / FACTOR):
+    if len(field) < MIN_RUNS or better < math.ceil(len(field) * KEPT_SHARE):
         return ""
     if record.full_steps:
         is_lost = step < LAST_SHARE * record.full_steps

@@ -113,12 +113,12 @@ class Needs(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Lane:
-    """The ready jobs that have the same needs, in the order of their ids."""
+    """The ready jobs that have the same needs, in the order of their turns."""
 
     needs: Needs
-    jobs: SortedList[int] = field(default_factory=SortedList)
+    jobs: SortedList[int]
     first: int = 0
-    """The lowest of `jobs`, which every pass of the scheduler reads."""
+    """The first of `jobs`, which every pass of the scheduler reads."""
     shapes: list[WorkerShape] = field(default_factory=list)
     """The shapes that fit, best first. A pinned lane has none, and is found by its target."""
     reserved_nodes: tuple[str, ...] = ()
@@ -136,6 +136,11 @@ class Lanes:
         self.by_target: dict[str, dict[Lane, None]] = {}
         self.woken: dict[Lane, None] = {}
         """Lanes whose first job may have become placeable since the last pass."""
+        self.turns: dict[int, float] = {}
+        """The ready jobs whose place in line is not their id."""
+
+    def turn_of(self, job_id: int) -> float:
+        return self.turns.get(job_id, job_id)
 
     def add(self, job_id: int, needs: Needs) -> None:
         lane = self.by_needs.get(needs) or self._open(needs)
@@ -172,7 +177,7 @@ class Lanes:
             lane.shapes.remove(shape)
 
     def _open(self, needs: Needs) -> Lane:
-        lane = self.by_needs[needs] = Lane(needs)
+        lane = self.by_needs[needs] = Lane(needs, SortedList(key=self.turn_of))
         if needs.target:
             self.by_target.setdefault(needs.target, {})[lane] = None
         else:

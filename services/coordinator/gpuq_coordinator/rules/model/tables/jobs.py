@@ -52,8 +52,6 @@ class JobTable(dict[int, JobRecord]):
                 self.dependants.setdefault(named_id, set()).add(record.id)
             if record.awaited:
                 self.awaiting_upload.add(record.id)
-            if record.max_parallel:
-                submission.throttle = Throttle()
         submission.unfinished.add(job.id)
         self.unfinished.add(job.id)
         if job.previous:

@@ -10,8 +10,11 @@ from sortedcontainers import SortedList
 
 from gpuq_coordinator.rules.model.lanes import Lanes, Needs
 from gpuq_coordinator.rules.model.tables.jobs import Submission
+from gpuq_coordinator.rules.model.tables.throttle import Throttle
 from gpuq_coordinator.rules.model.tables.workers import WorkerTable
-from gpuq_sdk.v1.records_pb2 import JobRecord
+from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord
+
+_GOLDEN_RATIO = 1.618033988749895
 
 
 class QueueTable:
@@ -53,6 +56,11 @@ class QueueTable:
         return submission.throttle.needs.get(job.id)
 
     def set_ready(self, job: JobRecord, submission: Submission, needs: Needs) -> None:
+        record = submission.record
+        if record.spec.stop_worst and not job.target:
+            self._lanes.turns[job.id] = _spread_turn(record, job.id)
+        if record.max_parallel and submission.throttle is None:
+            submission.throttle = Throttle(self._lanes.turn_of)
         if submission.throttle is None:
             self._lanes.add(job.id, needs)
         else:
@@ -64,6 +72,7 @@ class QueueTable:
         if submission.throttle is not None and job.id in submission.throttle.needs:
             submission.throttle.remove(job.id)
             self._rebalance(submission)
+        self._lanes.turns.pop(job.id, None)
         self._workers.recall_sent_ahead(job.id)
 
     def count_running(self, submission: Submission, change: int) -> None:
@@ -94,3 +103,11 @@ class QueueTable:
         if lane.first == job_id:  # A reservation is for the lane's first job.
             self._workers.unreserve(lane)
         self._lanes.remove(job_id)
+
+
+def _spread_turn(record: SubmissionRecord, job_id: int) -> float:
+    """Has a sweep's first runs sample all of its grid.
+
+    People list values in rising order. Each run would then beat those before it, and none be stopped.
+    """
+    return record.id + (job_id - record.id) * _GOLDEN_RATIO % 1 * (record.count - 1)

@@ -4,7 +4,8 @@ The jobs that are let in share their lanes with all other jobs of equal needs. S
 submissions cost a placement no more than one does.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from sortedcontainers import SortedList
 
@@ -15,8 +16,8 @@ from gpuq_coordinator.rules.model.lanes import Needs
 class _Group:
     """Ready jobs with equal needs. Every admitted one comes before every one that is held back."""
 
-    admitted: SortedList[int] = field(default_factory=SortedList)
-    held_back: SortedList[int] = field(default_factory=SortedList)
+    admitted: SortedList[int]
+    held_back: SortedList[int]
 
 
 class Throttle:
@@ -25,14 +26,19 @@ class Throttle:
     Each group of equal needs may fill all the free places, since another group may fit no worker.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, turn_of: Callable[[int], float]) -> None:
+        self._turn_of = turn_of
         self.needs: dict[int, Needs] = {}
         """The needs of each ready job."""
         self._groups: dict[Needs, _Group] = {}
 
     def add(self, job_id: int, needs: Needs) -> None:
         self.needs[job_id] = needs
-        self._groups.setdefault(needs, _Group()).held_back.add(job_id)
+        if needs not in self._groups:
+            self._groups[needs] = _Group(
+                SortedList(key=self._turn_of), SortedList(key=self._turn_of)
+            )
+        self._groups[needs].held_back.add(job_id)
 
     def remove(self, job_id: int) -> None:
         needs = self.needs.pop(job_id)
@@ -44,7 +50,8 @@ class Throttle:
 
     def next_held_back(self) -> int:
         """The job that gets the next free place, or 0."""
-        return min((g.held_back[0] for g in self._groups.values() if g.held_back), default=0)
+        firsts = (each.held_back[0] for each in self._groups.values() if each.held_back)
+        return min(firsts, key=self._turn_of, default=0)
 
     def rebalance(self, free_places: int) -> tuple[list[int], list[int]]:
         """Returns the jobs that must leave their lanes, and then those that must enter them."""
@@ -52,7 +59,8 @@ class Throttle:
         for group in self._groups.values():
             admitted, held_back = group.admitted, group.held_back
             while admitted and (
-                len(admitted) > free_places or (held_back and held_back[0] < admitted[-1])
+                len(admitted) > free_places
+                or (held_back and self._turn_of(held_back[0]) < self._turn_of(admitted[-1]))
             ):
                 leaving.append(admitted.pop())
                 held_back.add(leaving[-1])
