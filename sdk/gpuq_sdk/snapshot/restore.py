@@ -36,6 +36,8 @@ class _Use(NamedTuple):
     offset: int
     piece: Piece
     may_be_there: bool
+    in_place: set[tuple[bytes, int]]
+    """That of its restore."""
 
 
 @dataclass
@@ -55,13 +57,28 @@ class Restore:
     in_place: set[tuple[bytes, int]] = field(default_factory=set)
     """The pieces that are known to be in their files, each as its entry's path and its offset."""
     downloaded: int = 0
+    beside: "Restore | None" = None
+    """Another restore of the same snapshot, which is filled from this one's downloads."""
 
     def run(self) -> None:
         """The folder may hold some of the entries already, with any content, but nothing else."""
+        restores = [self, self.beside] if self.beside else [self]
+        uses: dict[int, list[_Use]] = {}
+        opened = [each._begin(uses) for each in restores]
+        for index, was_fetched in self.reader.work_through(
+            list(uses), lambda index, fetch: (index, self._fill(uses[index], fetch)), CHUNKS_AHEAD
+        ):
+            self.downloaded += self.reader.manifest.chunks[index].size if was_fetched else 0
+            for each in restores:
+                each.advance(sum(u.piece.size for u in uses[index] if u.in_place is each.in_place))
+        for each, files in zip(restores, opened, strict=True):
+            each._finish(files)
+
+    def _begin(self, uses: dict[int, list[_Use]]) -> list[Entry]:
+        """Adds the missing pieces to `uses`, by chunk. Returns the files that it has had to create."""
         if os.name == "nt":
             _check_windows_names(self.entries)
         root, is_empty = os.fsencode(self.folder) + b"/", not os.listdir(self.folder)
-        uses: dict[int, list[_Use]] = {}
         opened = []
         for entry in self.entries:
             path = root + entry.path
@@ -74,13 +91,10 @@ class Restore:
                     _create(path, entry, exists)
                 for use in self._missing(path, entry, exists):
                     uses.setdefault(use.piece.chunk, []).append(use)
+        return opened
 
-        for index, was_fetched in self.reader.work_through(
-            list(uses), lambda index, fetch: (index, self._fill(uses[index], fetch)), CHUNKS_AHEAD
-        ):
-            self.downloaded += self.reader.manifest.chunks[index].size if was_fetched else 0
-            self.advance(sum(use.piece.size for use in uses[index]))
-
+    def _finish(self, opened: list[Entry]) -> None:
+        root = os.fsencode(self.folder) + b"/"
         for entry in opened:
             _set_attributes(root + entry.path, entry)
         for entry in self.entries:
@@ -97,7 +111,7 @@ class Restore:
                 self.in_place.add((entry.path, offset))
                 self.advance(piece.size)
             else:
-                missing.append(_Use(path, entry, offset, piece, exists))
+                missing.append(_Use(path, entry, offset, piece, exists, self.in_place))
         return missing
 
     def _fill(self, uses: list[_Use], fetch: Fetch) -> bool:
@@ -109,7 +123,7 @@ class Restore:
                 if plain is not None or not self._fill_locally(use):
                     plain = fetch() if plain is None else plain
                     _write(use, plain[piece.offset : piece.offset + piece.size])
-                self.in_place.add((use.entry.path, use.offset))
+                use.in_place.add((use.entry.path, use.offset))
         return plain is not None
 
     def _fill_locally(self, use: _Use) -> bool:

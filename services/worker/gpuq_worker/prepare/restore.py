@@ -12,11 +12,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 from gpuq_sdk.errors import DamagedError, GpuqError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.snapshot import layout, union
 from gpuq_sdk.snapshot.manifest import ancestors, with_ancestors
+from gpuq_sdk.snapshot.restore import Restore
 from gpuq_sdk.snapshot.tree import FileStat, look_up
 from gpuq_sdk.snapshot.writer import Stored
 from gpuq_sdk.v1.job_pb2 import Snapshot
@@ -49,21 +51,28 @@ def fetch_checkpoint(workspace: Workspace) -> Restored:
 
 def _fetch(workspace: Workspace, snapshot: Snapshot) -> Restored:
     reader = workspace.reader_of(snapshot)
-    if not snapshot.attempt and _is_worth_sharing(workspace, snapshot):
-        inputs.fetch(workspace, snapshot, reader)
     _move_times_into_the_past(reader.manifest)
     entries = _wanted(workspace, reader.manifest)
     claim = workspace.uses.enter_context(ExitStack())
-    folder = workspace.resources.saves.fetch(
-        workspace.fence.job_id,
-        snapshot.digest,
-        reader,
-        entries,
-        workspace.download,
-        workspace.check,
-        None if workspace.is_ahead else claim,
-    )
-    return Restored(Stored(snapshot, reader.manifest), entries, folder, claim)
+    folders: list[Path] = []
+
+    def stage(shared: Restore | None = None) -> None:
+        """Both copies are written as the bytes arrive, so the one for the cache takes no time."""
+
+        def run(own: Restore) -> None:
+            own.beside = shared
+            workspace.download(own)
+
+        uses = None if workspace.is_ahead else claim
+        job_id = workspace.fence.job_id
+        fetch = workspace.resources.saves.fetch
+        folders.append(fetch(job_id, snapshot.digest, reader, entries, run, workspace.check, uses))
+
+    if not snapshot.attempt and _is_worth_sharing(workspace, snapshot):
+        inputs.fetch(workspace, snapshot, reader, None if workspace.is_ahead else stage)
+    if not folders:
+        stage()
+    return Restored(Stored(snapshot, reader.manifest), entries, folders[-1], claim)
 
 
 def _is_worth_sharing(workspace: Workspace, snapshot: Snapshot) -> bool:

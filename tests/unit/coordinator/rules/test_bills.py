@@ -110,6 +110,18 @@ def test_traffic_is_charged_once_to_the_pool_and_the_job_through_a_fail_over_and
     assert pool(world).spent == pytest.approx(3.5) == world.job(job).attempts[0].cost
 
 
+def test_a_machine_that_vanishes_before_any_list_has_it_counts_until_its_last_beat():
+    world = renting(offer("a", 1.8, price_per_gb_out=0.1))
+    job = world.submit()
+    world.step(0)
+    world.pass_time(10)
+    send(world, job, GB // 10)
+    world.cancel(job)
+    lose_machines(world)
+    world.pass_time(100)
+    assert pool(world).spent == pytest.approx(10.5 * 1.8 / 3600 + 0.01)
+
+
 def test_traffic_uses_up_the_budget_and_leaves_enough_for_the_last_checkpoint():
     world = renting(offer("a", price_per_gb_out=0.1), budget=10)
     job = world.submit()

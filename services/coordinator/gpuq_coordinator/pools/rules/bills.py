@@ -6,6 +6,7 @@ from gpuq_coordinator.pools.rules import estimates, pool_specs
 from gpuq_coordinator.pools.rules.estimates import GB, HOUR
 from gpuq_coordinator.pools.rules.market import Listed, PoolState
 from gpuq_coordinator.rules.model.records import Table, set_time
+from gpuq_sdk.contract.limits import BEATS_PER_TTL
 from gpuq_sdk.contract.members import is_group
 from gpuq_sdk.v1.fleet_pb2 import Node, Traffic
 from gpuq_sdk.v1.records_pb2 import JobRecord, PoolRecord, RentalRecord
@@ -125,6 +126,13 @@ def note_traffic(state: PoolState, now: float, rental: RentalRecord, traffic: Tr
         offer = rental.offer
         dollars = (sent * offer.price_per_gb_out + received * offer.price_per_gb_in) / GB
         _charge(state, now, rental, state.jobs_on(rental.node), dollars)
+
+
+def charge_unreported(state: PoolState, rental: RentalRecord) -> None:
+    """A machine that is cut off has gone on at its usual rate for half a beat, on average."""
+    if rental.joined_at and (seconds := state.meter(rental).seen_at - rental.joined_at) > 0:
+        half_a_beat = state.settings.worker_ttl / BEATS_PER_TTL / 2
+        rental.traffic_cost *= 1 + min(half_a_beat / seconds, 1)
 
 
 def note_upload(

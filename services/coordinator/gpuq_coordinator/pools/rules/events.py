@@ -307,7 +307,9 @@ def _follow_bill(
         if listed_at > rental.gone_at + DESTROY_AGAIN_SECONDS:
             rental.gone_at = 0
         bills.note_listed(state, now, rental, machine)
-    elif rental.listed and not (is_heard or rental.gone_at):
+    elif is_heard:
+        rental.gone_at = 0
+    elif (rental.listed or rental.joined_at) and not rental.gone_at:
         rental.gone_at = _likely_end(state, rental, listed_at)
     if rental.gone_at != before:
         state.touch(Table.RENTALS, rental.node)

@@ -59,6 +59,8 @@ def release(state: PoolState, now: float, rental: RentalRecord, why: str) -> Non
     """Cuts the machine off from the cluster, and marks it to be destroyed."""
     read_meter(state, now, rental)
     if rental.state != RELEASING:
+        if rental.has_failed or state.jobs_on(rental.node):
+            bills.charge_unreported(state, rental)
         rental.state = RELEASING
         rental.message = why
         state.touch(Table.RENTALS, rental.node)
