@@ -413,4 +413,6 @@ def test_only_a_rented_machine_has_an_idle_limit_by_default():
     world.submit(params={"n": "1..2"})
     world.step()
     told = [world.apply(dispatch.assignments, each, ()) for each in world.state.workers.values()]
-    assert [each.assignments[0].launch.spec.idle_limit_seconds for each in told] == [0, 3600]
+    specs = [each.assignments[0].launch.spec for each in told]
+    limits = [(each.idle_limit_seconds, each.silence_limit_seconds) for each in specs]
+    assert limits == [(0, 0), (3600, 24 * 3600)]

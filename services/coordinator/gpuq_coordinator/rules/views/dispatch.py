@@ -11,6 +11,8 @@ from gpuq_sdk.v1 import worker_service_pb2 as wire
 from gpuq_sdk.v1.records_pb2 import JobRecord
 
 RENTED_IDLE_LIMIT = 3600
+# A job that hangs in NCCL keeps its GPU busy.
+RENTED_SILENCE_LIMIT = 24 * 3600
 
 
 def assignments(
@@ -86,6 +88,9 @@ def _fill_launch(state: State, job: JobRecord, team: list[Worker], launch: wire.
     launch.spec.CopyFrom(specs.resolve(job, state.submission(job).record))
     if team[0].shape.is_rented and not launch.spec.HasField("idle_limit_seconds"):
         launch.spec.idle_limit_seconds = RENTED_IDLE_LIMIT
+        launch.spec.silence_limit_seconds = (
+            launch.spec.silence_limit_seconds or RENTED_SILENCE_LIMIT
+        )
     launch.params.update(job.params)
     launch.confined_user = "" if state.is_admin(job.user) else job.user
     launch.is_clean = job.starts_clean
