@@ -104,6 +104,7 @@ def test_a_job_is_held_at_its_max_cost_and_goes_on_once_that_is_raised():
     time.sleep(60)
     (row,) = cluster.client.usage(job)
     assert 0.003 < row.cost <= 0.005 and cluster.job(job).checkpoint and len(cloud.rentals) == 1
+    assert cluster.client.update(job, max_cost=0.00499)[0].reason == "MAX_COST"
     cluster.client.update(job, max_cost=1)
     assert cluster.wait(job).state == "COMPLETED" and cluster.output(job).count("step") == 20
 

@@ -181,7 +181,7 @@ class Options(TypedDict, total=False):
         "End an attempt that does nothing for this long; 0: no limit. Default: 1h on a rented machine.")]
     max_cost: Annotated[float | str, Option(
         "--max-cost DOLLARS", values.DOLLARS, "spec.max_cost", Group.FAILURES,
-        "For the whole submit. At this limit its jobs are checkpointed and held.")]
+        "For the whole submit. At this limit its jobs are checkpointed and held; 0: no limit.")]
     keep_failed: Annotated[Duration, Option(
         "--keep-failed D", values.DURATION, "spec.keep_failed_seconds", Group.FAILURES,
         "How long its folder stays open to exec after a failure (1h).")]

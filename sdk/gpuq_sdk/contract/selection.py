@@ -94,6 +94,8 @@ def utf8(text: str) -> str:
 
 def _state(name: str) -> WireState.ValueType:
     name = name.strip().upper().replace("-", "_")
+    if name == "STOPPED":
+        raise InvalidArgumentError("a run that was stopped early has the state CANCELLED; use that")
     if name not in _STATES:
         raise InvalidArgumentError(f"{name!r} is not a state; use one of {', '.join(_STATES)}")
     return WireState.Value(f"JOB_STATE_{name}")

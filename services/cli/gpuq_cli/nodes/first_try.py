@@ -1,6 +1,7 @@
 """`gpuqctl pool try`: one rental from its start to its bill, in a pool of its own."""
 
 import secrets
+import signal
 import time
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from gpuq_cli.nodes import waiting
 from gpuq_cli.views.output import note, say
 from gpuq_sdk import Client
 from gpuq_sdk.contract.units import format_dollars, plural
+from gpuq_sdk.errors import StateError
 from gpuq_sdk.models.jobs import Job, JobState
 
 POLL_SECONDS = 0.5
@@ -18,18 +20,22 @@ TRAINING = Path(__file__).with_name("trainings")
 # The self-test needs the GPU to itself, and is not worth repeating after the forced loss.
 SELF_TEST = (
     '[ "$GPUQ_RESUMED" = 1 ] || "$GPUQ_WORKER_PYTHON" -I -m gpuq_worker --check --python python '
-    '$([ -n "$CUDA_VISIBLE_DEVICES" ] || echo --cpu)'
+    '--state-dir "$PWD" $([ -n "$CUDA_VISIBLE_DEVICES" ] || echo --cpu)'
 )
 
 
 def run(client: Client, settings: dict[str, Any], *, with_torch: bool) -> bool:
-    """Returns whether all went well. The machine is released whatever happens, even on Ctrl-C."""
+    """Returns whether all went well. The machine is released whatever happens, even on a signal."""
     name = f"try-{secrets.token_hex(3)}"
     settings["options"]["only_by_class"] = "yes"
+    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+        signal.signal(number, signal.default_int_handler)
     # If this command is killed, the pool still releases the machine a minute after the job.
     client.add_pool(name, max_nodes=1, idle="1m", **settings)
     job = None
     try:
+        if not client.offers(name):
+            raise StateError("no offer is within --max-price; raise that")
         job = client.submit(
             script=TRAINING / ("with_torch.py" if with_torch else "plain.py"),
             requirements=TRAINING / "requirements.txt" if with_torch else None,  # type: ignore[arg-type]
@@ -48,7 +54,7 @@ def run(client: Client, settings: dict[str, Any], *, with_torch: bool) -> bool:
     if job.state is JobState.COMPLETED:
         resume = job.attempts[-1].resume
         say(
-            f"The try has worked. After the forced loss, the job {resume.sentence if resume else 'ran on'}."
+            f"The try has worked. The verdict after the forced loss: {resume.sentence if resume else 'none'}."
         )
     else:
         say(f"The try has failed: {job.message}")

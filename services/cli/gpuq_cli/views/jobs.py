@@ -32,7 +32,7 @@ _NOT_LISTED = {
 }
 _PHRASES = {
     "retries": "{} retries",
-    "max_cost": "its submit may cost ${:,.2f}",
+    "max_cost": "its submit may cost ${:,g}",
     "keep_checkpoints": "keeps {} checkpoints",
     "start_over": "starts over",
     "rehearse": "rehearses",

@@ -2,7 +2,8 @@
 
 import asyncio
 import ipaddress
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
+from difflib import get_close_matches
 from typing import TypeVar
 from urllib.parse import urlsplit
 
@@ -40,7 +41,11 @@ async def add_pool(call: Call, request: api.AddPoolRequest) -> api.AddPoolRespon
     _check_script(provider, term.config)
     await _answer(provider, provider.check())
     warnings = [*await _check_addresses(provider, term.config), *await _check_offers(provider)]
-    warnings += [*await _check_steady_offers(spec), *_about_release(provider)]
+    warnings += [
+        *_about_options(spec),
+        *await _check_steady_offers(spec),
+        *_about_release(provider),
+    ]
     try:
         async with asyncio.timeout(BUILD_WAIT_SECONDS):
             await term.archives.prepare(pool_specs.ARCHITECTURE)
@@ -121,6 +126,14 @@ async def _check_steady_offers(spec: PoolSpec) -> list[str]:
     if offers and pool_specs.is_affordable(spec, offers[0]):
         return []
     return ["no on-demand offer is within --max-price now, so --on-demand-after has no effect"]
+
+
+def _about_options(spec: PoolSpec) -> Iterator[str]:
+    """A provider's program may have options of any name."""
+    own = [*pool_specs.COMMON_OPTIONS, "on_exit", "spot_notice"]
+    for name in sorted(spec.options.keys() - own):
+        for meant in get_close_matches(name, own, 1, 0.85):
+            yield f"the option {name} is only passed to the provider; did you mean {meant}?"
 
 
 def _about_release(provider: Provider) -> list[str]:

@@ -34,7 +34,7 @@ async def submit_pinned(
     specs.check_urls(spec)
     account = await call.engine.ask(secrets.account_of, user)
     if spec.export and "{" not in spec.export.split("/")[2]:
-        await in_thread("pin", user, pins.check_export, account, spec.export.partition("{")[0])
+        await in_thread("pin", user, pins.check_export, account, spec.export)
     pinned = await asyncio.gather(
         *(in_thread("pin", user, pins.pin, account, url) for url in urls.values())
     )

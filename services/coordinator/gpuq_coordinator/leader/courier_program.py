@@ -26,7 +26,7 @@ _PORTS = {"http": 80, "https": 443}
 _PLAIN_HOST = re.compile(r"([a-z0-9-]+\.)+[a-z]{2,6}|\d+(\.\d+){3}|localhost")
 _UNKNOWN = (
     "Apprise does not know this URL, or it lacks a part; write it like ntfy://TOPIC, "
-    "slack://A/B/C or mailto://USER:PASSWORD@gmail.com"
+    "slack://A/B/C, mailto://USER:PASSWORD@gmail.com, or json://HOST/PATH for a webhook"
 )
 
 

@@ -5,6 +5,7 @@ import logging
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from gpuq_coordinator.leader.engine import Engine
 from gpuq_coordinator.rules.events import exports
@@ -41,6 +42,8 @@ class Exporter:
         self._store = store
         self._waiting = {each.job_id: _Progress() for each in engine.state.exports.values()}
         self._busy: set[int] = set()
+        self._turns = WeakValueDictionary[tuple[str, str], asyncio.Lock]()
+        """By user and URL, so that two jobs cannot both find one place empty."""
         self._wakeup = asyncio.Event()
         self._has_ended = threading.Event()
         engine.listeners.append(self._note)
@@ -105,7 +108,11 @@ class Exporter:
             return "the job wrote no file", False
         try:
             account = await self._engine.ask(secrets.account_of, order.user)
-            left_out = await in_thread("export", order.user, copy)
+            async with self._turns.setdefault((order.user, order.url), asyncio.Lock()):
+                if not order.is_claimed:
+                    await in_thread("export", order.user, export.check_empty, account, order.url)
+                    await self._engine.apply(exports.on_claim, order)
+                left_out = await in_thread("export", order.user, copy)
         except GpuqError as error:
             return str(error), True
         except Exception:  # A user's server must not be able to end the term.

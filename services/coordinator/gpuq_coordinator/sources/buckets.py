@@ -16,7 +16,13 @@ from gpuq_coordinator.sources.access import TRIES, AwayError, Limits
 from gpuq_sdk.contract.regions import region_in
 from gpuq_sdk.contract.sources import InBucket
 from gpuq_sdk.contract.units import MIB
-from gpuq_sdk.errors import InvalidArgumentError, LimitError, NotFoundError, PermissionDeniedError
+from gpuq_sdk.errors import (
+    AlreadyExistsError,
+    InvalidArgumentError,
+    LimitError,
+    NotFoundError,
+    PermissionDeniedError,
+)
 from gpuq_sdk.transport.web import Web
 from gpuq_sdk.v1.manifest_pb2 import Manifest, Source, SourceFile
 
@@ -114,6 +120,16 @@ class Bucket:
             upload_id = self._client._create_multipart_upload(self._bucket, key, {})
             with suppress(S3Error):
                 self._client._abort_multipart_upload(self._bucket, key, upload_id)
+
+    def check_empty(self) -> None:
+        """A key that may only write cannot tell, and passes."""
+        with suppress(PermissionDeniedError), self._translated():
+            for each in self._client.list_objects(self._bucket, self._prefix, recursive=True):
+                if not (name := each.object_name or "").endswith("/"):
+                    raise AlreadyExistsError(
+                        f"it already holds {name[:100]}, and an export replaces nothing; empty it, or "
+                        "give another --export, such as one with {id}"
+                    )
 
     def put(self, path: str, stream: IO[bytes], size: int) -> None:
         with self._translated():

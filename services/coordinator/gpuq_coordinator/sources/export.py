@@ -22,6 +22,11 @@ SMALL = 4 * MIB
 MAX_LINKS_FOLLOWED = 8
 
 
+def check_empty(account: Account, url: str) -> None:
+    with about(url), closing(Bucket(account, sources.parse_bucket(url))) as bucket:
+        bucket.check_empty()
+
+
 def copy(
     account: Account, url: str, reader: Reader, done: set[bytes], check: Callable[[], None]
 ) -> list[str]:

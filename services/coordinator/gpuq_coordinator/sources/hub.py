@@ -134,8 +134,8 @@ class Repository:
                 why = status or type(error).__name__
                 raise AwayError(f"the hub does not answer ({why}); try again later") from None
             raise NotFoundError(
-                f"the hub has no such {place.kind} ({status}); check the name, which for a dataset "
-                f"begins with datasets/. If it is private, {_STORE_TOKEN}"
+                f"the hub has no such {place.kind} ({status}); check any @REVISION, and the name, "
+                f"which for a dataset begins with datasets/. If it is private, {_STORE_TOKEN}"
             ) from None
 
     def _gated(self) -> PermissionDeniedError:

@@ -61,9 +61,13 @@ def locate(account: Account, manifest: Manifest, first: int, count: int) -> Sign
     return response
 
 
-def check_export(account: Account, url: str) -> None:
+def check_export(account: Account, template: str) -> None:
+    """A place that differs from job to job is found empty only when its job has completed."""
+    url = template.partition("{")[0]
     with about(url), closing(Bucket(account, sources.parse_bucket(url))) as bucket:
         bucket.check_writable()
+        if url == template:
+            bucket.check_empty()
 
 
 def _repository(account: Account, place: OnHub) -> "Repository":

@@ -23,6 +23,8 @@ _LONG_LINE = re.compile(rb"^[^\n]{%d,}" % LONGEST_LINE, re.M)
 _LINE_ENDS = bytes.maketrans(b"\r", b"\n")
 _DECORATION = re.compile(rb"""^(?:[\s'"(\[]|tensor\(|np\.float\d+\()+|(?<=\d),(?=\d{3}\b)""")
 _NUMBER = re.compile(rb"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|(?:nan|inf(?:inity)?)\b)", re.I)
+_MULTIPLES = {b"k": 1e3, b"K": 1e3, b"M": 1e6}
+_MULTIPLE = re.compile(rb"[kKM]\b")
 
 
 class LogReader:
@@ -158,6 +160,7 @@ def _number(text: bytes) -> float:
     try:
         return float(text)
     except ValueError:
-        if match := _NUMBER.match(_DECORATION.sub(b"", text)):
-            return float(match[0])
+        if match := _NUMBER.match(text := _DECORATION.sub(b"", text)):
+            multiple = _MULTIPLE.match(text, match.end())
+            return float(match[0]) * (_MULTIPLES[multiple[0]] if multiple else 1)
         raise

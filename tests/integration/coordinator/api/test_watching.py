@@ -59,7 +59,7 @@ def test_a_metric_that_no_run_logs_is_said_and_a_note_goes_when_it_stops_being_t
     flags = ("submit", "--metric", "val_loss=loss (.+)", "--stop-worst")
     assert "did you mean val_loss" in cluster.ctl(*flags, "val_los", "--", "true", expect=2).stderr
     job = cluster.sh(f"echo loss 1; {cluster.gate()}", metrics=LOSS, stop_worst="reward")
-    assert "TensorBoard" in cluster.notes[0]
+    assert "TensorBoard" in cluster.notes[0] and "write -reward" in cluster.notes[1]
     until(lambda: "has not logged reward so far, but loss" in str(cluster.job(job).notes))
     cluster.flag("go").touch()
     assert "never logged reward" in str(cluster.wait(job).notes)

@@ -2,6 +2,9 @@
 
 import asyncio
 import os
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -123,6 +126,18 @@ def test_the_first_try_outlasts_a_machine_without_a_driver_and_prints_the_cost(m
     assert "it could not start gpuq" in said and "released 2 machines for $0.0" in said
     assert "The try has worked" in said and rig.outcomes(1) == ["INTERRUPTED", "COMPLETED"]
     assert not (vast.billed or rig.client.pools())
+
+
+def test_a_try_leaves_no_pool_if_it_can_afford_nothing_or_its_terminal_closes(make_rig, vast):
+    rig = make_rig(coordinators={"coordinator": vast.variables})
+    flags = ("pool", "try", "--provider", "vast", "--no-torch", "--max-price")
+    assert "raise that" in rig.ctl(*flags, "0.01", expect=1).stderr and not rig.client.pools()
+    vast.faults["create"].append("never joins")
+    trying = subprocess.Popen([sys.executable, "-m", "gpuq_cli", *flags, "0.5"], env=rig.env)
+    until(lambda: vast.billed)
+    trying.send_signal(signal.SIGHUP)
+    trying.wait(60)
+    assert not (vast.billed or rig.client.pools()) and rig.job(1).state == "CANCELLED"
 
 
 @pytest.mark.skipif(not uplink.IS_POSSIBLE, reason="makes network namespaces")

@@ -101,8 +101,22 @@ def test_an_export_that_fails_is_shown_keeps_its_job_and_is_finished_by_the_next
     assert buckets.read("late/") == {f"{job}/by": b"1\n"}
     rig.ctl("update", job, "--export", "s3://lab/again")
     assert rig.wait(job).export.state == "done" and buckets.read("again/") == {"by": b"1\n"}
+    assert "already holds again/by" in refusal(rig, export="s3://lab/again")
     with pytest.raises(GpuqError, match="overwrite each other's files in s3://lab/again"):
         rig.client.rerun(job)
+
+
+def test_of_two_jobs_that_export_to_one_place_the_second_replaces_nothing(cluster, buckets):
+    buckets.give_keys(cluster.client)
+    script = f"{cluster.gate()}; echo $GPUQ_JOB_ID | tee model > shard-$GPUQ_JOB_ID"
+    jobs = [cluster.sh(script, export="s3://lab/best") for _ in range(2)]
+    cluster.flag("go").touch()
+    first, second = sorted(map(cluster.wait, jobs), key=lambda job: job.export.state)
+    assert first.export.state == "done" and "already holds best/" in second.export.message
+    assert buckets.read("best/") == dict.fromkeys(
+        ("model", f"shard-{first.id}"), b"%d\n" % first.id
+    )
+    cluster.client.update(second.id, export="")
 
 
 def test_what_cannot_be_read_or_written_is_refused_at_the_submit(rig, buckets, site):

@@ -46,6 +46,7 @@ class Printing:
         (b"\xff\xfe loss 4 \xc3\nloss 1,234.5\n", [4, 1234.5]),
         (b"loss inf\nloss none\nloss information\nloss nanoGPT\nloss\n5\n", [math.inf]),
         (b"loss '0.5',\nloss tensor(0.25,\nloss [3]\n", [0.5, 0.25, 3]),
+        (b"loss 1.5k\nloss 2M,\nloss 3kg\n", [1500, 2e6, 3]),
         (b"loss 123456\nloss 2\n", [2]),
     ],
 )

@@ -22,6 +22,7 @@ class Order:
     url: str
     area: str
     result: pb.Snapshot
+    is_claimed: bool
 
 
 def on_begin(state: State, now: float, job_id: int) -> Order | None:
@@ -32,7 +33,15 @@ def on_begin(state: State, now: float, job_id: int) -> Order | None:
         state.delete(Table.EXPORTS, str(job_id))
         return None
     area = snapshots.job_area(job.area)
-    return Order(job_id, job.user, job.export.url, area, deepcopy(job.result))
+    url = job.export.url
+    return Order(job_id, job.user, url, area, deepcopy(job.result), job.claimed_export == url)
+
+
+def on_claim(state: State, now: float, order: Order) -> None:
+    state.recall(Table.JOBS, [order.job_id])
+    if (job := state.jobs.get(order.job_id)) is not None:
+        job.claimed_export = order.url
+        state.save(job)
 
 
 def on_end(state: State, now: float, order: Order, message: str, *, has_failed: bool) -> None:

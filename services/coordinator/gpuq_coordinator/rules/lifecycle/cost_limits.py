@@ -27,8 +27,8 @@ def review(state: State, now: float) -> None:
 
 def change(state: State, now: float, submission: Submission, dollars: float) -> None:
     record = submission.record
+    record.is_at_max_cost &= 0 < dollars <= record.spec.max_cost
     record.spec.max_cost = dollars
-    record.is_at_max_cost = False
     state.touch(Table.SUBMISSIONS, record.id)
     if 0 < dollars <= record.spent:
         _hold(state, now, submission)

@@ -67,13 +67,13 @@ def judge(state: State, now: float, job: JobRecord, series: Series, *, has_ended
     if has_ended or job.was_stopped_early or job.stop or state.runs[job.id].released:
         return
     why = ""
-    if _has_diverged(record, values, steps[-1]):
+    if _has_diverged(record, values, steps[-1], series.times[-1] - series.times[0]):
         why = f"its {series.name} is {format_number(series.values[-1])}"
     elif own and record.count > 1:
         mark = max(own)
         if place := _losing_place(record, job.id, mark, own[mark], steps[-1], series):
             at = f"{format_number(sign * own[mark])} at step {mark + series.steps[0] - 1:,}"
-            why = f"its {series.name} was {at}, which is {place}"
+            why = f"its {series.name} was {at}, which is {place}, {'highest' if sign < 0 else 'lowest'} first"
     if why:
         job.was_stopped_early = True
         job.reason = REASON_STOPPED_EARLY
@@ -104,12 +104,13 @@ def _enter(state: State, record: SubmissionRecord, job_id: int, own: Mapping[int
             state.touch(Table.SUBMISSIONS, record.id)
 
 
-def _has_diverged(record: SubmissionRecord, values: list[float], step: int) -> bool:
+def _has_diverged(record: SubmissionRecord, values: list[float], step: int, seconds: float) -> bool:
     """Mixed precision can give a NaN now and then, so a run that has come back from one gets longer."""
     is_finite = [math.isfinite(value) for value in values]
     if not any(is_finite):
         # Scripts print NaN or infinity for what they have yet to measure, but then all runs do.
-        return any(mark <= step and each.values for mark, each in record.standings.items())
+        is_alone = any(mark <= step and each.values for mark, each in record.standings.items())
+        return is_alone or (math.isnan(values[-1]) and seconds >= BLIND_SECONDS)
     trailing = is_finite[::-1].index(True)
     has_recovered = not all(is_finite[is_finite.index(True) : len(values) - trailing])
     return trailing >= (NANS_AFTER_RECOVERY if has_recovered else 1)

@@ -67,8 +67,8 @@ def note_cost(state: State, now: float, job: JobRecord, cost: float) -> None:
     limit = state.spec(job).max_cost
     if limit and cost >= NEARLY_SPENT * limit:
         body = (
-            f"Its submit has cost {format_dollars(min(cost, limit))} of {format_dollars(limit)}, and is "
-            f"held at that limit; `gpuqctl update {job.id} --max-cost DOLLARS` raises it."
+            f"Its submit is held shortly before it has cost {format_dollars(limit)}; "
+            f"`gpuqctl update {job.id} --max-cost DOLLARS` raises it."
         )
         once(state, now, job, events.BUDGET, "has nearly spent its --max-cost", body, f"{limit}")
 

@@ -15,6 +15,7 @@ _SBATCH_OPTION = re.compile(r"(?:^|\s)(--[a-z-]+|-[a-zA-Z])[=\s]*([^\s-]\S*)?")
 _ABSOLUTE_OUTPUT = re.compile(
     r"--[\w.]{0,20}(out(put)?|save|ckpt|checkpoints?|root)[-_]?dir[= ]/(?!dev/)\S{1,200}"
 )
+_BETTER_HIGH = re.compile(r"(?<![a-z])(acc|reward|return|score|f1|auc|m?iou|map|bleu|top)", re.I)
 _QUOTES = "\"'"
 _SHORT_NAMES = {"-a": "--array", "-t": "--time", "-J": "--job-name", "-G": "--gpus"}
 
@@ -27,6 +28,8 @@ def find(record: SubmissionRecord, job: JobRecord) -> Iterator[str]:
             f"no --metric is named {raced}, so --stop-worst works only if the runs write that tag to "
             "TensorBoard event files"
         )
+    if spec.stop_worst == raced and _BETTER_HIGH.search(raced) and "loss" not in raced.lower():
+        yield f"--stop-worst keeps the runs with the lowest {raced}; for the highest, write -{raced}"
     if short := [
         name for name, value in sorted(spec.secrets.items()) if 0 < len(value) < MIN_SECRET
     ]:
