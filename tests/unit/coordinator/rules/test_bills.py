@@ -122,6 +122,19 @@ def test_a_machine_that_vanishes_before_any_list_has_it_counts_until_its_last_be
     assert pool(world).spent == pytest.approx(10.5 * 1.8 / 3600 + 0.01)
 
 
+@pytest.mark.parametrize(("was_gone", "seconds"), [(True, 0.5), (False, 100)])
+def test_one_that_is_never_seen_counts_only_if_the_destroy_still_finds_it(was_gone, seconds):
+    world = renting(offer("a", 1.8), join_timeout_seconds=90)
+    job = world.submit()
+    world.step(2, join=False)
+    (node,) = world.machines
+    world.cancel(job)
+    world.apply(events.on_listed, "spot", world.now, [])
+    world.pass_time(98)
+    world.apply(events.on_destroyed, "spot", node, None, world.now, was_gone)
+    assert pool(world).spent == pytest.approx(seconds * 1.8 / 3600)
+
+
 def test_traffic_uses_up_the_budget_and_leaves_enough_for_the_last_checkpoint():
     world = renting(offer("a", price_per_gb_out=0.1), budget=10)
     job = world.submit()

@@ -196,7 +196,8 @@ def on_destroyed(
 ) -> None:
     if market := state.markets.get(pool):
         for rental in state.rentals_of(pool):
-            if rental.machine_id != machine_id or rental.gone_at:
+            is_surely_gone = rental.gone_at and (rental.listed or was_gone or error is not None)
+            if rental.machine_id != machine_id or is_surely_gone:
                 continue
             if error is not None:  # The request may have been carried out all the same.
                 state.meter(rental).doubted_destroy_at = asked_at
@@ -304,12 +305,13 @@ def _follow_bill(
     if machine is not None:
         meter.listed_at = listed_at
         meter.seen_at = max(meter.seen_at, listed_at)
-        if listed_at > rental.gone_at + DESTROY_AGAIN_SECONDS:
+        if rental.state != rentals.RELEASING or listed_at > rental.gone_at + DESTROY_AGAIN_SECONDS:
             rental.gone_at = 0
         bills.note_listed(state, now, rental, machine)
     elif is_heard:
         rental.gone_at = 0
-    elif (rental.listed or rental.joined_at) and not rental.gone_at:
+    elif (rental.machine_id or rental.joined_at) and not rental.gone_at:
+        # A new machine may only be late for the list. Its bill then goes on once it is there.
         rental.gone_at = _likely_end(state, rental, listed_at)
     if rental.gone_at != before:
         state.touch(Table.RENTALS, rental.node)
@@ -318,7 +320,7 @@ def _follow_bill(
 def _likely_end(state: PoolState, rental: RentalRecord, missed_at: float) -> float:
     """When a machine went that has been found gone. After a long gap, it is counted to the full."""
     meter = state.meter(rental)
-    last_known = max(meter.seen_at + 0.5, meter.doubted_destroy_at)
+    last_known = max(max(meter.seen_at, rental.created_at) + 0.5, meter.doubted_destroy_at)
     return min(last_known, missed_at) if missed_at - last_known < RECENT_SECONDS else missed_at
 
 
