@@ -9,7 +9,7 @@ from minio.credentials.providers import StaticProvider
 
 from gpuq_cli.local import programs
 from gpuq_coordinator.store.bucket import Store, StoreSettings
-from gpuq_sdk.contract.regions import region_in
+from gpuq_sdk.contract.machines.regions import region_in
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.v1.job_pb2 import OUTCOME_LOST
 from gpuq_worker.attempt import endings

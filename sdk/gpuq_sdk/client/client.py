@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from gpuq_sdk import join as joins
 from gpuq_sdk.client import logs, submission
-from gpuq_sdk.contract import install, values
+from gpuq_sdk.contract import values
 from gpuq_sdk.contract.limits import MAX_POOL_NODES, ROLES
+from gpuq_sdk.contract.machines import install
 from gpuq_sdk.contract.options import Duration, Options, PathLike, SweepOptions
 from gpuq_sdk.contract.selection import Ids, Jobs, one_id, selector, utf8
 from gpuq_sdk.contract.units import format_duration, parse_dollars, parse_duration, parse_size

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from gpuq_sdk.contract.cuda import parse_version
-from gpuq_sdk.contract.images import parse_image
+from gpuq_sdk.contract.machines.cuda import parse_version
+from gpuq_sdk.contract.machines.images import parse_image
 from gpuq_sdk.contract.patterns import compile_pattern
 from gpuq_sdk.contract.selection import id_list, utf8
 from gpuq_sdk.contract.units import parse_dollars, parse_duration, parse_size

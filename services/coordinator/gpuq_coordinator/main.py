@@ -28,7 +28,7 @@ from gpuq_sdk.contract.limits import (
     check_name,
     version,
 )
-from gpuq_sdk.contract.regions import region_in
+from gpuq_sdk.contract.machines.regions import region_in
 from gpuq_sdk.contract.sources import parse_hosts
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.join import home, read_ca, split_address, with_port

@@ -15,8 +15,8 @@ from gpuq_host.logs import add_fields, start_logging
 from gpuq_host.program import DOLLARS, DURATION, SIZE, Parsed, setting
 from gpuq_host.supervision import Part, Process
 from gpuq_sdk import join as joins
-from gpuq_sdk.contract.images import parse_image
 from gpuq_sdk.contract.limits import DEFAULT_PORT, DISTRIBUTION, VARIABLE_NAME, check_name, version
+from gpuq_sdk.contract.machines.images import parse_image
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.files import try_lock
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Join

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from gpuq_sdk.contract.images import full_name
+from gpuq_sdk.contract.machines.images import full_name
 from gpuq_sdk.snapshot.codec import LinkMeter
 from gpuq_sdk.snapshot.http import Http
 from gpuq_sdk.snapshot.remote import Remote

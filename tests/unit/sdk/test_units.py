@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuq_sdk.contract.gpu_models import model_class
+from gpuq_sdk.contract.machines.gpu_models import model_class
 from gpuq_sdk.contract.units import (
     GIB,
     MIB,

@@ -15,7 +15,7 @@ from gpuq_host.program import DURATION, setting
 from gpuq_sdk import Client
 from gpuq_sdk import join as joins
 from gpuq_sdk.contract.limits import DEFAULT_PORT
-from gpuq_sdk.contract.regions import region_in
+from gpuq_sdk.contract.machines.regions import region_in
 from gpuq_sdk.models.wire import to_json
 from gpuq_sdk.project import documents
 from gpuq_sdk.v1.fleet_pb2 import Join

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from gpuq_sdk.contract import etcd_releases
+from gpuq_sdk.contract.machines import etcd_releases
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.files import remove_tree
 from gpuq_sdk.join import cache_folder

@@ -11,7 +11,7 @@ from typing import Any
 from gpuq_coordinator.api import snapshots
 from gpuq_coordinator.api.bridge import Bridge
 from gpuq_coordinator.api.gate import Call, Send
-from gpuq_coordinator.rules.events import downloads, uploads
+from gpuq_coordinator.rules.events.data import downloads, uploads
 from gpuq_coordinator.store.bucket import Objects
 from gpuq_sdk.contract.limits import WORKDIR
 from gpuq_sdk.contract.units import MIB

@@ -12,7 +12,7 @@ from gpuq_coordinator.etcd import sealing
 from gpuq_coordinator.etcd.client import end_of
 from gpuq_coordinator.etcd.keys import RECORDS
 from gpuq_coordinator.etcd.migrate import FORMAT, READABLE_FORMATS
-from gpuq_coordinator.rules.events import garbage
+from gpuq_coordinator.rules.events.data import garbage
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.views.cluster import check_empty, describe_missing_key
 from gpuq_coordinator.rules.views.secrets import KEY_REMEDY

@@ -12,7 +12,7 @@ from gpuq_coordinator.pools.rules import views as pools
 from gpuq_coordinator.rules.views import cluster
 from gpuq_coordinator.store.bucket import PROBE
 from gpuq_host import clock
-from gpuq_sdk.contract import etcd_releases
+from gpuq_sdk.contract.machines import etcd_releases
 from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import LimitError, UnavailableError
 from gpuq_sdk.v1 import fleet_service_pb2 as api

@@ -16,8 +16,9 @@ from gpuq_coordinator.api import (
     tunnels,
 )
 from gpuq_coordinator.api.gate import REVIEWERS, USERS, Call, Routes, Send
-from gpuq_coordinator.rules.events import commands, downloads, rerun, retry, reviews, submit
+from gpuq_coordinator.rules.events import commands, rerun, retry, reviews, submit
 from gpuq_coordinator.rules.events import secrets as secret_events
+from gpuq_coordinator.rules.events.data import downloads
 from gpuq_coordinator.rules.model.records import FINAL
 from gpuq_coordinator.rules.views import describe, privacy, selection
 from gpuq_coordinator.rules.views.secrets import list_secrets

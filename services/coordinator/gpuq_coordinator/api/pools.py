@@ -16,7 +16,7 @@ from gpuq_coordinator.pools.rules.market import Wish
 from gpuq_coordinator.pools.rules.pool_specs import CHECK_ADDRESS
 from gpuq_coordinator.settings import Config
 from gpuq_sdk import join as joins
-from gpuq_sdk.contract.gpu_models import model_class
+from gpuq_sdk.contract.machines.gpu_models import model_class
 from gpuq_sdk.contract.units import format_dollars
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.v1 import fleet_service_pb2 as api

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuq_coordinator.api.gate import ANYONE, Call, Routes
 from gpuq_coordinator.etcd import migrate
-from gpuq_coordinator.rules.events import downloads, uploads
+from gpuq_coordinator.rules.events.data import downloads, uploads
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.store.bucket import PROBE, Store
 from gpuq_sdk.contract.limits import MANIFEST, MAX_SIGNED

@@ -6,7 +6,8 @@ from functools import lru_cache
 
 from gpuq_coordinator.api import snapshots
 from gpuq_coordinator.api.gate import WORKERS, Call, Routes
-from gpuq_coordinator.rules.events import downloads, submit, uploads
+from gpuq_coordinator.rules.events import submit
+from gpuq_coordinator.rules.events.data import downloads, uploads
 from gpuq_coordinator.rules.model import specs
 from gpuq_coordinator.rules.views import secrets
 from gpuq_coordinator.sources import pins

@@ -12,7 +12,7 @@ import grpc
 from pyetcd import etcdrpc
 
 from gpuq_coordinator.etcd.renewals import Renewals
-from gpuq_sdk.contract import etcd_releases
+from gpuq_sdk.contract.machines import etcd_releases
 from gpuq_sdk.errors import UnavailableError
 
 DEADLINE = 2.0

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from gpuq_coordinator.rules.model.records import OPEN, seconds_of
 from gpuq_coordinator.rules.model.snapshots import snapshots_of
-from gpuq_sdk.contract.gpu_models import model_class
+from gpuq_sdk.contract.machines.gpu_models import model_class
 from gpuq_sdk.contract.members import members_of
 from gpuq_sdk.v1.job_pb2 import JOB_STATE_PENDING_REVIEW, OUTCOME_REJECTED, Attempt
 from gpuq_sdk.v1.records_pb2 import JobRecord, PartRecord, PoolRecord

@@ -13,7 +13,7 @@ from pyetcd import etcdrpc
 
 from gpuq_coordinator.etcd.client import CompactedError, Etcd, EtcdError
 from gpuq_host import clock
-from gpuq_sdk.contract import etcd_releases
+from gpuq_sdk.contract.machines import etcd_releases
 from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import LimitError
 

@@ -10,7 +10,8 @@ from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.leader.deleter import Deleter, all_of
 from gpuq_coordinator.leader.engine import Engine
 from gpuq_coordinator.leader.history import History
-from gpuq_coordinator.rules.events import commands, garbage
+from gpuq_coordinator.rules.events import commands
+from gpuq_coordinator.rules.events.data import garbage
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import retention

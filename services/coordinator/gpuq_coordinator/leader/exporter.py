@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from gpuq_coordinator.leader.engine import Engine
-from gpuq_coordinator.rules.events import exports
+from gpuq_coordinator.rules.events.data import exports
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State

@@ -12,7 +12,7 @@ from gpuq_coordinator.etcd import client as ops
 from gpuq_coordinator.etcd.database import Database
 from gpuq_coordinator.etcd.keys import BLOCK
 from gpuq_coordinator.leader.engine import Engine
-from gpuq_coordinator.rules.events import garbage
+from gpuq_coordinator.rules.events.data import garbage
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import usage
 from gpuq_host import clock

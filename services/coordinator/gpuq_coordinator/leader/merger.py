@@ -1,11 +1,11 @@
-"""Reads the manifests of a job's parts, and stores their union. rules/events/merges.py says when."""
+"""Reads the manifests of a job's parts, and stores their union. rules/events/data/merges.py says when."""
 
 import asyncio
 import logging
 import secrets
 
 from gpuq_coordinator.leader.engine import Engine
-from gpuq_coordinator.rules.events import merges
+from gpuq_coordinator.rules.events.data import merges
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.snapshots import upload_mark

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from gpuq_coordinator.releases import base, code
 from gpuq_host.commands import run_command
-from gpuq_sdk.contract import install
+from gpuq_sdk.contract.machines import install
 from gpuq_sdk.contract.units import KIB
 from gpuq_sdk.errors import InvalidArgumentError, StateError
 from gpuq_sdk.join import cache_folder

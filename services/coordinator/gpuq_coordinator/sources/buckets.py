@@ -13,7 +13,7 @@ from minio.error import MinioException, S3Error
 
 from gpuq_coordinator.rules.views.secrets import Account
 from gpuq_coordinator.sources.access import TRIES, AwayError, Limits
-from gpuq_sdk.contract.regions import region_in
+from gpuq_sdk.contract.machines.regions import region_in
 from gpuq_sdk.contract.sources import InBucket
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.errors import (

@@ -16,8 +16,8 @@ from io import BufferedIOBase
 from pathlib import Path
 
 from gpuq_host.program import DISMISSED, REFUSED, complain
-from gpuq_sdk.contract.images import full_name
 from gpuq_sdk.contract.limits import WORKER_PROTOCOLS
+from gpuq_sdk.contract.machines.images import full_name
 from gpuq_sdk.errors import GpuqError, StateError
 from gpuq_sdk.files import remove_tree, write_private
 from gpuq_sdk.snapshot.http import Http

@@ -6,7 +6,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuq_sdk.contract.gpu_models import model_class
+from gpuq_sdk.contract.machines.gpu_models import model_class
 from gpuq_sdk.v1.fleet_pb2 import Gpu, Join, WorkerInfo
 from gpuq_worker.node.guests import Guests
 from gpuq_worker.node.state_folder import ram_bytes

@@ -6,7 +6,7 @@ import re
 import signal
 from itertools import chain
 
-from gpuq_sdk.contract import cuda
+from gpuq_sdk.contract.machines import cuda
 from gpuq_sdk.contract.units import format_size
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.v1 import job_pb2 as pb

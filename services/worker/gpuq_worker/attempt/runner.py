@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpuq_sdk.contract import cuda
+from gpuq_sdk.contract.machines import cuda
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.worker_service_pb2 import STOP_PEER_FAILED, Assignment, Ending
 from gpuq_worker.attempt import endings

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuq_hook import names
-from gpuq_sdk.contract import cuda
+from gpuq_sdk.contract.machines import cuda
 from gpuq_sdk.snapshot.tree import FileStat
 from gpuq_sdk.v1.manifest_pb2 import HookRecord
 from gpuq_worker.node.python import hook_code

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-from gpuq_sdk.contract.images import full_name
+from gpuq_sdk.contract.machines.images import full_name
 from gpuq_sdk.errors import GpuqError
 from gpuq_sdk.snapshot.remote import Remote
 from gpuq_sdk.v1.fleet_pb2 import Gpu

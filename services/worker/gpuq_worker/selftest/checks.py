@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuq_hook import names
-from gpuq_sdk.contract import cuda
+from gpuq_sdk.contract.machines import cuda
 from gpuq_sdk.contract.units import GIB, MIB, format_size
 from gpuq_sdk.errors import StateError
 from gpuq_sdk.v1.fleet_pb2 import Gpu

@@ -12,7 +12,7 @@ import pytest
 
 from gpuq_coordinator.etcd.client import Etcd
 from gpuq_coordinator.etcd.quota import Quota
-from gpuq_sdk.contract import etcd_releases
+from gpuq_sdk.contract.machines import etcd_releases
 from gpuq_sdk.contract.units import GIB
 from tests.rig import background, until
 

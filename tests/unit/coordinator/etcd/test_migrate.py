@@ -3,7 +3,7 @@
 import pytest
 
 from gpuq_coordinator.etcd import migrate
-from gpuq_coordinator.rules.events import uploads
+from gpuq_coordinator.rules.events.data import uploads
 from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import snapshot_service_pb2 as api

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpuq_sdk.contract import cuda
-from gpuq_sdk.contract.gpu_models import model_class
+from gpuq_sdk.contract.machines import cuda
+from gpuq_sdk.contract.machines.gpu_models import model_class
 from gpuq_sdk.v1.job_pb2 import OUTCOME_FAILED
 from tests.unit.coordinator.rules.world import World, info
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuq_coordinator.rules.events import merges
+from gpuq_coordinator.rules.events.data import merges
 from gpuq_coordinator.rules.lifecycle.checkpoints import DEFAULT_KEPT, MAX_UNREAD
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1 import snapshot_service_pb2 as api

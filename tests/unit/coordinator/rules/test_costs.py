@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from gpuq_coordinator.rules.events import submit, timers, uploads
+from gpuq_coordinator.rules.events import submit, timers
+from gpuq_coordinator.rules.events.data import uploads
 from gpuq_coordinator.rules.model import requirements
 from gpuq_coordinator.rules.views import describe
 from gpuq_sdk.v1.job_pb2 import Snapshot

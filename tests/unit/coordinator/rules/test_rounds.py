@@ -6,7 +6,8 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from gpuq_coordinator.rules.events import merges, uploads, workers
+from gpuq_coordinator.rules.events import workers
+from gpuq_coordinator.rules.events.data import merges, uploads
 from gpuq_coordinator.rules.lifecycle import rounds
 from gpuq_coordinator.rules.model.records import Caller
 from gpuq_coordinator.rules.views import dispatch, retention

@@ -2,7 +2,8 @@
 
 import pytest
 
-from gpuq_coordinator.rules.events import admin, downloads, uploads
+from gpuq_coordinator.rules.events import admin
+from gpuq_coordinator.rules.events.data import downloads, uploads
 from gpuq_coordinator.rules.model.records import Caller
 from gpuq_coordinator.rules.views import dispatch, roster
 from gpuq_sdk.contract.units import GIB

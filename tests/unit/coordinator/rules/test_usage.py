@@ -7,7 +7,8 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from pytest import approx
 
 from gpuq_coordinator.pools.rules import views as pools
-from gpuq_coordinator.rules.events import commands, metrics, uploads, workers
+from gpuq_coordinator.rules.events import commands, metrics, workers
+from gpuq_coordinator.rules.events.data import uploads
 from gpuq_coordinator.rules.model.records import Caller, Table, seconds_of, set_time
 from gpuq_coordinator.rules.views import series, usage
 from gpuq_sdk.errors import FencedError

@@ -4,8 +4,9 @@ import itertools
 
 import pytest
 
-from gpuq_coordinator.rules.events import downloads, timers, uploads
-from gpuq_coordinator.rules.lifecycle.budgets import MAX_LOSSES
+from gpuq_coordinator.rules.events import timers
+from gpuq_coordinator.rules.events.data import downloads, uploads
+from gpuq_coordinator.rules.lifecycle.endings.budgets import MAX_LOSSES
 from gpuq_coordinator.rules.model.records import Caller
 from gpuq_coordinator.rules.views import retention
 from gpuq_sdk.errors import FencedError

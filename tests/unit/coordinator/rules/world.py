@@ -2,15 +2,8 @@
 
 import itertools
 
-from gpuq_coordinator.rules.events import (
-    commands,
-    recovery,
-    retry,
-    submit,
-    timers,
-    uploads,
-    workers,
-)
+from gpuq_coordinator.rules.events import commands, recovery, retry, submit, timers, workers
+from gpuq_coordinator.rules.events.data import uploads
 from gpuq_coordinator.rules.model.changes import Changes
 from gpuq_coordinator.rules.model.records import FINAL, Caller, NotInMemory, Settings, Table
 from gpuq_coordinator.rules.model.state import State

@@ -17,7 +17,7 @@ from gpuq_coordinator.pools.providers.base import (
 from gpuq_coordinator.pools.providers.ec2_api import Api, filters
 from gpuq_coordinator.pools.rules import pool_specs
 from gpuq_coordinator.pools.rules.market import Failure, Listed, Wish
-from gpuq_sdk.contract.regions import region_in
+from gpuq_sdk.contract.machines.regions import region_in
 from gpuq_sdk.contract.units import GIB, KIB, MIB, parse_dollars
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.join import is_loopback

@@ -4,8 +4,8 @@ import math
 
 from gpuq_coordinator.pools.providers.base import Provider
 from gpuq_coordinator.pools.rules import pool_specs
-from gpuq_sdk.contract import install
-from gpuq_sdk.contract.images import is_image
+from gpuq_sdk.contract.machines import install
+from gpuq_sdk.contract.machines.images import is_image
 from gpuq_sdk.v1.fleet_service_pb2 import Installer
 from gpuq_sdk.v1.pool_pb2 import Offer
 

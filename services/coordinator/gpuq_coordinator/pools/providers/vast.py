@@ -26,8 +26,8 @@ from gpuq_coordinator.pools.rules import pool_specs
 from gpuq_coordinator.pools.rules.market import Failure, Listed, Wish
 from gpuq_coordinator.rules.model.lanes import MEMORY_SLACK
 from gpuq_host import clock
-from gpuq_sdk.contract import cuda
-from gpuq_sdk.contract.gpu_models import model_class
+from gpuq_sdk.contract.machines import cuda
+from gpuq_sdk.contract.machines.gpu_models import model_class
 from gpuq_sdk.contract.units import GIB, MIB
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.join import is_loopback

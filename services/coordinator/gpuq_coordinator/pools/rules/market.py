@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.records import Settings, Table
 from gpuq_coordinator.rules.model.state import State
-from gpuq_sdk.contract import cuda
+from gpuq_sdk.contract.machines import cuda
 from gpuq_sdk.v1.pool_pb2 import Offer
 from gpuq_sdk.v1.records_pb2 import ClusterRecord, JobRecord, PoolRecord, RentalRecord
 

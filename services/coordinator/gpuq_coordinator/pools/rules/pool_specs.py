@@ -8,10 +8,10 @@ from copy import deepcopy
 from gpuq_coordinator.rules.model.lanes import Needs, WorkerShape
 from gpuq_coordinator.rules.model.specs import check_seconds
 from gpuq_coordinator.rules.model.supplier import Terms
-from gpuq_sdk.contract import cuda
-from gpuq_sdk.contract.gpu_models import model_class
-from gpuq_sdk.contract.images import full_name
 from gpuq_sdk.contract.limits import MAX_POOL_NODES
+from gpuq_sdk.contract.machines import cuda
+from gpuq_sdk.contract.machines.gpu_models import model_class
+from gpuq_sdk.contract.machines.images import full_name
 from gpuq_sdk.contract.units import GIB, KIB
 from gpuq_sdk.errors import InvalidArgumentError, LimitError
 from gpuq_sdk.v1.pool_pb2 import Offer, PoolSpec

@@ -1,7 +1,8 @@
 """What admins do to the fleet: drains, class rosters, tokens, upgrades and removals."""
 
 from gpuq_coordinator.rules.events import receivers
-from gpuq_coordinator.rules.lifecycle import jobs, liveness, nodes, quarantine
+from gpuq_coordinator.rules.lifecycle import jobs, liveness, nodes
+from gpuq_coordinator.rules.lifecycle.endings import quarantine
 from gpuq_coordinator.rules.model.records import Table, set_time
 from gpuq_coordinator.rules.model.specs import check_seconds
 from gpuq_coordinator.rules.model.state import State

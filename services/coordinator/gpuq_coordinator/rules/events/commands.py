@@ -10,9 +10,8 @@ from gpuq_coordinator.rules.lifecycle import (
     dependencies,
     exports,
     jobs,
-    kept,
-    unstored,
 )
+from gpuq_coordinator.rules.lifecycle.endings import kept, unstored
 from gpuq_coordinator.rules.model import requirements, specs
 from gpuq_coordinator.rules.model.records import FINAL, Caller, Table
 from gpuq_coordinator.rules.model.state import State

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpuq_coordinator.rules.lifecycle import kept, unstored
+from gpuq_coordinator.rules.lifecycle.endings import kept, unstored
 from gpuq_coordinator.rules.model.records import FINAL, Caller
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker

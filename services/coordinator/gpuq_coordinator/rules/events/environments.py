@@ -1,9 +1,10 @@
 """Makes all attempts of a submit run the same packages, in the same image."""
 
-from gpuq_coordinator.rules.lifecycle import fencing, second_chances
+from gpuq_coordinator.rules.lifecycle import fencing
+from gpuq_coordinator.rules.lifecycle.endings import second_chances
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
-from gpuq_sdk.contract import cuda
+from gpuq_sdk.contract.machines import cuda
 from gpuq_sdk.contract.units import KIB
 from gpuq_sdk.v1.job_pb2 import GpuNeeds
 from gpuq_sdk.v1.worker_service_pb2 import AgreeEnvironmentRequest, AgreeEnvironmentResponse

@@ -1,15 +1,8 @@
 """Queues failed or cancelled jobs again, together with the jobs that failed because of them."""
 
 from gpuq_coordinator.rules.events import commands
-from gpuq_coordinator.rules.lifecycle import (
-    attempts,
-    checkpoints,
-    dependencies,
-    jobs,
-    kept,
-    resumes,
-    unstored,
-)
+from gpuq_coordinator.rules.lifecycle import attempts, checkpoints, dependencies, jobs
+from gpuq_coordinator.rules.lifecycle.endings import kept, resumes, unstored
 from gpuq_coordinator.rules.model import snapshots, specs
 from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State

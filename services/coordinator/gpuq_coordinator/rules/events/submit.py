@@ -14,9 +14,9 @@ from gpuq_coordinator.rules.model.records import Caller, Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.jobs import Submission
 from gpuq_coordinator.rules.views import describe, mistakes, privacy, reasons, secrets
-from gpuq_sdk.contract import cuda
 from gpuq_sdk.contract.checkpoints import find_checkpoint
 from gpuq_sdk.contract.limits import MAX_SPEC, WORKDIR
+from gpuq_sdk.contract.machines import cuda
 from gpuq_sdk.contract.units import MIB, format_size
 from gpuq_sdk.errors import AlreadyExistsError, LimitError, NotFoundError, StateError
 from gpuq_sdk.v1 import job_pb2 as pb

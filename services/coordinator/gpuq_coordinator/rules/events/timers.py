@@ -1,14 +1,7 @@
 """What happens because time has passed: losses, the grace after an outage, and time-outs."""
 
-from gpuq_coordinator.rules.lifecycle import (
-    attempts,
-    cost_limits,
-    jobs,
-    liveness,
-    nodes,
-    notices,
-    quarantine,
-)
+from gpuq_coordinator.rules.lifecycle import attempts, cost_limits, jobs, liveness, nodes, notices
+from gpuq_coordinator.rules.lifecycle.endings import quarantine
 from gpuq_coordinator.rules.lifecycle.liveness import STALL_SECONDS
 from gpuq_coordinator.rules.model.records import seconds_of
 from gpuq_coordinator.rules.model.state import State

@@ -8,13 +8,15 @@ from gpuq_coordinator.rules.lifecycle import (
     checkpoints,
     fencing,
     jobs,
-    kept,
     liveness,
     members,
     notices,
+    rounds,
+)
+from gpuq_coordinator.rules.lifecycle.endings import (
+    kept,
     rehearsals,
     resumes,
-    rounds,
     second_chances,
     unstored,
 )

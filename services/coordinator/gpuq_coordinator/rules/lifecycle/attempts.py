@@ -2,13 +2,10 @@
 
 from copy import deepcopy
 
-from gpuq_coordinator.rules.lifecycle import (
-    accounting,
+from gpuq_coordinator.rules.lifecycle import accounting, checkpoints, jobs, notices
+from gpuq_coordinator.rules.lifecycle.endings import (
     budgets,
-    checkpoints,
-    jobs,
     kept,
-    notices,
     quarantine,
     rehearsals,
     resumes,

@@ -6,7 +6,8 @@ nothing. The other members are stopped, and the attempt is judged once each has 
 
 from copy import deepcopy
 
-from gpuq_coordinator.rules.lifecycle import accounting, attempts, parts, unstored
+from gpuq_coordinator.rules.lifecycle import accounting, attempts, parts
+from gpuq_coordinator.rules.lifecycle.endings import unstored
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.tables.runs import Member, Run
 from gpuq_sdk.contract.members import is_group

@@ -1,6 +1,7 @@
 """Drains nodes, and takes those that have departed out of memory. Their history stays in etcd."""
 
-from gpuq_coordinator.rules.lifecycle import attempts, kept, liveness, unstored
+from gpuq_coordinator.rules.lifecycle import attempts, liveness
+from gpuq_coordinator.rules.lifecycle.endings import kept, unstored
 from gpuq_coordinator.rules.model.records import Table, set_time
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
-from gpuq_sdk.contract import cuda
+from gpuq_sdk.contract.machines import cuda
 
 # Drivers and firmware keep some memory back: an "80 GB" H100 reports 81,559 MiB.
 MEMORY_SLACK = 0.93

@@ -2,9 +2,9 @@
 
 from gpuq_coordinator.rules.model.lanes import Needs
 from gpuq_coordinator.rules.model.state import State
-from gpuq_sdk.contract import cuda
-from gpuq_sdk.contract.images import full_name
 from gpuq_sdk.contract.limits import holds_credential, holds_login
+from gpuq_sdk.contract.machines import cuda
+from gpuq_sdk.contract.machines.images import full_name
 from gpuq_sdk.contract.units import GIB
 from gpuq_sdk.v1.job_pb2 import JobSpec
 from gpuq_sdk.v1.records_pb2 import JobRecord, SubmissionRecord

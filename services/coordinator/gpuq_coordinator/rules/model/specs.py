@@ -9,8 +9,7 @@ from copy import deepcopy
 from difflib import get_close_matches
 
 from gpuq_hook import launchers
-from gpuq_sdk.contract import cuda, series, sources, values
-from gpuq_sdk.contract.images import parse_image
+from gpuq_sdk.contract import series, sources, values
 from gpuq_sdk.contract.limits import (
     MAX_NAME,
     MAX_NODES,
@@ -20,6 +19,8 @@ from gpuq_sdk.contract.limits import (
     VARIABLE_NAME,
     check_name,
 )
+from gpuq_sdk.contract.machines import cuda
+from gpuq_sdk.contract.machines.images import parse_image
 from gpuq_sdk.contract.options import TABLE
 from gpuq_sdk.contract.patterns import MAX_PATTERNS
 from gpuq_sdk.contract.units import KIB, MIB, format_size

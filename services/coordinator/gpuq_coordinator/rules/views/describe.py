@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from gpuq_coordinator.rules.lifecycle import dependencies, halving, kept, unstored
+from gpuq_coordinator.rules.lifecycle import dependencies, halving
+from gpuq_coordinator.rules.lifecycle.endings import kept, unstored
 from gpuq_coordinator.rules.lifecycle.jobs import MAX_NOTES
 from gpuq_coordinator.rules.model import snapshots, specs
 from gpuq_coordinator.rules.model.records import Caller, Table, set_time

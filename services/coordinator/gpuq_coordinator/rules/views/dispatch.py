@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from gpuq_coordinator.rules.lifecycle import unstored
+from gpuq_coordinator.rules.lifecycle.endings import unstored
 from gpuq_coordinator.rules.model import snapshots, specs
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker

@@ -11,8 +11,8 @@ from gpuq_coordinator.rules.model.worker import Worker
 from gpuq_coordinator.rules.scheduler import placement
 from gpuq_coordinator.rules.views import access
 from gpuq_coordinator.rules.views.secrets import KEY_REMEDY
-from gpuq_sdk.contract import cuda
 from gpuq_sdk.contract.limits import WORKDIR
+from gpuq_sdk.contract.machines import cuda
 from gpuq_sdk.contract.members import is_group
 from gpuq_sdk.contract.units import format_dollars, format_duration, format_ids, format_size, plural
 from gpuq_sdk.v1 import job_pb2 as pb

@@ -3,7 +3,7 @@
 import asyncio
 import re
 
-from gpuq_sdk.contract import cuda
+from gpuq_sdk.contract.machines import cuda
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_worker.attempt import endings
 from gpuq_worker.attempt.hooks.base import Context, Hook, UnfitGpu

@@ -7,9 +7,9 @@ from gpuq_coordinator.rules.model.lanes import Lane, Lanes, WorkerShape
 from gpuq_coordinator.rules.model.records import Settings
 from gpuq_coordinator.rules.model.supplier import Terms
 from gpuq_coordinator.rules.model.worker import Hold, Worker
-from gpuq_sdk.contract import cuda
-from gpuq_sdk.contract.images import full_name
 from gpuq_sdk.contract.limits import MIG_PREFIX
+from gpuq_sdk.contract.machines import cuda
+from gpuq_sdk.contract.machines.images import full_name
 from gpuq_sdk.contract.units import MIB
 from gpuq_sdk.v1.fleet_pb2 import Readings
 from gpuq_sdk.v1.records_pb2 import TargetRecord, WorkerRecord

@@ -7,7 +7,7 @@ those until the upload is closed. So a delete never races with a reuse.
 from copy import deepcopy
 from dataclasses import dataclass
 
-from gpuq_coordinator.rules.events import merges
+from gpuq_coordinator.rules.events.data import merges
 from gpuq_coordinator.rules.lifecycle import fencing, jobs
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.changes import Measure

@@ -4,7 +4,7 @@ If that job ends without one, the next job takes its place; see jobs.py.
 """
 
 from gpuq_coordinator.rules.lifecycle import jobs
-from gpuq_coordinator.rules.lifecycle.budgets import Failure
+from gpuq_coordinator.rules.lifecycle.endings.budgets import Failure
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.contract import resumes
 from gpuq_sdk.v1 import job_pb2 as pb

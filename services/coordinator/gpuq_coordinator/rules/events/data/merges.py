@@ -7,15 +7,8 @@ It is opened with the parts as its parents, and is committed only if its attempt
 from copy import deepcopy
 from dataclasses import dataclass
 
-from gpuq_coordinator.rules.lifecycle import (
-    accounting,
-    attempts,
-    checkpoints,
-    jobs,
-    members,
-    parts,
-    rehearsals,
-)
+from gpuq_coordinator.rules.lifecycle import accounting, attempts, checkpoints, jobs, members, parts
+from gpuq_coordinator.rules.lifecycle.endings import rehearsals
 from gpuq_coordinator.rules.lifecycle.parts import Due
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.changes import Measure

@@ -6,8 +6,9 @@ A snapshot is pinned in the same event that finds it, so that no delete can come
 from contextlib import suppress
 from copy import deepcopy
 
-from gpuq_coordinator.rules.events import uploads
-from gpuq_coordinator.rules.lifecycle import fencing, unstored
+from gpuq_coordinator.rules.events.data import uploads
+from gpuq_coordinator.rules.lifecycle import fencing
+from gpuq_coordinator.rules.lifecycle.endings import unstored
 from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.records import FINAL, Caller, Table
 from gpuq_coordinator.rules.model.snapshots import Located

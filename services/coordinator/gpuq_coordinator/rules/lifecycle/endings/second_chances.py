@@ -7,7 +7,7 @@ from gpuq_coordinator.rules.model import requirements
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.model.worker import Worker
-from gpuq_sdk.contract import cuda
+from gpuq_sdk.contract.machines import cuda
 from gpuq_sdk.v1 import job_pb2 as pb
 from gpuq_sdk.v1.records_pb2 import JobRecord
 from gpuq_sdk.v1.worker_service_pb2 import Ending

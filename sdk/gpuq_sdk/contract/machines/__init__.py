@@ -1,0 +1,1 @@
+"""How both ends name a machine's GPUs, software and place."""

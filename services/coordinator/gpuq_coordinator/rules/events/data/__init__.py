@@ -1,0 +1,1 @@
+"""The events that move jobs' files into the store, out of it, and away."""

@@ -1,0 +1,1 @@
+"""What follows from the way in which an attempt has ended."""
