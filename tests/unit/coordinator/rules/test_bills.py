@@ -396,6 +396,16 @@ def test_nor_do_keys_that_gpuq_cannot_see():
     assert not (world.machines or pool(world).machines)
 
 
+def test_a_machine_that_goes_during_its_providers_outage_is_no_sign_of_other_keys():
+    world = renting(offer("a"))
+    job = world.submit()
+    settle(world)
+    world.pass_time(300)
+    lose_machines(world)
+    settle(world)
+    assert len(world.rented) == 2 and job in world.running()
+
+
 def test_a_restored_cluster_shows_the_machines_that_its_backup_lacks():
     world = renting(offer("a"))
     cluster = world.stored[Table.CLUSTER, ""]

@@ -35,8 +35,8 @@ MAX_LAST_LINES = 2000
 ABSENCE_SECONDS = 300
 # A machine that is still listed this long after it was destroyed is destroyed again.
 DESTROY_AGAIN_SECONDS = 5
-# The workers of a machine that a provider has ended fall silent sooner than this after its last list.
-UNLISTED_SECONDS = 120
+# The workers of a machine that a provider has ended fall silent sooner than this.
+UNLISTED_SECONDS = 90
 _UNKNOWN_ACCOUNT = "unknown"
 DESTROYS_BEFORE_TELLING = 4
 
@@ -258,10 +258,10 @@ def _is_own_account(
 def _hears_unlisted(state: PoolState, now: float, pool: PoolRecord) -> bool:
     """A provider's program can have keys that gpuq does not see, and so change its account unnoticed."""
     for rental in state.rentals_of(pool.spec.name):
-        listed_at = state.meter(rental).listed_at or state.markets[rental.pool].known_since
+        missed_at = state.meter(rental).missed_at or math.inf
         workers = state.workers.nodes.get(rental.node, ()) if rental.listed else ()
         if any(
-            each.heard_at > listed_at + UNLISTED_SECONDS and not each.leaving for each in workers
+            each.heard_at > missed_at + UNLISTED_SECONDS and not each.leaving for each in workers
         ):
             return True
     return False
@@ -302,8 +302,8 @@ def _follow_bill(
     listed_at = state.markets[rental.pool].listed_at
     meter = state.meter(rental)
     before = rental.gone_at
+    meter.missed_at = 0 if machine is not None else meter.missed_at or listed_at
     if machine is not None:
-        meter.listed_at = listed_at
         meter.seen_at = max(meter.seen_at, listed_at)
         if rental.state != rentals.RELEASING or listed_at > rental.gone_at + DESTROY_AGAIN_SECONDS:
             rental.gone_at = 0

@@ -69,7 +69,8 @@ class Meter:
 
     seen_at: float = 0
     """When its machine was last listed or heard from."""
-    listed_at: float = 0
+    missed_at: float = 0
+    """Since when the lists have lacked it, or 0."""
     doubted_destroy_at: float = 0
     """When a destroy was last asked for that then reported a failure."""
     charged_at: float = 0
