@@ -46,6 +46,14 @@ def test_the_place_holds_while_lines_come_and_the_tab_is_hidden(rig, page):
     expect(log).to_contain_text("2500")
     expect(log).to_contain_text("Earlier lines are left out", use_inner_text=True)
     line.scroll_into_view_if_needed()
+
+    def place():
+        """Within the log, since the job's first readings add a section above that."""
+        return line.evaluate(
+            "line => line.getBoundingClientRect().y - line.closest('pre').getBoundingClientRect().y"
+        )
+
+    before = place()
     rig.flag("a").touch()
     expect(log).to_contain_text("3500")
     set_hidden(page, True)
@@ -54,7 +62,7 @@ def test_the_place_holds_while_lines_come_and_the_tab_is_hidden(rig, page):
     set_hidden(page, False)
     expect(log).to_contain_text("ended: FAILED")
     expect(line).to_have_text("777")
-    expect(line).to_be_in_viewport()
+    assert 0 < before < 420 and abs(place() - before) < 2
     numbers = [
         int(text) for text in page.locator(".log .line").all_inner_texts() if text.strip().isdigit()
     ]

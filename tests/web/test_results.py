@@ -6,6 +6,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
+from gpuq_sdk.contract.units import format_duration
 from tests.integration.coordinator.api.test_results import LOSS, TRAINER
 from tests.rig import until
 from tests.web.steps import fits, ids, link, sign_in
@@ -45,7 +46,9 @@ def test_a_loss_shows_in_the_curve_the_timeline_and_the_usage(make_rig, sized):
     rig.client.forget(first)
     link(page, "Timeline").click()
     bar = page.locator("a.bar.LOST")
-    expect(bar).to_have_attribute("title", re.compile(f"; {round(lost.lost_seconds)}s lost"))
+    expect(bar).to_have_attribute(
+        "title", re.compile(f"; {format_duration(lost.lost_seconds)} lost")
+    )
     expect(bar.locator(".save")).to_have_count(1)
     share = (lost.finished_at - lost.unsaved_since) / (lost.finished_at - lost.started_at)
     hatched = bar.evaluate("bar => bar.querySelector('.lost').offsetWidth / bar.clientWidth")
