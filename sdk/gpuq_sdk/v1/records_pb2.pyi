@@ -439,7 +439,6 @@ class JobRecord(google.protobuf.message.Message):
     WAS_STOPPED_EARLY_FIELD_NUMBER: builtins.int
     SAVE_BYTES_FIELD_NUMBER: builtins.int
     LOST_RENTALS_FIELD_NUMBER: builtins.int
-    CLAIMED_EXPORT_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id."""
     submission_id: builtins.int
@@ -524,8 +523,6 @@ class JobRecord(google.protobuf.message.Message):
     """What its last checkpoint with a new save had to send."""
     lost_rentals: builtins.int
     """The rented machines that have been lost or taken away under it since it last saved."""
-    claimed_export: builtins.str
-    """The URL at which its export has found nothing, so that what lies there now is its own."""
     @property
     def params(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """As in Job."""
@@ -676,10 +673,9 @@ class JobRecord(google.protobuf.message.Message):
         was_stopped_early: builtins.bool = ...,
         save_bytes: builtins.int = ...,
         lost_rentals: builtins.int = ...,
-        claimed_export: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "export", b"export", "homecoming", b"homecoming", "result", b"result", "stored_bytes", b"stored_bytes", "upload", b"upload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "area", b"area", "attempt_notes", b"attempt_notes", "attempts", b"attempts", "bulk", b"bulk", "can_resume", b"can_resume", "checkpoints", b"checkpoints", "claimed_export", b"claimed_export", "classes", b"classes", "declined", b"declined", "dependants_failed", b"dependants_failed", "exclude", b"exclude", "export", b"export", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "has_blamed_worker", b"has_blamed_worker", "has_noted_clash", b"has_noted_clash", "homecoming", b"homecoming", "id", b"id", "is_shared", b"is_shared", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "lost_rentals", b"lost_rentals", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "readings", b"readings", "reason", b"reason", "rehearsed_attempt", b"rehearsed_attempt", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "result_is_unstored", b"result_is_unstored", "resumes", b"resumes", "retry_request_id", b"retry_request_id", "save_bytes", b"save_bytes", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "spare_results", b"spare_results", "starts_clean", b"starts_clean", "state", b"state", "stop", b"stop", "stored_bytes", b"stored_bytes", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "tracked", b"tracked", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts", "was_stopped_early", b"was_stopped_early"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "area", b"area", "attempt_notes", b"attempt_notes", "attempts", b"attempts", "bulk", b"bulk", "can_resume", b"can_resume", "checkpoints", b"checkpoints", "classes", b"classes", "declined", b"declined", "dependants_failed", b"dependants_failed", "exclude", b"exclude", "export", b"export", "failed_resumes", b"failed_resumes", "failures", b"failures", "faulty_node", b"faulty_node", "finished_at", b"finished_at", "has_blamed_worker", b"has_blamed_worker", "has_noted_clash", b"has_noted_clash", "homecoming", b"homecoming", "id", b"id", "is_shared", b"is_shared", "keeps_node", b"keeps_node", "kept_until", b"kept_until", "last_checkpoint", b"last_checkpoint", "losses", b"losses", "lost_rentals", b"lost_rentals", "members", b"members", "message", b"message", "metrics", b"metrics", "name", b"name", "not_before", b"not_before", "notes", b"notes", "params", b"params", "passed_over_checkpoint", b"passed_over_checkpoint", "previous", b"previous", "priority", b"priority", "readings", b"readings", "reason", b"reason", "rehearsed_attempt", b"rehearsed_attempt", "rejected_by", b"rejected_by", "reopenable", b"reopenable", "result", b"result", "result_is_earlier", b"result_is_earlier", "result_is_unstored", b"result_is_unstored", "resumes", b"resumes", "retry_request_id", b"retry_request_id", "save_bytes", b"save_bytes", "saved_at", b"saved_at", "saving_ranks", b"saving_ranks", "script", b"script", "spare_results", b"spare_results", "starts_clean", b"starts_clean", "state", b"state", "stop", b"stop", "stored_bytes", b"stored_bytes", "submission_id", b"submission_id", "submitted_at", b"submitted_at", "target", b"target", "time_limit_seconds", b"time_limit_seconds", "tracked", b"tracked", "upload", b"upload", "user", b"user", "void_attempts", b"void_attempts", "was_stopped_early", b"was_stopped_early"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stored_bytes", b"_stored_bytes"]) -> typing.Literal["stored_bytes"] | None: ...
 
 global___JobRecord = JobRecord
@@ -1419,14 +1415,18 @@ class ExportRecord(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_ID_FIELD_NUMBER: builtins.int
+    CLAIMED_URL_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
+    claimed_url: builtins.str
+    """The URL at which the export has found nothing, so that what lies there now is its own."""
     def __init__(
         self,
         *,
         job_id: builtins.int = ...,
+        claimed_url: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["claimed_url", b"claimed_url", "job_id", b"job_id"]) -> None: ...
 
 global___ExportRecord = ExportRecord
 

@@ -36,14 +36,14 @@ async def submit_job(call: Call, request: api.SubmitJobRequest) -> api.SubmitJob
     make = partial(
         call.engine.apply, submit.on_submit, call.caller, request, secrets.token_bytes(32)
     )
-    return await sources.submit_pinned(call, call.caller.name, request.spec, make)
+    return await sources.submit_pinned(call, call.caller.name, request, make)
 
 
 async def rerun_job(call: Call, request: api.RerunJobRequest) -> api.RerunJobResponse:
     _check_room(call, request.changes)
     user = await call.engine.ask(rerun.user_of, call.caller, request.job_id)
     make = partial(call.engine.apply, rerun.on_rerun, call.caller, request, secrets.token_bytes(32))
-    made = await sources.submit_pinned(call, user, request.changes.spec, make)
+    made = await sources.submit_pinned(call, user, request.changes, make)
     return api.RerunJobResponse(submitted=made)
 
 

@@ -17,33 +17,39 @@ from gpuq_sdk.contract.limits import MANIFEST, MAX_SIGNED
 from gpuq_sdk.errors import InvalidArgumentError
 from gpuq_sdk.snapshot import manifest as manifests
 from gpuq_sdk.v1 import snapshot_service_pb2 as api
-from gpuq_sdk.v1.job_pb2 import JobSpec
-from gpuq_sdk.v1.job_service_pb2 import SubmitJobResponse
+from gpuq_sdk.v1.job_service_pb2 import SubmitJobRequest, SubmitJobResponse
 from gpuq_sdk.v1.manifest_pb2 import Manifest
 
 
 async def submit_pinned(
-    call: Call, user: str, spec: JobSpec, make_jobs: Callable[[], Awaitable[SubmitJobResponse]]
+    call: Call,
+    user: str,
+    request: SubmitJobRequest,
+    make_jobs: Callable[[], Awaitable[SubmitJobResponse]],
 ) -> SubmitJobResponse:
     """A URL that cannot be read, or an export that cannot be written, makes no job.
 
     The jobs await each listing like an upload. If the leader dies first, the repeated request sends it.
+    A repeat asks the user's servers nothing else, since its own job may have changed what they hold.
     """
+    spec = request.spec
     urls = {each.name: each.url for each in spec.inputs if each.url}
     if not (urls or spec.export):
         return await make_jobs()
     specs.check_urls(spec)
     account = await call.engine.ask(secrets.account_of, user)
-    if spec.export and "{" not in spec.export.split("/")[2]:
-        await in_thread("pin", user, pins.check_export, account, spec.export)
-    pinned = await asyncio.gather(
-        *(in_thread("pin", user, pins.pin, account, url) for url in urls.values())
-    )
+    pinned: dict[str, Manifest] = {}
+    if not await call.engine.ask(submit.is_repeat, call.caller, request):
+        if spec.export and "{" not in spec.export.split("/")[2]:
+            await in_thread("pin", user, pins.check_export, account, spec.export)
+        listings = (in_thread("pin", user, pins.pin, account, url) for url in urls.values())
+        pinned = dict(zip(urls, await asyncio.gather(*listings), strict=True))
     response = await make_jobs()
     store = call.term.store
-    for name, manifest in zip(urls, pinned, strict=True):
+    for name, url in urls.items():
         if name not in response.awaited_inputs:
             continue
+        manifest = pinned.get(name) or await in_thread("pin", user, pins.pin, account, url)
         scope = api.Scope(job_id=response.jobs[0].id, input=name)
         opened = await snapshots.open_upload(call, api.BeginUploadRequest(scope=scope))
         stored, snapshot = await in_thread(

@@ -73,7 +73,10 @@ class Exporter:
     def _note(self, changes: Changes) -> None:
         for table, name in changes.records:
             if table is Table.EXPORTS and name in self._engine.state.exports:
-                self._waiting[int(name)] = _Progress()
+                if self._engine.state.exports[name].claimed_url and int(name) in self._waiting:
+                    self._waiting[int(name)].due_at = 0
+                else:
+                    self._waiting[int(name)] = _Progress()
                 self._wakeup.set()
             elif table is Table.EXPORTS:
                 self._waiting.pop(int(name), None)
@@ -110,7 +113,7 @@ class Exporter:
             account = await self._engine.ask(secrets.account_of, order.user)
             async with self._turns.setdefault((order.user, order.url), asyncio.Lock()):
                 if not order.is_claimed:
-                    await in_thread("export", order.user, export.check_empty, account, order.url)
+                    await in_thread("export", order.user, export.check_free, account, order.url)
                     await self._engine.apply(exports.on_claim, order)
                 left_out = await in_thread("export", order.user, copy)
         except GpuqError as error:

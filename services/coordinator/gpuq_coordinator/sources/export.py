@@ -22,8 +22,10 @@ SMALL = 4 * MIB
 MAX_LINKS_FOLLOWED = 8
 
 
-def check_empty(account: Account, url: str) -> None:
+def check_free(account: Account, url: str) -> None:
+    """A wrong key cannot list either, so the key must first show that it can write."""
     with about(url), closing(Bucket(account, sources.parse_bucket(url))) as bucket:
+        bucket.check_writable()
         bucket.check_empty()
 
 

@@ -119,6 +119,30 @@ def test_of_two_jobs_that_export_to_one_place_the_second_replaces_nothing(cluste
     cluster.client.update(second.id, export="")
 
 
+def test_a_key_that_had_expired_replaces_nothing_once_it_is_mended(rig, buckets):
+    buckets.give_keys(rig.client)
+    buckets.put({"mended/fit/model": b"last week's"})
+    job = rig.sh("echo new > model", name="fit", export="s3://lab/mended/{name}")
+    rig.client.set_secret("AWS_SECRET_ACCESS_KEY", "a-key-that-has-expired")
+    rig.add_worker("a")
+    assert "SignatureDoesNotMatch" in rig.wait(job).export.message
+    buckets.give_keys(rig.client)
+    until(lambda: "SignatureDoesNotMatch" not in rig.job(job).export.message)
+    assert buckets.read("mended/") == {"fit/model": b"last week's"}
+    assert "already holds mended/fit/model" in rig.job(job).export.message
+
+
+def test_a_repeated_submit_gets_its_job_whatever_has_become_of_its_urls(cluster, buckets, site):
+    buckets.give_keys(cluster.client)
+    site.files["/rows"] = b"rows"
+    options = {"dataset": f"{site.url}/rows", "export": "s3://lab/once", "request_id": "once"}
+    job = cluster.sh("cp input/dataset output", **options)
+    assert cluster.wait(job).export.state == "done"
+    assert cluster.sh("cp input/dataset output", **options) == job
+    del site.files["/rows"]
+    assert cluster.sh("cp input/dataset output", **options) == job
+
+
 def test_what_cannot_be_read_or_written_is_refused_at_the_submit(rig, buckets, site):
     buckets.give_keys(rig.client)
     site.files["/page"] = b"x"

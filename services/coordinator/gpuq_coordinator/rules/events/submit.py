@@ -53,11 +53,9 @@ def on_submit(
     """`entropy` is random, and keeps the jobs' keys in the store from being guessed."""
     specs.check_request(request)
     origin = origin or Origin(caller.name)
-    key = hashlib.sha256(f"{caller.name}/{request.request_id}".encode()).hexdigest()[:32]
-    if request.request_id and not request.dry_run:
-        state.recall(Table.REQUESTS, [key])
-        if key in state.requests:
-            return _repeat(state, now, request, origin, state.requests[key])
+    key = _request_key(caller, request)
+    if is_repeat(state, now, caller, request):
+        return _repeat(state, now, request, origin, state.requests[key])
 
     _check_count(state, request)
     _check_references(state, Caller(origin.user, caller.admin), request)
@@ -104,6 +102,18 @@ def on_submit(
     if made[0].state == pb.JOB_STATE_FAILED:
         warnings.append(f"job {made[0].id} has failed: it {made[0].message}")
     return _response(state, now, record, made, warnings)
+
+
+def is_repeat(state: State, now: float, caller: Caller, request: SubmitJobRequest) -> bool:
+    if not request.request_id or request.dry_run:
+        return False
+    key = _request_key(caller, request)
+    state.recall(Table.REQUESTS, [key])
+    return key in state.requests
+
+
+def _request_key(caller: Caller, request: SubmitJobRequest) -> str:
+    return hashlib.sha256(f"{caller.name}/{request.request_id}".encode()).hexdigest()[:32]
 
 
 def refreshed(state: State, now: float, response: SubmitJobResponse) -> SubmitJobResponse:
