@@ -1,8 +1,11 @@
+import threading
 from types import SimpleNamespace
 
 import pytest
 
+from gpuq_sdk.snapshot.reader import THREADS
 from gpuq_worker.node.downloads import Downloads
+from tests.rig import background
 
 
 class PausedError(Exception):
@@ -12,8 +15,8 @@ class PausedError(Exception):
 class Restore:
     """Fetches one chunk, and raises rather than wait for its turn."""
 
-    def __init__(self, meanwhile=lambda: None):
-        self._meanwhile = meanwhile
+    def __init__(self, meanwhile=lambda: None, size=1 << 30):
+        self._meanwhile, self.entries = meanwhile, [SimpleNamespace(size=size)]
 
     def run(self):
         with self.turn():
@@ -34,3 +37,17 @@ def test_a_warming_pauses_for_an_attempts_download_unless_an_attempt_needs_its_i
 
     neighbours.run(Restore(warm), tuple)
     ours.run_ahead(Restore(), tuple, b"other")
+
+
+def test_the_code_does_not_wait_behind_a_checkpoints_chunks(tmp_path):
+    downloads = Downloads(SimpleNamespace(cache=tmp_path))
+    begun, arrived = threading.Barrier(THREADS + 1), threading.Event()
+    chunk = Restore(lambda: (begun.wait(), arrived.wait()))
+    with background() as threads:
+        for _ in range(THREADS):
+            threads.submit(downloads.run, chunk, tuple)
+        begun.wait()
+        try:
+            threads.submit(downloads.run, Restore(size=2000), tuple).result(30)
+        finally:
+            arrived.set()
