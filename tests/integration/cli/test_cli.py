@@ -42,13 +42,13 @@ BAD_INPUT = [
 
 
 def test_bad_input_gets_one_line_with_the_remedy_and_makes_no_job(cluster):
-    before = cluster.client.jobs()
+    before = len(cluster.client.jobs())
     for arguments, code, message in BAD_INPUT:
         done = cluster.ctl(*arguments, expect=code)
         assert message in done.stderr and done.stderr.count("\n") == 1 and not done.stdout, (
             done.stderr
         )
-    assert cluster.client.jobs() == before
+    assert len(cluster.client.jobs()) == before
 
 
 def test_no_cluster_is_exit_code_three(cluster):

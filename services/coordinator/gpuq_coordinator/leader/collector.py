@@ -164,7 +164,7 @@ class Collector:
     def _unused(
         self, area: str, keys: Mapping[str, int], live: retention.Live
     ) -> tuple[list[str], int | None]:
-        """Returns the dead keys, and the bytes of the job's own snapshots if the listing tells them."""
+        """Returns the dead keys, and the bytes of the job's own chunks if the listing tells them."""
         used, counted = set(), set()
         for snapshot_id, manifest_hash in live.snapshots.items():
             stored = self._store.get(f"{area}/{snapshot_id}/{MANIFEST}")
@@ -177,10 +177,10 @@ class Collector:
             except StateError as error:
                 log.warning("not collecting beside snapshot %s: %s", snapshot_id, error)
                 return [], None
-            needed = {f"{snapshot_id}/{MANIFEST}", *map(manifests.key_of, manifest.chunks)}
-            used |= needed
+            chunks = set(map(manifests.key_of, manifest.chunks))
+            used |= {f"{snapshot_id}/{MANIFEST}", *chunks}
             if snapshot_id in live.own:
-                counted |= needed
+                counted |= chunks
         own = (key for key in keys if key.startswith(live.deletable_prefix))
         dead = [key for key in own if key not in used and key.partition("/")[0] not in live.uploads]
         # A snapshot that was committed after the listing may be missing from it.

@@ -62,13 +62,16 @@ def fill_etcd(servers, backup):
                 put(f"v1/{key}", value)
 
 
-def within(old, new):
-    """Later releases may add fields, and word messages otherwise."""
+def assert_within(old, new, where=""):
+    """Later releases may add fields and word things otherwise. A new leader measures the store anew."""
     if isinstance(old, dict):
-        return all(name == "message" or within(value, new[name]) for name, value in old.items())
-    if isinstance(old, list):
-        return len(old) == len(new) and all(map(within, old, new))
-    return old == new
+        for name in old.keys() - {"message", "resumes", "stored_bytes"}:
+            assert_within(old[name], new[name], f"{where}/{name}")
+    elif isinstance(old, list):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            assert_within(*pair, f"{where}/{index}")
+    else:
+        assert old == new, where
 
 
 def check_data_and_pool(rig, expected):
@@ -78,7 +81,7 @@ def check_data_and_pool(rig, expected):
     known = {each.node for each in pool.machines}
     known |= {each.name for each in rig.client.nodes(departed=True)}
     assert expected["pool"]["machines"][0]["node"] in known
-    assert within(expected["receivers"], to_json(rig.client.receivers()))
+    assert_within(expected["receivers"], to_json(rig.client.receivers()))
     assert "AWS_ACCESS_KEY_ID" in str(rig.client.secrets())
     assert rig.files(10) == {"dataset": "rows\n"} and rig.output(10).endswith("logged\n" * 9999)
 
@@ -104,14 +107,14 @@ def test_a_stored_cluster_shows_its_jobs_and_goes_on(release, expected, tmp_path
             join = joins.decode(expected["join"])
             join.addresses[:], join.ca = rig.join.addresses, rig.join.ca
             assert len(rig.client_for(joins.encode(join)).jobs()) == len(expected["jobs"])
-            assert within(expected["jobs"], to_json(rig.client.jobs()))
+            assert_within(expected["jobs"], to_json(rig.client.jobs()))
             assert (rig.output(1), rig.output(2)) == ("result\n", "broken\n")
             assert (rig.fetch(1) / "result").read_text() == "result\n"
             assert {"lab", "old"} <= {*rig.worker("old").classes}
             assert rig.sh("echo result | tee output/result", name="done", request_id="first") == 1
             if "series" in expected:
-                assert within(expected["series"], to_json(rig.client.metrics(7)))
-                assert within(expected["usage"], to_json(rig.client.usage("7-8", by="node")))
+                assert_within(expected["series"], to_json(rig.client.metrics(7)))
+                assert_within(expected["usage"], to_json(rig.client.usage("7-8", by="node")))
                 assert rig.client.files(7) == {"ckpt/0": 6, "ckpt/1": 6}
                 assert "left-node" in [node.name for node in rig.client.nodes(departed=True)]
 

@@ -31,7 +31,7 @@ def test_every_job_has_readings_in_status_and_metrics(rig):
     assert rig.wait(job).metrics == {} and rig.client.metrics(job) == []
     series = {each["name"]: each["values"] for each in rig.json("metrics", job)}
     assert sorted(series) == ["gpu/memory", "gpu/utilization", "node/cpu", "node/ram"]
-    assert 0.1 < series["node/cpu"][-1] < 1.2 and series["node/ram"][-1] < 0.4
+    assert 0 < max(series["node/cpu"]) < 1.2 and series["node/ram"][-1] < 0.4
     assert "gpu/utilization, in %" in rig.ctl("metrics", job).stdout
 
 

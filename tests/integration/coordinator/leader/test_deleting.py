@@ -78,6 +78,7 @@ def test_a_new_leader_collects_what_arrived_late_for_a_job_that_ended_long_befor
     rig.servers.minio.put_object("gpuq", late, io.BytesIO(b"x"), 1)
     rig.start("coordinator")
     until(lambda: late not in rig.objects())
+    assert rig.job(1).stored_bytes == rig.job(1).result.uploaded_bytes
 
 
 def test_a_retry_keeps_the_result_until_there_is_a_better_one(cluster):

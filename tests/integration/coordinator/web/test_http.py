@@ -161,10 +161,10 @@ def test_pages_cover_each_matching_job_once(rig, newest_first):
     ],
 )
 def test_a_bad_body_is_refused_with_its_cause_and_makes_no_job(cluster, body, status, cause):
-    before = cluster.curl("/jobs?newest_first&limit=1").json
+    before = len(cluster.client.jobs())
     answer = cluster.curl("/jobs", "--data-binary", "@-", input=body)
     assert answer.status == status and cause in answer.error
-    assert cluster.curl("/jobs?newest_first&limit=1").json == before
+    assert len(cluster.client.jobs()) == before
 
 
 @pytest.mark.parametrize(
