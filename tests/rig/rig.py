@@ -115,7 +115,7 @@ class Processes:
     def __init__(self, folder):
         self.folder = folder
         self.mark = secrets.token_hex(8)
-        foreign = ("GPUQ_", "AWS_", "CUDA_", "PYTEST_")
+        foreign = ("GPUQ_", "AWS_", "CUDA_", "PYTEST_", "PYTHONPATH")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(foreign)}
         self.env |= {"RIG_MARK": self.mark, "GPUQ_HOME": str(folder / "home")}
         self.env["GPUQ_CONTAINERS"] = "off"  # The machine's own podman and docker are left alone.

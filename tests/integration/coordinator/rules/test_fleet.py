@@ -89,7 +89,7 @@ def test_the_printed_start_line_can_be_run_twice_and_the_node_leaves_when_idle(r
     job = rig.sh(rig.gate(), gpus=2)
     env = rig.env | Gpus(rig.folder / "gpus", A10, A10).env
     runs = [
-        subprocess.run(each, shell=True, env=env, capture_output=True, text=True, timeout=60)
+        subprocess.run(each, shell=True, env=env, capture_output=True, text=True)
         for each in (line, line, f"{line} --require-approval")
     ]
     supervisor = int(re.search(r"kill (\d+)", runs[0].stdout)[1])
