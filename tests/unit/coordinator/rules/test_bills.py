@@ -122,6 +122,17 @@ def test_a_machine_that_vanishes_before_any_list_has_it_counts_until_its_last_be
     assert pool(world).spent == pytest.approx(10.5 * 1.8 / 3600 + 0.01)
 
 
+def test_a_machine_that_a_new_leader_never_sees_counts_until_that_leader_began():
+    world = renting(offer("a", 1.8))
+    world.submit()
+    settle(world)
+    world.pass_time(14)
+    world.restart()
+    world.apply(events.on_listed, "spot", world.now + 1, [])
+    world.pass_time(1)
+    assert pool(world).spent >= 20 * 1.8 / 3600
+
+
 @pytest.mark.parametrize(("was_gone", "seconds"), [(True, 0.5), (False, 100)])
 def test_one_that_is_never_seen_counts_only_if_the_destroy_still_finds_it(was_gone, seconds):
     world = renting(offer("a", 1.8), join_timeout_seconds=90)

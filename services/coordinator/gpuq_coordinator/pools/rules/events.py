@@ -320,7 +320,9 @@ def _follow_bill(
 def _likely_end(state: PoolState, rental: RentalRecord, missed_at: float) -> float:
     """When a machine went that has been found gone. After a long gap, it is counted to the full."""
     meter = state.meter(rental)
-    last_known = max(max(meter.seen_at, rental.created_at) + 0.5, meter.doubted_destroy_at)
+    # When an earlier leader last saw it is not stored.
+    seen_at = max(meter.seen_at, rental.created_at, state.markets[rental.pool].known_since)
+    last_known = max(seen_at + 0.5, meter.doubted_destroy_at)
     return min(last_known, missed_at) if missed_at - last_known < RECENT_SECONDS else missed_at
 
 
