@@ -1,6 +1,7 @@
 """The node's cache of saved files, on a store that is a dictionary."""
 
 import os
+import random
 import threading
 from contextlib import ExitStack
 
@@ -30,7 +31,8 @@ class Bench:
         self.node = Node(folder / "node")
         self.cache = Cache(self.node, limit)
         self.saves = SaveCache(self.node, self.cache)
-        self.tensors = {f"t{number}": os.urandom(TENSOR) for number in range(5)}
+        self.noise = random.Random(1).randbytes
+        self.tensors = {f"t{number}": self.noise(TENSOR) for number in range(5)}
 
     def store(self, note=""):
         (self.work / "model.safetensors").write_bytes(safetensors(self.tensors, note))
@@ -71,7 +73,7 @@ def hashed(monkeypatch):
 
 def test_a_file_that_was_fetched_ahead_is_patched_in_place_without_being_read(bench, hashed):
     assert bench.fetch(bench.store(), ahead=True) > 5 * TENSOR
-    bench.tensors["t2"] = os.urandom(TENSOR)
+    bench.tensors["t2"] = bench.noise(TENSOR)
     assert bench.fetch(bench.store()) == TENSOR
     assert sum(hashed) == TENSOR and not bench.cached_files()
 
@@ -93,14 +95,18 @@ def test_what_was_altered_in_the_cache_is_downloaded_again(bench, damage):
             opened.write(b"altered")
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     elif damage == "cut":
-        os.truncate(file, before.st_size - 1)
+        # A restore fills the file up with zeros, so a cut of nothing but zeros would be no damage.
+        os.truncate(file, before.st_size - 100)
     elif damage == "index":
         (file.parents[1] / pieces.INDEX).write_bytes(b"\xff" * 100)
     else:
         file.unlink()
         os.mkfifo(file) if damage == "fifo" else file.symlink_to(outside)
     downloaded = bench.fetch(stored)
-    assert downloaded == TENSOR if damage in ("byte", "cut") else downloaded > 5 * TENSOR
+    if damage in ("byte", "cut"):
+        assert downloaded == TENSOR
+    else:
+        assert downloaded > 5 * TENSOR
     assert outside.read_bytes() == b"not the job's"
 
 
