@@ -138,11 +138,10 @@ def test_the_best_run_of_a_sweep_that_loses_a_node_shows_in_status_and_on_the_pa
     assert [row[-3] for row in rows] == ["0.5", "0.05", "0.01"]
     accuracy, loss = rig.client.metrics(2)
     assert loss.steps == list(range(1, 201)) and {*loss.attempts} == {1, 2}
-    # Without steps of its own, a series is cut by time, which a busy machine can blur by a step.
-    assert (
-        accuracy.steps == list(range(1, len(accuracy.steps) + 1))
-        and abs(len(accuracy.steps) - 200) <= 1
-    )
+    assert accuracy.steps == list(range(1, len(accuracy.steps) + 1))
+    assert accuracy.attempts.count(2) == loss.attempts.count(2)
+    # Without steps of its own, a series is cut by when its lines were read, which may be late.
+    assert 0 < accuracy.attempts.count(1) <= loss.attempts.count(1) + 1
     with chromium() as browser:
         page = browser.new_page()
         page.goto(rig.client.dashboard())
@@ -153,7 +152,11 @@ def test_the_best_run_of_a_sweep_that_loses_a_node_shows_in_status_and_on_the_pa
 
 def test_an_existing_bash_job_skips_what_it_had_finished(make_rig):
     rig = make_rig(worker_ttl=4)
-    job = rig.client.submit(script=EXAMPLES / "existing_job.sh", checkpoint_every=1).id
+    (stall := rig.folder / "stall.sh").write_text(
+        'sleep() { [ "$GPUQ_RESUMED" = 1 ] || command sleep 600; }'
+    )
+    options = {"checkpoint_every": 1, "env": {"BASH_ENV": str(stall)}}
+    job = rig.client.submit(script=EXAMPLES / "existing_job.sh", **options).id
     lose_node_after_a_save(rig, job, "a")
     add_node(rig, "b")
     assert rig.wait(job).state == "COMPLETED" and not rig.job(job).notes

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from gpuq_sdk.contract.units import format_duration
-from tests.integration.coordinator.api.test_results import LOSS, TRAINER
+from tests.integration.coordinator.api.test_results import LOSS, train_past_a_save
 from tests.rig import until
 from tests.web.steps import fits, ids, link, sign_in
 
@@ -26,8 +26,7 @@ def test_a_loss_shows_in_the_curve_the_timeline_and_the_usage(make_rig, sized):
         ("ip-172-31-40-117", "ip-172-31-44-203"),
     )
     rig.add_worker(f"{first}-cpu", "--price=360", node=first)
-    command = ["python", "-c", TRAINER, str(rig.flag("stamps"))]
-    job = rig.client.submit(command, name="train", metrics=LOSS, checkpoint_every=1).id
+    job = train_past_a_save(rig, name="train", metrics=LOSS)
     sign_in(page, rig, f"jobs/{job}")
     expect(page.locator("figcaption", has_text="loss")).to_have_text("losslast 45")
     until(lambda: rig.job(job).checkpoint)

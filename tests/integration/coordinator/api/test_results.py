@@ -11,7 +11,8 @@ from tests.rig import until
 from tests.rig.events import scalar
 
 LOSS = {"loss": r"loss (\S+)"}
-# It saves at step 30, and waits to be stopped at step 45. It writes down when it starts and saves.
+# It saves at step 30 when it is told to, and waits to be stopped at step 45. It writes down when it
+# starts and saves.
 TRAINER = """
 import os, pathlib, sys, time
 state, stamps = pathlib.Path("output/state"), open(sys.argv[1], "a", buffering=1)
@@ -20,6 +21,8 @@ for step in range(int(state.read_text()) + 1 if state.exists() else 1, 61):
     time.sleep(0.1)
     print("step", step, "loss", step)
     if step == 30:
+        while not os.path.exists(sys.argv[2]):
+            time.sleep(0.05)
         state.write_text("30")
         print(time.time(), file=stamps)
     if step == 45 and os.environ["GPUQ_ATTEMPT"] == "1":
@@ -27,12 +30,20 @@ for step in range(int(state.read_text()) + 1 if state.exists() else 1, 61):
 """
 
 
+def train_past_a_save(rig, **options):
+    """A line's time is when the node reads it, so the job saves only once its line has been read."""
+    command = ["python", "-c", TRAINER, str(rig.flag("stamps")), str(rig.flag("save"))]
+    job = rig.client.submit(command, checkpoint_every=1, **options).id
+    until(lambda: rig.job(job).metrics.get("loss") == 30)
+    rig.flag("save").touch()
+    return job
+
+
 def test_a_series_goes_on_after_a_lost_node_and_the_lost_time_is_what_the_job_saw(make_rig):
     rig = make_rig(worker_ttl=4)
     rig.add_worker("a", "--price=36")
     metrics = LOSS | {"stepped": r"step (?P<step>\d+) loss (\S+)"}
-    command = ["python", "-c", TRAINER, str(stamps := rig.flag("stamps"))]
-    job = rig.client.submit(command, metrics=metrics, checkpoint_every=1, setup="sleep 2").id
+    job = train_past_a_save(rig, metrics=metrics, setup="sleep 2")
     until(
         lambda: (
             rig.job(job).checkpoint and [s.steps[-1] for s in rig.client.metrics(job)] == [45, 45]
@@ -47,7 +58,7 @@ def test_a_series_goes_on_after_a_lost_node_and_the_lost_time_is_what_the_job_sa
     for series in rig.client.metrics(job):
         assert series.steps == series.values == list(range(1, 61))
         assert series.attempts == [1] * 30 + [2] * 30
-    _, saved, restarted = map(float, stamps.read_text().split())
+    _, saved, restarted = map(float, rig.flag("stamps").read_text().split())
     assert [each.lost_seconds for each in ended.attempts] == [
         pytest.approx(restarted - saved, abs=2),
         0,

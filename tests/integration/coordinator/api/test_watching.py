@@ -72,11 +72,12 @@ def test_a_metric_that_no_run_logs_is_said_and_a_note_goes_when_it_stops_being_t
 
 def test_a_last_value_is_never_of_work_that_was_lost(rig):
     rig.add_worker("a")
-    first = (
-        f"echo step 1 loss 5; sleep 0.2; echo 1 > output/s.pt; {rig.gate()}; echo step 2 loss 0.1"
-    )
+    save = f"{rig.gate('save')}; echo 1 > output/s.pt"
+    first = f"echo step 1 loss 5; {save}; {rig.gate()}; echo step 2 loss 0.1"
     script = f"if [ $GPUQ_ATTEMPT = 1 ]; then {first}; sleep 600; else cat output/s.pt; fi"
     job = rig.sh(script, metrics={"loss": r"step (?P<step>\d+) loss (\S+)"}, checkpoint_every=1)
+    until(lambda: rig.job(job).metrics)
+    rig.flag("save").touch()
     until(lambda: rig.job(job).checkpoint)
     rig.flag("go").touch()
     until(lambda: [each.values for each in rig.client.metrics(job)] == [[5, 0.1]])

@@ -48,7 +48,8 @@ def test_curl_alone_submits_uploads_sees_a_requeue_and_downloads_a_checkpoint(ma
         assert following.result(60).body == b"resumed=0\nresumed=1\n"
     assert rig.curl("/jobs/1/logs?tail=1").body == b"resumed=1\n"
     assert rig.curl("/jobs/1/logs?json").body.decode() == rig.ctl("--json", "logs", 1).stdout
-    assert [rig.curl("/jobs/1").json] == rig.curl("/jobs").json == rig.json("status", 1)
+    # A job that has just ended can still change between two reads, as its checkpoints are deleted.
+    until(lambda: [rig.curl("/jobs/1").json] == rig.curl("/jobs").json == rig.json("status", 1))
     assert [w["name"] for w in rig.curl("/workers").json] == ["a", "b"]
 
 
