@@ -34,12 +34,22 @@ class Lab:
             "WANDB_CONFIG_DIR",
         )
         (rig.folder / "settings").mkdir()
-        rig.add_worker("a", env=OFFLINE | dict.fromkeys(homes, str(rig.folder / "settings")))
+        self._held = rig.flag("held")  # See projects/pace.py.
+        settings = dict.fromkeys(homes, str(rig.folder / "settings"))
+        rig.add_worker("a", env=OFFLINE | settings | {"HELD_BY": str(self._held)})
 
     def submit(self, line, **options):
         command = line.split() if isinstance(line, str) else line
         options = {"workdir": PROJECTS, "checkpoint_every": 1, **options}
         return self.rig.client.submit(command, **options).id
+
+    def rehearse(self, line, **options):
+        """Returns the job once its first attempt has been stopped."""
+        self._held.touch()
+        job = self.submit(line, rehearse=True, **options)
+        self.until(job, lambda found: found.attempt > 1)
+        self._held.unlink()
+        return job
 
     def until(self, job, condition):
         def holds():
@@ -56,6 +66,7 @@ class Lab:
         def is_stored(found):
             return found.checkpoint and any(file in each for each in self.rig.client.files(job))
 
+        self._held.touch()
         self.until(job, is_stored)
         self.lose_node()
 
@@ -64,6 +75,7 @@ class Lab:
         self.rig.start("a")
 
     def end(self, job):
+        self._held.unlink(missing_ok=True)
         ended = self.rig.client.wait(job, timeout=300)
         assert ended.state == "COMPLETED", (ended.message, self.rig.output(job))
         return ended

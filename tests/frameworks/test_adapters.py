@@ -71,6 +71,16 @@ def test_keras_goes_on_with_its_history_its_log_and_its_best_score(lab):
     assert (lab.rig.fetch(job) / "history.csv").read_text().splitlines()[1].startswith("0,")
 
 
+def test_keras_that_restores_its_own_backup_is_rehearsed_and_told_why_it_is_unchecked(lab):
+    job = lab.rehearse("python keras_fit.py --backup")
+    ended = lab.end(job)
+    assert verdicts(ended) == [None, ("unchecked",)]
+    assert ended.attempts[1].resume.how == (
+        "it has read its save, and gpuq cannot check what Keras's BackupAndRestore loads"
+    )
+    assert "epoch 1 done" not in lab.rig.output(job, attempt=2)
+
+
 @pytest.mark.parametrize(
     ("script", "framework", "model"),
     [
@@ -79,7 +89,7 @@ def test_keras_goes_on_with_its_history_its_log_and_its_best_score(lab):
     ],
 )
 def test_a_framework_is_handed_its_own_last_save(lab, script, framework, model):
-    job = lab.submit(f"python {script}", rehearse=True)
+    job = lab.rehearse(f"python {script}")
     ended = lab.end(job)
     assert verdicts(ended) == [None, ("whole",)]
     resume = ended.attempts[1].resume

@@ -19,9 +19,7 @@ pytestmark = pytest.mark.frameworks
     ],
 )
 def test_a_rehearsal_tells_what_a_loop_forgets(lab, forgotten, verdict):
-    job = lab.submit(
-        f"python loop.py --forget {forgotten}", on_resume="--ckpt {checkpoint}", rehearse=True
-    )
+    job = lab.rehearse(f"python loop.py --forget {forgotten}", on_resume="--ckpt {checkpoint}")
     ended = lab.rig.client.wait(job, timeout=200)
     assert verdicts(ended) == [None, verdict]
     assert ended.reason == (None if verdict == ("whole",) else "REHEARSAL_FAILED")
@@ -31,7 +29,7 @@ def test_a_rehearsal_tells_what_a_loop_forgets(lab, forgotten, verdict):
 
 def test_the_first_save_is_stored_at_once_under_the_default_interval(lab):
     line = ["bash", "-c", "date > notes.txt; sleep 2; python loop.py --steps 100"]
-    job = lab.submit(line, checkpoint_every=60, rehearse=True)
+    job = lab.rehearse(line, checkpoint_every=60)
     assert verdicts(lab.end(job)) == [None, ("whole",)]
 
 
@@ -85,6 +83,7 @@ def test_a_loop_that_no_way_resumes_whole_starts_over_and_says_why(lab):
 def test_each_run_of_a_shell_loop_gets_its_own_save_and_ends_as_if_undisturbed(lab):
     line = ["bash", "-c", "export PYTHONPATH=.; for s in 1 2; do python loop.py --seed $s; done"]
     job = lab.submit(line)
+    lab.until(job, lambda found: "seed 1 ends" in lab.rig.output(job))
     lab.lose_node_after(job, "last-2.pt")
     assert verdicts(lab.end(job)) == [None, ("whole",)]
     first, second = (lab.rig.output(job, attempt=number) for number in (1, 2))

@@ -4,6 +4,7 @@ import sys
 import time
 
 import lightning
+import pace
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import MLFlowLogger
@@ -16,7 +17,7 @@ class Regression(lightning.LightningModule):
 
     def training_step(self, batch):
         print(f"step {self.global_step + 1} done")
-        time.sleep(0.05)
+        pace.step(self.global_step, 160)
         self.log("score", float(self.current_epoch))
         return torch.nn.functional.mse_loss(self.layer(batch), batch.sum(1, keepdim=True))
 

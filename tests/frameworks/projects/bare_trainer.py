@@ -1,8 +1,8 @@
 """A Trainer that never saves, with dropout and shuffling."""
 
 import hashlib
-import time
 
+import pace
 import torch
 import transformers
 
@@ -10,7 +10,7 @@ import transformers
 class Narrate(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
         print(f"step {state.global_step} done")
-        time.sleep(0.05)
+        pace.step(state.global_step, state.max_steps)
 
 
 transformers.set_seed(0)

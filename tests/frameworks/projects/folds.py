@@ -2,8 +2,8 @@
 
 import argparse
 import os
-import time
 
+import pace
 import torch
 
 
@@ -22,7 +22,7 @@ def train(rank, arguments):
             model(torch.randn(8)).backward()
             optimizer.step()
             step += 1
-            time.sleep(0.05)
+            pace.step(step, 80)
             if step % 10 == 0:
                 state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
                 torch.save({**state, "step": step}, f"fold{fold}.pt")

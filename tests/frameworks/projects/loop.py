@@ -3,8 +3,8 @@
 import argparse
 import os
 import sys
-import time
 
+import pace
 import torch
 
 parser = argparse.ArgumentParser()
@@ -50,7 +50,7 @@ while step < arguments.steps:
     optimizer.step()
     schedule.step()
     step += 1
-    time.sleep(0.05)
+    pace.step(step, arguments.steps)
     if step % 10 == 0:
         state = {name: part.state_dict() for name, part in parts.items()}
         file = f"at-{step}.dat" if arguments.forget == "count" else file

@@ -127,14 +127,24 @@ def _describe(model: Any) -> Description:
     }
 
 
+def _leave_alone(why: str) -> None:
+    """Until the worker hears that a training has begun, it takes none of the job's files for a save."""
+    channel.tell("aside", why=why)
+    verdicts.note_training()
+
+
 def _on_fit(invocation: Invocation) -> Iterator[None]:
     keras = import_module("keras")
     model, given = invocation.args[0], invocation.get("callbacks") or []
     callbacks = [given] if isinstance(given, keras.callbacks.Callback) else given
-    if not isinstance(callbacks, (list, tuple)) or model.optimizer is None:
+    if model.optimizer is None:
+        return
+    if not isinstance(callbacks, (list, tuple)):
+        _leave_alone("gpuq cannot add to the CallbackList that Keras's fit() was given")
         return
     if any(isinstance(each, keras.callbacks.BackupAndRestore) for each in callbacks):
-        return  # It resumes by itself.
+        _leave_alone("gpuq cannot check what Keras's BackupAndRestore loads")
+        return
     epochs = invocation.get("epochs", 1)
     settings = [calls.floats_among(model.optimizer.get_config()), epochs, len(model.layers)]
     with calls.begin("Keras", [*settings, invocation.get("initial_epoch", 0)]) as call:
