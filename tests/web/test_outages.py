@@ -34,7 +34,7 @@ def test_a_frozen_store_or_coordinator_is_named_and_nothing_pretends_to_have_wor
 
     rig.freeze("coordinator")
     expect(alert).to_contain_text(
-        re.compile(r"the coordinator does not answer\. What you see is \ds old")
+        re.compile(r"the coordinator does not answer\. What you see is \d+s old")
     )
     button(page, "Sign out").click()
     expect(alert).to_contain_text("You are still signed in")
