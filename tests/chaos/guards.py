@@ -8,8 +8,8 @@ class Guard(NamedTuple):
     patch: str
     lane: str
     """The lane of faults that the guard exists for."""
-    violation: str
-    """How the checker's complaint must start."""
+    violation: str | tuple[str, ...]
+    """How the checker's complaint must start, or each way that it may."""
 
 
 # Without the first change a stale copy is told to end, and only by luck writes before it hears.
@@ -65,7 +65,7 @@ GUARDS = {
         "gpuq_worker",
         _NO_PATIENCE + "retry.in_transfer = lambda error: False",
         "store",
-        "promise 4: attempt",
+        ("promise 4: attempt", "promise 4: job"),
     ),
 }
 

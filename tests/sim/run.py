@@ -237,7 +237,7 @@ class _Run:
             until(lambda: time.sleep(1) or not client.jobs(cluster.unfinished), 600)
         for job in client.jobs():
             if job.state.final:
-                self._check_pointers(job)
+                self._check_pointers(client.get(job.id))
         with suppress(AssertionError):
             until(lambda: not cluster.running(), 20)
         with suppress(AssertionError):
@@ -251,7 +251,9 @@ class _Run:
 
     def _check_pointers(self, job):
         """The result and every checkpoint that the job still lists must be whole in the store."""
-        for number in [each.number for each in job.checkpoints] + ([0] if job.result else []):
+        # A fetch of unstored files goes to their node, over a connection that is not simulated.
+        result = [0] if job.result and not job.result_is_unstored else []
+        for number in [each.number for each in job.checkpoints] + result:
             try:
                 files = self._cluster.files(job.id, checkpoint=number or None)
             except DamagedError as error:
