@@ -128,7 +128,7 @@ def _describe(model: Any) -> Description:
 
 
 def _leave_alone(why: str) -> None:
-    """Until the worker hears that a training has begun, it takes none of the job's files for a save."""
+    """Leaves this fit() unchecked. The worker must still hear of it, or it counts no file as a save."""
     channel.tell("aside", why=why)
     verdicts.note_training()
 
