@@ -1415,18 +1415,14 @@ class ExportRecord(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_ID_FIELD_NUMBER: builtins.int
-    CLAIMED_URL_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
-    claimed_url: builtins.str
-    """The URL at which the export has found nothing, so that what lies there now is its own."""
     def __init__(
         self,
         *,
         job_id: builtins.int = ...,
-        claimed_url: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["claimed_url", b"claimed_url", "job_id", b"job_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
 
 global___ExportRecord = ExportRecord
 

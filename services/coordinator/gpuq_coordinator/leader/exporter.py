@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import threading
-from contextlib import suppress
-from dataclasses import dataclass, field
-from weakref import WeakValueDictionary
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 
 from gpuq_coordinator.leader.engine import Engine
 from gpuq_coordinator.rules.events.data import exports
@@ -15,6 +15,7 @@ from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import secrets
 from gpuq_coordinator.sources import export
 from gpuq_coordinator.sources.access import in_thread
+from gpuq_coordinator.sources.buckets import endpoint_of
 from gpuq_coordinator.store.bucket import Objects, Store
 from gpuq_host import clock
 from gpuq_sdk.contract.units import plural
@@ -27,11 +28,10 @@ FIRST_PAUSE, MAX_PAUSE = 2, 600
 
 @dataclass
 class _Progress:
-    """What this leader knows of one export. A new leader begins it again, and writes the same bytes."""
+    """When one export is tried next."""
 
     due_at: float = 0
     pause: float = FIRST_PAUSE
-    copied: set[bytes] = field(default_factory=set)
 
 
 class Exporter:
@@ -42,8 +42,8 @@ class Exporter:
         self._store = store
         self._waiting = {each.job_id: _Progress() for each in engine.state.exports.values()}
         self._busy: set[int] = set()
-        self._turns = WeakValueDictionary[tuple[str, str], asyncio.Lock]()
-        """By user and URL, so that two jobs cannot both find one place empty."""
+        self._places: dict[str, asyncio.Event] = {}
+        """Where results are being copied to. Each event is set when its try has ended."""
         self._wakeup = asyncio.Event()
         self._has_ended = threading.Event()
         engine.listeners.append(self._note)
@@ -73,10 +73,7 @@ class Exporter:
     def _note(self, changes: Changes) -> None:
         for table, name in changes.records:
             if table is Table.EXPORTS and name in self._engine.state.exports:
-                if self._engine.state.exports[name].claimed_url and int(name) in self._waiting:
-                    self._waiting[int(name)].due_at = 0
-                else:
-                    self._waiting[int(name)] = _Progress()
+                self._waiting[int(name)] = _Progress()
                 self._wakeup.set()
             elif table is Table.EXPORTS:
                 self._waiting.pop(int(name), None)
@@ -97,6 +94,17 @@ class Exporter:
         self._busy.remove(job_id)
         self._wakeup.set()
 
+    @asynccontextmanager
+    async def _turn_at(self, place: str) -> AsyncIterator[None]:
+        """Two jobs must not both find a place empty, also if one's lies within the other's."""
+        while others := [e for e in self._places if e.startswith(place) or place.startswith(e)]:
+            await self._places[others[0]].wait()
+        self._places[place] = asyncio.Event()
+        try:
+            yield
+        finally:
+            self._places.pop(place).set()
+
     async def _outcome(self, order: exports.Order, progress: _Progress) -> tuple[str, bool]:
         def check() -> None:
             if self._has_ended.is_set() or self._waiting.get(order.job_id) is not progress:
@@ -105,16 +113,13 @@ class Exporter:
         def copy() -> list[str]:
             check()
             reader = Reader(order.result, Objects(self._store, order.area))
-            return export.copy(account, order.url, reader, progress.copied, check)
+            return export.copy(account, order.url, reader, order.result.manifest_hash.hex(), check)
 
         if not order.result.id:
             return "the job wrote no file", False
         try:
             account = await self._engine.ask(secrets.account_of, order.user)
-            async with self._turns.setdefault((order.user, order.url), asyncio.Lock()):
-                if not order.is_claimed:
-                    await in_thread("export", order.user, export.check_free, account, order.url)
-                    await self._engine.apply(exports.on_claim, order)
+            async with self._turn_at(f"{endpoint_of(account)} {order.url}/"):
                 left_out = await in_thread("export", order.user, copy)
         except GpuqError as error:
             return str(error), True

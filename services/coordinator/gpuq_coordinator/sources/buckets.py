@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import IO, Any, BinaryIO, cast
+from typing import IO, Any, BinaryIO, NoReturn, cast
 from urllib.parse import urlsplit
 
 import urllib3
@@ -31,10 +31,12 @@ URL_LIFE = timedelta(hours=1)
 PART = 16 * MIB
 MAX_PARTS = 10_000
 MAX_ANSWER = 16 * MIB
+MARK = "x-amz-meta-gpuq-result"
 _KEYS = (
     "`gpuqctl secret set AWS_ACCESS_KEY_ID`, and likewise AWS_SECRET_ACCESS_KEY, and AWS_ENDPOINT_URL "
     "unless the bucket is at AWS"
 )
+_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
 _PASSING = ("SlowDown", "InternalError", "ServiceUnavailable", "RequestTimeout")
 
 
@@ -69,8 +71,7 @@ class Bucket:
         self._prefix = place.key.rstrip("/") + "/" if place.key else ""
         self._has_keys = "AWS_ACCESS_KEY_ID" in secrets and "AWS_SECRET_ACCESS_KEY" in secrets
         self._web = _Bounded(account.reach, tries=TRIES)
-        endpoint = secrets.get("AWS_ENDPOINT_URL_S3") or secrets.get("AWS_ENDPOINT_URL") or AMAZON
-        self._endpoint = pinned.endpoint if pinned else _checked(endpoint)
+        self._endpoint = pinned.endpoint if pinned else endpoint_of(account)
         self._region = pinned.region if pinned else self._ask_region(secrets)
         names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
         access, secret, token = (secrets.get(name) if self._has_keys else None for name in names)
@@ -121,23 +122,34 @@ class Bucket:
             with suppress(S3Error):
                 self._client._abort_multipart_upload(self._bucket, key, upload_id)
 
-    def check_empty(self) -> None:
-        """A key that may only write cannot tell, and passes."""
-        with suppress(PermissionDeniedError), self._translated():
+    def paths(self) -> Iterator[str]:
+        """What lies there. A key that may only write sees nothing."""
+        with self._translated(), _unless_denied():
             for each in self._client.list_objects(self._bucket, self._prefix, recursive=True):
                 if not (name := each.object_name or "").endswith("/"):
-                    raise AlreadyExistsError(
-                        f"it already holds {name[:100]}, and an export replaces nothing; empty it, or "
-                        "give another --export, such as one with {id}"
-                    )
+                    yield name.removeprefix(self._prefix)
 
-    def put(self, path: str, stream: IO[bytes], size: int) -> None:
+    def mark_of(self, path: str) -> str | None:
+        """The mark that `put` has given the object, if this key may read it."""
+        with self._translated(), _unless_denied():
+            found = self._client.stat_object(self._bucket, self._prefix + path)
+            return (found.metadata or {}).get(MARK)
+        return None
+
+    def refuse_for(self, path: str) -> NoReturn:
+        raise AlreadyExistsError(
+            f"it already holds {(self._prefix + path)[:100]}, and an export replaces nothing; empty "
+            "it, or give another --export, such as one with {id}"
+        )
+
+    def put(self, path: str, stream: IO[bytes], size: int, mark: str) -> None:
         with self._translated():
             self._client.put_object(
                 self._bucket,
                 self._prefix + path,
                 cast(BinaryIO, stream),
                 size,
+                metadata={MARK: mark},
                 part_size=max(PART, size // MAX_PARTS + 1),
             )
 
@@ -180,7 +192,18 @@ class Bucket:
             ) from None
 
 
-def _checked(endpoint: str) -> str:
+@contextmanager
+def _unless_denied() -> Iterator[None]:
+    try:
+        yield
+    except S3Error as error:
+        if error.code != "AccessDenied":
+            raise
+
+
+def endpoint_of(account: Account) -> str:
+    named = (account.secrets.get(name, "").strip() for name in _ENDPOINTS)
+    endpoint = next(filter(None, named), AMAZON)
     scheme, _, host = endpoint.rstrip("/").partition("://")
     if scheme not in ("http", "https") or not host or set(host) & set("/@?# "):
         raise InvalidArgumentError(

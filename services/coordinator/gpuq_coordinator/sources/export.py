@@ -1,4 +1,8 @@
-"""Copies a result from the store into its user's bucket, as plain files."""
+"""Copies a result from the store into its user's bucket, as plain files.
+
+Each object gets the result's mark. So every try learns from the bucket itself what is left to copy, and
+whether anything else lies there.
+"""
 
 import io
 import posixpath
@@ -22,35 +26,54 @@ SMALL = 4 * MIB
 MAX_LINKS_FOLLOWED = 8
 
 
-def check_free(account: Account, url: str) -> None:
-    """A wrong key cannot list either, so the key must first show that it can write."""
-    with about(url), closing(Bucket(account, sources.parse_bucket(url))) as bucket:
-        bucket.check_writable()
-        bucket.check_empty()
-
-
 def copy(
-    account: Account, url: str, reader: Reader, done: set[bytes], check: Callable[[], None]
+    account: Account, url: str, reader: Reader, mark: str, check: Callable[[], None]
 ) -> list[str]:
-    """Returns the paths that a bucket cannot hold. `done` are those that earlier tries have copied."""
+    """Returns the paths that a bucket cannot hold."""
     files, left_out = _files(list(reader.entries))
-    due = {path: entry for path, entry in files.items() if path not in done}
+    with about(url), closing(Bucket(account, sources.parse_bucket(url))) as bucket:
+        copied = _copied(bucket, files, mark, check)
+        due = {path: entry for path, entry in files.items() if path not in copied}
+        _send(bucket, reader, due, mark, check)
+    return left_out
+
+
+def _copied(
+    bucket: Bucket, files: dict[str, Entry], mark: str, check: Callable[[], None]
+) -> set[str]:
+    """The paths that earlier tries have copied. Any other object there refuses the export."""
+
+    def verify(path: str) -> str:
+        check()
+        if bucket.mark_of(path) != mark:
+            bucket.refuse_for(path)
+        return path
+
+    present = set()
+    for path in bucket.paths():
+        check()
+        if path not in files:
+            bucket.refuse_for(path)
+        present.add(path)
+    with ThreadPoolExecutor(THREADS, thread_name_prefix="export") as threads:
+        return set(threads.map(verify, present))
+
+
+def _send(
+    bucket: Bucket, reader: Reader, due: dict[str, Entry], mark: str, check: Callable[[], None]
+) -> None:
+    def put(path: str, parts: Iterator[bytes]) -> None:
+        def next_part() -> bytes:
+            check()
+            return next(parts, b"")
+
+        bucket.put(path, io.BufferedReader(Incoming(next_part), MIB), due[path].size, mark)
+
     sending: deque[Future[None]] = deque()
     with (
-        about(url),
-        closing(Bucket(account, sources.parse_bucket(url))) as bucket,
         closing(pieces_of(reader, list(due.values()))) as pieces,
         ThreadPoolExecutor(THREADS, thread_name_prefix="export") as threads,
     ):
-
-        def put(path: bytes, parts: Iterator[bytes]) -> None:
-            def next_part() -> bytes:
-                check()
-                return next(parts, b"")
-
-            bucket.put(path.decode(), io.BufferedReader(Incoming(next_part), MIB), due[path].size)
-            done.add(path)
-
         for path, entry in due.items():
             parts = map(bytes, islice(pieces, len(entry.pieces)))
             if entry.size > SMALL:
@@ -61,10 +84,9 @@ def copy(
                 sending.popleft().result()
         for each in sending:
             each.result()
-    return left_out
 
 
-def _files(entries: list[Entry]) -> tuple[dict[bytes, Entry], list[str]]:
+def _files(entries: list[Entry]) -> tuple[dict[str, Entry], list[str]]:
     """A link to a file of the result, such as last.ckpt, becomes a copy of that file."""
     by_path = {entry.path: entry for entry in entries}
     files, left_out = {}, []
@@ -77,7 +99,7 @@ def _files(entries: list[Entry]) -> tuple[dict[bytes, Entry], list[str]]:
                 entry = by_path.get(posixpath.normpath(target), Entry())
         name = path.decode(errors="replace")
         if entry.kind == ENTRY_KIND_FILE and name.encode() == path:
-            files[path] = entry
+            files[name] = entry
         else:
             left_out.append(name)
     return files, left_out

@@ -66,8 +66,8 @@ def check_export(account: Account, template: str) -> None:
     url = template.partition("{")[0]
     with about(url), closing(Bucket(account, sources.parse_bucket(url))) as bucket:
         bucket.check_writable()
-        if url == template:
-            bucket.check_empty()
+        if url == template and (path := next(bucket.paths(), None)):
+            bucket.refuse_for(path)
 
 
 def _repository(account: Account, place: OnHub) -> "Repository":

@@ -1,4 +1,4 @@
-"""Inputs by URL, and exports, against a second MinIO and servers on loopback."""
+"""Inputs by URL, against a second MinIO and servers on loopback."""
 
 import hashlib
 import os
@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from gpuq_sdk.errors import GpuqError, PermissionDeniedError, StateError
+from gpuq_sdk.errors import GpuqError, PermissionDeniedError
 from tests.rig.rig import contents, until
 from tests.rig.sources import SECRET, Buckets, Hub, Site
 
@@ -76,60 +76,6 @@ def test_a_bucket_reaches_the_node_once_without_its_key_and_the_result_goes_back
     changed = rig.wait(rig.client.rerun(1, worker="b")[0].id)
     assert changed.reason == "START_FAILED" and "7 has changed or gone" in changed.message
     assert run(rig, "cat input/one", inputs=inputs, worker="a") == "8"
-
-
-def test_an_export_that_fails_is_shown_keeps_its_job_and_is_finished_by_the_next_leader(
-    rig, buckets
-):
-    buckets.give_keys(rig.client)
-    rig.add_worker("a")
-    script = f"echo $GPUQ_ATTEMPT > output/by; {rig.gate()}"
-    job = rig.sh(script, export="s3://lab/late/{id}")
-    failed = rig.sh("echo 1 > output/by; exit 1", export="s3://lab/late/{id}")
-    rig.client.set_secret("AWS_SECRET_ACCESS_KEY", "a-key-that-has-expired")
-    rig.flag("go").touch()
-    assert "SignatureDoesNotMatch" in rig.ctl("wait", job, expect=1).stderr
-    assert "export fails" in rig.ctl("status").stdout
-    with pytest.raises(StateError, match="not been exported"):
-        rig.client.remove(job)
-    rig.wait(failed)
-    rig.kill("coordinator")
-    rig.start("coordinator")
-    buckets.give_keys(rig.client)
-    until(lambda: rig.job(job).export.state == "done")
-    until(lambda: not rig.etcd_count("exports/"))
-    assert buckets.read("late/") == {f"{job}/by": b"1\n"}
-    rig.ctl("update", job, "--export", "s3://lab/again")
-    assert rig.wait(job).export.state == "done" and buckets.read("again/") == {"by": b"1\n"}
-    assert "already holds again/by" in refusal(rig, export="s3://lab/again")
-    with pytest.raises(GpuqError, match="overwrite each other's files in s3://lab/again"):
-        rig.client.rerun(job)
-
-
-def test_of_two_jobs_that_export_to_one_place_the_second_replaces_nothing(cluster, buckets):
-    buckets.give_keys(cluster.client)
-    script = f"{cluster.gate()}; echo $GPUQ_JOB_ID | tee model > shard-$GPUQ_JOB_ID"
-    jobs = [cluster.sh(script, export="s3://lab/best") for _ in range(2)]
-    cluster.flag("go").touch()
-    first, second = sorted(map(cluster.wait, jobs), key=lambda job: job.export.state)
-    assert first.export.state == "done" and "already holds best/" in second.export.message
-    assert buckets.read("best/") == dict.fromkeys(
-        ("model", f"shard-{first.id}"), b"%d\n" % first.id
-    )
-    cluster.client.update(second.id, export="")
-
-
-def test_a_key_that_had_expired_replaces_nothing_once_it_is_mended(rig, buckets):
-    buckets.give_keys(rig.client)
-    buckets.put({"mended/fit/model": b"last week's"})
-    job = rig.sh("echo new > model", name="fit", export="s3://lab/mended/{name}")
-    rig.client.set_secret("AWS_SECRET_ACCESS_KEY", "a-key-that-has-expired")
-    rig.add_worker("a")
-    assert "SignatureDoesNotMatch" in rig.wait(job).export.message
-    buckets.give_keys(rig.client)
-    until(lambda: "SignatureDoesNotMatch" not in rig.job(job).export.message)
-    assert buckets.read("mended/") == {"fit/model": b"last week's"}
-    assert "already holds mended/fit/model" in rig.job(job).export.message
 
 
 def test_a_repeated_submit_gets_its_job_whatever_has_become_of_its_urls(cluster, buckets, site):

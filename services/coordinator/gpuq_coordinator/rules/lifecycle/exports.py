@@ -39,7 +39,7 @@ def is_due(job: JobRecord) -> bool:
 
 def mark_if_due(state: State, job: JobRecord) -> None:
     if is_due(job):
-        state.exports.setdefault(str(job.id), ExportRecord(job_id=job.id))
+        state.exports[str(job.id)] = ExportRecord(job_id=job.id)
         state.touch(Table.EXPORTS, str(job.id))
 
 
@@ -48,8 +48,6 @@ def change(state: State, job: JobRecord, template: str) -> None:
         job.export.CopyFrom(planned(job, template))
     else:
         job.ClearField("export")
-    mark = state.exports.get(str(job.id))
-    if mark is not None and mark.claimed_url != job.export.url:
-        mark.claimed_url = ""
+    if str(job.id) in state.exports:  # This calls off a copy that is under way.
         state.touch(Table.EXPORTS, str(job.id))
     mark_if_due(state, job)

@@ -8,7 +8,6 @@ from gpuq_coordinator.rules.model import snapshots
 from gpuq_coordinator.rules.model.records import Table
 from gpuq_coordinator.rules.model.state import State
 from gpuq_sdk.contract import events
-from gpuq_sdk.errors import AlreadyExistsError, UnavailableError
 from gpuq_sdk.v1 import job_pb2 as pb
 
 MAX_MESSAGE = 500
@@ -23,7 +22,6 @@ class Order:
     url: str
     area: str
     result: pb.Snapshot
-    is_claimed: bool
 
 
 def on_begin(state: State, now: float, job_id: int) -> Order | None:
@@ -34,25 +32,7 @@ def on_begin(state: State, now: float, job_id: int) -> Order | None:
         state.delete(Table.EXPORTS, str(job_id))
         return None
     area = snapshots.job_area(job.area)
-    is_claimed = state.exports[str(job_id)].claimed_url == job.export.url
-    return Order(job_id, job.user, job.export.url, area, deepcopy(job.result), is_claimed)
-
-
-def on_claim(state: State, now: float, order: Order) -> None:
-    """An empty place is taken all the same while another job's export may yet write there."""
-    holders = [each.job_id for each in state.exports.values() if each.claimed_url == order.url]
-    state.recall(Table.JOBS, [order.job_id, *holders])
-    job = state.jobs.get(order.job_id)
-    if job is None or job.export.url != order.url:
-        raise UnavailableError("the export was called off")
-    for holder in filter(None, map(state.jobs.get, holders)):
-        if holder.user == job.user and holder.id != job.id:
-            raise AlreadyExistsError(
-                f"{order.url}: job {holder.id} is being exported there, and an export replaces "
-                "nothing; give another --export, such as one with {id}"
-            )
-    state.exports[str(job.id)].claimed_url = order.url
-    state.touch(Table.EXPORTS, str(job.id))
+    return Order(job_id, job.user, job.export.url, area, deepcopy(job.result))
 
 
 def on_end(state: State, now: float, order: Order, message: str, *, has_failed: bool) -> None:
