@@ -15,7 +15,6 @@ from gpuq_coordinator.rules.model.state import State
 from gpuq_coordinator.rules.views import secrets
 from gpuq_coordinator.sources import export
 from gpuq_coordinator.sources.access import in_thread
-from gpuq_coordinator.sources.buckets import endpoint_of
 from gpuq_coordinator.store.bucket import Objects, Store
 from gpuq_host import clock
 from gpuq_sdk.contract.units import plural
@@ -43,7 +42,7 @@ class Exporter:
         self._waiting = {each.job_id: _Progress() for each in engine.state.exports.values()}
         self._busy: set[int] = set()
         self._places: dict[str, asyncio.Event] = {}
-        """Where results are being copied to. Each event is set when its try has ended."""
+        """By user and URL. Each event is set when its try has ended."""
         self._wakeup = asyncio.Event()
         self._has_ended = threading.Event()
         engine.listeners.append(self._note)
@@ -96,7 +95,7 @@ class Exporter:
 
     @asynccontextmanager
     async def _turn_at(self, place: str) -> AsyncIterator[None]:
-        """Two jobs must not both find a place empty, also if one's lies within the other's."""
+        """Two jobs of a user must not both find a place empty, also if one's lies within the other's."""
         while others := [e for e in self._places if e.startswith(place) or place.startswith(e)]:
             await self._places[others[0]].wait()
         self._places[place] = asyncio.Event()
@@ -119,7 +118,7 @@ class Exporter:
             return "the job wrote no file", False
         try:
             account = await self._engine.ask(secrets.account_of, order.user)
-            async with self._turn_at(f"{endpoint_of(account)} {order.url}/"):
+            async with self._turn_at(f"{order.user} {order.url}/"):
                 left_out = await in_thread("export", order.user, copy)
         except GpuqError as error:
             return str(error), True

@@ -1,11 +1,11 @@
 """Users' own S3 buckets, reached with their stored secrets."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import IO, Any, BinaryIO, NoReturn, cast
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import urllib3
 from minio import Minio
@@ -36,7 +36,6 @@ _KEYS = (
     "`gpuqctl secret set AWS_ACCESS_KEY_ID`, and likewise AWS_SECRET_ACCESS_KEY, and AWS_ENDPOINT_URL "
     "unless the bucket is at AWS"
 )
-_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
 _PASSING = ("SlowDown", "InternalError", "ServiceUnavailable", "RequestTimeout")
 
 
@@ -61,6 +60,26 @@ class _Bounded(Web):
         )
 
 
+class _Careful(_Bounded):
+    """Asks the server to replace no object, for which the S3 client has no option."""
+
+    _has_conditions = True
+
+    def urlopen(  # type: ignore[override]
+        self, method: str, url: str, redirect: bool = False, **options: Any
+    ) -> urllib3.BaseHTTPResponse:
+        is_in_parts = "uploadId" in parse_qs(urlsplit(url).query)
+        makes_object = method == ("POST" if is_in_parts else "PUT")
+        if makes_object and self._has_conditions:
+            headers = urllib3.HTTPHeaderDict(options["headers"])
+            headers["If-None-Match"] = "*"
+            response = super().urlopen(method, url, redirect, **options | {"headers": headers})
+            if b"<Code>NotImplemented</Code>" not in response.data:
+                return response
+            self._has_conditions = False
+        return super().urlopen(method, url, **options)
+
+
 class Bucket:
     """One place in a bucket."""
 
@@ -70,8 +89,8 @@ class Bucket:
         self._user, self._bucket, self._key = account.user, place.bucket, place.key
         self._prefix = place.key.rstrip("/") + "/" if place.key else ""
         self._has_keys = "AWS_ACCESS_KEY_ID" in secrets and "AWS_SECRET_ACCESS_KEY" in secrets
-        self._web = _Bounded(account.reach, tries=TRIES)
-        self._endpoint = pinned.endpoint if pinned else endpoint_of(account)
+        self._web = _Careful(account.reach, tries=TRIES)
+        self._endpoint = pinned.endpoint if pinned else _endpoint_in(secrets)
         self._region = pinned.region if pinned else self._ask_region(secrets)
         names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
         access, secret, token = (secrets.get(name) if self._has_keys else None for name in names)
@@ -125,33 +144,59 @@ class Bucket:
     def paths(self) -> Iterator[str]:
         """What lies there. A key that may only write sees nothing."""
         with self._translated(), _unless_denied():
-            for each in self._client.list_objects(self._bucket, self._prefix, recursive=True):
-                if not (name := each.object_name or "").endswith("/"):
-                    yield name.removeprefix(self._prefix)
+            yield from self._listing()
 
-    def mark_of(self, path: str) -> str | None:
-        """The mark that `put` has given the object, if this key may read it."""
+    def check_holds(self, paths: Iterable[str]) -> None:
+        """A key that may only write cannot tell, and passes."""
+        with self._translated(), _unless_denied():
+            if missing := set(paths).difference(self._listing()):
+                raise AwayError(f"{self._shown(min(missing))} is missing, and is copied again")
+
+    def check_own(self, path: str, mark: str) -> None:
+        """Refuses an object that `put` has not written with this mark."""
         with self._translated(), _unless_denied():
             found = self._client.stat_object(self._bucket, self._prefix + path)
-            return (found.metadata or {}).get(MARK)
-        return None
+            if (found.metadata or {}).get(MARK) != mark:
+                self.refuse_for(path)
+            return
+        raise PermissionDeniedError(
+            f"it already holds {self._shown(path)}, which your key may not read to see whether it is "
+            "this export's own; store keys that may, or give another --export"
+        )
 
     def refuse_for(self, path: str) -> NoReturn:
         raise AlreadyExistsError(
-            f"it already holds {(self._prefix + path)[:100]}, and an export replaces nothing; empty "
-            "it, or give another --export, such as one with {id}"
+            f"it already holds {self._shown(path)}, and an export replaces nothing; empty it, or "
+            "give another --export, such as one with {id}"
         )
 
     def put(self, path: str, stream: IO[bytes], size: int, mark: str) -> None:
         with self._translated():
-            self._client.put_object(
-                self._bucket,
-                self._prefix + path,
-                cast(BinaryIO, stream),
-                size,
-                metadata={MARK: mark},
-                part_size=max(PART, size // MAX_PARTS + 1),
-            )
+            try:
+                written = self._client.put_object(
+                    self._bucket,
+                    self._prefix + path,
+                    cast(BinaryIO, stream),
+                    size,
+                    metadata={MARK: mark},
+                    part_size=max(PART, size // MAX_PARTS + 1),
+                    num_parallel_uploads=1,  # The client leaves its threads behind after a failure.
+                )
+            except S3Error as error:
+                if error.code != "PreconditionFailed":
+                    raise
+                self.check_own(path, mark)
+                return
+        if not written.etag:  # Amazon reports a failure to join the parts with status 200.
+            raise AwayError(f"{self._endpoint} has not confirmed {self._shown(path)}")
+
+    def _listing(self) -> Iterator[str]:
+        for each in self._client.list_objects(self._bucket, self._prefix, recursive=True):
+            if not (name := each.object_name or "").endswith("/"):
+                yield name.removeprefix(self._prefix)
+
+    def _shown(self, path: str) -> str:
+        return (self._prefix + path)[:100]
 
     def _single_object(self) -> SourceFile | None:
         if self._key and not self._key.endswith("/"):
@@ -201,9 +246,8 @@ def _unless_denied() -> Iterator[None]:
             raise
 
 
-def endpoint_of(account: Account) -> str:
-    named = (account.secrets.get(name, "").strip() for name in _ENDPOINTS)
-    endpoint = next(filter(None, named), AMAZON)
+def _endpoint_in(secrets: dict[str, str]) -> str:
+    endpoint = secrets.get("AWS_ENDPOINT_URL_S3") or secrets.get("AWS_ENDPOINT_URL") or AMAZON
     scheme, _, host = endpoint.rstrip("/").partition("://")
     if scheme not in ("http", "https") or not host or set(host) & set("/@?# "):
         raise InvalidArgumentError(

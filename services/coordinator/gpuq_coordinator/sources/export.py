@@ -5,7 +5,6 @@ whether anything else lies there.
 """
 
 import io
-import posixpath
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -35,6 +34,7 @@ def copy(
         copied = _copied(bucket, files, mark, check)
         due = {path: entry for path, entry in files.items() if path not in copied}
         _send(bucket, reader, due, mark, check)
+        bucket.check_holds(files)
     return left_out
 
 
@@ -45,8 +45,7 @@ def _copied(
 
     def verify(path: str) -> str:
         check()
-        if bucket.mark_of(path) != mark:
-            bucket.refuse_for(path)
+        bucket.check_own(path, mark)
         return path
 
     present = set()
@@ -93,13 +92,32 @@ def _files(entries: list[Entry]) -> tuple[dict[str, Entry], list[str]]:
     for path, entry in by_path.items():
         if entry.kind == ENTRY_KIND_FOLDER:
             continue
-        for _ in range(MAX_LINKS_FOLLOWED):
-            if entry.kind == ENTRY_KIND_SYMLINK:
-                target = posixpath.join(posixpath.dirname(entry.path), entry.target)
-                entry = by_path.get(posixpath.normpath(target), Entry())
+        if entry.kind == ENTRY_KIND_SYMLINK:
+            entry = by_path.get(_resolved(path, by_path), Entry())
         name = path.decode(errors="replace")
         if entry.kind == ENTRY_KIND_FILE and name.encode() == path:
             files[name] = entry
         else:
             left_out.append(name)
     return files, left_out
+
+
+def _resolved(path: bytes, by_path: dict[bytes, Entry]) -> bytes:
+    """Follows the links in a path, those to folders too. It is empty if they leave the result or loop."""
+    reached: list[bytes] = []
+    ahead, links = path.split(b"/"), 0
+    while ahead:
+        name = ahead.pop(0)
+        entry = by_path.get(b"/".join([*reached, name]), Entry())
+        if entry.kind == ENTRY_KIND_SYMLINK:
+            links += 1
+            if links > MAX_LINKS_FOLLOWED or entry.target.startswith(b"/"):
+                return b""
+            ahead[:0] = entry.target.split(b"/")
+        elif name == b"..":
+            if not reached:
+                return b""
+            reached.pop()
+        elif name not in (b"", b"."):
+            reached.append(name)
+    return b"/".join(reached)

@@ -2,12 +2,13 @@
 
 import json
 from contextlib import closing
+from urllib.parse import unquote
 
 import pytest
 
 from gpuq_sdk.errors import GpuqError, StateError
 from tests.rig.rig import until
-from tests.rig.sources import Buckets
+from tests.rig.sources import Buckets, Site
 
 SCRIPT = "echo first > a; echo second > b"
 RESULT = {"a": b"first\n", "b": b"second\n"}
@@ -84,6 +85,14 @@ def test_a_key_that_may_only_write_exports(rig, buckets):
     assert buckets.read("blind/") == RESULT
 
 
+def test_a_key_that_may_only_write_replaces_nothing(rig, buckets):
+    allow(buckets, "unseen/*", may_read=False)
+    buckets.put({"unseen/a": b"last week's"})
+    message = export_without_keys(rig, buckets, "unseen").export.message
+    assert buckets.read("unseen/")["a"] == b"last week's"
+    assert "already holds unseen/a, which your key may not read" in message
+
+
 def test_an_export_that_fails_is_shown_keeps_its_job_and_is_finished_by_the_next_leader(
     rig, buckets
 ):
@@ -141,3 +150,17 @@ def test_a_key_that_had_expired_replaces_nothing_once_it_is_mended(rig, buckets)
     until(lambda: "SignatureDoesNotMatch" not in rig.job(job).export.message)
     assert buckets.read("mended/") == {"fit/model": b"last week's"}
     assert "already holds mended/fit/model" in rig.job(job).export.message
+
+
+def test_an_export_that_hangs_holds_up_no_other_user(make_rig):
+    with closing(Site()) as site:
+        site.files["/lab"], site.faults = b"", ["hold"] * 10
+        rig = make_rig(allow_host=site.address)
+        rig.add_worker("a")
+        ann = rig.client_for(rig.client.create_token("ann", "user"))
+        for client, prefix in ((ann, "runs"), (rig.client, "runs/seven")):
+            client.set_secret("AWS_ENDPOINT_URL", site.url)
+            job = rig.wait(client.submit(["sh", "-c", SCRIPT]).id)
+            client.update(job.id, export=f"s3://lab/{prefix}")
+            listing = f"prefix={prefix}/"
+            until(lambda text=listing: any(text in unquote(path) for path, _ in site.requests))
