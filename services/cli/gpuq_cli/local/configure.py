@@ -6,7 +6,7 @@ import re
 import shutil
 import socket
 import subprocess
-from collections.abc import Callable, Set
+from collections.abc import Callable, Container, Iterable, Set
 from dataclasses import replace
 from typing import Any
 
@@ -146,17 +146,21 @@ def _with_ports(config: Config, old: Config | None, port: int | None, running: s
                 f"port {number}, for the {what}, is in use or not allowed; stop what uses it, or "
                 "give `--port P` (0 picks free ones)"
             )
-    usable = config.etcd_port and is_free(config.etcd_port) and is_free(config.etcd_peer_port)
-    if not (usable or "etcd" in running):
-        first = free_ports(2)
+    chosen = {config.port, config.store_port, config.web_port}
+    etcd_ports = (config.etcd_port, config.etcd_peer_port)
+    if not ("etcd" in running or (config.etcd_port and _are_free(etcd_ports, chosen))):
+        first = free_ports(2, chosen)
         config = replace(config, etcd_port=first, etcd_peer_port=first + 1)
+    chosen |= {config.etcd_port, config.etcd_peer_port}
     usable = config.minio_port and ("store" in running or is_free(config.minio_port))
-    taken_ports = {config.port, config.store_port, config.web_port}
-    taken_ports |= {config.etcd_port, config.etcd_peer_port}
-    while not config.store and (not usable or config.minio_port in taken_ports):
-        config = replace(config, minio_port=free_ports(1))
-        usable = True
+    if not config.store and (not usable or config.minio_port in chosen):
+        config = replace(config, minio_port=free_ports(1, chosen))
     return config
+
+
+def _are_free(ports: Iterable[int], chosen: Container[int]) -> bool:
+    """A port that has been chosen for another server is not bound yet, and is taken all the same."""
+    return all(port not in chosen and is_free(port) for port in ports)
 
 
 def is_free(port: int, host: str = LOOPBACK) -> bool:
@@ -169,11 +173,11 @@ def is_free(port: int, host: str = LOOPBACK) -> bool:
     return True
 
 
-def free_ports(count: int) -> int:
+def free_ports(count: int, chosen: Container[int] = ()) -> int:
     """The first of some free ports in a row, below the range that outgoing connections draw from."""
     while True:
         first = random.randrange(20_000, 32_000)
-        if all(is_free(port) for port in range(first, first + count)):
+        if _are_free(range(first, first + count), chosen):
             return first
 
 
